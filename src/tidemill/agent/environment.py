@@ -32,7 +32,7 @@ def gpus_of(start: Start, context: Context) -> list[str]:
 
 def job_environment(start: Start, context: Context, own: dict[str, str]) -> dict[str, str]:
     """`own` holds what Tidemill sets for this attempt, which the user's variables do not override."""
-    env = {**context.base_env, "PYTHONUNBUFFERED": "1"}
+    env = {**(start.inherited or context.base_env), "PYTHONUNBUFFERED": "1"}
     if start.path and not context.is_cloud:
         env["PATH"] = start.path
     env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus_of(start, context))

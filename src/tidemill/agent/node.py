@@ -191,6 +191,5 @@ class Node:
             digest for record in self.records.values() for digest in (record.outputs, record.checkpoint)
         ]
         for attempt in self.attempts.values():
-            start = attempt.start
-            digests += [start.snapshot, start.checkpoint, *(overlay.manifest for overlay in start.overlays)]
+            digests += attempt.start.manifests()
         return list(set(digests))

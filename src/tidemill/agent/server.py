@@ -10,7 +10,7 @@ import os
 import time
 from collections.abc import Callable
 
-from tidemill.agent import cloud, setups
+from tidemill.agent import cloud, pool_setup
 from tidemill.agent.environment import base_environment, find_gpus
 from tidemill.agent.node import Node
 from tidemill.agent.session_host import SessionHost
@@ -122,7 +122,7 @@ class Server:
 
     async def _greet(self, channel: Channel) -> None:
         self._readying = self._readying or asyncio.create_task(self._get_ready())
-        if not self._readying.done() and setups.is_pool_setup_due(self._context):
+        if not self._readying.done() and pool_setup.is_pool_setup_due(self._context):
             channel.post(wire.Preparing())
         failure = await asyncio.shield(self._readying)
         if failure:
@@ -143,8 +143,8 @@ class Server:
             if context.is_cloud:
                 self._take_up_cloud_duties()
             failure = ""
-            if setups.is_pool_setup_due(context):
-                failure = await setups.run_pool_setup(context)
+            if pool_setup.is_pool_setup_due(context):
+                failure = await pool_setup.run_pool_setup(context)
             context.gpus = await find_gpus(context)
         except (OSError, ValueError) as error:
             failure = f"the node could not be set up: {error}"

@@ -13,7 +13,7 @@ from tidemill.model.errors import InputError
 
 _BARE = "\0"  # stands for --after-any without a job; no argument can hold it
 _FLAGS = ("dry_run", "no_workdir", "in_place", "exclusive")
-_REPEATED = ("after", "after_any", "output", "env", "secret", "setup_key")
+_REPEATED = ("after", "after_any", "output", "env", "secret", "setup_key", "checkpoint")
 _METAVARS = {
     "cpus": "N",
     "memory": "SIZE",
@@ -29,6 +29,7 @@ _METAVARS = {
     "timeout": "DURATION",
     "queue_timeout": "DURATION",
     "grace": "DURATION",
+    "checkpoint": "PATH",
     "checkpoint_every": "DURATION",
     "after": "JOB",
     "after_any": "[JOB]",
@@ -41,6 +42,7 @@ _METAVARS = {
     "output": "GLOB",
     "env": "K=V",
     "secret": "K",
+    "environment": "auto|none|FILE",
     "setup": "CMD",
     "setup_key": "FILE",
     "image": "IMAGE",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 from collections.abc import Mapping
 
@@ -133,6 +134,17 @@ def _output(pattern: str) -> str:
     return pattern.removeprefix("./") or "."
 
 
+def _inside_workdir(typed: str) -> str:
+    path = posixpath.normpath(typed)
+    if path == ".":
+        raise Problem("that is the whole working copy. Name a file or folder in it, such as 'checkpoints'.")
+    if path.startswith(("/", "~")) or path.split("/")[0] == "..":
+        raise Problem(
+            f"{shown(typed)} leads out of the workdir. Give a path within it, such as 'checkpoints'."
+        )
+    return path
+
+
 _EACH = Kind(
     lambda value: value, {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "object"}}]}
 )
@@ -160,6 +172,13 @@ JOB_OPTIONS = (
     Field("timeout", duration(0.001), "The longest that an attempt may run.", "timeout_s"),
     Field("queue_timeout", duration(0.001), "The longest that the job may wait.", "queue_timeout_s"),
     Field("grace", duration(0, DAY_S), "The time from SIGTERM to SIGKILL. Default: 10s.", "grace_s"),
+    Field(
+        "checkpoint",
+        list_of(PATH.then(_inside_workdir)),
+        "A file or folder of the working copy that is saved, and put back for the next attempt.",
+        "checkpoints",
+        ("checkpoints",),
+    ),
     Field(
         "checkpoint_every",
         duration(0.1),
@@ -198,6 +217,7 @@ JOB_OPTIONS = (
         "secrets",
         ("secrets",),
     ),
+    Field("environment", PATH, "What to build the job's Python environment from: auto, none or a file."),
     Field("setup", SCRIPT, "A shell command, run once per node, that installs into $TIDEMILL_ENV."),
     Field(
         "setup_key", list_of(PATH), "Files whose change runs setup again.", "setup_key_files", ("setup_keys",)

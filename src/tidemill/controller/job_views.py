@@ -11,10 +11,10 @@ from tidemill.controller.context import Context
 from tidemill.core import billing
 from tidemill.core.explain import Explainer
 from tidemill.links import log_path
+from tidemill.model.commands import fill_command
 from tidemill.model.errors import InputError, NotFoundError
 from tidemill.model.jobs import Job, JobState, Submission, split_id
 from tidemill.model.resources import GIB, MILLI
-from tidemill.model.spec import fill_command
 from tidemill.protocol.messages import Key
 from tidemill.protocol.wire import STREAMS
 from tidemill.schema import views

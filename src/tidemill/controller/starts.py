@@ -6,9 +6,9 @@ from tidemill.controller.context import Context
 from tidemill.controller.outputs import outputs_of
 from tidemill.core.effects import StartAttempt
 from tidemill.core.state import Node
+from tidemill.model.commands import fill_command
 from tidemill.model.errors import StoreError
 from tidemill.model.resources import MILLI
-from tidemill.model.spec import fill_command
 from tidemill.protocol.messages import Key, Overlay, Start
 
 
@@ -33,6 +33,7 @@ def start_message(context: Context, effect: StartAttempt, node: Node) -> Start:
         in_place=spec.workdir if spec.in_place else "",
         outputs=list(spec.outputs),
         checkpoint=store.checkpoint(job.id, slot.rank) if slot.attempt > 1 else "",
+        checkpoint_paths=list(spec.checkpoints),
         checkpoint_every_s=spec.checkpoint_every_s,
         timeout_s=spec.timeout_s,
         grace_s=spec.grace_s,

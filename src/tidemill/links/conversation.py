@@ -143,8 +143,7 @@ class Conversation:
             self._control.post(message)
 
     def _start(self, start: Start) -> None:
-        manifests = [start.snapshot, start.checkpoint, *(overlay.manifest for overlay in start.overlays)]
-        lacking = [name for name in manifests if name and not self._shipping.node_has(name)]
+        lacking = [name for name in start.manifests() if not self._shipping.node_has(name)]
         if not lacking:
             self._post_start(start)
         elif start.key not in self._starting:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -10,7 +9,6 @@ from tidemill.model.policy import DEFAULT_QUEUE
 from tidemill.model.resources import GIB, MILLI, Resources
 
 ENGINES = ("ray", "dask")
-_PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +44,9 @@ class JobSpec:
     env: Mapping[str, str] = field(default_factory=dict)
     secrets: tuple[str, ...] = ()  # names
     local_path: str = ""  # the submitter's PATH, for local pools
+    checkpoints: tuple[str, ...] = ()  # files and folders of the working copy, by relative path
+    environment: str = ""  # "auto", "none" or a file's path in the workdir; empty for the pool's default
+    environment_plan: str = ""  # JSON: how to build it, as the client read that from the project
     setup: str = ""
     setup_key: str = ""  # digest of the key files' contents
     image: str = ""
@@ -54,44 +55,6 @@ class JobSpec:
     # its own. Its cloud machines are exclusive, stop when it ends, and come back for the next of that name.
     hold: str = ""
     idle_expiry_s: float | None = None  # a rank that no session has used for this long ends, as "expired"
-
-
-def fill_command(spec: JobSpec, row: tuple[str, ...]) -> tuple[list[str], dict[str, str]]:
-    """The argv for one row of a table, and variables to add to its environment.
-
-    In a shell line a value travels in a variable, so that it stays one word and never runs as code.
-    """
-    values = dict(zip(spec.columns, row, strict=True))
-    if not spec.shell:
-        return [_PLACEHOLDER.sub(lambda m: values.get(m[1], m[0]), word) for word in spec.command], {}
-    variables = {column: f"TIDEMILL_COLUMN_{number}" for number, column in enumerate(spec.columns)}
-    line = _refer_to_variables(spec.command[0], variables) if variables else spec.command[0]
-    return ["/bin/sh", "-c", line], {variables[column]: value for column, value in values.items()}
-
-
-def _refer_to_variables(line: str, variables: Mapping[str, str]) -> str:
-    """Replaces each {column} by a reference, quoted to suit the quotes that it stands in."""
-    forms = {"": '"${%s}"', '"': "${%s}", "'": "'\"${%s}\"'"}
-    quotes = [""]  # one entry for each open $( ), in which quoting starts afresh
-    pieces: list[str] = []
-    position = 0
-    while position < len(line):
-        quote, piece = quotes[-1], line[position]
-        match = _PLACEHOLDER.match(line, position)
-        if match and match[1] in variables:
-            pieces.append(forms[quote] % variables[match[1]])
-            position = match.end()
-            continue
-        if quote != "'" and (piece == "\\" or line.startswith("$(", position)):
-            piece = line[position : position + 2]
-            quotes += [""] if piece == "$(" else []
-        elif piece in "'\"" and quote in ("", piece):
-            quotes[-1] = "" if quote else piece
-        elif piece == ")" and not quote and len(quotes) > 1:
-            quotes.pop()
-        pieces.append(piece)
-        position += len(piece)
-    return "".join(pieces)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,21 @@ class Start:
     hold: str = ""
     idle_expiry_s: float | None = None
     user: str = ""  # whose budget it runs on
+    checkpoint_paths: list[str] = field(default_factory=list)  # in the working copy; saved with the folder
+    environment: str = ""  # JSON: how to build its Python environment; empty for none
+    tools: list[str] = field(default_factory=list)  # manifests of the programs that build it
+    # The submitter's own variables, on the machine they submitted from. `env` and `secrets` override them.
+    inherited: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def manifests(self) -> list[str]:
+        """All that must be on the node before it starts."""
+        names = [
+            self.snapshot,
+            self.checkpoint,
+            *(overlay.manifest for overlay in self.overlays),
+            *self.tools,
+        ]
+        return [name for name in names if name]
 
 
 @dataclass(frozen=True)
