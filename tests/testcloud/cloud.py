@@ -10,6 +10,7 @@ from botocore.config import Config
 
 from tests.testcloud import ec2  # noqa: F401 (registers its handlers)
 from tests.testcloud.account import Account
+from tests.testcloud.bill import instance_usd
 from tests.testcloud.faults import Fault, TokenBuckets, expired_credentials
 from tests.testcloud.images import Image, public_images
 from tests.testcloud.instances import STATE_CODES, Fleet
@@ -105,6 +106,11 @@ class Cloud:
             for volume in instance.volumes
             if instance.state != "terminated" or not volume.settings["DeleteOnTermination"]
         ]
+
+    def bill_usd(self, *instance_ids):
+        """What AWS would have charged so far for these instances, or for all, with disks and addresses."""
+        instances = map(self.instance, instance_ids) if instance_ids else self.launched()
+        return sum(instance_usd(instance, self.now()) for instance in instances)
 
     def leftovers(self):
         """A line for each thing that callers made and have not removed."""

@@ -65,15 +65,21 @@ class Instance:
     launch_index: int = field(repr=False)
     id: str = field(default_factory=lambda: new_id("i"))
     state: str = "pending"
-    history: list = field(default_factory=list)
+    changes: list = field(default_factory=list)  # (time, state)
     reason: tuple | None = None
     private_ip: str | None = None
     public_ip: str | None = None
     visible_at: float = field(default=0, repr=False)
     launched_at: float = field(default=0, repr=False)
     changed_at: float = field(default=0, repr=False)
+    reason_at: float = field(default=0, repr=False)  # of the last stop, termination or reclaim asked for
+    hourly_usd: float = field(default=0, repr=False)  # as it was at the launch
     reclaim_at: float | None = field(default=None, repr=False)
     console: str = field(default="", repr=False)
+
+    @property
+    def history(self):
+        return [state for _, state in self.changes]
 
     @property
     def shutdown_behavior(self):
@@ -92,7 +98,7 @@ class Instance:
         if not self.reason:
             return {"StateTransitionReason": ""}
         code, text = self.reason
-        when = f" ({utc(self.changed_at):%Y-%m-%d %H:%M:%S} GMT)"
+        when = f" ({utc(self.reason_at):%Y-%m-%d %H:%M:%S} GMT)"
         transition = {BY_USER: "User initiated" + when, BY_GUEST: "User initiated"}
         return {
             "StateReason": {"Code": code, "Message": f"{code}: {text}"},
@@ -154,7 +160,10 @@ class Fleet:
         self.peak_live = 0
 
     def add(self, instances):
+        market = self._cloud.market
         for instance in instances:
+            name, is_spot = instance.type, instance.market == "spot"
+            instance.hourly_usd = market.spot_price(name, instance.zone) if is_spot else market.price(name)
             instance.private_ip = str(next(self._private))
             instance.visible_at = self._cloud.now() + self._cloud.visibility_delay_s
             self.by_id[instance.id] = instance
@@ -181,9 +190,10 @@ class Fleet:
         ]
 
     def move(self, instance, state, reason=None, at=None):
-        instance.state, instance.reason = state, reason or instance.reason
-        instance.changed_at = at or self._cloud.now()
-        instance.history.append(state)
+        instance.state, instance.changed_at = state, at or self._cloud.now()
+        if reason:
+            instance.reason, instance.reason_at = reason, instance.changed_at
+        instance.changes.append((instance.changed_at, state))
         if state == "running" and instance.wants_public_ip:
             instance.public_ip = str(next(self._public))
         elif state in ("stopped", "terminated"):
@@ -191,9 +201,9 @@ class Fleet:
         if state == "terminated" and self._cloud.terminated_lose_tags:
             instance.tags = {}
 
-    def terminate(self, instance, reason):
+    def terminate(self, instance, reason, at=None):
         if instance.state not in ("shutting-down", "terminated"):
-            self.move(instance, "shutting-down", reason)
+            self.move(instance, "shutting-down", reason, at)
 
     def guest_powered_off(self, instance):
         if instance.state == "running":
@@ -204,15 +214,15 @@ class Fleet:
     def settle(self):
         cloud, now = self._cloud, self._cloud.now()
         for instance in self.by_id.values():
-            if instance.reclaim_at is not None and instance.reclaim_at <= now:
-                self.terminate(instance, BY_SPOT)
             if instance.state == "pending" and (due := instance.changed_at + cloud.pending_s) <= now:
                 if cloud.stillborn:
                     code = cloud.stillborn.pop(0)
                     self.move(instance, "terminated", (code, "The instance could not start"), due)
                 else:
                     self.move(instance, "running", at=due)
-            elif instance.state in ("stopping", "shutting-down"):
+            if instance.reclaim_at is not None and instance.reclaim_at <= now:
+                self.terminate(instance, BY_SPOT, max(instance.reclaim_at, instance.changed_at))
+            if instance.state in ("stopping", "shutting-down"):
                 due = instance.changed_at + cloud.stopping_s
                 if due <= now and cloud.is_powered_off(instance):
                     self.move(instance, "stopped" if instance.state == "stopping" else "terminated", at=due)
