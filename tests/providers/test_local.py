@@ -14,7 +14,7 @@ from tidemill.providers.this_machine import gpu_model, usable_cpus
 @pytest.fixture
 def four_gpus(tmp_path, monkeypatch):
     stand_in = tmp_path / "nvidia-smi"
-    stand_in.write_text("#!/bin/sh\nfor n in 1 2 3 4; do echo NVIDIA A10G; done")
+    stand_in.write_text("#!/bin/sh\nfor n in 1 2 3 4; do echo NVIDIA A10G, 23028; done")
     stand_in.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -33,6 +33,7 @@ def test_the_offer_is_this_machine_unless_the_pool_says_otherwise(tmp_path, four
     assert (offer.instance_type, offer.total_hourly_usd) == ("local", 0)
     assert offer.capacity.millicpus == usable_cpus() * 1000
     assert (offer.capacity.milligpus, offer.capacity.gpu_model) == (4000, "A10G")
+    assert offer.capacity.gpu_memory_bytes == 24 << 30
     assert local(tmp_path, cpus=3, memory="1GiB", gpus=0).offer().capacity[:3] == (3000, 1 << 30, 0)
 
 

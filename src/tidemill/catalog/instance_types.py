@@ -32,6 +32,7 @@ class InstanceType:
     store_bytes: int = 0  # of instance store
     on_demand_usd: float | None = None  # an hour
     spot_usd: float | None = None
+    gpu_memory_bytes: int = 0  # of each device, as it is sold
 
 
 def gpu_model_name(text: str) -> str:

@@ -219,7 +219,9 @@ def _queued_jobs() -> tuple[list[TraceJob], list[str]]:
     jobs = []
     for index, row in enumerate(rows):
         need = need_of(row["cpus"], row["memory_bytes"] / GIB, row["gpus"])
-        need = need._replace(gpu_model=row["gpu_model"] or "")
+        need = need._replace(
+            gpu_model=row["gpu_model"] or "", gpu_memory_bytes=row.get("gpu_memory_bytes") or 0
+        )
         narrowing = (row["pool"] or "", row["market"] or "", row["instance_type"] or "")
         jobs.append(TraceJob(index, 0.0, 0.0, need, row["ranks"], row["queue"], row["priority"], *narrowing))
     return jobs, [row["id"] for row in rows]

@@ -7,7 +7,7 @@ from typing import Any
 
 from tidemill.config import limits
 from tidemill.config.job_keys import ARGUMENT, JOB_OPTIONS, PATH
-from tidemill.config.kinds import Problem, name, record
+from tidemill.config.kinds import Problem, list_of, name, record
 from tidemill.inputs.names import shown
 from tidemill.model.errors import InputError
 from tidemill.model.resources import MILLI
@@ -15,6 +15,7 @@ from tidemill.model.spec import JobRequest, JobSpec
 
 _OPTIONS = record(JOB_OPTIONS)
 _DIGEST = name("a digest", r"[\w:\-]*")
+_ARCHS = list_of(name("a processor such as x86_64", r"\w+"))
 _BYTES_PER_CHAR = 4
 # Reading these trims them or changes their case, and the rest of Tidemill compares them exactly.
 _TIDIED = ("name", "queue", "pool", "market", "instance_type", "engine", "image", "hold")
@@ -25,6 +26,8 @@ def check_job(spec: JobSpec, rows: Sequence[Sequence[str]]) -> None:
     _check_command(spec)
     if spec.max_nodes and not spec.engine:
         raise Problem("only a job with an engine can grow. Give one number, or add `engine`.", "nodes")
+    if spec.need.gpu_memory_bytes and not spec.need.milligpus:
+        raise Problem("the job asks for no GPU. Ask for one with `gpus`, or leave this out.", "gpu_memory")
     if spec.max_parallel and not spec.array:
         raise Problem("it limits the members of an array. Add `array` or `each`.", "max_parallel")
     if spec.array and "/" in spec.name:
@@ -54,6 +57,7 @@ def check_request(request: JobRequest) -> None:
             ARGUMENT.read_at("command", word)
         _DIGEST.read_at("snapshot", spec.snapshot)
         _DIGEST.read_at("setup_key", spec.setup_key)
+        _ARCHS.read_at("archs", spec.archs)
         PATH.read_at("workdir", spec.workdir or "/")
         ARGUMENT.read_at("local_path", spec.local_path)
         check_job(spec, request.rows)
@@ -82,6 +86,7 @@ def _as_options(spec: JobSpec) -> dict[str, Any]:
         "memory": need.memory_bytes,
         "scratch": need.scratch_bytes,
         "gpus": f"{need.gpu_model}:{gpus}" if need.gpu_model else gpus,
+        "gpu_memory": need.gpu_memory_bytes or None,
         "nodes": (spec.nodes, spec.max_nodes or spec.nodes),
         "array": spec.array or None,
     }

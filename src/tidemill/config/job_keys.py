@@ -78,21 +78,28 @@ def _read_env(value: object) -> dict[str, str]:
     return dict(_VARIABLES.read(value))
 
 
+def _gpu_models(typed: str) -> str:
+    if ":" in typed:
+        raise Problem("several models share one count. Write it once, as in A10G,L4:1.")
+    models = list_of(limits.GPU_MODEL, limits.MAX_GPU_MODELS).read(typed.split(","))
+    return ",".join(sorted(models))
+
+
 def _read_gpus(value: object) -> tuple[int, str]:
-    """Milligpus, and the model."""
+    """Milligpus, and the models."""
     model, count = "", value
     if isinstance(value, str) and ":" in value:
         model, _, count = value.rpartition(":")
-        model = limits.GPU_MODEL.read(model)
+        model = _gpu_models(model)
     elif isinstance(value, str) and re.match(
         r"\s*(?!(nan|inf|infinity|true|false|yes|no|none|all)\s*$)[a-z]", value, re.I
     ):
-        model, count = limits.GPU_MODEL.read(value), 1
+        model, count = _gpu_models(value), 1
     try:
         gpus = _GPU_COUNT.read(count)
     except Problem:
         raise expected(
-            f"up to {limits.MAX_GPUS} GPUs, in a form such as 1, 0.5, A10G or A10G:4", value
+            f"up to {limits.MAX_GPUS} GPUs, in a form such as 1, 0.5, A10G:4 or A10G,L4:1", value
         ) from None
     if (gpus > 1 and not gpus.is_integer()) or 0 < gpus < 1 / MILLI:
         raise expected("whole GPUs, or a share of one from 0.001", value)
@@ -127,11 +134,14 @@ def _switch_or(kind: Kind) -> Kind:
 
 
 def _output(pattern: str) -> str:
-    if pattern.startswith("/") or ".." in pattern.split("/"):
+    body = pattern.removeprefix("!")
+    if not body:
+        raise Problem("'!' leaves out what follows it. Give a pattern, such as '!*.tmp'.")
+    if body.startswith("/") or ".." in body.split("/"):
         raise Problem(
             f"{shown(pattern)} leads out of the workdir. Give a pattern within it, such as 'out/*'."
         )
-    return pattern.removeprefix("./") or "."
+    return pattern
 
 
 def _inside_workdir(typed: str) -> str:
@@ -158,9 +168,10 @@ JOB_OPTIONS = (
     Field(
         "gpus",
         Kind(_read_gpus, {"type": ["number", "string"], "minimum": 0, "maximum": limits.MAX_GPUS}),
-        "GPUs per node: 1, 0.5, A10G or A10G:4.",
+        "GPUs per node: 1, 0.5, A10G:4, or A10G,L4:1 for either model.",
         aliases=("gpu",),
     ),
+    Field("gpu_memory", size(MIB), "The least memory of each GPU, such as 24GiB."),
     Field("name", name(), "A name to refer to the job by."),
     Field("queue", name("a queue's name"), "The queue to wait in."),
     Field("priority", whole(-limits.MAX_PRIORITY, limits.MAX_PRIORITY), "Higher goes first. Default: 0."),

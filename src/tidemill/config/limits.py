@@ -5,6 +5,7 @@ from tidemill.model.resources import MIB
 
 MAX_CPUS = 100_000
 MAX_GPUS = 1024
+MAX_GPU_MODELS = 64
 MAX_USD = 1_000_000_000
 MAX_ARRAY_SIZE = 250_000
 MAX_JOB_NODES = 1000

@@ -89,9 +89,12 @@ def _command(command: object) -> tuple[tuple[str, ...], bool]:
 
 def _need(values: dict[str, Any]) -> Resources:
     millicpus = round(values.pop("cpus", 1) * MILLI)
-    milligpus, gpu_model = values.pop("gpus", (0, ""))
+    gpu_memory_bytes = values.pop("gpu_memory", 0)
+    milligpus, gpu_model = values.pop("gpus", (MILLI if gpu_memory_bytes else 0, ""))
     memory_bytes = values.pop("memory", millicpus * GIB // MILLI)
-    return Resources(millicpus, memory_bytes, milligpus, values.pop("scratch", 0), gpu_model)
+    return Resources(
+        millicpus, memory_bytes, milligpus, values.pop("scratch", 0), gpu_model, gpu_memory_bytes
+    )
 
 
 def _settle_after(values: dict[str, Any]) -> None:

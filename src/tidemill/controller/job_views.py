@@ -198,6 +198,7 @@ def _outline(submission: Submission, job_id: str, state: JobState) -> views.JobV
         ranks=spec.nodes,
         after=[*spec.after, *spec.after_any],
         gpu_model=spec.need.gpu_model or None,
+        gpu_memory_bytes=spec.need.gpu_memory_bytes or None,
         pool=spec.pool or None,
         market=spec.market or None,
         instance_type=spec.instance_type or None,

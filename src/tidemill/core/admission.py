@@ -9,7 +9,7 @@ from tidemill.core.lanes import Wish
 from tidemill.core.state import Node, Pool, State
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy
-from tidemill.model.resources import MILLI, describe_bytes
+from tidemill.model.resources import MILLI, Resources, describe_bytes
 from tidemill.planner.geometry import copies_on
 
 _BURSTABLE = ("t2.", "t3.", "t3a.", "t4g.")
@@ -78,15 +78,26 @@ def forecast(state: State, pools: Sequence[Pool], wish: Wish) -> tuple[Pool, Off
 def _shortfall(wish: Wish, offers: Sequence[Offer]) -> str:
     if not offers:
         wanted = " ".join(filter(None, [wish.market, wish.instance_type])) or "machine"
+        if wish.archs:
+            wanted += f" for {' or '.join(wish.archs)}, which the job's packages need,"
         hint = " (burstable types must be named there)" * wish.instance_type.startswith(_BURSTABLE)
         return f"it has no {wanted} on offer; see its instance_types{hint}, zones and max_price"
     need, sizes = wish.need, [offer.capacity for offer in offers]
     models = sorted({size.gpu_model for size in sizes if size.milligpus})
     if need.milligpus and not models:
         return "it has no GPUs"
-    if need.gpu_model and need.gpu_model not in models:
-        return f"it has no {need.gpu_model} GPUs, only {', '.join(models)}"
-    sizes = [size for size in sizes if need.gpu_model in ("", size.gpu_model)]
+    sizes = [size for size in sizes if size.has_gpus_for(Resources(gpu_model=need.gpu_model))]
+    if not sizes:
+        found = f", only {', '.join(models)}" if any(models) else ""
+        return f"it has no {need.gpu_model.replace(',', ' or ')} GPUs{found}"
+    most_gpu_bytes = max(size.gpu_memory_bytes for size in sizes)
+    if need.gpu_memory_bytes > most_gpu_bytes:
+        if not most_gpu_bytes:
+            return "the memory of its GPUs is not known"
+        return (
+            f"{'such' if need.gpu_model else 'its'} GPUs have at most {describe_bytes(most_gpu_bytes)} each"
+        )
+    sizes = [size for size in sizes if size.has_gpus_for(need)]
     most_milligpus = max(size.milligpus for size in sizes)
     most_millicpus = max(size.millicpus for size in sizes)
     most_memory_bytes = max(size.memory_bytes for size in sizes)

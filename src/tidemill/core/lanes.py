@@ -35,6 +35,18 @@ class Ticket(NamedTuple):
         return range(self.job.spec.nodes) if self.rank == WHOLE_JOB else range(self.rank, self.rank + 1)
 
 
+class TypeFilter(NamedTuple):
+    """The instance types that a job may rent."""
+
+    pattern: str = ""
+    archs: tuple[str, ...] = ()
+
+    def admits(self, offer: Offer) -> bool:
+        return (not self.pattern or fnmatchcase(offer.instance_type, self.pattern)) and (
+            not self.archs or offer.arch in self.archs
+        )
+
+
 class Wish(NamedTuple):
     """All that decides where and how soon a job may run."""
 
@@ -50,6 +62,7 @@ class Wish(NamedTuple):
     in_place: bool
     user: str
     remote: bool
+    archs: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, spec: JobSpec, user: str, remote: bool) -> Wish:
@@ -66,7 +79,12 @@ class Wish(NamedTuple):
             spec.in_place,
             user,
             remote,
+            spec.archs,
         )
+
+    @property
+    def types(self) -> TypeFilter:
+        return TypeFilter(self.instance_type, self.archs)
 
     @property
     def is_plain(self) -> bool:
@@ -81,9 +99,7 @@ class Wish(NamedTuple):
     def accepts(self, offer: Offer, pool: PoolPolicy) -> bool:
         if pool.is_local:
             return True
-        return offer.market in self.markets(pool) and (
-            not self.instance_type or fnmatchcase(offer.instance_type, self.instance_type)
-        )
+        return offer.market in self.markets(pool) and self.types.admits(offer)
 
     def objection(self, pool: PoolPolicy) -> str:
         """Why this pool is out of the question, whatever its machines; empty if it is not."""

@@ -9,6 +9,9 @@ MIB = 1 << 20
 GIB = 1 << 30
 # The operating system keeps the rest of a type's nominal memory.
 USABLE_MEMORY_FRACTION = 0.925
+# The sizes that GPUs are sold in, in "GB".
+_GPU_SIZES = (2, 3, 4, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 64, 72, 80, 94, 96, 141, 180, 192, 288)
+_LEAST_OF_GPU_SIZE = 0.925  # a gigabyte is 0.931 GiB
 
 
 class Resources(NamedTuple):
@@ -18,7 +21,14 @@ class Resources(NamedTuple):
     memory_bytes: int = 0
     milligpus: int = 0
     scratch_bytes: int = 0
-    gpu_model: str = ""  # upper case; in a need, empty means any
+    gpu_model: str = ""  # upper case; in a need, any of those between commas, and empty for any at all
+    gpu_memory_bytes: int = 0  # of each device, as it is sold; in a need, the least; 0 if not known
+
+    def has_gpus_for(self, need: Resources) -> bool:
+        """Whether its devices are of a kind that the need accepts, however many there are."""
+        return need.gpu_memory_bytes <= self.gpu_memory_bytes and (
+            not need.gpu_model or self.gpu_model in need.gpu_model.split(",")
+        )
 
     def holds(self, need: Resources) -> bool:
         return (
@@ -26,7 +36,7 @@ class Resources(NamedTuple):
             and need.memory_bytes <= self.memory_bytes
             and need.milligpus <= self.milligpus
             and need.scratch_bytes <= self.scratch_bytes
-            and (not need.gpu_model or need.gpu_model == self.gpu_model)
+            and self.has_gpus_for(need)
         )
 
     def share_of(self, capacity: Resources) -> float:
@@ -43,7 +53,9 @@ class Resources(NamedTuple):
         parts = [cpus, f"{describe_bytes(self.memory_bytes)} memory"]
         if self.milligpus:
             noun = "GPUs" if self.milligpus > MILLI else "GPU"
-            parts.append(" ".join(filter(None, [f"{self.milligpus / MILLI:g}", self.gpu_model, noun])))
+            models = self.gpu_model.replace(",", " or ")
+            size = f"of {describe_bytes(self.gpu_memory_bytes)}" if self.gpu_memory_bytes else ""
+            parts.append(" ".join(filter(None, [f"{self.milligpus / MILLI:g}", models, noun, size])))
         if self.scratch_bytes:
             parts.append(f"{describe_bytes(self.scratch_bytes)} scratch")
         return ", ".join(parts)
@@ -54,6 +66,12 @@ def describe_bytes(size_bytes: int) -> str:
         if size_bytes >= unit_bytes:
             return f"{size_bytes / unit_bytes:.4g} {unit}"
     return f"{size_bytes} B"
+
+
+def gpu_memory_as_sold(reported_bytes: int) -> int:
+    """People ask for a "24 GB" card, of which the driver and EC2 report only some 22.4 GiB."""
+    sold_bytes = next((size * GIB for size in _GPU_SIZES if size * GIB >= reported_bytes), reported_bytes)
+    return sold_bytes if reported_bytes >= sold_bytes * _LEAST_OF_GPU_SIZE else reported_bytes
 
 
 class Room:
@@ -85,7 +103,7 @@ class Room:
             return False
         if not need.milligpus:
             return True
-        if need.gpu_model and need.gpu_model != self.capacity.gpu_model:
+        if not self.capacity.has_gpus_for(need):
             return False
         if need.milligpus < MILLI:
             return max(self.gpus, default=0) >= need.milligpus

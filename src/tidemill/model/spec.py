@@ -47,6 +47,7 @@ class JobSpec:
     checkpoints: tuple[str, ...] = ()  # files and folders of the working copy, by relative path
     environment: str = ""  # "auto", "none" or a file's path in the workdir; empty for the pool's default
     environment_plan: str = ""  # JSON: how to build it, as the client read that from the project
+    archs: tuple[str, ...] = ()  # of the machines that it can be built on; empty for any
     setup: str = ""
     setup_key: str = ""  # digest of the key files' contents
     image: str = ""

@@ -22,7 +22,7 @@ class _Concerns(NamedTuple):
     """What sets offers apart for some needs, besides cpus, memory and price."""
 
     gpus: bool
-    gpu_model: bool
+    gpu_kind: bool
     scratch: bool
     quota: bool
 
@@ -56,20 +56,21 @@ class OfferBook:
 
     def frontier(self, needs: Iterable[Resources], *, by_quota: bool = False) -> Sequence[Offer]:
         """Cheapest first, the offers than which no cheaper one is as large in all that these needs use."""
-        gpus = gpu_model = scratch = False
+        gpus = gpu_kind = scratch = False
         for need in needs:
             gpus |= need.milligpus > 0
-            gpu_model |= need.gpu_model != ""
+            gpu_kind |= bool(need.gpu_model or need.gpu_memory_bytes)
             scratch |= need.scratch_bytes > 0
-        return self._frontiers[_Concerns(gpus, gpu_model, scratch, by_quota)]
+        return self._frontiers[_Concerns(gpus, gpu_kind, scratch, by_quota)]
 
     def _find_frontier(self, concerns: _Concerns) -> tuple[Offer, ...]:
         kept = []
         rivals: dict[Hashable, list[tuple[int, int, int, int]]] = {}
         for offer in self._by_price:
-            cpus, memory, gpus, scratch, model = offer.capacity
+            cpus, memory, gpus, scratch = offer.capacity[:4]
+            kind = offer.capacity.gpu_model, offer.capacity.gpu_memory_bytes
             gpus, scratch = gpus * concerns.gpus, scratch * concerns.scratch
-            league = (concerns.gpu_model and model, concerns.quota and (offer.market, offer.quota_group))
+            league = (concerns.gpu_kind and kind, concerns.quota and (offer.market, offer.quota_group))
             cheaper = rivals.setdefault(league, [])
             if not any(c >= cpus and m >= memory and g >= gpus and s >= scratch for c, m, g, s in cheaper):
                 cheaper.insert(0, (cpus, memory, gpus, scratch))  # the dearest is likeliest to beat the next

@@ -52,10 +52,10 @@ def take_many(room: Room, need: Resources, jobs: int) -> None:
 
 
 def footprint(load: Iterable[tuple[Resources, int]]) -> Resources | None:
-    """The least capacity that takes these jobs in this order; None if they name different GPU models."""
+    """The least capacity that takes these jobs in this order; None if no GPU model suits them all."""
     millicpus = memory_bytes = scratch_bytes = whole_milligpus = 0
     shared: list[int] = []  # what is free on each device that holds shares
-    model = ""
+    models, gpu_memory_bytes = "", 0
     for need, jobs in load:
         millicpus += need.millicpus * jobs
         memory_bytes += need.memory_bytes * jobs
@@ -64,11 +64,15 @@ def footprint(load: Iterable[tuple[Resources, int]]) -> Resources | None:
             whole_milligpus += need.milligpus * jobs
         elif need.milligpus:
             _share_devices(shared, need.milligpus, jobs)
-        if need.gpu_model:
-            if model and model != need.gpu_model:
+        if need.gpu_memory_bytes > gpu_memory_bytes:
+            gpu_memory_bytes = need.gpu_memory_bytes
+        if need.gpu_model and need.gpu_model != models:
+            accepted = need.gpu_model.split(",")
+            models = ",".join(model for model in accepted if not models or model in models.split(","))
+            if not models:
                 return None
-            model = need.gpu_model
-    return Resources(millicpus, memory_bytes, whole_milligpus + MILLI * len(shared), scratch_bytes, model)
+    milligpus = whole_milligpus + MILLI * len(shared)
+    return Resources(millicpus, memory_bytes, milligpus, scratch_bytes, models, gpu_memory_bytes)
 
 
 def _share_devices(shared: list[int], milligpus: int, jobs: int) -> None:

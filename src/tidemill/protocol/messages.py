@@ -95,6 +95,7 @@ class Hello:
     memory_bytes: int  # all that the machine has
     gpus: int
     known: list[Key]  # every attempt not yet released, running or ended
+    platform: str = ""  # such as linux-x86_64
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from tidemill.model.machines import Fault, LaunchOrder, Machine, MachineState
 from tidemill.model.offers import ON_DEMAND, Offer
 from tidemill.model.resources import MILLI, Resources
 from tidemill.providers.base import Access, Console, Owner, ProviderError
-from tidemill.providers.this_machine import find_gpus, usable_cpus, usable_memory_bytes
+from tidemill.providers.this_machine import Gpu, find_gpus, usable_cpus, usable_memory_bytes
 
 if TYPE_CHECKING:
     from tidemill.config.types import Config, PoolConfig
@@ -42,12 +42,12 @@ class LocalProvider:
         self._lock = threading.Lock()
 
     @functools.cached_property
-    def _gpus(self) -> dict[str, str]:
+    def _gpus(self) -> dict[str, Gpu]:
         return find_gpus()
 
     def offers(self, config: Config, pool: PoolConfig) -> list[Offer]:
         gpus = len(self._gpus) if pool.gpus is None else pool.gpus
-        models = set(self._gpus.values())
+        models = {gpu.model for gpu in self._gpus.values()}
         found_model = models.pop() if len(models) == 1 else ""
         capacity = Resources(
             millicpus=round((pool.cpus or usable_cpus()) * MILLI),
@@ -55,6 +55,7 @@ class LocalProvider:
             milligpus=gpus * MILLI,
             scratch_bytes=self._disk_bytes() if pool.scratch_bytes is None else pool.scratch_bytes,
             gpu_model=(pool.gpu_model or found_model) if gpus else "",
+            gpu_memory_bytes=min((gpu.memory_bytes for gpu in self._gpus.values() if gpus), default=0),
         )
         arch = "arm64" if platform.machine() in ("arm64", "aarch64") else "x86_64"
         return [Offer(INSTANCE_TYPE, ON_DEMAND, capacity, hourly_usd=0.0, arch=arch)]

@@ -7,6 +7,9 @@ import os
 import re
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
+
+from tidemill.model.resources import MIB, gpu_memory_as_sold
 
 NVIDIA_SMI_TIMEOUT_S = 20.0
 # Inside a container, these hold its own limit.
@@ -33,19 +36,32 @@ def gpu_model(name: str) -> str:
     return "".join(words[: numbered + 1])
 
 
-def find_gpus() -> dict[str, str]:
-    """The model of each device that this process may use, by the name that CUDA knows it by."""
-    command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+class Gpu(NamedTuple):
+    model: str
+    memory_bytes: int  # as it is sold; 0 if the driver does not say
+
+
+def _read_gpu(line: str) -> Gpu:
+    name, _, memory_mib = line.partition(", ")
+    # A device that shares the machine's memory reports "[N/A]".
+    return Gpu(gpu_model(name), gpu_memory_as_sold(int(memory_mib) * MIB) if memory_mib.isdecimal() else 0)
+
+
+def find_gpus() -> dict[str, Gpu]:
+    """Each device that this process may use, by the name that CUDA knows it by."""
+    command = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
     try:
         answer = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=NVIDIA_SMI_TIMEOUT_S
         )
     except (OSError, subprocess.SubprocessError):
         return {}
-    names = answer.stdout.decode(errors="replace").strip().splitlines()
-    models = {str(index): gpu_model(name) for index, name in enumerate(names)}
+    lines = answer.stdout.decode(errors="replace").strip().splitlines()
+    gpus = {str(index): _read_gpu(line) for index, line in enumerate(lines)}
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None or not models:
-        return models
+    if visible is None or not gpus:
+        return gpus
     devices = [device.strip() for device in visible.split(",")]
-    return {d: models.get(d, models["0"]) for d in devices if d in models or d.startswith(("GPU-", "MIG-"))}
+    # A MIG slice has only a part of its card's memory.
+    named = {"GPU-": gpus["0"], "MIG-": gpus["0"]._replace(memory_bytes=0)}
+    return {device: gpu for device in devices if (gpu := gpus.get(device) or named.get(device[:4]))}

@@ -47,13 +47,14 @@ class JobView:
     ranks: int
     after: list[str] = field(default_factory=list)
     # What it was narrowed to, if anything.
-    gpu_model: str | None = None
+    gpu_model: str | None = None  # any of those between commas
     pool: str | None = None
     market: str | None = None
     instance_type: str | None = None
     array_id: str | None = None  # set on a member
     members: dict[str, int] | None = None  # set on a whole array: how many are in each state
     history: list[AttemptView] = field(default_factory=list)  # only when one job is asked for
+    gpu_memory_bytes: int | None = None
 
 
 @dataclass(slots=True)

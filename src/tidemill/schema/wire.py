@@ -112,7 +112,8 @@ def request_to_json(request: JobRequest) -> dict[str, Any]:
         for field in dataclasses.fields(request.spec)
         if getattr(request.spec, field.name) != field.default
     }
-    spec.update(need=request.spec.need._asdict(), env=dict(request.spec.env))
+    need = {name: amount for name, amount in request.spec.need._asdict().items() if amount}
+    spec.update(need=need, env=dict(request.spec.env))
     return {"spec": spec, "rows": request.rows, "secret_values": dict(request.secret_values)}
 
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from tidemill.model.resources import MILLI
+from tidemill.model.resources import MILLI, Resources
 from tidemill.planner.geometry import MAX_JOBS_PER_NODE
 from tidemill.planner.packing.problem import Contents, Problem
 
@@ -18,6 +18,10 @@ MAX_LOADING_STEPS = 64
 GPUS = 2  # the index of milligpus in Resources
 
 
+def _gpu_kind(need: Resources) -> Resources:
+    return Resources(gpu_model=need.gpu_model, gpu_memory_bytes=need.gpu_memory_bytes)
+
+
 class Arrays:
     """A problem's sizes as arrays, with resources along the first axis."""
 
@@ -26,14 +30,15 @@ class Arrays:
         self.capacities: Floats = np.array([o.capacity[:4] for o in problem.offers], dtype=float).T.copy()
         self.prices: Floats = np.array(problem.prices)
         self.used = [resource for resource in range(4) if self.needs[resource].any()]
-        models = {"": 0}
-        self._needed_model = np.array([models.setdefault(n.gpu_model, len(models)) for n in problem.needs])
-        self._offered_model = np.array([models.get(o.capacity.gpu_model, 0) for o in problem.offers])
+        kinds: dict[Resources, int] = {}
+        self._needed_kind = np.array(
+            [kinds.setdefault(_gpu_kind(need), len(kinds)) for need in problem.needs]
+        )
+        self._has_kind = np.array([[o.capacity.has_gpus_for(kind) for kind in kinds] for o in problem.offers])
 
     def suits(self, offers: Ints, shapes: Ints) -> NDArray[np.bool_]:
         """By offer and shape: whether the offer holds one such job."""
-        model = self._needed_model[shapes]
-        suits: NDArray[np.bool_] = (model == 0) | (model == self._offered_model[offers, None])
+        suits: NDArray[np.bool_] = self._has_kind[offers[:, None], self._needed_kind[shapes]]
         for resource in self.used:
             suits &= self.needs[resource, shapes] <= self.capacities[resource, offers, None]
         return suits

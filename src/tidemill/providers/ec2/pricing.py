@@ -6,7 +6,7 @@ import json
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import astuple
+from dataclasses import astuple, fields
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 from tidemill.catalog.instance_types import ARM64, X86_64, InstanceType, gpu_model_name
 from tidemill.catalog.prices import BUILT_IN_SOURCE, GB, built_in_prices
 from tidemill.model.machines import Fault
-from tidemill.model.resources import MIB
+from tidemill.model.resources import MIB, gpu_memory_as_sold
 from tidemill.providers.base import ProviderError
 from tidemill.providers.ec2.cache import DiskCache, Memo
 from tidemill.providers.ec2.session import PATIENT_ATTEMPTS, Aws, Json
@@ -48,7 +48,9 @@ class PriceLists:
 
     def types(self) -> list[InstanceType]:
         """Without prices."""
-        rows = self._disk.get("types", LIST_MAX_AGE_S, self._fetch_types, self._aws.region)
+        # Rows that another version cached may lack a column.
+        detail = " ".join([self._aws.region, *(field.name for field in fields(InstanceType))])
+        rows = self._disk.get("types", LIST_MAX_AGE_S, self._fetch_types, detail)
         return [InstanceType(*row) for row in rows]
 
     def zones_by_type(self) -> dict[str, list[str]]:
@@ -134,6 +136,7 @@ def read_type(described: Json) -> InstanceType | None:
     if arch is None or "hvm" not in described.get("SupportedVirtualizationTypes", ["hvm"]):
         return None
     gpus = [gpu for gpu in described.get("GpuInfo", {}).get("Gpus", ()) if gpu.get("Count")]
+    gpu_memory_mib = min((gpu.get("MemoryInfo", {}).get("SizeInMiB", 0) for gpu in gpus), default=0)
     return InstanceType(
         name=described["InstanceType"],
         arch=arch,
@@ -141,6 +144,7 @@ def read_type(described: Json) -> InstanceType | None:
         memory_bytes=described["MemoryInfo"]["SizeInMiB"] * MIB,
         gpus=sum(gpu["Count"] for gpu in gpus),
         gpu_model=gpu_model_name(gpus[0]["Name"]) if gpus else "",
+        gpu_memory_bytes=gpu_memory_as_sold(gpu_memory_mib * MIB),
         store_bytes=described.get("InstanceStorageInfo", {}).get("TotalSizeInGB", 0) * GB,
     )
 
