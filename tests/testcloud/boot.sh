@@ -1,7 +1,7 @@
 #!/bin/sh
 # Boots one machine. It runs in the cloud's network namespace and in a mount namespace of its own.
 set -eu
-name=$1 image=$2 cgroups=$3 cgroup=$4 address=$5 gateway=$6
+name=$1 layers=$2 cgroups=$3 cgroup=$4 address=$5 gateway=$6
 shift 6
 disk=/run/disks/$name
 
@@ -21,7 +21,9 @@ address add $address/32 dev eth0
 route add default via $gateway dev eth0 onlink
 END
 
-mount -t overlay -o "lowerdir=$image,upperdir=$disk/upper,workdir=$disk/work" overlay "$disk/root"
+mount -t overlay -o "lowerdir=$layers,upperdir=$disk/upper,workdir=$disk/work" overlay "$disk/root"
+# The capability and the system calls are for container engines within the machine.
 exec systemd-nspawn --boot --quiet --register=no --keep-unit --console=read-only --link-journal=no \
     --resolv-conf=off --timezone=off --machine="$name" --directory="$disk/root" \
+    --capability=CAP_NET_ADMIN --system-call-filter="add_key keyctl bpf" \
     --network-namespace-path="/run/netns/$link" "$@"

@@ -9,10 +9,11 @@ import traceback
 
 from tests.support import eventually
 from tests.support.network_guard import TEST_HOSTS_VARIABLE
-from tests.testcloud import network
+from tests.support.package_index import PackageIndex
+from tests.testcloud import network, packages
 from tests.testcloud.cloud import Cloud
-from tests.testcloud.guest import write_guest_files
-from tests.testcloud.image import root_image
+from tests.testcloud.guest import has_gpu_image, write_guest_files
+from tests.testcloud.image import images_folder
 from tests.testcloud.instances import BY_SPOT
 from tests.testcloud.machine import Machine
 from tests.testcloud.metadata import MetadataService
@@ -21,7 +22,17 @@ from tests.testcloud.server import Server
 BOOT_TIMEOUT_S = 120
 MAX_MACHINES_ON = 16
 _TICK_S = 0.1
-_PROGRAMS = ("mmdebstrap", "systemd-nspawn", "nft", "ip", "nsenter", "unshare")
+_PROGRAMS = (
+    "mmdebstrap",
+    "apt-ftparchive",
+    "busybox",
+    "gcc",
+    "systemd-nspawn",
+    "nft",
+    "ip",
+    "nsenter",
+    "unshare",
+)
 
 
 def missing_needs():
@@ -41,21 +52,25 @@ class BootingCloud(Cloud):
     # These apply to machines launched afterwards.
     disk_mib = None  # instead of the root volume's size
     memory_share = 0.96  # what the system sees of its type's memory
-    gpu_driver = True  # GPU types get a stand-in for nvidia-smi
+    dpkg_lock_s = 5  # how long updates hold the locks of apt and dpkg in the plain image's first boot
     shared_folders = ()  # of the host, mounted read-only at the same paths
 
     _public_network, _private_network = network.PUBLIC_NETWORK, network.PRIVATE_NETWORK
 
     def __init__(self):
-        self._image, self._network = root_image(), network.Network()
+        self._images, self._network = images_folder(), network.Network()
         super().__init__()
         self.boot_faults = []  # one for each next machine: "dead" never boots, "mute" has a silent port 22
         self.rebalance_ids = set()  # these instances see a rebalance recommendation
         self._machines, self._started, self._cut_ids, self._vpn = {}, {}, set(), False
         self._server.listen(self._network.listen(self._network.laptop, "127.0.0.1", self.port))
-        self._server.listen(self._network.listen(self._network.router, network.GATEWAY, self.port))
-        self._metadata = Server(MetadataService(self).respond)
-        self._metadata.listen(self._network.listen(self._network.router, network.GATEWAY, 80))
+        self._server.listen(self._listen_on_router(self.port))
+        self.packages = PackageIndex(self._listen_on_router(packages.INDEX_PORT))
+        self.registry = packages.Registry()
+        self._services = [self.packages]
+        self.serve(80, MetadataService(self).respond)
+        self.serve(packages.APT_PORT, packages.apt_repository)
+        self.serve(packages.REGISTRY_PORT, self.registry.respond)
         self._closing = threading.Event()
         self._sync()
         self._ticker = threading.Thread(target=self._tick, daemon=True)
@@ -64,12 +79,22 @@ class BootingCloud(Cloud):
     def close(self):
         self._closing.set()
         self._ticker.join()
-        self._metadata.close()
+        for service in self._services:
+            service.close()
         with self.lock:
             for machine in filter(None, self._machines.values()):
                 machine.cut_power()
             self._network.close()
         super().close()
+
+    def serve(self, port, respond):
+        """Answer HTTP on the router, which both the laptop and the machines reach. See `Server`."""
+        server = Server(respond)
+        server.listen(self._listen_on_router(port))
+        self._services.append(server)
+
+    def _listen_on_router(self, port):
+        return self._network.listen(self._network.router, network.GATEWAY, port)
 
     # Reaching the machines
 
@@ -214,7 +239,10 @@ class BootingCloud(Cloud):
             instance.console = "Kernel panic - not syncing: the test asked for a machine that never boots\n"
             return None
         disk_mib = self.disk_mib or instance.volumes[0].settings["VolumeSize"] * 1024
-        machine = Machine(self._network, self._image, instance, disk_mib, self.shared_folders)
+        layers = [
+            self._images / name for name in (["gpu", "plain"] if has_gpu_image(instance) else ["plain"])
+        ]
+        machine = Machine(self._network, layers, instance, disk_mib, self.shared_folders)
         environment = {
             "AWS_EC2_METADATA_SERVICE_ENDPOINT": f"http://{network.GATEWAY}",
             "AWS_ENDPOINT_URL": f"http://{network.GATEWAY}:{self.port}",
@@ -225,7 +253,7 @@ class BootingCloud(Cloud):
             instance,
             environment=environment,
             memory_share=self.memory_share,
-            gpu_driver=self.gpu_driver,
+            dpkg_lock_s=self.dpkg_lock_s,
             mute=fault == "mute",
         )
         return machine

@@ -1,11 +1,15 @@
-"""The files that make the shared root image into one particular instance."""
+"""The files that make a shared image into one particular instance."""
 
 import json
 from pathlib import Path
 
 from moto.ec2.models.instance_types import INSTANCE_TYPES
 
+from tests.testcloud import deep_learning
+from tests.testcloud.images import DEEP_LEARNING
 from tests.testcloud.market import gpus
+from tests.testcloud.network import GATEWAY
+from tests.testcloud.packages import APT_PORT, INDEX_PORT, REGISTRY_PORT
 
 _CLOUD_CONFIG = {
     "datasource_list": ["NoCloud"],  # so that cloud-init probes no metadata address
@@ -37,6 +41,48 @@ Type=simple
 ExecStart=
 ExecStart=/usr/bin/python3 -c "import signal, socket; s = socket.create_server(('', 22)); signal.pause()"
 """
+_UPDATES_UNIT = """\
+[Unit]
+Description=Hold the package manager's locks, as a new machine's updates do
+DefaultDependencies=no
+ConditionPathExists=!/var/lib/updated
+Before=sysinit.target
+[Service]
+Type=forking
+ExecStart=/usr/bin/first-updates {}
+"""
+_UPDATES = """\
+#!/usr/bin/python3 -S
+import fcntl, os, sys, time
+reading, writing = os.pipe()
+if os.fork():
+    os.read(reading, 1)
+    sys.exit()
+for name in ("dpkg/lock-frontend", "dpkg/lock", "apt/lists/lock"):
+    fcntl.lockf(os.open(f"/var/lib/{name}", os.O_RDWR | os.O_CREAT, 0o640), fcntl.LOCK_EX)
+open("/var/lib/updated", "w").close()
+os.write(writing, b"x")
+time.sleep(float(sys.argv[1]))
+"""
+# A machine that is itself a container cannot have Docker's bridge.
+_DOCKER_SETTINGS = {"bridge": "none", "iptables": False, "ip-forward": False, "storage-driver": "vfs"}
+_PIP_SETTINGS = f"""\
+[global]
+index-url = http://{GATEWAY}:{INDEX_PORT}/simple/
+trusted-host = {GATEWAY}
+disable-pip-version-check = true
+"""
+_PODMAN_REGISTRY = f'[[registry]]\nlocation = "{GATEWAY}:{REGISTRY_PORT}"\ninsecure = true\n'
+_PACKAGE_SOURCES = {
+    "etc/apt/sources.list": f"deb [trusted=yes] http://{GATEWAY}:{APT_PORT}/ ./\n",
+    "etc/pip.conf": _PIP_SETTINGS,
+    "etc/docker/daemon.json": json.dumps(_DOCKER_SETTINGS | {"insecure-registries": [f"{GATEWAY}/32"]}),
+    "etc/containers/registries.conf.d/test-cloud.conf": _PODMAN_REGISTRY,
+}
+
+
+def has_gpu_image(instance):
+    return instance.image.owner == DEEP_LEARNING
 
 
 def _meminfo(total_kib):
@@ -64,6 +110,13 @@ def _files(instance, environment, memory_share):
     }
 
 
+def _plain_files(dpkg_lock_s):
+    return {
+        "etc/systemd/system/first-updates.service": _UPDATES_UNIT.format(dpkg_lock_s),
+        "usr/bin/first-updates": _UPDATES,
+    }
+
+
 def _gpu_files(instance):
     cards = [
         {"name": f"NVIDIA {gpu['Name']}", "memory_mib": gpu["MemoryInfo"]["SizeInMiB"]}
@@ -71,13 +124,13 @@ def _gpu_files(instance):
         for _ in range(gpu["Count"])
     ]
     program = "#!/usr/bin/python3\n" + Path(__file__).with_name("nvidia_smi.py").read_text()
-    return {"etc/gpus.json": json.dumps(cards), "usr/bin/nvidia-smi": program} if cards else {}
+    driver = {"etc/gpus.json": json.dumps(cards), "usr/bin/nvidia-smi": program} if cards else {}
+    return driver | deep_learning.files()
 
 
-def write_guest_files(root, instance, *, environment, memory_share, gpu_driver, mute):
-    files = _files(instance, environment, memory_share)
-    if gpu_driver:
-        files |= _gpu_files(instance)
+def write_guest_files(root, instance, *, environment, memory_share, dpkg_lock_s, mute):
+    files = _files(instance, environment, memory_share) | _PACKAGE_SOURCES
+    files |= _gpu_files(instance) if has_gpu_image(instance) else _plain_files(dpkg_lock_s)
     if mute:
         files["etc/systemd/system/ssh.service.d/mute.conf"] = _MUTE_SSHD
     for name, content in files.items():
@@ -89,6 +142,8 @@ def write_guest_files(root, instance, *, environment, memory_share, gpu_driver, 
     for name in _MASKED_UNITS:
         (units / name).symlink_to("/dev/null")
     (units / "sysinit.target.wants").mkdir()
-    (units / "sysinit.target.wants/meminfo.service").symlink_to("../meminfo.service")
+    for unit in units.glob("*.service"):
+        if not unit.is_symlink():
+            (units / "sysinit.target.wants" / unit.name).symlink_to(f"../{unit.name}")
     for folder in (root, *(path for path in root.rglob("*") if path.is_dir())):
         folder.chmod(0o755)

@@ -15,8 +15,8 @@ _PATH = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class Machine:
-    def __init__(self, network, image, instance, disk_mib, shared_folders):
-        self._network, self._image, self._instance = network, image, instance
+    def __init__(self, network, layers, instance, disk_mib, shared_folders):
+        self._network, self._layers, self._instance = network, ":".join(map(str, layers)), instance
         self._binds = [f"--bind-ro={folder}" for folder in shared_folders]
         self._process = self._cgroup = self._kill_at = None
         self._boots = 0
@@ -43,7 +43,7 @@ class Machine:
     def power_on(self):
         self._boots += 1
         self._cgroup, self._kill_at = self._network.cgroup / f"{self._instance.id}-{self._boots}", None
-        script = ["sh", Path(__file__).with_name("boot.sh"), self._instance.id, self._image, cgroup_mount()]
+        script = ["sh", Path(__file__).with_name("boot.sh"), self._instance.id, self._layers, cgroup_mount()]
         script += [self._cgroup, self._instance.private_ip, GATEWAY, *self._binds]
         # The machine's clocks count from its own boot.
         clocks = [f"--monotonic=-{int(time.monotonic())}"]

@@ -6,6 +6,7 @@ import threading
 from dataclasses import dataclass
 from email.message import Message
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 
 
 @dataclass
@@ -31,19 +32,27 @@ class _Handler(BaseHTTPRequestHandler):
             return
         status, headers, content = reply
         self.send_response(status)
-        for name, value in {**headers, "Content-Length": len(content)}.items():
+        is_file = isinstance(content, Path)
+        size = content.stat().st_size if is_file else len(content)
+        for name, value in {**headers, "Content-Length": size}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(content)
+        if self.command == "HEAD":
+            return
+        if is_file:
+            with content.open("rb") as file:
+                self.connection.sendfile(file)
+        else:
+            self.wfile.write(content)
 
-    do_GET = do_PUT = do_POST = do_DELETE = _answer
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _answer
 
     def log_message(self, *_):
         pass
 
 
 class Server:
-    """`respond(request)` returns (status, headers, body), or None to hang up."""
+    """`respond(request)` returns (status, headers, body), or None to hang up. The body may be a Path."""
 
     def __init__(self, respond):
         self.respond = respond

@@ -15,8 +15,13 @@ import psutil
 import pytest
 
 from tests.support import eventually, require
+from tests.support.package_index import make_wheel
+from tests.testcloud.network import GATEWAY
 from tests.testcloud.test_api import SPOT, launch
 
+GPU_IMAGE = (
+    "resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id"
+)
 USER_DATA = gzip.compress(b"#!/bin/sh\necho ran >> /var/tmp/user-data\n")
 TOKEN = "curl -s -X PUT -H 'X-aws-ec2-metadata-token-ttl-seconds: 60' $URL/latest/api/token"
 NOTICE = f"""URL=$AWS_EC2_METADATA_SERVICE_ENDPOINT
@@ -62,7 +67,7 @@ def test_machines_from_launch_to_termination(booting_cloud, tmp_path):
     group = ec2.create_security_group(GroupName="g", Description="g")["GroupId"]
     settings = {"KeyName": "key", "SecurityGroupIds": [group], "MetadataOptions": {"HttpTokens": "required"}}
     launch(ec2, UserData=USER_DATA, **settings)
-    launch(ec2, InstanceType="g5.xlarge", **SPOT, **settings)
+    launch(ec2, InstanceType="g5.xlarge", ImageId=GPU_IMAGE, **SPOT, **settings)
     plain, spot = cloud.instances()
     cloud.wait_until_booted(plain.id)
     cloud.wait_until_booted(spot.id)
@@ -108,6 +113,31 @@ def test_machines_from_launch_to_termination(booting_cloud, tmp_path):
     assert ssh("cat /var/tmp/user-data") == "ran\n"
     ec2.terminate_instances(InstanceIds=[plain.id])
     eventually(lambda: not cloud.instances())
+
+
+def test_the_images_are_no_kinder_than_the_real_ones(booting_cloud, tmp_path):
+    cloud, ec2 = booting_cloud, booting_cloud.client()
+    cloud.dpkg_lock_s = 600
+    cloud.packages.add(make_wheel(tmp_path, "tiny"))
+    (plain,) = launch(ec2, InstanceType="g5.xlarge")
+    (gpu,) = launch(ec2, InstanceType="g5.xlarge", ImageId=GPU_IMAGE)
+    cloud.wait_until_booted(plain)
+    cloud.wait_until_booted(gpu)
+
+    def refusal(machine, script):
+        return cloud.run(machine, f"! {script} 2>&1")
+
+    assert cloud.run(plain, "which pip pip3 docker podman nvidia-smi", check=False) == ""
+    assert "ensurepip is not" in refusal(plain, "python3 -m venv /tmp/env")
+    assert "Could not get lock" in refusal(plain, "apt-get update")
+    assert "Could not get lock" in refusal(plain, "apt-get install hello")
+    assert "externally-managed-environment" in refusal(gpu, "pip install tiny")
+    assert "permission denied" in refusal(gpu, "runuser -u ubuntu docker ps")
+
+    container = f"docker run --rm --network=host --user=1000 {cloud.registry.python}"
+    assert "getpwuid()" in refusal(gpu, f"{container} python -c 'import getpass; getpass.getuser()'")
+    install = f"/tmp/env/bin/pip install --trusted-host {GATEWAY} -i {cloud.packages.index_url} tiny"
+    assert "installed tiny-1.0" in cloud.run(gpu, f"{container} sh -c 'python -m venv /tmp/env; {install}'")
 
 
 CRASHING_TEST = """
