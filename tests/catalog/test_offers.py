@@ -41,7 +41,7 @@ def test_the_default_is_every_current_ordinary_type():
 
 def test_an_offer_has_usable_sizes_and_every_price():
     on_demand, spot = offers_of("instance_types: [g5.xlarge], disk: 73GiB")
-    assert on_demand.capacity == (4000, int(16 * GIB * 0.925), 1000, 65 * GIB, "A10G")
+    assert on_demand.capacity == (4000, int(16 * GIB * 0.925), 1000, 65 * GIB, "A10G", 24 * GIB)
     assert (on_demand.market, on_demand.hourly_usd, on_demand.quota_group) == ("on-demand", 1.006, "G and VT")
     assert on_demand.total_hourly_usd == pytest.approx(1.006 + 0.008 + 0.005)
     assert spot.market == "spot"

@@ -60,6 +60,7 @@ def make_offer(
         milligpus=kind.gpus * MILLI,
         scratch_bytes=scratch_bytes,
         gpu_model=kind.gpu_model,
+        gpu_memory_bytes=kind.gpu_memory_bytes,
     )
     return Offer(
         instance_type=kind.name,
