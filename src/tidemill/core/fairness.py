@@ -108,9 +108,7 @@ def _attainable_offer(state: State, pool: Pool, lane: Lane) -> Offer | None:
     if wish.nodes > limits.max_nodes(state, pool):
         return None
     for name in market.markets_for(state, pool, wish):
-        for offer in market.book(state, pool, name, wish.instance_type).holding(wish.need)[
-            :_MAX_OFFERS_TRIED
-        ]:
+        for offer in market.book(state, pool, name, wish.types).holding(wish.need)[:_MAX_OFFERS_TRIED]:
             quota = quotas.get((offer.market, offer.quota_group))
             within_quota = quota is None or wish.nodes * offer.capacity.millicpus <= quota.millicpus
             if within_quota and all(wish.nodes * offer.total_hourly_usd <= cap for cap in caps):

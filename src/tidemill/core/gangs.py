@@ -39,7 +39,7 @@ def place_on_present_nodes(state: State, pool: Pool, lane: Lane, fence: Fence, m
 
 def place_or_buy(state: State, pool: Pool, lane: Lane, fence: Fence, market_name: str) -> bool:
     wish = lane.wish
-    offers = market.book(state, pool, market_name, wish.instance_type).holding(wish.need)
+    offers = market.book(state, pool, market_name, wish.types).holding(wish.need)
     if offers and place_on_present_nodes(state, pool, lane, fence, offers[0].hourly_usd * _REUSE_PRICE_RATIO):
         return True
     held = _held_nodes(state, lane)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
 from tidemill.core.clockwork import Alarm
 from tidemill.core.effects import FetchOffers
 from tidemill.core.events import OffersFetched
-from tidemill.core.lanes import Wish
+from tidemill.core.lanes import TypeFilter, Wish
 from tidemill.core.state import Node, Pool, Refusal, Site, State
 from tidemill.model.offers import ON_DEMAND, SPOT, Offer
 from tidemill.model.spec import JobSpec
@@ -18,6 +17,7 @@ from tidemill.planner import OfferBook
 _SPOT_PRICE_RATIO = 2.0
 _WARM_FALLBACK_RATIO = 4.0
 _MAX_BOOKS = 64  # for each pool
+_ANY_TYPE = TypeFilter()
 _SMALLEST_JOB = Wish.of(JobSpec(()), "", False)
 
 
@@ -49,19 +49,17 @@ def on_offers_fetched(state: State, event: OffersFetched) -> None:
 
 
 def book(
-    state: State, pool: Pool, market: str, instance_type: str = "", *, nominal: bool = False
+    state: State, pool: Pool, market: str, types: TypeFilter = _ANY_TYPE, *, nominal: bool = False
 ) -> OfferBook:
     """The cheapest place for each type. A nominal book also has those that are set aside."""
-    key = (market, instance_type, nominal)
+    key = (market, types, nominal)
     if key not in pool.books:
         if len(pool.books) >= _MAX_BOOKS:
             pool.books.clear()
         best: dict[str, Offer] = {}
         site = state.site(pool.policy.site)
         for offer in pool.offers or ():
-            if offer.market != market or (
-                instance_type and not fnmatchcase(offer.instance_type, instance_type)
-            ):
+            if offer.market != market or not types.admits(offer):
                 continue
             rival = best.get(offer.instance_type)
             if (rival is None or offer.hourly_usd < rival.hourly_usd) and (
@@ -77,7 +75,7 @@ def markets_for(state: State, pool: Pool, wish: Wish) -> list[str]:
     found = [
         (market, offer.hourly_usd)
         for market in wish.markets(pool.policy)
-        if (offer := book(state, pool, market, wish.instance_type).cheapest(wish.need))
+        if (offer := book(state, pool, market, wish.types).cheapest(wish.need))
     ]
     if len(found) > 1 and found[0][1] > _SPOT_PRICE_RATIO * found[1][1]:
         found.reverse()
@@ -94,7 +92,7 @@ def cheapest(state: State, pool: Pool, wish: Wish) -> Offer | None:
     if pool.policy.is_local:
         return local_offer(state, pool, wish)
     markets = markets_for(state, pool, wish)
-    return book(state, pool, markets[0], wish.instance_type).cheapest(wish.need) if markets else None
+    return book(state, pool, markets[0], wish.types).cheapest(wish.need) if markets else None
 
 
 def warm_offer(state: State, pool: Pool) -> Offer | None:

@@ -58,7 +58,7 @@ def _has_larger_successor(state: State, pool: Pool, lane: Lane, node: Node) -> b
     left = limits.headroom(state, pool, wish.user)
     with_its_place = Headroom(1, left.hourly_usd, left.millicpus)
     for name in market.markets_for(state, pool, wish)[:1]:
-        book = market.book(state, pool, name, wish.instance_type)
+        book = market.book(state, pool, name, wish.types)
         fair_usd = MAX_PREMIUM * book.unit_hourly_usd(wish.need)
         for jobs, offer in book.ladder(wish.need):
             if least_jobs <= jobs <= len(lane.tickets) and offer.total_hourly_usd <= fair_usd * jobs:

@@ -10,7 +10,7 @@ from tidemill.core import batching, gangs, health, launches, limits, market, nod
 from tidemill.core.effects import PlanPurchases
 from tidemill.core.events import Planned
 from tidemill.core.fairness import Fence
-from tidemill.core.lanes import Lane
+from tidemill.core.lanes import Lane, TypeFilter
 from tidemill.core.state import ASLEEP, Node, PendingPlan, Pool, State
 from tidemill.model.offers import Offer
 from tidemill.model.resources import Resources, Room
@@ -33,11 +33,11 @@ def market_to_try(state: State, pool: Pool, lane: Lane) -> str | None:
 
 def shop(state: State, pool: Pool, shoppers: dict[Lane, str], fence: Fence) -> None:
     """`shoppers` are in their order, each with its market. Those found to be hopeless are marked so."""
-    counters: dict[tuple[str, str, str, str], list[Lane]] = {}
+    counters: dict[tuple[str, str, TypeFilter, str], list[Lane]] = {}
     by_user = state.policy.budget.per_user.hourly_usd is not None
     for lane, name in shoppers.items():
         if lane.wish.is_plain and lane.tickets:
-            key = (name, lane.wish.market, lane.wish.instance_type, lane.wish.user if by_user else "")
+            key = (name, lane.wish.market, lane.wish.types, lane.wish.user if by_user else "")
             counters.setdefault(key, []).append(lane)
     for key, lanes in counters.items():
         _fill(state, pool, key[0], lanes, fence)
@@ -115,7 +115,7 @@ def _fill(state: State, pool: Pool, market_name: str, lanes: Sequence[Lane], fen
         for node in pool.open.values()
         if node.room.fits(least) and wish.accepts(node.offer, pool.policy) and fence.allows(node, last)
     ]
-    book = market.book(state, pool, market_name, wish.instance_type)
+    book = market.book(state, pool, market_name, wish.types)
     # Nodes that are up go first: a stopped one must not be resumed while one stands idle.
     for batch in ([n for n in hosts if n.state not in ASLEEP], [n for n in hosts if n.state in ASLEEP]):
         waiting = [lane for lane in lanes if lane.tickets]
@@ -142,7 +142,7 @@ def _buy_sets(state: State, pool: Pool, lane: Lane, market_name: str, fence: Fen
 
 def _buy(state: State, pool: Pool, market_name: str, lanes: list[Lane]) -> None:
     wish, timings, demands = lanes[0].wish, state.timings, _demands(lanes)
-    book = market.book(state, pool, market_name, wish.instance_type)
+    book = market.book(state, pool, market_name, wish.types)
     headroom, forecast = limits.headroom(state, pool, wish.user), pool.history.forecast(state.now)
     state.plans_asked += 1
     plan = PendingPlan(state.plans_asked, market_name, lanes, state.supply)
@@ -218,6 +218,6 @@ def _wastes_gpus(state: State, pool: Pool, offer: Offer, contents: Contents) -> 
     """When their usual types are over quota or sold out, cpu jobs wait rather than rent GPUs at any price."""
     if not offer.capacity.milligpus or any(lane.wish.need.milligpus for lane, _ in contents):
         return False
-    usual = market.book(state, pool, offer.market, contents[0][0].wish.instance_type, nominal=True)
+    usual = market.book(state, pool, offer.market, contents[0][0].wish.types, nominal=True)
     usual_usd = sum((usual.cheapest(lane.wish.need) or offer).hourly_usd * count for lane, count in contents)
     return offer.hourly_usd > _IDLE_GPU_PRICE_RATIO * usual_usd

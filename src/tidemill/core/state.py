@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tidemill.core.clockwork import Alarm, Backoff, Bucket, Timers
 from tidemill.core.effects import START, STOP, TERMINATE, Effect, Fund
-from tidemill.core.lanes import Lane, Ticket, Wish
+from tidemill.core.lanes import Lane, Ticket, TypeFilter, Wish
 from tidemill.core.timings import Timings
 from tidemill.model.changes import Changes, Note
 from tidemill.model.jobs import Job, Slot, Submission
@@ -120,7 +120,7 @@ class Pool:
     offers_due_at: float = 0.0
     fetching: bool = False
     offers_problem: str = ""
-    books: dict[tuple[str, str, bool], OfferBook] = field(default_factory=dict)
+    books: dict[tuple[str, TypeFilter, bool], OfferBook] = field(default_factory=dict)
     memory_found: dict[str, int] = field(default_factory=dict)  # by type, where less than promised
     problem: str = ""
     paused_at: float = 0.0
