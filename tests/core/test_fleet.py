@@ -81,9 +81,7 @@ def test_a_node_that_stopped_itself_is_resumed_for_its_results(away):
     assert states_of(world) == ["stopped"]
     assert world.finish() == {"succeeded": 1}
     assert world.job(job_id).attempts == 1
-    (instance,) = world.cloud.instances.values()
-    disk_usd = 0.002 * (world.agenda.now - instance.history[0][0]) / HOUR_S
-    assert world.check_books() == pytest.approx(instance.billed_s / HOUR_S * 0.08 + disk_usd, rel=0.02)
+    assert world.check_books() == pytest.approx(world.cloud.bill_usd(), rel=0.02)
 
 
 def test_results_wait_out_a_sold_out_restart():

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.simulation.shell import SITE
-from tests.simulation.world import HOUR_S, World, job, offers_of, policy_of
+from tests.simulation.world import HOUR_S, OTHER_SITE, World, job, offers_of, policy_of
 from tidemill.core import events
 from tidemill.model.machines import Fault
 from tidemill.model.offers import Offer
@@ -23,18 +23,15 @@ def test_two_sites_of_one_account_leave_each_others_machines_alone():
 
 
 def test_a_spent_budget_holds_after_a_restart_while_another_site_is_slow_to_answer():
-    pools = PoolPolicy("a", SITE), PoolPolicy("b", "far away")
+    pools = PoolPolicy("a", SITE), PoolPolicy("b", OTHER_SITE)
     world = World(policy_of(*pools, budget=Budget(Limits(daily_usd=0.01))), SMALL)
     world.submit(job(HOUR_S, pool="b"))
     world.run(900)
     world.submit(job(pool="a"))
-    listing = world.shell._do_ListMachines
-    world.shell._do_ListMachines = lambda effect: world.agenda.after(
-        0 if effect.site == SITE else 30, listing, effect
-    )
+    world.clouds[OTHER_SITE].answer_s = 30
     world.shell.crash(down_s=1)
     world.run(120)
-    assert len(world.cloud.instances) == 1
+    assert not world.cloud.instances
 
 
 @pytest.mark.parametrize("idle_timeout_s", [0, 300])
@@ -119,12 +116,10 @@ def test_min_nodes_is_no_reason_to_launch_for_jobs_that_were_cancelled():
 
 def test_a_launch_that_was_never_sent_is_dropped_after_a_restart_if_its_job_is_gone():
     world = World(types=SMALL)
-    world.shell._do_Launch = lambda effect: None
     ids = world.submit(job())
     assert world.run(20, lambda: world.state.nodes)
     world.tell(events.CancelAsked(ids, "a mistake"))
     world.shell.crash(down_s=1)
-    del world.shell._do_Launch
     world.finish()
     assert not world.cloud.instances
 

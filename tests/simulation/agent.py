@@ -1,15 +1,18 @@
 """An agent with no processes. tests/simulation/test_contracts.py holds it to the real one's behaviour."""
 
+import math
 from dataclasses import dataclass
 
 from tidemill.protocol.messages import PROTOCOL_VERSION, Ended, Hello, Release, SpotNotice, Start, Stop
 
 STOP_DELAY_S = 0.5
+FUNDS_CHECK_S = 0.25
 
 
 @dataclass
 class Attempt:
     start: Start | None
+    started_at: float = 0.0
     outcome: str | None = None
     exit_code: int | None = None
     ended_at: float = 0.0
@@ -20,19 +23,31 @@ class SimulatedAgent:
 
     def __init__(self, agenda, memory_bytes=1 << 50, on_spawn=lambda start: None):
         self.agenda, self.memory_bytes, self.on_spawn = agenda, memory_bytes, on_spawn
+        self.on_end = lambda attempt: None
         self.attempts = {}
+        self.settings = None
         self.tell = None  # the present connection
         self.noticed = False
         self.busy_until = agenda.now
-        self.funded_until = None
         self.protocol_version = PROTOCOL_VERSION
+        self._released = set()
+        self._fleet_funded_until, self._users_funded_until = math.inf, {}
 
     @property
     def running(self):
         return [key for key, attempt in self.attempts.items() if attempt.outcome is None]
 
-    def connect(self, tell):
-        self.tell = tell
+    def renewed_until(self):
+        """When it last renewed its lease, or will have if nothing more happens."""
+        if self.tell or self.running:
+            return self.agenda.now
+        holds_results = self.settings and self.settings.is_spot
+        held_until = (each.ended_at + self.settings.hold_results_s for each in self.attempts.values())
+        last = min(max(held_until, default=0.0), self._fleet_funded_until) if holds_results else 0.0
+        return max(self.busy_until, last)
+
+    def connect(self, tell, settings=None):
+        self.tell, self.settings, self._released = tell, settings, set()
         tell(Hello(self.protocol_version, self.memory_bytes, 0, list(self.attempts)))
         for key, attempt in self.attempts.items():
             if attempt.outcome:
@@ -53,22 +68,22 @@ class SimulatedAgent:
                 self.end(message.key, "stopped", None)
             self.agenda.after(STOP_DELAY_S, self.end, message.key, "stopped", 143)
         elif isinstance(message, Release):
-            if message.key not in self.running:
-                self.attempts.pop(message.key, None)
+            if message.key not in self.running and self.attempts.pop(message.key, None):
+                self._released.add(message.key)
         else:
-            self.funded_until = None if message.fleet_for_s is None else self.agenda.now + message.fleet_for_s
-            if self.funded_until is not None:
-                self.agenda.after(message.fleet_for_s, self._check_funds)
+            self._fund(message)
 
     def end(self, key, outcome, exit_code):
         attempt = self.attempts.get(key)
         if attempt and attempt.outcome is None:
             attempt.outcome, attempt.exit_code = outcome, exit_code
             attempt.ended_at = self.busy_until = self.agenda.now
+            self.on_end(attempt)
             self._report(key)
 
     def lose_power(self):
         self.tell = None
+        self._released, self._fleet_funded_until, self._users_funded_until = set(), math.inf, {}
         for key in self.running:
             self.end(key, "lost", None)
 
@@ -80,11 +95,11 @@ class SimulatedAgent:
             self.agenda.after(STOP_DELAY_S, self.end, key, "interrupted", 143)
 
     def _start(self, start):
-        if start.key in self.attempts:
+        if start.key in self.attempts or start.key in self._released:
             return
-        self.attempts[start.key] = Attempt(start)
-        if self.noticed:
-            self.end(start.key, "interrupted", None)
+        self.attempts[start.key] = Attempt(start, self.agenda.now)
+        if self.noticed or self._is_unfunded(start):
+            self.end(start.key, "interrupted" if self.noticed else "unfunded", None)
             return
         self.on_spawn(start)
         if start.argv:
@@ -92,11 +107,21 @@ class SimulatedAgent:
         for limit_s, outcome in ((start.timeout_s, "timed-out"), (start.idle_expiry_s, "expired")):
             if limit_s is not None:
                 self.agenda.after(limit_s, self.end, start.key, outcome, 143)
-        self._check_funds()
+
+    def _fund(self, funding):
+        now = self.agenda.now
+        self._fleet_funded_until = math.inf if funding.fleet_for_s is None else now + funding.fleet_for_s
+        self._users_funded_until = {user: now + for_s for user, for_s in funding.users_for_s.items()}
+        for until in {self._fleet_funded_until, *self._users_funded_until.values()} - {math.inf}:
+            self.agenda.after(until - now + FUNDS_CHECK_S, self._check_funds)
+
+    def _is_unfunded(self, start):
+        until = min(self._fleet_funded_until, self._users_funded_until.get(start.user, math.inf))
+        return self.agenda.now >= until
 
     def _check_funds(self):
-        if self.funded_until is not None and self.agenda.now >= self.funded_until:
-            for key in self.running:
+        for key in self.running:
+            if self._is_unfunded(self.attempts[key].start):
                 self.end(key, "unfunded", 143)
 
     def _report(self, key):

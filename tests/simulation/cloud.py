@@ -1,18 +1,28 @@
-"""A region of EC2 on the virtual clock, behind the provider's interface. Faults are plain attributes."""
+"""A region of EC2 on the virtual clock, behind the provider's interface. Faults are plain attributes.
+
+test_cloud_contract.py holds it to the same behaviour as the test cloud.
+"""
 
 import itertools
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from tests.simulation.agent import SimulatedAgent
+from tests.testcloud.bill import charge_usd
 from tidemill.model.machines import Fault, Machine
 from tidemill.model.machines import MachineState as State
 from tidemill.model.offers import SPOT, Offer
-from tidemill.providers.base import ProviderError
+from tidemill.providers.base import Access, Console, ProviderError
 
-TERMINATED_LISTED_S = 1800
+TERMINATED_LISTED_S = 3000
+LEASE_CHECK_S = 10.0
 # EC2's buckets, as (burst, refill a second).
 BUCKETS = {"launch": (5, 2), "start": (5, 2), "stop": (50, 5), "terminate": (100, 5), "machines": (100, 20)}
+BY_USER = "Client.UserInitiatedShutdown"
+BY_GUEST = "Client.InstanceInitiatedShutdown"
+BY_SPOT = "Server.SpotInstanceTermination"
+BY_FAULT = "Server.InternalError"
 UP = (State.PENDING, State.RUNNING)
 
 
@@ -28,9 +38,8 @@ class Instance:
     state: State = State.PENDING
     boots: int = 0
     answers_at: float = 0.0
-    powered_at: float = 0.0
-    billed_s: float = 0.0
-    reclaimed: bool = False
+    reason: str = ""  # why it last left `running`
+    reason_at: float | None = None
     cut_off: bool = False
     was_troubled: bool = False
 
@@ -38,17 +47,26 @@ class Instance:
     def address(self):
         return f"{self.id}/{self.boots}" if self.state in UP else ""
 
+    def bill_usd(self, until):
+        changes = [(at, view.state.value) for at, view in self.history if at <= until]
+        offer = self.offer
+        rates = offer.hourly_usd, offer.address_hourly_usd, offer.disk_hourly_usd
+        return charge_usd(changes, until, *rates) if changes else 0.0
+
 
 class SimulatedCloud:
-    def __init__(self, agenda, on_spawn=lambda instance, start: None):
-        self.agenda, self.on_spawn = agenda, on_spawn
+    def __init__(self, agenda, prefix="i"):
+        self.agenda, self._prefix = agenda, prefix
+        self.on_spawn = lambda instance, start: None
+        self.on_end = lambda instance, attempt: None
         self.instances = {}
         self.alive = {}  # not terminated
         self.calls = Counter()
         self.over_the_bucket = 0
         self.on_change = lambda instance: None
         self.lease_s, self.hold_results_s = 900.0, 12 * 3600.0
-        self.boot_s, self.shutdown_s = (30, 60), (10, 40)
+        self.pending_s, self.boot_s, self.shutdown_s = 5.0, (30, 60), (10, 40)
+        self.answer_s = 0.0  # how long its replies take, beyond the network's latency
         self.lag_s = 0.0  # how stale a listing is
         self.sold_out = lambda offer: False
         self.quota_vcpus = None
@@ -56,16 +74,19 @@ class SimulatedCloud:
         self.refusing = None  # a Fault for every call
         self.flaw_for = lambda order: ""
         self.memory_share = 1.0
-        self._tokens = {}
+        self.times_power_offs = True  # EC2 does not
+        self._orders, self._tokens = {}, {}
         self._full_at = Counter()
         self._numbers = itertools.count(1)
 
     def prepare(self, pool, order):
-        return {"order": order, "token": order.token}
+        self._orders[order.token] = order
+        return {"token": order.token}
 
     def launch(self, parameters):
         self._admit("launch")
-        order, token = parameters["order"], parameters["token"]
+        token = parameters["token"]
+        order = self._orders[token]
         if token not in self._tokens:
             self._tokens[token] = [self.plant(order) for _ in range(self._grant(order.offer, order))]
         elif all(instance.state is State.TERMINATED for instance in self._tokens[token]):
@@ -85,12 +106,12 @@ class SimulatedCloud:
         self._admit("stop")
         for instance in self._visible(instance_ids):
             if instance.offer.market != SPOT and instance.state is State.RUNNING:
-                self.shut_down(instance, State.STOPPING)
+                self.shut_down(instance, State.STOPPING, BY_USER)
 
     def terminate(self, instance_ids):
         self._admit("terminate")
         for instance in self._visible(instance_ids):
-            self.shut_down(instance, State.SHUTTING_DOWN)
+            self.shut_down(instance, State.SHUTTING_DOWN, BY_USER)
 
     def start(self, instance_ids):
         self._admit("start")
@@ -106,10 +127,33 @@ class SimulatedCloud:
         for instance in stopped:
             self._boot(instance)
 
+    def console(self, instance_id):
+        return Console()
+
+    def access(self, pool, instance_id):
+        return Access(ssh_user="ubuntu", ssh_key=Path("key"))
+
+    def set_name(self, instance_id, name):
+        pass
+
+    def refresh_access(self, pools):
+        pass
+
+    def clean_up(self):
+        return []
+
+    # What only the cloud knows, or does by itself
+
+    def bill_usd(self, *instance_ids):
+        return sum(self.instances[each].bill_usd(self.agenda.now) for each in instance_ids or self.instances)
+
     def plant(self, order):
         agent = SimulatedAgent(self.agenda, int(order.offer.capacity.memory_bytes * self.memory_share))
-        instance = Instance(f"i-{next(self._numbers)}", order.launch_id, order.pool, order.offer, agent, "")
-        instance.flaw = self.flaw_for(order)
+        instance_id = f"{self._prefix}-{next(self._numbers)}"
+        instance = Instance(
+            instance_id, order.launch_id, order.pool, order.offer, agent, self.flaw_for(order)
+        )
+        agent.on_end = lambda attempt: self.on_end(instance, attempt)
         agent.on_spawn = lambda start: self.on_spawn(instance, start)
         self.instances[instance.id] = self.alive[instance.id] = instance
         self._boot(instance)
@@ -117,20 +161,20 @@ class SimulatedCloud:
 
     def reclaim(self, instance, notice_s):
         if instance.state in UP:
-            instance.reclaimed = True
             if notice_s:
                 instance.agent.give_notice()
-            self.agenda.after(notice_s, self.shut_down, instance, State.SHUTTING_DOWN)
+            self.agenda.after(notice_s, self.shut_down, instance, State.SHUTTING_DOWN, BY_SPOT)
 
     def power_off(self, instance):
         if instance.state is State.RUNNING:
-            self.shut_down(instance, State.SHUTTING_DOWN if instance.offer.market == SPOT else State.STOPPING)
+            state = State.SHUTTING_DOWN if instance.offer.market == SPOT else State.STOPPING
+            self.shut_down(instance, state, BY_GUEST)
 
-    def shut_down(self, instance, state):
+    def shut_down(self, instance, state, reason):
         if instance.state in (State.SHUTTING_DOWN, State.TERMINATED):
             return
-        if instance.state in UP:
-            instance.billed_s += max(60.0, self.agenda.now - instance.powered_at)
+        is_untimed = reason == BY_GUEST and not self.times_power_offs
+        instance.reason, instance.reason_at = reason, None if is_untimed else self.agenda.now // 1
         self._change(instance, state)
         self.agenda.after(self.agenda.random.uniform(*self.shutdown_s), self._finish, instance, state)
 
@@ -143,17 +187,17 @@ class SimulatedCloud:
 
     def _boot(self, instance):
         instance.boots += 1
-        instance.powered_at = self.agenda.now
+        instance.reason, instance.reason_at = "", None
         instance.answers_at = instance.agent.busy_until = self.agenda.now + self.agenda.random.uniform(
             *self.boot_s
         )
         self._change(instance, State.PENDING)
-        self.agenda.after(min(5.0, self.boot_s[0]), self._run, instance, instance.boots)
+        self.agenda.after(min(self.pending_s, self.boot_s[0]), self._run, instance, instance.boots)
 
     def _run(self, instance, boots):
         if instance.state is State.PENDING and instance.boots == boots:
             if instance.flaw == "stillborn":
-                self.shut_down(instance, State.SHUTTING_DOWN)
+                self.shut_down(instance, State.SHUTTING_DOWN, BY_FAULT)
             else:
                 self._change(instance, State.RUNNING)
                 self._watch_lease(instance, boots)
@@ -162,23 +206,19 @@ class SimulatedCloud:
         agent, now = instance.agent, self.agenda.now
         if instance.state is not State.RUNNING or instance.boots != boots or instance.flaw == "dead":
             return
-        holding_s = self.hold_results_s if instance.offer.market == SPOT and agent.attempts else 0.0
-        ends_at = (now if agent.tell or agent.running else agent.busy_until) + max(self.lease_s, holding_s)
-        if ends_at <= now:
+        left_s = agent.renewed_until() + self.lease_s - now
+        if left_s <= 0:
             self.power_off(instance)
         else:
-            self.agenda.after(min(ends_at - now, self.lease_s) + 1, self._watch_lease, instance, boots)
+            wait_s = min(left_s, self.lease_s) + self.agenda.random.uniform(1, LEASE_CHECK_S)
+            self.agenda.after(wait_s, self._watch_lease, instance, boots)
 
     def _change(self, instance, state):
         instance.state = state
-        former = instance.history[-1][1] if instance.history else None
-        off_at = None if state in UP else (former and former.changed_at) or self.agenda.now
         address = instance.address if state is State.RUNNING else ""
-        reason = "Server.SpotInstanceTermination" if instance.reclaimed and state not in UP else ""
         place = (instance.launch_id, address, f"private/{instance.id}", instance.offer.instance_type)
-        instance.history.append(
-            (self.agenda.now, Machine(instance.id, state, *place, reason, bool(reason), off_at))
-        )
+        why = (instance.reason, instance.reason == BY_SPOT, instance.reason_at)
+        instance.history.append((self.agenda.now, Machine(instance.id, state, *place, *why)))
         self.on_change(instance)
 
     def _visible(self, instance_ids):

@@ -1,315 +1,345 @@
-"""The controller's shell on the virtual clock, around the real core and the real store."""
+"""The real controller on the virtual clock. Only its providers, its links and its config are stand-ins."""
 
+import atexit
+import concurrent.futures
 import dataclasses
+import functools
+import shutil
+import sqlite3
+import tempfile
 import time
-from dataclasses import dataclass
+from contextlib import contextmanager
 
-from tidemill.core import events
+from tests.simulation.environment import Environment, SerialExecutor
+from tests.simulation.links import SimulatedLink
+from tests.simulation.process import Killed, Process
+from tidemill.config.home import Home
+from tidemill.config.loader import config_stamp, load_config
+from tidemill.config.types import EC2, LOCAL, Config, PoolConfig, Site
+from tidemill.controller import teardown
+from tidemill.controller.runtime import Controller
+from tidemill.controller.stepper import RECOVERY_WAIT_S
+from tidemill.controller.threads import in_thread
+from tidemill.core.effects import Notify
 from tidemill.core.engine import Core
-from tidemill.model.jobs import AttemptKey, Ending, Outcome
-from tidemill.model.machines import Failure, Fault, MachineState
-from tidemill.protocol import messages
+from tidemill.links import NodeLink
+from tidemill.model.errors import StoreError
+from tidemill.model.machines import Fault
+from tidemill.providers import open_provider
 from tidemill.providers.base import ProviderError
-from tidemill.sim.replay.snapshot import answer_plan
+from tidemill.store.history import History
 from tidemill.store.store import Store
 
 SITE = "cloud"
 CALL_TIMEOUT_S = 20.0
-DIAL_EVERY_S = 10.0
-KEEPALIVE_S = 30.0
+TICK_S = 1.0
+_REMOTE_CALLS = ("launch", "machines", "stop", "start", "terminate", "console", "clean_up")
 
 
-class CrashError(Exception):
-    pass
+@dataclasses.dataclass(frozen=True)
+class _Config(Config):
+    """A config that is made from its policy."""
+
+    given: object = None
+
+    def policy(self):
+        return self.given
 
 
-@dataclass(eq=False)
-class Link:
-    node_id: str
-    instance: object
-    address: str
-    connection: object = None
-    free_at: float = 0.0  # messages keep their order
+class _Provider:
+    """A cloud as the controller reaches it: over a network that fails."""
+
+    def __init__(self, shell, cloud):
+        self._shell, self._cloud = shell, cloud
+
+    def offers(self, config, pool):
+        return self._shell.offers[pool.name]
+
+    def __getattr__(self, name):
+        method = getattr(self._cloud, name)
+        is_remote = name in _REMOTE_CALLS and self._cloud is not self._shell.host
+        return functools.partial(self._shell.call_cloud, method) if is_remote else method
 
 
 class Shell:
-    def __init__(self, agenda, cloud, policy, offers, timings=None):
-        self.agenda, self.cloud, self.policy, self.offers, self.timings = (
-            agenda,
-            cloud,
-            policy,
-            offers,
-            timings,
-        )
-        self.store = Store(None)
-        self.core = None
+    """Only the newest one is open: it has a home on disk, and tasks that must be unwound."""
+
+    _newest = None
+
+    def __init__(self, agenda, clouds, host, policy, offers):
+        """`clouds` are by site. Any other site is another way to the first of them."""
+        Shell.close_newest()
+        Shell._newest = self
+        self.agenda, self.clouds, self.host, self.offers = agenda, clouds, host, offers
+        self.home = Home(tempfile.mkdtemp(prefix="tidemill-simulation-"))
+        self.process = self.controller = None
+        self.links = {}
         self.clock_offset_s = 0.0
         self.online = True
-        self.crash_rate = self.lost_reply_rate = 0.0
-        self.lose_replies = 0
+        self.crash_rate = self.lost_reply_rate = self.failed_commit_rate = 0.0
+        self.lose_replies = 0  # of the next launches
         self.downtime_s = lambda: 1.0
         self.on_step = lambda step: None
-        self.on_power = lambda effect: None
-        self.notices, self.step_times_s, self.crashes = [], [], 0
-        self._life = object()  # replaced when the process ends, or sleeps through its connections
-        self._links, self._inbox, self._wake_at, self._funding = {}, [], None, None
-        self._asleep, self._held = False, []
-        self.start()
+        self.notices = []
+        self.step_times_s, self.crashes, self.failed_commits = [], 0, 0
+        self._step = None
+        self._must_look = False  # at the clock, after a sleep or a jump
+        self._tick_due = False
+        self._reply_delay_s = 0.0
+        self._edits = 0
+        self._set_policy(policy)
+        self.store = self._make_store()
+        self.environment = Environment(
+            agenda,
+            lambda: self.now,
+            {
+                Core: self._make_core,
+                Store: self._open_store,
+                NodeLink: lambda target, settings, blobs, logs, listener, *_, **__: SimulatedLink(
+                    self, target, settings, listener
+                ),
+                open_provider: lambda site, owner: _Provider(self, self.cloud_at(site.key)),
+                load_config: lambda home: self._config,
+                config_stamp: lambda home: self._edits,
+                in_thread: self._in_thread,
+                concurrent.futures.ThreadPoolExecutor: SerialExecutor,
+            },
+        )
+
+    @classmethod
+    def close_newest(cls):
+        shell, cls._newest = cls._newest, None
+        if shell:
+            shell.end_process()
+            shell.store.database.close()
+            shutil.rmtree(shell.home.path)
 
     @property
     def now(self):
         return self.agenda.now + self.clock_offset_s
 
     @property
+    def stepper(self):
+        return self.controller._stepper
+
+    @property
+    def core(self):
+        return self.stepper.context.core if self.controller else None
+
+    @property
     def is_up(self):
-        return self.core is not None and not self._asleep
+        return bool(self.controller and not self.process.asleep_since)
+
+    def cloud_at(self, site):
+        return self.host if site == LOCAL else self.clouds.get(site) or self.clouds[SITE]
+
+    def instance(self, instance_id):
+        places = (*self.clouds.values(), self.host)
+        return next((each.instances[instance_id] for each in places if instance_id in each.instances), None)
+
+    # The process
 
     def start(self):
-        if self.core is None:
-            used = [SITE] if self.store.database.value("SELECT count(*) FROM launches") else []
-            stored = dataclasses.replace(self.store.load(self.now), sites=used)
-            self.core = Core(self.policy, self.now, self.agenda.random.getrandbits(64), self.timings, stored)
-            self.apply([])
+        if self.process is None:
+            self.process = Process(self.agenda, self.environment, self._skip_ticks)
+            self.process.call(self._open)
 
     def crash(self, down_s):
-        if self.core is not None:
+        if self.process:
             self.crashes += 1
-            self.core, self._life, self._inbox, self._wake_at = None, object(), [], None
-            self._asleep, self._held, self._funding = False, [], None
-            for node_id in list(self._links):
-                self._disconnect(node_id)
+            self.end_process()
             self.agenda.after(down_s, self.start)
+
+    def end_process(self):
+        process, controller, self.process, self.controller = self.process, self.controller, None, None
+        if process:
+            for link in list(self.links):
+                link.close()
+            process.kill()
+            if controller:
+                controller.close()
+
+    def may_crash(self):
+        if not self.environment.process.is_dead and self.agenda.chance(self.crash_rate):
+            self.crash(self.downtime_s())
+        if self.environment.process.is_dead:
+            raise Killed
 
     def sleep(self, for_s):
         if self.is_up:
-            self._asleep = True
-            for link in self._links.values():
-                self._break(link)
-            self._later(for_s, self._wake_up, asleep_too=True)
+            self._skip_ticks()
+            self._must_look = True
+            for link in self.links:
+                link.cut()
+            self.process.sleep()
+            self.agenda.after(for_s, self._wake, self.process)
 
     def jump_clock(self, by_s):
+        self._skip_ticks()
+        self._must_look = True
         self.clock_offset_s += by_s
-        self._wake_at = None
-        if self.is_up:
-            self.apply([events.Woke()])
-
-    def configure(self, policy):
-        self.policy = policy
-        if self.core:
-            self.post(events.Configured(policy))
-
-    def post(self, event):
-        if not self._inbox:
-            self._later(0, lambda: self._inbox and self.apply([]))
-        self._inbox.append(event)
-
-    def apply(self, happened, paperwork=None):
-        happened, self._inbox = [*self._inbox, *happened], []
-        started_s = time.process_time()
-        step = self.core.step(happened, self.now)
-        self.step_times_s.append(time.process_time() - started_s)
-        try:
-            self._may_crash()
-            self.store.commit(step.changes, paperwork)
-            self.on_step(step)
-            for effect in step.effects:
-                self._may_crash()
-                getattr(self, f"_do_{type(effect).__name__}", lambda _: None)(effect)
-        except CrashError:
-            self.crash(self.downtime_s())
-            return
-        if step.wake_at is not None and (self._wake_at is None or step.wake_at < self._wake_at):
-            self._wake_at = step.wake_at
-            self._later(step.wake_at - self.now + 1e-3, self._ring, step.wake_at)
+        self._tick_soon()
 
     def check_links(self, instance=None):
-        for link in self._links.values():
-            if link.connection and instance in (None, link.instance) and not self._reaches(link):
-                self._break(link)
+        for link in self.links:
+            if instance in (None, link.instance):
+                link.check()
 
-    def _wake_up(self):
-        self._asleep, held, self._held = False, self._held, []
-        self._inbox.insert(0, events.Woke())
-        self.apply([])
-        for action, arguments in held:
-            self._later(0, action, *arguments)
+    # What a user does
 
-    def _ring(self, wake_at):
-        if wake_at == self._wake_at:
-            self._wake_at = None
-            self.apply([])
+    def configure(self, policy):
+        self._set_policy(policy)
+        self._tick()
 
-    def _may_crash(self):
-        if self.agenda.chance(self.crash_rate):
-            raise CrashError
+    def apply(self, happened, paperwork=None):
+        """Raises StoreError if the step could not be committed."""
+        self.process.call(self.stepper.apply, happened, paperwork)
+        self.agenda.raise_failure()
 
-    def _later(self, delay_s, action, *arguments, asleep_too=False):
-        life = self._life
+    def ask(self, work, on_answer):
+        """Runs a coroutine of the service. `on_answer` gets its task, unless the process dies first."""
+        process = self.process
+        task = process.create_task(work)
+        task.add_done_callback(lambda _: process.is_dead or on_answer(task))
+        process.run_ready()
 
-        def act():
-            if life is self._life:
-                if self._asleep and not asleep_too:
-                    self._held.append((action, arguments))
-                else:
-                    action(*arguments)
-
-        if self.core is not None:
-            self.agenda.after(delay_s, act)
-
-    def _call(self, request, answer):
-        """A request reaches the cloud even if its sender has died meanwhile."""
-        life, latency_s = self._life, self.agenda.random.uniform(0.1, 0.5)
-
-        def arrive():
-            result, failure, delay_s = (), None, latency_s
-            try:
-                if not self.online:
-                    raise ProviderError(Fault.UNKNOWN, "the network is down")
-                result = request()
-                if self.agenda.chance(self.lost_reply_rate) or (
-                    self.lose_replies and result and answer.is_launch
-                ):
-                    self.lose_replies, delay_s = max(0, self.lose_replies - 1), CALL_TIMEOUT_S
-                    result, failure = (), Failure(Fault.UNKNOWN, "no reply came")
-            except ProviderError as error:
-                failure = error.failure
-            if life is self._life:
-                self._later(delay_s, self.post, answer(result or (), failure))
-
-        answer.is_launch = getattr(answer, "is_launch", False)
-        self.agenda.after(latency_s, arrive)
-
-    def _do_FetchOffers(self, effect):
-        self._later(0.5, self.post, events.OffersFetched(effect.pool, self.offers[effect.pool]))
-
-    def _do_PlanPurchases(self, effect):
-        self._later(0.3, self.post, answer_plan(effect))
-
-    def _do_Launch(self, effect):
-        order = effect.order
-        parameters = {**self.cloud.prepare(None, order), "token": self.token_for(order)}
-
-        def answer(machines, failure):
-            return events.Launched(order.launch_id, machines, failure)
-
-        answer.is_launch = True
-        self._call(lambda: self.cloud.launch(parameters), answer)
-
-    def token_for(self, order):
-        if self.store.launch_parameters(order.launch_id) is None:
-            assert self.store.fix_launch(order.launch_id, {"token": order.token}, {})
-        return self.store.launch_parameters(order.launch_id)["token"]
-
-    def _do_ListMachines(self, effect):
-        self._call(self.cloud.machines, lambda *reply: events.Listed(effect.site, effect.asked_at, *reply))
-
-    def _do_Power(self, effect):
-        self.on_power(effect)
-        self._call(
-            lambda: getattr(self.cloud, effect.action)(effect.instance_ids),
-            lambda _, failure: events.PowerAnswered(effect.site, effect.action, effect.instance_ids, failure),
-        )
-
-    def _do_Notify(self, effect):
-        self.notices.append(effect)
-
-    def _do_Connect(self, effect):
-        node = effect.node
-        self._disconnect(node.id)
-        if instance := self.cloud.instances.get(node.instance_id):
-            link = self._links[node.id] = Link(node.id, instance, node.address)
-            self._later(0.2, self._dial, link)
-
-    def _do_Disconnect(self, effect):
-        self._disconnect(effect.node_id)
-
-    def _do_StartAttempt(self, effect):
-        spec, granted = effect.job.spec, effect.granted
-        start = messages.Start(
-            messages.Key(*effect.slot.key),
-            list(spec.command),
-            millicpus=granted.millicpus,
-            memory_bytes=granted.memory_bytes,
-            gpu_devices=list(effect.slot.devices),
-            timeout_s=spec.timeout_s,
-            idle_expiry_s=spec.idle_expiry_s,
-        )
-        self._send(effect.slot.node_id, start)
-
-    def _do_StopAttempt(self, effect):
-        self._send(effect.node_id, messages.Stop(messages.Key(*effect.key)))
-
-    def _do_ReleaseAttempt(self, effect):
-        self._send(effect.node_id, messages.Release(messages.Key(*effect.key)))
-
-    def _do_Fund(self, effect):
-        self._funding = effect
-        for node_id in self._links:
-            self._fund(node_id)
-
-    def _fund(self, node_id):
-        if self._funding:
-            until = self._funding.fleet_until
-            self._send(node_id, messages.Funding(None if until is None else until - self.now))
-
-    def _reaches(self, link):
-        instance = link.instance
-        is_up = instance.state is MachineState.RUNNING and self.agenda.now >= instance.answers_at
-        is_open = self.online and not instance.cut_off and instance.flaw != "dead"
-        return is_up and is_open and instance.address == link.address
-
-    def _dial(self, link):
-        if self._links.get(link.node_id) is not link or link.connection:
-            return
-        if not self._reaches(link):
-            self.post(events.LinkLost(link.node_id, "no answer"))
-            booting_s = link.instance.answers_at - self.agenda.now
-            self._later(booting_s if booting_s > 0 else DIAL_EVERY_S, self._dial, link)
-        elif link.instance.flaw == "setup":
-            self.post(events.AgentPreparing(link.node_id))
-            self._later(5, self.post, events.AgentFailed(link.node_id, "setup exited 1: no such package"))
+    def down(self, on_answer):
+        """As the command does it: through the controller if one runs, and otherwise by itself."""
+        if self.controller:
+            self.ask(self.controller.service.down(), on_answer)
         else:
-            link.connection = object()
-            link.instance.agent.connect(lambda message: self._carry(link, self._hear, link, message))
-
-    def _break(self, link):
-        if link.connection:
-            link.connection = None
-            link.instance.agent.disconnect()
-            noticed_s = self.agenda.random.uniform(0, KEEPALIVE_S)
-            self._later(noticed_s, self._notice_loss, link)
-
-    def _notice_loss(self, link):
-        if self._links.get(link.node_id) is link:
-            self.post(events.LinkLost(link.node_id, "the connection broke"))
-            self._later(1, self._dial, link)
-
-    def _disconnect(self, node_id):
-        if (link := self._links.pop(node_id, None)) and link.connection:
-            link.connection = None
-            link.instance.agent.disconnect()
-
-    def _send(self, node_id, message):
-        if (link := self._links.get(node_id)) and link.connection:
-            self._carry(link, link.instance.agent.receive, message)
-
-    def _carry(self, link, action, *arguments):
-        connection = link.connection
-        link.free_at = max(link.free_at, self.agenda.now + self.agenda.random.uniform(0.01, 0.1))
-        self.agenda.after(
-            link.free_at - self.agenda.now, lambda: connection is link.connection and action(*arguments)
-        )
-
-    def _hear(self, link, message):
-        if isinstance(message, messages.Hello):
-            known = [AttemptKey(*dataclasses.astuple(key)) for key in message.known]
-            outdated = message.protocol_version != messages.PROTOCOL_VERSION
-            self._fund(link.node_id)
-            self.post(events.AgentReady(link.node_id, message.memory_bytes, known, outdated))
-        elif isinstance(message, messages.Ended):
-            ending = Ending(Outcome(message.outcome), message.exit_code, self.now - message.age_s)
-            self.post(
-                events.AttemptEnded(link.node_id, AttemptKey(*dataclasses.astuple(message.key)), ending)
+            self.process = Process(self.agenda, self.environment, lambda: None)
+            self.ask(
+                self._in_thread(lambda: teardown.tear_down(self.home)),
+                lambda task: (on_answer(task), self.end_process()),
             )
-        else:
-            self.post(events.SpotNoticed(link.node_id))
+
+    def load_store(self, other):
+        other.database._connection.backup(self.store.database._connection)
+
+    # The stand-ins
+
+    def call_cloud(self, method, *arguments):
+        if not self.online:
+            raise ProviderError(Fault.UNKNOWN, "the network is down")
+        self._reply_delay_s = method.__self__.answer_s
+        result = method(*arguments)
+        is_chosen = self.lose_replies and method.__name__ == "launch"
+        if is_chosen or self.agenda.chance(self.lost_reply_rate):
+            self.lose_replies -= bool(is_chosen)
+            self._reply_delay_s = CALL_TIMEOUT_S
+            raise ProviderError(Fault.UNKNOWN, "no reply came")
+        return result
+
+    def _in_thread(self, call):
+        return self.environment.process.in_thread(call, self._latency_s)
+
+    def _latency_s(self):
+        delay_s, self._reply_delay_s = self._reply_delay_s, 0.0
+        return delay_s or self.agenda.random.uniform(0.05, 0.3)
+
+    def _make_core(self, *arguments, **options):
+        core = Core(*arguments, **options)
+        step = core.step
+
+        def timed_step(happened, now):
+            started_s = time.process_time()
+            self._step = step(happened, now)
+            self.step_times_s.append(time.process_time() - started_s)
+            return self._step
+
+        core.step = timed_step
+        return core
+
+    def _make_store(self):
+        """In memory, and so it must outlive each process."""
+        store = Store(None)
+        commit, transaction = store.commit, store.database.transaction
+
+        @contextmanager
+        def failing_transaction():
+            with transaction() as connection:
+                yield connection
+                if self.environment.process:
+                    self._may_fail()
+
+        def watched_commit(changes, *arguments):
+            commit(changes, *arguments)
+            if self._step and changes is self._step.changes:
+                self.notices += [each for each in self._step.effects if isinstance(each, Notify)]
+                self.on_step(self._step)
+            self.may_crash()
+
+        store.commit, store.database.transaction = watched_commit, failing_transaction
+        store.close = lambda: None
+        return store
+
+    def _may_fail(self):
+        self.may_crash()
+        if self.environment.disk_is_full or self.agenda.chance(self.failed_commit_rate):
+            self.failed_commits += 1
+            self._tick_soon(RECOVERY_WAIT_S)
+            raise sqlite3.OperationalError("database or disk is full")
+
+    def _open_store(self, path):
+        self.store.history = History(self.store.database)
+        return self.store
+
+    def _set_policy(self, policy):
+        pools = {name: self._pool_config(pool) for name, pool in policy.pools.items()}
+        self._config = _Config(pools, dict(policy.queues), policy.budget, given=policy)
+        self._edits += 1
+
+    def _pool_config(self, pool):
+        provider, cloud = LOCAL if pool.is_local else EC2, self.cloud_at(pool.site)
+        config = PoolConfig(pool.name, provider, lease_s=cloud.lease_s, hold_results_s=cloud.hold_results_s)
+        vars(config)["site"] = Site(pool.site, provider)
+        return config
+
+    # The controller's life
+
+    def _open(self):
+        try:
+            self.controller = Controller.open(self.home)
+        except StoreError:
+            assert self.environment.disk_is_full or self.failed_commit_rate
+            self.crash(self.downtime_s())
+            return
+        self._must_look = False
+        process = self.process
+        process.create_task(self.controller.run()).add_done_callback(
+            lambda task: process.is_dead or (task.result(), self.agenda.after(0, self._exit, process))
+        )
+
+    def _exit(self, process):
+        if process is self.process:
+            self.end_process()
+
+    def _wake(self, process):
+        process.wake()
+        self._tick_soon()
+
+    def _skip_ticks(self):
+        """Does what the ticks of an uneventful time would have done."""
+        if self.controller and not self._must_look:
+            self.stepper._clock = self.now
+
+    def _tick_soon(self, after_s=0.0):
+        if not self._tick_due:
+            self._tick_due = True
+            self.agenda.after(after_s + self.agenda.random.uniform(0, TICK_S), self._tick_again)
+
+    def _tick_again(self):
+        self._tick_due = False
+        self._tick()
+
+    def _tick(self):
+        if self.is_up:
+            self.process.end_endless_wait()
+        if self.is_up and self.stepper._halted_until:
+            self._tick_soon(TICK_S)
+        elif self.is_up:
+            self._must_look = False
+
+
+atexit.register(Shell.close_newest)

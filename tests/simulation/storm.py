@@ -10,6 +10,7 @@ import traceback
 from collections import Counter
 from functools import partial
 
+from tests.simulation import checks
 from tests.simulation.shell import SITE
 from tests.simulation.world import World, job, offers_of, policy_of
 from tidemill.core import events
@@ -33,7 +34,7 @@ EXCUSES = (
 
 class Storm:
     def __init__(self, seed):
-        self.world = World(_policy(seed), seed=seed)
+        self.world = World(_policy(seed), seed=seed, lease_s=[120, 900][seed % 2])
         self.agenda, self.cloud, self.shell = self.world.agenda, self.world.cloud, self.world.shell
         self.random = self.agenda.random
         self.accepted, self.holds, self.faults = [], set(), Counter()
@@ -41,7 +42,6 @@ class Storm:
 
     def run(self, calm_s=30 * 86400):
         random, world = self.random, self.world
-        self.cloud.lease_s = random.choice([120, 900])
         self.cloud.quota_is_named = random.random() < 0.7
         self.shell.crash_rate = random.choice([0, 0.002, 0.02])
         self.shell.downtime_s = lambda: random.choice([0.5, 5, 60, 1500])
@@ -58,7 +58,7 @@ class Storm:
         for _ in range(8):
             world.run(STORM_S / 8)
             if self.shell.is_up:
-                world.check_memory()
+                checks.check_memory(world)
         self._calm_down()
         world.finish(within_s=calm_s)
         self._reckon()

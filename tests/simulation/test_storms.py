@@ -1,12 +1,14 @@
 """The real core and store under seeded faults. See storm.py for the faults, and world.py for the checks."""
 
+import dataclasses
 import itertools
 
 import pytest
 
-from tests.simulation.shell import Shell
+from tests.simulation.cloud import SimulatedCloud
 from tests.simulation.storm import Storm
 from tidemill.core import attempts, listing
+from tidemill.core.effects import StartAttempt
 from tidemill.model.machines import MachineState
 
 SEEDS = 200
@@ -32,13 +34,19 @@ def storms_fail_with(message):
 
 def test_without_the_stored_token_it_fails(monkeypatch):
     numbers = itertools.count()
-    monkeypatch.setattr(Shell, "token_for", lambda self, order: f"new-{next(numbers)}")
-    storms_fail_with("max_nodes is passed|hourly budget is passed")
+    launch = SimulatedCloud.launch
+
+    def with_a_new_token(cloud, parameters):
+        order = dataclasses.replace(cloud._orders[parameters["token"]], token=next(numbers))
+        return launch(cloud, cloud.prepare(None, order))
+
+    monkeypatch.setattr(SimulatedCloud, "launch", with_a_new_token)
+    storms_fail_with("MAX_NODES|HOURLY_BUDGET")
 
 
 def test_without_the_sweep_it_fails(monkeypatch):
     monkeypatch.setattr(listing, "sweep_orphans", lambda state, site, strangers: None)
-    storms_fail_with("never came to rest")
+    storms_fail_with("COMES_TO_REST")
 
 
 def test_believing_a_machine_gone_too_early_fails(monkeypatch):
@@ -48,13 +56,16 @@ def test_believing_a_machine_gone_too_early_fails(monkeypatch):
         observe(state, node, type(machine)(machine.instance_id, MachineState.TERMINATED))
 
     monkeypatch.setattr(listing, "_observe_ending", hasty)
-    storms_fail_with("called gone while it exists|runs twice at once")
+    storms_fail_with("GONE_MEANS_GONE")
 
 
 def test_without_repeating_lost_starts_it_fails(monkeypatch):
-    monkeypatch.setattr(attempts, "StartAttempt", lambda *_: None)
-    storms_fail_with("never came to rest")
+    catch_up = attempts.catch_up
 
+    def without_starts(state, node, event):
+        count = len(state.effects)
+        catch_up(state, node, event)
+        state.effects[count:] = [each for each in state.effects[count:] if not isinstance(each, StartAttempt)]
 
-def test_a_stale_word_of_a_stop_across_a_restart_ends_no_job():
-    Storm(9038).run()
+    monkeypatch.setattr(attempts, "catch_up", without_starts)
+    storms_fail_with("COMES_TO_REST")

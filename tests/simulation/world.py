@@ -1,22 +1,19 @@
-"""A controller, a cloud and a user, with the rules that must hold checked as things happen.
+"""A controller, its clouds and a user, with the rules that must hold checked as things happen."""
 
-The checks look at the cloud and the agents, never only at what the controller believes.
-"""
-
-import dataclasses
 import hashlib
+import math
 from collections import Counter
 
-import pytest
-
+from tests.simulation import checks
 from tests.simulation.agenda import Agenda
-from tests.simulation.cloud import UP, SimulatedCloud
+from tests.simulation.cloud import SimulatedCloud
+from tests.simulation.host import SimulatedHost
+from tests.simulation.rules import Rule, ViolationError
 from tests.simulation.shell import SITE, Shell
-from tidemill.core import effects, events
+from tidemill.core import events
 from tidemill.core.explain import Explainer
-from tidemill.model.jobs import JobState, Submission, split_id
+from tidemill.model.jobs import Submission, split_id
 from tidemill.model.machines import MachineState
-from tidemill.model.nodes import NodeState
 from tidemill.model.offers import ON_DEMAND, SPOT, Offer
 from tidemill.model.policy import Budget, Policy, PoolPolicy
 from tidemill.model.resources import GIB, MILLI, USABLE_MEMORY_FRACTION, Resources
@@ -24,6 +21,7 @@ from tidemill.model.spec import JobSpec
 from tidemill.store import codec, ledger
 from tidemill.store.store import Paperwork
 
+OTHER_SITE = "other region"
 HOUR_S = 3600.0
 # Name, cpus, GiB, GPUs, dollars an hour. Made up, in the proportions of real families.
 TYPES = [
@@ -69,25 +67,34 @@ def job(seconds=60, code=0, cpus=1, gib=1, gpus=0, **options):
     return JobSpec(() if options.get("hold") else ("run", str(seconds), str(code)), need=need, **options)
 
 
+def local_offer(cpus=8, gib=16, gpus=2):
+    capacity = Resources(cpus * MILLI, gib * GIB, gpus * MILLI, 0, "T4" * bool(gpus))
+    return Offer("local", ON_DEMAND, capacity, 0.0)
+
+
 class World:
-    def __init__(self, policy=None, types=None, seed=0, timings=None, thorough=True):
+    def __init__(self, policy=None, types=None, seed=0, thorough=True, lease_s=900.0):
         self.agenda = Agenda(seed)
-        self.cloud = SimulatedCloud(self.agenda, self._on_spawn)
+        self.cloud, self.host = SimulatedCloud(self.agenda), SimulatedHost(self.agenda)
+        self.clouds = {SITE: self.cloud, OTHER_SITE: SimulatedCloud(self.agenda, prefix="j")}
         self.policy = policy or policy_of()
         self.thorough = thorough  # the checks that look at the whole fleet at every change
+        self.alive = {}  # the machines that are not terminated, anywhere
         self.spawns = {}  # by key: the instance, and when
-        self.specs = {}
+        self.keys = {}  # of those spawns, by job
         self.peak_alive = 0
-        self.planted = set()
+        self.planted = set()  # launches that the controller cannot know of
         self.trace = hashlib.sha256()
-        self._latest = {}
-        offers = {name: offers_of(types) for name in self.policy.pools}
-        self.shell = Shell(self.agenda, self.cloud, self.policy, offers, timings)
-        self.shell.on_step, self.shell.on_power, self.cloud.on_change = (
-            self._on_step,
-            self._on_power,
-            self._on_change,
-        )
+        self._specs = {}
+        for cloud in (*self.clouds.values(), self.host):
+            cloud.on_change, cloud.on_spawn, cloud.lease_s = self._on_change, self._on_spawn, lease_s
+        offers = {
+            name: [local_offer()] if pool.site == "local" else offers_of(types)
+            for name, pool in self.policy.pools.items()
+        }
+        self.shell = Shell(self.agenda, self.clouds, self.host, self.policy, offers)
+        self.shell.on_step = self._on_step
+        self.shell.start()
 
     @property
     def state(self):
@@ -96,14 +103,14 @@ class World:
     def submit(self, *specs, user="ada"):
         """Returns the ids, or None if the controller died before they were durable."""
         store = self.shell.store
-        self.shell.apply([])
+        if self.shell.is_up:
+            self.shell.apply([])
         if not self.shell.is_up:
             return None
         first = store.next_number()
         made = [
             Submission(number, spec, user, False, self.shell.now) for number, spec in enumerate(specs, first)
         ]
-        self.specs.update({each.id: each.spec for each in made})
         self.shell.apply([events.Submitted(made, store.ended_dependencies(made))], Paperwork(f"key-{first}"))
         return store.receipt(f"key-{first}")
 
@@ -115,11 +122,18 @@ class World:
         self.shell.configure(policy)
 
     def run(self, for_s, until=None):
-        return self.agenda.run(for_s, until)
+        with self.shell.environment.of(None):
+            return self.agenda.run(for_s, until)
 
     def job(self, job_id):
         number, member = split_id(job_id)
         return self.shell.store.read_jobs("number = ? AND member = ?", [number, member or 0])[0]
+
+    def spec_of(self, job_id):
+        number = str(split_id(job_id)[0])
+        if number not in self._specs:
+            self._specs[number] = self.shell.store.history.submission(int(number)).spec
+        return self._specs[number]
 
     def states(self):
         return Counter(self.shell.store.history.counts())
@@ -136,130 +150,65 @@ class World:
         ]
 
     def until_running(self, count=1, within_s=HOUR_S):
-        assert self.run(
-            within_s, lambda: sum(len(i.agent.running) for i in self.cloud.alive.values()) >= count
-        )
+        assert self.run(within_s, lambda: sum(len(i.agent.running) for i in self.alive.values()) >= count)
 
     def finish(self, within_s=48 * HOUR_S):
         """Until every job has ended and nothing is left, by the cloud's own account."""
 
         def is_done():
-            return self.shell.is_up and not self.state.jobs and not self.state.nodes and not self.cloud.alive
+            return self.shell.is_up and not self.state.jobs and not self.state.nodes and not self.alive
 
         if not self.run(within_s, is_done):
             waiting = {job_id: self.reason(job_id) for job_id in list(self.state.jobs)[:5]}
             nodes = [(n.id, n.instance_id, n.state.value, n.reason) for n in self.state.nodes.values()]
-            alive = [(each.id, each.state.value) for each in self.cloud.alive.values()]
-            raise AssertionError(f"it never came to rest: jobs {waiting}, nodes {nodes}, machines {alive}")
+            alive = [(each.id, each.state.value) for each in self.alive.values()]
+            raise ViolationError(Rule.COMES_TO_REST, f"jobs {waiting}, nodes {nodes}, machines {alive}")
         self.check_books()
         return self.states()
 
+    def require(self, holds, rule, detail):
+        """`detail` may be a function, where it is costly to make."""
+        if not holds:
+            error = ViolationError(rule, detail() if callable(detail) else detail)
+            self.agenda.fail(error)
+            raise error
+
+    def stored_nodes(self):
+        return [
+            codec.load_node(text) for (text,) in self.shell.store.database.rows("SELECT record FROM nodes")
+        ]
+
     def check_books(self):
-        """The ledger, the jobs and the nodes agree on what was spent."""
+        """Returns what was spent, by the ledger."""
         self.tell(events.CostAsked())
         database = self.shell.store.database
-        by_job, idle = ledger.job_costs(database, "job"), sum(ledger.idle_costs(database, "pool").values())
-        nodes_usd = sum(
-            codec.load_node(text).cost_usd for (text,) in database.rows("SELECT record FROM nodes")
-        )
-        assert sum(by_job.values()) + idle == pytest.approx(nodes_usd, abs=1e-6)
-        assert sum(by_job.values()) == pytest.approx(
-            database.value("SELECT total(cost_usd) FROM jobs"), abs=1e-6
-        )
+        jobs_usd = sum(ledger.job_costs(database, "job").values())
+        nodes_usd = sum(node.cost_usd for node in self.stored_nodes())
+        for one, other in (
+            (jobs_usd + sum(ledger.idle_costs(database, "pool").values()), nodes_usd),
+            (jobs_usd, database.value("SELECT total(cost_usd) FROM jobs")),
+        ):
+            self.require(math.isclose(one, other, abs_tol=1e-6), Rule.BOOKS_BALANCE, f"${one} and ${other}")
         return nodes_usd
 
-    def check_memory(self):
-        """The store holds all that memory does, and the running totals are true."""
-        state, stored = self.state, self.shell.store.load(self.shell.now)
-
-        def essence(each):
-            return (
-                each.state,
-                each.attempts,
-                codec.dump_progress(dataclasses.replace(each, slots=[])),
-                [(slot.key, slot.node_id, slot.stop_asked, slot.ending) for slot in each.slots],
-            )
-
-        assert {j.id: essence(j) for j in stored.jobs} == {j.id: essence(j) for j in state.jobs.values()}
-        assert {n.id: (n.state, n.instance_id, n.held_by) for n in stored.nodes} == {
-            n.id: (n.state, n.instance_id, n.held_by) for n in state.nodes.values()
-        }
-        assert +state.node_counts == Counter(node.cap_pool for node in state.nodes.values())
-        assert state.running == sum(each.state is JobState.RUNNING for each in state.jobs.values())
-        in_line = {ticket.job.id for lane in state.lanes.values() for ticket in lane.tickets}
-        for each in state.jobs.values():
-            places = (each.id in in_line, each.id in state.held_back, bool(each.slots))
-            assert sum(places) == 1 or each.wanted_ranks, f"job {each.id} is lost or doubled: {places}"
-
     def _on_step(self, step):
-        self.trace.update(
-            repr((self.agenda.now, [type(effect).__name__ for effect in step.effects])).encode()
-        )
-        for node in step.changes.nodes.values():
-            if node.state is NodeState.GONE and node.instance_id:
-                assert node.instance_id not in self.cloud.alive, f"{node.id} is called gone while it exists"
-        for each in step.changes.jobs.values():
-            if each.state is JobState.SUCCEEDED:
-                spec = each.spec
-                assert spec.command[2] == "0", f"job {each.id} cannot have succeeded"
-                ranks = (
-                    [key.rank for key in self.spawns if (key.job_id, key.attempt) == (each.id, each.attempts)]
-                    if (self.thorough)
-                    else range(spec.nodes)
-                )
-                assert spec.engine or sorted(ranks) == list(range(spec.nodes))
-
-    def _on_power(self, effect):
-        for instance in (self.cloud.alive.get(each) for each in effect.instance_ids):
-            if effect.action == effects.START or not instance or instance.was_troubled or instance.flaw:
-                continue
-            for key, attempt in instance.agent.attempts.items():
-                live = self.state.jobs.get(key.job_id)
-                slots = [slot for slot in live.slots if slot.key == dataclasses.astuple(key)] if live else []
-                # After a power cut, repeating the stop takes nothing more.
-                is_leaving = instance.state is MachineState.SHUTTING_DOWN or (
-                    effect.action == effects.STOP and instance.state is MachineState.STOPPING
-                )
-                assert (
-                    is_leaving
-                    or not slots
-                    or slots[0].ending
-                    or (effect.action == effects.STOP and attempt.outcome)
-                ), f"{effect.action} of {instance.id} loses {key}"
+        kinds = [type(effect).__name__ for effect in step.effects]
+        self.trace.update(repr((self.agenda.now, kinds)).encode())
+        checks.check_step(self, step)
 
     def _on_change(self, instance):
-        self.shell.check_links(instance)
-        if not self.thorough or instance.state is not MachineState.PENDING:
-            return
-        ours = [each for each in self.cloud.alive.values() if each.launch_id not in self.planted]
-        self.peak_alive = max(self.peak_alive, len(ours))
-        if instance in ours:
-            count = sum(each.pool == instance.pool for each in ours)
-            assert instance.boots > 1 or count <= self.policy.pools[instance.pool].max_nodes, (
-                "max_nodes is passed"
-            )
-            hourly_usd = sum(each.offer.total_hourly_usd for each in ours if each.state in UP)
-            cap_usd = self.policy.budget.fleet.hourly_usd
-            collects = instance.agent.attempts or (instance.boots > 1 and any(e.agent.attempts for e in ours))
-            assert cap_usd is None or collects or hourly_usd <= cap_usd + 1e-6, "the hourly budget is passed"
+        if instance.state is MachineState.TERMINATED:
+            del self.alive[instance.id]
+        elif instance.state is MachineState.PENDING:
+            self.alive[instance.id] = instance
+            if self.thorough:
+                count = sum(each.launch_id not in self.planted for each in self.alive.values())
+                self.peak_alive = max(self.peak_alive, count)
+                checks.check_caps(self, instance)
+        elif instance.agent.tell:
+            self.shell.check_links(instance)
 
     def _on_spawn(self, instance, start):
-        key, spec = start.key, self.specs[str(split_id(start.key.job_id)[0])]
-        assert key not in self.spawns, f"{key} was spawned twice"
-        self.spawns[key] = (instance, self.agenda.now)
-        for other in self._latest.setdefault(key.job_id, []):
-            still_runs = self.spawns[other][0].agent.attempts.get(other)
-            if still_runs and still_runs.outcome is None:
-                assert other.rank != key.rank and (spec.hold or other.attempt == key.attempt), (
-                    f"job {key.job_id} runs twice at once"
-                )
-        self._latest[key.job_id].append(key)
-        starts = [instance.agent.attempts[each].start for each in instance.agent.running]
-        assert sum(each.millicpus for each in starts) <= instance.offer.capacity.millicpus
-        assert sum(each.memory_bytes for each in starts) <= instance.agent.memory_bytes
-        for target in spec.after:
-            assert self.shell.store.history.state_of(target) is JobState.SUCCEEDED
-        if spec.max_parallel:
-            prefix = f"{split_id(key.job_id)[0]}."
-            running = (other.job_id for each in self.cloud.alive.values() for other in each.agent.running)
-            assert len({job_id for job_id in running if job_id.startswith(prefix)}) <= spec.max_parallel
+        checks.check_spawn(self, instance, start)
+        self.spawns[start.key] = (instance, self.agenda.now)
+        self.keys.setdefault(start.key.job_id, []).append(start.key)

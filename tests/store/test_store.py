@@ -54,8 +54,12 @@ def test_version_1_opens_whole_and_its_work_goes_on(tmp_path):
 
     world = World()
     world.agenda.now += 1000
-    world.specs = {str(number): store.history.submission(number).spec for number in range(1, 6)}
-    world.shell.store, world.shell.core = store, None
+    world.shell.end_process()
+    settings = '{"provider": "ec2", "ssh_user": "", "ssh_cidrs": [], "public_ip": true, "setup": null, '
+    settings += '"lease_s": 900, "hold_results_s": 0}'
+    store.database.rows("UPDATE launches SET node_settings = ?", [settings])  # the fixture has none
+    world.shell.load_store(store)
+    world.cloud.prepare(None, stored.launches[0].order)
     world.shell.start()  # its two machines are unknown to this cloud, so the gang runs again
     assert world.finish() == {"succeeded": 6, "failed": 1}
 

@@ -1,0 +1,130 @@
+"""The rules for jobs and machines, checked as things happen.
+
+They look at the cloud and the agents, never only at what the controller believes.
+"""
+
+import dataclasses
+import math
+from collections import Counter
+
+from tests.simulation.cloud import UP
+from tests.simulation.rules import Rule
+from tidemill.core import effects
+from tidemill.model.jobs import JobState, split_id
+from tidemill.model.machines import MachineState
+from tidemill.model.nodes import NodeState
+from tidemill.model.resources import MILLI
+from tidemill.store import codec
+
+
+def check_step(world, step):
+    for node in step.changes.nodes.values():
+        if node.state is NodeState.GONE:
+            world.require(node.instance_id not in world.alive, Rule.GONE_MEANS_GONE, node.id)
+    for job in step.changes.jobs.values():
+        if job.state is JobState.SUCCEEDED:
+            ranks = sorted(key.rank for key in world.keys.get(job.id, ()) if key.attempt == job.attempts)
+            all_ran = ranks if job.spec.engine else ranks == list(range(job.spec.nodes))
+            world.require(all_ran and job.spec.command[2] == "0", Rule.TRUE_SUCCESS, job.id)
+    for effect in step.effects:
+        if isinstance(effect, effects.Power) and effect.action != effects.START:
+            for instance in filter(None, map(world.alive.get, effect.instance_ids)):
+                _check_nothing_is_lost(world, instance, effect.action)
+
+
+def _check_nothing_is_lost(world, instance, action):
+    is_stop = action == effects.STOP
+    # After a power cut, repeating the stop takes nothing more.
+    is_leaving = instance.state is MachineState.SHUTTING_DOWN or (
+        is_stop and instance.state is MachineState.STOPPING
+    )
+    if is_leaving or instance.was_troubled or instance.flaw:
+        return
+    for key, attempt in instance.agent.attempts.items():
+        job = world.state.jobs.get(key.job_id)
+        is_awaited = job and any(s.key == dataclasses.astuple(key) and not s.ending for s in job.slots)
+        is_kept = is_stop and attempt.outcome
+        world.require(is_kept or not is_awaited, Rule.RESULTS_KEPT, f"{action} of {instance.id} loses {key}")
+
+
+def check_caps(world, instance):
+    """As this machine starts."""
+    ours = [each for each in world.alive.values() if each.launch_id not in world.planted]
+    if instance not in ours:
+        return
+    count = sum(each.pool == instance.pool for each in ours)
+    is_within = instance.boots > 1 or count <= world.policy.pools[instance.pool].max_nodes
+    world.require(is_within, Rule.MAX_NODES, f"{instance.id} makes {count} in {instance.pool}")
+    hourly_usd = sum(each.offer.total_hourly_usd for each in ours if each.state in UP)
+    cap_usd = world.policy.budget.fleet.hourly_usd
+    collects = instance.agent.attempts or (instance.boots > 1 and any(each.agent.attempts for each in ours))
+    is_within = cap_usd is None or collects or not instance.offer.hourly_usd or hourly_usd <= cap_usd + 1e-6
+    world.require(is_within, Rule.HOURLY_BUDGET, f"{instance.id} makes ${hourly_usd:g}")
+
+
+def check_spawn(world, instance, start):
+    key, spec = start.key, world.spec_of(start.key.job_id)
+    world.require(key not in world.spawns, Rule.SPAWNED_ONCE, key)
+    for other in world.keys.get(key.job_id, ()):
+        attempt = world.spawns[other][0].agent.attempts.get(other)
+        if attempt and attempt.outcome is None:
+            is_peer = other.rank != key.rank and (spec.hold or other.attempt == key.attempt)
+            world.require(is_peer, Rule.NEVER_TWICE_AT_ONCE, f"{key} beside {other}")
+    starts = [instance.agent.attempts[each].start for each in instance.agent.running]
+    has_room = (
+        sum(each.millicpus for each in starts) <= instance.offer.capacity.millicpus
+        and sum(each.memory_bytes for each in starts) <= instance.agent.memory_bytes
+    )
+    world.require(has_room, Rule.NODE_NOT_OVERBOOKED, f"{key} on {instance.id}")
+    if spec.need.milligpus:
+        _check_gpus(world, instance, starts)
+    for target in spec.after:
+        has_succeeded = world.shell.store.history.state_of(target) is JobState.SUCCEEDED
+        world.require(has_succeeded, Rule.DEPENDENCIES, f"{key} before {target}")
+    if spec.max_parallel:
+        prefix = f"{split_id(key.job_id)[0]}."
+        running = {other.job_id for each in world.alive.values() for other in each.agent.running}
+        count = sum(job_id.startswith(prefix) for job_id in running)
+        world.require(count <= spec.max_parallel, Rule.MAX_PARALLEL, key)
+
+
+def _check_gpus(world, instance, starts):
+    free = dict.fromkeys(range(instance.offer.capacity.milligpus // MILLI), MILLI)
+    for start in starts:
+        milligpus = world.spec_of(start.key.job_id).need.milligpus
+        for device in start.gpu_devices:
+            free[device] = free.get(device, 0) - min(milligpus, MILLI)
+        has_its_own = len(set(start.gpu_devices)) >= math.ceil(milligpus / MILLI)
+        is_sound = has_its_own and min(free.values(), default=0) >= 0
+        world.require(is_sound, Rule.GPU_BOOKED_ONCE, f"{start.key} has {start.gpu_devices} of {instance.id}")
+
+
+def check_memory(world):
+    """The store holds all that memory does, and the running totals are true."""
+    state, stored = world.state, world.shell.store.load(world.shell.now)
+
+    def of_jobs(jobs):
+        return {
+            job.id: (
+                job.state,
+                job.attempts,
+                codec.dump_progress(dataclasses.replace(job, slots=[])),
+                [(slot.key, slot.node_id, slot.stop_asked, slot.ending) for slot in job.slots],
+            )
+            for job in jobs
+        }
+
+    def of_nodes(nodes):
+        return {node.id: (node.state, node.instance_id, node.held_by) for node in nodes}
+
+    for kind, kept, known in (
+        ("jobs", of_jobs(stored.jobs), of_jobs(state.jobs.values())),
+        ("nodes", of_nodes(stored.nodes), of_nodes(state.nodes.values())),
+        ("node counts", Counter(node.cap_pool for node in state.nodes.values()), +state.node_counts),
+        ("running", sum(job.state is JobState.RUNNING for job in state.jobs.values()), state.running),
+    ):
+        world.require(kept == known, Rule.STORE_IS_WHOLE, lambda: f"{kind}: {kept} and {known}")  # noqa: B023
+    in_line = {ticket.job.id for lane in state.lanes.values() for ticket in lane.tickets}
+    for job in state.jobs.values():
+        places = (job.id in in_line, job.id in state.held_back, bool(job.slots))
+        world.require(sum(places) == 1 or job.wanted_ranks, Rule.NO_JOB_LOST, f"{job.id} is in {places}")
