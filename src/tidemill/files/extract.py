@@ -11,6 +11,7 @@ import hashlib
 import os
 import shutil
 import stat
+import time
 import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import Optional
 
 from tidemill.files.blobs import BlobError
+from tidemill.files.layers import prefixed
 from tidemill.files.manifest import FILE, FOLDER, Entry, Manifest, ManifestError, check_path
 
 # A digest's content, in pieces: for example `BlobStore.chunks`.
@@ -37,6 +39,15 @@ class Extracted:
     skipped: list[str] = field(default_factory=list)
 
 
+def set_time(file: int | str | Path, modified_ns: int | None, folder: int | None = None) -> None:
+    """Follows no symlink. Some mounts, such as those of object stores, refuse; the content still counts."""
+    if modified_ns is not None:
+        with contextlib.suppress(OSError):
+            os.utime(
+                file, ns=(time.time_ns(), modified_ns), dir_fd=folder, follow_symlinks=isinstance(file, int)
+            )
+
+
 def replace_existing(entry: Entry, existing: Path) -> str:
     return existing.name
 
@@ -50,13 +61,28 @@ def extract(
     on_conflict: ConflictHook = replace_existing,
     verify: bool = True,
 ) -> Extracted:
-    """Makes `folder` if need be. Each file appears whole or not at all; folders stay open to their owner."""
+    """Makes `folder` if need be. Each file appears whole or not at all; folders stay open to their owner.
+
+    A folder that is already there keeps its mode, and is not given the entry's time.
+    """
     if prefix:
         check_path(prefix)
+    return extract_entries(prefixed(manifest.entries, prefix), source, folder, on_conflict, verify=verify)
+
+
+def extract_entries(
+    entries: Iterable[Entry],
+    source: BlobSource,
+    folder: str | os.PathLike[str],
+    on_conflict: ConflictHook = replace_existing,
+    *,
+    verify: bool = True,
+) -> Extracted:
+    """As `extract`, for entries that come from manifests and are in a manifest's order."""
     os.makedirs(folder, exist_ok=True)
     with contextlib.closing(_Extraction(Path(folder), source, on_conflict, verify)) as extraction:
-        for entry in manifest.entries:
-            extraction.add(entry._replace(path=f"{prefix}/{entry.path}") if prefix else entry)
+        for entry in entries:
+            extraction.add(entry)
     return extraction.result
 
 
@@ -65,6 +91,7 @@ class _Level:
     listed_name: str
     path: str  # where it really is, below the root, with a final "/"
     descriptor: int | None  # None if the hook declined it
+    modified_ns: int | None = None  # to be set once it is filled
 
 
 class _Extraction:
@@ -78,9 +105,10 @@ class _Extraction:
 
     def close(self, keep_levels: int = 0) -> None:
         while len(self._levels) > keep_levels:
-            descriptor = self._levels.pop().descriptor
-            if descriptor is not None:
-                os.close(descriptor)
+            level = self._levels.pop()
+            if level.descriptor is not None:
+                set_time(level.descriptor, level.modified_ns)
+                os.close(level.descriptor)
 
     def add(self, entry: Entry) -> None:
         names = entry.path.split("/")
@@ -100,6 +128,7 @@ class _Extraction:
         partial = f".tidemill-{uuid.uuid4().hex}"
         try:
             self._write(entry, partial, parent.descriptor)
+            set_time(partial, entry.modified_ns, parent.descriptor)
             if stat.S_ISDIR(existing_mode):
                 shutil.rmtree(self._root / parent.path / name)
             os.replace(partial, name, src_dir_fd=parent.descriptor, dst_dir_fd=parent.descriptor)
@@ -144,6 +173,7 @@ class _Extraction:
         descriptor = os.open(name, _OPEN_FOLDER, dir_fd=parent.descriptor)
         self._levels.append(_Level(listed_name, f"{parent.path}{name}/", descriptor))
         if is_new:
+            self._levels[-1].modified_ns = entry.modified_ns
             os.fchmod(descriptor, entry.mode | 0o700)
 
     def _write(self, entry: Entry, name: str, folder: int) -> None:

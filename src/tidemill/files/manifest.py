@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from tidemill.files.blobs import BlobStore, is_digest
@@ -18,6 +18,9 @@ MODE_BITS = 0o777  # never setuid, setgid or sticky
 FILE = "file"
 FOLDER = "folder"
 SYMLINK = "symlink"
+# Among a manifest's deletions, in place of a content: whatever is there, with all below it.
+ANYTHING = "*"
+_TIMES_NS = range(-(1 << 63), 1 << 63)
 
 
 class ManifestError(ValueError):
@@ -31,6 +34,12 @@ class Entry(NamedTuple):
     size: int = 0  # of a file, in bytes
     digest: str = ""  # of a file
     target: str = ""  # of a symlink; never followed
+    modified_ns: int | None = None  # None if it was not recorded
+
+    @property
+    def content(self) -> str:
+        """Equal for two entries that hold the same."""
+        return FOLDER if self.kind == FOLDER else self.digest or f"-> {self.target}"
 
 
 def _check_text(text: str, what: str) -> bytes:
@@ -55,37 +64,65 @@ def check_path(path: str) -> None:
             raise ManifestError(f"{path!r:.200} has a name of more than {MAX_NAME_BYTES} bytes")
 
 
+def _checked_time(time_ns: int | None) -> int | None:
+    if time_ns is not None and (type(time_ns) is not int or time_ns not in _TIMES_NS):
+        raise ManifestError(f"{time_ns!r:.40} is not a file's time")
+    return time_ns
+
+
 def _checked(entry: Entry) -> Entry:
     check_path(entry.path)
+    time_ns = _checked_time(entry.modified_ns)
     if type(entry.mode) is not int or type(entry.size) is not int or entry.size < 0:
         raise ManifestError(f"{entry.path!r} has no valid mode and size")
     if entry.kind == FILE and is_digest(entry.digest):
-        return Entry(entry.path, FILE, entry.mode & MODE_BITS, entry.size, entry.digest)
+        return Entry(entry.path, FILE, entry.mode & MODE_BITS, entry.size, entry.digest, "", time_ns)
     if entry.kind == FOLDER:
-        return Entry(entry.path, FOLDER, entry.mode & MODE_BITS)
+        return Entry(entry.path, FOLDER, entry.mode & MODE_BITS, modified_ns=time_ns)
     if entry.kind == SYMLINK:
         _check_text(entry.target, "a symlink's target")
-        return Entry(entry.path, SYMLINK, MODE_BITS, target=entry.target)
+        return Entry(entry.path, SYMLINK, MODE_BITS, target=entry.target, modified_ns=time_ns)
     raise ManifestError(f"{entry.path!r} is not a folder, a symlink, or a file with a digest")
 
 
-class Manifest:
-    """Checked entries, each folder before its content. Folders that hold something need not be listed."""
+def in_order(entries: Iterable[Entry]) -> list[Entry]:
+    """Each folder comes just before its content."""
+    return sorted(entries, key=lambda entry: entry.path.replace("/", "\0"))
 
-    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+
+class Manifest:
+    """Checked entries, each folder before its content. Folders that hold something need not be listed.
+
+    A job's outputs also have `deleted`, the content of each path that the job removed, and `as_of_ns`, the
+    newest time in the snapshot that it ran.
+    """
+
+    def __init__(
+        self,
+        entries: Iterable[Entry] = (),
+        *,
+        deleted: Mapping[str, str] | None = None,
+        as_of_ns: int | None = None,
+    ) -> None:
+        self.as_of_ns = _checked_time(as_of_ns)
+        self.deleted = dict(sorted((deleted or {}).items()))
+        for path, content in self.deleted.items():
+            check_path(path)
+            if not isinstance(content, str):
+                raise ManifestError(f"{path!r} is deleted, but has no valid content")
         self.by_path: dict[str, Entry] = {}
         for entry in map(_checked, entries):
             if self.by_path.setdefault(entry.path, entry) is not entry:
                 raise ManifestError(f"{entry.path!r} is listed twice")
             if len(self.by_path) > MAX_ENTRIES:
                 raise ManifestError(f"there are more than {MAX_ENTRIES:,} files; pack them into an archive")
-        self.entries = tuple(sorted(self.by_path.values(), key=lambda entry: entry.path.replace("/", "\0")))
+        self.entries = tuple(in_order(self.by_path.values()))
         for before, entry in zip(self.entries, self.entries[1:]):
             if before.kind != FOLDER and entry.path.startswith(before.path + "/"):
                 raise ManifestError(f"{entry.path!r} lies below {before.path!r}, which is not a folder")
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Manifest) and self.entries == other.entries
+        return isinstance(other, Manifest) and vars(self) == vars(other)
 
     def __repr__(self) -> str:
         return f"Manifest({list(self.entries)!r})"
@@ -100,7 +137,14 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         """The same tree always gives the same bytes."""
-        document = {"manifest": MANIFEST_VERSION, "entries": self.entries}
+        document = {"manifest": MANIFEST_VERSION, "entries": [entry[:-1] for entry in self.entries]}
+        # These stand beside the rows, where a reader that does not know them passes them over.
+        if any(entry.modified_ns is not None for entry in self.entries):
+            document["times"] = [entry.modified_ns for entry in self.entries]
+        if self.deleted:
+            document["deleted"] = self.deleted
+        if self.as_of_ns is not None:
+            document["as_of"] = self.as_of_ns
         data = json.dumps(document, separators=(",", ":")).encode("ascii")
         _check_size(len(data))
         return data
@@ -111,12 +155,15 @@ class Manifest:
         try:
             document = json.loads(data)
             version = document["manifest"]
-            entries = [Entry(*row) for row in document["entries"]] if version == MANIFEST_VERSION else []
+            rows = document["entries"] if version == MANIFEST_VERSION else []
+            times = document.get("times", [None] * len(rows))
+            entries = [Entry(*[*row, times[index]]) for index, row in enumerate(rows)]
+            deleted = {**document.get("deleted", {})}
         except (ValueError, LookupError, TypeError, RecursionError):
             raise ManifestError("this is not a manifest of files") from None
         if version != MANIFEST_VERSION:
             raise ManifestError(f"this manifest is of version {version!r:.20}; upgrade Tidemill to read it")
-        return cls(entries)
+        return cls(entries, deleted=deleted, as_of_ns=document.get("as_of"))
 
 
 def _check_size(size_bytes: int) -> None:
