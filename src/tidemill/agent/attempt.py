@@ -26,6 +26,8 @@ OUT_OF_DISK_OUTPUT_BYTES = 16 << 20
 # A machine that shuts down signals the jobs and the agent alike; the agent needs a moment to hear of it.
 SHUTDOWN_NEWS_S = 0.25
 STDERR_SEARCHED_BYTES = 4096
+# What git and GitPython print outside a repository. It only earns a failure a hint.
+_NO_REPOSITORY = (b"not a git repository", b"InvalidGitRepositoryError")
 
 _log = logging.getLogger(__name__)
 
@@ -101,8 +103,8 @@ class Attempt:
     async def _execute(self) -> None:
         start, execution = self.start, self.execution
         await execution.prepare()
-        if start.checkpoint:
-            await asyncio.to_thread(self.watch.checkpoints.note_restored)
+        if start.checkpoint or start.checkpoint_paths:
+            await asyncio.to_thread(self.watch.checkpoints.note_given)
         if start.setup:
             self._exit_code = await self._within_timeout(execution.run_setup, "its setup")
             if self._exit_code:
@@ -141,13 +143,19 @@ class Attempt:
     async def _end_processes(self) -> None:
         execution = self.execution
         by_itself = self.outcome == outcomes.EXITED
-        if not by_itself:
+        execution.tree.before_kill = self.watch.note_open_files
+        if by_itself:
+            execution.tree.before_terminate = self.watch.note_open_files  # of what it left running
+        else:
             await self.watch.note_open_files()
-            execution.tree.before_kill = self.watch.note_open_files
         survivors = await execution.end_processes(self.start.grace_s, may_linger=by_itself)
-        self._record.ended_at = time.time()
         if survivors:
-            self._notes.append(f"its processes {survivors[:10]} could not be killed")
+            execution.stderr.say(
+                f"the processes {survivors[:10]} have survived SIGKILL, and the job ends only when they are "
+                "gone. End them as root, or restart this machine."
+            )
+            await execution.tree.outlast()
+        self._record.ended_at = time.time()
         if self._exit_code is None and execution.child:
             self._exit_code = execution.child.exit_code or None
         self._notes += [execution.stdout.drain(), execution.stderr.drain()]
@@ -156,16 +164,16 @@ class Attempt:
         if self.outcome == outcomes.OUT_OF_DISK:
             await asyncio.to_thread(remove_tree, execution.workspace.scratch)
         await self.watch.finish_copying()
-        if not self._has_succeeded:
-            await self.watch.copy_last_checkpoint(
-                died_of_signal=(self._exit_code or 0) > 128,
-                ran_short=self.outcome in (outcomes.OUT_OF_MEMORY, outcomes.OUT_OF_DISK),
-            )
+        await self.watch.copy_last_checkpoint(
+            died_of_signal=by_itself or (self._exit_code or 0) > 128,  # only leftovers were signalled, if so
+            ran_short=self.outcome in (outcomes.OUT_OF_MEMORY, outcomes.OUT_OF_DISK),
+        )
 
     async def _explain_failure(self, exit_code: int) -> None:
         execution = self.execution
         has_oom_killed = self._context.oom_kills(max_age_s=0) > self._oom_kills_before
-        says_disk_full = b"No space left on device" in execution.stderr.tail(STDERR_SEARCHED_BYTES)
+        last_output = execution.stderr.tail(STDERR_SEARCHED_BYTES)
+        says_disk_full = b"No space left on device" in last_output
         is_disk_short = self._context.is_short_of_disk()
         if has_oom_killed and exit_code == 128 + signal.SIGKILL:
             self.outcome = outcomes.OUT_OF_MEMORY
@@ -181,10 +189,13 @@ class Attempt:
         elif execution.container and exit_code == ENGINE_FAILED_EXIT_CODE:
             last_line = execution.stderr.tail(500).decode(errors="replace").strip().rpartition("\n")[2]
             self._notes.append(f"its container may not have started: {last_line}")
+        elif not self.start.in_place and any(words in last_output for words in _NO_REPOSITORY):
+            self._notes.append("a job's copy has no .git; use $TIDEMILL_GIT_COMMIT, or run it --in-place")
 
     async def _keep_results(self) -> None:
         workspace, storage = self.execution.workspace, self._context.storage
-        collected = outputs.Collected(is_untouched=workspace.is_plainly_untouched())
+        checkpoint = self.watch.checkpoints.outputs(has_succeeded=self._has_succeeded)
+        collected = outputs.Collected(is_untouched=not checkpoint.roots and workspace.is_plainly_untouched())
         try:
             if workspace.is_filled and not collected.is_untouched:
                 limit_bytes = self._context.settings.max_output_bytes
@@ -192,7 +203,7 @@ class Attempt:
                     storage.drop_ballast()
                     limit_bytes = min(limit_bytes, OUT_OF_DISK_OUTPUT_BYTES)
                 with storage.adding():
-                    arguments = workspace, storage, self.start.outputs, limit_bytes
+                    arguments = workspace, storage, self.start.outputs, limit_bytes, checkpoint
                     collected = await asyncio.to_thread(outputs.collect, *arguments)
         finally:
             if self.outcome == outcomes.OUT_OF_DISK:

@@ -6,9 +6,10 @@ import contextlib
 import os
 import stat
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from tidemill.files.manifest import FILE, FOLDER, SYMLINK, Entry
+from tidemill.files.times import ClockShift
 
 MAX_LISTED = 2_000_000
 
@@ -17,13 +18,22 @@ class TooManyFilesError(ValueError):
     pass
 
 
-class Stamp(NamedTuple):
+@dataclass
+class Stamp:
+    """Two are equal unless something was done to the file in between."""
+
     mode: int
     size: int = 0
     modified_ns: int = 0
     changed_ns: int = 0
     inode: int = 0
-    disk_bytes: int = 0
+    # A file system allocates, compresses and shares blocks in its own time.
+    disk_bytes: int = field(default=0, compare=False)
+    folder_modified_ns: int = field(default=0, compare=False)
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
 
 
 Listing = dict[str, Stamp]
@@ -43,28 +53,42 @@ def list_tree(root: str, max_items: int = MAX_LISTED, *, unlock: bool = False) -
         ):
             for item in items:
                 with contextlib.suppress(FileNotFoundError):
-                    listing[folder + item.name] = stamp = _stamp(item.stat(follow_symlinks=False))
-                    folders += [f"{folder}{item.name}/"] if stat.S_ISDIR(stamp.mode) else []
+                    listing[folder + item.name] = stamp = stamp_of(item.stat(follow_symlinks=False))
+                    folders += [f"{folder}{item.name}/"] if stamp.is_folder else []
                 if len(listing) > max_items:
                     raise TooManyFilesError(f"there are more than {max_items:,} files")
     return listing
 
 
-def _stamp(status: os.stat_result) -> Stamp:
+def stamp_of(status: os.stat_result) -> Stamp:
     if stat.S_ISDIR(status.st_mode):
-        return Stamp(status.st_mode)
+        return Stamp(status.st_mode, folder_modified_ns=status.st_mtime_ns)
     times = status.st_mtime_ns, status.st_ctime_ns
     return Stamp(status.st_mode, status.st_size, *times, status.st_ino, status.st_blocks * 512)
 
 
-def describe(root: str, path: str, stamp: Stamp, store_file: Callable[[str], str]) -> Entry | None:
+def describe(
+    root: str, path: str, stamp: Stamp, store_file: Callable[[str], str], shift: ClockShift
+) -> Entry | None:
     """None for a socket, a pipe or a device."""
     mode = stat.S_IMODE(stamp.mode)
+    if stamp.is_folder:
+        return Entry(path, FOLDER, mode, modified_ns=shift.from_node(stamp.folder_modified_ns))
+    modified_ns = shift.from_node(stamp.modified_ns)
     if stat.S_ISREG(stamp.mode):
-        return Entry(path, FILE, mode, stamp.size, store_file(f"{root}/{path}"))
+        return Entry(path, FILE, mode, stamp.size, store_file(f"{root}/{path}"), modified_ns=modified_ns)
     if stat.S_ISLNK(stamp.mode):
-        return Entry(path, SYMLINK, 0o777, target=os.readlink(f"{root}/{path}"))
-    return Entry(path, FOLDER, mode) if stat.S_ISDIR(stamp.mode) else None
+        return Entry(path, SYMLINK, 0o777, target=portable_target(root, path), modified_ns=modified_ns)
+    return None
+
+
+def portable_target(root: str, link: str) -> str:
+    """An absolute link into the tree becomes relative, since the tree will be somewhere else."""
+    target = os.readlink(f"{root}/{link}")
+    for spelling in (root, os.path.realpath(root)) if target.startswith("/") else ():
+        if f"{target}/".startswith(f"{spelling}/"):
+            return os.path.relpath(target, os.path.dirname(f"{spelling}/{link}"))
+    return target
 
 
 def disk_bytes(root: str) -> int:

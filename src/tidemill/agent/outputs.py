@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 import fnmatch
 import posixpath
+import re
 import stat
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from glob import escape
 from typing import NamedTuple
 
 from tidemill.agent.layout import describe_bytes
 from tidemill.agent.listing import Listing, Stamp, describe, list_tree
 from tidemill.agent.storage import Storage
 from tidemill.agent.workspaces import Workspace
-from tidemill.files.manifest import MAX_ENTRIES, Entry, Manifest
+from tidemill.files.blobs import file_digest
+from tidemill.files.layers import is_within
+from tidemill.files.manifest import FOLDER, MAX_ENTRIES, Entry, Manifest
 
 NEVER_OUTPUT = "__pycache__"
+# What .gitignore has and fnmatch lacks: a backslash escape, and "[^" for "[!".
+_FOR_FNMATCH = re.compile(r"\\(.)|\[\^")
 
 
 class Collected(NamedTuple):
@@ -23,12 +30,30 @@ class Collected(NamedTuple):
     is_untouched: bool = False
 
 
-def matches(path: str, glob: str) -> bool:
+class CheckpointOutputs(NamedTuple):
+    """What the --checkpoint paths add to the outputs."""
+
+    roots: Collection[str] = ()  # all that is in them is an output, changed or not
+    stored: Mapping[str, Entry] = {}  # already among the blobs; these stand for what is in the copy
+    torn: Collection[str] = ()  # never taken from the copy
+
+
+def is_selected(path: str, globs: Sequence[str], *, is_folder: bool = False) -> bool:
+    """The last glob that matches decides. Globs that all begin with "!" start from everything."""
+    for glob in reversed(globs):
+        if matches(path, glob.removeprefix("!"), is_folder=is_folder):
+            return not glob.startswith("!")
+    return all(glob.startswith("!") for glob in globs)
+
+
+def matches(path: str, glob: str, *, is_folder: bool = False) -> bool:
     """As in .gitignore: a glob with no inner slash matches at any depth, and a folder brings its content."""
     parts = posixpath.normpath(glob).strip("/").split("/")
     if parts == ["."]:
         return True
     names = path.split("/")
+    if glob.endswith(("/", "/**")) and not is_folder and parts != ["**"]:
+        names.pop()
     reached = {0}  # how many names the parts so far can have used up
     for part in parts if "/" in glob.rstrip("/") else ["**", *parts]:
         if part == "**":
@@ -39,42 +64,81 @@ def matches(path: str, glob: str) -> bool:
 
 
 def _name_matches(name: str, part: str) -> bool:
-    return name == part or fnmatch.fnmatchcase(name, part)
+    return name == part or fnmatch.fnmatchcase(name, _FOR_FNMATCH.sub(_respell, part))
 
 
-def collect(workspace: Workspace, storage: Storage, globs: Sequence[str], limit_bytes: int) -> Collected:
+def _respell(match: re.Match[str]) -> str:
+    return "[!" if match[1] is None else escape(match[1])
+
+
+def collect(
+    workspace: Workspace,
+    storage: Storage,
+    globs: Sequence[str],
+    limit_bytes: int,
+    checkpoint: CheckpointOutputs,
+) -> Collected:
     listing = list_tree(workspace.copy, unlock=True)
-    if listing == workspace.baseline:
+    if listing == workspace.baseline and not checkpoint.roots:
         return Collected(is_untouched=workspace.is_bare_around_copy())
+
+    def is_wanted(path: str, is_folder: bool) -> bool:
+        return NEVER_OUTPUT not in path.split("/") and is_selected(path, globs, is_folder=is_folder)
+
     changed = {
         path: stamp
         for path, stamp in listing.items()
-        if workspace.baseline.get(path) != stamp
-        and NEVER_OUTPUT not in path.split("/")
-        and (not globs or any(matches(path, glob) for glob in globs))
+        if path not in checkpoint.stored
+        and path not in checkpoint.torn
+        and (
+            is_within(path, checkpoint.roots)
+            or (_has_changed(path, stamp, workspace) and is_wanted(path, stamp.is_folder))
+        )
     }
+    deleted = {
+        path: entry.content
+        for path, entry in workspace.submitted.items()
+        if path not in listing
+        and path not in checkpoint.stored
+        and (path in workspace.baseline or path not in workspace.given)  # or else the setup removed it
+        and (is_within(path, checkpoint.roots) or is_wanted(path, entry.kind == FOLDER))
+    }
+    entries, cut = _store(changed, workspace, storage, limit_bytes)
+    entries += checkpoint.stored.values()
+    if not (entries or deleted):
+        return Collected(cut=cut)
+    return Collected(storage.seal(Manifest(entries, deleted=deleted, as_of_ns=workspace.as_of_ns)), cut)
+
+
+def _has_changed(path: str, stamp: Stamp, workspace: Workspace) -> bool:
+    """Not if it was only read, linked to, or given the mode that it had. Written again, it has."""
+    before, given = workspace.baseline.get(path), workspace.given.get(path)
+    if before == stamp:
+        return False
+    if before is None or given is None or dataclasses.replace(before, changed_ns=stamp.changed_ns) != stamp:
+        return True
+    try:
+        return stat.S_ISREG(stamp.mode) and file_digest(f"{workspace.copy}/{path}") != given.digest
+    except OSError:
+        return True
+
+
+def _store(
+    changed: Listing, workspace: Workspace, storage: Storage, limit_bytes: int
+) -> tuple[list[Entry], str]:
+    """Also says what was left out."""
     paths, cut = _within_limits(changed, limit_bytes)
     entries = []
     unreadable = []
     for path in paths:
         try:
-            entry = describe(workspace.copy, path, changed[path], storage.take_file)
+            if entry := describe(workspace.copy, path, changed[path], storage.take_file, workspace.shift):
+                entries.append(entry)
         except OSError as error:
             unreadable.append(f"{path!r:.200}: {error.strerror}")
-            continue
-        if entry and not _is_as_given(entry, changed[path], workspace):
-            entries.append(entry)
     if unreadable:
         cut = "; ".join(filter(None, [cut, f"{len(unreadable)} of its outputs were lost ({unreadable[0]})"]))
-    return Collected(storage.seal(Manifest(entries)) if entries else "", cut)
-
-
-def _is_as_given(entry: Entry, stamp: Stamp, workspace: Workspace) -> bool:
-    """Whether it was only linked to, or given the mode that it had. Written again, it is an output."""
-    given, before = workspace.given.get(entry.path), workspace.baseline.get(entry.path)
-    if given is None or before is None:
-        return False
-    return before._replace(changed_ns=stamp.changed_ns) == stamp and given.digest == entry.digest
+    return entries, cut
 
 
 def _within_limits(changed: Listing, limit_bytes: int) -> tuple[list[str], str]:

@@ -14,6 +14,7 @@ from tidemill.agent.system import Census, Process
 
 # A process that outlasts SIGKILL this long is stuck in the kernel or belongs to another user.
 UNKILLABLE_AFTER_S = 20.0
+UNKILLABLE_POLL_S = 1.0
 FIRST_POLL_S = 0.005
 MAX_POLL_S = 0.2
 # Pids cannot wrap around in so short a time.
@@ -44,6 +45,7 @@ class Tree:
         self._first_pid = 0
         self._first_spawned_at = 0.0
         self.kill_at = float("inf")
+        self.before_terminate: Callable[[], Awaitable[None]] | None = None
         self.before_kill: Callable[[], Awaitable[None]] | None = None
 
     @property
@@ -133,12 +135,21 @@ class Tree:
                 await self._signal(living, signal.SIGKILL)
             elif terminate_at is not None and now >= terminate_at:
                 terminate_at, poll_s = None, FIRST_POLL_S
+                if self.before_terminate:
+                    await self.before_terminate()
                 await self._signal(living, signal.SIGTERM)
                 await self._signal(living, signal.SIGCONT)
             await asyncio.sleep(poll_s)
             poll_s = min(poll_s * 1.5, MAX_POLL_S)
         self._spawner.reap()
         return living
+
+    async def outlast(self) -> None:
+        """After `end` has left survivors. Has no time limit, since a rerun must not start beside them."""
+        while living := self._living():
+            await self._signal(living, signal.SIGKILL)
+            await asyncio.sleep(UNKILLABLE_POLL_S)
+        self._spawner.reap()
 
     async def _signal(self, pids: list[int], number: signal.Signals) -> None:
         denied = []

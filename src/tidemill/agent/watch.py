@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
 import time
 from collections.abc import Callable
 
@@ -19,6 +18,8 @@ from tidemill.agent.storage import reserve_bytes
 from tidemill.protocol.messages import Checkpointed, ScaleWanted, Start
 
 RETRY_CHECKPOINT_AFTER_S = 2.0
+# A checkpoint that could not be copied at this many tries in a row is named in the job's log.
+WARN_AFTER_UNSTEADY_TRIES = 30
 FIND_CONTAINER_EVERY_S = 1.0
 # A drained rank's ending lowers the controller's count, and may arrive after a wish for more.
 REPEAT_WISHES_EVERY_S = 15.0
@@ -32,9 +33,8 @@ class Watch:
         self._record = record
         self._context = context
         self._execution = execution
-        workspace = execution.workspace
         self.checkpoints = Checkpoints(
-            workspace.checkpoint, context.storage, context.settings.max_output_bytes
+            start, execution.workspace, context.storage, context.settings.max_output_bytes
         )
         self.checkpoint_problem = ""
         self.busy_count = 0
@@ -42,6 +42,7 @@ class Watch:
         self._checkpoint_at = self._touched_at + start.checkpoint_every_s
         self._copying: asyncio.Task[None] | None = None
         self._open_when_signalled: Listing = {}
+        self._unsteady_tries = 0
         self._ranks_wanted: int | None = None
         self._wished_at = self._touched_at
         self._finding: asyncio.Task[None] | None = None
@@ -88,19 +89,12 @@ class Watch:
 
     async def note_open_files(self) -> None:
         """Just before a signal, which would leave them half written."""
-        if self._execution.tree.has_spawned and self._has_checkpoint_files():
+        if self._execution.tree.has_spawned and self.checkpoints.may_hold_files():
             pids, system = self._execution.tree.pids(), self._context.system
             with contextlib.suppress(OSError, ValueError):
                 self._open_when_signalled = await asyncio.to_thread(
                     self.checkpoints.being_written, lambda: system.files_being_written(pids)
                 )
-
-    def _has_checkpoint_files(self) -> bool:
-        try:
-            with os.scandir(self._execution.workspace.checkpoint) as items:
-                return next(items, None) is not None
-        except OSError:
-            return False
 
     async def _copy_live_checkpoint(self) -> None:
         loop = asyncio.get_running_loop()
@@ -115,7 +109,14 @@ class Watch:
         delay_s = self._start.checkpoint_every_s
         try:
             await self._copy(lambda: self.checkpoints.copy_live(open_inodes))
-        except UnsteadyError:
+            self._unsteady_tries = 0
+        except UnsteadyError as error:
+            self._unsteady_tries += 1
+            if self._unsteady_tries == WARN_AFTER_UNSTEADY_TRIES:
+                self._execution.stderr.say(
+                    f"the checkpoint is not being saved, as {str(error)!r:.200} is always being written; "
+                    "close that file between saves, or keep it out of the checkpoint"
+                )
             delay_s = min(delay_s, RETRY_CHECKPOINT_AFTER_S)
         finally:
             self._checkpoint_at = time.monotonic() + delay_s
@@ -127,14 +128,17 @@ class Watch:
 
     async def copy_last_checkpoint(self, *, died_of_signal: bool, ran_short: bool) -> None:
         def copy() -> str:
-            if self.checkpoints.is_torn(
+            return self.checkpoints.copy_last(
                 self._open_when_signalled, died_of_signal=died_of_signal, ran_short=ran_short
-            ):
-                raise ValueError("it may be half written, so the last whole copy stands")
-            return self.checkpoints.copy_last()
+            )
 
-        if self._execution.child and self._has_checkpoint_files():
+        if self._execution.child and self.checkpoints.may_hold_files():
             await self._copy(copy)
+        if self.checkpoints.unsaved_paths and not self.checkpoint_problem:
+            path = self.checkpoints.unsaved_paths[0]
+            self.checkpoint_problem = (
+                f"its checkpoint {path!r:.200} links out of its folder, so was not saved"
+            )
 
     async def _copy(self, copy: Callable[[], str]) -> None:
         try:

@@ -7,13 +7,16 @@ import contextlib
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tidemill.agent.layout import Layout, remove_tree
 from tidemill.agent.listing import Listing, TooManyFilesError, disk_bytes, list_tree
 from tidemill.agent.storage import Storage
-from tidemill.files.extract import extract
-from tidemill.files.manifest import FILE, Entry, Manifest, read_manifest
+from tidemill.files.checkpoints import split_checkpoint
+from tidemill.files.extract import extract_entries
+from tidemill.files.layers import Entries, lay, stack
+from tidemill.files.manifest import Entry, Manifest, in_order, read_manifest
+from tidemill.files.times import STEP_NS, ClockShift, newest_time
 from tidemill.protocol.messages import Overlay, Start
 
 MAX_SPARES = 16
@@ -21,8 +24,6 @@ KEEP_SPARE_S = 10.0
 # Up to these sizes a tree is handled on the event loop, which is quicker than handing it to a thread.
 SMALL_TREE_ITEMS = 32
 SMALL_TREE_BYTES = 256 << 10
-# A copy is dated back, so that a write in the same tick of the clock still shows.
-BACKDATE_S = 2.0
 
 
 class AbandonedError(Exception):
@@ -44,12 +45,17 @@ class Workspace:
         self.user = start.user
         self.layers = _layers(start)
         self.baseline: Listing = {}
-        self.given: dict[str, Entry] = {}
+        self.submitted: Entries = {}  # the snapshot and the overlays
+        self.given: Entries = {}  # the same, with the checkpoint's paths put back
+        self.restored = split_checkpoint(Manifest())
+        self.shift = ClockShift()
+        self.as_of_ns: int | None = None  # the newest time in the snapshot
         self.is_filled = False
         self.is_reusable = not (start.hold or start.checkpoint or start.setup or start.engine)
         self.is_abandoned = False
         self.idle_since = 0.0
         self._names: set[str] = set()
+        self._has_snapshot = bool(start.snapshot and self.layers)
 
     def is_small(self, storage: Storage) -> bool:
         if len(self.layers) > SMALL_TREE_ITEMS:
@@ -67,28 +73,36 @@ class Workspace:
         for path in (self.root, self.copy, self.checkpoint, self.scratch):
             os.mkdir(path)
         self._names = set(os.listdir(self.root))
-        for layer in self.layers:
-            manifest = read_manifest(storage.blobs, layer.manifest)
-            self._extract(storage, manifest, folder, layer.prefix)
-            prefix = f"{layer.prefix}/" if layer.prefix else ""
-            self.given.update((prefix + entry.path, entry) for entry in manifest.entries)
+        layers = [(read_manifest(storage.blobs, layer.manifest), layer.prefix) for layer in self.layers]
+        snapshot = layers.pop(0)[0] if self._has_snapshot else Manifest()
+        self.as_of_ns = newest_time(snapshot.entries)
+        self.given = self.submitted = stack(snapshot, layers)
         if checkpoint:
-            self._extract(storage, read_manifest(storage.blobs, checkpoint), self.checkpoint, "")
+            self.restored = split_checkpoint(read_manifest(storage.blobs, checkpoint))
+        if self.restored.prefix and folder == self.copy:  # in place, the files are still there, or newer ones
+            self.given = dict(self.submitted)
+            lay(self.given, self.restored.paths.entries, self.restored.paths.deleted)
+        # By the file system's own clock, so that a write shows however coarse that is.
+        now_ns = os.stat(self.root).st_mtime_ns
+        self.shift = ClockShift([*self.given.values(), *self.restored.folder.entries], now_ns)
+        self._extract(storage, self.given.values(), folder, now_ns)
+        self._extract(storage, self.restored.folder.entries, self.checkpoint, now_ns)
         self.take_baseline()
         self.is_filled = True
 
-    def _extract(self, storage: Storage, manifest: Manifest, folder: str, prefix: str) -> None:
+    def _extract(self, storage: Storage, entries: Iterable[Entry], folder: str, now_ns: int) -> None:
         def source(digest: str) -> Iterator[bytes]:
             for chunk in storage.blobs.chunks(digest):
                 if self.is_abandoned:
                     raise AbandonedError
                 yield chunk
 
-        extract(manifest, source, folder, prefix=prefix, verify=False)
-        earlier = time.time() - BACKDATE_S
-        for entry in manifest.entries:
-            if entry.kind == FILE:
-                os.utime(os.path.join(folder, prefix, entry.path), (earlier, earlier))
+        dated = [
+            entry._replace(modified_ns=now_ns - STEP_NS) if entry.modified_ns is None else entry
+            for entry in self.shift.to_node(entries)
+        ]
+        if dated:
+            extract_entries(in_order(dated), source, folder, verify=False)
 
     def take_baseline(self) -> None:
         self.baseline = list_tree(self.copy, unlock=True)
