@@ -1,31 +1,36 @@
 """The rules of .gitignore and .tidemillignore files.
 
 A pattern is matched against one path, never against its parents: the walk does not enter a folder that is
-left out, as in git. That also keeps a pattern library's import off the path of every `run`.
+left out, as in git.
 """
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection
+import warnings
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from tidemill.client.memos import Memo
+from tidemill.client.repositories import Repository
 from tidemill.model.errors import InputError
 
 GIT_FILE = ".gitignore"
 OWN_FILE = ".tidemillignore"
 MAX_IGNORE_FILE_BYTES = 1 << 20
 
-_TOKEN = re.compile(r"(?:^|(?<=/))(?:\*\*+/)+|\*+|\\.|\[[!^]?\]?(?:\[:\w+:\]|\\.|[^\]])*\]|.", re.S)
-_CLASS_TOKEN = re.compile(r"\[:\w+:\]|\\.|.", re.S)
+# pathspec's patterns also match all that is below a match. With this last name added to both the pattern and
+# the path, they match the path alone.
+_END = "/\0"
+# Git has these, and pathspec does not.
 _CLASSES = {
     "[:alnum:]": "a-zA-Z0-9",
     "[:alpha:]": "a-zA-Z",
     "[:digit:]": "0-9",
     "[:lower:]": "a-z",
-    "[:space:]": r"\s",
+    "[:space:]": " \t-\r",
     "[:upper:]": "A-Z",
     "[:xdigit:]": "0-9a-fA-F",
 }
@@ -43,72 +48,107 @@ class Rules(NamedTuple):
 
     own: tuple[_Rule, ...] = ()
     git: tuple[_Rule, ...] = ()
+    repository: Repository | None = None  # the nearest
 
-    def within(self, folder: str, names: Collection[str] = (GIT_FILE, OWN_FILE)) -> Rules:
+    def own_verdict(self, path: str, is_folder: bool) -> bool | None:
+        """Whether .tidemillignore sends it; None if it does not say."""
+        return _verdict(self.own, path, is_folder)
+
+    def git_ignores(self, path: str, is_folder: bool) -> bool:
+        """Whether or not it is tracked."""
+        return _verdict(self.git, path, is_folder) is False
+
+    def is_tracked(self, path: str) -> bool:
+        return self.repository is not None and self.repository.tracks(path)
+
+
+def _verdict(rules: Iterable[_Rule], path: str, is_folder: bool) -> bool | None:
+    name, path = path.rpartition("/")[2] + _END, path + _END
+    for pattern, keeps, folders_only, start in rules:
+        if (is_folder or not folders_only) and pattern.match(path[start:] if start else name):
+            return keeps
+    return None
+
+
+class RuleReader:
+    """Remembers pathspec's translations, since importing it would add a quarter to the time of a `run`."""
+
+    def __init__(self, memo: Memo) -> None:
+        self._memo = memo
+        self._remembered = memo.load()
+        self._used: dict[str, list[Any]] = {}
+        self.repositories: list[Repository] = []
+
+    def close(self) -> None:
+        if self._used != self._remembered:
+            self._memo.save(self._used)
+
+    def above(self, workdir: Path) -> Rules:
+        """What the repository around `workdir` leaves out, unless that is the workdir itself."""
+        chain = [workdir, *workdir.parents]
+        depth = next((depth for depth, folder in enumerate(chain) if os.path.lexists(folder / ".git")), 0)
+        rules = Rules()
+        for level in range(depth, 0, -1):
+            names = [GIT_FILE, OWN_FILE, *[".git"] * (level == depth)]
+            rules, below = self.within(rules, str(chain[level]), names), str(chain[level - 1])
+            sends = rules.own_verdict(below, is_folder=True)
+            if sends is False or (sends is None and rules.git_ignores(below, is_folder=True)):
+                return Rules(repository=rules.repository)
+        return rules
+
+    def within(self, rules: Rules, folder: str, names: Collection[str]) -> Rules:
         """Adds the files of `folder`, which holds `names`."""
-        own = _read(os.path.join(folder, OWN_FILE), folder) if OWN_FILE in names else ()
-        git = _read(os.path.join(folder, GIT_FILE), folder) if GIT_FILE in names else ()
-        return Rules(own + self.own, git + self.git) if own or git else self
+        own, git, repository = rules
+        if ".git" in names:
+            self.repositories.append(repository := Repository(folder))
+            for path in repository.exclude_files():
+                git = self._read(path, folder) + git
+        if GIT_FILE in names:
+            git = self._read(os.path.join(folder, GIT_FILE), folder) + git
+        if OWN_FILE in names:
+            own = self._read(os.path.join(folder, OWN_FILE), folder) + own
+        return Rules(own, git, repository)
 
-    def leave_out(self, path: str, is_folder: bool) -> bool:
-        name = path.rpartition("/")[2]
-        for rules in self:
-            for pattern, keeps, folders_only, start in rules:
-                if (is_folder or not folders_only) and pattern.fullmatch(path[start:] if start else name):
-                    return not keeps
-        return False
+    def _read(self, path: str, folder: str) -> tuple[_Rule, ...]:
+        if not os.path.isfile(path):
+            return ()
+        with open(path, "rb") as file:
+            data = file.read(MAX_IGNORE_FILE_BYTES + 1)
+        if len(data) > MAX_IGNORE_FILE_BYTES:
+            raise InputError(f"{path} is over {MAX_IGNORE_FILE_BYTES >> 20} MiB. Use fewer, wider patterns.")
+        is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
+        text = data.decode("utf-16", "replace") if is_utf16 else data.decode("utf-8-sig", "surrogateescape")
+        start = len(folder.rstrip("/")) + 1
+        lines = reversed(re.split(r"\r\n?|\n", text))
+        return tuple(filter(None, (self._rule(line, start) for line in lines)))
+
+    def _rule(self, line: str, start: int) -> _Rule | None:
+        bare = line.rstrip(" ")
+        line = bare + " " if bare.endswith("\\") and bare != line else bare
+        glob = line.removeprefix("!").removesuffix("/")
+        if not glob or line.startswith("#"):
+            return None
+        [regex] = self._used[glob] = self._remembered.get(glob) or [_translate(glob)]
+        if not regex:
+            return None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # of a "[" within brackets
+            pattern = re.compile(regex, re.S)
+        return _Rule(pattern, line.startswith("!"), line.endswith("/"), start if "/" in glob else None)
 
 
-def rules_above(workdir: Path) -> Rules:
-    """What the repository around `workdir` leaves out, unless that is the workdir itself."""
-    chain = [workdir, *workdir.parents]
-    depth = next((depth for depth, folder in enumerate(chain) if os.path.lexists(folder / ".git")), None)
-    if depth is None:
-        return Rules()
-    rules = Rules(git=_read(str(chain[depth] / ".git/info/exclude"), str(chain[depth])))
-    for level in range(depth, 0, -1):
-        rules = rules.within(str(chain[level]))
-        if rules.leave_out(str(chain[level - 1]), is_folder=True):
-            return Rules()
-    return rules
+def _translate(glob: str) -> str:
+    """Empty for a malformed pattern, which matches nothing in git too."""
+    from pathspec import GitIgnoreSpec
 
-
-def _read(path: str, folder: str) -> tuple[_Rule, ...]:
-    if not os.path.isfile(path):
-        return ()
-    with open(path, "rb") as file:
-        data = file.read(MAX_IGNORE_FILE_BYTES + 1)
-    if len(data) > MAX_IGNORE_FILE_BYTES:
-        raise InputError(f"{path} is over {MAX_IGNORE_FILE_BYTES >> 20} MiB. Use fewer, wider patterns.")
-    is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-    text = data.decode("utf-16", "replace") if is_utf16 else data.decode("utf-8-sig", "surrogateescape")
-    start = len(folder.rstrip("/")) + 1
-    return tuple(filter(None, (_parse(line, start) for line in reversed(re.split(r"\r\n?|\n", text)))))
-
-
-def _parse(line: str, start: int) -> _Rule | None:
-    bare = line.rstrip(" ")
-    line = bare + " " if bare.endswith("\\") and bare != line else bare
-    if not line or line.startswith("#"):
-        return None
-    glob = line.removeprefix("!").removesuffix("/")
+    for name, members in _CLASSES.items():
+        glob = glob.replace(name, members)
+    glob = "/" + glob.removeprefix("/")
+    glob += "/*" if glob.endswith("/**") else ""
     try:
-        pattern = re.compile("".join(map(_translate, _TOKEN.findall(glob.removeprefix("/")))), re.S)
-    except re.error:  # git too lets a malformed pattern match nothing
-        return None
-    if glob.endswith("/**"):
-        pattern = re.compile(pattern.pattern.removesuffix("[^/]*") + ".+", re.S)
-    return _Rule(pattern, line.startswith("!"), line.endswith("/"), start if "/" in glob else None)
-
-
-def _translate(token: str) -> str:
-    if token.startswith("*"):
-        return "(?:.+/)?" if token.endswith("/") else "[^/]*"
-    if token == "?":
-        return "[^/]"
-    if token.startswith("[") and len(token) > 1:
-        negated = token[1] in "!^"
-        members = _CLASS_TOKEN.findall(token[1 + negated : -1])
-        body = "".join(m if m == "-" else _CLASSES.get(m) or re.escape(m[-1]) for m in members)
-        return f"(?!/)[{'^' * negated}{body}]"
-    return re.escape(token[-1])
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            regex = GitIgnoreSpec.from_lines([glob + _END]).patterns[0].regex
+    except (ValueError, re.error):
+        return ""
+    return str(regex.pattern) if regex else ""

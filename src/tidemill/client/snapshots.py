@@ -15,8 +15,9 @@ from typing import Any
 
 from tidemill.client import blobs
 from tidemill.client.connection import Connection
+from tidemill.client.links import Link, read_link
 from tidemill.client.memos import Memo
-from tidemill.client.walking import list_workdir, unreadable
+from tidemill.client.walking import Listing, list_workdir, unreadable
 from tidemill.config.home import Home
 from tidemill.files.blobs import CHUNK_BYTES
 from tidemill.files.manifest import FILE, FOLDER, SYMLINK, Entry, Manifest, ManifestError
@@ -40,7 +41,12 @@ class Snapshot:
     manifest: Manifest
     listing: bytes  # the manifest, as it is stored
     digest: str
-    large_skipped: list[str]
+    found: Listing  # what the walk saw, and left out
+    links: dict[str, Link]
+
+    @property
+    def large_skipped(self) -> list[str]:
+        return self.found.large_skipped
 
     def missing(self, connection: Connection) -> list[blobs.Upload]:
         """What the controller lacks of it."""
@@ -72,18 +78,20 @@ class Snapshot:
 
 def take_snapshot(folder: Path, home: Home) -> Snapshot:
     folder = folder.resolve()
-    listing = list_workdir(folder, home.path)
+    listing = list_workdir(folder, home)
     memo = Memo(home, "digests", folder)
     known = memo.load()
     settled: dict[str, list[Any]] = {}
     settled_before_ns = time.time_ns() - SETTLED_AFTER_NS
     entries = []
+    links = {}
     for path, status in listing.found.items():
         mode = stat.S_IMODE(status.st_mode)
         if stat.S_ISDIR(status.st_mode):
-            entries.append(Entry(path, FOLDER, mode))
+            entries.append(Entry(path, FOLDER, mode, modified_ns=status.st_mtime_ns))
         elif stat.S_ISLNK(status.st_mode):
-            entries.append(Entry(path, SYMLINK, target=os.readlink(folder / path)))
+            links[path] = read_link(folder, path)
+            entries.append(Entry(path, SYMLINK, target=links[path].target, modified_ns=status.st_mtime_ns))
         else:
             stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
             row = known.get(path, [])
@@ -92,7 +100,7 @@ def take_snapshot(folder: Path, home: Home) -> Snapshot:
             )
             if status.st_ctime_ns < settled_before_ns:
                 settled[path] = [*stamp, digest]
-            entries.append(Entry(path, FILE, mode, status.st_size, digest))
+            entries.append(Entry(path, FILE, mode, status.st_size, digest, modified_ns=status.st_mtime_ns))
     if settled != known:
         memo.save(settled)
     try:
@@ -100,7 +108,7 @@ def take_snapshot(folder: Path, home: Home) -> Snapshot:
         data = manifest.to_bytes()
     except ManifestError as error:
         raise InputError(f"Cannot take a snapshot of {folder}: {error}.") from None
-    return Snapshot(folder, manifest, data, _digest([data]), listing.large_skipped)
+    return Snapshot(folder, manifest, data, _digest([data]), listing, dict(sorted(links.items())))
 
 
 def lists_dependencies(path: str) -> bool:

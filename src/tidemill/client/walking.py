@@ -2,82 +2,121 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import stat
 from collections import Counter
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 
-from tidemill.client.ignoring import OWN_FILE, Rules, rules_above
+from tidemill.client.ignoring import OWN_FILE, RuleReader, Rules
+from tidemill.client.memos import Memo
+from tidemill.config.home import Home
 from tidemill.model.errors import InputError
 from tidemill.model.resources import GIB, MIB, describe_bytes
 
 MAX_SNAPSHOT_FILES = 200_000
 MAX_SNAPSHOT_BYTES = 10 * GIB
-# What is left out is worth a mention from this size, or this many files.
+# What the user meant to leave out is worth a mention from this size, or this many files.
 LARGE_BYTES = 5 * MIB
 LARGE_FILES = 1000
 MAX_FILES_MEASURED = 20_000
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+# What tools and editors leave behind, and no job misses. It decides only what is mentioned, not what is sent.
+_CACHE_NAME = (
+    r"__pycache__|\.(\w+[_-])?cache|\.ipynb_checkpoints|\.(hypothesis|tox|nox|eggs|idea|vscode|direnv|DS_Store)"
+    r"|\.coverage(\..+)?|htmlcov|Thumbs\.db|nohup\.out|.+\.(py[co]|egg-info|sw[op]|o|log)|.+~|\#.+\#"
+)
+
+
+class Omitted(Enum):
+    """Why something stays behind."""
+
+    IGNORED = auto()  # by git
+    CACHE = auto()  # likewise
+    ENVIRONMENT = auto()
+    LISTED = auto()  # in .tidemillignore
 
 
 @dataclass
 class Listing:
     found: dict[str, os.stat_result] = field(default_factory=dict)  # by relative path
-    large_skipped: list[str] = field(default_factory=list)
+    left_out: dict[str, Omitted] = field(default_factory=dict)  # a folder's path ends in "/"
+    large_skipped: list[str] = field(default_factory=list)  # among those
+    is_in_repository: bool = False
+    git_problem: str = ""
+
+    def hard_links(self) -> list[tuple[str, str]]:
+        """Pairs of paths that are one file."""
+        first: dict[tuple[int, int], str] = {}
+        shared = sorted(p for p, s in self.found.items() if s.st_nlink > 1 and stat.S_ISREG(s.st_mode))
+        pairs = [(first.setdefault((self.found[p].st_dev, self.found[p].st_ino), p), p) for p in shared]
+        return [(one, other) for one, other in pairs if one != other]
 
 
-def list_workdir(workdir: Path, home: Path) -> Listing:
-    """Both paths are resolved. Reads no file's content, so a refusal is quick."""
-    if workdir == home:
+def list_workdir(workdir: Path, home: Home) -> Listing:
+    """`workdir` is resolved. Reads no file's content, so a refusal is quick."""
+    if workdir == home.path:
         raise InputError(f"{workdir} is Tidemill's own home, which no job may see. Give another --workdir.")
-    return _Walk(workdir, home).run()
+    try:
+        with contextlib.closing(RuleReader(Memo(home, "patterns", workdir))) as reader:
+            return _Walk(workdir, home.path, reader).run()
+    except OSError as error:
+        raise unreadable(error) from None
 
 
 class _Walk:
-    def __init__(self, workdir: Path, home: Path) -> None:
+    def __init__(self, workdir: Path, home: Path, reader: RuleReader) -> None:
         self._workdir = workdir
         self._home = str(home)
+        self._reader = reader
         self._start = len(str(workdir).rstrip("/")) + 1
         self._listing = Listing()
         self._total_bytes = 0
         self._files_measured = 0
+        # The last item is set in a folder that is entered only for the files that git tracks there.
+        self._pending: list[tuple[str, Rules, Omitted | None]] = [(str(workdir), reader.above(workdir), None)]
 
     def run(self) -> Listing:
-        pending = [(str(self._workdir), rules_above(self._workdir))]
-        while pending:
-            folder, rules = pending.pop()
-            try:
+        listing, repositories = self._listing, self._reader.repositories
+        while self._pending:
+            folder, rules, inherited = self._pending.pop()
+            with contextlib.suppress(FileNotFoundError):  # deleted just now
                 with os.scandir(folder) as scan:
                     items = list(scan)
-                rules = rules.within(folder, {item.name for item in items})
-                pending += [(item.path, rules) for item in items if self._visit(item, rules)]
-            except FileNotFoundError:
-                continue  # deleted just now
-            except OSError as error:
-                raise unreadable(error) from None
-        self._listing.large_skipped.sort()
-        return self._listing
+                rules = self._reader.within(rules, folder, {item.name for item in items})
+                for item in items:
+                    self._visit(item, rules, inherited)
+        listing.large_skipped.sort()
+        listing.is_in_repository = bool(repositories)
+        listing.git_problem = next((each.problem for each in repositories if each.problem), "")
+        return listing
 
-    def _visit(self, item: os.DirEntry[str], rules: Rules) -> bool:
-        """Returns whether it is a folder to enter."""
+    def _visit(self, item: os.DirEntry[str], rules: Rules, inherited: Omitted | None) -> None:
         if item.name == ".git" or item.path == self._home:
-            return False
+            return
         try:
             status = item.stat(follow_symlinks=False)
         except FileNotFoundError:
-            return False
+            return
         path, is_folder = item.path[self._start :], stat.S_ISDIR(status.st_mode)
-        if rules.leave_out(item.path, is_folder) or (is_folder and _is_environment(item.path)):
-            if self._is_large(item.path) if is_folder else status.st_size >= LARGE_BYTES:
-                self._listing.large_skipped.append(path + "/" * is_folder)
-            return False
-        if is_folder or stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
-            self._listing.found[path] = status
-            self._total_bytes += 0 if is_folder else status.st_size
-            if len(self._listing.found) > MAX_SNAPSHOT_FILES or self._total_bytes > MAX_SNAPSHOT_BYTES:
-                raise self._too_large()
-        return is_folder
+        if not (is_folder or stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
+            return
+        why = _why_omitted(item, is_folder, rules, inherited)
+        if why and not _is_sent_anyway(item.path, is_folder, why, rules):
+            self._listing.left_out[shown := path + "/" * is_folder] = why
+            is_measured = why is not Omitted.CACHE
+            if is_measured and (self._is_large(item.path) if is_folder else status.st_size >= LARGE_BYTES):
+                self._listing.large_skipped.append(shown)
+            return
+        self._listing.found[path] = status
+        self._total_bytes += 0 if is_folder else status.st_size
+        if len(self._listing.found) > MAX_SNAPSHOT_FILES or self._total_bytes > MAX_SNAPSHOT_BYTES:
+            raise self._too_large()
+        if is_folder:
+            self._pending.append((item.path, rules, why))
 
     def _is_large(self, folder: str) -> bool:
         pending, files, size_bytes = [folder], 0, 0
@@ -108,6 +147,34 @@ class _Walk:
             f"{weights.most_common(1)[0][0]}. List what the job does not need in {OWN_FILE}, "
             "or use --workdir, --no-workdir or --in-place."
         )
+
+
+def _why_omitted(
+    item: os.DirEntry[str], is_folder: bool, rules: Rules, inherited: Omitted | None
+) -> Omitted | None:
+    sends = rules.own_verdict(item.path, is_folder)
+    if sends is False:
+        return Omitted.LISTED
+    if is_folder and _is_environment(item.path):
+        return Omitted.ENVIRONMENT
+    if sends or not (inherited or rules.git_ignores(item.path, is_folder)):
+        return None
+    return Omitted.CACHE if re.fullmatch(_CACHE_NAME, item.name) else inherited or Omitted.IGNORED
+
+
+def _is_sent_anyway(path: str, is_folder: bool, why: Omitted, rules: Rules) -> bool:
+    """All that git tracks is, and so is an empty folder, which a script may expect to write into."""
+    if why is Omitted.LISTED:
+        return False
+    return rules.is_tracked(path) or (is_folder and why is Omitted.IGNORED and _is_empty(path))
+
+
+def _is_empty(folder: str) -> bool:
+    try:
+        with os.scandir(folder) as items:
+            return next(items, None) is None
+    except OSError:
+        return False
 
 
 def _is_environment(folder: str) -> bool:
