@@ -15,7 +15,7 @@ from tidemill.cli.console import Console, jobs_progress
 from tidemill.cli.output import json_option, note, print_json, printable, say
 from tidemill.client.connection import Connection
 from tidemill.client.following import LIVE_STATES, LONG_POLL_S, look_up, poll
-from tidemill.client.outputs import fetch_outputs
+from tidemill.client.outputs import choose_part, fetch_outputs
 from tidemill.config.units import parse_duration
 from tidemill.schema.views import JobView
 
@@ -99,7 +99,9 @@ def _report(reply: dict[str, list[str]], as_json: bool, verb: str, if_none: str)
         note(if_none)
 
 
-@click.command(epilog="\b\nExample:\n  tidemill fetch sweep --to results")
+@click.command(
+    epilog="\b\nExamples:\n  tidemill fetch sweep --to results\n  tidemill fetch 7 --source --to job-7"
+)
 @click.argument("ref", metavar="JOB")
 @click.option(
     "--to",
@@ -108,18 +110,21 @@ def _report(reply: dict[str, list[str]], as_json: bool, verb: str, if_none: str)
     metavar="DIR",
     help="Default: here.",
 )
+@click.option("--checkpoint", is_flag=True, help="Fetch the last saved checkpoint, however the job ended.")
+@click.option("--source", is_flag=True, help="Fetch the snapshot that the job ran.")
 @json_option
-def fetch(ref: str, to: Path, as_json: bool) -> None:
+def fetch(ref: str, to: Path, checkpoint: bool, source: bool, as_json: bool) -> None:
     """Write a job's outputs into a folder.
 
     A file that you changed since the submit is kept, and the job's lands beside it.
     """
+    part = choose_part(checkpoint=checkpoint, source=source)
     connection = Connection()
     job = look_up(connection, ref)
-    fetched = fetch_outputs(connection, job, to.expanduser())
+    fetched = fetch_outputs(connection, job, to.expanduser(), part)
     for warning in wording.fetch_warnings(fetched):
         note(warning)
-    if job.state in LIVE_STATES:
+    if job.state in LIVE_STATES and not source:
         note(f"job {job.id} is still {job.state}, so more may follow")
     if as_json:
         print_json(fetched)
@@ -127,4 +132,5 @@ def fetch(ref: str, to: Path, as_json: bool) -> None:
     for path in fetched.written:
         say(printable(str(to / path)))
     if not fetched.written:
-        note("the outputs are already there" if fetched.unchanged else f"job {job.id} has no outputs")
+        subject = "the outputs are" if part == "outputs" else f"the {part} is"
+        note(f"{subject} already there" if fetched.unchanged else f"job {job.id} has no {part}")

@@ -71,6 +71,8 @@ def fetch_warnings(fetched: Fetched) -> Iterator[str]:
         *(f"the earlier {path} is now {to}" for path, to in fetched.set_aside.items()),
         *(f"left the repository {path} as it is, without the job's files" for path in fetched.refused),
     ]
+    if fetched.deleted:
+        yield f"the job deleted or renamed these, and a fetch deletes nothing: {some_of(fetched.deleted)}"
     yield from warnings[:MAX_NAMED]
     if len(warnings) > MAX_NAMED:
         yield f"and likewise for {counted(len(warnings) - MAX_NAMED, 'other file')}"

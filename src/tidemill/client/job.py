@@ -13,7 +13,7 @@ from typing import TextIO
 from tidemill.client.connection import Connection
 from tidemill.client.following import LIVE_STATES, LONG_POLL_S, STREAMS, Follower, look_up, poll, read_log
 from tidemill.client.listing import job_rows
-from tidemill.client.outputs import Fetched, fetch_outputs
+from tidemill.client.outputs import Fetched, choose_part, fetch_outputs
 from tidemill.model.errors import InputError
 from tidemill.schema import views
 
@@ -115,9 +115,15 @@ class Job:
             follower.follow(job.id)
         return self
 
-    def fetch(self, to: str | os.PathLike[str] = ".") -> Fetched:
-        """Writes the outputs into a folder. A file changed since the submit is kept: see `conflicts`."""
-        return fetch_outputs(self._connection, self.info(), Path(to).expanduser())
+    def fetch(
+        self, to: str | os.PathLike[str] = ".", *, checkpoint: bool = False, source: bool = False
+    ) -> Fetched:
+        """Writes the outputs into a folder, or else the last checkpoint, or the snapshot that it ran.
+
+        A file changed since the submit is kept: see `conflicts`.
+        """
+        part = choose_part(checkpoint=checkpoint, source=source)
+        return fetch_outputs(self._connection, self.info(), Path(to).expanduser(), part)
 
     def cancel(self) -> list[str]:
         """Returns the ids that were still live. They end within their grace."""

@@ -1,4 +1,4 @@
-"""Brings a job's outputs into a folder without losing anything that is already there."""
+"""Brings a job's outputs, checkpoint or snapshot into a folder without losing anything that is there."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ import stat
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 from tidemill.client import blobs
 from tidemill.client.connection import Connection, escape
@@ -16,11 +18,18 @@ from tidemill.client.following import LIVE_STATES
 from tidemill.client.memos import Memo
 from tidemill.client.times import epoch_s
 from tidemill.files.blobs import BlobError, file_digest
-from tidemill.files.extract import extract
+from tidemill.files.checkpoints import split_checkpoint
+from tidemill.files.extract import extract, set_time
+from tidemill.files.layers import prefixed
 from tidemill.files.manifest import FILE, FOLDER, MAX_NAME_BYTES, Entry, Manifest, ManifestError
-from tidemill.model.errors import ConflictError, InputError, TidemillError
+from tidemill.files.times import dated_before
+from tidemill.model.errors import ConflictError, InputError, NotFoundError, TidemillError
 from tidemill.schema import views, wire
 
+Part = Literal["outputs", "checkpoint", "source"]
+
+# A file system's clock lags the system's by up to a tick, and an edit just after a fetch must be the newer.
+CLOCK_TICK_NS = 20_000_000
 MANIFESTS_PER_BATCH = 200
 MAX_REMEMBERED_FILES = 500_000
 _MAX_SUFFIX_CHARS = 12
@@ -36,14 +45,31 @@ class Fetched:
     conflicts: dict[str, str] = field(default_factory=dict)  # a file that was kept: where the output went
     set_aside: dict[str, str] = field(default_factory=dict)  # an output: where the older file went
     refused: list[str] = field(default_factory=list)  # would have gone into a repository's .git
+    deleted: list[str] = field(default_factory=list)  # by the job, in its copy; they are still here
 
 
-def fetch_outputs(connection: Connection, job: views.JobView, folder: Path) -> Fetched:
-    if job.state in LIVE_STATES and job.members is None and not any(rank.ended_at for rank in job.history):
+def choose_part(*, checkpoint: bool, source: bool) -> Part:
+    if checkpoint and source:
+        raise InputError("The checkpoint and the source are fetched one at a time. Ask for only one of them.")
+    return "checkpoint" if checkpoint else "source" if source else "outputs"
+
+
+def fetch_outputs(
+    connection: Connection, job: views.JobView, folder: Path, part: Part = "outputs"
+) -> Fetched:
+    has_none_ended = job.members is None and not any(rank.ended_at for rank in job.history)
+    if part == "outputs" and job.state in LIVE_STATES and has_none_ended:
         raise ConflictError(f"Job {job.id} is still {job.state}. Its outputs come when it ends: wait for it.")
     folder = folder.resolve()
-    outputs = wire.view_from_json(list[views.OutputView], connection.get(f"/jobs/{escape(job.id)}/outputs"))
+    outputs = wire.view_from_json(list[views.OutputView], connection.get(f"/jobs/{escape(job.id)}/{part}"))
     outputs = [output for output in outputs if output.manifest]
+    if not outputs and part == "checkpoint":
+        raise NotFoundError(
+            f"Job {job.id} has saved no checkpoint. One is made of $TIDEMILL_CHECKPOINT and the --checkpoint "
+            "paths, every --checkpoint-every and at the end."
+        )
+    if not outputs and part == "source":
+        raise NotFoundError(f"Job {job.id} has no snapshot: it ran in place, or with no workdir.")
     if not outputs:
         return Fetched(str(folder))
     try:
@@ -53,61 +79,109 @@ def fetch_outputs(connection: Connection, job: views.JobView, folder: Path) -> F
     memo = Memo(connection.home, "outputs", folder)
     try:
         # Locked, so that two jobs that end together do not both find a name free.
-        with memo.locked(), contextlib.closing(_Fetch(connection, job, folder, memo)) as fetch:
+        with memo.locked(), contextlib.closing(_Fetch(connection, job, folder, memo, part)) as fetch:
             for start in range(0, len(outputs), MANIFESTS_PER_BATCH):
                 fetch.add(outputs[start : start + MANIFESTS_PER_BATCH])
     except (OSError, BlobError, ManifestError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
+        flag = "" if part == "outputs" else f" --{part}"
         raise TidemillError(
-            f"Cannot write the outputs into {folder}: {cause}. "
-            f"The controller keeps them: try `tidemill fetch {job.id} --to DIR`."
+            f"Cannot write the {part} into {folder}: {cause}. "
+            f"The controller keeps the files: try `tidemill fetch {job.id}{flag} --to DIR`."
         ) from error
     return fetch.result
 
 
 class _Fetch:
-    def __init__(self, connection: Connection, job: views.JobView, folder: Path, memo: Memo) -> None:
+    def __init__(
+        self, connection: Connection, job: views.JobView, folder: Path, memo: Memo, part: Part
+    ) -> None:
         self._connection = connection
         self._folder = folder
+        self._part = part
         self._job_id = job.array_id or job.id
+        self._seen_jobs = {self._job_id, *job.after}  # whose outputs this job has seen
         self._submitted_at = epoch_s(job.submitted_at)
-        self._owner = f"{self._job_id}@{job.submitted_at}"  # ids alone repeat from home to home
+        self._job_mark = f"{self._job_id}@{job.submitted_at}"  # ids alone repeat from home to home
         self._memo = memo
         self._delivered = self._memo.load()  # by path: the content, whose it was, and when it came
         self._snapshot_digest = ""
-        self._snapshot: Manifest | None = None
+        self._is_result = True  # the files at hand are later versions of the workdir's, so may replace them
         self._entry: Entry | None = None
         self._names_tried = 0
         self._beside: dict[str, Entry] = {}
         self.result = Fetched(str(folder))
 
+    @property
+    def _owner(self) -> str:
+        return self._job_mark if self._is_result else f"{self._job_mark}/{self._part}"
+
     def add(self, outputs: Sequence[views.OutputView]) -> None:
-        listings = blobs.download(self._connection, [output.manifest for output in outputs])
-        manifests = [
-            self._admit(output, Manifest.from_bytes(listings[output.manifest])) for output in outputs
-        ]
-        source = blobs.ReadAhead(self._connection, (entry for m in manifests for entry in m.entries))
         self._snapshot_digest = outputs[0].snapshot
-        for manifest in manifests:
+        listings = blobs.download(self._connection, [output.manifest for output in outputs])
+        trees = [
+            (self._admit(output.prefix, manifest), is_result)
+            for output in outputs
+            for manifest, is_result in self._split(output, Manifest.from_bytes(listings[output.manifest]))
+        ]
+        source = blobs.ReadAhead(self._connection, (entry for tree, _ in trees for entry in tree.entries))
+        for manifest, is_result in trees:
+            self._is_result = is_result
             for path in extract(manifest, source, self._folder, on_conflict=self._choose).written:
                 self.result.written.append(path)
                 if entry := self._beside.get(path) or manifest.by_path.get(path):
                     self._delivered.pop(path, None)
-                    self._delivered[path] = [_content(entry), self._owner, time.time()]
+                    self._delivered[path] = [entry.content, self._owner, time.time()]
+
+    def _split(self, output: views.OutputView, manifest: Manifest) -> list[tuple[Manifest, bool]]:
+        """Each tree, and whether it is a result."""
+        if self._part == "checkpoint":
+            parts = split_checkpoint(manifest)
+            return [(parts.paths, True), (parts.folder, False)]
+        if not output.prefix:
+            self.result.deleted += [
+                path
+                for path, content in manifest.deleted.items()
+                if content != FOLDER and os.path.lexists(self._folder / path)
+            ]
+        return [(manifest, self._part == "outputs")]
+
+    @cached_property
+    def _latest_ns(self) -> int:
+        """What is fetched is dated before this: now, or the first edit that the job did not see.
+
+        So `make` does not take a result of the old input for one of the new, whatever the node's clock says.
+        """
+        latest_ns = time.time_ns() - CLOCK_TICK_NS
+        for entry in self._snapshot.entries if self._part != "source" else ():
+            with contextlib.suppress(OSError):
+                status = os.lstat(f"{self._folder}/{entry.path}")
+                is_newer = (
+                    entry.modified_ns is not None and entry.modified_ns < status.st_mtime_ns < latest_ns
+                )
+                if is_newer and entry.kind == FILE and self._is_unseen_edit(entry, status):
+                    latest_ns = status.st_mtime_ns
+        return latest_ns
+
+    def _is_unseen_edit(self, submitted: Entry, status: os.stat_result) -> bool:
+        content = _content_at(self._folder / submitted.path, status)
+        delivered, owner, _ = self._delivered.get(submitted.path, ("", "", 0.0))
+        is_seen_output = content == delivered and owner.partition("@")[0] in self._seen_jobs
+        return content != submitted.content and not is_seen_output
 
     def close(self) -> None:
         if self.result.written:
             self._memo.save(dict(list(self._delivered.items())[-MAX_REMEMBERED_FILES:]))
 
-    def _admit(self, output: views.OutputView, manifest: Manifest) -> Manifest:
-        """The entries at their final paths, less those that would alter the user's repository."""
+    def _admit(self, prefix: str, manifest: Manifest) -> Manifest:
+        """The entries at their final paths and times, less those that would alter the user's repository."""
         entries = []
-        for entry in manifest.entries:
-            path = f"{output.prefix}/{entry.path}" if output.prefix else entry.path
+        for entry in dated_before(prefixed(manifest.entries, prefix), self._latest_ns):
+            path = entry.path
             above, found, _ = f"/{path.lower()}/".partition("/.git/")
             repository = path[: len(above) + len(".git")]
             if not found or not os.path.lexists(self._folder / repository):
-                entries.append(entry._replace(path=path))
+                entries.append(entry)
             elif repository not in self.result.refused:
                 self.result.refused.append(repository)
         return Manifest(entries)
@@ -118,14 +192,16 @@ class _Fetch:
         self._entry = entry
         path, status = existing.relative_to(self._folder).as_posix(), existing.lstat()
         content = _content_at(existing, status)
-        if content == _content(entry):
-            if entry.kind == FILE and self._mode_is_outdated(entry, path, status):
-                return existing.name
+        if content == entry.content:
+            if self._is_result and entry.kind == FILE:
+                if self._mode_is_outdated(entry, path, status):
+                    return existing.name
+                set_time(existing, entry.modified_ns)  # made again, it is up to date again
             self.result.unchanged.append(path)
             return None
         if content and self._is_replaceable(path, content):
             return existing.name
-        if content and self._names_tried == 1 and self._was_unseen(path, status):
+        if content and self._is_result and self._names_tried == 1 and self._was_unseen(path, status):
             self.result.set_aside[path] = self._set_aside(existing)
             return existing.name
         name = _tagged(entry.path.rpartition("/")[2], f"job-{self._job_id}", self._names_tried)
@@ -133,11 +209,14 @@ class _Fetch:
         self._beside[beside] = entry
         return name
 
+    @cached_property
+    def _snapshot(self) -> Manifest:
+        if not (digest := self._snapshot_digest):
+            return Manifest()
+        return Manifest.from_bytes(blobs.download(self._connection, [digest])[digest])
+
     def _submitted(self, path: str) -> Entry | None:
-        if self._snapshot is None and self._snapshot_digest:
-            listings = blobs.download(self._connection, [self._snapshot_digest])
-            self._snapshot = Manifest.from_bytes(listings[self._snapshot_digest])
-        return self._snapshot.by_path.get(path) if self._snapshot else None
+        return self._snapshot.by_path.get(path)
 
     def _mode_is_outdated(self, entry: Entry, path: str, status: os.stat_result) -> bool:
         mode = stat.S_IMODE(status.st_mode)
@@ -150,7 +229,7 @@ class _Fetch:
         if content == delivered and (owner == self._owner or delivered_at <= self._submitted_at):
             return True
         submitted = self._submitted(path)
-        return submitted is not None and content == _content(submitted)
+        return self._is_result and submitted is not None and content == submitted.content
 
     def _was_unseen(self, path: str, status: os.stat_result) -> bool:
         """It is older than the submit but was not sent, so Tidemill has no copy of it."""
@@ -165,10 +244,6 @@ class _Fetch:
             number += 1
         existing.rename(aside)
         return aside.relative_to(self._folder).as_posix()
-
-
-def _content(entry: Entry) -> str:
-    return FOLDER if entry.kind == FOLDER else entry.digest or f"-> {entry.target}"
 
 
 def _content_at(path: Path, status: os.stat_result) -> str:

@@ -1,6 +1,8 @@
-"""Where a job's outputs land, in the user's folder and in the working copies of later jobs."""
+"""Where a job's files land, in the user's folder and in the working copies of later jobs."""
 
 from __future__ import annotations
+
+from collections.abc import Iterable
 
 from tidemill.model.jobs import split_id
 from tidemill.schema.views import OutputView
@@ -10,12 +12,31 @@ from tidemill.store.store import Store
 def outputs_of(store: Store, job_id: str) -> list[OutputView]:
     """Of a job, a member, or all the members of an array."""
     number, member = split_id(job_id)
+    rows = store.history.last_outputs(number, member)
+    return _views(store, number, ((row.member, row.rank, row.outputs) for row in rows))
+
+
+def checkpoints_of(store: Store, job_id: str) -> list[OutputView]:
+    number, member = split_id(job_id)
+    return _views(store, number, store.history.last_checkpoints(number, member))
+
+
+def source_of(store: Store, job_id: str) -> list[OutputView]:
+    """All members and ranks share one snapshot."""
+    snapshot = store.history.submission(split_id(job_id)[0]).spec.snapshot
+    return [OutputView(job_id, "", snapshot, snapshot)] if snapshot else []
+
+
+PARTS = {"outputs": outputs_of, "checkpoint": checkpoints_of, "source": source_of}
+
+
+def _views(store: Store, number: int, rows: Iterable[tuple[int, int, str]]) -> list[OutputView]:
     submission = store.history.submission(number)
     spec = submission.spec
     stem = spec.name.replace("/", "_") or submission.id
     views = []
-    for row in store.history.last_outputs(number, member):
-        folders = [f"{stem}.{row.member}" if spec.array else "", f"rank-{row.rank}" if row.rank else ""]
+    for member, rank, manifest in rows:
+        folders = [f"{stem}.{member}" if spec.array else "", f"rank-{rank}" if rank else ""]
         prefix = "/".join(filter(None, folders))
-        views.append(OutputView(submission.job_id(row.member), prefix, row.outputs, spec.snapshot))
+        views.append(OutputView(submission.job_id(member), prefix, manifest, spec.snapshot))
     return views

@@ -183,6 +183,15 @@ class History:
             [number, *members],
         )
 
+    def last_checkpoints(self, number: int, member: int | None) -> list[tuple[int, int, str]]:
+        """The member, rank and manifest of each."""
+        members = (0, _LAST_MEMBER) if member is None else (member, member)
+        return self._database.rows(
+            "SELECT member, rank, manifest FROM checkpoints WHERE number = ? AND member BETWEEN ? AND ? "
+            "ORDER BY member, rank",
+            [number, *members],
+        )
+
     def attempts_since(self, since: float, limit: int) -> list[AttemptRow]:
         return self._attempts(
             "coalesce(ended_at, ?1) >= ?1 ORDER BY started_at DESC LIMIT ?2", [since, limit]
