@@ -86,7 +86,8 @@ class RuleReader:
     def above(self, workdir: Path) -> Rules:
         """What the repository around `workdir` leaves out, unless that is the workdir itself."""
         chain = [workdir, *workdir.parents]
-        depth = next((depth for depth, folder in enumerate(chain) if os.path.lexists(folder / ".git")), 0)
+        around = Repository.around(workdir)
+        depth = chain.index(Path(around.top)) if around else 0
         rules = Rules()
         for level in range(depth, 0, -1):
             names = [GIT_FILE, OWN_FILE, *[".git"] * (level == depth)]

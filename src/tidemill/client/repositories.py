@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import subprocess
 from functools import cached_property
+from pathlib import Path
 
 GIT_TIMEOUT_S = 60.0
 # Set inside a git hook, where they would point every question at the hook's repository.
@@ -16,13 +17,19 @@ class Repository:
         self.top = top
         self.problem = ""  # why git could not list its files
 
+    @classmethod
+    def around(cls, folder: Path) -> Repository | None:
+        """The nearest that holds this resolved folder."""
+        tops = (top for top in (folder, *folder.parents) if os.path.lexists(top / ".git"))
+        return next((cls(str(top)) for top in tops), None)
+
     def exclude_files(self) -> list[str]:
         """The user's global one, and the repository's own, which ranks higher."""
         config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-        users = self._ask("config", "--path", "--get", "core.excludesFile")[0] or f"{config}/git/ignore"
+        users = self.ask("config", "--path", "--get", "core.excludesFile")[0] or f"{config}/git/ignore"
         own = ".git/info/exclude"
         if not os.path.isdir(os.path.join(self.top, ".git")):  # a submodule or a linked work tree
-            own = self._ask("rev-parse", "--git-path", "info/exclude")[0] or own
+            own = self.ask("rev-parse", "--git-path", "info/exclude")[0] or own
         return [os.path.join(self.top, path) for path in (users, own)]
 
     def tracks(self, path: str) -> bool:
@@ -31,7 +38,7 @@ class Repository:
 
     @cached_property
     def _tracked(self) -> set[str]:
-        listed, self.problem = self._ask("ls-files", "-z")
+        listed, self.problem = self.ask("ls-files", "-z")
         paths: set[str] = set()
         for path in listed.split("\0"):
             while path and path not in paths:
@@ -39,7 +46,7 @@ class Repository:
                 path = path.rpartition("/")[0]
         return paths
 
-    def _ask(self, *arguments: str) -> tuple[str, str]:
+    def ask(self, *arguments: str) -> tuple[str, str]:
         """What git printed, or else what went wrong."""
         env = {name: value for name, value in os.environ.items() if name not in _OTHER_REPOSITORY}
         env["GIT_CEILING_DIRECTORIES"] = os.path.dirname(self.top)
