@@ -47,6 +47,7 @@ class Storage:
         self._unchecked = set(filter(is_digest, os.listdir(layout.blobs)))
         self._small_manifests: dict[str, Manifest] = {}
         self._adding_since: list[float] = []
+        self._checkpoint_files: set[str] = set()
         self._has_ballast = False
 
     def missing(self, digests: Iterable[str]) -> list[str]:
@@ -90,6 +91,12 @@ class Storage:
                 os.replace(path, self.blobs.path(digest))
                 return digest
         return self.blobs.add_file(path)
+
+    def add_checkpoint_file(self, path: str) -> str:
+        """Copies the file in. The copy goes as soon as no checkpoint that is kept names it."""
+        digest = self.blobs.add_file(path)
+        self._checkpoint_files.add(digest)
+        return digest
 
     def seal(self, manifest: Manifest) -> str:
         """Stores the manifest, and makes it and its files outlast a power cut."""

@@ -16,6 +16,8 @@ from tidemill.core.engine import Core
 from tidemill.core.events import Event
 from tidemill.core.state import State
 from tidemill.files.blobs import BlobStore
+from tidemill.links.space import HomeSpace
+from tidemill.model.jobs import AttemptKey
 from tidemill.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -35,6 +37,12 @@ class Context:
     problems: dict[str, str] = field(default_factory=dict)  # warnings for `status`, by their source
     tasks: set[asyncio.Task[Any]] = field(default_factory=set)
     blobs_pruned_at: float = 0.0
+    # Each with its manifest, and the time when it was recorded; `pruning` deletes those that are superseded.
+    recorded_checkpoints: list[tuple[AttemptKey, str, float]] = field(default_factory=list)
+    space: HomeSpace = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.space = HomeSpace(self.blobs.directory)
 
     @property
     def state(self) -> State:

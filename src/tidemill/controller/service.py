@@ -26,6 +26,7 @@ from tidemill.model.jobs import AttemptKey, Submission
 from tidemill.model.spec import Caller, JobRequest
 from tidemill.schema import views
 from tidemill.store.history import Search
+from tidemill.store.store import Store
 
 # Reasons and an array's counts change with no signal, or with too many.
 _LOOK_AGAIN_S = 0.5
@@ -114,13 +115,15 @@ class Service:
         key = log_reader.find_attempt(self._context, ref, attempt, rank, may_come=follow)
         return log_reader.read(self._context, key, stream, offset, follow)
 
-    def outputs(self, ref: str) -> list[views.OutputView]:
+    def outputs(
+        self, ref: str, find: Callable[[Store, str], list[views.OutputView]] = outputs_of
+    ) -> list[views.OutputView]:
         submission, job_id = resolve(self._context, ref)
         if self._context.store.history.is_pruned(submission.number):
             raise NotFoundError(
-                f"The outputs of job {job_id} are past the config's retention, and were deleted."
+                f"The files of job {job_id} are past the config's retention, and were deleted."
             )
-        return outputs_of(self._context.store, job_id)
+        return find(self._context.store, job_id)
 
     def trace(self) -> list[views.TraceRow]:
         return JobViews(self._context).trace()

@@ -14,6 +14,7 @@ from tidemill.files.blobs import BlobStore
 from tidemill.links.archive import agent_archive
 from tidemill.links.conversation import Conversation, RetiredError
 from tidemill.links.interface import Listener, LocalTarget, NodeSettings, SshTarget, Stream
+from tidemill.links.space import HomeSpace
 from tidemill.links.transport import LocalTransport, SessionRefusedError, Transport, UnusableNodeError
 from tidemill.protocol import wire
 from tidemill.protocol.channel import Reader, Writer, read_one
@@ -41,6 +42,7 @@ class NodeLink:
         logs_dir: Path,
         listener: Listener,
         handshakes: asyncio.Semaphore,
+        space: HomeSpace | None = None,
     ) -> None:
         self._target = target
         self._settings = settings
@@ -48,6 +50,7 @@ class NodeLink:
         self._logs_dir = logs_dir
         self._listener = listener
         self._handshakes = handshakes
+        self._space = space or HomeSpace(blobs.directory)
         self._transport: Transport | None = None
         self._conversation: Conversation | None = None
         self._task: asyncio.Task[None] | None = None

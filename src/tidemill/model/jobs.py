@@ -38,6 +38,7 @@ class Outcome(str, Enum):
     TIMED_OUT = "timed-out"
     OUT_OF_MEMORY = "out-of-memory"
     OUT_OF_DISK = "out-of-disk"
+    NODE_FULL = "node-full"  # others had filled its node's disk
     SETUP_FAILED = "setup-failed"
     ERROR = "error"  # Tidemill could not run it, or could not keep its outputs
     STOPPED = "stopped"  # the controller asked
@@ -121,6 +122,7 @@ class Job:
     failures: int = 0  # its own, which use up retries
     interruptions: int = 0  # not its own
     boot_failures: int = 0  # machines rented for it that never came up
+    least_scratch_bytes: int = 0  # booked for it, once it has met full nodes
     cancelling: bool = False
     cancelled_by: str = ""  # the job whose failure cancelled it
     started_at: float | None = None

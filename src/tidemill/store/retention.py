@@ -38,10 +38,6 @@ def drop_spent_leftovers(database: Database) -> None:
             "UPDATE submissions SET sealed_secrets = NULL WHERE sealed_secrets IS NOT NULL "
             f"AND NOT EXISTS ({unfinished} AND number = submissions.number)"
         )
-        db.execute(
-            f"DELETE FROM checkpoints WHERE NOT EXISTS ({unfinished} "
-            "AND number = checkpoints.number AND member = checkpoints.member)"
-        )
 
 
 def manifests_in_use(database: Database) -> set[str]:
