@@ -19,7 +19,7 @@ ROUTES = {
         GET ~/jobs/{ref}/logs/{stream}, GET ~/jobs/{ref}/outputs, GET ~/jobs/{ref}/files,
         GET ~/jobs/{ref}/file, GET ~/blobs/{digest}, POST ~/blobs/download, GET ~/trace, GET ~/status,
         GET ~/nodes, GET ~/cost, GET ~/cost.csv, GET ~/spend, GET ~/events, GET ~/timeline,
-        GET ~/holds/{name}
+        GET ~/holds/{name}, GET ~/jobs/{ref}/checkpoint, GET ~/jobs/{ref}/source
     """,
     "user": """
         POST ~/jobs, POST ~/submissions, POST ~/placements, POST ~/cancellations, POST ~/retries,

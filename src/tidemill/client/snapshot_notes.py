@@ -6,7 +6,8 @@ import os
 import posixpath
 import re
 import shlex
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import islice
 
 from tidemill.client.ignoring import OWN_FILE
 from tidemill.client.snapshots import Snapshot
@@ -15,6 +16,7 @@ from tidemill.files.layers import is_within
 from tidemill.model.spec import JobSpec
 
 MAX_NAMED = 10
+MAX_JOBS_CHECKED = 20
 MAX_WORDS_CHECKED = 1000
 _DOTENV = re.compile(r"(.*/)?(\.env(\.[^/]+)?|[^/]+\.env)")
 
@@ -28,6 +30,12 @@ def notes_for(snapshot: Snapshot, spec: JobSpec) -> list[str]:
         *_checkpoints(snapshot, spec),
         *_command(snapshot, words),
     ]
+
+
+def notes_for_all(jobs: Iterable[tuple[Snapshot, JobSpec]]) -> list[str]:
+    """Each note once. Of a file's many entries, only the first are looked at."""
+    notes = (note for job in islice(jobs, MAX_JOBS_CHECKED) for note in notes_for(*job))
+    return list(dict.fromkeys(notes))
 
 
 def _some_of(names: Sequence[str]) -> str:

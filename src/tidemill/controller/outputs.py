@@ -27,9 +27,6 @@ def source_of(store: Store, job_id: str) -> list[OutputView]:
     return [OutputView(job_id, "", snapshot, snapshot)] if snapshot else []
 
 
-PARTS = {"outputs": outputs_of, "checkpoint": checkpoints_of, "source": source_of}
-
-
 def _views(store: Store, number: int, rows: Iterable[tuple[int, int, str]]) -> list[OutputView]:
     submission = store.history.submission(number)
     spec = submission.spec

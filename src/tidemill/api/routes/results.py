@@ -1,4 +1,4 @@
-"""What a job wrote: its logs and its output files."""
+"""What a job wrote: its logs, output files and checkpoints; and the snapshot that it ran."""
 
 import asyncio
 import functools
@@ -14,6 +14,7 @@ from tidemill.api.calls import Call, Routes
 from tidemill.api.replies import BYTES, Streamed, attachment, reply
 from tidemill.api.routes.blobs import blob_reply
 from tidemill.api.tokens import VIEWER
+from tidemill.controller.outputs import checkpoints_of, source_of
 from tidemill.files.blobs import BlobStore
 from tidemill.files.manifest import FILE, Entry, ManifestError, read_manifest
 from tidemill.model.errors import ConflictError, NotFoundError
@@ -58,6 +59,18 @@ async def read_log(
 async def list_outputs(call: Call, ref: str) -> Response:
     """The manifest of each rank's outputs, to be read as a blob."""
     return reply(call.service.outputs(ref))
+
+
+@routes.add("GET /jobs/{ref}/checkpoint", VIEWER, gives=list[views.OutputView])
+async def list_checkpoints(call: Call, ref: str) -> Response:
+    """The manifest of each rank's last saved checkpoint, to be read as a blob."""
+    return reply(call.service.outputs(ref, checkpoints_of))
+
+
+@routes.add("GET /jobs/{ref}/source", VIEWER, gives=list[views.OutputView])
+async def list_source(call: Call, ref: str) -> Response:
+    """The manifest of the job's snapshot, if it has one, to be read as a blob."""
+    return reply(call.service.outputs(ref, source_of))
 
 
 @routes.add("GET /jobs/{ref}/files", VIEWER, gives=FilePage, browser=True)
