@@ -55,3 +55,25 @@ def test_a_session_that_has_fallen_silent_does_not_keep_a_hold(tmp_path):
         key, stream = open_hold(node, idle_expiry_s=2)
         ask(node, stream, Frame(sessions.OpenTask()), until=sessions.TaskFacts)
         assert node.ending(key).outcome == "expired"
+
+
+def run_in_shell(node, stream, text):
+    command = sessions.RunCommand(os.urandom(4).hex(), "script", text, True, 30, None)
+    return ask(node, stream, Frame(command), until=sessions.CommandState)[0].decode()
+
+
+def test_a_holds_secrets_outlast_its_bash_and_are_in_no_file(tmp_path):
+    secret, inherited = os.urandom(8).hex(), os.urandom(8).hex()
+    with NodeRig(tmp_path) as node:
+        variables = {"PATH": os.environ["PATH"], "PROXY": inherited}
+        _, stream = open_hold(node, secrets={"TOKEN": secret}, inherited=variables)
+        # More than a pipe holds at once.
+        run_in_shell(node, stream, "HEADER=Bearer-$TOKEN-$PROXY; BIG=$(printf %0300000d 1)")
+        run_in_shell(node, stream, "kill -9 $$")
+        assert run_in_shell(node, stream, "echo ${#TOKEN} ${#HEADER} ${#BIG}") == "16 40 300000\n"
+        run_in_shell(node, stream, 'rm "$__tm_folder/state"')
+        run_in_shell(node, stream, "true")
+        written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+        assert b"HEADER=Bearer" in written  # the log shows the command
+        assert secret.encode() not in written
+        assert inherited.encode() not in written

@@ -50,16 +50,20 @@ class Bash:
     def is_running(self) -> bool:
         return self._child is not None
 
-    def start(self) -> None:
+    def start(self, state_descriptor: int) -> None:
         host, folder, start_up = self._host, start_folder(self._host), self._folder / "start-up"
         program = shutil.which("bash", path=f"{host.env['PATH']}:{os.defpath}") or "bash"
-        text = shell_script.start_up_text(str(self._folder), self._mark, logs_in=host.is_cloud)
+        text = shell_script.start_up_text(
+            str(self._folder), self._mark, state_descriptor, logs_in=host.is_cloud
+        )
         start_up.write_bytes(os.fsencode(text))
         os.makedirs(folder, exist_ok=True)
         terminal = os.open(self._name, os.O_RDWR | os.O_NOCTTY)
         try:
             argv, env = [program, "--rcfile", str(start_up), "-i"], {**_VARIABLES, **host.env, "PWD": folder}
-            self._child = descriptors.spawn_on_terminal(host, argv, terminal, env=env, cwd=folder)
+            self._child = descriptors.spawn_on_terminal(
+                host, argv, terminal, env=env, cwd=folder, pass_fds=[state_descriptor]
+            )
         finally:
             os.close(terminal)
         self._waiting = asyncio.create_task(self._wait(self._child))

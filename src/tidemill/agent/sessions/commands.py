@@ -63,7 +63,7 @@ class Command:
 
 
 class Capture:
-    """A named pipe for one command's stdout. It is read for as long as a background job holds it."""
+    """A named pipe, as for one command's stdout. It is read for as long as a background job holds it."""
 
     def __init__(self, path: Path, on_data: Callable[[bytes], None]) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -76,6 +76,9 @@ class Capture:
 
     def finish(self) -> None:
         os.close(self._inlet)
+        self.drain()
+
+    def drain(self) -> None:
         for _ in range(MAX_READS_AT_END):
             if not self._read():
                 break

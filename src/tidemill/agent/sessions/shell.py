@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import shutil
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -16,9 +15,10 @@ from tidemill.agent.sessions.bash import Bash
 from tidemill.agent.sessions.commands import Capture, Command
 from tidemill.agent.sessions.peer import is_set_within
 from tidemill.agent.sessions.shell_script import AT_PROMPT, BEGAN, TRIGGER
+from tidemill.agent.sessions.shell_state import ShellState
 from tidemill.protocol import sessions
 
-PRIVATE_MODE = 0o700  # its variables are saved there, secrets too
+PRIVATE_MODE = 0o700
 MAX_FAILED_STARTS = 3
 MAX_ECHO_BYTES = 4096
 INTERRUPT_GRACE_S = 5.0
@@ -43,9 +43,7 @@ class Shell:
         self._failed_starts = 0
         self._job_groups: set[int] = set()
         folder.mkdir(PRIVATE_MODE, parents=True)
-        if earlier:
-            with contextlib.suppress(OSError):
-                shutil.copyfile(earlier._folder / "state", folder / "state")
+        self._state: ShellState = ShellState(folder / "state", earlier._state.latest() if earlier else b"")
         self.bash = Bash(host, folder, self)
         self._advance()
 
@@ -116,8 +114,7 @@ class Shell:
     def exited(self, exit_code: int) -> None:
         self._failed_starts = 0 if self._has_prompted else self._failed_starts + 1
         if self._failed_starts:  # what it restored may be the cause
-            with contextlib.suppress(OSError):
-                (self._folder / "state").unlink()
+            self._state.forget()
         self._is_at_prompt = self._has_prompted = False
         if self.current and not self._is_yet_to_begin():
             self._end_current(exit_code)
@@ -157,6 +154,7 @@ class Shell:
         if self._is_at_prompt or not self._has_prompted:
             self.bash.kill()
         self.bash.release()
+        self._state.close()
         remove_tree(str(self._folder))
 
     def _start(self) -> None:
@@ -164,7 +162,8 @@ class Shell:
             self._drop_queue("bash exits as soon as it starts; `tidemill logs` has its output")
         else:
             self._folder.mkdir(PRIVATE_MODE, parents=True, exist_ok=True)
-            self.bash.start()
+            with self._state.handed_over() as descriptor:
+                self.bash.start(descriptor)
 
     def _hand_over(self) -> None:
         if self.current is None:

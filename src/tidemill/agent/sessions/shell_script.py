@@ -12,6 +12,7 @@ import shlex
 TRIGGER = b' eval "$__tm_run"'
 REPORT_END = b"\a"
 BEGAN, AT_PROMPT = "began", "prompt"
+STATE_END = b"# whole\n"
 
 # The login files may set PATH anew.
 _LOG_IN = r"""
@@ -49,9 +50,14 @@ __tm_prompt() {
     __tm_report "prompt;$__tm_number;$__tm_code"
 }
 __tm_save() {
+    # Only ever into the pipe. Opened for reading too, it does not wait for an agent that has died.
+    [[ -p $__tm_folder/state ]] && __tm_describe 1<>"$__tm_folder/state"
+}
+__tm_describe() {
     local __tm_name __tm_names
     builtin compgen -v >|"$__tm_folder/names"
     IFS=$'\n' builtin read -r -d '' -a __tm_names <"$__tm_folder/names"
+    builtin printf '\0'
     builtin shopt -p extglob
     for __tm_name in "${__tm_names[@]}"; do
         case $__tm_name in
@@ -67,8 +73,9 @@ __tm_save() {
     builtin umask -p
     builtin declare -f
     builtin alias -p
-} >|"$__tm_folder/state"
-readonly -f __tm_report __tm_begin __tm_end __tm_prompt __tm_save
+    builtin printf '# whole\n\0'
+}
+readonly -f __tm_report __tm_begin __tm_end __tm_prompt __tm_save __tm_describe
 readonly __tm_hook='{ __tm_prompt $?; } 2>/dev/null'
 readonly __tm_run='if { __tm_begin; } 2>/dev/null; then case $__tm_streams in
     terminal) builtin source "$__tm_folder/command" ;;
@@ -78,17 +85,19 @@ esac; fi; { __tm_end $?; } 2>/dev/null'
 HISTFILE=$__tm_folder/history HISTCONTROL=ignoreboth
 unset TMOUT PROMPT_COMMAND
 bind 'set enable-bracketed-paste off' 2>/dev/null
-[ -r "$__tm_folder/state" ] && . "$__tm_folder/state" 2>/dev/null
+eval "$__tm_state" 2>/dev/null
+unset __tm_state
 PROMPT_COMMAND=$__tm_hook
 trap '{ __tm_save || :; } 2>/dev/null' EXIT
 trap 'exit 143' TERM
 """
 
 
-def start_up_text(folder: str, mark: str, *, logs_in: bool) -> str:
+def start_up_text(folder: str, mark: str, state_descriptor: int, *, logs_in: bool) -> str:
     """On a local node no login file is read, so that the submitter's PATH holds."""
     settings = f"readonly __tm_folder={shlex.quote(folder)} __tm_mark={mark}\n"
-    return (_LOG_IN if logs_in else "PS1='\\W\\$ '\n") + settings + _BODY
+    read_state = f"__tm_state=$(</dev/fd/{state_descriptor})\nexec {state_descriptor}<&-\n"
+    return read_state + (_LOG_IN if logs_in else "PS1='\\W\\$ '\n") + settings + _BODY
 
 
 def report_start(mark: str) -> bytes:
