@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import contextmanager
 
+from tests.simulation.process import Killed
 from tidemill.controller import runtime
 
 _PACKAGE = "tidemill.controller."
@@ -40,7 +41,7 @@ class _BugHandler(logging.Handler):
         self._agenda = agenda
 
     def emit(self, record):
-        if record.exc_info:
+        if record.exc_info and not isinstance(record.exc_info[1], Killed):
             self._agenda.fail(record.exc_info[1])
 
 
