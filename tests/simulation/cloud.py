@@ -47,6 +47,12 @@ class Instance:
     def address(self):
         return f"{self.id}/{self.boots}" if self.state in UP else ""
 
+    def listing_at(self, when):
+        for at, view in reversed(self.history):
+            if at <= when:
+                return None if view.state is State.TERMINATED and when - at >= TERMINATED_LISTED_S else view
+        return None
+
     def bill_usd(self, until):
         changes = [(at, view.state.value) for at, view in self.history if at <= until]
         offer = self.offer
@@ -91,16 +97,12 @@ class SimulatedCloud:
             self._tokens[token] = [self.plant(order) for _ in range(self._grant(order.offer, order))]
         elif all(instance.state is State.TERMINATED for instance in self._tokens[token]):
             raise ProviderError(Fault.SPENT_TOKEN, "IdempotentInstanceTerminated")
-        return [instance.history[0][1] for instance in self._tokens[token]]
+        return [instance.history[-1][1] for instance in self._tokens[token]]
 
     def machines(self, expected_ids=()):
         self._admit("machines")
-        as_of, listed = self.agenda.now - self.lag_s, []
-        for instance in list(self.instances.values()):
-            seen = next(((at, view) for at, view in reversed(instance.history) if at <= as_of), None)
-            if seen and (seen[1].state is not State.TERMINATED or as_of - seen[0] < TERMINATED_LISTED_S):
-                listed.append(seen[1])
-        return listed
+        as_of = self.agenda.now - self.lag_s
+        return [machine for each in self.instances.values() if (machine := each.listing_at(as_of))]
 
     def stop(self, instance_ids):
         self._admit("stop")
@@ -116,16 +118,14 @@ class SimulatedCloud:
     def start(self, instance_ids):
         self._admit("start")
         instances = self._visible(instance_ids)
-        if any(instance.state is State.STOPPING for instance in instances):
-            self.calls["start while stopping"] += 1
-            raise ProviderError(Fault.THROTTLED, "IncorrectInstanceState")
         stopped = [instance for instance in instances if instance.state is State.STOPPED]
-        if len(instances) < len(instance_ids) or any(each.state is State.SHUTTING_DOWN for each in instances):
-            raise ProviderError(Fault.INVALID, "IncorrectInstanceState")
         if stopped:
             self._grant(stopped[0].offer, count=len(stopped))
         for instance in stopped:
             self._boot(instance)
+        if refused := [instance for instance in instances if instance.state not in UP]:
+            self.calls["start while stopping"] += any(each.state is State.STOPPING for each in refused)
+            raise ProviderError(Fault.THROTTLED, "IncorrectInstanceState")
 
     def console(self, instance_id):
         return Console()
@@ -197,7 +197,9 @@ class SimulatedCloud:
     def _run(self, instance, boots):
         if instance.state is State.PENDING and instance.boots == boots:
             if instance.flaw == "stillborn":
-                self.shut_down(instance, State.SHUTTING_DOWN, BY_FAULT)
+                instance.reason, instance.reason_at = BY_FAULT, self.agenda.now // 1
+                del self.alive[instance.id]
+                self._change(instance, State.TERMINATED)
             else:
                 self._change(instance, State.RUNNING)
                 self._watch_lease(instance, boots)
@@ -222,8 +224,8 @@ class SimulatedCloud:
         self.on_change(instance)
 
     def _visible(self, instance_ids):
-        found = (self.alive.get(instance_id) for instance_id in instance_ids)
-        return [each for each in found if each and each.history[0][0] <= self.agenda.now - self.lag_s]
+        found = (self.instances.get(instance_id) for instance_id in instance_ids)
+        return [each for each in found if each and each.listing_at(self.agenda.now - self.lag_s)]
 
     def _admit(self, action):
         self.calls[action] += 1
