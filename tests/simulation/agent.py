@@ -23,6 +23,7 @@ class SimulatedAgent:
 
     def __init__(self, agenda, memory_bytes=1 << 50, on_spawn=lambda start: None):
         self.agenda, self.memory_bytes, self.on_spawn = agenda, memory_bytes, on_spawn
+        self.gpus = 0
         self.on_end = lambda attempt: None
         self.attempts = {}
         self.settings = None
@@ -48,7 +49,7 @@ class SimulatedAgent:
 
     def connect(self, tell, settings=None):
         self.tell, self.settings, self._released = tell, settings, set()
-        tell(Hello(self.protocol_version, self.memory_bytes, 0, list(self.attempts)))
+        tell(Hello(self.protocol_version, self.memory_bytes, self.gpus, list(self.attempts)))
         for key, attempt in self.attempts.items():
             if attempt.outcome:
                 self._report(key)

@@ -149,6 +149,7 @@ class SimulatedCloud:
 
     def plant(self, order):
         agent = SimulatedAgent(self.agenda, int(order.offer.capacity.memory_bytes * self.memory_share))
+        agent.gpus = order.offer.capacity.milligpus // 1000
         instance_id = f"{self._prefix}-{next(self._numbers)}"
         instance = Instance(
             instance_id, order.launch_id, order.pool, order.offer, agent, self.flaw_for(order)
