@@ -19,6 +19,7 @@ from tidemill.protocol.messages import Key
 from tidemill.protocol.wire import Configure
 
 OOM_COUNT_FRESH_S = 1.0
+BOOT_PROOF = "/run/tidemill/proof"  # which the bootstrap writes early in each boot
 
 
 class Context:
@@ -43,6 +44,11 @@ class Context:
     @property
     def is_cloud(self) -> bool:
         return self.settings.lease_s is not None
+
+    @property
+    def is_disposable(self) -> bool:
+        """Whether Tidemill launched this machine, and so may change its system."""
+        return self.is_cloud and os.path.exists(BOOT_PROOF)
 
     def is_short_of_disk(self) -> bool:
         try:

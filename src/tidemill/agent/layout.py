@@ -23,6 +23,9 @@ class Layout:
         self.gpus = f"{directory}/gpus"  # a local node's devices, from its provider
         self.setup_log = f"{directory}/setup.log"
         self.setup_done = f"{directory}/setup.done"
+        self.setup_effects = f"{directory}/setup.effects"  # those that a restart would undo
+        self.login_state = f"{directory}/login"  # the changes for which the agent last logged in anew
+        self.pulls = f"{directory}/pulls"
         self.blobs = f"{directory}/blobs"
         self.logs = f"{directory}/logs"
         self.work = f"{directory}/work"
@@ -32,7 +35,7 @@ class Layout:
         self.engines = f"{directory}/engines"
 
     def make(self) -> None:
-        for folder in (self.logs, self.work, self.envs, self.plain_env, self.bin):
+        for folder in (self.logs, self.work, self.envs, self.plain_env, self.bin, self.pulls):
             with contextlib.suppress(FileExistsError):
                 os.mkdir(folder)
 
