@@ -11,6 +11,7 @@ from tidemill.agent.journal import Journal, Record
 from tidemill.agent.layout import Layout, short_hash
 from tidemill.agent.processes import Spawner
 from tidemill.agent.storage import Storage
+from tidemill.agent.survivors import Survivors
 from tidemill.agent.system import PortableSystem
 from tidemill.agent.trees import Tree
 from tidemill.agent.workspaces import Workspaces
@@ -32,6 +33,7 @@ class Context:
         self.journal = Journal(layout.journal)
         self.storage = Storage(layout)
         self.workspaces = Workspaces(layout)
+        self.survivors = Survivors()
         self.settings = Configure("", "", 0, "", False, None, 0.0, 0, 0)  # until a controller connects
         self.controller: Channel | None = None
         self.base_env = dict(os.environ)
