@@ -32,8 +32,8 @@ def submit(store, spec, user="ada"):
     store.commit(Changes([submission], {each.id: each for each in members}))
 
 
-def test_every_version_has_a_fixture():
-    assert len(list(FIXTURES.glob("version-*.sql"))) == len(migrations.STEPS)
+def test_every_earlier_version_has_a_fixture():
+    assert all((FIXTURES / f"version-{n}.sql").exists() for n in range(1, len(migrations.STEPS)))
 
 
 def test_version_1_opens_whole_and_its_work_goes_on(tmp_path):

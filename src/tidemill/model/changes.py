@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tidemill.model.jobs import Job, JobState, Slot, Submission
 from tidemill.model.nodes import LaunchRecord, NodeRecord
+from tidemill.model.restores import LastRestore
 
 HOUR_S = 3600
 DAY_S = 86400
@@ -42,11 +43,12 @@ class Changes:
     settled_launches: list[str] = field(default_factory=list)
     charges: dict[Account, float] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
+    rolled_back_at: float | None = None  # when the fleet showed that the store is older than it
+    reconciled: bool = False  # nothing that a restore forgot is left running
 
     def __bool__(self) -> bool:
-        return bool(
-            self.jobs or self.nodes or self.launches or self.settled_launches or self.charges or self.notes
-        )
+        fleet = self.nodes or self.launches or self.settled_launches or self.reconciled
+        return bool(self.jobs or fleet or self.charges or self.notes)
 
 
 @dataclass(slots=True)
@@ -60,5 +62,8 @@ class Stored:
     launches: list[LaunchRecord] = field(default_factory=list)
     unsent: set[str] = field(default_factory=set)  # those of them that no provider can have heard of
     sites: list[str] = field(default_factory=list)  # wherever a launch was ever tried
-    nodes_ever: int = 0
+    launch_ids: set[str] = field(default_factory=set)  # of every launch, however old
+    restore: LastRestore = field(default_factory=LastRestore)
+    last_job: int = 0  # the highest number that is used up
+    nodes_ever: int = 0  # likewise
     spent: dict[tuple[int, str], float] = field(default_factory=dict)  # by (day, user), lately

@@ -90,7 +90,19 @@ CREATE TABLE spend (
 CREATE TABLE notes (at REAL NOT NULL, kind TEXT NOT NULL, subject TEXT NOT NULL, text TEXT NOT NULL);
 """
 
-STEPS = [_VERSION_1]
+_VERSION_2 = """
+CREATE TABLE last_restore (
+    epoch INTEGER NOT NULL,
+    at REAL NOT NULL,
+    first_job INTEGER NOT NULL,
+    first_node INTEGER NOT NULL,
+    reconciling INTEGER NOT NULL,
+    file_marks TEXT NOT NULL
+);
+INSERT INTO last_restore VALUES (0, 0, 1, 1, 0, '');
+"""
+
+STEPS = [_VERSION_1, _VERSION_2]
 
 
 def migrate(connection: sqlite3.Connection, name: str) -> None:

@@ -14,7 +14,7 @@ from tidemill.model.changes import DAY_S, HOUR_S, Changes, Stored
 from tidemill.model.errors import StoreError
 from tidemill.model.jobs import AttemptKey, Job, JobState, Slot, Submission, split_id
 from tidemill.model.nodes import NodeState
-from tidemill.store import codec
+from tidemill.store import codec, restores
 from tidemill.store.database import Database, storable
 from tidemill.store.history import History
 
@@ -52,6 +52,10 @@ class Store:
                 sql = "INSERT OR REPLACE INTO attempts VALUES (?,?,?,?,?,?,?,?,?,?,?)"
                 db.executemany(sql, map(_attempt_row, changes.attempts))
             _write_fleet(db, changes)
+            if changes.rolled_back_at is not None:
+                restores.skip_numbers(db, changes.rolled_back_at)
+            if changes.reconciled:
+                db.execute("UPDATE last_restore SET reconciling = 0")
         self.history.forget({job.submission.number for job in changes.jobs.values()})
 
     def load(self, now: float) -> Stored:
@@ -81,7 +85,10 @@ class Store:
             unsent={
                 each for (each,) in rows("SELECT id FROM launches WHERE NOT settled AND parameters IS NULL")
             },
-            nodes_ever=self.database.value("SELECT count(*) FROM nodes"),
+            launch_ids={each for (each,) in rows("SELECT id FROM launches")},
+            restore=restores.last_restore(self.database),
+            last_job=self.next_number() - 1,
+            nodes_ever=self.database.value(restores.NEXT_NODE) - 1,
             spent={(day, user): usd for day, user, usd in spent},
         )
 
@@ -115,7 +122,7 @@ class Store:
         return {target: state for target, state in states.items() if state is not None}
 
     def next_number(self) -> int:
-        return int(self.database.value("SELECT coalesce(max(number), 0) + 1 FROM submissions"))
+        return int(self.database.value(restores.NEXT_JOB))
 
     def receipt(self, idempotency_key: str) -> list[str] | None:
         text = self.database.value("SELECT ids FROM receipts WHERE key = ?", [storable(idempotency_key)])

@@ -1,0 +1,54 @@
+"""The store's one row about restores: its epoch, and the numbers that it may give out."""
+
+from __future__ import annotations
+
+import sqlite3
+
+from tidemill.model.changes import DAY_S
+from tidemill.model.restores import SKIPPED_NUMBERS, SKIPPED_NUMBERS_PER_S, LastRestore
+from tidemill.store.database import Database
+
+NEXT_JOB = "SELECT max(first_job, (SELECT coalesce(max(number), 0) + 1 FROM submissions)) FROM last_restore"
+NEXT_NODE = (
+    "SELECT max(first_node, (SELECT coalesce(max(CAST(substr(id, 6) AS INTEGER)), 0) + 1 FROM nodes)) "
+    "FROM last_restore"
+)
+
+
+def last_restore(database: Database) -> LastRestore:
+    [(*values, reconciling)] = database.rows(
+        "SELECT epoch, at, first_job, first_node, reconciling FROM last_restore"
+    )
+    return LastRestore(*values)._replace(reconciling=bool(reconciling))
+
+
+def mark_restored(database: Database, now: float, *, raise_epoch: bool) -> None:
+    """For a store that is older than its fleet. No controller may have it open."""
+    with database.transaction() as db:
+        skip_numbers(db, now)
+        if raise_epoch:
+            # By the clock, so that of two restores of one backup the later is the higher.
+            db.execute("UPDATE last_restore SET epoch = max(epoch + 1, ?)", [int(now * 1000)])
+
+
+def skip_numbers(db: sqlite3.Connection, now: float) -> None:
+    (since,) = db.execute(
+        "SELECT max(at, (SELECT coalesce(max(submitted_at), 0) FROM submissions)) FROM last_restore"
+    ).fetchone()
+    elapsed_s = max(0.0, now - since) if since else now % DAY_S
+    skipped = SKIPPED_NUMBERS + int(SKIPPED_NUMBERS_PER_S * elapsed_s)
+    (job,), (node,) = db.execute(NEXT_JOB).fetchone(), db.execute(NEXT_NODE).fetchone()
+    db.execute(
+        "UPDATE last_restore SET at = ?, first_job = ?, first_node = ?, reconciling = 1",
+        [now, job + skipped, node + skipped],
+    )
+
+
+def file_marks(database: Database) -> str:
+    """What told the home's files from copies of them when a controller last started; empty if none has."""
+    return str(database.value("SELECT file_marks FROM last_restore"))
+
+
+def save_file_marks(database: Database, marks: str) -> None:
+    with database.transaction() as db:
+        db.execute("UPDATE last_restore SET file_marks = ?", [marks])
