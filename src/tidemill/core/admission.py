@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from tidemill.core import limits, market
 from tidemill.core.lanes import Wish
@@ -26,20 +27,58 @@ def routing_problem(policy: Policy, wish: Wish) -> str:
     return ""
 
 
+class Objection(NamedTuple):
+    reason: str
+    is_size: bool = True  # a smaller request would do
+
+
 def objection(state: State, pool: Pool, wish: Wish, offers: Sequence[Offer]) -> str:
     """Why the pool could never hold the job; empty if it could."""
+    found = find_objection(state, pool, wish, offers)
+    return found.reason if found else ""
+
+
+def find_objection(state: State, pool: Pool, wish: Wish, offers: Sequence[Offer]) -> Objection | None:
     if reason := wish.objection(pool.policy):
-        return reason
+        return Objection(reason, is_size=False)
     max_nodes = limits.max_nodes(state, pool)
     holder = next((o for o in offers if o.capacity.holds(wish.need) and wish.accepts(o, pool.policy)), None)
     if holder is None:
-        return _shortfall(wish, [offer for offer in offers if wish.accepts(offer, pool.policy)])
+        accepted = [offer for offer in offers if wish.accepts(offer, pool.policy)]
+        if reason := _nothing_of_its_kind(wish, accepted):
+            return Objection(reason, is_size=False)
+        return Objection(_shortfall(wish.need, accepted))
     if not max_nodes:
-        return "its max_nodes is 0"
+        return Objection("its max_nodes is 0", is_size=False)
     if not pool.policy.is_local:
-        return f"its max_nodes is {max_nodes}" if wish.nodes > max_nodes else ""
+        return Objection(f"its max_nodes is {max_nodes}") if wish.nodes > max_nodes else None
     ranks = max_nodes * min(copies_on(holder.capacity, wish.need), wish.nodes)
-    return f"it has room for {ranks} such ranks, with max_nodes {max_nodes}" if ranks < wish.nodes else ""
+    if ranks < wish.nodes:
+        return Objection(f"it has room for {ranks} such ranks, with max_nodes {max_nodes}")
+    return None
+
+
+def refusal(policy: Policy, wish: Wish, objections: Mapping[str, Objection]) -> str:
+    """For a job that every pool of its queue objects to. Its size is blamed only where that is a cause."""
+    reasons = " ".join(f"Pool {name}: {each.reason}." for name, each in objections.items())
+    has_cloud = any(not pool.is_local for pool in policy.pools.values())
+    other_cure = "change the config" if has_cloud else "run `tidemill init ec2`"
+    if all(each.is_size for each in objections.values()):
+        return f"No pool can hold {describe_need(wish)}. {reasons} Ask for less, or {other_cure}."
+    stated = {
+        f"--market {wish.market}": wish.market,
+        f"--instance-type {wish.instance_type}": wish.instance_type,
+        "--in-place": wish.in_place,
+        f"--pool {wish.pool}": wish.pool,
+    }
+    options = " ".join(option for option, is_stated in stated.items() if is_stated)
+    if wish.need.milligpus or any(each.is_size for each in objections.values()):
+        opening = f"No pool can hold {describe_need(wish)}" + (f" with {options}" if options else "")
+    else:
+        opening = f"No pool allows a job with {options}" if options else "No pool can take this job"
+    if options or wish.need.milligpus:
+        return f"{opening}. {reasons} Change the job's options, or {other_cure}."
+    return f"{opening}. {reasons} Change that in the config."
 
 
 def beyond_budget(state: State, wish: Wish) -> str:
@@ -75,7 +114,7 @@ def forecast(state: State, pools: Sequence[Pool], wish: Wish) -> tuple[Pool, Off
     return (*places[0], None) if places else None
 
 
-def _shortfall(wish: Wish, offers: Sequence[Offer]) -> str:
+def _nothing_of_its_kind(wish: Wish, offers: Sequence[Offer]) -> str:
     if not offers:
         wanted = " ".join(filter(None, [wish.market, wish.instance_type])) or "machine"
         if wish.archs:
@@ -86,10 +125,15 @@ def _shortfall(wish: Wish, offers: Sequence[Offer]) -> str:
     models = sorted({size.gpu_model for size in sizes if size.milligpus})
     if need.milligpus and not models:
         return "it has no GPUs"
-    sizes = [size for size in sizes if size.has_gpus_for(Resources(gpu_model=need.gpu_model))]
-    if not sizes:
+    if not any(size.has_gpus_for(Resources(gpu_model=need.gpu_model)) for size in sizes):
         found = f", only {', '.join(models)}" if any(models) else ""
         return f"it has no {need.gpu_model.replace(',', ' or ')} GPUs{found}"
+    return ""
+
+
+def _shortfall(need: Resources, offers: Sequence[Offer]) -> str:
+    sizes = [offer.capacity for offer in offers]
+    sizes = [size for size in sizes if size.has_gpus_for(Resources(gpu_model=need.gpu_model))]
     most_gpu_bytes = max(size.gpu_memory_bytes for size in sizes)
     if need.gpu_memory_bytes > most_gpu_bytes:
         if not most_gpu_bytes:
