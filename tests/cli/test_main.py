@@ -105,4 +105,4 @@ def test_completion_offers_commands_and_options(home):
         return home.cli(env=env).stdout.split()
 
     assert offered("tidemill su") == ["plain,submit"]
-    assert offered("tidemill run --gp") == ["plain,--gpus"]
+    assert offered("tidemill run --gp") == ["plain,--gpus", "plain,--gpu-memory"]

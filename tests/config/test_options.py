@@ -107,7 +107,7 @@ def test_after_any_is_a_list_or_makes_all_of_after_lenient():
         ({"nodes": "4:1", "engine": "ray"}, "above the maximum"),
         ({"name": "a\x1b[0m"}, "control character"),
         ({"env": {"A": "\0"}}, "NUL"),
-        ({"env": ["PATH"]}, "NAME=VALUE"),
+        ({"env": ["NOT_SET_ANYWHERE"]}, "NAME=VALUE"),
         ({"env": {"A": "1"}, "secret": "A"}, "where it would show"),
         ({"secret": "TOKEN=hunter2"}, "name alone"),
         ({"output": "../x"}, "out of the workdir"),

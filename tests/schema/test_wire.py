@@ -30,6 +30,7 @@ def test_every_field_of_a_request_survives_with_its_odd_bytes():
     values.update(
         command=("echo", NOT_UTF_8), need=Resources(500, 1 << 40, 250, 3, "A10G"), env={"K": NOT_UTF_8}
     )
+    values.update(umask=0o027, git_dirty=True)
     request = JobRequest(JobSpec(**values), (("1", NOT_UTF_8),), {"KEY": NOT_UTF_8})
     assert across(request) == request
 

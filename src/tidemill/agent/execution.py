@@ -158,7 +158,9 @@ class Execution:
             if self.container:
                 self.child = self.container.spawn(argv, **streams)
             else:
-                self.child = self.tree.spawn_command(argv, self.env, self.folder, **streams)
+                self.child = self.tree.spawn_command(
+                    argv, self.env, self.folder, **streams, umask=self._start.umask
+                )
         except OSError as error:
             return self._explain_spawn_failure(argv[0], error)
         watching = self._loop.call_later(WATCH_LOGS_AFTER_S, self.watch_logs)

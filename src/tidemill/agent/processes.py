@@ -63,6 +63,8 @@ class Spawner:
         self.system = system
         self.may_sudo = False  # on a cloud node, where jobs may too
         self._children: list[Child] = []
+        self._umask = os.umask(0o077)
+        os.umask(self._umask)
         self._nothing = os.open(os.devnull, os.O_RDWR)
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self.reap)
 
@@ -74,10 +76,17 @@ class Spawner:
         return child
 
     def spawn_command(
-        self, argv: Sequence[str], env: dict[str, str], cwd: str, stdout: int, stderr: int
+        self,
+        argv: Sequence[str],
+        env: dict[str, str],
+        cwd: str,
+        stdout: int,
+        stderr: int,
+        umask: int | None = None,
     ) -> Child:
         """As `spawn`, at half the cost. Anything unusual, failures included, is left to that."""
-        if self.system.has_quick_spawn:
+        umask = self._umask if umask is None else umask
+        if self.system.has_quick_spawn and umask == self._umask:
             streams = [(os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate((self._nothing, stdout, stderr))]
             try:
                 os.chdir(cwd)  # which no thread minds, as all the agent's paths are absolute
@@ -91,7 +100,7 @@ class Spawner:
                 pass
             finally:
                 os.chdir("/")
-        return self.spawn(argv, env=env, cwd=cwd, stdout=stdout, stderr=stderr)
+        return self.spawn(argv, env=env, cwd=cwd, stdout=stdout, stderr=stderr, umask=umask)
 
     def reap(self) -> None:
         for child in self._children.copy():

@@ -59,10 +59,16 @@ class Tree:
         return child
 
     def spawn_command(
-        self, argv: Sequence[str], env: dict[str, str], cwd: str, stdout: int, stderr: int
+        self,
+        argv: Sequence[str],
+        env: dict[str, str],
+        cwd: str,
+        stdout: int,
+        stderr: int,
+        umask: int | None = None,
     ) -> Child:
         with self._system.marking(self._mark, env) as marked_env:
-            child = self._spawner.spawn_command(argv, marked_env, cwd, stdout, stderr)
+            child = self._spawner.spawn_command(argv, marked_env, cwd, stdout, stderr, umask)
         self._note(child)
         return child
 

@@ -12,7 +12,7 @@ from tidemill.model.errors import InputError
 from tidemill.model.spec import JobRequest
 
 # On a client these read files, the folder or the environment. Here those would be the server's own.
-_CLIENT_ONLY = {"workdir", "no_workdir", "in_place", "setup_key", "dry_run"}
+_CLIENT_ONLY = {"workdir", "no_workdir", "in_place", "setup_key", "env_file", "dry_run"}
 _BY_VALUE: dict[str, tuple[type, str, dict[str, Any]]] = {
     "env": (dict, "an object of names and values", {"type": "object"}),
     "secret": (
@@ -34,7 +34,9 @@ def request_from_options(body: dict[str, Any]) -> JobRequest:
     if not all(isinstance(value, str) for value in secret_values.values()):
         raise InputError("secret: each value must be a string.")
     try:
-        job = build_job(command, {**options, "secret": list(secret_values), "no_workdir": True}, Path())
+        job = build_job(
+            command, {**options, "secret": list(secret_values) or None, "no_workdir": True}, Path()
+        )
     except Problem as problem:
         raise InputError(str(problem)) from None
     return JobRequest(job.spec, job.rows, secret_values)

@@ -12,8 +12,9 @@ from tidemill.config.options import JOB_OPTIONS, JobOptions, parse_options
 from tidemill.model.errors import InputError
 
 _BARE = "\0"  # stands for --after-any without a job; no argument can hold it
-_FLAGS = ("dry_run", "no_workdir", "in_place", "exclusive")
-_REPEATED = ("after", "after_any", "output", "env", "secret", "setup_key", "checkpoint")
+_SWITCHES = ("in_place", "exclusive")  # a project may turn them on, so each has a --no- form
+_FLAGS = ("dry_run", "no_workdir", *_SWITCHES)
+_REPEATED = ("after", "after_any", "output", "env", "env_file", "secret", "setup_key", "checkpoint")
 _METAVARS = {
     "cpus": "N",
     "memory": "SIZE",
@@ -41,7 +42,8 @@ _METAVARS = {
     "engine": "ray|dask",
     "workdir": "DIR",
     "output": "GLOB",
-    "env": "K=V",
+    "env": "K[=V]",
+    "env_file": "FILE",
     "secret": "K",
     "environment": "auto|none|FILE",
     "setup": "CMD",
@@ -50,7 +52,7 @@ _METAVARS = {
 }
 _HELP = {
     "after_any": "A job that must end first, in any way. With no job, makes every --after so.",
-    "env": "A variable for the job.",
+    "env": "A variable for the job. With no value, it has yours.",
 }
 
 
@@ -68,10 +70,12 @@ class JobCommand(click.Command):
 
 def _option(name: str, text: str) -> click.Option:
     flag, text = "--" + name.replace("_", "-"), _HELP.get(name, text)
+    if name in _SWITCHES:
+        return click.Option([f"{flag}/--no-{flag[2:]}"], default=None, help=text)
     if name in _FLAGS:
         return click.Option([flag], is_flag=True, help=text)
     settings: dict[str, Any] = {"is_flag": False, "flag_value": _BARE} if name == "after_any" else {}
-    if name in ("workdir", "each", "setup_key"):
+    if name in ("workdir", "each", "setup_key", "env_file"):
         settings["type"] = click.Path(readable=False)  # for completion
     repeats = name in _REPEATED
     return click.Option(
@@ -80,7 +84,11 @@ def _option(name: str, text: str) -> click.Option:
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value not in (None, False, ())}
+    return {
+        name: value
+        for name, value in options.items()
+        if value not in (None, ()) and (value is not False or name in _SWITCHES)
+    }
 
 
 def parse_job(command: Sequence[str], options: dict[str, Any]) -> JobOptions:

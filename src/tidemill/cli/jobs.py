@@ -5,8 +5,9 @@ from __future__ import annotations
 import codecs
 import csv
 import dataclasses
+import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import click
@@ -32,6 +33,7 @@ from tidemill.model.resources import MILLI, Resources
 from tidemill.schema import views
 
 TERMINAL_ROWS = 40
+_EDITS = {True: ", with edits", False: "", None: ", perhaps with edits"}
 
 
 @click.command(
@@ -120,7 +122,8 @@ def show(ref: str, as_json: bool) -> None:
     if as_json:
         print_json(job)
         return
-    need = Resources(round(job.cpus * MILLI), job.memory_bytes, round(job.gpus * MILLI)).describe()
+    gpus = (round(job.gpus * MILLI), 0, job.gpu_model or "", job.gpu_memory_bytes or 0)
+    need = Resources(round(job.cpus * MILLI), job.memory_bytes, *gpus).describe()
     print_fields(
         [
             ("Job" if job.members is None else "Array", job.id),
@@ -130,6 +133,8 @@ def show(ref: str, as_json: bool) -> None:
             ("Members", wording.tally(job.members or {})),
             ("Exit code", job.exit_code),
             ("Command", wording.command_line(job.command)),
+            ("Options", shlex.join(_as_arguments(job.options or {}))),
+            ("Commit", job.git_commit and job.git_commit + _EDITS[job.git_dirty]),
             ("Needs", f"{need}, on each of {job.ranks} nodes" if job.ranks > 1 else need),
             ("Queue", f"{job.queue}, priority {job.priority}" if job.priority else job.queue),
             ("After", ", ".join(job.after)),
@@ -153,6 +158,17 @@ def show(ref: str, as_json: bool) -> None:
             for a in job.history
         )
         print_table(["ATTEMPT", "RANK", "NODE", "TIME", "OUTCOME"], rows, right=["TIME"])
+
+
+def _as_arguments(options: dict[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{flag}" if value else f"--no-{flag}"
+            continue
+        values = [f"{key}={text}" for key, text in value.items()] if isinstance(value, dict) else value
+        for each in values if isinstance(values, list) else [values]:
+            yield from (f"--{flag}", str(each))
 
 
 @click.command(

@@ -24,9 +24,10 @@ from tidemill.client.following import LIVE_STATES, MAX_FOLLOWED_RANKS, Follower,
 from tidemill.client.listing import job_rows
 from tidemill.client.outputs import fetch_outputs
 from tidemill.client.submitting import Submission
+from tidemill.client.surroundings import STDIN_NOTE, has_unread_stdin
 from tidemill.config.options import JobOptions
 from tidemill.model.errors import InputError, TidemillError
-from tidemill.schema.views import BROKEN_CONFIG, JobView
+from tidemill.schema.views import BROKEN_CONFIG, JobView, Receipt
 
 EXPLAIN_WAIT_AFTER_S = 3.0
 BAR_POLL_S = 0.25
@@ -89,10 +90,7 @@ class _Run:
             receipt = submission.send()
             self._id = receipt.ids[0]
             self._submitted.set()
-            for text in receipt.notes:
-                if text.startswith(BROKEN_CONFIG):  # the others are for someone who does not stay to watch
-                    self._console.note(text)
-            job = self._follow_array() if self._options.spec.array else self._follow()
+            job = self._watch(submission, receipt)
             for hint in hints if self._console.is_terminal or job.state == "failed" else ():
                 self._console.note(hint)
             return self._conclude(job)
@@ -113,6 +111,17 @@ class _Run:
             raise (TidemillError(f"Job {self._id}: {error}") if self._id else error) from None
         finally:
             self._console.clear()
+
+    def _watch(self, submission: Submission, receipt: Receipt) -> JobView:
+        # The receipt's other notes are for someone who does not stay to watch.
+        notes = [text for text in receipt.notes if text.startswith(BROKEN_CONFIG)]
+        had_stdin = has_unread_stdin()
+        for text in (*notes, *submission.variable_notes(receipt), *[STDIN_NOTE] * had_stdin):
+            self._console.note(text)
+        job = self._follow_array() if self._options.spec.array else self._follow()
+        if not had_stdin and has_unread_stdin():  # the program before the pipe was slow to write
+            self._console.note(STDIN_NOTE)
+        return job
 
     def _interrupt(self, number: int, _frame: object) -> None:
         if self._cancelled_by:

@@ -13,6 +13,7 @@ from tidemill.cli.job_options import JobCommand, given, parse_job
 from tidemill.cli.output import counted, dollars, json_option, note, print_fields, print_json, say
 from tidemill.client.connection import Connection
 from tidemill.client.submitting import DryRun, Submission
+from tidemill.client.surroundings import STDIN_NOTE, has_unread_stdin
 from tidemill.config.options import JobOptions
 from tidemill.model.errors import InputError
 from tidemill.model.resources import describe_bytes
@@ -55,8 +56,10 @@ def submit(command: tuple[str, ...], file: str | None, as_json: bool, **options:
         print("\n".join(receipt.ids), flush=True)
     if file is None and lacks_snapshot(jobs[0], options):
         note(NO_SNAPSHOT)
-    for text in receipt.notes:
+    for text in (*receipt.notes, *submission.variable_notes(receipt)):
         note(text)
+    if file is None and has_unread_stdin():
+        note(STDIN_NOTE)
 
 
 def _read_file(file: str, command: Sequence[str], options: dict[str, Any]) -> list[JobOptions]:

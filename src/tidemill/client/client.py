@@ -97,6 +97,8 @@ class Client:
         receipt = submission.send()
         for text in receipt.notes:
             _log.info("%s", text)
+        for text in submission.variable_notes(receipt):
+            _log.warning("%s", text)
         return [Job(self.connection, job_id) for job_id in receipt.ids]
 
     def job(self, ref: str | int) -> Job:

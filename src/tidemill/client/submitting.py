@@ -1,15 +1,19 @@
-"""Completes checked jobs with what only the submitter has: files, secrets and PATH."""
+"""Completes checked jobs with what only the submitter has: files, variables and the git commit."""
 
 from __future__ import annotations
 
 import os
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tidemill.client import blobs
+from tidemill.client.commits import Commit, commit_of
 from tidemill.client.connection import Connection
 from tidemill.client.snapshots import ChangedError, Snapshot, key_of_files, lists_dependencies, take_snapshot
+from tidemill.client.surroundings import own_umask, own_variables
+from tidemill.client.variable_notes import variables_note
 from tidemill.config.options import JobOptions
 from tidemill.model.errors import InputError
 from tidemill.model.spec import JobRequest
@@ -36,7 +40,11 @@ class Submission:
         self._connection = connection
         self._jobs = jobs
         self._snapshots: dict[Path, Snapshot] = {}
-        self._secrets = {name: _secret(name) for job in jobs for name in job.spec.secrets}
+        self._commits: dict[str, Commit] = {}
+        self._umask = own_umask()
+        self._secrets = {
+            name: _secret(name) for job in jobs for name in job.spec.secrets if name not in job.secret_values
+        }
         connection.hidden_variables.update(self._secrets)
 
     @property
@@ -64,9 +72,22 @@ class Submission:
 
     def send(self) -> views.Receipt:
         """After `upload`. Returns once the jobs are durable."""
-        body = {"requests": [wire.request_to_json(self._request(job)) for job in self._jobs]}
+        body: dict[str, object] = {
+            "requests": [wire.request_to_json(self._request(job)) for job in self._jobs]
+        }
+        if not self._connection.url:
+            body["inherited"] = own_variables()
         reply = self._connection.call("POST", "/submissions", body, timeout_s=SUBMIT_TIMEOUT_S)
         return wire.view_from_json(views.Receipt, reply)
+
+    def variable_notes(self, receipt: views.Receipt) -> list[str]:
+        """Of a file's many jobs, the first for each folder stands for the rest."""
+        firsts = {job.workdir: job for job in reversed(self._jobs)}
+        notes = []
+        for folder, job in () if receipt.inherits else firsts.items():
+            entries = self._snapshots[folder].manifest.entries if folder else ()
+            notes.append(variables_note(job.spec, folder, (entry.path for entry in entries if entry.digest)))
+        return [note for note in dict.fromkeys(notes) if note]
 
     def dry_run(self) -> list[DryRun]:
         """Sends no file and submits nothing."""
@@ -105,13 +126,23 @@ class Submission:
 
     def _request(self, job: JobOptions) -> JobRequest:
         snapshot = self._snapshots.get(job.workdir) if job.workdir else None
+        commit = self._commit(job.spec.workdir)
         spec = replace(
             job.spec,
+            git_commit=commit.hash,
+            git_dirty=commit.is_dirty,
+            umask=self._umask,
             snapshot=snapshot.digest if snapshot else job.spec.snapshot,
             setup_key=self._setup_key(job, snapshot) if job.spec.setup else "",
             local_path="" if self._connection.url else _absolute_path(job.spec.local_path),
         )
-        return JobRequest(spec, job.rows, {name: self._secrets[name] for name in spec.secrets})
+        secrets = ChainMap(dict(job.secret_values), self._secrets)
+        return JobRequest(spec, job.rows, {name: secrets[name] for name in spec.secrets})
+
+    def _commit(self, workdir: str) -> Commit:
+        if workdir not in self._commits:
+            self._commits[workdir] = commit_of(Path(workdir)) if workdir else Commit()
+        return self._commits[workdir]
 
     def _setup_key(self, job: JobOptions, snapshot: Snapshot | None) -> str:
         if job.setup_key_files:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tidemill.config import limits
 from tidemill.config.job_keys import ARGUMENT, JOB_OPTIONS, PATH
-from tidemill.config.kinds import Problem, list_of, name, record
+from tidemill.config.kinds import Problem, list_of, name, record, whole
 from tidemill.inputs.names import shown
 from tidemill.model.errors import InputError
 from tidemill.model.resources import MILLI
@@ -15,6 +16,8 @@ from tidemill.model.spec import JobRequest, JobSpec
 
 _OPTIONS = record(JOB_OPTIONS)
 _DIGEST = name("a digest", r"[\w:\-]*")
+_COMMIT = name("a commit's hash", "[0-9a-f]*")
+_UMASK = whole(0, 0o777)
 _ARCHS = list_of(name("a processor such as x86_64", r"\w+"))
 _BYTES_PER_CHAR = 4
 # Reading these trims them or changes their case, and the rest of Tidemill compares them exactly.
@@ -60,14 +63,45 @@ def check_request(request: JobRequest) -> None:
         _ARCHS.read_at("archs", spec.archs)
         PATH.read_at("workdir", spec.workdir or "/")
         ARGUMENT.read_at("local_path", spec.local_path)
+        _check_origin(spec)
         check_job(spec, request.rows)
         _check_secrets(request)
     except Problem as problem:
         raise InputError(str(problem)) from None
 
 
+def check_inherited(variables: Mapping[str, str]) -> None:
+    """The submitter's whole environment, in which names are not all identifiers. Raises InputError."""
+    if any(not name or "=" in name or "\0" in name + value for name, value in variables.items()):
+        raise InputError("inherited: a name is empty or has '=', or there is a NUL byte. Leave that one out.")
+    if sum(_size_bytes(name + value) for name, value in variables.items()) > limits.MAX_INHERITED_BYTES:
+        raise InputError(
+            f"Your variables are over the limit of {limits.MAX_INHERITED_BYTES:,} bytes. Unset the largest."
+        )
+    try:
+        for text in (*variables, *variables.values()):
+            ARGUMENT.read_at("inherited", text)
+    except Problem as problem:
+        raise InputError(str(problem)) from None
+
+
+def _check_origin(spec: JobSpec) -> None:
+    _COMMIT.read_at("git_commit", spec.git_commit)
+    if spec.umask is not None:
+        _UMASK.read_at("umask", spec.umask)
+    if len(spec.options) > limits.MAX_OPTIONS_CHARS:
+        raise Problem(f"they are over the limit of {limits.MAX_OPTIONS_CHARS:,} characters.", "options")
+    try:
+        options = json.loads(spec.options or "{}")
+        json.dumps(options, allow_nan=False)
+    except (ValueError, RecursionError):
+        options = None
+    if not isinstance(options, dict):
+        raise Problem("it must be the text of a JSON object.", "options")
+
+
 def _check_options(spec: JobSpec) -> None:
-    checked = _OPTIONS.read(_as_options(spec))
+    checked = _OPTIONS.read(as_options(spec))
     sent = {key: getattr(spec, key) for key in _TIDIED if key in checked}
     sent["gpus"] = (spec.need.milligpus, spec.need.gpu_model)
     for key, value in sent.items():
@@ -77,7 +111,7 @@ def _check_options(spec: JobSpec) -> None:
         raise Problem("it is empty. Name a queue.", "queue")
 
 
-def _as_options(spec: JobSpec) -> dict[str, Any]:
+def as_options(spec: JobSpec) -> dict[str, Any]:
     """The options that would give this spec."""
     need = spec.need
     gpus = need.milligpus / MILLI if abs(need.milligpus) < 1 << 63 else -1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 import re
 from collections.abc import Mapping
@@ -67,14 +68,22 @@ _VARIABLES = mapping_of(
 _ASSIGNMENTS = list_of(ARGUMENT)
 
 
+def _own_value(typed: str) -> str:
+    """Its message does not show the text, which may be a value that was given without its name."""
+    if typed not in os.environ:
+        raise Problem(
+            "one has no '=', and no variable of that name is set here. Export it, or write NAME=VALUE."
+        )
+    return os.environ[typed]
+
+
 def _read_env(value: object) -> dict[str, str]:
     if not isinstance(value, Mapping):
-        assignments, value = value if isinstance(value, list | tuple) else [value], {}
+        assignments, variables = value if isinstance(value, list | tuple) else [value], {}
         for assignment in map(ARGUMENT.read, assignments[: MAX_ITEMS + 1]):
             variable, equals, content = assignment.partition("=")
-            if not equals:
-                raise Problem("write each variable as NAME=VALUE. To pass on your own, use `secret`.")
-            value[variable] = content
+            variables[variable] = content if equals else _own_value(variable)
+        value = variables
     return dict(_VARIABLES.read(value))
 
 
@@ -219,7 +228,12 @@ JOB_OPTIONS = (
     ),
     Field("in_place", FLAG, "Run in the workdir itself, not in a copy."),
     Field(
-        "env", either(_read_env, _VARIABLES, _ASSIGNMENTS), "Variables: a mapping, or a list of NAME=VALUE."
+        "env",
+        either(_read_env, _VARIABLES, _ASSIGNMENTS),
+        "Variables: a mapping, or a list of NAME=VALUE, or of NAME for the submitter's value.",
+    ),
+    Field(
+        "env_file", list_of(PATH), "A dotenv file, whose values are kept as secrets.", aliases=("env_files",)
     ),
     Field(
         "secret",

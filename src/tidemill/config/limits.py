@@ -17,6 +17,8 @@ MAX_DEPENDENCIES = 10_000
 # Linux passes a program no single argument or variable of 128 KiB, and about 2 MiB in all.
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1
 MAX_COMMAND_BYTES = MIB  # the arguments and variables together
+MAX_INHERITED_BYTES = 2 * MIB
+MAX_OPTIONS_CHARS = 16 * MIB  # as JSON
 MAX_ARGUMENTS = 50_000
 MAX_EACH_BYTES = 32 * MIB
 MAX_EACH_CELLS = 5_000_000

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,9 @@ from tidemill.config import limits
 from tidemill.config.job_checks import check_job, check_request
 from tidemill.config.job_keys import ARGUMENT, JOB_OPTIONS, SCRIPT
 from tidemill.config.kinds import Problem, expected, record
+from tidemill.config.option_record import describe_options
+from tidemill.config.project_defaults import ProjectDefaults, read_defaults
+from tidemill.config.variables import Variables, find_file
 from tidemill.model.errors import InputError
 from tidemill.model.resources import GIB, MILLI, Resources
 from tidemill.model.spec import JobSpec
@@ -30,17 +34,19 @@ class JobOptions:
     workdir: Path | None = None  # the folder to take a snapshot of; None also for an in-place job
     setup_key_files: tuple[Path, ...] = ()  # empty for the snapshot's requirements and lock files
     dry_run: bool = False
+    secret_values: Mapping[str, str] = field(default_factory=dict, repr=False)  # those from dotenv files
 
 
-def parse_options(command: object, options: Mapping[str, object]) -> JobOptions:
+def parse_options(command: object, options: Mapping[str, object], *, defaults: bool = True) -> JobOptions:
     """`command` is a list of arguments; a single string, alone or in a list, is a shell line.
 
     Options may be text or Python values, with - or _ in their names. None means not given.
+    `defaults` says whether the project's default options apply.
     """
     if isinstance(command, list | tuple) and len(command) == 1 and isinstance(command[0], str):
         command = command[0]
     try:
-        return build_job(command, options, Path())
+        return build_job(command, options, Path(), defaults=defaults)
     except Problem as problem:
         option, *rest = problem.path or ("",)
         option = str(option)
@@ -50,21 +56,84 @@ def parse_options(command: object, options: Mapping[str, object]) -> JobOptions:
         raise InputError(message.replace("unknown key.", "unknown option.")) from None
 
 
-def build_job(command: object, options: Mapping[str, object], folder: Path) -> JobOptions:
+def build_job(
+    command: object, options: Mapping[str, object], folder: Path, *, defaults: bool = True
+) -> JobOptions:
     """As parse_options, but a list is never a shell line, paths start at `folder`, and it raises Problem."""
     values: dict[str, Any] = _OPTIONS.read(options)
+    described = own = describe_options(options, values)
     values["command"], values["shell"] = _command(command)
+    workdir = _workdir(values, folder)
+    project = read_defaults(workdir) if defaults and workdir and not values.get("hold") else None
+    variables = Variables()
+    if project:
+        described = {**_add_defaults(values, project, variables), **described}
+    try:
+        return _assemble(values, described, variables, folder, workdir)
+    except Problem as problem:
+        option = str(problem.path[0]) if problem.path else ""
+        if project and option in described and option not in own:
+            raise InputError(f"{project.path}: {problem}") from None
+        raise
+
+
+def _assemble(
+    values: dict[str, Any],
+    described: dict[str, Any],
+    variables: Variables,
+    folder: Path,
+    workdir: Path | None,
+) -> JobOptions:
+    variables.take(values, (folder, workdir or folder))
+    if variables.env:
+        described["env"] = variables.env
+    if named := [name for name, value in variables.secrets.items() if value is None]:
+        described["secret"] = named
+    values["cpus_stated"] = "cpus" in values
     values["need"] = _need(values)
     least, most = values.pop("nodes", (1, 1))
     values.update(nodes=least, max_nodes=most if most > least else 0)
     _settle_after(values)
     rows = _rows(values, folder)
-    workdir = _workdir(values, folder)
     key_files = _setup_key_files(values, folder, workdir)
     dry_run = values.pop("dry_run", False)
-    spec = JobSpec(**values, workdir=str(workdir or ""))
+    spec = JobSpec(
+        **values,
+        workdir=str(workdir or ""),
+        env=variables.env,
+        secrets=tuple(variables.secrets),
+        options=json.dumps(described),
+    )
     check_job(spec, rows)
-    return JobOptions(spec, rows, None if spec.in_place else workdir, key_files, dry_run)
+    from_files = {name: value for name, value in variables.secrets.items() if value is not None}
+    return JobOptions(spec, rows, None if spec.in_place else workdir, key_files, dry_run, from_files)
+
+
+def _add_defaults(values: dict[str, Any], project: ProjectDefaults, variables: Variables) -> dict[str, Any]:
+    """Fills in what the job's own options leave open, and describes what it took."""
+    defaults: dict[str, Any] = _OPTIONS.read(project.options)
+    described = describe_options(project.options, defaults)
+    # Defaults that only qualify another option lapse where the job does without that one.
+    lapsed = {
+        "max_parallel": "array" not in values and "each" not in values,
+        "gpu_memory": "gpus" in values and not values["gpus"][0],
+        "env_file": "env_file" in values,
+    }
+    for name in (name for name, has_lapsed in lapsed.items() if has_lapsed):
+        defaults.pop(name, None)
+        described.pop(name, None)
+    try:
+        variables.take(defaults, [project.path.parent])
+        if "setup_key_files" in defaults and "setup_key_files" not in values:
+            paths = (
+                find_file(each, [project.path.parent], "setup_key") for each in defaults["setup_key_files"]
+            )
+            defaults["setup_key_files"] = tuple(map(str, paths))
+    except Problem as problem:
+        raise InputError(f"{project.path}: {problem}") from None
+    for name, value in defaults.items():
+        values.setdefault(name, value)
+    return {name: value for name, value in described.items() if name not in ("env", "secret")}
 
 
 def _command(command: object) -> tuple[tuple[str, ...], bool]:
@@ -150,9 +219,5 @@ def _setup_key_files(values: dict[str, Any], folder: Path, workdir: Path | None)
     for typed in values.pop("setup_key_files", ()):
         if not values.get("setup"):
             raise Problem("there is no setup to run again. Give `setup` too.", "setup_key")
-        places = [start / os.path.expanduser(typed) for start in (folder, workdir or folder)]
-        path = next((place for place in places if os.path.isfile(place)), None)
-        if path is None:
-            raise Problem(f"there is no file {places[0]}. Check the path.", "setup_key")
-        paths.append(path.absolute())
+        paths.append(find_file(typed, (folder, workdir or folder), "setup_key").absolute())
     return tuple(paths)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import graphlib
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from tidemill.config.job_checks import check_inherited
 from tidemill.config.options import check_request
+from tidemill.controller import inheritance
 from tidemill.controller.job_views import resolve
 from tidemill.controller.stepper import Stepper
 from tidemill.controller.threads import in_thread
@@ -38,13 +40,19 @@ class Intake:
         self._stepper, self._context = stepper, stepper.context
 
     async def submit(
-        self, caller: Caller, requests: Sequence[JobRequest], idempotency_key: str
+        self,
+        caller: Caller,
+        requests: Sequence[JobRequest],
+        idempotency_key: str,
+        inherited: Mapping[str, str] | None = None,
     ) -> views.Receipt:
         store = self._context.store
         if not requests:
             raise InputError("There is no job to submit.")
         if idempotency_key and (ids := store.receipt(idempotency_key)):
             return views.Receipt(ids, [])
+        inherited = {} if caller.remote else inherited or {}
+        check_inherited(inherited)
         await self._check(caller, requests)
         # Nothing waits from here on, so what is read stays true until the commit.
         self._open_for_work(sum(request.spec.array or 1 for request in requests))
@@ -58,9 +66,13 @@ class Intake:
             idempotency_key,
             {each.number: request.rows for each, request in pairs if request.rows},
             {each.number: seal(request.secret_values) for each, request in pairs if request.secret_values},
+            inherited=inheritance.sealed(self._context, inherited, submissions),
         )
         self._stepper.apply([events.Submitted(submissions, store.ended_dependencies(submissions))], paperwork)
-        return views.Receipt([each.id for each in submissions], self._notes(submissions))
+        inherits = bool(inherited) and all(
+            inheritance.is_certain(self._context, each) for each in submissions
+        )
+        return views.Receipt([each.id for each in submissions], self._notes(submissions), inherits)
 
     async def place(self, caller: Caller, request: JobRequest) -> views.PlacementView:
         check_request(request)
@@ -140,27 +152,21 @@ class Intake:
 
     async def _pools_that_hold(self, wish: Wish, *, every: bool) -> list[Pool]:
         """Raises if there is none. Unless `every`, stops at the first, so that a local job asks no cloud."""
-        found, objections = [], []
+        found, objections = [], {}
         for settings in wish.named_pools(self._context.state.policy):
             offers = [] if wish.objection(settings) else await self._offers(settings.name)
             state = self._context.state
             if settings.name not in state.pools:
                 continue
-            if objection := admission.objection(state, state.pools[settings.name], wish, offers):
-                objections.append(f"Pool {settings.name}: {objection}.")
+            if objection := admission.find_objection(state, state.pools[settings.name], wish, offers):
+                objections[settings.name] = objection
             else:
                 found.append(state.pools[settings.name])
                 if not every:
                     break
         if found:
             return found
-        has_cloud = any(not pool.is_local for pool in self._context.config.pools.values())
-        cure = (
-            "Ask for less, or change the config."
-            if has_cloud
-            else "Ask for less, or run `tidemill init ec2`."
-        )
-        raise InputError(f"No pool can hold {admission.describe_need(wish)}. {' '.join(objections)} {cure}")
+        raise InputError(admission.refusal(self._context.state.policy, wish, objections))
 
     async def _offers(self, name: str) -> Sequence[Offer]:
         context = self._context

@@ -7,6 +7,7 @@ import re
 import time
 from datetime import datetime, timezone
 
+from tidemill.config.option_record import options_of
 from tidemill.controller.context import Context
 from tidemill.core import billing
 from tidemill.core.explain import Explainer
@@ -66,8 +67,15 @@ class JobViews:
         self._explainer = Explainer(context.state)
 
     def one(self, submission: Submission, job_id: str) -> views.JobView:
-        if is_array(submission, job_id):
-            return self._array(submission)
+        view = (
+            self._array(submission)
+            if is_array(submission, job_id)
+            else self._with_history(submission, job_id)
+        )
+        view.options = options_of(submission.spec)
+        return view
+
+    def _with_history(self, submission: Submission, job_id: str) -> views.JobView:
         member = split_id(job_id)[1] or 0
         view = self._member(submission.number, member)
         view.history = [
@@ -202,4 +210,6 @@ def _outline(submission: Submission, job_id: str, state: JobState) -> views.JobV
         pool=spec.pool or None,
         market=spec.market or None,
         instance_type=spec.instance_type or None,
+        git_commit=spec.git_commit or None,
+        git_dirty=spec.git_dirty,
     )

@@ -43,11 +43,15 @@ class Service:
         self.blobs = stepper.context.blobs
 
     async def submit(
-        self, caller: Caller, requests: Sequence[JobRequest], idempotency_key: str
+        self,
+        caller: Caller,
+        requests: Sequence[JobRequest],
+        idempotency_key: str,
+        inherited: Mapping[str, str] | None = None,
     ) -> views.Receipt:
         """Accepts all or none, and returns once they are durable. `after` may name other entries."""
         self._watch.check()
-        return await self._intake.submit(caller, requests, idempotency_key)
+        return await self._intake.submit(caller, requests, idempotency_key, inherited)
 
     async def place(self, caller: Caller, request: JobRequest) -> views.PlacementView:
         """A dry run: refuses what `submit` would."""

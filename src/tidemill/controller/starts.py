@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tidemill.controller import inheritance
 from tidemill.controller.context import Context
 from tidemill.controller.outputs import outputs_of
 from tidemill.core.effects import StartAttempt
@@ -9,6 +10,7 @@ from tidemill.core.state import Node
 from tidemill.model.commands import fill_command
 from tidemill.model.errors import StoreError
 from tidemill.model.resources import MILLI
+from tidemill.model.threads import thread_variables
 from tidemill.protocol.messages import Key, Overlay, Start
 
 
@@ -18,11 +20,16 @@ def start_message(context: Context, effect: StartAttempt, node: Node) -> Start:
     row = store.history.table_row(job.submission.number, job.index) if spec.columns else ()
     argv, row_variables = fill_command(spec, row)
     earlier = (output for target in (*spec.after, *spec.after_any) for output in outputs_of(store, target))
+    inherited = inheritance.variables_for(context, job.submission) if node.is_local else {}
+    secrets = _secrets(context, effect)
+    threads = _threads(effect, argv, {*spec.env, *secrets, *(() if spec.image else inherited)})
     return Start(
         key=Key(*slot.key),
         argv=argv,
-        env={**_rendezvous(effect), **spec.env, **row_variables, **_facts(effect, node)},
-        secrets=_secrets(context, effect),
+        env={**_rendezvous(effect), **threads, **spec.env, **row_variables, **_facts(effect, node)},
+        secrets=secrets,
+        inherited=inherited,
+        umask=spec.umask,
         path=spec.local_path if node.is_local and not job.submission.remote else "",
         millicpus=granted.millicpus,
         memory_bytes=granted.memory_bytes,
@@ -61,6 +68,14 @@ def _rendezvous(effect: StartAttempt) -> dict[str, str]:
     }
 
 
+def _threads(effect: StartAttempt, argv: list[str], users_own: set[str]) -> dict[str, str]:
+    """An engine holds each of its workers to that worker's share by itself."""
+    spec = effect.job.spec
+    if spec.engine or not (spec.cpus_stated or spec.array):
+        return {}
+    return thread_variables(effect.granted.millicpus, argv, len(effect.slot.devices), users_own)
+
+
 def _facts(effect: StartAttempt, node: Node) -> dict[str, str]:
     job, granted = effect.job, effect.granted
     return {
@@ -76,6 +91,7 @@ def _facts(effect: StartAttempt, node: Node) -> dict[str, str]:
         "TIDEMILL_CPUS": f"{granted.millicpus / MILLI:g}",
         "TIDEMILL_GPUS": f"{granted.milligpus / MILLI:g}",
         "TIDEMILL_MEMORY_BYTES": str(granted.memory_bytes),
+        **({"TIDEMILL_GIT_COMMIT": job.spec.git_commit} if job.spec.git_commit else {}),
     }
 
 

@@ -56,6 +56,11 @@ class JobSpec:
     # its own. Its cloud machines are exclusive, stop when it ends, and come back for the next of that name.
     hold: str = ""
     idle_expiry_s: float | None = None  # a rank that no session has used for this long ends, as "expired"
+    cpus_stated: bool = False  # by the user, so that libraries are held to that many threads
+    umask: int | None = None  # the submitter's
+    git_commit: str = ""
+    git_dirty: bool | None = None  # whether the workdir differed from that commit; None if not known
+    options: str = field(default="", compare=False)  # JSON: those that were given, by name
 
 
 @dataclass(frozen=True, slots=True)

@@ -55,6 +55,7 @@ class Start:
     tools: list[str] = field(default_factory=list)  # manifests of the programs that build it
     # The submitter's own variables, on the machine they submitted from. `env` and `secrets` override them.
     inherited: dict[str, str] = field(default_factory=dict, repr=False)
+    umask: int | None = None  # None leaves the agent's
 
     def manifests(self) -> list[str]:
         """All that must be on the node before it starts."""

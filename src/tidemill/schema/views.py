@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 BROKEN_CONFIG = "The config is broken, so the last good one is still in force."  # begins a note or a warning
 
@@ -55,6 +56,9 @@ class JobView:
     members: dict[str, int] | None = None  # set on a whole array: how many are in each state
     history: list[AttemptView] = field(default_factory=list)  # only when one job is asked for
     gpu_memory_bytes: int | None = None
+    options: dict[str, Any] | None = None  # those that were given, by name; only when one job is asked for
+    git_commit: str | None = None
+    git_dirty: bool | None = None  # whether the workdir differed from that commit
 
 
 @dataclass(slots=True)
@@ -67,6 +71,7 @@ class JobPage:
 class Receipt:
     ids: list[str]  # one for each entry, in order
     notes: list[str]  # what the submitter should know, in plain words
+    inherits: bool = False  # every job will have the submitter's variables, wherever it runs
 
 
 @dataclass(slots=True)

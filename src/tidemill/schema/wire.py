@@ -173,7 +173,13 @@ def _read_number(value: Any, where: str) -> Any:
     return value
 
 
-_SCALARS: dict[Any, _Reader] = {str: _read_text, bool: _read_flag, int: _read_integer, float: _read_number}
+_SCALARS: dict[Any, _Reader] = {
+    Any: lambda value, where: value,
+    str: _read_text,
+    bool: _read_flag,
+    int: _read_integer,
+    float: _read_number,
+}
 
 
 @functools.cache

@@ -100,6 +100,8 @@ CREATE TABLE last_restore (
     file_marks TEXT NOT NULL
 );
 INSERT INTO last_restore VALUES (0, 0, 1, 1, 0, '');
+CREATE TABLE variables (fingerprint TEXT PRIMARY KEY, sealed BLOB NOT NULL);
+CREATE TABLE inherited (number INTEGER PRIMARY KEY, fingerprint TEXT NOT NULL);
 """
 
 STEPS = [_VERSION_1, _VERSION_2]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tidemill.store import inherited
 from tidemill.store.database import Database
 
 MAX_PRUNED_AT_ONCE = 5000
@@ -38,6 +39,7 @@ def drop_spent_leftovers(database: Database) -> None:
             "UPDATE submissions SET sealed_secrets = NULL WHERE sealed_secrets IS NOT NULL "
             f"AND NOT EXISTS ({unfinished} AND number = submissions.number)"
         )
+        inherited.drop_unneeded(db)
 
 
 def manifests_in_use(database: Database) -> set[str]:

@@ -14,9 +14,10 @@ from tidemill.model.changes import DAY_S, HOUR_S, Changes, Stored
 from tidemill.model.errors import StoreError
 from tidemill.model.jobs import AttemptKey, Job, JobState, Slot, Submission, split_id
 from tidemill.model.nodes import NodeState
-from tidemill.store import codec, restores
+from tidemill.store import codec, inherited, restores
 from tidemill.store.database import Database, storable
 from tidemill.store.history import History
+from tidemill.store.inherited import SealedVariables
 
 MAX_NOTES = 10_000
 _SPENDING_DAYS = 32
@@ -29,6 +30,7 @@ class Paperwork:
     idempotency_key: str = ""
     rows: Mapping[int, Sequence[Sequence[str]]] = field(default_factory=dict)
     sealed_secrets: Mapping[int, bytes] = field(default_factory=dict)
+    inherited: SealedVariables | None = None  # the same for all of them
 
 
 class Store:
@@ -199,6 +201,8 @@ def _insert_submissions(
         db.executemany(
             "INSERT INTO table_rows VALUES (?,?,?)", ((number, n, codec.dumps(row)) for n, row in rows)
         )
+    if paperwork.inherited:
+        inherited.insert(db, paperwork.inherited, [each.number for each in submissions])
     if paperwork.idempotency_key:
         ids = codec.dumps([each.id for each in submissions])
         receipt = [storable(paperwork.idempotency_key), ids, submissions[0].submitted_at]

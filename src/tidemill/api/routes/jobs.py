@@ -3,7 +3,7 @@
 import shlex
 import uuid
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from fastapi import Header, Query
@@ -39,6 +39,7 @@ routes = Routes("jobs")
 @dataclass
 class Submission:
     requests: list[JobRequest]
+    inherited: dict[str, str] = field(default_factory=dict, repr=False)  # heeded only on the home's socket
 
 
 @dataclass
@@ -51,11 +52,13 @@ class JobIds:
     ids: list[str]
 
 
-async def _accept(call: Call, requests: list[JobRequest], key: str | None) -> Response:
+async def _accept(
+    call: Call, requests: list[JobRequest], key: str | None, inherited: dict[str, str] | None = None
+) -> Response:
     # With the user in the key, nobody can draw another's receipt.
     own_key = f"{call.caller.user}:{key or uuid.uuid4()}"
     await call.site.gate.take_turn()
-    return reply(await call.service.submit(call.caller, requests, own_key), 201)
+    return reply(await call.service.submit(call.caller, requests, own_key, inherited), 201)
 
 
 @routes.add("POST /jobs", USER, takes=plain_job_schema, gives=views.Receipt, status=201)
@@ -67,10 +70,10 @@ async def submit_job(call: Call, idempotency_key: IdempotencyKey = None) -> Resp
 @routes.add("POST /submissions", USER, takes=Submission, gives=views.Receipt, status=201)
 async def submit_requests(call: Call, idempotency_key: IdempotencyKey = None) -> Response:
     """Queues all of the requests or none. Their snapshots must have been uploaded as blobs."""
-    requests = (await call.read(Submission, wire.MAX_JSON_BYTES)).requests
-    if not requests:
+    body = await call.read(Submission, wire.MAX_JSON_BYTES)
+    if not body.requests:
         raise InputError("The submission is empty. Give at least one request.")
-    return await _accept(call, requests, idempotency_key)
+    return await _accept(call, body.requests, idempotency_key, body.inherited)
 
 
 @routes.add("POST /placements", USER, takes=JobRequest, gives=views.PlacementView)

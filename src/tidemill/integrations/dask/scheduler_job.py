@@ -48,7 +48,7 @@ def describe_job(options: Mapping[str, object], max_nodes: int, variables: Mappi
     # No command is run. The script's name shows in `tidemill jobs`, and workers import from beside it.
     script = os.path.relpath(sys.argv[0] or "-")
     command = ["TidemillCluster", os.path.basename(script) if script.startswith(os.pardir) else script]
-    job = parse_options(command, {**options, "engine": "dask", "nodes": (1, max_nodes)})
+    job = parse_options(command, {**options, "engine": "dask", "nodes": (1, max_nodes)}, defaults=False)
     # On a local pool the workers are to run this very Python, whatever PATH says.
     spec = replace(job.spec, env={**variables, **job.spec.env}, local_path=os.path.dirname(sys.executable))
     return replace(job, spec=spec)

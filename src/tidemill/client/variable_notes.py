@@ -1,0 +1,58 @@
+"""Names the submitter's variables that a project reads, for a job that may run without them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from tidemill.client.surroundings import own_variables
+from tidemill.model.spec import JobSpec
+
+MAX_FILES_READ = 500
+MAX_FILE_BYTES = 256 << 10
+MAX_NAMED = 10
+_NAME = rb"([A-Za-z_][A-Za-z0-9_]*)"
+_IN_CODE = re.compile(rb"""(?:environ(?:\.get|\.pop|\.setdefault)?|getenv)\s*[\[(]\s*["']""" + _NAME)
+_IN_SCRIPTS = re.compile(rb"\$[{(]?(?:(?:oc\.)?env:)?" + _NAME)
+_PATTERNS = {
+    **dict.fromkeys((".py", ".R", ".r", ".c", ".cpp", ".cu"), _IN_CODE),
+    **dict.fromkeys((".sh", ".bash", ".yaml", ".yml", ".mk"), _IN_SCRIPTS),
+}
+# Python reads these itself, so no project need mention them.
+_ALWAYS_READ = ("PYTHONPATH", "PYTHONHASHSEED", "PYTHONOPTIMIZE")
+# Each machine has its own, and the submitter's would be wrong there.
+_OF_THE_MACHINE = re.compile(
+    r"HOME|USER|USERNAME|LOGNAME|SHELL|PATH|TERM|DISPLAY|HOSTNAME|TMPDIR|TMP|TEMP|EDITOR|PAGER|COLUMNS|LINES|LANG"
+    r"|VIRTUAL_ENV|(LC|XDG|SSH|CONDA|CUDA|LD|DYLD|TIDEMILL|MASTER|PET)_\w+"
+)
+
+
+def variables_note(spec: JobSpec, folder: Path | None, paths: Iterable[str]) -> str:
+    """`paths` are the files of the snapshot. Empty if the job would miss nothing that can be seen."""
+    read = {*_ALWAYS_READ, *(_names_in(folder, paths) if folder else ())}
+    if spec.shell:
+        read.update(map(os.fsdecode, _IN_SCRIPTS.findall(os.fsencode(spec.command[0]))))
+    else:
+        read.update(map(os.fsdecode, _IN_CODE.findall(os.fsencode(" ".join(spec.command)))))
+    missing = (read & own_variables().keys()) - {*spec.env, *spec.secrets}
+    names = sorted(name for name in missing if not _OF_THE_MACHINE.fullmatch(name))
+    if not names:
+        return ""
+    rest = f" and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
+    return (
+        "on another machine or in a container, the job will not have these variables of yours, which it may "
+        f"read: {', '.join(names[:MAX_NAMED])}{rest}. "
+        f"Pass each as in `--env {names[0]}` or `--secret {names[0]}`."
+    )
+
+
+def _names_in(folder: Path, paths: Iterable[str]) -> Iterator[str]:
+    """Of a large project, the files nearest to its top are read. Hidden folders hold tools' settings."""
+    sources = [path for path in paths if os.path.splitext(path)[1] in _PATTERNS and "/." not in f"/{path}"]
+    for path in sorted(sources, key=lambda path: path.count("/"))[:MAX_FILES_READ]:
+        with contextlib.suppress(OSError), open(folder / path, "rb") as file:
+            found = _PATTERNS[os.path.splitext(path)[1]].findall(file.read(MAX_FILE_BYTES))
+            yield from map(os.fsdecode, found)
