@@ -56,6 +56,8 @@ class Start:
     # The submitter's own variables, on the machine they submitted from. `env` and `secrets` override them.
     inherited: dict[str, str] = field(default_factory=dict, repr=False)
     umask: int | None = None  # None leaves the agent's
+    registry_login: str = field(default="", repr=False)  # for the image: "user:password", in base64
+    registry_problem: str = ""  # why there is none
 
     def manifests(self) -> list[str]:
         """All that must be on the node before it starts."""
@@ -97,6 +99,7 @@ class Hello:
     gpus: int
     known: list[Key]  # every attempt not yet released, running or ended
     platform: str = ""  # such as linux-x86_64
+    problem: str = ""  # why it should get no new attempts
 
 
 @dataclass(frozen=True)
