@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from tidemill.cli import wording
 from tidemill.cli.console import Console, bar
 from tidemill.cli.job_options import JobCommand, given, parse_job
 from tidemill.cli.output import counted, dollars, json_option, note, print_fields, print_json, say
@@ -85,17 +84,17 @@ def upload(submission: Submission, console: Console) -> None:
         submission.upload(show)
     finally:
         console.clear()
-    _name_skipped(submission)
+    _print_file_notes(submission)
 
 
-def _name_skipped(submission: Submission) -> None:
-    if submission.large_skipped:
-        note(f"skipped as ignored or a virtual environment: {wording.some_of(submission.large_skipped)}")
+def _print_file_notes(submission: Submission) -> None:
+    for text in submission.file_notes():
+        note(text)
 
 
 def print_dry_run(submission: Submission, as_json: bool, *, as_list: bool = False) -> None:
     results = submission.dry_run()
-    _name_skipped(submission)
+    _print_file_notes(submission)
     if as_json:
         print_json(results if as_list else results[0])
         return

@@ -92,8 +92,8 @@ class Client:
             return []
         submission = Submission(self.connection, jobs)
         submission.upload()
-        if submission.large_skipped:
-            _log.warning("left out of the snapshot: %s", ", ".join(submission.large_skipped))
+        for text in submission.file_notes():
+            _log.warning("%s", text)
         receipt = submission.send()
         for text in receipt.notes:
             _log.info("%s", text)

@@ -11,6 +11,7 @@ from pathlib import Path
 from tidemill.client import blobs
 from tidemill.client.commits import Commit, commit_of
 from tidemill.client.connection import Connection
+from tidemill.client.snapshot_notes import notes_for_all
 from tidemill.client.snapshots import ChangedError, Snapshot, key_of_files, lists_dependencies, take_snapshot
 from tidemill.client.surroundings import own_umask, own_variables
 from tidemill.client.variable_notes import variables_note
@@ -47,9 +48,9 @@ class Submission:
         }
         connection.hidden_variables.update(self._secrets)
 
-    @property
-    def large_skipped(self) -> list[str]:
-        return [path for snapshot in self._snapshots.values() for path in snapshot.large_skipped]
+    def file_notes(self) -> list[str]:
+        """After `upload` or `dry_run`. Where the jobs' files will differ from those at the prompt."""
+        return notes_for_all((self._snapshots[job.workdir], job.spec) for job in self._jobs if job.workdir)
 
     def upload(self, on_progress: Callable[[int, int], None] = lambda sent_bytes, total_bytes: None) -> None:
         for folder in dict.fromkeys(job.workdir for job in self._jobs if job.workdir):
