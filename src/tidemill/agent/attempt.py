@@ -16,6 +16,7 @@ from tidemill.agent.execution import CannotStartError, Execution
 from tidemill.agent.journal import Record
 from tidemill.agent.layout import remove_tree
 from tidemill.agent.storage import is_disk_full_error
+from tidemill.agent.survivors import describe_survivors
 from tidemill.agent.watch import Watch
 from tidemill.protocol import outcomes
 from tidemill.protocol.messages import Start
@@ -150,11 +151,8 @@ class Attempt:
             await self.watch.note_open_files()
         survivors = await execution.end_processes(self.start.grace_s, may_linger=by_itself)
         if survivors:
-            execution.stderr.say(
-                f"the processes {survivors[:10]} have survived SIGKILL, and the job ends only when they are "
-                "gone. End them as root, or restart this machine."
-            )
-            await execution.tree.outlast()
+            execution.stderr.say(describe_survivors(survivors, is_cloud=self._context.is_cloud))
+            await self._context.survivors.outlast(self.start.key, execution.tree)
         self._record.ended_at = time.time()
         if self._exit_code is None and execution.child:
             self._exit_code = execution.child.exit_code or None

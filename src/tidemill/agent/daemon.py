@@ -14,9 +14,11 @@ from tidemill.agent.context import Context
 from tidemill.agent.layout import Layout, remove_tree
 from tidemill.agent.node import Node
 from tidemill.agent.server import STALL_S, Server
+from tidemill.agent.survivors import STUCK_NODE
 from tidemill.agent.system import this_system
 from tidemill.protocol import outcomes
 from tidemill.protocol.channel import READ_BYTES
+from tidemill.protocol.wire import SetupFailed
 
 HOUSEKEEPING_S = 1.0
 PRUNE_EVERY_S = 30.0
@@ -82,8 +84,10 @@ class Daemon:
         if self._is_deleted() or (not context.is_cloud and unused_s > LOCAL_EXIT_AFTER_S):
             self._leave()
             return
-        if self._node.attempts or self._holds_results():
+        if not context.survivors.are_all_stuck(self._node.attempts) or self._holds_results():
             server.renew_lease()
+        if context.is_cloud and self._node.records and context.survivors.are_all_stuck(self._node.records):
+            context.tell(SetupFailed(STUCK_NODE))  # the controller then stops the machine, or gives it up
         if now - server.heard_at > STALL_S:
             server.drop_controller()
         self._node.sync()
