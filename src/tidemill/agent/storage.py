@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import stat
+import threading
 import time
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 
 from tidemill.agent.layout import Layout
 from tidemill.files.blobs import BlobStore, file_digest, is_digest, sync_paths
+from tidemill.files.disk import allocate, free_and_total_bytes
+from tidemill.files.disk import is_disk_full_error as is_disk_full_error
 from tidemill.files.manifest import Manifest, ManifestError, read_manifest
 
 BALLAST_BYTES = 8 << 20
@@ -21,21 +24,14 @@ TIGHT_FRACTION = 0.2
 KEEP_UNUSED_BLOBS_S = 3600.0
 # Longer than a link trusts the node to have what it last checked.
 KEEP_UNUSED_BLOBS_WHEN_TIGHT_S = 30.0
+# A file's time may lag the clock by this much.
+CLOCK_TICK_S = 0.05
 MAX_CACHED_MANIFESTS = 16
 MAX_CACHED_MANIFEST_BYTES = 64 << 10
 
 
-def is_disk_full_error(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-
-
-def _free_and_total_bytes(path: str) -> tuple[int, int]:
-    status = os.statvfs(path)
-    return status.f_bavail * status.f_frsize, status.f_blocks * status.f_frsize
-
-
 def reserve_bytes(path: str) -> int:
-    return min(RESERVE_BYTES, int(_free_and_total_bytes(path)[1] * RESERVE_FRACTION))
+    return min(RESERVE_BYTES, int(free_and_total_bytes(path)[1] * RESERVE_FRACTION))
 
 
 class Storage:
@@ -48,6 +44,11 @@ class Storage:
         self._small_manifests: dict[str, Manifest] = {}
         self._adding_since: list[float] = []
         self._checkpoint_files: set[str] = set()
+        self.has_loose_checkpoint_files = False  # some may belong to no checkpoint any more
+        self.is_room_wanted = False
+        self._promises: deque[tuple[float, list[str]]] = deque()
+        self._being_sent: Counter[str] = Counter()
+        self._evicting = threading.Lock()
         self._has_ballast = False
 
     def missing(self, digests: Iterable[str]) -> list[str]:
@@ -57,7 +58,29 @@ class Storage:
                 if file_digest(self.blobs.path(digest)) != digest:
                     self.blobs.path(digest).unlink()
             self._unchecked.discard(digest)
-        return self.blobs.missing(digests)
+        with self._evicting:
+            return self.blobs.missing(digests)
+
+    def promise(self, digests: list[str]) -> None:
+        """Spares them for as long as a link may start a job without asking about them again."""
+        with self._evicting:
+            self._forget_old_promises()
+            self._promises.append((time.monotonic(), digests))
+
+    def _forget_old_promises(self) -> None:
+        while self._promises and time.monotonic() - self._promises[0][0] > KEEP_UNUSED_BLOBS_WHEN_TIGHT_S:
+            self._promises.popleft()
+
+    @contextlib.contextmanager
+    def sending(self, digests: list[str]) -> Iterator[None]:
+        """They are spared meanwhile, or a job that saves faster than its link would never deliver."""
+        with self._evicting:
+            self._being_sent.update(digests)
+        try:
+            yield
+        finally:
+            with self._evicting:
+                self._being_sent -= Counter(digests)
 
     def small_manifest(self, digest: str) -> Manifest | None:
         """None if it is too large to read on the event loop."""
@@ -96,6 +119,7 @@ class Storage:
         """Copies the file in. The copy goes as soon as no checkpoint that is kept names it."""
         digest = self.blobs.add_file(path)
         self._checkpoint_files.add(digest)
+        self.has_loose_checkpoint_files = True
         return digest
 
     def seal(self, manifest: Manifest) -> str:
@@ -105,13 +129,40 @@ class Storage:
         self.blobs.sync()
         return digest
 
-    def prune(self, manifests: Iterable[str]) -> None:
-        """Deletes what these manifests do not name, and nobody has used lately."""
+    def settled_before(self) -> float:
+        """A blob that was added or used since this time may be meant for a manifest that is still to come."""
+        return min(self._adding_since.copy(), default=time.time()) - CLOCK_TICK_S
+
+    def evict(self, manifests: Iterable[str], cutoff: float, *, everything: bool) -> None:
+        """Deletes checkpoints' files, or all blobs, that neither these manifests nor a link needs."""
+        self.has_loose_checkpoint_files = False
+        names = filter(is_digest, os.listdir(self._layout.blobs)) if everything else self._checkpoint_files
+        if not (candidates := set(names)):
+            return
+        candidates -= self._digests_in(manifests)
+        with self._evicting:
+            self._forget_old_promises()
+            promised = set(self._being_sent).union(*(digests for _, digests in self._promises))
+        for digest in candidates:
+            with self._evicting, contextlib.suppress(FileNotFoundError):
+                path = self.blobs.path(digest)
+                if path.exists() and (digest in promised or path.stat().st_mtime >= cutoff):
+                    self.has_loose_checkpoint_files |= digest in self._checkpoint_files
+                    continue
+                self._checkpoint_files.discard(digest)
+                path.unlink()
+
+    def _digests_in(self, manifests: Iterable[str]) -> set[str]:
         keep = set()
         for digest in filter(None, manifests):
             with contextlib.suppress(FileNotFoundError, ManifestError):
                 keep |= {digest, *read_manifest(self.blobs, digest).digests()}
-        free_bytes, total_bytes = _free_and_total_bytes(self._layout.blobs)
+        return keep
+
+    def prune(self, manifests: Iterable[str]) -> None:
+        """Deletes what these manifests do not name, and nobody has used lately."""
+        keep = self._digests_in(manifests)
+        free_bytes, total_bytes = free_and_total_bytes(self._layout.blobs)
         is_tight = free_bytes < total_bytes * TIGHT_FRACTION
         age_s = KEEP_UNUSED_BLOBS_WHEN_TIGHT_S if is_tight else KEEP_UNUSED_BLOBS_S
         now = time.time()
@@ -121,7 +172,7 @@ class Storage:
         """On the agent's disk, or on the instance store if there is one."""
         disks = {self._layout.directory: 0 if self._has_ballast else BALLAST_BYTES, other_disk: 0}
         return any(
-            _free_and_total_bytes(path)[0] - owed_bytes < reserve_bytes(path)
+            free_and_total_bytes(path)[0] - owed_bytes < reserve_bytes(path)
             for path, owed_bytes in disks.items()
             if path
         )
@@ -137,10 +188,7 @@ class Storage:
             return
         directory = self._layout.directory
         with contextlib.suppress(OSError):
-            if _free_and_total_bytes(directory)[0] > reserve_bytes(directory) + 2 * BALLAST_BYTES:
+            if free_and_total_bytes(directory)[0] > reserve_bytes(directory) + 2 * BALLAST_BYTES:
                 with open(self._layout.ballast, "wb") as file:
-                    if hasattr(os, "posix_fallocate"):
-                        os.posix_fallocate(file.fileno(), 0, BALLAST_BYTES)
-                    else:
-                        file.write(bytes(BALLAST_BYTES))
+                    allocate(file.fileno(), BALLAST_BYTES)
                 self._has_ballast = True

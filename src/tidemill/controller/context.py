@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Callable, Coroutine
+import time
+from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tidemill.config.home import Home
 from tidemill.config.types import Config
@@ -23,6 +25,12 @@ from tidemill.store.store import Store
 log = logging.getLogger(__name__)
 
 
+class RecordedCheckpoint(NamedTuple):
+    key: AttemptKey
+    manifest: str
+    at: float
+
+
 @dataclass
 class Context:
     home: Home
@@ -37,8 +45,8 @@ class Context:
     problems: dict[str, str] = field(default_factory=dict)  # warnings for `status`, by their source
     tasks: set[asyncio.Task[Any]] = field(default_factory=set)
     blobs_pruned_at: float = 0.0
-    # Each with its manifest, and the time when it was recorded; `pruning` deletes those that are superseded.
-    recorded_checkpoints: list[tuple[AttemptKey, str, float]] = field(default_factory=list)
+    prunings: int = 0  # under way
+    recorded_checkpoints: list[RecordedCheckpoint] = field(default_factory=list)  # oldest first
     space: HomeSpace = field(init=False)
 
     def __post_init__(self) -> None:
@@ -48,6 +56,17 @@ class Context:
     def state(self) -> State:
         """Only to read: all changes go through a step."""
         return self.core.state
+
+    @contextlib.contextmanager
+    def pruning(self) -> Iterator[None]:
+        """Goes around any deleting of blobs, so that transfers which overlap it are checked afterwards."""
+        self.prunings += 1
+        self.blobs_pruned_at = float("inf")
+        try:
+            yield
+        finally:
+            self.prunings -= 1
+            self.blobs_pruned_at = float("inf") if self.prunings else time.time()
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Work on behalf of the present core, which is dropped with it."""

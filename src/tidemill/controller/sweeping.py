@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from tidemill.controller.down_progress import DownProgress
 from tidemill.controller.provider_calls import as_failure
 from tidemill.model.machines import Fault, Machine, MachineState
 from tidemill.providers.base import Provider, ProviderError
@@ -38,13 +40,15 @@ class Swept:
     unconfirmed: list[str] = field(default_factory=list)
 
 
-def sweep(site_key: str, provider: Provider, leads: Leads, visibility_s: float) -> Swept:
-    swept = Swept()
+def sweep(
+    site_key: str, provider: Provider, leads: Leads, visibility_s: float, progress: DownProgress | None = None
+) -> Swept:
+    swept, note_left = Swept(), functools.partial((progress or DownProgress()).note_left, site_key)
     try:
         machines = _persist(lambda: provider.machines(list(leads.expected)))
         swept.off_at = {m.instance_id: m.changed_at for m in machines if m.changed_at is not None}
         doubts = _settle_launches(provider, leads, machines, visibility_s)
-        left = _terminate_all(provider, leads, machines, swept)
+        left = _terminate_all(provider, leads, machines, swept, note_left)
         swept.unconfirmed = [f"{site_key}: {doubt}" for doubt in (*doubts, *left)]
         swept.machines_are_gone = not swept.unconfirmed
         if swept.machines_are_gone:
@@ -73,7 +77,13 @@ def _settle_launches(
     return doubts
 
 
-def _terminate_all(provider: Provider, leads: Leads, machines: list[Machine], swept: Swept) -> list[str]:
+def _terminate_all(
+    provider: Provider,
+    leads: Leads,
+    machines: list[Machine],
+    swept: Swept,
+    note_left: Callable[[dict[str, str]], None],
+) -> list[str]:
     deadline, wait_s = time.monotonic() + CONFIRM_DEADLINE_S, _POLL_FIRST_S
     asked_at: dict[str, float] = {}
     while True:
@@ -83,11 +93,10 @@ def _terminate_all(provider: Provider, leads: Leads, machines: list[Machine], sw
         unseen = [each for each, until in leads.expected.items() if until > time.time()]
         alive = [each for each, state in states.items() if state is not MachineState.TERMINATED]
         swept.terminated = sorted(asked_at.keys() - {*alive, *unseen})
-        if not (alive or unseen) or time.monotonic() > deadline:
-            return [
-                f"{each} is still {states[each].value if each in states else 'unlisted'}"
-                for each in alive + unseen
-            ]
+        left = {each: states[each].value if each in states else "unlisted" for each in alive + unseen}
+        note_left(left)
+        if not left or time.monotonic() > deadline:
+            return [f"{each} is still {state}" for each, state in left.items()]
         due = [
             each
             for each in alive + unseen

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import errno
 import os
+import tempfile
 from collections.abc import Iterable
 
 BLOCK_BYTES = 4096
 _ZEROS_BYTES = 1 << 20
+_TRIAL_BYTES = 256 << 10
 
 
 def is_disk_full_error(error: BaseException) -> bool:
@@ -33,3 +35,13 @@ def allocate(descriptor: int, size_bytes: int) -> None:
         return
     while size_bytes > 0:
         size_bytes -= os.write(descriptor, bytes(min(size_bytes, _ZEROS_BYTES)))
+
+
+def is_disk_full(folder: str | os.PathLike[str], size_bytes: int = _TRIAL_BYTES) -> bool:
+    """By a trial write, since a quota does not show in the disk's figures."""
+    try:
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            allocate(file.fileno(), size_bytes)
+    except OSError as error:
+        return is_disk_full_error(error)
+    return False

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from tidemill.files.disk import allocate, free_and_total_bytes, is_disk_full_error
+from tidemill.files.disk import free_and_total_bytes, is_disk_full, is_disk_full_error
+from tidemill.model.resources import describe_bytes
 
 # Transfers leave this share of the disk free for the store, within these bounds.
 FLOOR_FRACTION = 0.05
@@ -24,7 +23,7 @@ _LEAST_TRIAL_BYTES = 1 << 20
 
 class NoRoomError(Exception):
     def __init__(self, size_bytes: int) -> None:
-        super().__init__(f"the home's disk has no room for {size_bytes} bytes")
+        super().__init__(f"the home's disk has no room for {describe_bytes(size_bytes)}")
         self.size_bytes = size_bytes
 
 
@@ -49,14 +48,17 @@ class HomeSpace:
         floor_bytes = min(max(int(total_bytes * FLOOR_FRACTION), MIN_FLOOR_BYTES), MAX_FLOOR_BYTES)
         return max(free_bytes - floor_bytes, 0)
 
-    def fits(self, size_bytes: int) -> bool:
+    def unpromised_bytes(self) -> int:
         """Beside the transfers that are under way."""
-        return size_bytes + self._promised_bytes < self.room_bytes()
+        return self.room_bytes() - self._promised_bytes
+
+    def fits(self, size_bytes: int) -> bool:
+        return size_bytes < self.unpromised_bytes()
 
     @contextlib.contextmanager
-    def claim(self, size_bytes: int) -> Iterator[None]:
+    def claim(self, size_bytes: int, *, may_use_floor: bool = False) -> Iterator[None]:
         """Goes around a transfer. Raises NoRoomError before it, or if the disk refuses a write in it."""
-        if not self.fits(size_bytes):
+        if not (may_use_floor or self.fits(size_bytes)):
             raise NoRoomError(size_bytes)
         self._promised_bytes += size_bytes
         try:
@@ -64,30 +66,29 @@ class HomeSpace:
         except OSError as error:
             if not is_disk_full_error(error):
                 raise
-            self._refused_bytes = min(size_bytes, self.room_bytes()) if self._refused_bytes else size_bytes
+            self._refused_bytes = min(size_bytes, self._refused_bytes or size_bytes)
             self._trial_at, self._trial_gap_s = time.monotonic() + FIRST_TRIAL_S, FIRST_TRIAL_S
             raise NoRoomError(size_bytes) from error
         finally:
             self._promised_bytes -= size_bytes
 
+    @property
+    def is_recheck_due(self) -> bool:
+        return self._refused_bytes is not None and time.monotonic() >= self._trial_at
+
     async def recheck(self) -> None:
         """After a refused write, only a trial shows that there is room again. It costs no transfer."""
         size_bytes = self._refused_bytes
-        if size_bytes is None or time.monotonic() < self._trial_at:
+        if size_bytes is None or not self.is_recheck_due:
             return
         if size_bytes >= self._reported_room_bytes():
             self._refused_bytes = None  # the disk's own figure explains the refusal
             return
         self._trial_at = float("inf")
         try:
-            await asyncio.to_thread(self._try_writing, size_bytes + _LEAST_TRIAL_BYTES)
-            self._refused_bytes = None
-        except OSError:
-            self._trial_gap_s = min(2 * self._trial_gap_s, MAX_TRIAL_GAP_S)
+            if await asyncio.to_thread(is_disk_full, self._folder, size_bytes + _LEAST_TRIAL_BYTES):
+                self._trial_gap_s = min(2 * self._trial_gap_s, MAX_TRIAL_GAP_S)
+            else:
+                self._refused_bytes = None
         finally:
             self._trial_at = time.monotonic() + self._trial_gap_s
-
-    def _try_writing(self, size_bytes: int) -> None:
-        with tempfile.TemporaryFile(dir=self._folder, buffering=0) as file:
-            allocate(file.fileno(), size_bytes)
-            os.fsync(file.fileno())

@@ -5,8 +5,6 @@ from __future__ import annotations
 from enum import Enum
 from typing import NamedTuple
 
-from tidemill.model.jobs import AttemptKey
-
 
 class Waiting(Enum):
     START = "start"  # for room on its node
@@ -15,6 +13,6 @@ class Waiting(Enum):
 
 
 class DiskWait(NamedTuple):
-    key: AttemptKey
     what: Waiting
     size_bytes: int
+    since: float

@@ -17,7 +17,7 @@ dumps = json.JSONEncoder(separators=(",", ":")).encode
 
 _PROGRESS = (
     *("failures", "interruptions", "boot_failures", "cancelling", "master_port", "hosts"),
-    *("wanted_ranks", "target_ranks", "workers_lost"),
+    *("wanted_ranks", "target_ranks", "workers_lost", "least_scratch_bytes"),
 )
 _NODE_FIELDS = [field.name for field in fields(NodeRecord)]
 # A spec's defaults may change between versions; a stored job must not change with them.

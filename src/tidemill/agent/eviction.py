@@ -1,0 +1,44 @@
+"""Deletes blobs ahead of the hourly pruning: superseded checkpoints always, and the rest for want of room."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+
+from tidemill.agent.node import Node
+
+# Reading every manifest in use takes a while with large snapshots, so it gets at most this share of the time.
+MAX_SHARE_OF_TIME = 0.1
+
+_log = logging.getLogger(__name__)
+
+
+class Eviction:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._storage = node.context.storage
+        self._task: asyncio.Task[None] | None = None
+        self._not_before = 0.0
+        self._checkpoints: set[str] = set()
+
+    def tick(self) -> None:
+        if self._task or time.monotonic() < self._not_before:
+            return
+        storage = self._storage
+        checkpoints = {record.checkpoint for record in self._node.records.values() if record.checkpoint}
+        if storage.is_room_wanted or storage.has_loose_checkpoint_files or checkpoints != self._checkpoints:
+            self._checkpoints = checkpoints
+            self._task = asyncio.create_task(self._evict())
+
+    async def _evict(self) -> None:
+        storage, began = self._storage, time.monotonic()
+        everything, storage.is_room_wanted = storage.is_room_wanted, False
+        try:
+            manifests, cutoff = self._node.manifests_in_use(), storage.settled_before()
+            await asyncio.to_thread(storage.evict, manifests, cutoff, everything=everything)
+        except OSError as error:
+            _log.error("blobs could not be deleted: %s", error)
+        finally:
+            self._not_before = began + (time.monotonic() - began) / MAX_SHARE_OF_TIME
+            self._task = None

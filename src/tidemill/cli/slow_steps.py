@@ -1,0 +1,43 @@
+"""Says what a command is waiting for, while a call that may take minutes blocks it."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from tidemill.cli.console import Console
+from tidemill.cli.output import duration
+
+QUIET_FOR_S = 2.0
+LOOK_EVERY_S = 1.0
+# Away from a terminal, a line is written when the text changes, and again this often.
+REPEAT_EVERY_S = 30.0
+
+
+@contextlib.contextmanager
+def showing_progress(describe: Callable[[], str]) -> Iterator[None]:
+    console, over, began = Console(), threading.Event(), time.monotonic()
+
+    def show() -> None:
+        said, said_at = "", began
+        over.wait(QUIET_FOR_S)
+        while not over.is_set():
+            text, now = describe(), time.monotonic()
+            is_shown = bool(text) and not over.is_set()
+            if is_shown and console.is_terminal:
+                console.progress(f"{text} ({duration(now - began)})")
+            elif is_shown and (text != said or now - said_at >= REPEAT_EVERY_S):
+                console.note(f"{text} ({duration(now - began)})")
+                said, said_at = text, now
+            over.wait(LOOK_EVERY_S)
+
+    thread = threading.Thread(target=show, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+        console.clear()
