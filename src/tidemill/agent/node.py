@@ -20,7 +20,7 @@ from tidemill.protocol.messages import Checkpointed, Ended, Funding, Key, SpotNo
 from tidemill.protocol.wire import STREAMS, Finished
 
 TICK_S = 0.25
-MAX_RELEASED_REMEMBERED = 4096
+MAX_STARTS_REMEMBERED = 4096
 # A notice gives two minutes, in which the checkpoint must also leave the node.
 SPOT_GRACE_S = 45.0
 SPOT_DETAIL = "its spot machine was reclaimed"
@@ -36,7 +36,8 @@ class Node:
         self.attempts: dict[Key, Attempt] = {}  # those that have not ended
         self.notice: SpotNotice | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._released: OrderedDict[Key, None] = OrderedDict()
+        # Against a late copy of a Start. A restored controller may rightly use an earlier connection's key.
+        self._started: OrderedDict[Key, None] = OrderedDict()
         self._pressure = Pressure(context)
         self._ticking: asyncio.TimerHandle | None = None
         self._refusal: tuple[str, str] | None = None  # how any new attempt ends
@@ -62,8 +63,9 @@ class Node:
 
     def start(self, start: Start) -> None:
         key = start.key
-        if key in self.records or key in self._released:
+        if key in self.records or key in self._started:
             return
+        self._remember_start(key)
         if self._refusal:
             self.end_unstarted(key, *self._refusal)
         elif self._is_unfunded(start):
@@ -91,6 +93,7 @@ class Node:
 
     def end_unstarted(self, key: Key, outcome: str, detail: str) -> None:
         if key not in self.records:
+            self._remember_start(key)
             record = Record(outcome=outcome, detail=detail, ended_at=time.time())
             self.context.record(key, record)
             self._report(key, record)
@@ -104,9 +107,11 @@ class Node:
                 self._remove_log(self.context.layout.log(key, stream), is_small=bool(record.small_logs))
         with contextlib.suppress(OSError):
             self.context.journal.forget(key)
-        self._released[key] = None
-        if len(self._released) > MAX_RELEASED_REMEMBERED:
-            self._released.popitem(last=False)
+
+    def _remember_start(self, key: Key) -> None:
+        self._started[key] = None
+        if len(self._started) > MAX_STARTS_REMEMBERED:
+            self._started.popitem(last=False)
 
     def _remove_log(self, path: str, *, is_small: bool) -> None:
         def remove() -> None:
@@ -174,6 +179,7 @@ class Node:
 
     def report_all(self) -> None:
         """Tells a new connection all that it has missed."""
+        self._started.clear()
         if self.notice:
             self.context.tell(self.notice)
         for key, record in self.records.items():

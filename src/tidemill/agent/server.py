@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 from tidemill.agent import cloud, pool_setup
 from tidemill.agent.environment import base_environment, find_gpus
+from tidemill.agent.fencing import Fence
 from tidemill.agent.node import Node
 from tidemill.agent.session_host import SessionHost
 from tidemill.agent.transfers import serve_blobs, serve_logs
@@ -35,6 +36,7 @@ class Server:
         self._code = code
         self._leave = leave
         self._lease = cloud.Lease()
+        self._fence = Fence(node.context.layout)
         self._latest: Channel | None = None  # a control connection, which may still wait for its Hello
         self._readying: asyncio.Task[str] | None = None
         self._is_setting_up = False
@@ -64,6 +66,9 @@ class Server:
 
     async def _serve_control(self, channel: Channel) -> None:
         settings = expect((await channel.receive()).message, wire.Configure)
+        if not await self._fence.admits(settings, lambda: self.heard_at if self._latest else None):
+            await channel.send(wire.Superseded())
+            return
         self.drop_controller()
         self._latest = channel
         self._context.settings = settings

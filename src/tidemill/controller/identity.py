@@ -8,18 +8,17 @@ import hashlib
 import hmac
 import json
 import secrets
-import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tidemill.config.home import Home
+from tidemill.controller import place
 from tidemill.controller.private_files import read_json, write_json
 from tidemill.model.errors import StoreError
 
 FILE_NAME = "identity.json"
 _FORMAT = 1
-_MACHINE_ID = Path("/etc/machine-id")
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,7 @@ class Identity:
     home_id: str
     key: str = field(repr=False)
     is_copy: bool = False  # the folder is a copy, and `home_id` is still the original's
+    is_in_new_folder: bool = False  # its files were copied here, whatever became of the original
 
     def seal(self, values: Mapping[str, str]) -> bytes:
         """Keeps secrets out of the store's file, and so out of anything that reads or copies only that."""
@@ -55,9 +55,9 @@ def read_identity(home: Home) -> Identity | None:
     if data is None:
         return None
     try:
-        # A home that was renamed, restored in place, or mounted in a new container keeps two of the three.
-        same = sum(data["place"][key] == value for key, value in _place(home).items())
-        return Identity(data["home_id"], data["key"], is_copy=same < 2)
+        home_id, then, now = data["home_id"], data["place"], place.place_of(home.path)
+        is_copy = "superseded" in data or place.is_copy(then, now, lambda other: holds(Home(other), home_id))
+        return Identity(home_id, data["key"], is_copy, is_in_new_folder=then["inode"] != now["inode"])
     except (KeyError, TypeError):
         raise StoreError(f"{path} is damaged. Restore it from a backup.") from None
 
@@ -66,6 +66,20 @@ def read_home_id(home: Home) -> str | None:
     """None for a home that has rented nothing under an id of its own."""
     identity = read_identity(home)
     return None if identity is None or identity.is_copy else identity.home_id
+
+
+def holds(home: Home, home_id: str) -> bool:
+    """Whether that folder is a home with this id, and has not given it up."""
+    with contextlib.suppress(StoreError):
+        data = read_json(home.path / FILE_NAME) or {}
+        return data.get("home_id") == home_id and "superseded" not in data
+    return False
+
+
+def last_folder(home: Home) -> Path | None:
+    """Where the home's files were last used, if that was on this machine."""
+    then = (read_json(home.path / FILE_NAME) or {}).get("place")
+    return Path(then["path"]) if then and place.is_same_machine(then, place.place_of(home.path)) else None
 
 
 def renew(home: Home, former: Identity | None) -> Identity:
@@ -79,18 +93,15 @@ def adopt(home: Home) -> None:
     """Makes this folder the home that its files came from, with that home's machines."""
     if identity := read_identity(home):
         data = read_json(home.path / FILE_NAME) or {}
-        if data.get("place") != _place(home):
+        if data["place"] != place.place_of(home.path) or "superseded" in data:
             _write(home, identity)
 
 
+def mark_superseded(home: Home, reason: str) -> None:
+    """From now on the home counts as a copy, wherever it is."""
+    write_json(home.path / FILE_NAME, {**(read_json(home.path / FILE_NAME) or {}), "superseded": reason})
+
+
 def _write(home: Home, identity: Identity) -> None:
-    data = {"format": _FORMAT, "home_id": identity.home_id, "key": identity.key, "place": _place(home)}
-    write_json(home.path / FILE_NAME, data)
-
-
-def _place(home: Home) -> dict[str, object]:
-    machine = ""
-    with contextlib.suppress(OSError):
-        machine = _MACHINE_ID.read_text().strip()
-    digest = hashlib.sha256((machine or socket.gethostname()).encode()).hexdigest()[:16]
-    return {"machine": digest, "path": str(home.path), "inode": home.path.stat().st_ino}
+    data = {"format": _FORMAT, "home_id": identity.home_id, "key": identity.key}
+    write_json(home.path / FILE_NAME, {**data, "place": place.place_of(home.path)})

@@ -44,13 +44,16 @@ async def read(
     path = log_path(context.home.logs_dir, Key(*key), stream)
     if offset < 0:
         offset = max(0, (path.stat().st_size if path.exists() else 0) + offset)
+    has_begun = False
     while True:
         # Asked before reading: a rank is over only once all of its log is here.
         is_over = not follow or _is_over(context, key)
         chunk = b""
-        with contextlib.suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
-            file.seek(offset)
-            chunk = file.read(CHUNK_BYTES)
+        # Until then, a file of that name is from a run that a restore has forgotten.
+        if has_begun := has_begun or _has_begun(context, key):
+            with contextlib.suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
+                file.seek(offset)
+                chunk = file.read(CHUNK_BYTES)
         if chunk:
             offset += len(chunk)
             yield chunk
@@ -59,6 +62,12 @@ async def read(
             return
         else:
             await context.log_changes.wait(key.job_id, _LOOK_AGAIN_S)
+
+
+def _has_begun(context: Context, key: AttemptKey) -> bool:
+    number, member = split_id(key.job_id)
+    rows = context.store.history.attempts(number, member or 0)
+    return any((row.attempt, row.rank) == (key.attempt, key.rank) for row in rows)
 
 
 def _is_over(context: Context, key: AttemptKey) -> bool:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
+import secrets
 import time
 from typing import TYPE_CHECKING
 
@@ -13,7 +15,7 @@ from tidemill.controller.provider_calls import ProviderCalls, as_failure
 from tidemill.controller.starts import start_message
 from tidemill.core import effects, events
 from tidemill.files.manifest import read_manifest
-from tidemill.links import NodeLink
+from tidemill.links import NodeLink, log_path
 from tidemill.links.interface import LocalTarget, NodeSettings, SshTarget, Stream
 from tidemill.model.errors import StoreError, UnavailableError
 from tidemill.model.jobs import AttemptKey, Ending, Outcome
@@ -21,6 +23,7 @@ from tidemill.model.nodes import NodeRecord
 from tidemill.model.offers import SPOT
 from tidemill.protocol import messages
 from tidemill.protocol.messages import Key
+from tidemill.protocol.wire import STREAMS
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -38,12 +41,15 @@ class NodeLinks:
         self._opening: dict[str, asyncio.Task[None]] = {}
         self._handshakes = asyncio.Semaphore(MAX_HANDSHAKES_AT_ONCE)
         self._funding: effects.Fund | None = None
+        self._controller_id = secrets.token_hex(8)
+        self.outdated: set[str] = set()  # the nodes whose agent would skip options that it does not know
 
     def connect(self, node: NodeRecord, after_s: float = 0.0) -> None:
         self.disconnect(node.id)
         self._opening[node.id] = self._context.spawn(self._open(node, after_s))
 
     def disconnect(self, node_id: str) -> None:
+        self.outdated.discard(node_id)
         if opening := self._opening.pop(node_id, None):
             opening.cancel()
         if link := self._links.pop(node_id, None):
@@ -56,8 +62,9 @@ class NodeLinks:
 
     def start(self, effect: effects.StartAttempt) -> None:
         node = self._context.state.nodes.get(effect.slot.node_id)
-        if node is None or node.id not in self._links:
+        if node is None or node.id not in self._links or node.id in self.outdated:
             return
+        self._clear_logs(Key(*effect.slot.key))
         if effect.job.spec.hold and not node.is_local:
             name = f"{effect.slot.rank}.{effect.job.spec.name or effect.job.spec.hold}"
             self._context.spawn(self._calls.set_name(node.site, node.instance_id, name))
@@ -68,6 +75,12 @@ class NodeLinks:
                 log.exception("Job %s could not be started.", effect.job.id)
             ending = Ending(Outcome.ERROR, None, time.time(), str(error))
             self._context.post(events.AttemptEnded(node.id, effect.slot.key, ending))
+
+    def _clear_logs(self, key: Key) -> None:
+        """A home that was set back may hold a log of this name, which the new one would only continue."""
+        for stream in STREAMS:
+            with contextlib.suppress(OSError):
+                log_path(self._context.home.logs_dir, key, stream).unlink()
 
     def send(self, node_id: str, message: messages.Stop | messages.Release | messages.Funding) -> None:
         if link := self._links.get(node_id):
@@ -118,6 +131,8 @@ class NodeLinks:
             hold_results_s=launched["hold_results_s"],
             max_log_bytes=context.config.max_log_bytes,
             max_output_bytes=context.config.max_output_bytes,
+            epoch=context.state.reconciliation.restore.epoch,
+            controller_id=self._controller_id,
         )
         listener = _Listener(context, self, node)
         link = NodeLink(target, settings, context.blobs, context.home.logs_dir, listener, self._handshakes)
@@ -156,12 +171,16 @@ class _Listener:
 
     def ready(self, hello: messages.Hello) -> None:
         outdated = hello.protocol_version != messages.PROTOCOL_VERSION
+        (self._links.outdated.add if outdated else self._links.outdated.discard)(self._node.id)
         self._links.tell_funding(self._node.id)
         known = [_attempt_key(key) for key in hello.known]
         self._context.post(events.AgentReady(self._node.id, hello.memory_bytes, known, outdated))
 
     def failed(self, detail: str) -> None:
         self._context.post(events.AgentFailed(self._node.id, detail))
+
+    def superseded(self) -> None:
+        self._context.post(events.Superseded(self._node.id))
 
     def lost(self, detail: str) -> None:
         self._context.post(events.LinkLost(self._node.id, detail))

@@ -12,6 +12,7 @@ from tidemill.config.loader import config_stamp, load_config
 from tidemill.controller import pruning, teardown
 from tidemill.controller.config_watch import ConfigWatch
 from tidemill.controller.lock import AlreadyRunningError, HomeLock
+from tidemill.controller.ownership import own_identity
 from tidemill.controller.service import Service
 from tidemill.controller.stepper import Stepper
 from tidemill.controller.threads import in_thread
@@ -54,7 +55,7 @@ class Controller:
             stamp, config = config_stamp(home), load_config(home)
             store = Store(home.store_file)
             undo.callback(store.close)
-            stepper = Stepper(home, teardown.own_identity(home, store), config, store)
+            stepper = Stepper(home, own_identity(home, store), config, store)
             undo.pop_all()
         return cls(lock, stepper, ConfigWatch(stepper, stamp))
 

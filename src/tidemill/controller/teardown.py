@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import shutil
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -16,6 +15,7 @@ from tidemill.config.loader import load_config
 from tidemill.config.types import EC2, LOCAL, PoolConfig, Site
 from tidemill.controller import identity, sites
 from tidemill.controller.lock import HomeLock
+from tidemill.controller.ownership import own_identity
 from tidemill.controller.stepper import load_core
 from tidemill.controller.sweeping import Leads, Swept, sweep
 from tidemill.core import events
@@ -94,33 +94,6 @@ def report_of(swept: Mapping[str, Swept], cancelled_jobs: int = 0) -> DownReport
     return DownReport(
         cancelled_jobs, rented, [each for result in swept.values() for each in result.unconfirmed]
     )
-
-
-def own_identity(home: Home, store: Store | None) -> identity.Identity:
-    """A copied home lets go of the original's jobs and machines, without touching them, and gets a new id."""
-    found = identity.read_identity(home)
-    if found and not found.is_copy:
-        with contextlib.suppress(StoreError):  # it may have been moved; on a full disk that can wait
-            identity.adopt(home)
-        return found
-    if found:
-        if store is None:
-            raise StoreError(f"{home.path} is a copy of another home, and has no machines of its own.")
-        core = load_core(home, store, Policy())
-        reason = f"this home is a copy of the home {found.home_id}, which keeps its jobs and machines"
-        let_go = [events.SiteCleared(key, reason) for key in core.state.sites]
-        core.state.note(
-            "config", "home", f"{reason}; `tidemill down --home-id {found.home_id}` would end them"
-        )
-        store.commit(core.step([events.DownAsked(reason), *let_go], time.time()).changes)
-        shutil.rmtree(home.path / LOCAL, ignore_errors=True)
-        sites.save_sites(home, {})
-    elif set(sites.used_sites(home)) - {LOCAL}:
-        raise StoreError(
-            f"{home.path / identity.FILE_NAME} is missing, and with it the id on this home's machines. "
-            "Restore it, or from a new home run `tidemill doctor` and the `down --home-id` that it prints."
-        )
-    return identity.renew(home, found)
 
 
 def _commit(core: Core, store: Store, happened: Sequence[events.Event]) -> bool:

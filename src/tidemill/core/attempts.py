@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tidemill.core import billing, fleet, jobs, placing
+from tidemill.core import billing, fleet, jobs, placing, reconciliation
 from tidemill.core.effects import ReleaseAttempt, StartAttempt, StopAttempt
 from tidemill.core.events import AgentReady, AttemptEnded, ScaleAsked
 from tidemill.core.state import Node, State
@@ -36,6 +36,8 @@ def start_ready(state: State) -> None:
     for job in startable.values():
         reserved = [slot for slot in job.slots if not slot.attempt]
         ready = [slot for slot in reserved if state.nodes[slot.node_id].is_serving]
+        if ready and reconciliation.site_blocking(state, job, state.nodes[ready[0].node_id].site):
+            continue
         if job.state is JobState.QUEUED and ready and len(ready) == len(reserved):
             _begin(state, job)
         elif job.state is not JobState.RUNNING or not ready:
@@ -74,6 +76,9 @@ def catch_up(state: State, node: Node, event: AgentReady) -> None:
             state.startable[slot.job_id] = tenancy.job
         elif slot.key not in known and event.outdated:
             end_rank(state, slot, Ending(Outcome.LOST, None, state.now, "its node's agent is being replaced"))
+        elif slot.key not in known and reconciliation.predates_restore(state, slot):
+            detail = "it ended after the backup was made, and its result was not in it"
+            end_rank(state, slot, Ending(Outcome.LOST, None, state.now, detail))
         elif slot.stop_asked:
             state.effects.append(StopAttempt(node.id, slot.key))
         elif slot.key not in known:

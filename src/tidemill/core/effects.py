@@ -121,6 +121,13 @@ class Notify:
     text: str
 
 
+@dataclass(frozen=True, slots=True)
+class StandDown:
+    """The fleet is another home's. The controller marks this one as a copy, and exits."""
+
+    reason: str
+
+
 Effect = (
     FetchOffers
     | PlanPurchases
@@ -136,4 +143,5 @@ Effect = (
     | ReleaseAttempt
     | Fund
     | Notify
+    | StandDown
 )

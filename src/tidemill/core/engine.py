@@ -20,6 +20,7 @@ from tidemill.core import (
     nodes,
     power,
     purchasing,
+    reconciliation,
     recovery,
     scheduling,
 )
@@ -81,6 +82,7 @@ class Core:
 
 def _decide(state: State) -> bool:
     """Does what the step's events have left to do. Returns whether that left more."""
+    reconciliation.review(state)
     if state.purse.needs_review or state.purse.needs_closing:
         budget.review(state)
     # Waiting jobs get their chance at a node before it is judged idle.
@@ -107,6 +109,7 @@ def _decide(state: State) -> bool:
 
 def _on_submitted(state: State, event: events.Submitted) -> None:
     jobs.on_submitted(state, event)
+    reconciliation.on_submitted(state, event)
     health.try_again(state)
 
 
@@ -119,6 +122,29 @@ def _on_offers_fetched(state: State, event: events.OffersFetched) -> None:
     market.on_offers_fetched(state, event)
     if pool := state.pools.get(event.pool):
         recovery.review_offers(state, pool)
+
+
+def _on_listed(state: State, event: events.Listed) -> None:
+    site = state.site(event.site)
+    is_news, watched_s = not (site.stale_listing or event.failure), site.connected_s
+    listing.on_listed(state, event)
+    if is_news:
+        reconciliation.on_listed(state, site, event.machines, watched_s)
+
+
+def _on_site_cleared(state: State, event: events.SiteCleared) -> None:
+    closing.on_site_cleared(state, event)
+    reconciliation.on_site_cleared(state, event.site)
+
+
+def _on_agent_ready(state: State, event: events.AgentReady) -> None:
+    reconciliation.on_agent_ready(state, event)
+    nodes.on_ready(state, event)
+
+
+def _on_attempt_ended(state: State, event: events.AttemptEnded) -> None:
+    attempts.on_attempt_ended(state, event)
+    reconciliation.on_attempt_ended(state, event)
 
 
 def _touch_node(state: State, node_id: str) -> None:
@@ -148,18 +174,19 @@ _HANDLERS: dict[type, Callable[[State, Any], None]] = {
     events.HoldReleased: holds.on_released,
     events.HoldRevived: holds.on_revived,
     events.DownAsked: closing.on_down_asked,
-    events.SiteCleared: closing.on_site_cleared,
+    events.SiteCleared: _on_site_cleared,
     events.CostAsked: _close_ledger,
     events.Planned: purchasing.on_planned,
     events.Launched: launches.on_launched,
-    events.Listed: listing.on_listed,
+    events.Listed: _on_listed,
     events.PowerAnswered: power.on_answered,
     events.ConsoleRead: nodes.on_console_read,
     events.AgentPreparing: nodes.on_preparing,
-    events.AgentReady: nodes.on_ready,
+    events.AgentReady: _on_agent_ready,
+    events.Superseded: reconciliation.on_superseded,
     events.AgentFailed: nodes.on_failed,
     events.LinkLost: nodes.on_link_lost,
-    events.AttemptEnded: attempts.on_attempt_ended,
+    events.AttemptEnded: _on_attempt_ended,
     events.ScaleAsked: attempts.on_scale_asked,
     events.SpotNoticed: nodes.on_spot_noticed,
 }

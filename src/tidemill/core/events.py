@@ -140,6 +140,13 @@ class AgentReady:
 
 
 @dataclass(frozen=True, slots=True)
+class Superseded:
+    """The node's agent refuses this controller, since it serves another with this home's id."""
+
+    node_id: str
+
+
+@dataclass(frozen=True, slots=True)
 class AgentFailed:
     """The node's bootstrap or the pool's setup failed."""
 
@@ -194,6 +201,7 @@ Event = (
     | ConsoleRead
     | AgentPreparing
     | AgentReady
+    | Superseded
     | AgentFailed
     | LinkLost
     | AttemptEnded

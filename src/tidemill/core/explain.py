@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tidemill.core import admission, health, limits, listing, market
+from tidemill.core import admission, health, limits, listing, market, reconciliation
 from tidemill.core.lanes import Wish
 from tidemill.core.state import Node, Pool, State
 from tidemill.model.jobs import Job, JobState
@@ -49,6 +49,8 @@ class Explainer:
             ids = sorted(group.awaited)
             more = f" and {len(ids) - _MAX_IDS_SHOWN} more" if len(ids) > _MAX_IDS_SHOWN else ""
             return f"waiting for job {', '.join(ids[:_MAX_IDS_SHOWN])}{more} to end"
+        if state.reconciliation.sites and (site := _unreconciled_site(state, group.wish)):
+            return reconciliation.describe_wait(state, site)
         if late := next((n for slot in job.slots if not (n := state.nodes[slot.node_id]).is_serving), None):
             return _waiting_for_node(state, late)
         if group.wish not in self._by_wish:
@@ -71,6 +73,8 @@ def pool_problem(state: State, pool: Pool) -> str:
 
 def warnings(state: State) -> list[str]:
     found = list(state.purse.exhausted.values())
+    if sites := sorted(state.reconciliation.sites):
+        found.append(f"Jobs wait, since {reconciliation.describe_wait(state, sites[0])}")
     for site in state.sites.values():
         if site.problem:
             found.append(
@@ -84,6 +88,18 @@ def warnings(state: State) -> list[str]:
                 f"Most nodes in {site.name} are silent at once: check this machine's network and ssh_cidrs."
             )
     return found
+
+
+def _unreconciled_site(state: State, wish: Wish) -> str:
+    pools = wish.pools(state.policy)
+    sites = (reconciliation.blocking_site(state, state.pools[name].policy.site, pools) for name in pools)
+    return next(filter(None, sites), "")
+
+
+def _draining(pool: Pool) -> str:
+    """A node that takes no new job still counts against max_nodes, however much room it has."""
+    node = next((each for each in pool.nodes.values() if each.state is NodeState.DRAINING), None)
+    return f"; {node.id} takes no new job, since {node.reason}" if node and node.reason else ""
 
 
 def _waiting_for_node(state: State, node: Node) -> str:
@@ -119,7 +135,7 @@ def _obstacle(state: State, pool: Pool, wish: Wish) -> str:
     if pool.policy.is_local:
         refused = market.refusal(site, pool.offers[0])
         return f"waiting for {admission.describe_need(wish)} to come free" + (
-            f": {refused.message}" if refused else ""
+            f": {refused.message}" if refused else _draining(pool)
         )
     if offer := market.cheapest(state, pool, wish):
         return _limit_in_the_way(state, pool, wish, offer)
@@ -146,7 +162,7 @@ def _limit_in_the_way(state: State, pool: Pool, wish: Wish, offer: Offer) -> str
         held = sorted({node.held_by for node in pool.nodes.values()} - {"", wish.hold})[:_MAX_IDS_SHOWN]
         holders = f"; machines held as {', '.join(held)} count until they are terminated" if held else ""
         most = limits.max_nodes(state, pool)
-        return f"waiting for room, as the pool may have {most} nodes (max_nodes){holders}"
+        return f"waiting for room, as the pool may have {most} nodes (max_nodes){holders}{_draining(pool)}"
     if health.is_probing(pool):
         return f"trying one machine first, since the last failed: {pool.problem}"
     if any(pool.name in other.claim.pools for other in state.pools.values() if other.claim):

@@ -13,6 +13,7 @@ from tidemill.model.machines import Failure, Fault, LaunchOrder, Machine
 from tidemill.model.nodes import LaunchRecord, NodeState
 from tidemill.model.offers import Offer
 from tidemill.model.resources import MILLI
+from tidemill.model.restores import make_launch_id
 
 MAX_MACHINES_PER_LAUNCH = 500
 # Few, so that a refusal is heard before many more launches have met the same one.
@@ -27,7 +28,9 @@ def order(
     step = count if all_or_none else MAX_MACHINES_PER_LAUNCH
     for done in range(0, count, step):
         size = min(step, count - done)
-        launch_id, token, proof = state.new_token()[:16], state.new_token(), state.new_token()
+        launch_id = make_launch_id(state.reconciliation.restore.epoch, state.new_token())
+        token, proof = state.new_token(), state.new_token()
+        state.reconciliation.launch_ids.add(launch_id)
         request = LaunchOrder(
             launch_id, token, proof, pool.name, offer, size if all_or_none else 1, size, owner
         )

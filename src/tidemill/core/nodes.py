@@ -37,7 +37,7 @@ def on_ready(state: State, event: AgentReady) -> None:
         if first_time and _has_promised_memory(state, node, event.memory_bytes):
             health.recovered(state.pool_of(node))
         _yield_to_higher_priority(state, node)
-    if event.outdated:
+    if event.outdated and not node.held_by:  # a hold keeps its disk, and its agent is replaced in place
         doom(state, node, "its agent is of another version; it leaves when its jobs have ended")
     fleet.index(state, node, gained_room=True)
     attempts.catch_up(state, node, event)

@@ -5,7 +5,19 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import fields
 
-from tidemill.core import billing, budget, fleet, health, jobs, launches, limits, market, nodes, placing
+from tidemill.core import (
+    billing,
+    budget,
+    fleet,
+    health,
+    jobs,
+    launches,
+    limits,
+    market,
+    nodes,
+    placing,
+    reconciliation,
+)
 from tidemill.core.clockwork import Timers
 from tidemill.core.state import ASLEEP, LINKED, Node, Pool, Site, State, Tenancy
 from tidemill.model.changes import Stored
@@ -30,7 +42,18 @@ def restore(state: State, stored: Stored) -> None:
     jobs.take_in(state, stored.jobs, stored.ended, stored.unsuccessful)
     for job in stored.jobs:
         _restore_places(state, job.id)
+    reconciliation.load(state, stored)
     wake(state)
+    if stored.restore.reconciling:
+        _call_off_restored_launches(state, stored.restore.first_node)
+
+
+def _call_off_restored_launches(state: State, first_node: int) -> None:
+    """They may have been sent since, with settings that the store lacks, so no token is used again."""
+    for site in state.sites.values():
+        for launch in list(site.launches.values()):
+            if int(launch.record.node_ids[0].removeprefix("node-")) < first_node:
+                launches.settle(state, site, launch, "it was ordered before the backup was made")
 
 
 def _restore_places(state: State, job_id: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Sequence
 
-from tidemill.core import fairness, limits, market, nodes, outgrowing, packing, purchasing
+from tidemill.core import fairness, limits, market, nodes, outgrowing, packing, purchasing, reconciliation
 from tidemill.core.lanes import Lane
 from tidemill.core.state import Pool, State
 
@@ -42,7 +42,10 @@ def _serve_all(state: State) -> list[Lane]:
     while to_try:
         name = _next_pool(list(dict.fromkeys(to_try.values())))
         lanes = [lane for lane, pools in to_try.items() if pools[0] == name]
-        lingering = _serve(state, state.pools[name], lanes)
+        pool = state.pools[name]
+        lingering = {x for x in lanes if reconciliation.blocking_site(state, pool.policy.site, x.pools)}
+        if free := [lane for lane in lanes if lane not in lingering]:
+            lingering |= _serve(state, pool, free)
         for lane in lanes:
             rest = to_try.pop(lane)[1:]
             if not lane.tickets or lane in lingering:
@@ -62,6 +65,8 @@ def _next_pool(routes: Sequence[tuple[str, ...]]) -> str:
 
 
 def _must_look_first(state: State, pool: Pool) -> bool:
+    if reconciliation.blocking_site(state, pool.policy.site):
+        return True
     return state.site(pool.policy.site).blind if pool.policy.is_local else state.is_blind
 
 

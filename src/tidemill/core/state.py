@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tidemill.core.clockwork import Alarm, Backoff, Bucket, Timers
 from tidemill.core.effects import START, STOP, TERMINATE, Effect, Fund
 from tidemill.core.lanes import Lane, Ticket, TypeFilter, Wish
+from tidemill.core.reconciliation_state import Reconciliation
 from tidemill.core.timings import Timings
 from tidemill.model.changes import Changes, Note
 from tidemill.model.jobs import Job, Slot, Submission
@@ -259,6 +260,7 @@ class State:
         self.claimed_at = float("-inf")  # when room was last being made for a job
         self.last_arrival_at = self.previous_arrival_at = float("-inf")
         self.closing = False
+        self.reconciliation = Reconciliation()
 
         # Left for the end of the step.
         self.reschedule = False

@@ -125,6 +125,8 @@ class Conversation:
             self._listener.spot_notice(message)
         elif isinstance(message, wire.SetupFailed):
             raise UnusableNodeError(message.detail)
+        elif isinstance(message, wire.Superseded):
+            self._listener.superseded()
         elif isinstance(message, wire.Retiring):
             raise RetiredError
 

@@ -47,6 +47,8 @@ class NodeSettings:
     hold_results_s: float = 0.0
     max_log_bytes: int = 10 << 30  # for each stream of a rank
     max_output_bytes: int = 100 << 30
+    epoch: int = 0
+    controller_id: str = ""
 
 
 class Listener(Protocol):
@@ -59,6 +61,9 @@ class Listener(Protocol):
 
     def failed(self, detail: str) -> None:
         """The bootstrap or the pool's setup failed; `detail` ends with its last output."""
+
+    def superseded(self) -> None:
+        """The agent serves another controller with this home's keys."""
 
     def lost(self, detail: str) -> None: ...
 

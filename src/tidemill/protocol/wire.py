@@ -52,6 +52,13 @@ class Configure:
     hold_results_s: float
     max_log_bytes: int
     max_output_bytes: int
+    epoch: int = 0  # an agent refuses a lower one than it has seen
+    controller_id: str = ""  # new with each controller process
+
+
+@dataclass(frozen=True)
+class Superseded:
+    """The agent serves another controller with this home's keys, and refuses this one."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,221 @@
+"""Holding a restored store against a fleet that went on without it.
+
+A job that the store calls queued may be running on a machine that the store never heard of. So nothing is
+started or rented at a site until all its machines and attempts are either on record or known to be dead.
+The same signs can mean that a second home has this one's id, and then one of the two stands down.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from tidemill.core.effects import TERMINATE, StandDown
+from tidemill.core.events import AgentReady, AttemptEnded, Submitted, Superseded
+from tidemill.core.state import LOCAL_SITE, Node, Site, State
+from tidemill.model.changes import Stored
+from tidemill.model.jobs import AttemptKey, Job, Slot
+from tidemill.model.machines import Machine, MachineState
+from tidemill.model.restores import SKIPPED_NUMBERS, epoch_of
+
+_UP = (MachineState.PENDING, MachineState.RUNNING)
+_OFF = (MachineState.STOPPED, MachineState.TERMINATED)
+
+
+def load(state: State, stored: Stored) -> None:
+    memory = state.reconciliation
+    memory.restore, memory.last_job, memory.launch_ids = stored.restore, stored.last_job, stored.launch_ids
+    if stored.restore.reconciling:
+        _begin(state)
+
+
+def blocking_site(state: State, site_name: str, pools: Iterable[str] = ()) -> str:
+    """Why work that may use `pools` cannot start at this site yet: the site to wait for. Empty if it can."""
+    memory = state.reconciliation
+    if site_name in memory.sites or memory.superseded:
+        return site_name
+    if not memory.sites:
+        return ""
+    # Only a job from before the restore can have been started elsewhere.
+    if not any(group.submission.number < memory.restore.first_job for group in state.groups.values()):
+        return ""
+    others = (state.pools[name].policy.site for name in pools if name in state.pools)
+    return next((name for name in others if name in memory.sites), "")
+
+
+def site_blocking(state: State, job: Job, site_name: str) -> str:
+    """Likewise, for a job that has its place."""
+    wish = state.groups[job.submission.id].wish
+    return blocking_site(state, site_name, wish.pools(state.policy) if state.reconciliation.sites else ())
+
+
+def describe_wait(state: State, site_name: str) -> str:
+    problem = state.site(site_name).problem
+    return (
+        f"this home was restored, and whatever was started in {site_name} after the backup must end first"
+        + (f": {problem}" if problem else "")
+    )
+
+
+def predates_restore(state: State, slot: Slot) -> bool:
+    """If its agent no longer knows such an attempt, it may have run and been collected since."""
+    return (slot.started_at or 0.0) <= state.reconciliation.restore.at or bool(state.reconciliation.sites)
+
+
+def on_submitted(state: State, event: Submitted) -> None:
+    memory = state.reconciliation
+    memory.last_job = max([memory.last_job, *(each.number for each in event.submissions)])
+
+
+def on_agent_ready(state: State, event: AgentReady) -> None:
+    memory, node = state.reconciliation, state.nodes.get(event.node_id)
+    if node is None:
+        return
+    unrecorded = set(event.known) - {slot.key for slot in node.slots}
+    memory.unrecorded_attempts.pop(node.id, None)
+    if unrecorded:
+        memory.unrecorded_attempts[node.id] = unrecorded
+    if node.site not in memory.sites and any(_is_newer_than_the_store(state, key) for key in unrecorded):
+        _notice_rollback(state, f"{node.id} has run a job that this home has no record of starting")
+    for key in sorted(unrecorded):
+        if (job := state.jobs.get(key.job_id)) and key.attempt > job.attempts:
+            job.attempts = key.attempt  # so that the next one has a name and a log of its own
+            state.save_job(job)
+
+
+def on_attempt_ended(state: State, event: AttemptEnded) -> None:
+    waiting = state.reconciliation.unrecorded_attempts
+    if event.node_id in waiting:
+        waiting[event.node_id].discard(event.key)
+        if not waiting[event.node_id]:
+            del waiting[event.node_id]
+
+
+def on_listed(state: State, site: Site, machines: Sequence[Machine], watched_s: float) -> None:
+    """After a listing that worked. `watched_s` is the site's connected time at the one before."""
+    memory = state.reconciliation
+    for node_id in memory.unrecorded_attempts.keys() - state.nodes.keys():
+        del memory.unrecorded_attempts[node_id]
+    for machine in machines:
+        if machine.instance_id in site.orphans and machine.launch_id not in memory.launch_ids:
+            _explain_launch(state, site, machine, machines, watched_s)
+    if site.name in memory.sites:
+        memory.sites[site.name] = machines
+        site.list_at = min(site.list_at, state.now + site.poll_s)
+
+
+def on_superseded(state: State, event: Superseded) -> None:
+    _stand_down(state, f"another controller of this home's id has {event.node_id}")
+
+
+def on_site_cleared(state: State, site_name: str) -> None:
+    if site_name in state.reconciliation.sites:
+        _finish(state, site_name)
+
+
+def review(state: State) -> None:
+    """Ends the machines that are not on record, and opens the sites where nothing unrecorded is left."""
+    memory = state.reconciliation
+    for name, listed in list(memory.sites.items()):
+        if listed is None or memory.superseded:
+            continue
+        known = {each: node for site in state.sites.values() for each, node in site.nodes.items()}
+        alive = [machine for machine in listed if machine.state is not MachineState.TERMINATED]
+        strangers = [machine for machine in alive if machine.instance_id not in known]
+        awake = [known[m.instance_id] for m in alive if m.instance_id in known and m.state not in _OFF]
+        # An agent may yet answer that the fleet is another controller's. Failing that, the sweep acts later.
+        if all(node.linked for node in awake):
+            _terminate(state, state.site(name), strangers)
+        if not strangers and all(_is_on_record(state, node) for node in awake):
+            _finish(state, name)
+
+
+def _is_on_record(state: State, node: Node) -> bool:
+    return node.linked and node.id not in state.reconciliation.unrecorded_attempts
+
+
+def _is_newer_than_the_store(state: State, key: AttemptKey) -> bool:
+    """An attempt is committed before it is sent, so an agent that knows more shows a rollback."""
+    if job := state.jobs.get(key.job_id):
+        return key.attempt > job.attempts
+    number = key.job_id.partition(".")[0]
+    return number.isdecimal() and int(number) > state.reconciliation.last_job
+
+
+def _explain_launch(
+    state: State, site: Site, machine: Machine, listed: Sequence[Machine], watched_s: float
+) -> None:
+    """A controller with this home's id rented it: one that the store has forgotten, or one that lives."""
+    memory, epoch = state.reconciliation, epoch_of(machine.launch_id)
+    if epoch is None or site.name == LOCAL_SITE:
+        return
+    memory.launch_ids.add(machine.launch_id)
+    sign = f"{machine.instance_id} was rented under this home's id, but not by this home"
+    is_older = epoch < memory.restore.epoch
+    may_be_listed_late = watched_s <= state.timings.visibility_s and (is_older or memory.began)
+    if epoch > memory.restore.epoch:
+        _stand_down(state, f"{machine.instance_id} was rented by a home restored from this one's backup")
+    elif site.name in memory.sites or may_be_listed_late or (is_older and machine.state not in _UP):
+        memory.sites.setdefault(site.name, None)
+    elif _keeps_the_fleet(state, site, listed, against_older=is_older):
+        _notice_rollback(state, sign)
+    else:
+        _stand_down(state, sign)
+
+
+def _keeps_the_fleet(state: State, site: Site, listed: Sequence[Machine], *, against_older: bool) -> bool:
+    """An older home gives way to any machine of ours. Among equals, agents say who came first."""
+    up = {machine.instance_id for machine in listed if machine.state in _UP}
+    for node in state.nodes.values():
+        if node.instance_id and not node.is_local:
+            is_up = node.linked or (node.site == site.name and node.instance_id in up)
+            if against_older or (node.has_been_ready and is_up):
+                return True
+    return False
+
+
+def _notice_rollback(state: State, sign: str) -> None:
+    memory = state.reconciliation
+    state.note("config", "home", f"{sign}, so its state is taken to be an older copy")
+    state.changes.rolled_back_at, state.changes.reconciled = state.now, False
+    state.nodes_ever += SKIPPED_NUMBERS
+    memory.restore = memory.restore._replace(at=state.now, first_job=sys.maxsize, reconciling=True)
+    _begin(state)
+
+
+def _begin(state: State) -> None:
+    """Also where the backup knew of no launch yet."""
+    state.reconciliation.began = True
+    for name in sorted({*state.sites, *(pool.site for pool in state.policy.pools.values())}):
+        state.reconciliation.sites[name] = None
+        site = state.touched_sites[name] = state.site(name)
+        site.list_at = state.now
+
+
+def _terminate(state: State, site: Site, strangers: Sequence[Machine]) -> None:
+    asked = state.reconciliation.unrecorded_machines
+    for instance_id in (machine.instance_id for machine in strangers):
+        if instance_id in site.orphans and instance_id not in asked:
+            asked.add(instance_id)
+            state.note("orphan", instance_id, "it was started after the backup, and is terminated")
+            site.power[TERMINATE].waiting[instance_id] = None
+            state.list_soon(site)
+
+
+def _finish(state: State, site_name: str) -> None:
+    memory = state.reconciliation
+    del memory.sites[site_name]
+    if not memory.sites:
+        memory.unrecorded_machines.clear()
+        state.changes.reconciled = True
+    for node in state.nodes.values():
+        state.startable.update(
+            {slot.job_id: each.job for slot, each in node.slots.items() if not slot.attempt}
+        )
+    state.supply_grew()
+
+
+def _stand_down(state: State, reason: str) -> None:
+    if not state.reconciliation.superseded:
+        state.reconciliation.superseded = state.closing = True
+        state.effects[:] = [StandDown(reason)]
