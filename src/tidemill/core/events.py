@@ -137,6 +137,7 @@ class AgentReady:
     memory_bytes: int
     known: Sequence[AttemptKey] = ()
     outdated: bool = False  # speaks another version of the protocol
+    problem: str = ""  # why the node is unfit for new jobs
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,9 +34,11 @@ def on_ready(state: State, event: AgentReady) -> None:
     if node.is_booting:
         first_time, node.has_been_ready = not node.has_been_ready, True
         fleet.move(state, node, NodeState.READY, node.reason if node.doomed else "")
-        if first_time and _has_promised_memory(state, node, event.memory_bytes):
+        if first_time and not event.problem and _has_promised_memory(state, node, event.memory_bytes):
             health.recovered(state.pool_of(node))
         _yield_to_higher_priority(state, node)
+    if event.problem and not node.doomed:
+        _refuse(state, node, event.problem)
     if event.outdated and not node.held_by:  # a hold keeps its disk, and its agent is replaced in place
         doom(state, node, "its agent is of another version; it leaves when its jobs have ended")
     fleet.index(state, node, gained_room=True)
@@ -260,6 +262,15 @@ def _has_promised_memory(state: State, node: Node, found_bytes: int) -> bool:
     doom(state, node, problem)
     health.boot_failed(state, node, problem, evicted)
     return False
+
+
+def _refuse(state: State, node: Node, problem: str) -> None:
+    """Its results are still collected. A hold keeps its node, since its files are there."""
+    state.note("node", node.id, problem)
+    if not node.held_by:
+        evicted = placing.evict(state, node)
+        doom(state, node, problem)
+        health.boot_failed(state, node, problem, evicted)
 
 
 def _yield_to_higher_priority(state: State, node: Node) -> None:
