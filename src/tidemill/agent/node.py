@@ -52,7 +52,20 @@ class Node:
     async def _bury(self, key: Key, record: Record) -> None:
         if record.container:
             await remove_container(self.context, record.container, self.context.base_env)
-        await Tree(self.context.spawner, record.mark).end(grace_s=0.0)
+        tree = Tree(self.context.spawner, record.mark)
+        if await tree.end(grace_s=0.0):
+            self._tasks.add(asyncio.create_task(self._outlast(key, record, tree)))
+        else:
+            self._record_loss(key, record)
+
+    async def _outlast(self, key: Key, record: Record, tree: Tree) -> None:
+        """The node serves meanwhile, and the attempt counts as running."""
+        await self.context.survivors.outlast(key, tree)
+        self._tasks.discard(asyncio.current_task())
+        self._record_loss(key, record)
+        self._report(key, record)
+
+    def _record_loss(self, key: Key, record: Record) -> None:
         paths = [self.context.layout.log(key, stream) for stream in STREAMS]
         record.stdout_bytes, record.stderr_bytes = (
             os.path.getsize(p) if os.path.exists(p) else 0 for p in paths
@@ -100,7 +113,7 @@ class Node:
 
     def release(self, key: Key) -> None:
         record = self.records.get(key)
-        if record is None or key in self.attempts:
+        if record is None or not record.outcome or key in self.attempts:
             return
         for stream, size in zip(STREAMS, (record.stdout_bytes, record.stderr_bytes)):
             if size:
@@ -171,9 +184,9 @@ class Node:
 
     def _report(self, key: Key, record: Record) -> None:
         age_s = round(max(time.time() - record.ended_at, 0.0), 3)
-        has_succeeded = record.outcome == outcomes.EXITED and record.exit_code == 0
-        checkpoint = "" if has_succeeded else record.checkpoint
-        ended = Ended(key, record.outcome, record.exit_code, age_s, record.detail, record.outputs, checkpoint)
+        ended = Ended(
+            key, record.outcome, record.exit_code, age_s, record.detail, record.outputs, record.checkpoint
+        )
         finished = Finished(ended, record.stdout_bytes, record.stderr_bytes)
         self.context.tell(finished, record.small_logs.encode("latin-1"))
 
@@ -185,7 +198,8 @@ class Node:
         for key, record in self.records.items():
             attempt = self.attempts.get(key)
             if attempt is None:
-                self._report(key, record)
+                if record.outcome:
+                    self._report(key, record)
                 continue
             attempt.execution.announce_logs()
             attempt.watch.repeat_wishes()
