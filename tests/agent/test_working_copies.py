@@ -1,10 +1,12 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support import eventually
 from tests.support.nodes import NodeRig
-from tidemill.agent.outputs import matches
+from tidemill.agent.listing import stamp_of
+from tidemill.agent.outputs import is_selected, matches
 from tidemill.files.manifest import read_manifest
 from tidemill.protocol.messages import Overlay, Release, Stop
 
@@ -128,3 +130,45 @@ def test_a_half_written_checkpoint_is_never_copied(node, tmp_path, when):
     assert node.log(key) == b"open\n"
     assert node.files(ended.checkpoint) == {"step": b"whole"}
     assert "half written" in ended.detail
+
+
+def test_an_input_that_was_only_read_linked_to_or_given_its_own_mode_is_no_output(node):
+    snapshot = node.tree({"read": bytes(1 << 20), "linked": b"1", "moded": b"2", "forged": b"3"})
+    forge = "cp -p forged $TIDEMILL_SCRATCH/was; printf 4 > forged; touch -r $TIDEMILL_SCRATCH/was forged"
+    command = f"sync read; cksum read; ln linked $TIDEMILL_SCRATCH/link; chmod 644 moded; {forge}"
+    assert node.files(node.run(command, snapshot=snapshot).outputs) == {"forged": b"4"}
+
+
+def test_blocks_that_a_file_system_allocates_later_are_no_change():
+    status = {"st_mode": 0o100644, "st_size": 9, "st_mtime_ns": 1, "st_ctime_ns": 1, "st_ino": 5}
+    before, after = (stamp_of(SimpleNamespace(**status, st_blocks=blocks)) for blocks in (0, 8))
+    assert (before == after, after.disk_bytes) == (True, 4096)
+
+
+@pytest.mark.parametrize(
+    ("globs", "taken"),
+    [
+        (["!*.tmp"], "best.pt out/best.pt out/a.csv"),
+        (["./best.pt"], "best.pt"),
+        (["best.pt"], "best.pt out/best.pt"),
+        (["./out/", "!*.tmp"], "out/best.pt out/a.csv"),
+        (["!out", "!./a.tmp"], "best.pt"),
+        (["out", "!out/*", "*.csv"], "out/a.csv"),
+        (["out//./a.csv"], "out/a.csv"),
+        (["."], "best.pt a.tmp out/best.pt out/a.csv out/a.tmp"),
+    ],
+)
+def test_the_last_glob_that_matches_decides(globs, taken):
+    paths = ["best.pt", "a.tmp", "out/best.pt", "out/a.csv", "out/a.tmp"]
+    assert [path for path in paths if is_selected(path, globs)] == taken.split()
+
+
+def test_a_copy_that_is_under_way_at_the_signal_does_not_take_the_cut_file_for_closed(tmp_path):
+    with NodeRig(tmp_path) as node:
+        node.start_altered_agent("from tidemill.agent import checkpoints; checkpoints.QUIET_STEPS_S = (2,)")
+        node.connect()
+        command = "exec 3> $TIDEMILL_CHECKPOINT/step; printf half >&3; sleep 0.7; echo open; sleep 60"
+        key = node.start(command, checkpoint_every_s=0.1)
+        node.first_line(key)
+        node.send(Stop(key))
+        assert node.ending(key).checkpoint == ""

@@ -144,6 +144,7 @@ class Attempt:
     async def _end_processes(self) -> None:
         execution = self.execution
         by_itself = self.outcome == outcomes.EXITED
+        self.watch.is_ending = True
         execution.tree.before_kill = self.watch.note_open_files
         if by_itself:
             execution.tree.before_terminate = self.watch.note_open_files  # of what it left running

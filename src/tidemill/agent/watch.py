@@ -27,6 +27,10 @@ REPEAT_WISHES_EVERY_S = 15.0
 BLAMELESS_SHARE = 0.25
 
 
+class _EndingError(Exception):
+    """A file may be closed only because its writer was killed, so the periodic copy gives way to the last."""
+
+
 class Watch:
     def __init__(self, start: Start, record: Record, context: Context, execution: Execution) -> None:
         self._start = start
@@ -37,6 +41,7 @@ class Watch:
             start, execution.workspace, context.storage, context.settings.max_output_bytes
         )
         self.checkpoint_problem = ""
+        self.is_ending = False  # set before any signal
         self.busy_count = 0
         self._touched_at = time.monotonic()
         self._checkpoint_at = self._touched_at + start.checkpoint_every_s
@@ -104,12 +109,17 @@ class Watch:
 
         def open_inodes() -> set[int]:
             current = asyncio.run_coroutine_threadsafe(pids(), loop).result()
-            return self._context.system.files_being_written(current)
+            inodes = self._context.system.files_being_written(current)
+            if self.is_ending:
+                raise _EndingError
+            return inodes
 
         delay_s = self._start.checkpoint_every_s
         try:
             await self._copy(lambda: self.checkpoints.copy_live(open_inodes))
             self._unsteady_tries = 0
+        except _EndingError:
+            pass
         except UnsteadyError as error:
             self._unsteady_tries += 1
             if self._unsteady_tries == WARN_AFTER_UNSTEADY_TRIES:
