@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import os
 import posixpath
 import re
 import shlex
+import stat
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 
@@ -27,6 +29,7 @@ def notes_for(snapshot: Snapshot, spec: JobSpec) -> list[str]:
     return [
         *_left_out(snapshot, spec, named),
         *_links(snapshot, spec),
+        *_kinds_and_modes(snapshot),
         *_checkpoints(snapshot, spec),
         *_command(snapshot, words),
     ]
@@ -84,7 +87,7 @@ def _left_out(snapshot: Snapshot, spec: JobSpec, named: Collection[str]) -> Iter
             f"not sent, as git ignores them: {_some_of(others)}. To send one, add a line such as "
             f"`{_line_to_send(others[0])}` to {OWN_FILE}; without the `!`, the line silences this note."
         )
-    if dotenvs and not spec.secrets:
+    if dotenvs and "env_file" not in json.loads(spec.options or "{}"):
         yield (
             f"not sent, as git ignores it: {_some_of(dotenvs)}. "
             f"To pass its values as secrets, give `--env-file {shlex.quote(dotenvs[0])}`."
@@ -127,6 +130,26 @@ def _links(snapshot: Snapshot, spec: JobSpec) -> Iterator[str]:
     for path in spec.checkpoints:
         if is_within(path, leaving):
             yield f"--checkpoint {path} lies behind such a link, so it is not saved. Remove the link."
+
+
+def _kinds_and_modes(snapshot: Snapshot) -> Iterator[str]:
+    listing = snapshot.found
+    if special := sorted(path for path, why in listing.left_out.items() if why is Omitted.SPECIAL):
+        yield (
+            f"not sent, as they are pipes, sockets or devices: {_some_of(special)}. "
+            f"Have the job make them, use --in-place, or list them in {OWN_FILE}."
+        )
+    if altered := sorted(path for path, status in listing.found.items() if _loses_mode(status.st_mode)):
+        yield (
+            f"in the job no file is setuid or setgid, and no folder is read-only: {_some_of(altered)}. "
+            "If that matters, begin the command with `chmod`."
+        )
+
+
+def _loses_mode(mode: int) -> bool:
+    if stat.S_ISDIR(mode):
+        return mode & stat.S_IRWXU != stat.S_IRWXU
+    return bool(mode & (stat.S_ISUID | stat.S_ISGID))
 
 
 def _checkpoints(snapshot: Snapshot, spec: JobSpec) -> Iterator[str]:

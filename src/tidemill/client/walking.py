@@ -27,7 +27,7 @@ _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 # What tools and editors leave behind, and no job misses. It decides only what is mentioned, not what is sent.
 _CACHE_NAME = (
     r"__pycache__|\.(\w+[_-])?cache|\.ipynb_checkpoints|\.(hypothesis|tox|nox|eggs|idea|vscode|direnv|DS_Store)"
-    r"|\.coverage(\..+)?|htmlcov|Thumbs\.db|nohup\.out|.+\.(py[co]|egg-info|sw[op]|o|log)|.+~|\#.+\#"
+    r"|\.coverage(\..+)?|htmlcov|Thumbs\.db|nohup\.out|.+\.(py[co]|egg-info|sw[op]|o)|.+~|\#.+\#"
 )
 
 
@@ -38,6 +38,7 @@ class Omitted(Enum):
     CACHE = auto()  # likewise
     ENVIRONMENT = auto()
     LISTED = auto()  # in .tidemillignore
+    SPECIAL = auto()  # a named pipe, a socket or a device
 
 
 @dataclass
@@ -102,9 +103,11 @@ class _Walk:
         except FileNotFoundError:
             return
         path, is_folder = item.path[self._start :], stat.S_ISDIR(status.st_mode)
-        if not (is_folder or stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
-            return
         why = _why_omitted(item, is_folder, rules, inherited)
+        if not (is_folder or stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
+            if why is None:
+                self._listing.left_out[path] = Omitted.SPECIAL
+            return
         if why and not _is_sent_anyway(item.path, is_folder, why, rules):
             self._listing.left_out[shown := path + "/" * is_folder] = why
             is_measured = why is not Omitted.CACHE
