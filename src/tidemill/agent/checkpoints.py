@@ -161,7 +161,7 @@ class Checkpoints:
                 is_path = path.startswith(self._prefix)
                 root = self._folder if is_path else self._workspace.checkpoint
                 moves = may_move and not (is_path and self._is_in_place)
-                store_file = self._storage.take_file if moves else self._storage.blobs.add_file
+                store_file = self._storage.take_file if moves else self._storage.add_checkpoint_file
                 entry = describe(
                     root, path.removeprefix(self._prefix), stamp, store_file, self._workspace.shift
                 )
