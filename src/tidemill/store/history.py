@@ -125,7 +125,7 @@ class History:
     def state_of(self, job_id: str) -> JobState | None:
         """Of a job, a member or a whole array; None if it is not stored."""
         number, member = split_id(job_id)
-        sql = "SELECT state FROM jobs WHERE number = ? AND member = ?"
+        sql = "SELECT state FROM jobs JOIN submissions USING (number) WHERE number = ? AND member = ?"
         state = self._database.value(sql, [number, member or 0])
         if state is None:
             return None
