@@ -1,7 +1,8 @@
 """Backfill without starvation, with no knowledge of how long jobs run.
 
 Later jobs may pass a blocked one for as long as earlier jobs are in its way too. Once only later jobs are in
-its way, the nodes that it could use are fenced off, so it waits for one round of them at the most.
+its way, the nodes that it could use are fenced off, so it waits for one round of them at the most. A gang
+may wait a second round, if one of its nodes idles out while the others drain.
 """
 
 from __future__ import annotations
@@ -61,12 +62,22 @@ def make_room(state: State, pool: Pool, stuck: Sequence[Lane]) -> None:
     """Where a cap keeps the first stuck job from the machines that it needs, gives up others for it."""
     former, pool.claim = pool.claim, None
     if not pool.policy.is_local and not health.is_paused(state, pool):
-        for lane in stuck:
+        for lane in _claimants(state, pool, stuck, former):
             if offer := _attainable_offer(state, pool, lane):
                 pool.claim = _claim(state, pool, lane, offer)
                 break
     if former and (pool.claim is None or former.victims - pool.claim.victims):
         state.reschedule = True
+
+
+def _claimants(state: State, pool: Pool, stuck: Sequence[Lane], former: Claim | None) -> Sequence[Lane]:
+    """A lane is not stuck while it tries to buy with part of the room, and must not lose the rest then."""
+    if former is None or former.ticket not in former.lane.tickets:
+        return stuck
+    lane = former.lane
+    if pool.name not in lane.pools or limits.out_of_money(state, pool, lane.wish.user):
+        return stuck
+    return sorted({*stuck, lane}, key=lambda each: each.head)
 
 
 def _ranks_owed(pool: Pool, node: Node, lane: Lane) -> int:
