@@ -1,4 +1,4 @@
-"""What only a rented machine needs: its lease, and word of a spot interruption."""
+"""What only a rented machine needs: its lease, its record of power-offs, and word of a spot interruption."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import time
 from urllib.parse import urlsplit
 
 LEASE_FILE = "/run/tidemill/lease"
+POWER_OFFS_FILE = "/run/tidemill/power-offs"
 INSTANCE_STORE = "/mnt/tidemill-scratch"
 ENVIRONMENT_FILE = "/etc/environment"
 
@@ -17,6 +18,7 @@ DEFAULT_METADATA_ENDPOINT = "http://169.254.169.254"
 SPOT_POLL_S = 2.0
 METADATA_TIMEOUT_S = 2.0
 MAX_METADATA_BYTES = 16 << 10
+MAX_RECORD_BYTES = 1024
 TOKEN_LIFE_S = 21600
 MAX_RENEWAL_GAP_S = 10.0
 
@@ -39,6 +41,16 @@ class Lease:
         except OSError as error:
             _log.error("the lease could not be renewed: %s", error)
         self._renewed_at = time.monotonic()
+
+
+def power_off_ages_s() -> list[float]:
+    """How long ago each of the last few boots ended. The lease's timer keeps that record."""
+    try:
+        with open(POWER_OFFS_FILE, "rb") as file:
+            words = file.read(MAX_RECORD_BYTES).split()
+    except OSError:
+        return []
+    return [round(time.time() - int(word), 3) for word in words if word.isdigit() and len(word) <= 10]
 
 
 def _setting(name: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 
@@ -17,6 +18,10 @@ class MachineState(str, Enum):
     TERMINATED = "terminated"
 
 
+UP = (MachineState.PENDING, MachineState.RUNNING)
+ENDING = (MachineState.SHUTTING_DOWN, MachineState.TERMINATED)
+
+
 @dataclass(frozen=True, slots=True)
 class Machine:
     """A machine as its provider lists it."""
@@ -30,6 +35,17 @@ class Machine:
     reason: str = ""  # the provider's words for why it left `running`
     reclaimed: bool = False  # a spot interruption
     changed_at: float | None = None  # when it left `running`, where the provider says
+    started_at: float | None = None  # its latest launch or start
+
+
+def off_times(machines: Iterable[Machine], now: float) -> dict[str, float]:
+    """By instance id, where it is certain: until when these machines ran, if they are all terminated now."""
+    return {
+        machine.instance_id: machine.changed_at or now
+        for machine in machines
+        # One that was terminated may have stopped long before.
+        if machine.state in UP or (machine.changed_at and (machine.reclaimed or machine.state not in ENDING))
+    }
 
 
 @dataclass(frozen=True, slots=True)

@@ -72,6 +72,8 @@ _CONVERTERS: dict[str, Callable[[Any], object]] = {
     "Key": _key,
     "Key | None": lambda value: None if value is None else _key(value),
     "list[Key]": lambda values: [_key(value) for value in values],
+    "list[float]": lambda values: [float(value) for value in values],
+    "list[float | None]": lambda values: [None if value is None else float(value) for value in values],
     "list[Overlay]": lambda values: [_build(Overlay, value) for value in values],
     "Ended": lambda value: _build(Ended, value),
 }

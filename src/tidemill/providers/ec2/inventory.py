@@ -129,4 +129,5 @@ def read_machine(instance: Json) -> Machine:
         reason=why.get("Message") or why.get("Code") or "",
         reclaimed=(why.get("Code") or "").startswith("Server.SpotInstance"),
         changed_at=datetime.fromisoformat(when[1]).replace(tzinfo=timezone.utc).timestamp() if when else None,
+        started_at=instance["LaunchTime"].timestamp() if "LaunchTime" in instance else None,
     )

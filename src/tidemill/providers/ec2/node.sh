@@ -5,6 +5,7 @@ export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 self=/usr/local/sbin/tidemill-node
 shared=/run/tidemill # with the agent
 private=/run/tidemill-node
+record=/var/lib/tidemill-node # outlives a stop
 scratch=/mnt/tidemill-scratch
 umask 022
 
@@ -40,10 +41,35 @@ LogLevelMax=notice
 EOF
 }
 
+# A new machine's own updates would hold the package manager's locks, and replace libraries under a job.
+prepare_apt() {
+    [ -d /etc/apt/apt.conf.d ] || return 0
+    printf 'APT::Periodic::Enable "0";\nDPkg::Lock::Timeout "600";\n' >/etc/apt/apt.conf.d/99tidemill
+    for name in apt apt-get; do
+        [ -e "/usr/local/sbin/$name" ] && continue
+        cat >"/usr/local/sbin/$name" <<'EOF'
+#!/bin/sh
+# From Tidemill: "update" has no option to wait for its lock.
+lists=/var/lib/apt/lists apt=/usr/bin/${0##*/}
+case "$(id -u) $* " in 0*" update "*) ;; *) exec "$apt" "$@" ;; esac
+timeout 600 python3 -ISc "import fcntl; fcntl.lockf(open('$lists/lock', 'a'), fcntl.LOCK_EX)" 2>/dev/null
+exec flock -o -w 600 "$lists" "$apt" "$@"
+EOF
+        chmod 755 "/usr/local/sbin/$name"
+    done
+}
+
+# PEP 668 protects a system that has to last, which a rented machine's need not.
+prepare_pip() {
+    mkdir -p /etc/xdg/pip
+    [ -e /etc/xdg/pip/pip.conf ] || printf '[global]\nbreak-system-packages = true\n' >/etc/xdg/pip/pip.conf
+}
+
 install_self() {
     mkdir -p "${self%/*}" /etc/systemd/system/sysinit.target.wants /etc/systemd/logind.conf.d
     if ! cmp -s "$0" "$self" || ! is_ours; then
         machine_tag >"$self.machine"
+        rm -rf "$record"
         cp "$0" "$self.new" && chmod 700 "$self.new" && mv "$self.new" "$self"
         service arm arm "After=local-fs.target" 60
         service lease check_lease "" 60
@@ -65,6 +91,8 @@ EOF
         ln -sf ../tidemill-arm.service /etc/systemd/system/sysinit.target.wants/
         # A logout must end no job, nor remove its shared memory.
         printf '[Login]\nKillUserProcesses=no\nRemoveIPC=no\n' >/etc/systemd/logind.conf.d/zz-tidemill.conf
+        prepare_apt
+        prepare_pip
         sync "$self" "$self.machine" /etc/systemd/system/tidemill-*
         systemctl daemon-reload
     fi
@@ -77,11 +105,16 @@ arm() {
     mkdir -m 700 "$private" 2>/dev/null || return 0 # once a boot
     printf %s "$PROOF" >"$shared/proof"
     echo $(($(date +%s) + FIRST_LEASE_S)) | tee "$private/lease" >"$shared/lease"
+    mkdir -p "$record"
+    cat "$record/power-offs" "$record/alive" 2>/dev/null | tail -n 8 >"$shared/power-offs"
+    cp "$shared/power-offs" "$record/power-offs"
     systemctl start --no-block tidemill-lease.timer || fail "The lease timer did not start."
     systemctl start --no-block tidemill-user tidemill-storage tidemill-status
 }
 
 check_lease() {
+    # EC2 gives no time for a power-off from inside. The write is in place, so it works on a full disk too.
+    date +%s 1<>"$record/alive"
     # A missing or garbled file leaves the last good time in force.
     until=$(timeout 5 head -c 32 "$shared/lease" 2>/dev/null)
     case $until in
