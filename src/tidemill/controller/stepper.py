@@ -20,7 +20,7 @@ from tidemill.config.home import Home
 from tidemill.config.types import Config
 from tidemill.controller import sites
 from tidemill.controller.context import Context
-from tidemill.controller.identity import Identity
+from tidemill.controller.identity import Identity, mark_superseded
 from tidemill.controller.metrics import Metrics
 from tidemill.controller.node_links import NodeLinks
 from tidemill.controller.notifier import Notifier
@@ -29,7 +29,7 @@ from tidemill.controller.threads import in_thread
 from tidemill.core import effects, events
 from tidemill.core.engine import Core, Step
 from tidemill.files.blobs import BlobStore
-from tidemill.model.errors import StoreError, UnavailableError
+from tidemill.model.errors import StoreError, TidemillError, UnavailableError
 from tidemill.model.jobs import LIVE_STATES
 from tidemill.model.policy import Policy
 from tidemill.protocol import messages
@@ -231,7 +231,15 @@ class Stepper:
             ),
             effects.Fund: links.fund,
             effects.Notify: self.notifier.send,
+            effects.StandDown: self._stand_down,
         }
+
+    def _stand_down(self, effect: effects.StandDown) -> None:
+        self.halt()
+        self.on_fatal(
+            TidemillError(f"This home is a copy: {effect.reason}. Its next start gives it a new id.")
+        )
+        mark_superseded(self.context.home, effect.reason)
 
     async def _plan(self, effect: effects.PlanPurchases) -> None:
         try:
