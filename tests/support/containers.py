@@ -20,6 +20,11 @@ runtime = "runc"
 cgroup_manager = "cgroupfs"
 events_logger = "none"
 """
+# Docker gives a container's user no passwd entry.
+AS_STRICT_AS_DOCKER = """#!/bin/sh
+[ "$1" != run ] || {{ shift; set -- run --passwd=false "$@"; }}
+exec {podman} "$@"
+"""
 
 
 def podman(*arguments):
@@ -38,11 +43,15 @@ def own_podman(folder):
     (folder / "storage.conf").write_text(storage)
     with tarfile.open(folder / "image.tar", "w", dereference=True) as image:
         image.add(shutil.which("busybox"), "bin/busybox")
-        for name in ("sh", "cat", "sleep", "chmod", "tail"):
+        for name in ("sh", "cat", "sleep", "chmod", "tail", "whoami"):
             link = tarfile.TarInfo(f"bin/{name}")
             link.type, link.linkname = tarfile.SYMTYPE, "busybox"
             image.addfile(link)
+    (folder / "bin").mkdir()
+    (folder / "bin/podman").write_text(AS_STRICT_AS_DOCKER.format(podman=shutil.which("podman")))
+    (folder / "bin/podman").chmod(0o755)
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", str(folder / "bin"), prepend=os.pathsep)
         patch.setenv("CONTAINERS_CONF", str(folder / "containers.conf"))
         patch.setenv("CONTAINERS_STORAGE_CONF", str(folder / "storage.conf"))
         patch.setenv("DOCKER_HOST", f"unix://{folder}/none")

@@ -68,7 +68,8 @@ class BootingCloud(Cloud):
         self.packages = PackageIndex(self._listen_on_router(packages.INDEX_PORT))
         self.registry = packages.Registry()
         self._services = [self.packages]
-        self.serve(80, MetadataService(self).respond)
+        self._metadata = MetadataService(self)
+        self.serve(80, self._answer_on_port_80)
         self.serve(packages.APT_PORT, packages.apt_repository)
         self.serve(packages.REGISTRY_PORT, self.registry.respond)
         self._closing = threading.Event()
@@ -92,6 +93,11 @@ class BootingCloud(Cloud):
         server = Server(respond)
         server.listen(self._listen_on_router(port))
         self._services.append(server)
+
+    def _answer_on_port_80(self, request):
+        if request.headers.get("Host") == packages.ECR_HOST:
+            return packages.ecr_registry(self, request)
+        return self._metadata.respond(request)
 
     def _listen_on_router(self, port):
         return self._network.listen(self._network.router, network.GATEWAY, port)

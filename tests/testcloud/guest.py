@@ -9,7 +9,7 @@ from tests.testcloud import deep_learning
 from tests.testcloud.images import DEEP_LEARNING
 from tests.testcloud.market import gpus
 from tests.testcloud.network import GATEWAY
-from tests.testcloud.packages import APT_PORT, INDEX_PORT, REGISTRY_PORT
+from tests.testcloud.packages import APT_PORT, ECR_HOST, INDEX_PORT, REGISTRY_PORT
 
 _CLOUD_CONFIG = {
     "datasource_list": ["NoCloud"],  # so that cloud-init probes no metadata address
@@ -103,7 +103,8 @@ def _files(instance, environment, memory_share):
         "etc/environment": "\n".join(settings) + "\n",
         "etc/systemd/system.conf.d/test-cloud.conf": f"[Manager]\nDefaultEnvironment={' '.join(settings)}\n",
         "etc/hostname": instance.hostname + "\n",
-        "etc/hosts": f"127.0.0.1 localhost\n{instance.private_ip} {instance.hostname}\n",
+        "etc/hosts": f"127.0.0.1 localhost\n{instance.private_ip} {instance.hostname}\n"
+        f"{GATEWAY} {ECR_HOST}\n",
         "etc/resolv.conf": "",
         "etc/meminfo": _meminfo(memory_kib),
         "etc/systemd/system/meminfo.service": _MEMORY_UNIT,

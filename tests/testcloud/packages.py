@@ -8,8 +8,11 @@ from urllib.parse import unquote
 from tests.testcloud.container_images import MANIFEST_TYPE, container_images_folder
 from tests.testcloud.image import images_folder
 from tests.testcloud.network import GATEWAY
+from tests.testcloud.wire import handles
 
 INDEX_PORT, APT_PORT, REGISTRY_PORT = 8080, 8081, 5000
+# Machines find this name at the router.
+ECR_HOST = "123456789012.dkr.ecr.eu-west-1.amazonaws.com"
 _NOT_FOUND = 404, {}, b""
 
 
@@ -41,3 +44,20 @@ class Registry:
             return 200, {}, file
         digest = "sha256:" + hashlib.sha256(file.read_bytes()).hexdigest()
         return 200, {"Content-Type": MANIFEST_TYPE, "Docker-Content-Digest": digest}, file
+
+
+def _ecr_credentials(cloud, region):
+    return "AWS", f"password-of-{cloud.account.id}-for-{region}"
+
+
+@handles("GetAuthorizationToken", "ecr")
+def _get_authorization_token(cloud, call):
+    """moto's token would be the same in every region."""
+    token = base64.b64encode(":".join(_ecr_credentials(cloud, call.region)).encode()).decode()
+    return {"authorizationData": [{"authorizationToken": token}]}
+
+
+def ecr_registry(cloud, request):
+    registry = Registry()
+    registry.credentials = _ecr_credentials(cloud, ECR_HOST.split(".")[3])
+    return registry.respond(request)

@@ -8,6 +8,7 @@ import shutil
 import sys
 
 from tidemill.agent.context import Context
+from tidemill.agent.gpus import gpus_of as gpus_of
 from tidemill.agent.layout import Layout
 from tidemill.protocol.messages import Start
 from tidemill.protocol.wire import is_inherited
@@ -24,10 +25,6 @@ def base_environment(layout: Layout, *, is_cloud: bool) -> dict[str, str]:
     with contextlib.suppress(FileExistsError):
         os.symlink(shutil.which("python3") or sys.executable, f"{layout.bin}/python")
     return {**env, "PATH": f"{path}:{layout.bin}"}
-
-
-def gpus_of(start: Start, context: Context) -> list[str]:
-    return [context.gpus[index] if index < len(context.gpus) else str(index) for index in start.gpu_devices]
 
 
 def job_environment(start: Start, context: Context, own: dict[str, str]) -> dict[str, str]:

@@ -1,30 +1,92 @@
-"""A pool's setup, which runs on a node before any job."""
+"""A pool's setup, which runs on a node before any job, and again if a restart has undone some of it."""
 
 from __future__ import annotations
 
+import contextlib
+import json
+import logging
 import os
+import re
+import shutil
 
+from tidemill.agent import system_packages
 from tidemill.agent.context import Context
 from tidemill.agent.layout import short_hash
 from tidemill.agent.setups import mark_done, script_command
+from tidemill.agent.transient_state import boot_id, transient_state
 
 SHOWN_OUTPUT_BYTES = 4000
+_USES_PIP = re.compile(r"(?:(?<![\w/.-])|-m)pip3?\b")
+_USES_VENV = re.compile(r"-m\s*(?:venv|ensurepip)\b")
+
+_log = logging.getLogger(__name__)
+
+
+def has_run(context: Context) -> bool:
+    with contextlib.suppress(FileNotFoundError), open(context.layout.setup_done) as file:
+        return file.read() == short_hash(context.settings.setup)
+    return False
+
+
+def _earlier_effects(context: Context) -> set[str]:
+    """The transient state that the setup made, if it last ran in an earlier boot."""
+    with contextlib.suppress(FileNotFoundError, ValueError), open(context.layout.setup_effects) as file:
+        boot, effects = json.load(file)
+        if boot != boot_id():
+            return set(effects)
+    return set()
 
 
 def is_pool_setup_due(context: Context) -> bool:
-    try:
-        with open(context.layout.setup_done) as file:
-            done = file.read()
-    except FileNotFoundError:
-        done = ""
-    return bool(context.settings.setup) and done != short_hash(context.settings.setup)
+    return bool(context.settings.setup) and not has_run(context)
+
+
+async def is_due(context: Context) -> bool:
+    """Not after every restart, as many a setup cannot be run twice, or takes long."""
+    if not context.settings.setup:
+        return False
+    if not has_run(context):
+        return True
+    effects = _earlier_effects(context)
+    return bool(effects) and not effects <= await transient_state(context)
 
 
 async def run_pool_setup(context: Context) -> str:
     """Empty if it succeeded, else what went wrong. Servers that it starts are left running."""
     script = context.settings.setup
-    folder = os.path.expanduser("~") if context.is_cloud else context.layout.directory
     await context.own_tree.end(grace_s=0.0)  # an earlier daemon's may still be running
+    if context.is_disposable:
+        await system_packages.wait_for_package_manager(context)
+        await _install_python_tools(context, script)
+    before = await transient_state(context)
+    if failure := await _run(context, script):
+        return failure
+    after = await transient_state(context)
+    effects = (after - before) | (after & _earlier_effects(context))
+    mark_done(context.layout.setup_effects, json.dumps([boot_id(), sorted(effects)]))
+    mark_done(context.layout.setup_done, short_hash(script))
+    return ""
+
+
+async def _install_python_tools(context: Context, script: str) -> None:
+    """A stock Ubuntu has neither pip nor what `python3 -m venv` needs."""
+    env, packages = context.base_env, []
+    if _USES_PIP.search(script) and not shutil.which("pip3", path=env["PATH"]):
+        packages.append("python3-pip")
+    if (
+        _USES_VENV.search(script)
+        and await context.spawner.ask(["python3", "-c", "import ensurepip"], env) is None
+    ):
+        packages.append("python3-venv")
+    if packages:
+        apt = ["--no-install-recommends", *packages]
+        # The setup may yet do without them, and otherwise says what it misses.
+        if failure := await system_packages.install(context, apt=apt, dnf=["python3-pip"]):
+            _log.error("%s could not be installed: %s", packages, failure)
+
+
+async def _run(context: Context, script: str) -> str:
+    folder = os.path.expanduser("~") if context.is_cloud else context.layout.directory
     with open(context.layout.setup_log, "a+b") as log:
         log.truncate(0)
         child = context.own_tree.spawn(
@@ -33,7 +95,6 @@ async def run_pool_setup(context: Context) -> str:
         exit_code = await child.wait()
         log.seek(max(os.fstat(log.fileno()).st_size - SHOWN_OUTPUT_BYTES, 0))
         output = log.read(SHOWN_OUTPUT_BYTES).decode(errors="replace").strip()
-    if exit_code:
-        return f"the pool's setup exited with code {exit_code}" + (f":\n{output}" if output else "")
-    mark_done(context.layout.setup_done, short_hash(script))
-    return ""
+    if not exit_code:
+        return ""
+    return f"the pool's setup exited with code {exit_code}" + (f":\n{output}" if output else "")

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from tidemill.model.errors import TidemillError
 from tidemill.model.machines import Failure, Fault, LaunchOrder, Machine
@@ -84,3 +84,11 @@ class Provider(Protocol):
 
     def clean_up(self) -> list[str]:
         """With all machines gone, removes the rest of what was made for the owner. Returns what is left."""
+
+
+@runtime_checkable
+class RegistryProvider(Protocol):
+    """A provider whose account also has container registries."""
+
+    def registry_login(self, image: str) -> str:
+        """The user and password, as Docker's config.json holds them. Empty for anyone else's registry."""

@@ -25,6 +25,7 @@ from tidemill.providers.ec2.offers import Shop
 from tidemill.providers.ec2.placement import PlacementGroups
 from tidemill.providers.ec2.power import NOT_FOUND_CODES, WRONG_STATE
 from tidemill.providers.ec2.pricing import PriceLists
+from tidemill.providers.ec2.registry import Registries
 from tidemill.providers.ec2.session import Aws
 
 KEY_PAIR_MAX_AGE_S = 3600
@@ -48,6 +49,7 @@ class Ec2Provider:
         self._placement = PlacementGroups(self.aws, owner.home_id, folder)
         self._file_systems = FileSystems(self.aws, owner.home_id)
         self._inventory = Inventory(self.aws, owner.home_id)
+        self._registries = Registries(site)
         self._shop = Shop(self.price_lists, self.images, self.network, self._placement)
         # By the id or name of something that was made for launches.
         self._first_used_at: dict[str, float] = {}
@@ -113,6 +115,9 @@ class Ec2Provider:
 
     def access(self, pool: PoolConfig, instance_id: str) -> Access:
         return Access(ssh_user=pool.ssh_user, ssh_key=keys.ensure_key(self._key_file))
+
+    def registry_login(self, image: str) -> str:
+        return self._registries.login(image)
 
     def refresh_access(self, pools: Sequence[PoolConfig]) -> None:
         self._firewall.refresh(pools)

@@ -1,0 +1,54 @@
+"""Which GPUs a node has, and which of them are an attempt's."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+from tidemill.agent.context import Context
+from tidemill.protocol.gpus import describe_missing_gpus
+from tidemill.protocol.messages import Start
+
+# Just after a boot, the driver may still be loading.
+DRIVER_TRIES = 4
+DRIVER_PAUSE_S = 3.0
+NVIDIA_VENDOR_ID = "0x10de"
+
+
+class MissingGpusError(OSError):
+    pass
+
+
+def gpus_of(start: Start, context: Context) -> list[str]:
+    wanted = max(start.gpu_devices, default=-1) + 1
+    if context.is_cloud and wanted > len(context.gpus):
+        raise MissingGpusError(describe_missing_gpus("its node", len(context.gpus)))
+    return [context.gpus[index] if index < len(context.gpus) else str(index) for index in start.gpu_devices]
+
+
+async def find_gpus(context: Context) -> list[str]:
+    """A local node's come from its provider; a cloud node has all that it can see."""
+    with contextlib.suppress(FileNotFoundError), open(context.layout.gpus) as file:
+        return file.read().split()
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return [device.strip() for device in visible.split(",")]
+    program = shutil.which("nvidia-smi", path=context.base_env["PATH"]) if context.is_cloud else None
+    if program is None:
+        return []
+    question = [program, "--query-gpu=name", "--format=csv,noheader"]
+    names = await context.spawner.ask(question, context.base_env)
+    for _ in range(DRIVER_TRIES - 1):
+        if names is not None or not _has_nvidia_device():
+            break
+        await asyncio.sleep(DRIVER_PAUSE_S)
+        names = await context.spawner.ask(question, context.base_env)
+    return [str(index) for index in range(len((names or "").strip().splitlines()))]
+
+
+def _has_nvidia_device() -> bool:
+    return any(
+        path.read_text().strip() == NVIDIA_VENDOR_ID for path in Path("/sys/bus/pci").glob("devices/*/vendor")
+    )
