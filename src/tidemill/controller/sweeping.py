@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from tidemill.controller.down_progress import DownProgress
 from tidemill.controller.provider_calls import as_failure
-from tidemill.model.machines import Fault, Machine, MachineState
+from tidemill.model.machines import Fault, Machine, MachineState, off_times
 from tidemill.providers.base import Provider, ProviderError
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ def sweep(
     swept, note_left = Swept(), functools.partial((progress or DownProgress()).note_left, site_key)
     try:
         machines = _persist(lambda: provider.machines(list(leads.expected)))
-        swept.off_at = {m.instance_id: m.changed_at for m in machines if m.changed_at is not None}
+        swept.off_at = off_times(machines, time.time())
         doubts = _settle_launches(provider, leads, machines, visibility_s)
         left = _terminate_all(provider, leads, machines, swept, note_left)
         swept.unconfirmed = [f"{site_key}: {doubt}" for doubt in (*doubts, *left)]
