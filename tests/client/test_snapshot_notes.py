@@ -79,6 +79,18 @@ def test_the_line_that_a_note_suggests_sends_the_file_or_silences_the_note(home,
     assert (path in sent(home), notes(home)) == (False, "")
 
 
+def test_part_of_an_ignored_folder_can_be_sent(home):
+    home.write(".gitignore", "data/")
+    home.write(".tidemillignore", "!data/small/*.csv\n!/data/labels")
+    for path in ("data/small/a.csv", "data/small/a.bin", "data/large/a.csv", "data/labels", "data2/a"):
+        home.write(path)
+    assert {path for path in sent(home) if "data/" in path} == {
+        "data/small",
+        "data/small/a.csv",
+        "data/labels",
+    }
+
+
 def test_an_ignored_dotenv_stays_and_the_note_names_the_option(home):
     home.write(".gitignore", ".env")
     home.write(".env", "TOKEN=hush")

@@ -41,6 +41,7 @@ class _Rule(NamedTuple):
     keeps: bool
     folders_only: bool
     start: int | None  # where in an absolute path the pattern applies; None for the last name alone
+    fixed: str  # the pattern up to its first wildcard
 
 
 class Rules(NamedTuple):
@@ -54,6 +55,10 @@ class Rules(NamedTuple):
         """Whether .tidemillignore sends it; None if it does not say."""
         return _verdict(self.own, path, is_folder)
 
+    def sends_from(self, folder: str) -> bool:
+        """Whether a `!` line of .tidemillignore spells out a path within it."""
+        return any(r.keeps and r.start and r.fixed.startswith(folder[r.start :] + "/") for r in self.own)
+
     def git_ignores(self, path: str, is_folder: bool) -> bool:
         """Whether or not it is tracked."""
         return _verdict(self.git, path, is_folder) is False
@@ -64,7 +69,7 @@ class Rules(NamedTuple):
 
 def _verdict(rules: Iterable[_Rule], path: str, is_folder: bool) -> bool | None:
     name, path = path.rpartition("/")[2] + _END, path + _END
-    for pattern, keeps, folders_only, start in rules:
+    for pattern, keeps, folders_only, start, _ in rules:
         if (is_folder or not folders_only) and pattern.match(path[start:] if start else name):
             return keeps
     return None
@@ -135,7 +140,8 @@ class RuleReader:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # of a "[" within brackets
             pattern = re.compile(regex, re.S)
-        return _Rule(pattern, line.startswith("!"), line.endswith("/"), start if "/" in glob else None)
+        fixed = re.split(r"[*?[\\]", glob.removeprefix("/"))[0]
+        return _Rule(pattern, line.startswith("!"), line.endswith("/"), start if "/" in glob else None, fixed)
 
 
 def _translate(glob: str) -> str:

@@ -77,7 +77,7 @@ class _Walk:
         self._listing = Listing()
         self._total_bytes = 0
         self._files_measured = 0
-        # The last item is set in a folder that is entered only for the files that git tracks there.
+        # The last item is set in a folder that is entered only for some of its files.
         self._pending: list[tuple[str, Rules, Omitted | None]] = [(str(workdir), reader.above(workdir), None)]
 
     def run(self) -> Listing:
@@ -169,6 +169,8 @@ def _is_sent_anyway(path: str, is_folder: bool, why: Omitted, rules: Rules) -> b
     """All that git tracks is, and so is an empty folder, which a script may expect to write into."""
     if why is Omitted.LISTED:
         return False
+    if is_folder and why is not Omitted.ENVIRONMENT and rules.sends_from(path):
+        return True
     return rules.is_tracked(path) or (is_folder and why is Omitted.IGNORED and _is_empty(path))
 
 
