@@ -49,6 +49,10 @@ def check_job(spec: JobSpec, rows: Sequence[Sequence[str]]) -> None:
                 f"{shown(variable)} is also given with `env`, where it would show. Keep one.", "secret"
             )
     _check_rows(spec, rows)
+    if spec.columns:
+        from tidemill.config.placeholders import check_sweep
+
+        check_sweep(spec, rows)
 
 
 def check_request(request: JobRequest) -> None:

@@ -8,11 +8,11 @@ import time
 from datetime import datetime, timezone
 
 from tidemill.config.option_record import options_of
+from tidemill.config.placeholders import shown_command
 from tidemill.controller.context import Context
 from tidemill.core import billing
 from tidemill.core.explain import Explainer
 from tidemill.links import log_path
-from tidemill.model.commands import fill_command
 from tidemill.model.errors import InputError, NotFoundError
 from tidemill.model.jobs import Job, JobState, Submission, split_id
 from tidemill.model.resources import GIB, MILLI
@@ -145,7 +145,7 @@ class JobViews:
         view.started_at, view.ended_at = iso_or_none(job.started_at), iso_or_none(job.ended_at)
         view.array_id = submission.id if job.spec.array else None
         if job.spec.columns and not job.spec.shell:
-            view.command = fill_command(job.spec, self._history.table_row(number, member))[0]
+            view.command = shown_command(job.spec, self._history.table_row(number, member))
         return view
 
     def _array(self, submission: Submission) -> views.JobView:

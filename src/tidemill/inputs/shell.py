@@ -1,0 +1,302 @@
+"""Finds, with tree-sitter's Bash grammar, how each shell that reads a command reads given words in it.
+
+The grammar is not a shell, and has gaps. Where its tree shows one, the answer is `Context.UNKNOWN`.
+"""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from tidemill.inputs.shell_commands import (
+    runs_its_input,
+    scripts_among,
+    variables_set_by,
+    without_builtin_prefix,
+)
+
+if TYPE_CHECKING:
+    from tree_sitter import Node
+
+MAX_PARSED_CHARS = 300_000  # for one command, with the scripts inside its scripts
+MAX_TREE_DEPTH = 200
+# In the text of a word, this stands for what is known only when it runs.
+_COMPUTED = "_\ue000"
+_SUBSTITUTIONS = ("command_substitution", "process_substitution")
+_COMPARISONS = ("-eq", "-ne", "-lt", "-le", "-gt", "-ge")
+_QUOTE_OR_SUBSTITUTION = re.compile(r"""['"`]|\$[({\[]""")
+_SUBSTITUTION_START = re.compile(r"`|\$[({\[]")
+_COMMAND_END = re.compile(r"(?<!\\)[;\n]")
+_ESCAPE = re.compile(r"\\(.)", re.S)
+_ESCAPE_IN_QUOTES = re.compile(r'\\([$`"\\\n])')
+_SIMPLE_SUBSTITUTION = re.compile(
+    r"""`[^`\\]*`|\$\{\w+\}|\$\(\([\w\s$+*/%-]*\)\)|\$\((?!\s*case\b)[\w\s$+*/%.:=|-]*\)"""
+)
+
+
+class Context(enum.Enum):
+    UNQUOTED = enum.auto()
+    COMMAND = enum.auto()  # unquoted, and a whole command by itself
+    DOUBLE_QUOTES = enum.auto()
+    SINGLE_QUOTES = enum.auto()
+    DOLLAR_QUOTES = enum.auto()  # $'…'
+    HERE_DOCUMENT = enum.auto()
+    QUOTED_HERE_DOCUMENT = enum.auto()
+    COMMENT = enum.auto()
+    ARITHMETIC = enum.auto()
+    NAME = enum.auto()  # of a variable, or of an array's element
+    UNKNOWN = enum.auto()
+
+
+@dataclass(frozen=True)
+class Position:
+    context: Context
+    script: str
+    start: int
+    end: int
+
+
+class Reading:
+    """`marker` matches the words to look for. Each is made of letters and digits, and occurs once."""
+
+    def __init__(self, marker: re.Pattern[str]) -> None:
+        # By marker: one for each shell that reads it, the outermost first.
+        self.positions: dict[str, list[Position]] = defaultdict(list)
+        self.assigned: set[str] = set()  # the variables that the scripts set
+        self._marker = marker
+        self._chars_left = MAX_PARSED_CHARS
+
+    def read_arguments(self, words: Sequence[str]) -> None:
+        self.assigned |= variables_set_by(words)
+        self._read(list(scripts_among(words)))
+
+    def read_script(self, script: str) -> None:
+        self._read([script])
+
+    def _read(self, scripts: list[str]) -> None:
+        for script in scripts:  # it grows by those that each script runs
+            markers = list(self._marker.finditer(script))
+            if not markers:
+                continue
+            tree = self._sound_part(script, markers)
+            for match in markers:
+                contexts = tree.contexts(match) if tree else [Context.UNKNOWN]
+                self.positions[match[0]] += [Position(one, script, *match.span()) for one in contexts]
+            if tree:
+                self.assigned |= tree.assigned()
+                scripts += (inner for words in tree.commands.values() for inner in scripts_among(words))
+
+    def _sound_part(self, script: str, markers: list[re.Match[str]]) -> _Tree | None:
+        """The whole script, or else its first commands: what follows cannot change how those are read."""
+        ends = {found.end() for one in markers if (found := _COMMAND_END.search(script, one.end()))}
+        for end in (len(script), *sorted(ends, reverse=True)):
+            if end <= self._chars_left:
+                self._chars_left -= end
+                if (tree := _Tree(script[:end], self._marker)).is_sound:
+                    return tree
+        return None
+
+
+class _Tree:
+    def __init__(self, script: str, marker: re.Pattern[str]) -> None:
+        import tree_sitter
+        import tree_sitter_bash
+
+        self._marker = marker
+        self._script = script
+        # One byte for each character, so that offsets agree. No other character is syntax.
+        source = re.sub(r"[^\t\n -~]", "%", script).encode() + b"\n"
+        parser = tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language()))
+        self._root = parser.parse(source).root_node
+        self._nodes = list(_descendants(self._root))
+        self.is_sound = not self._root.has_error and all(self._is_right(*pair) for pair in self._nodes)
+        nodes = [node for node, _ in self._nodes if node.type == "command"] if self.is_sound else []
+        self.commands = {node: self._words(node) for node in nodes}
+        self._input_runners = [node for node, words in self.commands.items() if runs_its_input(words)]
+
+    def assigned(self) -> set[str]:
+        names = {name for words in self.commands.values() for name in variables_set_by(words)}
+        for node, _ in self._nodes:
+            field = {"variable_assignment": "name", "for_statement": "variable"}.get(node.type)
+            if field and (name := node.child_by_field_name(field)):
+                names.add(self._text(name))
+        return names
+
+    def contexts(self, marker: re.Match[str]) -> list[Context]:
+        """Its own, and then UNKNOWN if the text flows on into a shell's input."""
+        node = (
+            self._root.descendant_for_byte_range(*marker.span())
+            if marker.end() <= len(self._script)
+            else None
+        )
+        if node is None or self._script.endswith(_COMPUTED * 2, 0, marker.start()):
+            return [Context.UNKNOWN]
+        path = [node]
+        while parent := path[-1].parent:
+            path.append(parent)
+        context = self._context(path, marker)
+        return [context, Context.UNKNOWN] if self._flows_into_a_shell(path, marker[0]) else [context]
+
+    def _text(self, node: Node) -> str:
+        return self._script[node.start_byte : node.end_byte]
+
+    def _is_right(self, node: Node, depth: int) -> bool:
+        """False for what the grammar reads otherwise than a shell, or two shells read differently."""
+        kind, start, end = node.type, node.start_byte, node.end_byte
+        if depth > MAX_TREE_DEPTH:
+            return False
+        if kind == "comment":
+            return start == 0 or self._script[start - 1] in " \t\n;&|("
+        if kind == "heredoc_redirect":
+            return self._ends_rightly(node)
+        if kind == "ansi_c_string":  # dash has no such quotes, so it ends them at a \'
+            return "'" not in self._script[start + 2 : end - 1]
+        if kind == "command_substitution" and self._script.startswith("`", start):
+            inner = self._script[start + 1 : end - 1]
+            return "`" not in inner and not _ESCAPE_IN_QUOTES.search(inner)
+        if kind == "word":
+            return not re.search(r"""['"`\n]""", _ESCAPE.sub("", self._text(node)))
+        return True
+
+    def _ends_rightly(self, redirect: Node) -> bool:
+        parts = {child.type: child for child in redirect.children}
+        if not {"heredoc_start", "heredoc_end"} <= parts.keys():
+            return False
+        start, end = parts["heredoc_start"], parts["heredoc_end"]
+        delimiter = re.fullmatch(r"""\\?(['"]?)([\w.-]+)\1""", self._text(start))
+        if not delimiter or self._marker.search(delimiter[2]):
+            return False
+        indent = "\t*" if "<<-" in parts else ""
+        ending = re.compile(rf"^{indent}({re.escape(delimiter[2])})$", re.M).search(
+            self._script, start.end_byte
+        )
+        return ending is not None and ending.span(1) == (end.start_byte, end.end_byte)
+
+    def _context(self, path: list[Node], marker: re.Match[str]) -> Context:
+        body = next((node for node in reversed(path) if node.type == "heredoc_body"), None)
+        if body is not None:
+            return self._context_in_document(body, marker)
+        # Quoting starts afresh in a substitution.
+        scope = path[: next((i for i, node in enumerate(path) if node.type in _SUBSTITUTIONS), len(path))]
+        if not scope:
+            return Context.UNKNOWN
+        leaf, kinds = scope[0], [node.type for node in scope]
+        if leaf.type == "comment":
+            return Context.COMMENT
+        if self._is_arithmetic(scope):
+            return Context.ARITHMETIC
+        if "subscript" in kinds or kinds[:2] == ["variable_name", "expansion"]:
+            return Context.NAME
+        if leaf.type in ("raw_string", "ansi_c_string"):
+            quotes = Context.SINGLE_QUOTES if leaf.type == "raw_string" else Context.DOLLAR_QUOTES
+            return Context.UNKNOWN if "string" in kinds else quotes  # as in "${x:-'…'}"
+        if leaf.child_count or _QUOTE_OR_SUBSTITUTION.search(self._unread_part(leaf)):
+            return Context.UNKNOWN
+        if next((kind for kind in kinds if kind in ("string", "expansion")), None) == "string":
+            return Context.DOUBLE_QUOTES
+        command = next((node for node in scope if node.type == "command"), None)
+        return Context.COMMAND if command and self._text(command) == marker[0] else Context.UNQUOTED
+
+    def _unread_part(self, leaf: Node) -> str:
+        """Quotes that are left in this text are ones that the grammar passed over, as in a pattern."""
+        text = _ESCAPE.sub("", self._text(leaf))
+        return text.replace("'", "") if leaf.type == "string_content" else text
+
+    def _context_in_document(self, body: Node, marker: re.Match[str]) -> Context:
+        assert body.parent
+        start = next(child for child in body.parent.children if child.type == "heredoc_start")
+        if self._text(start)[0] in "'\"\\":
+            return Context.QUOTED_HERE_DOCUMENT
+        # The grammar misses substitutions in here-documents, so only text that is in none is certain.
+        before = _ESCAPE.sub("", self._script[body.start_byte : marker.start()])
+        is_open = _SUBSTITUTION_START.search(_SIMPLE_SUBSTITUTION.sub("", before))
+        return Context.UNKNOWN if is_open else Context.HERE_DOCUMENT
+
+    def _is_arithmetic(self, scope: list[Node]) -> bool:
+        for inner, node in pairwise(scope):
+            marks = [child.type for child in node.children if child.end_byte <= inner.start_byte]
+            if node.type == "arithmetic_expansion" or ("((" in marks and "))" not in marks):
+                return True
+            if node.type == "expansion" and ":" in marks:  # ${text:offset:length}
+                return True
+            if node.type == "test_command" and "[[" in marks and self._is_compared(scope):
+                return True
+            if node.type == "command" and without_builtin_prefix(self.commands[node])[:1] == ["let"]:
+                return True
+            if node.type == "declaration_command" and re.match(r"\w+\s+-\w*i", self._text(node)):
+                return True
+        return False
+
+    def _is_compared(self, scope: list[Node]) -> bool:
+        comparison = next((node for node in scope if node.type == "binary_expression"), None)
+        operator = comparison and comparison.child_by_field_name("operator")
+        return operator is not None and self._text(operator) in _COMPARISONS
+
+    def _flows_into_a_shell(self, path: list[Node], marker: str) -> bool:
+        joined = [node for node in path if node.type in ("pipeline", "redirected_statement", "command")]
+        return any(
+            joined[-1].start_byte <= runner.start_byte < joined[-1].end_byte
+            and not any(marker in word for word in self.commands[runner])
+            for runner in (self._input_runners if joined else ())
+        )
+
+    def _words(self, command: Node) -> list[str]:
+        """As the program gets them. The grammar files those after a redirection under that."""
+        nodes = [*command.children_by_field_name("name"), *command.children_by_field_name("argument")]
+        statement = command.parent
+        while statement and statement.type in ("pipeline", "list", "negated_command"):
+            statement = statement.parent if statement.end_byte == command.end_byte else None
+        if statement and statement.type == "redirected_statement":
+            for redirect, _ in _descendants(statement, within=("file_redirect", "heredoc_redirect")):
+                nodes += redirect.children_by_field_name("destination")[1:]
+                nodes += redirect.children_by_field_name("argument")
+        words: list[str] = []
+        end = -1
+        for node in sorted(nodes, key=lambda node: node.start_byte):
+            is_attached = words and not self._script[end : node.start_byte].replace("\\\n", "")
+            words.append((words.pop() if is_attached else "") + self._value(node))
+            end = node.end_byte
+        return words
+
+    def _value(self, node: Node) -> str:
+        text = self._text(node)
+        if node.type in ("word", "number") or not node.is_named:
+            return _ESCAPE.sub(_escaped, text)
+        if node.type == "raw_string":
+            return text[1:-1]
+        if node.type in ("command_name", "concatenation", "translated_string"):
+            return "".join(map(self._value, node.children))
+        if node.type == "string":
+            return self._value_in_quotes(node)
+        if node.type == "process_substitution":
+            return "/dev/stdin"
+        if re.fullmatch(r"\$\{?(SHELL|BASH)\}?", text):
+            return "sh"
+        return _COMPUTED + "".join(_COMPUTED * 2 + marker for marker in self._marker.findall(text))
+
+    def _value_in_quotes(self, string: Node) -> str:
+        pieces, position = [], string.start_byte + 1
+        for child in string.named_children:
+            if child.type != "string_content":
+                start = child.start_byte + len(self._text(child)) - len(self._text(child).lstrip())
+                pieces += [_ESCAPE_IN_QUOTES.sub(_escaped, self._script[position:start]), self._value(child)]
+                position = child.end_byte
+        return "".join(pieces) + _ESCAPE_IN_QUOTES.sub(_escaped, self._script[position : string.end_byte - 1])
+
+
+def _escaped(escape: re.Match[str]) -> str:
+    return escape[1].replace("\n", "")
+
+
+def _descendants(root: Node, within: tuple[str, ...] = ()) -> Iterator[tuple[Node, int]]:
+    """Each with its depth, the root included. With `within`, it follows only nodes of those types."""
+    stack = [(root, 0)]
+    while stack:
+        node, depth = stack.pop()
+        yield node, depth
+        stack += ((child, depth + 1) for child in node.named_children if not within or child.type in within)
