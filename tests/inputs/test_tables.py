@@ -75,16 +75,36 @@ def test_blank_numbers_are_none_and_rows_know_their_lines(tmp_path):
     [
         ("lr,id\n1e-3,007\n 1.10 ,#fff\n", ("lr", "id"), [("1e-3", "007"), (" 1.10 ", "#fff")]),
         ('lr, id\n0.1 , "a, b"\n', ("lr", "id"), [("0.1", "a, b")]),
-        ("LR\nlr;id\n0,1;a\n", ("lr", "id"), [("0,1", "a")]),
+        ("My sweep\nlr;id\n0,1;a\n", ("lr", "id"), [("0,1", "a")]),
+        ('lr\na,\n;\n|\tb;,\n""\n\n', ("lr",), [("a,",), (";",), ("|\tb;,",), ("",)]),
+        ("lr,,\n1,,\n,,\n", ("lr",), [("1",)]),
         ("lr\n0,1\na;b\n", ("lr",), [("0,1",), ("a;b",)]),
         ('lr\n"a,b"\nc;d\n', ("lr",), [("a,b",), ("c;d",)]),
         ("lr\nlr\nTotal\n", ("lr",), [("lr",), ("Total",)]),
-        ("My sweep\nx;y\n1,5;2\n3,5;4\n", ("x", "y"), [("1,5", "2"), ("3,5", "4")]),
+        ("x;y\n1,5;2\n3,5;4\n", ("x", "y"), [("1,5", "2"), ("3,5", "4")]),
     ],
 )
 def test_untyped_values_stay_as_typed(text, columns, rows):
     table = parse_table(text, "f", likely_names=["lr"])
     assert (table.columns, table.rows) == (columns, rows)
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [("lr\na\nlr, b\nc, d\n", ["lr"]), ("LR\n\nlr;id\n1;a\n", ["lr"]), ("text\n\na, b\nc, d\n", [])],
+)
+def test_untyped_rows_are_never_skipped_as_a_title_on_a_guess(text, names):
+    with pytest.raises(InputError, match="line 1: the header may be this line or line 3"):
+        parse_table(text, "f", likely_names=names)
+
+
+@pytest.mark.parametrize(
+    ("value", "encoding"), [("привет", "cp1251"), ("Dvořák", "cp1250"), ("日本", "sjis")]
+)
+def test_untyped_values_in_a_code_page_are_refused_and_not_garbled(tmp_path, value, encoding):
+    (tmp_path / "t.csv").write_text(f"lr\n1\n{value}\n", encoding)
+    with pytest.raises(InputError, match="line 3: the encoding is not UTF-8"):
+        read_table(tmp_path / "t.csv")
 
 
 def test_rows_beyond_the_limit_are_refused_at_once():
@@ -104,3 +124,15 @@ def test_whatever_a_csv_writer_wrote_comes_back(rows, separator):
     text = io.StringIO()
     csv.writer(text, delimiter=separator, lineterminator="\n").writerows([("lr", "id"), *rows])
     assert parse_table(text.getvalue(), "f", likely_names=["lr"]).rows == rows
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.text("ab ,;\t|#", max_size=5).filter(str.strip), max_size=5), st.booleans())
+def test_each_line_of_a_single_column_is_one_value(values, is_named):
+    text = "\n".join(["lr", *values])
+    try:
+        rows = parse_table(text, "f", likely_names=["lr"] if is_named else []).rows
+    except InputError:
+        assert not is_named
+    else:
+        assert rows == [(value,) for value in values]

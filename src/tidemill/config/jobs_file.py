@@ -43,7 +43,7 @@ JOBS_FILE = record(
 
 def read_jobs_file(path: FilePath) -> list[JobOptions]:
     """In the file's order. `after` may name a later entry, or a job that was submitted before."""
-    document = read_yaml(path)
+    document = read_yaml(path, unicode_only=True)
     data = {} if document.data is None else document.data
     try:
         entries = JOBS_FILE.read(data)["jobs"]

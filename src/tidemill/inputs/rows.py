@@ -21,6 +21,7 @@ MAX_LINES = 2_500_000  # with blank ones, of which a spreadsheet may save a mill
 # The header is looked for in this many rows that are not blank, within this many lines.
 SAMPLE_ROWS = 60
 SAMPLE_LINES = 10_000
+_NO_SEPARATOR = "\ud800"  # no decoded text holds it
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)
 _CONTENT = re.compile(r'[^\s,;|"]')
 
@@ -40,6 +41,7 @@ class Layout:
     header_line: int
     header: tuple[str, ...]  # trimmed; a column without a name has an empty one
     padded: bool  # spaces stand beside the separators, for the eye
+    rival_line: int | None  # a skipped line that may be the true header, with the rows below it
 
 
 def header_key(name: str) -> str:
@@ -60,13 +62,16 @@ def find_layout(text: str, source: FilePath, wanted: Collection[str]) -> Layout:
             guesses.append((*_guess_header(rows, keys), separator))
     if not guesses:
         raise error_at(source, None, "no header can be found. Put it first, and close every quote.")
-    _, row, separator = max(guesses, key=lambda guess: guess[0])
+    (matches, *_), row, above, separator = max(guesses, key=lambda guess: guess[0])
+    if len(row.cells) == 1 and not hint:
+        separator = _NO_SEPARATOR  # each line is one value, whatever it holds
     names = [cell.strip() for cell in row.cells]
     while not names[-1]:
         names.pop()
     _check_header(names, source, row.line)
     padded = len(names) > 1 and _is_padded(text, source, row.line, separator)
-    return Layout(separator, row.line, tuple(names), padded)
+    rivals = (one.line for one in above if not matches or _matches(one, keys) == matches)
+    return Layout(separator, row.line, tuple(names), padded, next(rivals, None))
 
 
 def split_rows(text: str, source: FilePath, layout: Layout) -> Iterator[tuple[int, list[str]]]:
@@ -83,7 +88,8 @@ def split_rows(text: str, source: FilePath, layout: Layout) -> Iterator[tuple[in
                 if "".join(cells[width:]).strip():
                     raise error_at(source, line, _too_wide(len(cells), layout))
                 del cells[width:]
-            if (width == 1 or cells != header) and "".join(cells).strip():
+            is_quoted_blank = cells == [""] and layout.separator == _NO_SEPARATOR
+            if (width == 1 or cells != header) and ("".join(cells).strip() or is_quoted_blank):
                 yield line, cells
             line = layout.header_line + reader.line_num
     except csv.Error as error:
@@ -133,9 +139,9 @@ def _sample(text: str, source: FilePath, separator: str, first_line: int) -> lis
     return rows
 
 
-def _guess_header(rows: list[_Row], keys: set[str]) -> tuple[tuple[float, ...], _Row]:
-    """The likeliest header, and a score by which separators are compared."""
-    matches = [len(keys.intersection(map(header_key, row.cells))) for row in rows]
+def _guess_header(rows: list[_Row], keys: set[str]) -> tuple[tuple[float, ...], _Row, list[_Row]]:
+    """A score by which separators are compared, the likeliest header, and the rows above it."""
+    matches = [_matches(row, keys) for row in rows]
     most = max(matches)
     if most:
         index = matches.index(most)
@@ -146,7 +152,11 @@ def _guess_header(rows: list[_Row], keys: set[str]) -> tuple[tuple[float, ...], 
         index = next(i for i, row in enumerate(rows) if row.filled >= usual)
     header, below = rows[index], rows[index + 1 :]
     regular = sum(len(row.cells) == len(header.cells) for row in below) / len(below) if below else 1.0
-    return (most, header.filled > 1, regular, header.filled), header
+    return (most, header.filled > 1, regular, header.filled, -index), header, rows[:index]
+
+
+def _matches(row: _Row, keys: set[str]) -> int:
+    return len(keys.intersection(map(header_key, row.cells)))
 
 
 def _is_padded(text: str, source: FilePath, header_line: int, separator: str) -> bool:

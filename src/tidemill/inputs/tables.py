@@ -57,7 +57,7 @@ def read_table(
 
     Without, it has every named column as the text that was typed, and `likely_names` help to find the header.
     """
-    text = read_text(path, max_bytes)
+    text = read_text(path, max_bytes, unicode_only=columns is None)
     return parse_table(text, path, columns, likely_names=likely_names, max_rows=max_rows, max_cells=max_cells)
 
 
@@ -74,6 +74,13 @@ def parse_table(
     wanted = [name for column in columns or () for name in (column.name, *column.aliases)]
     layout = find_layout(text, source, wanted or likely_names)
     if columns is None:
+        if layout.rival_line:
+            raise error_at(
+                source,
+                layout.rival_line,
+                f"the header may be this line or line {layout.header_line}. If this is a title, remove it. "
+                f"If it is the header, quote each value that holds {shown(layout.separator)}.",
+            )
         places = [place for place, name in enumerate(layout.header) if name]
         cells, lines = _cells(
             text, source, layout, places, min(max_rows, max_cells // len(places)), typed=False

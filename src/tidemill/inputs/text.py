@@ -1,4 +1,4 @@
-"""Reads a text file of bounded size, in whichever encoding it was saved."""
+"""Reads a text file of bounded size."""
 
 from __future__ import annotations
 
@@ -34,8 +34,12 @@ def error_at(source: FilePath, line: int | None, message: str) -> InputError:
     return InputError(f"{place}: {message}")
 
 
-def read_text(path: FilePath, max_bytes: int = MAX_TEXT_BYTES) -> str:
-    """The file's text, with every line ending as a newline. A pipe works too."""
+def read_text(path: FilePath, max_bytes: int = MAX_TEXT_BYTES, *, unicode_only: bool = False) -> str:
+    """The file's text, with every line ending as a newline. A pipe works too.
+
+    What is not Unicode is read as Windows-1252, which garbles other code pages. So text that a job will get
+    is read with `unicode_only`.
+    """
     try:
         with open(path, "rb") as file:
             too_large = os.fstat(file.fileno()).st_size > max_bytes
@@ -47,14 +51,14 @@ def read_text(path: FilePath, max_bytes: int = MAX_TEXT_BYTES) -> str:
     if too_large or len(data) > max_bytes:
         limit = describe_bytes(max_bytes)
         raise error_at(path, None, f"the file is larger than the limit of {limit}. Split it, or shorten it.")
-    return decode(data, path)
+    return decode(data, path, unicode_only=unicode_only)
 
 
-def decode(data: bytes, source: FilePath) -> str:
+def decode(data: bytes, source: FilePath, *, unicode_only: bool = False) -> str:
     for signature, what in _NOT_TEXT.items():
         if data.startswith(signature):
             raise error_at(source, None, f"the file is {what}.")
-    text = _decode(data, source)
+    text = _decode(data, source, unicode_only)
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     # Files that were joined with cat have a mark at the start of each part.
     text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix(_END_OF_FILE_MARK)
@@ -72,7 +76,7 @@ def _without_fence(text: str) -> str:
     return "\n" + inner.removesuffix("```") if inner.endswith("\n```") else text
 
 
-def _decode(data: bytes, source: FilePath) -> str:
+def _decode(data: bytes, source: FilePath, unicode_only: bool) -> str:
     encoding = _evident_encoding(data)
     try:
         return data.decode(encoding or "utf-8")
@@ -84,6 +88,13 @@ def _decode(data: bytes, source: FilePath) -> str:
         expected = (encoding or "utf-8").upper()
         raise error_at(
             source, line, f"the file begins as {expected}, but this line is not. Save it as UTF-8."
+        )
+    if unicode_only:
+        raise error_at(
+            source,
+            line,
+            "the encoding is not UTF-8, and the file does not say which it is. "
+            'Save it as UTF-8 (in Excel, as "CSV UTF-8").',
         )
     try:
         return data.decode("cp1252")

@@ -61,8 +61,8 @@ class Document:
         return error_at(self.source, self.line_of(path), message)
 
 
-def read_yaml(path: FilePath, max_bytes: int = MAX_YAML_BYTES) -> Document:
-    return parse_yaml(read_text(path, max_bytes), path)
+def read_yaml(path: FilePath, max_bytes: int = MAX_YAML_BYTES, *, unicode_only: bool = False) -> Document:
+    return parse_yaml(read_text(path, max_bytes, unicode_only=unicode_only), path)
 
 
 def parse_yaml(text: str, source: FilePath) -> Document:
