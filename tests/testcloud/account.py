@@ -25,16 +25,32 @@ def _application():
     return DomainDispatcherApplication(create_backend_app)
 
 
+def _add_internet_gateway(backend):
+    """A real default VPC has one, and a route to it."""
+    gateway, vpc = backend.create_internet_gateway(), backend.default_vpc
+    backend.attach_internet_gateway(gateway.id, vpc.id)
+    (table,) = backend.describe_route_tables(filters={"vpc-id": [vpc.id]})
+    backend.create_route(table.id, "0.0.0.0/0", gateway_id=gateway.id)
+
+
 class Account:
     """moto's state is global, so each cloud uses an account of its own."""
 
     def __init__(self):
         self.id = str(next(_account_numbers))
+        self.plan = "PAID"  # or FREE, which refuses most instance types
+        self._opened = set()
 
     def ec2(self, region):
-        return ec2_backends[self.id][region]
+        backend = ec2_backends[self.id][region]
+        if region not in self._opened:
+            self._opened.add(region)
+            _add_internet_gateway(backend)
+        return backend
 
     def forward(self, request, call):
+        if call.service == "ec2":
+            self.ec2(call.region)
         headers = {**dict(request.headers), "x-moto-account-id": self.id}
         reply = Client(_application()).open(
             request.path, method=request.method, headers=headers, data=request.body

@@ -8,7 +8,7 @@ from moto.ec2.models.instance_types import INSTANCE_TYPES
 
 from tests.testcloud.images import find_image
 from tests.testcloud.instances import Instance, Volume, new_id
-from tests.testcloud.market import quota_group, vcpus
+from tests.testcloud.market import FREE_PLAN_TYPES, quota_group, vcpus
 from tests.testcloud.wire import ApiError, handles, refuse_dry_run
 
 MAX_USER_DATA_BYTES = 16384
@@ -257,6 +257,10 @@ def _launch(cloud, call):
         "reservation": new_id("r"),
     }
     refuse_dry_run(call)
+    if cloud.account.plan == "FREE" and request["InstanceType"] not in FREE_PLAN_TYPES:
+        raise ApiError(
+            "InvalidParameterCombination", "The specified instance type is not eligible for Free Tier."
+        )
     instances = [
         Instance(
             **shared,

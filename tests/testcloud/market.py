@@ -111,7 +111,9 @@ class Market:
             shortage.left -= count
 
 
+FREE_PLAN_TYPES = ("t3.micro", "t3.small", "t4g.micro", "t4g.small", "c7i-flex.large", "m7i-flex.large")
 _TYPE_FILTERS = {
+    "free-tier-eligible": lambda spec: spec["FreeTierEligible"],
     "instance-type": lambda spec: spec["InstanceType"],
     "current-generation": lambda spec: spec["CurrentGeneration"],
     "bare-metal": lambda spec: spec["BareMetal"],
@@ -124,6 +126,15 @@ _TYPE_FILTERS = {
 }
 
 
+@handles("GetAccountPlanState", "freetier")
+def _get_plan(cloud, call):
+    return {
+        "accountId": cloud.account.id,
+        "accountPlanType": cloud.account.plan,
+        "accountPlanStatus": "ACTIVE",
+    }
+
+
 @handles("DescribeInstanceTypes")
 def _describe_types(cloud, call):
     refuse_dry_run(call)
@@ -131,7 +142,8 @@ def _describe_types(cloud, call):
     names = call.params.get("InstanceTypes", sold)
     if unknown := set(names) - set(sold):
         raise ApiError("InvalidInstanceType", f"These instance types do not exist: [{', '.join(unknown)}]")
-    specs = filtered([INSTANCE_TYPES[name] for name in names], call, _TYPE_FILTERS)
+    specs = [INSTANCE_TYPES[name] | {"FreeTierEligible": name in FREE_PLAN_TYPES} for name in names]
+    specs = filtered(specs, call, _TYPE_FILTERS)
     page, token = paged(cloud, call, specs, key=lambda spec: spec["InstanceType"], largest=100)
     return {"InstanceTypes": page, "NextToken": token}
 

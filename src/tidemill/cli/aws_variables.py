@@ -10,8 +10,11 @@ from tidemill.client.connection import Connection
 from tidemill.config.home import Home
 from tidemill.model.errors import TidemillError
 
-# Those that choose the account.
-_COMPARED = ("AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_ACCESS_KEY_ID", "AWS_ROLE_ARN", "AWS_ENDPOINT_URL")
+# Those that choose the account, and the way to it.
+_COMPARED = (
+    *("AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_ACCESS_KEY_ID", "AWS_ROLE_ARN", "AWS_ENDPOINT_URL"),
+    *("HTTPS_PROXY", "https_proxy"),
+)
 _STATUS_TIMEOUT_S = 5
 
 

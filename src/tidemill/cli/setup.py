@@ -16,7 +16,7 @@ from tidemill.model.errors import InputError
 
 if TYPE_CHECKING:
     from tidemill.config.types import Config, PoolConfig
-    from tidemill.providers.ec2.checks import Finding
+    from tidemill.providers.ec2.findings import Finding
 
 _LOCAL_CONFIG = """\
 # Tidemill rereads this file whenever it changes.
@@ -100,7 +100,9 @@ def _ec2_config(region: str | None, profile: str | None) -> str:
 @click.command()
 @click.option("--pool", "pool_name", metavar="NAME", help="Check only this pool.")
 @click.option(
-    "--launch", is_flag=True, help="Also rent one machine a pool, run a job and give it back: about a cent."
+    "--launch",
+    is_flag=True,
+    help="Also run a job on each pool's cheapest machine, and on its cheapest with a GPU: some cents.",
 )
 @json_option
 def doctor(pool_name: str | None, launch: bool, as_json: bool) -> None:
@@ -149,7 +151,8 @@ def _examine(home: Home, config: Config, pool: PoolConfig, launch: bool) -> Iter
     from tidemill.controller.identity import read_home_id
     from tidemill.providers import open_provider
     from tidemill.providers.base import Owner
-    from tidemill.providers.ec2.checks import ERROR, OK, WARNING, Finding, PoolChecks
+    from tidemill.providers.ec2.checks import PoolChecks
+    from tidemill.providers.ec2.findings import ERROR, OK, WARNING, Finding
 
     owner = Owner(read_home_id(home) or "new", home.ensure().path)
     if pool.is_local:
@@ -158,12 +161,12 @@ def _examine(home: Home, config: Config, pool: PoolConfig, launch: bool) -> Iter
         return
     if mismatch := describe_mismatch(home):
         yield Finding(pool.name, "controller", WARNING, mismatch)
-    is_sound = True
-    for finding in PoolChecks(config, pool, owner).run():
+    is_sound, checks = True, PoolChecks(config, pool, owner)
+    for finding in checks.run():
         is_sound &= finding.status != ERROR
         yield finding
     if launch and is_sound:
-        yield from try_launch(home, config, pool)
+        yield from try_launch(home, config, pool, checks)
     elif launch:
         yield Finding(pool.name, "launch", ERROR, "not tried. Mend the errors above first.")
 

@@ -1,4 +1,4 @@
-"""`tidemill doctor --launch`: one job on one rented machine, from a temporary home."""
+"""`tidemill doctor --launch`: a job on a rented machine of each kind, from a temporary home."""
 
 from __future__ import annotations
 
@@ -18,25 +18,56 @@ from tidemill.config.types import Config, PoolConfig
 from tidemill.inputs.names import fold
 from tidemill.inputs.yaml_text import read_yaml
 from tidemill.model.errors import TidemillError
-from tidemill.providers.ec2.checks import ERROR, OK, Finding
+from tidemill.model.offers import Offer
+from tidemill.providers.ec2.checks import PoolChecks
+from tidemill.providers.ec2.findings import ERROR, OK, WARNING, Finding
 
 # On top of the pool's own times for booting and setup.
 MAX_EXTRA_WAIT_S = 120
+# If the cheapest type is sold out, one that costs up to this many times as much may be rented instead.
+MAX_PRICE_RATIO = 3
+MAX_TYPES = 20
 _ONE_SHORT_LIVED_NODE = {"min_nodes": 0, "max_nodes": 1, "keep_stopped": "0s", "hold_results": "10m"}
 
 
-def try_launch(home: Home, config: Config, pool: PoolConfig) -> Iterator[Finding]:
-    """The home's own controller, jobs and machines are not touched."""
-    settings = _trial_config(home, config, pool)
+def try_launch(home: Home, config: Config, pool: PoolConfig, checks: PoolChecks) -> Iterator[Finding]:
+    """Without GPUs and then with, as their images differ. The home's own machines are not touched."""
+    cap = config.budget.fleet.hourly_usd
+    groups = {
+        has_gpus: offers
+        for has_gpus in (False, True)
+        if (offers := [one for one in checks.offers if bool(one.capacity.milligpus) == has_gpus])
+    }
+    is_tried = False
+    for has_gpus, offers in groups.items():
+        check = "GPU launch" if has_gpus and len(groups) > 1 else "launch"
+        within_quota = list(filter(checks.is_within_quota, offers))
+        allowed = [one for one in within_quota if cap is None or one.hourly_usd <= cap]
+        if not allowed:
+            limit = "budget.hourly_usd" if within_quota else "the account's vCPU quota"
+            status = ERROR if not is_tried and has_gpus == max(groups) else WARNING
+            kind = "with" if has_gpus else "without"
+            yield Finding(
+                pool.name, check, status, f"not tried: {limit} allows no type {kind} GPUs. Raise it."
+            )
+            continue
+        is_tried = True
+        findings = _try_one(_trial_config(home, config, pool, allowed), pool, check, has_gpus)
+        yield from findings
+        if any(finding.status == ERROR for finding in findings):
+            return
+
+
+def _try_one(settings: dict[str, Any], pool: PoolConfig, check: str, has_gpus: bool) -> list[Finding]:
     folder = Path(tempfile.mkdtemp(prefix="tidemill-trial-"))
     trial_home = Home(folder / "home").ensure()
     trial_home.config_file.write_text(json.dumps(settings, indent=1, ensure_ascii=False), encoding="utf-8")
-    note(f"renting a machine in {pool.region}; this takes a few minutes")
+    note(f"renting a {'GPU ' if has_gpus else ''}machine in {pool.region}; this takes a few minutes")
     with Client(trial_home) as client:
         try:
-            launch = _run_job(client, pool, folder)
+            launch = Finding(pool.name, check, OK, _run_job(client, pool, folder, has_gpus))
         except (TidemillError, OSError) as error:
-            launch = Finding(pool.name, "launch", ERROR, str(error))
+            launch = Finding(pool.name, check, ERROR, str(error))
         finally:
             # Also after Ctrl-C.
             clean_up = _tear_down(client, pool, trial_home)
@@ -44,15 +75,17 @@ def try_launch(home: Home, config: Config, pool: PoolConfig) -> Iterator[Finding
                 shutil.rmtree(folder, ignore_errors=True)
             else:
                 note(clean_up.message)
-    yield from (launch, clean_up)
+    return [launch, clean_up]
 
 
-def _trial_config(home: Home, config: Config, pool: PoolConfig) -> dict[str, Any]:
+def _trial_config(home: Home, config: Config, pool: PoolConfig, offers: list[Offer]) -> dict[str, Any]:
     sections = {fold(key): value for key, value in read_yaml(home.config_file).data.items()}
     written = sections["pools"].get(pool.name)
     if written is None:
         raise TidemillError(f"pool {pool.name} is not in config.yaml, so --launch cannot try it.")
     changes = {**_ONE_SHORT_LIVED_NODE, "region": pool.region, "launch_overrides": pool.launch_overrides}
+    cheap = (one.instance_type for one in offers if one.hourly_usd <= MAX_PRICE_RATIO * offers[0].hourly_usd)
+    changes["instance_types"] = list(dict.fromkeys(cheap))[:MAX_TYPES]
     if pool.efs is True:  # the temporary home would get a file system of its own, which is never deleted
         changes["efs"] = False
     changed = {fold(key) for key in changes}
@@ -60,11 +93,12 @@ def _trial_config(home: Home, config: Config, pool: PoolConfig) -> dict[str, Any
     return {"pools": {pool.name: settings}, **({"prices": str(config.prices)} if config.prices else {})}
 
 
-def _run_job(client: Client, pool: PoolConfig, folder: Path) -> Finding:
+def _run_job(client: Client, pool: PoolConfig, folder: Path, has_gpus: bool) -> str:
     word, workdir, began_at = secrets.token_hex(8), folder / "work", time.monotonic()
     workdir.mkdir()
     (workdir / "sent").write_text(word)
-    job = client.submit("cat sent | tee returned", workdir=workdir, cpus=0.5, memory="128MiB")
+    line = "nvidia-smi -L && cat sent | tee returned" if has_gpus else "cat sent | tee returned"
+    job = client.submit(line, workdir=workdir, cpus=0.5, memory="128MiB", gpus=int(has_gpus))
     try:
         job.wait(pool.boot_timeout_s + (pool.setup_timeout_s if pool.setup else 0) + MAX_EXTRA_WAIT_S)
     except TimeoutError as error:
@@ -77,9 +111,8 @@ def _run_job(client: Client, pool: PoolConfig, folder: Path) -> Finding:
     types = ", ".join(node.instance_type for node in client.nodes())
     took = duration(time.monotonic() - began_at)
     cost = dollars(client.cost().total_usd)
-    return Finding(
-        pool.name, "launch", OK, f"{types} ran a job and returned its output in {took}, for {cost}"
-    )
+    job_kind = "a job that saw its GPU" if has_gpus else "a job"
+    return f"{types} ran {job_kind} and returned its output in {took}, for {cost}"
 
 
 def _tear_down(client: Client, pool: PoolConfig, trial_home: Home) -> Finding:

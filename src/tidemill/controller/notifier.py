@@ -62,9 +62,12 @@ def _post(url: str, body: bytes) -> tuple[str, bool]:
     import urllib.error
     import urllib.request
 
+    from tidemill.config.tls import client_context
+
     request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
     try:
-        with contextlib.closing(urllib.request.urlopen(request, timeout=CALL_TIMEOUT_S)):
+        reply = urllib.request.urlopen(request, timeout=CALL_TIMEOUT_S, context=client_context())
+        with contextlib.closing(reply):
             return "", True
     except urllib.error.HTTPError as error:
         error.close()

@@ -144,14 +144,33 @@ def test_the_policy_allows_every_call_and_little_else(cloud, rig, monkeypatch, s
         "ec2:CreateNetworkInterface",
         "ec2:DescribeNetworkInterfaces",
     }
-    assert granted - used == (on_our_behalf if settings is EVERYTHING else set())
+    for_nodes = {action for action in granted if action.startswith("ecr:")}
+    assert granted - used - for_nodes == (on_our_behalf if settings is EVERYTHING else set())
     if settings is EVERYTHING:
         source = "".join(
             path.read_text() for path in Path(tidemill.providers.ec2.__file__).parent.glob("*.py")
         )
         written = set(re.findall(r'\.(?:call|pages|create)\(\s*"(?:[\w-]+:)?(\w+)"', source))
         assert len(written) > 20
-        assert written - {action.split(":")[1] for action in used} == {"GetCallerIdentity"}
+        assert written - {action.split(":")[1] for action in used} <= {
+            "GetCallerIdentity",
+            "GetAuthorizationToken",
+        }
+
+
+def test_the_policy_allows_what_others_do_with_its_rights(rig):
+    with_efs, plain = (least_policy([rig(efs=efs).pool], has_price_file=False) for efs in (True, False))
+    service = "elasticfilesystem.amazonaws.com"
+    role = f"arn:aws:iam::1:role/aws-service-role/{service}/AWSServiceRoleForAmazonElasticFileSystem"
+    first_mount_target = ("iam:CreateServiceLinkedRole", role, {"iam:AWSServiceName": service})
+    assert is_allowed(with_efs, *first_mount_target)
+    assert not is_allowed(plain, *first_mount_target)
+
+    assert is_allowed(plain, "ecr:GetAuthorizationToken", ANY, {})
+    repository = "arn:aws:ecr:us-west-2:763104351884:repository/pytorch-training"
+    for action in ("BatchGetImage", "GetDownloadUrlForLayer", "BatchCheckLayerAvailability"):
+        assert is_allowed(plain, f"ecr:{action}", repository, {})
+    assert not is_allowed(plain, "ecr:PutImage", repository, {})
 
 
 def test_the_policy_reaches_nothing_untagged_or_elsewhere(rig):

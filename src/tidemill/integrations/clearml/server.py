@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from tidemill.config.tls import client_context
 from tidemill.integrations.clearml.credentials import Access
 from tidemill.model.errors import InputError, UnavailableError
 
@@ -165,7 +166,7 @@ def _message(error: urllib.error.HTTPError) -> str:
 
 
 def _tls(verify: bool | str) -> ssl.SSLContext:
-    context = ssl.create_default_context()
+    context = client_context()
     if verify is False:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     elif isinstance(verify, str):

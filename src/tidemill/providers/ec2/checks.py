@@ -7,12 +7,13 @@ import tempfile
 import uuid
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from tidemill.catalog.prices import BUILT_IN_SOURCE
 from tidemill.catalog.quotas import STANDARD, increase_command, quota_code
 from tidemill.config.types import Config, PoolConfig
+from tidemill.inputs.names import listing
 from tidemill.model.errors import TidemillError
 from tidemill.model.machines import LaunchOrder
 from tidemill.model.offers import ON_DEMAND, SPOT, SPOT_FIRST, Offer
@@ -20,26 +21,19 @@ from tidemill.model.resources import MILLI
 from tidemill.providers.base import Owner
 from tidemill.providers.ec2 import keys, tags
 from tidemill.providers.ec2.errors import NO_ANSWER, SPOT_ROLE_COMMAND, SUGGESTED_VCPUS, AwsError
+from tidemill.providers.ec2.findings import ERROR, OK, WARNING, Finding, Results
+from tidemill.providers.ec2.free_plan import check_plan
 from tidemill.providers.ec2.iam import SPOT_ROLE
+from tidemill.providers.ec2.images import lacks_driver_for
 from tidemill.providers.ec2.inventory import describe_instances
 from tidemill.providers.ec2.launch import Groundwork, build_request, run_instances
-from tidemill.providers.ec2.network import public_address
+from tidemill.providers.ec2.network import Subnet
+from tidemill.providers.ec2.network_checks import check_address, check_routes
 from tidemill.providers.ec2.provider import Ec2Provider
 from tidemill.providers.ec2.session import Json, enabled_regions, where
 
-OK, WARNING, ERROR = "ok", "warning", "error"
 _USER_BY_IMAGE_NAME = {"al2023-": "ec2-user", "amzn2-": "ec2-user", "debian-": "admin", "ubuntu/": "ubuntu"}
 _TRIAL_NAME = "tidemill-doctor"
-
-Results = Iterator[tuple[str, str]]
-
-
-@dataclass(frozen=True)
-class Finding:
-    pool: str
-    check: str
-    status: str
-    message: str  # unless all is well, with the cure
 
 
 class PoolChecks:
@@ -49,21 +43,31 @@ class PoolChecks:
         self._home_id = owner.home_id
         self._provider = Ec2Provider(pool.site, owner)
         self._aws = self._provider.aws
-        self._offers: list[Offer] = []
+        self.offers: list[Offer] = []  # the cheapest first
+        self._vcpu_quotas: dict[tuple[str, str], int] = {}
 
     def run(self) -> Iterator[Finding]:
         for check, function in (("credentials", self._credentials), ("region", self._region)):
             if not (yield from self._findings(check, function)):
                 return
         has_network = yield from self._findings("network", self._network)
+        if has_network:
+            yield from self._findings("routes", lambda: check_routes(self._aws, self._pool, self._subnets()))
         if has_network and (yield from self._findings("offers", self._find_offers)):
+            types = {offer.instance_type for offer in self.offers}
+            yield from self._findings("plan", lambda: check_plan(self._aws, types))
             yield from self._findings("image", self._images)
             yield from self._findings("permissions", self._permissions)
             yield from self._findings("quota", self._quotas)
         if self._pool.market != ON_DEMAND:
             yield from self._findings("spot role", self._spot_role)
-        yield from self._findings("address", self._address)
+        yield from self._findings("address", lambda: check_address(self._pool))
         yield from self._findings("other homes", self._other_homes)
+
+    def is_within_quota(self, offer: Offer) -> bool:
+        """True also if the quota could not be read."""
+        quota = self._vcpu_quotas.get((offer.quota_group, offer.market))
+        return quota is None or offer.capacity.millicpus <= quota * MILLI
 
     def _findings(self, check: str, function: Callable[[], Results]) -> Generator[Finding, None, bool]:
         """Returns whether the check could be carried out."""
@@ -83,6 +87,13 @@ class PoolChecks:
                 raise
             cure = "Check the network, the spelling of the pool's region, and AWS_ENDPOINT_URL."
             raise TidemillError(f"{error} {cure}") from error
+        if device := self._aws.mfa_device():
+            yield (
+                WARNING,
+                f"the profile needs a code from {device} for each session, which lasts an hour unless "
+                "duration_seconds is longer. From 15 minutes before its end, no machine is rented or "
+                "terminated until you run `tidemill doctor` again.",
+            )
 
     def _region(self) -> Results:
         if self._aws.region not in (regions := enabled_regions(self._pool.site)):
@@ -91,8 +102,11 @@ class PoolChecks:
             )
         yield OK, self._aws.region
 
+    def _subnets(self) -> list[Subnet]:
+        return self._provider.network.subnets(self._pool.subnets, self._pool.zones)
+
     def _network(self) -> Results:
-        subnets = self._provider.network.subnets(self._pool.subnets, self._pool.zones)
+        subnets = self._subnets()
         yield OK, f"{subnets[0].vpc}, in {', '.join(sorted({subnet.zone for subnet in subnets}))}"
         if self._pool.efs and isinstance(self._pool.efs, str):
             self._aws.call("efs:DescribeMountTargets", FileSystemId=self._pool.efs)
@@ -100,14 +114,12 @@ class PoolChecks:
     def _find_offers(self) -> Results:
         markets = (ON_DEMAND, SPOT) if self._pool.market == SPOT_FIRST else (self._pool.market,)
         offers = self._provider.offers(self._config, self._pool)
-        self._offers = sorted(
-            (one for one in offers if one.market in markets), key=lambda one: one.hourly_usd
-        )
-        if not self._offers:
+        self.offers = sorted((one for one in offers if one.market in markets), key=lambda one: one.hourly_usd)
+        if not self.offers:
             raise TidemillError(
                 f"nothing is sold {self._pool.market} within max_price. Raise it, or change market."
             )
-        count, best = len({offer.instance_type for offer in self._offers}), self._offers[0]
+        count, best = len({offer.instance_type for offer in self.offers}), self.offers[0]
         yield (
             OK,
             f"types: {count}, from ${best.hourly_usd:g} an hour ({best.instance_type}, {best.market})",
@@ -116,7 +128,15 @@ class PoolChecks:
             yield WARNING, f"prices come from {BUILT_IN_SOURCE}. {reason} Or give `prices:` a file."
 
     def _images(self) -> Results:
-        one_of_each = {(offer.arch, offer.capacity.milligpus > 0): offer for offer in self._offers}
+        if named := [
+            name for name in self._pool.instance_types if lacks_driver_for(self._pool, name.lower())
+        ]:
+            yield (
+                WARNING,
+                f"{listing(named)} will not be rented, as the default GPU image has no driver for them. "
+                "Set image to one that has.",
+            )
+        one_of_each = {(offer.arch, offer.capacity.milligpus > 0): offer for offer in self.offers}
         for image in dict.fromkeys(self._provider.image_for(self._pool, one) for one in one_of_each.values()):
             user = next((u for start, u in _USER_BY_IMAGE_NAME.items() if image.name.startswith(start)), None)
             if image.lacks_drivers:
@@ -130,7 +150,7 @@ class PoolChecks:
                 yield OK, f"{image.id} ({image.name})"
 
     def _permissions(self) -> Results:
-        pool, offer, labels = self._pool, self._offers[0], {tags.HOME: self._home_id}
+        pool, offer, labels = self._pool, self.offers[0], {tags.HOME: self._home_id}
         with tempfile.TemporaryDirectory() as folder:
             key = keys.public_key(Path(folder) / "key")
         image = self._provider.image_for(pool, offer)
@@ -142,7 +162,7 @@ class PoolChecks:
             Groundwork(self._home_id, image, offer.subnet, None, pool.key_name, key),
         )
         group = {"GroupName": _TRIAL_NAME, "Description": _TRIAL_NAME}
-        group["VpcId"] = self._provider.network.subnets(pool.subnets, pool.zones)[0].vpc
+        group["VpcId"] = self._subnets()[0].vpc
         trials: dict[str, Json] = {
             "RunInstances": request,
             "CreateSecurityGroup": {
@@ -172,7 +192,7 @@ class PoolChecks:
 
     def _quotas(self) -> Results:
         smallest: dict[tuple[str, str], int] = {}
-        for offer in self._offers:
+        for offer in self.offers:
             # Unless the pool names them, exotic types are not worth a warning.
             if self._pool.instance_types or offer.quota_group == STANDARD or offer.capacity.milligpus:
                 key, vcpus = (offer.quota_group, offer.market), offer.capacity.millicpus // MILLI
@@ -182,6 +202,7 @@ class PoolChecks:
         except AwsError as error:
             yield WARNING, f"could not read the vCPU quotas ({error.code}). See the Service Quotas console."
             return
+        self._vcpu_quotas = limits
         is_stuck = all(limits[key] < vcpus for key, vcpus in smallest.items())
         for (group, market), limit in limits.items():
             found = f"{limit} {market} vCPUs for {group} instances"
@@ -216,17 +237,6 @@ class PoolChecks:
             yield WARNING, f"{SPOT_ROLE} {problem}. An administrator can run `{SPOT_ROLE_COMMAND}`."
         else:
             yield OK, SPOT_ROLE
-
-    def _address(self) -> Results:
-        pool = self._pool
-        if any(cidr.endswith("/0") for cidr in pool.ssh_cidrs):
-            yield WARNING, "SSH is open to the whole internet. Narrow ssh_cidrs, or leave it out."
-        elif pool.ssh_cidrs:
-            yield OK, f"SSH is admitted from {', '.join(pool.ssh_cidrs)}; this machine must be among them"
-        elif pool.public_ip:
-            yield OK, f"SSH is admitted from this machine, {public_address()}"
-        else:
-            yield OK, "nodes have private addresses only; this machine needs a route to them"
 
     def _other_homes(self) -> Results:
         alive = where("instance-state-name", "pending", "running", "stopping", "stopped")

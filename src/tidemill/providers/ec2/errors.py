@@ -10,15 +10,18 @@ from tidemill.catalog.quotas import increase_command, quota_code, quota_group
 from tidemill.model.machines import Fault
 from tidemill.model.offers import ON_DEMAND, SPOT
 from tidemill.providers.base import ProviderError
+from tidemill.providers.ec2.credentials import MfaCodeNeededError
 
 NO_ANSWER = "NoAnswer"
 NO_CREDENTIALS = "NoCredentials"
 BAD_REQUEST = "BadRequest"
+_MFA_CODE_NEEDED = "MfaCodeNeeded"
+_ROLE_REFUSED = "RoleRefused"
 # After one of these, the credentials are read again.
 CREDENTIAL_CODES = frozenset(
     {NO_CREDENTIALS, "AuthFailure", "ExpiredToken", "ExpiredTokenException", "RequestExpired"}
     | {"InvalidClientTokenId", "UnrecognizedClientException", "SignatureDoesNotMatch"}
-    | {"InvalidSignatureException", "MissingAuthenticationToken"}
+    | {"InvalidSignatureException", "MissingAuthenticationToken", _MFA_CODE_NEEDED, _ROLE_REFUSED}
 )
 PERMISSION_CODES = frozenset({"UnauthorizedOperation", "AccessDenied", "AccessDeniedException"})
 VCPU_QUOTA_CODES = frozenset({"VcpuLimitExceeded", "MaxSpotInstanceCountExceeded"})
@@ -27,11 +30,14 @@ SUGGESTED_VCPUS = 32
 MAX_QUOTED_CHARS = 600
 
 _RENEW = (
-    "Set or renew your AWS credentials (`aws configure`, `aws sso login`), and check this machine's clock."
-    " A running controller keeps the AWS_ variables that it started with; `tidemill doctor` compares them."
+    "Set or renew your AWS credentials (`aws configure`, `aws login`, `aws sso login`), and check this "
+    "machine's clock. A running controller keeps the AWS_ variables that it started with; `tidemill doctor` "
+    "compares them."
 )
 _WIDEN = "More instance_types or zones give more to fall back on."
 _REACTIONS: tuple[tuple[str, Fault, str], ...] = (
+    (_MFA_CODE_NEEDED, Fault.DENIED, "Run `tidemill doctor` in a terminal, and type the code there."),
+    (_ROLE_REFUSED, Fault.DENIED, "Check the profile's role_arn, the role's trust policy and any MFA code."),
     ("|".join(CREDENTIAL_CODES), Fault.DENIED, _RENEW),
     ("|".join(PERMISSION_CODES), Fault.DENIED, "`tidemill iam-policy` prints the permissions to grant."),
     (
@@ -72,8 +78,18 @@ _BY_MESSAGE = (
         Fault.INVALID,
         "Check the pool's iam_profile; a new one needs a minute to appear.",
     ),
-    ("free tier", Fault.DENIED, "Upgrade the account to a paid plan, or list free-tier instance_types."),
+    (
+        "free tier",
+        Fault.DENIED,
+        "The account is on the free plan. Upgrade it to a paid plan, or give the pool "
+        "`instance_types: [c7i-flex.large, m7i-flex.large]`.",
+    ),
     ("in use in another availability zone", Fault.SOLD_OUT, "Set zones to the placement group's zone."),
+)
+_BY_EXCEPTION = (
+    (exceptions.ProxyConnectionError, "Check HTTPS_PROXY and HTTP_PROXY, or list AWS's hosts in NO_PROXY."),
+    (exceptions.SSLError, "If a proxy inspects your traffic, name its certificate in AWS_CA_BUNDLE."),
+    (exceptions.MissingDependencyException, "Install it in the environment that Tidemill is in."),
 )
 
 
@@ -89,6 +105,7 @@ class AwsError(ProviderError):
 def translate(error: Exception, action: str, region: str | None) -> AwsError:
     code, detail, status = _dissect(error)
     fault, cure = _react(code, detail, status)
+    cure = next((words for kind, words in _BY_EXCEPTION if isinstance(error, kind)), cure)
     # The encoded part is a page of noise.
     words = " ".join(detail.split(" Encoded authorization failure message")[0].split())
     words = "the answer was a web page" if words.startswith("<") else words[:MAX_QUOTED_CHARS].rstrip(".")
@@ -112,12 +129,18 @@ def explain_quota(error: AwsError, instance_type: str, region: str, profile: str
 
 
 def _dissect(error: Exception) -> tuple[str, str, int]:
+    if isinstance(error, MfaCodeNeededError):
+        return _MFA_CODE_NEEDED, str(error), 0
     if isinstance(error, exceptions.ClientError):
         body = error.response.get("Error", {})
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        return body.get("Code") or str(status), body.get("Message") or "no reason was given", status
+        code = body.get("Code") or str(status)
+        if code in PERMISSION_CODES and error.operation_name.startswith("AssumeRole"):
+            code = _ROLE_REFUSED
+        return code, body.get("Message") or "no reason was given", status
     if isinstance(error, exceptions.ParamValidationError):
-        return BAD_REQUEST, " ".join(str(error).split()), 0
+        code = _ROLE_REFUSED if "TokenCode" in str(error) else BAD_REQUEST
+        return code, " ".join(str(error).split()), 0
     if isinstance(error, exceptions.BotoCoreError) and not isinstance(
         error, (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
     ):

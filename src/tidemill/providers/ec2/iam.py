@@ -11,9 +11,12 @@ from tidemill.providers.ec2.session import Json
 
 SPOT_ROLE = "AWSServiceRoleForEC2Spot"
 _SPOT_ROLE_ARN = f"arn:*:iam::*:role/aws-service-role/spot.amazonaws.com/{SPOT_ROLE}"
+_EFS_SERVICE = "elasticfilesystem.amazonaws.com"
+_EFS_ROLE_ARN = f"arn:*:iam::*:role/aws-service-role/{_EFS_SERVICE}/AWSServiceRoleForAmazonElasticFileSystem*"
+_ECR_PULL = ("ecr:BatchCheckLayerAvailability", "ecr:BatchGetImage", "ecr:GetDownloadUrlForLayer")
 _DESCRIBED = (
     *("Images", "InstanceTypeOfferings", "Instances", "KeyPairs", "PlacementGroups", "Regions"),
-    *("SecurityGroups", "Subnets"),
+    *("InstanceTypes", "RouteTables", "SecurityGroups", "Subnets"),
 )
 
 
@@ -59,6 +62,9 @@ def least_policy(pools: Sequence[PoolConfig], has_price_file: bool) -> Json:
             allow("TagOnlyAtCreation", ["ec2:CreateTags"], ["*"], at_creation),
             allow("RenameOnlyWhatHasTheTag", ["ec2:CreateTags"], arns("instance"), only_the_name),
             allow("ManageOnlyWhatHasTheTag", manage, arns("instance", *made.values()), _has("Resource")),
+            # Any job may name an --image in ECR, and its node pulls with the controller's token.
+            allow("LogInToEcr", ["ecr:GetAuthorizationToken"]),
+            allow("PullFromEcr", list(_ECR_PULL), ["arn:*:ecr:*:*:repository/*"]),
             *_by_feature(pools, arns("security-group")),
         ]
     )
@@ -91,8 +97,9 @@ def _has(side: str, tag: str = tags.HOME) -> Json:
 def _reads(pools: Sequence[PoolConfig], has_price_file: bool) -> list[str]:
     """These cannot be limited by tag."""
     actions = [*(f"ec2:Describe{what}" for what in _DESCRIBED), "servicequotas:GetServiceQuota"]
+    actions.append("freetier:GetAccountPlanState")
     if not has_price_file:
-        actions += ["ec2:DescribeInstanceTypes", "pricing:GetProducts"]
+        actions.append("pricing:GetProducts")
         if any(pool.market != ON_DEMAND for pool in pools):
             actions.append("ec2:DescribeSpotPriceHistory")
     if any(not pool.public_ip and not pool.ssh_cidrs for pool in pools):
@@ -136,6 +143,13 @@ def _by_feature(pools: Sequence[PoolConfig], group_arns: list[str]) -> list[Json
         ]
         statements += [
             allow("MakeMountTargets", mount),
+            # An account's first file system or mount target makes this role.
+            allow(
+                "EfsRole",
+                ["iam:CreateServiceLinkedRole"],
+                [_EFS_ROLE_ARN],
+                {"StringEquals": {"iam:AWSServiceName": _EFS_SERVICE}},
+            ),
             allow("MakeTheirGroup", ["ec2:CreateSecurityGroup"], group_arns, _has("Request", tags.EFS)),
             allow(
                 "OpenTheirGroup",

@@ -22,6 +22,8 @@ TRUSTED_OWNERS = ("self", "amazon", CANONICAL, AMAZON_LINUX, DEBIAN)
 UBUNTU = "24.04"
 MAX_AGE_S = 6 * 3600
 USUAL_ROOT_GIB = 8
+# Its open driver needs a whole NVIDIA GPU of the Turing generation or later.
+_BEYOND_THE_GPU_IMAGE = re.compile(r"(g[23]s?|p2|p3(dn)?|g4ad|gr?6f)\.")
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,12 @@ class Image:
     root_gib: int
     other_devices: tuple[str, ...] = ()  # further EBS volumes that it brings
     lacks_drivers: bool = False  # it stands in for a GPU image that could not be found
+
+
+def lacks_driver_for(pool: PoolConfig, instance_type: str) -> bool:
+    """A pool that chooses its types and runs a script of its own may install the driver itself."""
+    may_bring_one = pool.image or (pool.instance_types and (pool.setup or pool.user_data))
+    return not may_bring_one and bool(_BEYOND_THE_GPU_IMAGE.match(instance_type))
 
 
 class Images:

@@ -6,9 +6,11 @@ import http.client
 import ipaddress
 import os
 import socket
+import urllib.parse
 import urllib.request
 from dataclasses import dataclass
 
+from tidemill.config.tls import client_context
 from tidemill.model.machines import Fault
 from tidemill.providers.base import ProviderError
 from tidemill.providers.ec2.cache import Memo
@@ -26,6 +28,12 @@ class Subnet:
     id: str
     zone: str
     vpc: str
+
+
+@dataclass(frozen=True)
+class PublicAddress:
+    cidr: str
+    through_proxy: bool
 
 
 class Network:
@@ -84,17 +92,38 @@ class Network:
 
 def public_address() -> str:
     """This machine's, as a /32."""
+    return look_up_address().cidr
+
+
+def look_up_address() -> PublicAddress:
+    """SSH uses no proxy, so a proxy's answer is taken only when there is no other."""
     url = os.environ.get("TIDEMILL_ADDRESS_URL") or ADDRESS_URL
     try:
-        with urllib.request.urlopen(url, timeout=ADDRESS_TIMEOUT_S) as reply:
-            text = reply.read(MAX_ADDRESS_BYTES).decode("ascii", "replace").strip()
-        return f"{ipaddress.IPv4Address(text)}/32"
+        try:
+            return PublicAddress(_ask_address(url, {}), through_proxy=False)
+        except OSError:
+            proxies, parts = urllib.request.getproxies(), urllib.parse.urlsplit(url)
+            if parts.scheme not in proxies or urllib.request.proxy_bypass(parts.netloc):
+                raise
+            return PublicAddress(_ask_address(url, proxies), through_proxy=True)
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise ProviderError(
             Fault.INVALID,
             f"could not learn this machine's public address from {url} ({error}). "
             "Set ssh_cidrs in the pool to the addresses that may reach its nodes, such as [203.0.113.7/32].",
         ) from error
+
+
+def _ask_address(url: str, proxies: dict[str, str]) -> str:
+    context = client_context()
+    if bundle := os.environ.get("AWS_CA_BUNDLE"):
+        context.load_verify_locations(os.path.expanduser(bundle))
+    opener = urllib.request.build_opener(
+        urllib.request.ProxyHandler(proxies), urllib.request.HTTPSHandler(context=context)
+    )
+    with opener.open(url, timeout=ADDRESS_TIMEOUT_S) as reply:
+        text = reply.read(MAX_ADDRESS_BYTES).decode("ascii", "replace").strip()
+    return f"{ipaddress.IPv4Address(text)}/32"
 
 
 def _source_address(block: str) -> ipaddress.IPv4Address | None:

@@ -9,10 +9,11 @@ from tidemill.catalog.instance_types import InstanceType, is_burstable, select_t
 from tidemill.catalog.offers import make_offer, within_max_price
 from tidemill.catalog.prices import built_in_prices, read_prices
 from tidemill.config.types import Config, PoolConfig
+from tidemill.inputs.names import listing
 from tidemill.model.machines import Fault
 from tidemill.model.offers import ON_DEMAND, SPOT, Offer
 from tidemill.providers.base import ProviderError
-from tidemill.providers.ec2.images import Images
+from tidemill.providers.ec2.images import Images, lacks_driver_for
 from tidemill.providers.ec2.network import Network, Subnet
 from tidemill.providers.ec2.placement import PlacementGroups
 from tidemill.providers.ec2.pricing import PriceLists
@@ -51,7 +52,15 @@ class Shop:
         return within_max_price(pool, list(self._priced(pool, places, live=not config.prices)))
 
     def _bootable(self, pool: PoolConfig, kinds: list[InstanceType], region: str) -> list[InstanceType]:
-        bootable = [kind for kind in kinds if self._images.find(pool, kind.arch, kind.gpus > 0)]
+        driven = [kind for kind in kinds if not lacks_driver_for(pool, kind.name)]
+        if not driven:
+            raise ProviderError(
+                Fault.INVALID,
+                f"pool {pool.name}: the default GPU image has no driver for "
+                f"{listing([kind.name for kind in kinds])}. "
+                "Set image to one that has, or change instance_types.",
+            )
+        bootable = [kind for kind in driven if self._images.find(pool, kind.arch, kind.gpus > 0)]
         if not bootable:
             arches = " or ".join(sorted({kind.arch for kind in kinds}))
             raise ProviderError(

@@ -19,6 +19,7 @@ from tidemill.config.types import Site
 from tidemill.model.machines import Fault
 from tidemill.providers import calls
 from tidemill.providers.base import ProviderError
+from tidemill.providers.ec2 import credentials
 from tidemill.providers.ec2.errors import CREDENTIAL_CODES, AwsError, translate
 from tidemill.providers.ec2.models import shared_loader
 
@@ -34,7 +35,7 @@ PASSING_FAULTS = (Fault.THROTTLED, Fault.UNKNOWN)
 
 Json = dict[str, Any]
 
-_FAILURES = (BotoCoreError, ClientError, ResponseParserError, RuntimeError)
+_FAILURES = (BotoCoreError, ClientError, ResponseParserError, RuntimeError, credentials.MfaCodeNeededError)
 _CLIENT_CONFIG = Config(
     connect_timeout=CONNECT_TIMEOUT_S,
     read_timeout=READ_TIMEOUT_S,
@@ -102,6 +103,12 @@ class Aws:
                 raise
             return None
 
+    def mfa_device(self) -> str | None:
+        """Once a call has succeeded."""
+        session = self._current_session()
+        uses_role = getattr(session.get_credentials(), "method", "") == "assume-role"
+        return credentials.mfa_device(session) if uses_role else None
+
     def read_credentials_again(self) -> None:
         """At the next call. botocore would keep the keys from a file for ever."""
         with _building:
@@ -134,15 +141,21 @@ class Aws:
 
     def _client(self, service: str) -> Any:
         with _building:
+            session = self._current_session()
             if service not in self._clients:
+                if not self._clients:
+                    credentials.prepare(session, self.region)
                 region = _pricing_region(self.region) if service == "pricing" else self.region
+                credentials.find(session)
                 try:
-                    client = self._current_session().create_client(service, region, config=_CLIENT_CONFIG)
+                    client = session.create_client(service, region, config=_CLIENT_CONFIG)
                 except ValueError as error:
                     cure = "Check the pool's region, and AWS_ENDPOINT_URL."
                     raise ProviderError(Fault.INVALID, f"{error} {cure}") from error
                 self._clients[service] = client
-            return self._clients[service]
+            client = self._clients[service]
+        credentials.refresh(session)
+        return client
 
 
 def enabled_regions(site: Site) -> list[str]:
