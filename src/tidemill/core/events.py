@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tidemill.model.disks import Waiting
 from tidemill.model.jobs import AttemptKey, Ending, Job, JobState, Submission
 from tidemill.model.machines import Failure, Machine
 from tidemill.model.offers import Offer
@@ -71,6 +72,11 @@ class DownAsked:
     """Cancels everything, and rents nothing more."""
 
     reason: str = "`tidemill down` was run"
+
+
+@dataclass(frozen=True, slots=True)
+class Reopened:
+    """Ends the time after `down`, in which nothing is rented."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,6 +179,14 @@ class AttemptEnded:
 
 
 @dataclass(frozen=True, slots=True)
+class DiskWaitChanged:
+    node_id: str
+    key: AttemptKey
+    what: Waiting | None = None  # None when it no longer waits
+    size_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class ScaleAsked:
     key: AttemptKey
     ranks: int
@@ -193,6 +207,7 @@ Event = (
     | HoldReleased
     | HoldRevived
     | DownAsked
+    | Reopened
     | SiteCleared
     | CostAsked
     | Planned
@@ -206,6 +221,7 @@ Event = (
     | AgentFailed
     | LinkLost
     | AttemptEnded
+    | DiskWaitChanged
     | ScaleAsked
     | SpotNoticed
 )

@@ -14,7 +14,8 @@ from tidemill.core.lanes import Lane, Ticket, TypeFilter, Wish
 from tidemill.core.reconciliation_state import Reconciliation
 from tidemill.core.timings import Timings
 from tidemill.model.changes import Changes, Note
-from tidemill.model.jobs import Job, Slot, Submission
+from tidemill.model.disks import DiskWait
+from tidemill.model.jobs import AttemptKey, Job, Slot, Submission
 from tidemill.model.nodes import LaunchRecord, NodeRecord, NodeState
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy, PoolPolicy
@@ -48,6 +49,7 @@ class Node(NodeRecord):
     busy_share: int = 0
     usage_since: float = 0.0  # the last change of its rate or of its running jobs
     user_rates: dict[str, float] = field(default_factory=dict)
+    disk_waits: dict[AttemptKey, DiskWait] = field(default_factory=dict)  # of its running ranks
     revivals: int = 0  # resumes since its agent last answered
 
     def __post_init__(self) -> None:
@@ -261,6 +263,7 @@ class State:
         self.last_arrival_at = self.previous_arrival_at = float("-inf")
         self.closing = False
         self.reconciliation = Reconciliation()
+        self.is_down = False  # from `down` until the next job
 
         # Left for the end of the step.
         self.reschedule = False

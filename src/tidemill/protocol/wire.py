@@ -96,6 +96,14 @@ class Abort:
 
 
 @dataclass(frozen=True)
+class WaitsForRoom:
+    """The attempt does not start until the node's disk has this much free. A size of 0 ends the wait."""
+
+    key: Key
+    size_bytes: int
+
+
+@dataclass(frozen=True)
 class LogsGrew:
     key: Key
     stdout_bytes: int
@@ -144,6 +152,18 @@ class Fetch:
 
 
 @dataclass(frozen=True)
+class AskForRoom:
+    """Answered by a NoRoomYet now and then, until Done or Refused."""
+
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class NoRoomYet:
+    pass
+
+
+@dataclass(frozen=True)
 class Put:
     """Followed by BlobParts and Done, and answered by Done."""
 
@@ -163,3 +183,4 @@ class Done:
 class Refused:
     detail: str
     disk_full: bool = False
+    node_full: bool = False  # earlier jobs filled the disk, so a new node may do
