@@ -66,6 +66,8 @@ class Core:
         state = self.state
         state.now = now
         billing.meter(state)
+        if state.admitting:
+            jobs.admit_more(state)
         for event in happened:
             _HANDLERS[type(event)](state, event)
         for alarm, subject in state.timers.take_due(now):
@@ -74,6 +76,8 @@ class Core:
             if not _decide(state):
                 break
         else:
+            state.reschedule_at(now + _CARRY_OVER_S)
+        if state.admitting:
             state.reschedule_at(now + _CARRY_OVER_S)
         step = Step(state.changes, state.effects, state.timers.next_at())
         state.changes, state.effects = Changes(), []

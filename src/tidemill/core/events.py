@@ -36,6 +36,7 @@ class Submitted:
 
     submissions: Sequence[Submission]
     ended: Mapping[str, JobState] = field(default_factory=dict)
+    stored: Mapping[str, dict[str, Job]] = field(default_factory=dict)  # jobs written beforehand
 
 
 @dataclass(frozen=True, slots=True)

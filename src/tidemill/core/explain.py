@@ -43,7 +43,7 @@ class Explainer:
     def _while_queued(self, job: Job) -> str:
         state = self._state
         group = state.groups[job.submission.id]
-        if job.id in state.held_back:
+        if job.id in state.held_back and job.submission.id not in state.admitting:
             if not group.awaited:
                 return f"waiting for its turn: at most {job.spec.max_parallel} members run at once"
             ids = sorted(group.awaited)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from tidemill.core import placing
 from tidemill.core.clockwork import Alarm
@@ -13,16 +13,30 @@ from tidemill.core.lanes import Wish
 from tidemill.core.state import Group, State
 from tidemill.model.jobs import EXIT_TIMED_OUT, JOB_CHANGES, Job, JobState, Submission
 
+MAX_ADMITTED_PER_STEP = 2500  # of each array, so that a large one makes no step long
+
 
 def on_submitted(state: State, event: Submitted) -> None:
-    jobs: list[Job] = []
+    groups = []
     for submission in event.submissions:
         state.changes.submissions.append(submission)
-        members = range(submission.spec.array or 1)
-        jobs += [Job(submission.job_id(member), submission, member, state.now) for member in members]
+        group = _new_group(state, submission, {})
+        group.jobs = event.stored.get(submission.id) or _new_jobs(state, submission)
+        group.backlog = deque(group.jobs.values())
+        state.jobs.update(group.jobs)
+        state.held_back.update(group.jobs)
+        if submission.spec.hold:
+            state.holds[submission.spec.hold] = group.backlog[0]
+        groups.append(group)
+    _open(state, groups, event.ended)
+
+
+def _new_jobs(state: State, submission: Submission) -> dict[str, Job]:
+    members = range(submission.spec.array or 1)
+    jobs = [Job(submission.job_id(member), submission, member, state.now) for member in members]
     for job in jobs:
         state.save_job(job)
-    take_in(state, jobs, event.ended, {})
+    return {job.id: job for job in jobs}
 
 
 def on_retried(state: State, event: Retried) -> None:
@@ -31,7 +45,7 @@ def on_retried(state: State, event: Retried) -> None:
             group.unsuccessful -= 1
             job.submission = group.submission
         move(state, job, JobState.QUEUED)
-        job.failures = job.interruptions = job.boot_failures = 0
+        job.failures = job.interruptions = job.boot_failures = job.least_scratch_bytes = 0
         job.cancelling, job.cancelled_by, job.exit_code, job.ended_at = False, "", None, None
         job.slots, job.queued_at = [], state.now
     take_in(state, event.jobs, event.ended, event.unsuccessful)
@@ -40,7 +54,7 @@ def on_retried(state: State, event: Retried) -> None:
 def take_in(
     state: State, jobs: Iterable[Job], ended: Mapping[str, JobState], unsuccessful: Mapping[str, int]
 ) -> None:
-    """Makes jobs live: new ones, retried ones, or those read back at a start."""
+    """Makes jobs live: retried ones, or those read back at a start."""
     groups: dict[str, Group] = {}
     for job in jobs:
         group = state.groups.get(job.submission.id) or _new_group(state, job.submission, unsuccessful)
@@ -55,12 +69,24 @@ def take_in(
             group.backlog = group.backlog or deque()
             group.backlog.append(job)
             state.held_back.add(job.id)
-    doomed = [(group, _await_dependencies(state, group, ended)) for group in groups.values()]
+    _open(state, groups.values(), ended)
+
+
+def _open(state: State, groups: Collection[Group], ended: Mapping[str, JobState]) -> None:
+    doomed = [(group, _await_dependencies(state, group, ended)) for group in groups]
     for group, culprit in doomed:
         if culprit:
             _pass_down(state, _cancel_dependent(state, group, culprit, ended[culprit]))
-    for group in groups.values():
+    for group in groups:
         _admit(state, group)
+
+
+def admit_more(state: State) -> None:
+    """Goes on with the arrays that had more members to admit than one step takes."""
+    unfinished, state.admitting = state.admitting, {}
+    for submission_id, waited in unfinished.items():
+        if group := state.groups.get(submission_id):
+            _admit(state, group, waited=waited)
 
 
 def on_cancel_asked(state: State, event: CancelAsked) -> None:
@@ -150,8 +176,13 @@ def _await_dependencies(state: State, group: Group, ended: Mapping[str, JobState
 
 
 def _admit(state: State, group: Group, *, waited: bool = False) -> None:
-    limit = group.submission.spec.max_parallel
+    if group.submission.id in state.admitting:
+        return
+    limit, last = group.submission.spec.max_parallel, group.admitted + MAX_ADMITTED_PER_STEP
     while group.backlog and not group.awaited and (not limit or group.admitted < limit):
+        if group.admitted == last:
+            state.admitting[group.submission.id] = waited
+            return
         job = group.backlog.popleft()
         if job.state is JobState.QUEUED:
             state.held_back.remove(job.id)

@@ -248,6 +248,7 @@ class State:
         self.holds: dict[str, Job] = {}
         self.lanes: dict[Wish, Lane] = {}
         self.held_back: set[str] = set()  # the jobs in backlogs
+        self.admitting: dict[str, bool] = {}  # arrays with more to admit, and whether they awaited a job
         self.running = 0
 
         self.pools: dict[str, Pool] = {}

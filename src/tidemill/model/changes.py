@@ -48,7 +48,7 @@ class Changes:
 
     def __bool__(self) -> bool:
         fleet = self.nodes or self.launches or self.settled_launches or self.reconciled
-        return bool(self.jobs or fleet or self.charges or self.notes)
+        return bool(self.submissions or self.jobs or fleet or self.charges or self.notes)
 
 
 @dataclass(slots=True)

@@ -8,7 +8,8 @@ from tidemill.model.changes import DAY_S
 from tidemill.model.restores import SKIPPED_NUMBERS, SKIPPED_NUMBERS_PER_S, LastRestore
 from tidemill.store.database import Database
 
-NEXT_JOB = "SELECT max(first_job, (SELECT coalesce(max(number), 0) + 1 FROM submissions)) FROM last_restore"
+# Every submission has jobs, and those that are being staged have used up their number too.
+NEXT_JOB = "SELECT max(first_job, (SELECT coalesce(max(number), 0) + 1 FROM jobs)) FROM last_restore"
 NEXT_NODE = (
     "SELECT max(first_node, (SELECT coalesce(max(CAST(substr(id, 6) AS INTEGER)), 0) + 1 FROM nodes)) "
     "FROM last_restore"

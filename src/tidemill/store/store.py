@@ -71,7 +71,9 @@ class Store:
 
     def _load(self, now: float) -> Stored:
         rows = self.database.rows
-        jobs = self.read_jobs("state IN ('queued', 'running')")
+        jobs = self.read_jobs(
+            "state IN ('queued', 'running') AND +number IN (SELECT number FROM submissions)"
+        )
         first_hour = int(now - _SPENDING_DAYS * DAY_S) // HOUR_S
         spent = rows(
             "SELECT hour / 24, user, sum(usd) FROM spend WHERE hour >= ? GROUP BY 1, 2", [first_hour]
