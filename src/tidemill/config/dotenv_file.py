@@ -23,7 +23,7 @@ _CURLY_QUOTED = re.compile(r"[^=]*=\s*[\u2018\u201c\u201e].*[\u2019\u201d\u201c]
 def read_dotenv(path: FilePath) -> dict[str, str]:
     """Where a name is given twice, the later line wins, as it does in a shell."""
     values: dict[str, str] = {}
-    for binding in parse_stream(io.StringIO(read_text(path, limits.MAX_COMMAND_BYTES))):
+    for binding in parse_stream(io.StringIO(read_text(path, limits.MAX_COMMAND_BYTES, unicode_only=True))):
         try:
             if binding.error:
                 raise Problem("this is not of the form NAME=VALUE, or a quote is left open. Correct it.")
