@@ -10,6 +10,7 @@ import sys
 from tidemill.agent.context import Context
 from tidemill.agent.cuda_libraries import demote_cuda
 from tidemill.agent.login import login_variables
+from tidemill.agent.system_packages import offer_pip
 from tidemill.protocol.wire import is_inherited
 
 
@@ -25,6 +26,7 @@ async def base_environment(context: Context) -> dict[str, str]:
     env["PATH"] = ":".join(dict.fromkeys([*folders, context.layout.bin]))
     _link_python(f"{context.layout.bin}/python", env["PATH"])
     if context.is_disposable:
+        offer_pip(context.layout.bin)
         await demote_cuda(env, context.spawner)
     return env
 

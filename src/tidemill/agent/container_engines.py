@@ -27,7 +27,8 @@ async def find_engine(context: Context, env: dict[str, str], log: Log) -> list[s
     async with context.setup_locks.setdefault("container engine", asyncio.Lock()):
         if context.container_engine and not context.is_disposable:
             return context.container_engine
-        docker, podman = (shutil.which(name, path=env["PATH"]) for name in ("docker", "podman"))
+        async with system_packages.installing(context):  # a cancelled job's may still be under way
+            docker, podman = (shutil.which(name, path=env["PATH"]) for name in ("docker", "podman"))
         if context.is_disposable and not (docker or podman):
             docker = await _install_docker(context, env, log)
         if docker and await _answers(context, docker, env):

@@ -7,7 +7,6 @@ import json
 import logging
 import os
 import re
-import shutil
 
 from tidemill.agent import system_packages
 from tidemill.agent.context import Context
@@ -16,8 +15,11 @@ from tidemill.agent.setups import mark_done, script_command
 from tidemill.agent.transient_state import boot_id, transient_state
 
 SHOWN_OUTPUT_BYTES = 4000
-_USES_PIP = re.compile(r"(?:(?<![\w/.-])|-m)pip3?\b")
-_USES_VENV = re.compile(r"-m\s*(?:venv|ensurepip)\b")
+# By the module that shows it to be there: how a script uses a tool, and its Debian package.
+_PYTHON_TOOLS = {
+    "pip": (re.compile(r"(?:(?<![\w/.-])|-m)pip3?\b"), system_packages.PIP_PACKAGE),
+    "ensurepip": (re.compile(r"-m\s*(?:venv|ensurepip)\b"), "python3-venv"),
+}
 
 _log = logging.getLogger(__name__)
 
@@ -35,10 +37,6 @@ def _earlier_effects(context: Context) -> set[str]:
         if boot != boot_id():
             return set(effects)
     return set()
-
-
-def is_pool_setup_due(context: Context) -> bool:
-    return bool(context.settings.setup) and not has_run(context)
 
 
 async def is_due(context: Context) -> bool:
@@ -70,18 +68,16 @@ async def run_pool_setup(context: Context) -> str:
 
 async def _install_python_tools(context: Context, script: str) -> None:
     """A stock Ubuntu has neither pip nor what `python3 -m venv` needs."""
-    env, packages = context.base_env, []
-    if _USES_PIP.search(script) and not shutil.which("pip3", path=env["PATH"]):
-        packages.append("python3-pip")
-    if (
-        _USES_VENV.search(script)
-        and await context.spawner.ask(["python3", "-c", "import ensurepip"], env) is None
-    ):
-        packages.append("python3-venv")
+    packages = [
+        package
+        for module, (usage, package) in _PYTHON_TOOLS.items()
+        if usage.search(script)
+        and await context.spawner.ask(["python3", "-c", f"import {module}"], context.base_env) is None
+    ]
     if packages:
         apt = ["--no-install-recommends", *packages]
         # The setup may yet do without them, and otherwise says what it misses.
-        if failure := await system_packages.install(context, apt=apt, dnf=["python3-pip"]):
+        if failure := await system_packages.install(context, apt=apt, dnf=[system_packages.PIP_PACKAGE]):
             _log.error("%s could not be installed: %s", packages, failure)
 
 

@@ -11,9 +11,9 @@ import time
 from collections.abc import Callable
 
 from tidemill.agent import cloud, pool_setup
-from tidemill.agent.environment import base_environment, find_gpus
 from tidemill.agent.fencing import Fence
 from tidemill.agent.node import Node
+from tidemill.agent.readiness import Readiness, get_ready
 from tidemill.agent.session_host import SessionHost
 from tidemill.agent.transfers import serve_blobs, serve_logs
 from tidemill.protocol import wire
@@ -38,7 +38,7 @@ class Server:
         self._lease = cloud.Lease()
         self._fence = Fence(node.context.layout)
         self._latest: Channel | None = None  # a control connection, which may still wait for its Hello
-        self._readying: asyncio.Task[str] | None = None
+        self._readying: asyncio.Task[Readiness] | None = None
         self._is_setting_up = False
         self._spot_watch: asyncio.Task[None] | None = None
         self._hosts: dict[Key | None, SessionHost] = {}
@@ -119,43 +119,43 @@ class Server:
     def _retire_if_outdated(self) -> bool:
         if self._context.settings.code == self._code or self._node.records or self._is_setting_up:
             return False
+        self._retire()
+        return True
+
+    def _retire(self) -> None:
         if self._latest:
             self._latest.post(wire.Retiring())
         self.drop_controller()
         self._leave()
-        return True
 
     async def _greet(self, channel: Channel) -> None:
         self._readying = self._readying or asyncio.create_task(self._get_ready())
-        if not self._readying.done() and pool_setup.is_pool_setup_due(self._context):
+        if not self._readying.done() and await pool_setup.is_due(self._context):
             channel.post(wire.Preparing())
-        failure = await asyncio.shield(self._readying)
-        if failure:
-            channel.post(wire.SetupFailed(failure))
+        readiness = await asyncio.shield(self._readying)
+        if readiness.failure:
+            channel.post(wire.SetupFailed(readiness.failure))
+        elif readiness.needs_new_login:
+            self._retire()
         elif self._latest is channel:
             context = self._context
             context.controller = channel
-            memory_bytes = context.system.total_memory_bytes()
-            channel.post(Hello(PROTOCOL_VERSION, memory_bytes, len(context.gpus), list(self._node.records)))
+            memory_bytes, known = context.system.total_memory_bytes(), list(self._node.records)
+            channel.post(
+                Hello(PROTOCOL_VERSION, memory_bytes, len(context.gpus), known, problem=readiness.problem)
+            )
             self._node.report_all()
 
-    async def _get_ready(self) -> str:
-        """Empty, or why the node is of no use."""
-        context = self._context
+    async def _get_ready(self) -> Readiness:
         self._is_setting_up = True
         try:
-            context.base_env = base_environment(context.layout, is_cloud=context.is_cloud)
-            if context.is_cloud:
+            if self._context.is_cloud:
                 self._take_up_cloud_duties()
-            failure = ""
-            if pool_setup.is_pool_setup_due(context):
-                failure = await pool_setup.run_pool_setup(context)
-            context.gpus = await find_gpus(context)
+            return await get_ready(self._context)
         except (OSError, ValueError) as error:
-            failure = f"the node could not be set up: {error}"
+            return Readiness(failure=f"the node could not be set up: {error}")
         finally:
             self._is_setting_up = False
-        return failure
 
     def _take_up_cloud_duties(self) -> None:
         context = self._context

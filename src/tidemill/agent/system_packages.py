@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import shlex
 import shutil
 import sys
@@ -23,10 +24,31 @@ for name in ("apt/lists/lock", "dpkg/lock-frontend", "dpkg/lock") * 2:
         with open("/var/lib/" + name, "a") as file:
             fcntl.lockf(file, fcntl.LOCK_EX)
 """
+# The first command finishes what a cancelled job may have left half installed.
 _APT = f"""
 export DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1
+dpkg --configure --pending 2>/dev/null
 apt-get -qq update
 apt-get -qq -o DPkg::Lock::Timeout={LOCK_WAIT_S} install """
+# It is last on the PATH, so it runs only where there is no pip, or where a shell remembers its path.
+_PIP_ON_FIRST_USE = """#!/bin/sh
+python="${{0%/*}}/python"
+if ! "$python" -c 'import pip' 2>/dev/null; then
+    echo "tidemill: installing pip, as this node's image has none" >&2
+    sudo -n flock {lock} sh -c {script} </dev/null >&2
+fi
+exec "$python" -m pip "$@"
+"""
+PIP_PACKAGE = "python3-pip"
+
+
+def offer_pip(folder: str) -> None:
+    """Writes a `pip` that installs the real one. The folder must hold a `python`."""
+    script = _install_script(["--no-install-recommends", PIP_PACKAGE], [PIP_PACKAGE])
+    for name in ("pip", "pip3"):
+        with open(f"{folder}/{name}", "w") as file:
+            file.write(_PIP_ON_FIRST_USE.format(lock=shlex.quote(folder), script=shlex.quote(script)))
+        os.chmod(file.name, 0o755)
 
 
 async def wait_for_package_manager(context: Context) -> None:
@@ -35,16 +57,22 @@ async def wait_for_package_manager(context: Context) -> None:
         await context.spawner.spawn(["sudo", "-n", sys.executable, "-ISc", _WAIT_FOR_LOCKS]).wait()
 
 
+def installing(context: Context) -> asyncio.Lock:
+    """Held during an installation."""
+    return context.setup_locks.setdefault("system packages", asyncio.Lock())
+
+
 async def install(context: Context, *, apt: list[str], dnf: list[str]) -> str:
     """Empty, or the end of what a failure printed. It goes on if the caller is cancelled, to spare dpkg."""
-    script = (
-        _APT + shlex.join(apt) if shutil.which("apt-get") else shlex.join(["dnf", "-qy", "install", *dnf])
-    )
-    return await asyncio.shield(_run_as_root(context, script))
+    return await asyncio.shield(_run_as_root(context, _install_script(apt, dnf)))
+
+
+def _install_script(apt: list[str], dnf: list[str]) -> str:
+    return _APT + shlex.join(apt) if shutil.which("apt-get") else shlex.join(["dnf", "-qy", "install", *dnf])
 
 
 async def _run_as_root(context: Context, script: str) -> str:
-    async with context.setup_locks.setdefault("system packages", asyncio.Lock()):
+    async with installing(context):
         await wait_for_package_manager(context)
         with tempfile.TemporaryFile() as log:
             command = ["sudo", "-n", "timeout", str(INSTALL_TIMEOUT_S), "sh", "-c", script]

@@ -11,14 +11,16 @@ from typing import TYPE_CHECKING
 
 from tidemill.config.types import PoolConfig
 from tidemill.controller.context import Context
+from tidemill.controller.node_fitness import node_problem
 from tidemill.controller.provider_calls import ProviderCalls, as_failure
+from tidemill.controller.registry_logins import with_registry_login
 from tidemill.controller.starts import start_message
 from tidemill.core import effects, events
 from tidemill.files.manifest import read_manifest
 from tidemill.links import NodeLink, log_path
 from tidemill.links.interface import LocalTarget, NodeSettings, SshTarget, Stream
 from tidemill.model.errors import StoreError, UnavailableError
-from tidemill.model.jobs import AttemptKey, Ending, Outcome
+from tidemill.model.jobs import AttemptKey, Ending, Outcome, Slot
 from tidemill.model.nodes import NodeRecord
 from tidemill.model.offers import SPOT
 from tidemill.protocol import messages
@@ -69,7 +71,11 @@ class NodeLinks:
             name = f"{effect.slot.rank}.{effect.job.spec.name or effect.job.spec.hold}"
             self._context.spawn(self._calls.set_name(node.site, node.instance_id, name))
         try:
-            self._links[node.id].send(start_message(self._context, effect, node))
+            start = start_message(self._context, effect, node)
+            if start.image and not node.is_local:
+                self._context.spawn(self._log_in_and_start(node.site, effect.slot, start))
+            else:
+                self._links[node.id].send(start)
         except Exception as error:  # or else the rank would count as running for ever
             if not isinstance(error, StoreError):
                 log.exception("Job %s could not be started.", effect.job.id)
@@ -81,6 +87,11 @@ class NodeLinks:
         for stream in STREAMS:
             with contextlib.suppress(OSError):
                 log_path(self._context.home.logs_dir, key, stream).unlink()
+
+    async def _log_in_and_start(self, site: str, slot: Slot, start: messages.Start) -> None:
+        start = await with_registry_login(self._calls, site, start)
+        if (link := self._links.get(slot.node_id)) and not (slot.stop_asked or slot.ending):
+            link.send(start)
 
     def send(self, node_id: str, message: messages.Stop | messages.Release | messages.Funding) -> None:
         if link := self._links.get(node_id):
@@ -174,7 +185,8 @@ class _Listener:
         (self._links.outdated.add if outdated else self._links.outdated.discard)(self._node.id)
         self._links.tell_funding(self._node.id)
         known = [_attempt_key(key) for key in hello.known]
-        self._context.post(events.AgentReady(self._node.id, hello.memory_bytes, known, outdated))
+        problem = node_problem(self._context.state.nodes.get(self._node.id), hello)
+        self._context.post(events.AgentReady(self._node.id, hello.memory_bytes, known, outdated, problem))
 
     def failed(self, detail: str) -> None:
         self._context.post(events.AgentFailed(self._node.id, detail))
