@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import pwd
 import shutil
 import signal
 import time
 from collections.abc import Sequence
 
+from tidemill.agent.container_engines import NoEngineError as NoEngineError
+from tidemill.agent.container_engines import find_engine, is_podman
 from tidemill.agent.context import Context
-from tidemill.agent.environment import gpus_of
+from tidemill.agent.gpus import gpus_of
+from tidemill.agent.image_pulls import Pull
+from tidemill.agent.logs import Log
 from tidemill.agent.processes import Child
 from tidemill.agent.trees import MAX_POLL_S, Tree
 from tidemill.protocol.messages import Start
@@ -17,29 +23,16 @@ from tidemill.protocol.messages import Start
 ENGINE_FAILED_EXIT_CODE = 125
 MIN_SHARED_MEMORY_BYTES = 64 << 20
 CLIENT_EXIT_WAIT_S = 5.0
+EFS_FOLDER = "/efs"
 _LEAD_PATH = 'PATH="$TIDEMILL_ENV/bin:$PATH"; exec "$@"'
 
 
-class NoEngineError(Exception):
-    pass
-
-
-async def find_engine(context: Context, env: dict[str, str]) -> list[str]:
-    """Docker if its server answers, else Podman."""
-    if context.container_engine:
-        return context.container_engine
-    docker, podman = (shutil.which(name, path=env["PATH"]) for name in ("docker", "podman"))
-    candidates = [[docker]] if docker else []
-    # A cloud node's user may have been given Docker only after this daemon logged in.
-    candidates += [["sudo", "-n", "-E", docker]] if docker and context.is_cloud else []
-    for engine in candidates:
-        if await context.spawner.ask([*engine, "version"], env) is not None:
-            context.container_engine = engine
-            return engine
-    if podman:
-        return [podman]
-    state = "Docker's server does not answer" if docker else "this node has no Docker"
-    raise NoEngineError(f"--image needs Docker or Podman, but {state}, and Podman is not installed")
+def _user_variables(scratch: str) -> dict[str, str]:
+    """The image has no passwd entry for this user, so programs learn its name and home from these."""
+    name = str(os.getuid())
+    with contextlib.suppress(KeyError):
+        name = pwd.getpwuid(os.getuid()).pw_name
+    return {"USER": name, "LOGNAME": name, **({"HOME": scratch} if os.getuid() else {})}
 
 
 async def remove_container(context: Context, command_and_name: Sequence[str], env: dict[str, str]) -> None:
@@ -60,15 +53,19 @@ class Container:
         if start.path and not context.is_cloud:
             self.client_env["PATH"] = f"{start.path}:{self.client_env['PATH']}"
 
-    async def prepare(self, folder: str, mounts: Sequence[str], own_env: dict[str, str]) -> None:
+    async def prepare(self, folder: str, mounts: Sequence[str], own_env: dict[str, str], log: Log) -> None:
         start = self._start
         if start.image.startswith("-"):
             raise NoEngineError(f"{start.image!r} is not the name of an image")
-        self.engine = await find_engine(self._context, self.client_env)
-        is_podman = os.path.basename(self.engine[-1]) == "podman"
+        self.engine = await find_engine(self._context, self.client_env, log)
+        if self._context.is_disposable:
+            await Pull(start, self._context, self.engine, self.client_env, log).ensure()
+        # Listed and not examined, since a file server that does not answer would block the agent.
+        if self._context.is_cloud and os.path.basename(EFS_FOLDER) in os.listdir(os.path.dirname(EFS_FOLDER)):
+            mounts = [*mounts, EFS_FOLDER]
         gpus = gpus_of(start, self._context)
         env = {"PYTHONUNBUFFERED": "1", "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(gpus))))}
-        env.update({"HOME": own_env["TIDEMILL_SCRATCH"]} if os.getuid() else {})
+        env.update(_user_variables(own_env["TIDEMILL_SCRATCH"]))
         env.update({} if gpus else {"NVIDIA_VISIBLE_DEVICES": "void"})
         env.update({"TIDEMILL_IN_CONTAINER": "1"} if start.engine else {})
         env.update({**start.env, **own_env})
@@ -80,7 +77,7 @@ class Container:
             *(f"--volume={mount}:{mount}" for mount in dict.fromkeys([folder, *mounts])),
             *(f"--env={name}={value}" for name, value in env.items() if name not in start.secrets),
             *(f"--env={name}" for name in start.secrets),
-            *(_podman_options(gpus) if is_podman else await self._docker_options(gpus)),
+            *(_podman_options(gpus) if is_podman(self.engine) else await self._docker_options(gpus)),
         ]
 
     async def _docker_options(self, gpus: list[str]) -> list[str]:

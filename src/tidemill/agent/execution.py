@@ -98,7 +98,7 @@ class Execution:
             mounts += [os.path.dirname(self.control_file), context.layout.engines]
         self.env = job_environment(start, context, own)
         if self.container:
-            await self.container.prepare(self.folder, mounts, own)
+            await self.container.prepare(self.folder, mounts, own, self.stderr)
             self._record.container = [*self.container.engine, self.container.name]
             context.record(start.key, self._record)
 
