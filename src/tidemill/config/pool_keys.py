@@ -179,6 +179,7 @@ COMMON_KEYS = (
     Field("lost_after", duration(1), "How long a node may be silent before it is given up.", "lost_after_s"),
     Field("setup", text(MAX_ARGUMENT_BYTES), "A shell script, run once on each node before its first job."),
     Field("setup_timeout", duration(1), "How long setup may take.", "setup_timeout_s"),
+    Field("environment", choice("auto", "none"), "The default of --environment, for jobs with no --image."),
 )
 LOCAL_KEYS = (
     Field("cpus", number(0.001, MAX_CPUS), "Cpus per node. Default: this machine's."),

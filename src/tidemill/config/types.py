@@ -79,6 +79,7 @@ class PoolConfig:
     hold_results_s: float = 12 * 3600.0
     setup: str | None = None  # a shell script, run once on each node before its first job
     setup_timeout_s: float = 1800.0
+    environment: str = "none"  # or "auto": what --environment is for jobs that give neither it nor an image
 
     # Local pools. The sizes are per node; None means this machine's.
     cpus: float | None = None
