@@ -155,6 +155,8 @@ class PoolConfig:
             boot_timeout_s=self.boot_timeout_s,
             setup_timeout_s=self.setup_timeout_s,
             lost_after_s=self.lost_after_s,
+            lease_s=self.lease_s,
+            hold_results_s=self.hold_results_s,
             allow_remote=self.allow_remote,
             shares_files=self.is_local or bool(self.efs),
         )

@@ -100,6 +100,9 @@ class Hello:
     known: list[Key]  # every attempt not yet released, running or ended
     platform: str = ""  # such as linux-x86_64
     problem: str = ""  # why it should get no new attempts
+    # For the bill. How long ago each of `known` ended, if it has, and the machine's last few power-offs.
+    ended_ages_s: list[float | None] = field(default_factory=list)
+    power_off_ages_s: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
