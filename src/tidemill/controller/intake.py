@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import functools
 import graphlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from tidemill.config.job_checks import check_inherited
+from tidemill.config.limits import MAX_ARRAY_SIZE
 from tidemill.config.options import check_request
-from tidemill.controller import inheritance
+from tidemill.controller import inheritance, large_arrays
 from tidemill.controller.job_views import resolve
 from tidemill.controller.stepper import Stepper
 from tidemill.controller.threads import in_thread
@@ -24,6 +27,7 @@ from tidemill.model.machines import Fault
 from tidemill.model.offers import Offer
 from tidemill.model.spec import Caller, JobRequest, JobSpec
 from tidemill.schema import views
+from tidemill.store import restores, staging
 from tidemill.store.store import Paperwork
 
 MAX_LIVE_JOBS = 1_000_000
@@ -38,6 +42,9 @@ _AWAKE_NOTE = (
 class Intake:
     def __init__(self, stepper: Stepper) -> None:
         self._stepper, self._context = stepper, stepper.context
+        self._staging = asyncio.Lock()
+        database = self._context.store.database
+        large_arrays.discard(database, staging.abandoned(database))
 
     async def submit(
         self,
@@ -54,25 +61,63 @@ class Intake:
         inherited = {} if caller.remote else inherited or {}
         check_inherited(inherited)
         await self._check(caller, requests)
-        # Nothing waits from here on, so what is read stays true until the commit.
-        self._open_for_work(sum(request.spec.array or 1 for request in requests))
-        if idempotency_key and (ids := store.receipt(idempotency_key)):
-            return views.Receipt(ids, [])
-        submissions = self._number(caller, [request.spec for request in requests])
-        self._check_holds(caller, submissions)
-        pairs = list(zip(submissions, requests, strict=True))
-        seal = self._context.identity.seal
-        paperwork = Paperwork(
-            idempotency_key,
-            {each.number: request.rows for each, request in pairs if request.rows},
-            {each.number: seal(request.secret_values) for each, request in pairs if request.secret_values},
-            inherited=inheritance.sealed(self._context, inherited, submissions),
-        )
-        self._stepper.apply([events.Submitted(submissions, store.ended_dependencies(submissions))], paperwork)
+        jobs = sum(request.spec.array or 1 for request in requests)
+        is_large = jobs - len(requests) > large_arrays.BATCH_JOBS
+        async with self._staging if is_large else contextlib.nullcontext():
+            self._open_for_work(jobs)
+            if idempotency_key and (ids := store.receipt(idempotency_key)):
+                return views.Receipt(ids, [])
+            submissions = self._number(caller, [request.spec for request in requests])
+            try:
+                stored = await self._stage(submissions, requests) if is_large else {}
+                # Nothing waits from here on, so what is read stays true until the commit.
+                self._check_holds(caller, submissions)
+                paperwork = self._paperwork(submissions, requests, idempotency_key, inherited, stored)
+                ended = store.ended_dependencies(submissions)
+                self._stepper.apply([events.Submitted(submissions, ended, stored)], paperwork)
+            finally:
+                if is_large:
+                    large_arrays.discard(store.database, [each.number for each in submissions])
         inherits = bool(inherited) and all(
             inheritance.is_certain(self._context, each) for each in submissions
         )
         return views.Receipt([each.id for each in submissions], self._notes(submissions), inherits)
+
+    async def _stage(
+        self, submissions: Sequence[Submission], requests: Sequence[JobRequest]
+    ) -> dict[str, dict[str, Job]]:
+        """Takes a while, so it checks again whatever can have changed meanwhile."""
+        database = self._context.store.database
+        stored = await large_arrays.stage(database, submissions, [request.rows for request in requests])
+        for digest in {each.spec.snapshot for each in submissions} - {""}:
+            await self._check_snapshot(digest)
+        self._open_for_work(sum(each.spec.array or 1 for each in submissions))
+        for target in {target for each in submissions for target in (*each.spec.after, *each.spec.after_any)}:
+            self._refuse_if_pruned(target)
+        if submissions[0].number < restores.last_restore(database).first_job:
+            raise ConflictError("This home has just been found to be older than its nodes. Submit again.")
+        return stored
+
+    def _paperwork(
+        self,
+        submissions: Sequence[Submission],
+        requests: Sequence[JobRequest],
+        idempotency_key: str,
+        inherited: Mapping[str, str],
+        stored_ids: Container[str],
+    ) -> Paperwork:
+        pairs = list(zip(submissions, requests, strict=True))
+        seal = self._context.identity.seal
+        return Paperwork(
+            idempotency_key,
+            {
+                each.number: request.rows
+                for each, request in pairs
+                if request.rows and each.id not in stored_ids
+            },
+            {each.number: seal(request.secret_values) for each, request in pairs if request.secret_values},
+            inheritance.sealed(self._context, inherited, submissions),
+        )
 
     async def place(self, caller: Caller, request: JobRequest) -> views.PlacementView:
         check_request(request)
@@ -89,7 +134,18 @@ class Intake:
         place = (pool.name, offer.instance_type, offer.market, offer.zone or None)
         return views.PlacementView(*place, offer.hourly_usd, wish.nodes, node.id if node else None)
 
-    def retry(self, ids: Sequence[str]) -> list[str]:
+    async def retry(self, ids: Sequence[str]) -> list[str]:
+        database, queued = self._context.store.database, []
+        sql = "SELECT member FROM jobs WHERE state IN ('failed', 'cancelled') AND number = ? ORDER BY member"
+        for number in [int(job_id) for job_id in ids if split_id(job_id)[1] is None]:
+            if self._context.store.history.submission(number).spec.array <= large_arrays.BATCH_JOBS:
+                continue
+            async for members in large_arrays.batches(database.rows(sql, [number])):
+                queued += self._retry([f"{number}.{member}" for (member,) in members])
+            ids = [job_id for job_id in ids if job_id != str(number)]
+        return queued + self._retry(ids)
+
+    def _retry(self, ids: Sequence[str]) -> list[str]:
         self._open_for_work(0)
         store = self._context.store
         jobs = {job.id: job for job_id in ids for job in self._unsuccessful(job_id)}
@@ -108,10 +164,9 @@ class Intake:
         self._check_holds(None, list(submissions.values()))
         ordered = sorted(jobs.values(), key=lambda job: (job.submission.number, job.index))
         formerly = [job.state.value for job in ordered]
-        ended, unsuccessful = (
-            store.ended_dependencies(submissions.values()),
-            store.unsuccessful_members(ordered),
-        )
+        ended = store.ended_dependencies(submissions.values())
+        groups = self._context.state.groups  # which keep their own count
+        unsuccessful = store.unsuccessful_members(job for job in ordered if job.submission.id not in groups)
         self._stepper.apply([events.Retried(ordered, ended, unsuccessful)])
         self._stepper.ended_counts.subtract(formerly)
         return [job.id for job in ordered if job.id in self._context.state.jobs]
@@ -131,7 +186,10 @@ class Intake:
         seen: set[Wish | str] = {""}
         for number, request in enumerate(requests, 1):
             try:
-                check_request(request)
+                if len(request.rows) > large_arrays.BATCH_JOBS:
+                    await in_thread(functools.partial(check_request, request))
+                else:
+                    check_request(request)
                 wish = self._wish(caller, request.spec)
                 if wish not in seen:
                     await self._pools_that_hold(wish, every=False)
@@ -259,8 +317,9 @@ class Intake:
 
     def _unsuccessful(self, job_id: str) -> list[Job]:
         number, member = split_id(job_id)
-        condition = "state IN ('failed', 'cancelled') AND number = ?1 AND (?2 IS NULL OR member = ?2)"
-        return self._context.store.read_jobs(condition, [number, member])
+        members = (0, MAX_ARRAY_SIZE) if member is None else (member, member)
+        condition = "state IN ('failed', 'cancelled') AND number = ? AND member BETWEEN ? AND ?"
+        return self._context.store.read_jobs(condition, [number, *members])
 
     def _cancelled_by(self, job_id: str) -> list[Job]:
         dependents = "SELECT number FROM dependencies WHERE target = ?1"

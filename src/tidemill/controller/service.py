@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from typing import Any
 
 from tidemill.config.loader import register_pool
-from tidemill.controller import fleet_views, log_reader
+from tidemill.controller import fleet_views, large_arrays, log_reader
 from tidemill.controller.config_watch import ConfigWatch
 from tidemill.controller.intake import Intake
 from tidemill.controller.job_views import JobViews, is_array, iso, resolve
@@ -58,16 +58,16 @@ class Service:
         self._watch.check()
         return await self._intake.place(caller, request)
 
-    def cancel(self, caller: Caller, refs: Sequence[str]) -> list[str]:
+    async def cancel(self, caller: Caller, refs: Sequence[str]) -> list[str]:
         """Returns the ids that were still live."""
         live = [job_id for job_id in self._own_ids(caller, refs) if self._is_live(job_id)]
-        self._stepper.apply([events.CancelAsked(live, f"{caller.user} cancelled it")])
+        await large_arrays.cancel(self._stepper, live, f"{caller.user} cancelled it")
         return live
 
-    def retry(self, caller: Caller, refs: Sequence[str]) -> list[str]:
+    async def retry(self, caller: Caller, refs: Sequence[str]) -> list[str]:
         """Returns the ids of the jobs that were queued again."""
         self._watch.check()
-        return self._intake.retry(self._own_ids(caller, refs))
+        return await self._intake.retry(self._own_ids(caller, refs))
 
     def job(self, ref: str) -> views.JobView:
         return JobViews(self._context).one(*resolve(self._context, ref))

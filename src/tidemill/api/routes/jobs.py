@@ -86,13 +86,13 @@ async def place_job(call: Call) -> Response:
 @routes.add("POST /cancellations", USER, takes=JobRefs, gives=JobIds, browser=True)
 async def cancel_jobs(call: Call) -> Response:
     """Cancels jobs, by id or name. Returns the ids of those that had not ended."""
-    return reply(JobIds(call.service.cancel(call.caller, (await call.read(JobRefs)).jobs)))
+    return reply(JobIds(await call.service.cancel(call.caller, (await call.read(JobRefs)).jobs)))
 
 
 @routes.add("POST /retries", USER, takes=JobRefs, gives=JobIds, browser=True)
 async def retry_jobs(call: Call) -> Response:
     """Runs again what failed. Returns the ids that were queued."""
-    return reply(JobIds(call.service.retry(call.caller, (await call.read(JobRefs)).jobs)))
+    return reply(JobIds(await call.service.retry(call.caller, (await call.read(JobRefs)).jobs)))
 
 
 @routes.add("GET /jobs", VIEWER, gives=views.JobPage, browser=True)
