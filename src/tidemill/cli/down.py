@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 
 import click
 
 from tidemill.cli import wording
 from tidemill.cli.output import counted, json_option, note, print_json, say
+from tidemill.cli.slow_steps import showing_progress
 from tidemill.client import starting
 from tidemill.client.connection import Connection
 from tidemill.client.stopping import ask_down
 from tidemill.model.errors import InputError, TidemillError
 from tidemill.schema.views import DownReport
+
+PROGRESS_TIMEOUT_S = 3.0
 
 
 @click.command(
@@ -62,6 +66,20 @@ def _confirm(subject: str) -> None:
         sys.exit(1)
 
 
+def _ask_controller(connection: Connection) -> DownReport:
+    watcher = Connection(autostart=False)
+
+    def describe() -> str:
+        with contextlib.suppress(TidemillError, OSError):
+            return str(
+                watcher.call("GET", "/down", timeout_s=PROGRESS_TIMEOUT_S, resend=False)["waiting_for"]
+            )
+        return "waiting for the controller"
+
+    with contextlib.closing(watcher), showing_progress(describe):
+        return ask_down(connection)
+
+
 def _take_down(connection: Connection, home_id: str | None, regions: tuple[str, ...]) -> DownReport:
     if connection.url and not home_id:
         # No falling back: this machine's home is not the server's.
@@ -69,21 +87,24 @@ def _take_down(connection: Connection, home_id: str | None, regions: tuple[str, 
             raise InputError(
                 "--region does not apply to a server. Run the command there, without TIDEMILL_URL."
             )
-        return ask_down(connection)
+        return _ask_controller(connection)
     report = DownReport()
     if not home_id and starting.is_running(connection.home):
         try:
-            report = ask_down(connection)
+            report = _ask_controller(connection)
             if not regions:
                 return report
         except TidemillError as error:
             note(f"the controller did not do it ({error}); going on without it")
 
+    from tidemill.controller.down_progress import DownProgress
     from tidemill.controller.teardown import tear_down
 
     if not home_id:
         starting.mark_down(connection.home)
-    rest = tear_down(connection.home, home_id=home_id, regions=regions)
+    progress = DownProgress()
+    with showing_progress(progress.describe):
+        rest = tear_down(connection.home, home_id=home_id, regions=regions, progress=progress)
     return DownReport(
         report.cancelled_jobs + rest.cancelled_jobs, report.terminated + rest.terminated, rest.unconfirmed
     )

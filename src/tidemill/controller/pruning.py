@@ -7,9 +7,11 @@ import shutil
 import time
 
 from tidemill.controller.context import Context
+from tidemill.controller.home_disk import release_reserve_if_full
 from tidemill.controller.threads import in_thread
 from tidemill.files.blobs import BlobStore
 from tidemill.files.manifest import read_manifest
+from tidemill.model.errors import StoreError
 from tidemill.store import retention
 
 log = logging.getLogger(__name__)
@@ -22,12 +24,16 @@ RECEIPTS_KEPT_S = 7 * 86400.0
 
 async def prune(context: Context) -> None:
     database, now = context.store.database, time.time()
+    release_reserve_if_full(context.home)  # deleting has to be recorded first
     numbers = retention.expired(database, now - context.config.retention_s)
-    retention.mark_pruned(database, numbers, now - RECEIPTS_KEPT_S)
-    retention.drop_spent_leftovers(database)
+    try:
+        retention.mark_pruned(database, numbers, now - RECEIPTS_KEPT_S)
+        retention.drop_spent_leftovers(database)
+    except StoreError as error:
+        log.warning("Only the files that no record names can be pruned now. %s", error)
+        numbers = [number for number in numbers if context.store.history.is_pruned(number)]
     manifests = retention.manifests_in_use(database)
     instance_ids = {node.instance_id for node in context.state.nodes.values()}
-    context.blobs_pruned_at = float("inf")
 
     def delete_files() -> int:
         for number in numbers:
@@ -35,17 +41,15 @@ async def prune(context: Context) -> None:
         for pinned in context.home.path.glob("host-keys/*"):
             if pinned.name not in instance_ids and now - pinned.stat().st_mtime > BLOB_GRACE_S:
                 pinned.unlink()
-        return context.blobs.prune(_digests_in_use(context.blobs, manifests), BLOB_GRACE_S)
+        return context.blobs.prune(digests_in_use(context.blobs, manifests), BLOB_GRACE_S)
 
-    try:
+    with context.pruning():
         freed_bytes = await in_thread(delete_files)
-    finally:
-        context.blobs_pruned_at = time.time()
     if numbers or freed_bytes:
         log.info("Pruned the files of %d old jobs, and %d bytes of blobs.", len(numbers), freed_bytes)
 
 
-def _digests_in_use(blobs: BlobStore, manifests: set[str]) -> set[str]:
+def digests_in_use(blobs: BlobStore, manifests: set[str]) -> set[str]:
     keep = set(manifests)
     for manifest in manifests:
         if blobs.has(manifest):

@@ -9,8 +9,10 @@ import time
 
 from tidemill.config.home import Home
 from tidemill.config.loader import config_stamp, load_config
-from tidemill.controller import pruning, teardown
+from tidemill.controller import home_disk, pruning, teardown
+from tidemill.controller.checkpoint_pruning import CheckpointPruning
 from tidemill.controller.config_watch import ConfigWatch
+from tidemill.controller.down_progress import DownProgress
 from tidemill.controller.lock import AlreadyRunningError, HomeLock
 from tidemill.controller.ownership import own_identity
 from tidemill.controller.service import Service
@@ -42,8 +44,10 @@ class Controller:
         self._stopping = asyncio.Event()
         self._down: asyncio.Task[DownReport] | None = None
         self._fatal: Exception | None = None
+        self._reopens = False
         stepper.on_fatal = self._fail
         self.metrics = stepper.metrics
+        self.down_progress = DownProgress()
         self.service = Service(stepper, watch, self.down)
 
     @classmethod
@@ -52,6 +56,7 @@ class Controller:
             lock = HomeLock(home.ensure())
             lock.acquire()
             undo.callback(lock.release)
+            home_disk.release_reserve_if_full(home)
             stamp, config = config_stamp(home), load_config(home)
             store = Store(home.store_file)
             undo.callback(store.close)
@@ -73,6 +78,10 @@ class Controller:
             raise self._fatal
         return report if went_idle else None
 
+    def reopen(self) -> None:
+        """For a controller that was started on purpose: it keeps min_nodes, even after a `down`."""
+        self._reopens = True
+
     def stop(self) -> None:
         """Jobs and machines go on."""
         self._stopping.set()
@@ -93,6 +102,8 @@ class Controller:
         context, stepper = self._context, self._stepper
         prune_at = time.monotonic() + min(FIRST_PRUNE_S, context.config.retention_s)
         idle_at, ended = time.monotonic() + IDLE_AT_START_S, stepper.ended_counts.total()
+        checkpoints = CheckpointPruning(context)
+        home_disk.watch(context)
         while not self._stopping.is_set():
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), TICK_S)
@@ -103,6 +114,8 @@ class Controller:
                 break
             stepper.tick()
             self._watch.check()
+            home_disk.watch(context)
+            checkpoints.tick()
             if time.monotonic() >= prune_at:
                 prune_at = time.monotonic() + min(
                     pruning.PRUNE_EVERY_S, max(FIRST_PRUNE_S, context.config.retention_s)
@@ -117,6 +130,8 @@ class Controller:
     async def _go_down(self) -> DownReport:
         context, stepper = self._context, self._stepper
         cancelled_jobs = len(context.state.jobs)
+        home_disk.mark_down(context.home)
+        self.down_progress.step = "waiting for the cancelled jobs to end, and for launches under way"
         with contextlib.suppress(UnavailableError):  # a full disk must not keep the machines alive
             stepper.apply([events.DownAsked()])
             await self._let_work_end()
@@ -129,11 +144,14 @@ class Controller:
         configured = {pool.site.key: pool.site for pool in context.config.pools.values()}
         where = {key: configured.get(key, site) for key, site in stepper.calls.used_sites.items()}
         owner = Owner(context.identity.home_id, context.home.path)
-        swept = await in_thread(lambda: teardown.sweep_all(owner, where, leads, configured))
-        teardown.record(context.home, context.core, context.store, swept)
+        self.down_progress.step = teardown.SWEEP_STEP
+        swept = await in_thread(
+            lambda: teardown.sweep_all(owner, where, leads, configured, self.down_progress)
+        )
+        doubts = teardown.record(context.home, context.core, context.store, swept)
         context.job_changes.fire_all()
         context.log_changes.fire_all()
-        return teardown.report_of(swept, cancelled_jobs)
+        return teardown.report_of(swept, cancelled_jobs, doubts)
 
     async def _let_work_end(self) -> None:
         deadline = time.monotonic() + COLLECT_AT_DOWN_S

@@ -13,7 +13,8 @@ from pathlib import Path
 from tidemill.config.home import Home
 from tidemill.config.loader import load_config
 from tidemill.config.types import EC2, LOCAL, PoolConfig, Site
-from tidemill.controller import identity, sites
+from tidemill.controller import home_disk, identity, sites
+from tidemill.controller.down_progress import DownProgress
 from tidemill.controller.lock import HomeLock
 from tidemill.controller.ownership import own_identity
 from tidemill.controller.stepper import load_core
@@ -31,20 +32,26 @@ from tidemill.store.store import Store
 log = logging.getLogger(__name__)
 
 MAX_SITES_AT_ONCE = 8
+SWEEP_STEP = "asking the providers for this home's machines, groups and keys"
 _REASON = events.DownAsked().reason
 _FIRST_REGION = "us-east-1"  # only to ask which regions there are
 
 
-def tear_down(home: Home, home_id: str | None = None, regions: Sequence[str] = ()) -> DownReport:
+def tear_down(
+    home: Home, home_id: str | None = None, regions: Sequence[str] = (), progress: DownProgress | None = None
+) -> DownReport:
     """With another home's id, ends that home's machines and leaves this home as it is."""
+    progress = progress or DownProgress()
+    progress.step = SWEEP_STEP
     if home_id and home_id != _own_id(home):
-        return _tear_down_other(home, home_id, regions)
+        return _tear_down_other(home, home_id, regions, progress)
     if not home.path.is_dir():
         return DownReport()
     lock = HomeLock(home)
     lock.seize()
     try:
-        return _tear_down_own(home, regions)
+        home_disk.release_reserve_if_full(home)
+        return _tear_down_own(home, regions, progress)
     finally:
         lock.release()
 
@@ -59,7 +66,11 @@ def leads_from(core: Core, store: Store) -> dict[str, Leads]:
 
 
 def sweep_all(
-    owner: Owner, where: Mapping[str, Site], leads: Mapping[str, Leads], configured: Mapping[str, Site]
+    owner: Owner,
+    where: Mapping[str, Site],
+    leads: Mapping[str, Leads],
+    configured: Mapping[str, Site],
+    progress: DownProgress,
 ) -> dict[str, Swept]:
     """Also wherever the store has machines, should the list of sites have been lost."""
     missed = [key for key, lead in leads.items() if key not in where and (lead.expected or lead.unanswered)]
@@ -70,15 +81,22 @@ def sweep_all(
 
     def sweep_one(site: Site) -> Swept:
         return sweep(
-            site.key, open_provider(site, owner), leads.get(site.key) or Leads(), Timings.visibility_s
+            site.key,
+            open_provider(site, owner),
+            leads.get(site.key) or Leads(),
+            Timings.visibility_s,
+            progress,
         )
 
     with ThreadPoolExecutor(MAX_SITES_AT_ONCE) as threads:
         return {**unreachable, **dict(zip(where, threads.map(sweep_one, where.values()), strict=True))}
 
 
-def record(home: Home, core: Core, store: Store, swept: Mapping[str, Swept]) -> None:
-    """Writes down what was confirmed. A site that no launch was ever sent to has nothing to confirm."""
+def record(home: Home, core: Core, store: Store, swept: Mapping[str, Swept]) -> list[str]:
+    """Writes down what was confirmed, and returns a doubt if the `down` itself may not last.
+
+    A site that no launch was ever sent to has nothing to confirm.
+    """
     cleared = [
         events.SiteCleared(key, _REASON, swept[key].off_at if key in swept else {})
         for key in core.state.sites
@@ -86,14 +104,20 @@ def record(home: Home, core: Core, store: Store, swept: Mapping[str, Swept]) -> 
     ]
     if _commit(core, store, [*cleared, events.DownAsked()]):
         _forget_sites(home, {key for key, result in swept.items() if not result.unconfirmed})
+        return []
+    return _doubts_about_lasting(home)
 
 
-def report_of(swept: Mapping[str, Swept], cancelled_jobs: int = 0) -> DownReport:
+def _doubts_about_lasting(home: Home) -> list[str]:
+    cure = "so the cancelled jobs may come back. Free some space on that disk, or mend its permissions."
+    return [] if home_disk.is_marked_down(home) else [f"nothing can be written in {home.path}, {cure}"]
+
+
+def report_of(swept: Mapping[str, Swept], cancelled_jobs: int = 0, doubts: Sequence[str] = ()) -> DownReport:
     # Two sites may lead to one account, and so to the same machines.
     rented = sorted({each for key, result in swept.items() if key != LOCAL for each in result.terminated})
-    return DownReport(
-        cancelled_jobs, rented, [each for result in swept.values() for each in result.unconfirmed]
-    )
+    unconfirmed = [each for result in swept.values() for each in result.unconfirmed]
+    return DownReport(cancelled_jobs, rented, [*unconfirmed, *doubts])
 
 
 def _commit(core: Core, store: Store, happened: Sequence[events.Event]) -> bool:
@@ -120,8 +144,9 @@ def _own_id(home: Home) -> str | None:
     return None
 
 
-def _tear_down_own(home: Home, regions: Sequence[str]) -> DownReport:
+def _tear_down_own(home: Home, regions: Sequence[str], progress: DownProgress) -> DownReport:
     if identity.read_identity(home) is None and not sites.used_sites(home):
+        home_disk.mark_down(home)
         return DownReport()
     with contextlib.ExitStack() as stack:
         store = core = None
@@ -134,17 +159,18 @@ def _tear_down_own(home: Home, regions: Sequence[str]) -> DownReport:
             core = load_core(home, store, Policy())
             leads, cancelled_jobs = leads_from(core, store), len(core.state.jobs)
             # First, or after a Ctrl-C the next controller would rent new machines for the same jobs.
+            home_disk.mark_down(home)
             if not _commit(core, store, [events.DownAsked()]):
                 core = load_core(home, store, Policy())  # its memory is ahead of the disk
         except StoreError as error:
             log.warning("Going by the machines' tags alone. %s", error)
             store = core = None
+            home_disk.mark_down(home)
         owner = Owner(own_identity(home, store).home_id, home.path)
         where = {**_sites_to_clear(home), **_sites_in(home, regions)}
-        swept = sweep_all(owner, where, leads, _configured_sites(home))
-        if core and store:
-            record(home, core, store, swept)
-        return report_of(swept, cancelled_jobs)
+        swept = sweep_all(owner, where, leads, _configured_sites(home), progress)
+        doubts = record(home, core, store, swept) if core and store else _doubts_about_lasting(home)
+        return report_of(swept, cancelled_jobs, doubts)
 
 
 def _sites_to_clear(home: Home) -> dict[str, Site]:
@@ -171,7 +197,7 @@ def _sites_in(home: Home, regions: Sequence[str]) -> dict[str, Site]:
     return {site.key: site for site in found}
 
 
-def _tear_down_other(home: Home, home_id: str, regions: Sequence[str]) -> DownReport:
+def _tear_down_other(home: Home, home_id: str, regions: Sequence[str], progress: DownProgress) -> DownReport:
     from tidemill.providers.ec2.session import enabled_regions
 
     if not home_id.isalnum():
@@ -182,4 +208,4 @@ def _tear_down_other(home: Home, home_id: str, regions: Sequence[str]) -> DownRe
         known = next(iter((_configured_sites(home) or _sites_in(home, [_FIRST_REGION])).values()))
         regions = enabled_regions(known)
     with tempfile.TemporaryDirectory() as folder:
-        return report_of(sweep_all(Owner(home_id, Path(folder)), _sites_in(home, regions), {}, {}))
+        return report_of(sweep_all(Owner(home_id, Path(folder)), _sites_in(home, regions), {}, {}, progress))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tidemill.core import attempts, fleet, health, limits, market, placing
+from tidemill.core import attempts, disk_waits, fleet, health, limits, market, placing
 from tidemill.core.billing import FLEET
 from tidemill.core.clockwork import Alarm
 from tidemill.core.effects import ReadConsole, RefreshAccess
@@ -31,6 +31,7 @@ def on_ready(state: State, event: AgentReady) -> None:
         return
     node.linked, node.link_problem, node.silent_since = True, "", None
     node.written_off, node.revivals = False, 0
+    node.disk_waits.clear()  # each connection reports its own
     if node.is_booting:
         first_time, node.has_been_ready = not node.has_been_ready, True
         fleet.move(state, node, NodeState.READY, node.reason if node.doomed else "")
@@ -160,6 +161,8 @@ def review(state: State, node: Node) -> None:
     elif node.slots:
         if node.doomed and node.state is NodeState.READY:
             fleet.move(state, node, NodeState.DRAINING, node.reason)
+        if disk_waits.holds_only_waiting_results(node):
+            _stop_until_home_has_room(state, node)
     elif node.state in LINKED:
         _review_empty(state, node)
     elif node.state is NodeState.RESUMING and node.doomed:
@@ -178,9 +181,21 @@ def _review_silent(state: State, node: Node, silent_since: float) -> None:
     state.reschedule = True
 
 
+def _stop_until_home_has_room(state: State, node: Node) -> None:
+    if node.linked and can_stop(node) and not node.held_by and node not in warm_nodes(state.pool_of(node)):
+        due_at = disk_waits.stop_due_at(state, node)
+        if state.now < due_at:
+            state.timers.set_no_later(Alarm.NODE, node.id, due_at)
+        else:
+            fleet.move(state, node, NodeState.STOPPING, "its results wait for room in the home")
+
+
 def _review_asleep(state: State, node: Node) -> None:
     keep_s = state.pool_of(node).policy.keep_stopped_s
-    if node.slots:
+    if disk_waits.holds_only_waiting_results(node):
+        # A cancel ends the wait, and does not touch the node.
+        state.timers.set_no_later(Alarm.NODE, node.id, state.now + state.timings.poll_longest_s)
+    elif node.slots:
         if node.state is NodeState.STOPPED and not state.closing:
             _revive(state, node)
     elif node.doomed or not (node.held_by or keep_s):

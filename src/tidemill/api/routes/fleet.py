@@ -1,6 +1,7 @@
 """Machines, money, pools and holds."""
 
 import heapq
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from fastapi import Query
@@ -108,3 +109,14 @@ async def release_hold(call: Call, name: str) -> Response:
 async def down(call: Call) -> Response:
     """Cancels all jobs and terminates every machine. The controller exits after its reply."""
     return reply(await call.service.down())
+
+
+@dataclass
+class DownStep:
+    waiting_for: str
+
+
+@routes.add("GET /down", VIEWER, gives=DownStep)
+async def show_down(call: Call) -> Response:
+    """What a `down` that is under way is waiting for, in words; empty if there is none."""
+    return reply(DownStep(call.site.controller.down_progress.describe()))

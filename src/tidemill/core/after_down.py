@@ -1,0 +1,29 @@
+"""The time between `down` and the next job, in which nothing runs and nothing is rented."""
+
+from __future__ import annotations
+
+from tidemill.core import fleet, jobs, nodes
+from tidemill.core.events import CancelAsked, DownAsked, Reopened
+from tidemill.core.state import State
+
+
+def stay_down(state: State) -> None:
+    """At a start. Whatever is still live was ended by a `down` that could not record it, or was cut short."""
+    state.is_down, reason = True, DownAsked().reason
+    jobs.on_cancel_asked(state, CancelAsked(list(reversed(state.groups)), reason))
+    for node in list(state.nodes.values()):
+        fleet.set_holder(state, node, "")
+        nodes.doom(state, node, reason)
+        if node.instance_id:
+            nodes.terminate(state, node, reason)
+
+
+def on_reopened(state: State, _: Reopened) -> None:
+    state.is_down = False
+    state.supply_grew()
+
+
+def warnings(state: State) -> list[str]:
+    if state.is_down and any(pool.min_nodes for pool in state.policy.pools.values()):
+        return ["Since `tidemill down`, no machine is kept for min_nodes. The next job brings them back."]
+    return []

@@ -1,0 +1,91 @@
+"""Ranks that wait for room on a disk: what people are told, and when their machine may stop meanwhile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tidemill.core.events import DiskWaitChanged
+from tidemill.core.state import ASLEEP, Node, State
+from tidemill.model.disks import DiskWait, Waiting
+from tidemill.model.jobs import AttemptKey, Job
+from tidemill.model.resources import describe_bytes
+
+# Room often comes within moments, and a stop and a start take minutes.
+MIN_WAIT_BEFORE_STOP_S = 30.0
+
+
+def on_changed(state: State, event: DiskWaitChanged) -> None:
+    node = state.nodes.get(event.node_id)
+    if node is None:
+        return
+    if event.what is None:
+        node.disk_waits.pop(event.key, None)
+    elif any(slot.key == event.key for slot in node.slots):
+        node.disk_waits[event.key] = DiskWait(event.what, event.size_bytes, state.now)
+    state.touched_nodes[node.id] = node
+
+
+def holds_only_waiting_results(node: Node) -> bool:
+    """Then it has nothing to do until the home has room. A rank that is being stopped waits no longer."""
+    return bool(node.disk_waits and node.slots) and all(
+        (wait := node.disk_waits.get(slot.key)) and wait.what is Waiting.RESULTS and not slot.stop_asked
+        for slot in node.slots
+    )
+
+
+def stop_due_at(state: State, node: Node) -> float:
+    since = max(wait.since for wait in node.disk_waits.values())
+    return since + max(state.pool_of(node).policy.idle_timeout_s, MIN_WAIT_BEFORE_STOP_S)
+
+
+def reasons(state: State, job: Job) -> Iterator[str]:
+    for slot in job.slots:
+        node = state.nodes.get(slot.node_id)
+        if node and (wait := node.disk_waits.get(slot.key)):
+            yield _describe(node, wait)
+
+
+def _describe(node: Node, wait: DiskWait) -> str:
+    size = describe_bytes(wait.size_bytes)
+    if wait.what is Waiting.START:
+        return f"it waits for {size} of free space on the disk of {node.id}"
+    subject = (
+        "it has ended, and its results wait"
+        if wait.what is Waiting.RESULTS
+        else "its log or checkpoint waits"
+    )
+    return f"{subject} on {node.id}, since the home's disk has no room for {size}"
+
+
+def warnings(state: State) -> list[str]:
+    waits = [(node, key, wait) for node in state.nodes.values() for key, wait in node.disk_waits.items()]
+    found = []
+    if for_home := [each for each in waits if each[2].what is not Waiting.START]:
+        nodes, keys, details = zip(*for_home, strict=True)
+        size = describe_bytes(sum(wait.size_bytes for wait in details))
+        is_paid_for = any(not node.is_local and node.state not in ASLEEP for node in nodes)
+        found.append(
+            f"The home's disk has no room for {size} from {_name_jobs(keys)}, so the files wait on "
+            f"{_name_nodes(nodes)}{', at the usual hourly cost' if is_paid_for else ''}. "
+            "Free some space on that disk, or cancel a job to give its files up."
+        )
+    if starts := [each for each in waits if each[2].what is Waiting.START]:
+        nodes, keys, _ = zip(*starts, strict=True)
+        found.append(
+            f"There is no room on the disk of {_name_nodes(nodes)} to start {_name_jobs(keys)}. "
+            "That ends when other jobs have ended, or when you free some space there."
+        )
+    return found
+
+
+def _name_jobs(keys: Sequence[AttemptKey]) -> str:
+    return f"job {_first_and_count([key.job_id for key in keys])}"
+
+
+def _name_nodes(nodes: Sequence[Node]) -> str:
+    return _first_and_count([node.id for node in nodes])
+
+
+def _first_and_count(names: list[str]) -> str:
+    others = len(set(names)) - 1
+    return names[0] + (f" and {others} more" if others else "")
