@@ -125,8 +125,10 @@ class Connection:
             self.headers["Authorization"] = f"Bearer {token.strip()}"
         self.prefix = parts.path.removesuffix(wire.API) + wire.API
         if parts.scheme == "https":
+            from tidemill.config.tls import client_context
+
             try:
-                self._tls = ssl.create_default_context(cafile=self._ca_file)
+                self._tls = ssl.create_default_context(cafile=self._ca_file) if self._ca_file else client_context()
             except OSError as error:
                 raise InputError(f"TIDEMILL_CA_FILE must name a PEM certificate: {error.strerror}.") from None
 
