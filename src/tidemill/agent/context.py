@@ -7,9 +7,11 @@ import contextlib
 import os
 import time
 
+from tidemill.agent.disk_admission import DiskAdmission
 from tidemill.agent.journal import Journal, Record
 from tidemill.agent.layout import Layout, short_hash
 from tidemill.agent.processes import Spawner
+from tidemill.agent.short_paths import ShortPaths
 from tidemill.agent.storage import Storage
 from tidemill.agent.survivors import Survivors
 from tidemill.agent.system import PortableSystem
@@ -33,6 +35,8 @@ class Context:
         self.journal = Journal(layout.journal)
         self.storage = Storage(layout)
         self.workspaces = Workspaces(layout)
+        self.disk = DiskAdmission(self)
+        self.short_paths = ShortPaths(layout)
         self.survivors = Survivors()
         self.settings = Configure("", "", 0, "", False, None, 0.0, 0, 0)  # until a controller connects
         self.controller: Channel | None = None
