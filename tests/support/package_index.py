@@ -6,6 +6,7 @@ import html
 import re
 import socket
 import zipfile
+from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -58,7 +59,7 @@ def _metadata(path):
         return wheel.read(next(n for n in wheel.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", n)))
 
 
-class PackageIndex:
+class PackageIndex(AbstractContextManager):
     """Serves the simple API (PEP 503 and 658) on `listener`, by default on loopback."""
 
     credentials = None  # (user, password), which it then demands
@@ -70,9 +71,6 @@ class PackageIndex:
         self._files = {}
         self._server = Server(self._respond)
         self._server.listen(listener)
-
-    def __enter__(self):
-        return self
 
     def __exit__(self, *_):
         self.close()
