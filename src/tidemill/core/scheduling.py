@@ -29,6 +29,7 @@ def run_pass(state: State) -> None:
         # A job that is about to buy goes first, or a warm node would be bought only to make room for it.
         if (
             pool.policy.min_nodes
+            and not state.is_down
             and not _must_look_first(state, pool)
             and not any(pool.name in lane.pools for lane in {*state.lanes.values()} - {*stuck})
         ):
