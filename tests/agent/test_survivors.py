@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.support import eventually
 from tests.support.nodes import NodeRig, is_running
 from tidemill.protocol.messages import Release, Stop
 
+LEASE_S = 1.0
 # The agent's signals go nowhere for as long as the file exists.
 DEAF = """
 import os
@@ -83,4 +85,14 @@ def test_a_rented_node_is_given_up_once_it_holds_nothing_else(tmp_path, start_de
         node.send(Release(other))
         assert "survived SIGKILL" in node.hear("failed")
         assert key not in ended_keys(node)
+        (tmp_path / "deaf").unlink()
+
+
+def test_survivors_do_not_keep_a_rented_node_on_while_the_controller_is_away(tmp_path, start_deaf):
+    with NodeRig(tmp_path, lease_s=LEASE_S) as node:
+        key, _ = start_deaf(node)
+        node.send(Stop(key))
+        eventually(lambda: b"switched off" in node.log(key, "stderr"))
+        node.disconnect()
+        eventually(lambda: int((tmp_path / "lease").read_text()) < time.time() - LEASE_S, "the lease's end")
         (tmp_path / "deaf").unlink()
