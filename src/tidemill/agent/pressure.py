@@ -34,8 +34,10 @@ class Pressure:
         if time.monotonic() >= self._census_at:
             self._census_at = time.monotonic() + self._context.system.census_interval_s
             self._check_memory(active)
-        if not self._relieving and self._context.is_short_of_disk():
-            self._relieving = asyncio.create_task(self._relieve_disk(active))
+        if self._context.is_short_of_disk():
+            self._context.disk.short_at = time.monotonic()
+            self._context.storage.is_room_wanted = True
+            self._relieving = self._relieving or asyncio.create_task(self._relieve_disk(active))
 
     def _check_memory(self, attempts: list[Attempt]) -> None:
         system = self._context.system

@@ -7,9 +7,10 @@ import contextlib
 import os
 
 from tidemill.agent.context import Context
-from tidemill.agent.storage import is_disk_full_error
+from tidemill.agent.disk_admission import DiskFullError
 from tidemill.files.blobs import BlobError
-from tidemill.protocol import wire
+from tidemill.files.disk import is_disk_full_error
+from tidemill.protocol import outcomes, wire
 from tidemill.protocol.channel import Channel, expect
 from tidemill.protocol.framing import MAX_BODY_BYTES, ProtocolError, encode
 from tidemill.protocol.transfer import receive_blobs, send_blobs
@@ -17,24 +18,34 @@ from tidemill.protocol.transfer import receive_blobs, send_blobs
 
 async def serve_blobs(context: Context, channel: Channel) -> None:
     storage = context.storage
-    with storage.adding():
-        try:
+    try:
+        with contextlib.ExitStack() as upload:
             while True:
                 request = (await channel.receive()).message
                 if isinstance(request, wire.WhichMissing):
-                    await channel.send(
-                        wire.Missing(await asyncio.to_thread(storage.missing, request.digests))
-                    )
+                    upload.enter_context(storage.adding())
+                    # However long the upload takes, the link then counts on them until its Start arrives.
+                    upload.callback(storage.promise, request.digests)
+                    missing = await asyncio.to_thread(storage.missing, request.digests)
+                    await channel.send(wire.Missing(missing))
+                elif isinstance(request, wire.AskForRoom):
+                    async for _ in context.disk.until_room(request.size_bytes):
+                        await channel.send(wire.NoRoomYet())
+                    await channel.send(wire.Done())
                 elif isinstance(request, wire.Fetch):
-                    await send_blobs(channel, request.digests, storage.blobs.chunks)
+                    with storage.sending(request.digests):
+                        await send_blobs(channel, request.digests, storage.blobs.chunks)
                 else:
                     expect(request, wire.Put)
                     await receive_blobs(channel, storage.blobs.writer)
                     await channel.send(wire.Done())
-        except ConnectionError:
-            raise
-        except (OSError, BlobError) as error:
-            await channel.send(wire.Refused(str(error), is_disk_full_error(error)))
+    except ConnectionError:
+        raise
+    except DiskFullError as error:
+        await channel.send(wire.Refused(str(error), True, error.outcome == outcomes.NODE_FULL))
+    except (OSError, BlobError) as error:
+        is_full = is_disk_full_error(error)
+        await channel.send(wire.Refused(str(error), is_full, is_full and not context.disk.is_node_new))
     # The sender reads the refusal only once it has sent everything.
     while True:
         await channel.receive()

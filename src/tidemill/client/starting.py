@@ -9,7 +9,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 from tidemill.config.home import Home
@@ -78,23 +78,41 @@ def _down_marker(home: Home) -> Path:
 
 def start_controller(home: Home, hidden_variables: Collection[str] = ()) -> None:
     """Returns once a controller listens. Of many callers, one starts it while the others wait."""
+    if not is_running(home):
+        with turn_to_start(home, unless=lambda: is_running(home)):
+            spawn_controller(home, hidden_variables)
+
+
+@contextlib.contextmanager
+def turn_to_start(home: Home, unless: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """Meanwhile no other command starts a controller. `unless` ends the wait for that early."""
     deadline = time.monotonic() + START_TIMEOUT_S
     with open(home.ensure().path / "start.lock", "ab") as turn:
-        while not is_running(home):
-            if time.monotonic() > deadline:
-                raise TidemillError(
-                    f"No controller answered within {START_TIMEOUT_S:g} s. See {home.controller_log}."
-                )
-            try:
+        while not unless():
+            with contextlib.suppress(BlockingIOError):
                 fcntl.flock(turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                time.sleep(_POLL_S)
-                continue
-            if not is_running(home):
-                _spawn(home, hidden_variables, deadline)
+                break
+            _check_deadline(home, deadline)
+            time.sleep(_POLL_S)
+        yield
 
 
-def _spawn(home: Home, hidden_variables: Collection[str], deadline: float) -> None:
+def spawn_controller(
+    home: Home, hidden_variables: Collection[str], environment: Mapping[str, str] = os.environ
+) -> None:
+    """Call it in your turn. It does nothing if a controller listens."""
+    deadline = time.monotonic() + START_TIMEOUT_S
+    while not is_running(home):
+        _check_deadline(home, deadline)
+        _spawn(home, _environment(home, hidden_variables, environment), deadline)
+
+
+def _check_deadline(home: Home, deadline: float) -> None:
+    if time.monotonic() > deadline:
+        raise TidemillError(f"No controller answered within {START_TIMEOUT_S:g} s. See {home.controller_log}.")
+
+
+def _spawn(home: Home, environment: Mapping[str, str], deadline: float) -> None:
     import subprocess
 
     with open(home.controller_log, "ab") as log:
@@ -102,7 +120,7 @@ def _spawn(home: Home, hidden_variables: Collection[str], deadline: float) -> No
         process = subprocess.Popen(
             [sys.executable, "-m", "tidemill", "serve", "--background"],
             cwd=home.path,
-            env=_environment(home, hidden_variables),
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -116,17 +134,30 @@ def _spawn(home: Home, hidden_variables: Collection[str], deadline: float) -> No
     if process.returncode == EXIT_HOME_IS_TAKEN:  # by one that is still starting, or stopping
         time.sleep(_RESPAWN_PAUSE_S)
         return
+    if process.returncode != EXIT_BAD_CONFIG:
+        _refuse_if_full(home)
     cause = _last_words(home, log_start) or f"it exited with {process.returncode}"
     if process.returncode == EXIT_BAD_CONFIG:
         raise InputError(cause)
     raise TidemillError(f"The controller could not start: {cause}\nIts log is {home.controller_log}.")
 
 
-def _environment(home: Home, hidden_variables: Collection[str]) -> dict[str, str]:
+def _refuse_if_full(home: Home) -> None:
+    """On a full disk the controller cannot even log why it ended."""
+    from tidemill.files.disk import is_disk_full
+
+    if is_disk_full(home.path):
+        raise TidemillError(
+            f"The controller could not start: the disk of {home.path} is full. Free some space on that disk; "
+            "nothing that was accepted is lost, and `tidemill down` works meanwhile."
+        )
+
+
+def _environment(home: Home, hidden_variables: Collection[str], given: Mapping[str, str]) -> dict[str, str]:
     # AWS's variables stay: they are the controller's own credentials too.
     hidden = {name for name in hidden_variables if not name.startswith("AWS_")}
     hidden |= {"TIDEMILL_URL", "TIDEMILL_TOKEN", "TIDEMILL_DEBUG"}
-    env = {name: value for name, value in os.environ.items() if name not in hidden}
+    env = {name: value for name, value in given.items() if name not in hidden}
     env["TIDEMILL_HOME"] = str(home.path)
     for name in _PATH_VARIABLES:
         if env.get(name):
