@@ -4,6 +4,7 @@ import pytest
 
 from tests.simulation.cloud import UP
 from tests.simulation.world import HOUR_S, World, job, policy_of
+from tidemill.core import estimates
 from tidemill.core.explain import warnings
 from tidemill.model.machines import Fault, MachineState
 from tidemill.model.offers import ON_DEMAND, SPOT, SPOT_FIRST
@@ -28,7 +29,8 @@ def test_a_long_total_outage_neither_forgets_a_node_nor_repeats_its_job():
     world.shell.check_links()
     world.run(4 * HOUR_S)
     assert [node.state.value for node in world.state.nodes.values()] == ["ready"]
-    assert world.check_books() == pytest.approx(4 * 0.082, rel=0.02)
+    at_most_usd = world.check_books() + estimates.margin(world.state).more_usd
+    assert at_most_usd == pytest.approx(4 * 0.082, rel=0.02)
     assert "not answering" in world.reason(job_id)
     world.shell.online = True
     assert world.finish() == {"succeeded": 1}
@@ -177,7 +179,7 @@ def test_two_whole_node_jobs_and_one_stopping_node():
     world.run(HOUR_S, lambda: any(each.state is MachineState.STOPPING for each in world.cloud.alive.values()))
     (array,) = world.submit(job(600, cpus=2, array=2))
     assert world.finish() == {"succeeded": 3}
-    assert {world.instance_of(f"{array}.{member}").id for member in (0, 1)} == {"i-1", "i-2"}
+    assert {world.instance_of(f"{array}.{member}").id for member in (0, 1)} == {"i-2", "i-3"}
     assert world.cloud.calls["start while stopping"] == 0
 
 

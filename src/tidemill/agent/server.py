@@ -140,10 +140,18 @@ class Server:
         elif self._latest is channel:
             context = self._context
             context.controller = channel
-            memory_bytes, known = context.system.total_memory_bytes(), list(self._node.records)
-            channel.post(
-                Hello(PROTOCOL_VERSION, memory_bytes, len(context.gpus), known, problem=readiness.problem)
+            memory_bytes = context.system.total_memory_bytes()
+            records = self._node.records
+            hello = Hello(
+                PROTOCOL_VERSION,
+                memory_bytes,
+                len(context.gpus),
+                list(records),
+                problem=readiness.problem,
+                ended_ages_s=[time.time() - r.ended_at if r.ended_at else None for r in records.values()],
+                power_off_ages_s=cloud.power_off_ages_s() if context.is_cloud else [],
             )
+            channel.post(hello)
             self._node.report_all()
 
     async def _get_ready(self) -> Readiness:

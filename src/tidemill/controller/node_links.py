@@ -185,8 +185,17 @@ class _Listener:
         (self._links.outdated.add if outdated else self._links.outdated.discard)(self._node.id)
         self._links.tell_funding(self._node.id)
         known = [_attempt_key(key) for key in hello.known]
-        problem = node_problem(self._context.state.nodes.get(self._node.id), hello)
-        self._context.post(events.AgentReady(self._node.id, hello.memory_bytes, known, outdated, problem))
+        now, ages_s = time.time(), zip(known, hello.ended_ages_s, strict=False)
+        ready = events.AgentReady(
+            self._node.id,
+            hello.memory_bytes,
+            known,
+            outdated,
+            node_problem(self._context.state.nodes.get(self._node.id), hello),
+            ended_at={key: now - age_s for key, age_s in ages_s if age_s is not None},
+            power_offs=[now - age_s for age_s in hello.power_off_ages_s],
+        )
+        self._context.post(ready)
 
     def failed(self, detail: str) -> None:
         self._context.post(events.AgentFailed(self._node.id, detail))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tidemill.core import billing, fleet, jobs, placing, reconciliation
+from tidemill.core import billing, fleet, funding, jobs, placing, reconciliation
 from tidemill.core.effects import ReleaseAttempt, StartAttempt, StopAttempt
 from tidemill.core.events import AgentReady, AttemptEnded, ScaleAsked
 from tidemill.core.state import Node, State
@@ -183,6 +183,8 @@ def _conclude(state: State, job: Job) -> None:
     cause = describe(ending) if len(endings) == 1 else f"rank {rank}: {describe(ending)}"
     if job.cancelling:
         jobs.finish(state, job, JobState.CANCELLED, job.reason, ending.exit_code, at)
+    elif ending.outcome is Outcome.UNFUNDED and funding.ended_too_soon(state, job, at):
+        _rerun(state, job, "its node took the budget for spent, and it was not", at)
     elif ending.outcome in (Outcome.UNFUNDED, Outcome.EXPIRED):
         jobs.finish(state, job, JobState.CANCELLED, cause, ending.exit_code, at)
     elif ending.outcome in _NOT_ITS_FAULT and not job.spec.hold:

@@ -17,6 +17,7 @@ class Alarm(str, Enum):
     QUEUE_TIMEOUT = "queue-timeout"
     LEDGER = "ledger"
     BUDGET = "budget"
+    HEARTBEAT = "heartbeat"
 
 
 class Timers:

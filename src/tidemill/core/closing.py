@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from tidemill.core import fleet, jobs, launches, nodes
+from tidemill.core import estimates, fleet, jobs, launches, nodes
 from tidemill.core.events import CancelAsked, DownAsked, SiteCleared
 from tidemill.core.state import State
+from tidemill.model.machines import Machine, MachineState
+from tidemill.model.offers import SPOT
 
 
 def on_down_asked(state: State, event: DownAsked) -> None:
@@ -21,6 +23,10 @@ def on_site_cleared(state: State, event: SiteCleared) -> None:
     for launch in list(site.launches.values()):
         launches.settle(state, site, launch, event.reason)
     for node in list(site.nodes.values()):
-        fleet.power_off(state, node, event.off_at.get(node.instance_id))
+        off_at = event.off_at.get(node.instance_id)
+        stopped = Machine(node.instance_id, MachineState.STOPPED, changed_at=off_at)
+        fleet.power_off(state, node, None if off_at is None else stopped)
+        if node.offer.market == SPOT:
+            estimates.disk_ended(state, node, None)
         nodes.gone(state, node, event.reason)
     site.blind = False

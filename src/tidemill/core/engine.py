@@ -11,10 +11,12 @@ from tidemill.core import (
     budget,
     closing,
     events,
+    funding,
     health,
     holds,
     jobs,
     launches,
+    leases,
     listing,
     market,
     nodes,
@@ -69,9 +71,13 @@ class Core:
         if state.admitting:
             jobs.admit_more(state)
         for event in happened:
-            _HANDLERS[type(event)](state, event)
+            leases.observe(state, event)
+            if not funding.defer(state, event):
+                _HANDLERS[type(event)](state, event)
         for alarm, subject in state.timers.take_due(now):
             _ALARMS[alarm](state, subject)
+        for event in funding.take_deferred(state):
+            _HANDLERS[type(event)](state, event)
         for _ in range(MAX_ROUNDS_PER_STEP):
             if not _decide(state):
                 break
@@ -202,4 +208,5 @@ _ALARMS: dict[Alarm, Callable[[State, str], None]] = {
     Alarm.QUEUE_TIMEOUT: jobs.on_queue_timeout,
     Alarm.LEDGER: _close_ledger,
     Alarm.BUDGET: _close_ledger,
+    Alarm.HEARTBEAT: leases.on_heartbeat,
 }

@@ -145,6 +145,8 @@ class AgentReady:
     known: Sequence[AttemptKey] = ()
     outdated: bool = False  # speaks another version of the protocol
     problem: str = ""  # why the node is unfit for new jobs
+    ended_at: Mapping[AttemptKey, float] = field(default_factory=dict)  # of those among `known` that have
+    power_offs: Sequence[float] = ()  # the machine's last few, by its own record
 
 
 @dataclass(frozen=True, slots=True)

@@ -75,6 +75,11 @@ def warnings(state: State) -> list[str]:
     found = list(state.purse.exhausted.values())
     if sites := sorted(state.reconciliation.sites):
         found.append(f"Jobs wait, since {reconciliation.describe_wait(state, sites[0])}")
+    found += [
+        f"{node.id} has not ended: {node.reason}. Look at {node.instance_id} in the provider's console."
+        for node in state.nodes.values()
+        if node.overdue_as
+    ]
     for site in state.sites.values():
         if site.problem:
             found.append(

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from tidemill.core import health, limits, market, nodes
+from tidemill.core import fleet, health, limits, market, nodes
 from tidemill.core.lanes import Lane, Ticket
 from tidemill.core.state import ASLEEP, Claim, Node, Pool, State
 from tidemill.model.nodes import NodeState
@@ -180,7 +180,8 @@ def _claim(state: State, pool: Pool, lane: Lane, offer: Offer) -> Claim | None:
         for node in state.nodes.values()
         if (not node.slots or (drain and _has_only_later_jobs(node, ticket)))
         and not (node.held_by or node.is_local)
-        and (drain or not _ranks_owed(pool, node, lane) or node.state in ASLEEP)
+        and fleet.is_counted(node)
+        and (drain or not _ranks_owed(pool, node, lane) or node.state is NodeState.STOPPED)
     ]
     candidates.sort(key=lambda n: (n.state is not NodeState.TERMINATING, len(n.slots), n.state not in ASLEEP))
     victims = [node for node in candidates if shortfall and shortfall.ease(node)]

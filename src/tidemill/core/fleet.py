@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tidemill.core import billing
+from tidemill.core import billing, estimates, leases
 from tidemill.core.clockwork import Alarm
 from tidemill.core.effects import START, STOP, TERMINATE, Connect, Disconnect
 from tidemill.core.state import COMING_UP, LINKED, Node, State
+from tidemill.model.machines import Machine, MachineState
 from tidemill.model.nodes import NODE_CHANGES, NodeState
 
 POWER_ACTIONS = {NodeState.STOPPING: STOP, NodeState.RESUMING: START, NodeState.TERMINATING: TERMINATE}
@@ -21,6 +22,7 @@ def add(state: State, node: Node) -> None:
         state.site(node.site).nodes[node.instance_id] = node
     if node.held_by:
         state.held.setdefault(node.held_by, {})[node.held_rank] = node
+    leases.take_up(state, node)
     _tally(state, node, +1)
     index(state, node, gained_room=True)
 
@@ -44,6 +46,8 @@ def move(state: State, node: Node, to: NodeState, reason: str = "") -> None:
         node.linked, node.silent_since, node.written_off = False, None, False
         state.effects.append(Disconnect(node.id))
     billing.advance(state, node, state.now)
+    if to not in LINKED:
+        leases.lose_touch(state, node)
     with retallied(state, node):
         node.state, node.state_since, node.reason = to, state.now, reason
     node.stopped_itself = False
@@ -64,20 +68,23 @@ def ask_for_power(state: State, node: Node) -> None:
     site.power[POWER_ACTIONS[node.state]].waiting[node.instance_id] = None
 
 
-def power_answered(state: State, node: Node, off_at: float | None = None) -> None:
+def power_answered(state: State, node: Node, machine: Machine | None = None) -> None:
     """The provider has the node on its way down, whoever asked."""
     state.site(node.site).power[POWER_ACTIONS[node.state]].waiting.pop(node.instance_id, None)
     node.answered_at = node.answered_at or state.now
-    power_off(state, node, off_at)
+    power_off(state, node, machine)
 
 
-def power_off(state: State, node: Node, at: float | None = None) -> None:
+def power_off(state: State, node: Node, machine: Machine | None = None) -> None:
+    """`machine` is how it is listed, if that is how we know."""
+    leases.on_link_lost(state, node.id)
     with retallied(state, node):
-        billing.power_off(state, node, state.now if at is None else min(at, state.now))
+        estimates.power_off(state, node, machine)
 
 
 def connect(state: State, node: Node) -> None:
     node.linked = False
+    leases.lose_touch(state, node)
     if node.address:
         state.effects.append(Connect(node))
 
@@ -85,7 +92,8 @@ def connect(state: State, node: Node) -> None:
 def index(state: State, node: Node, *, gained_room: bool = False) -> None:
     """Files the node where the scheduler looks, and has it reviewed at the end of the step."""
     pool = state.pool_of(node)
-    if node.takes_jobs and node.room.millicpus > 0:
+    # A stop can take minutes, in which a job could have had any other node.
+    if node.takes_jobs and node.room.millicpus > 0 and node.state is not NodeState.STOPPING:
         pool.open[node.id] = node
         if gained_room:
             pool.freed[node.id] = node
@@ -96,6 +104,7 @@ def index(state: State, node: Node, *, gained_room: bool = False) -> None:
         pool.coming[node.id] = node
     else:
         pool.coming.pop(node.id, None)
+    leases.watch(state, node)
     state.reschedule = state.reschedule or gained_room
     state.touched_nodes[node.id] = node
 
@@ -113,9 +122,15 @@ def set_holder(state: State, node: Node, name: str, rank: int = 0) -> None:
     index(state, node)
 
 
+def is_counted(node: Node) -> bool:
+    """Against the limits. A machine that is stuck shutting down must not hold its place for ever."""
+    return node.overdue_as != MachineState.SHUTTING_DOWN.value
+
+
 def committed_hourly_usd(node: Node) -> float:
     """What it counts for against the hourly budget."""
-    return node.offer.disk_hourly_usd if node.state is NodeState.STOPPED else node.offer.total_hourly_usd
+    is_off = node.state is NodeState.STOPPED or not is_counted(node)
+    return node.offer.disk_hourly_usd if is_off else node.offer.total_hourly_usd
 
 
 def _forget(state: State, node: Node) -> None:
@@ -130,8 +145,8 @@ def _tally(state: State, node: Node, sign: int) -> None:
     if node.state is NodeState.GONE:
         return
     offer, purse = node.offer, state.purse
-    state.node_counts[node.cap_pool] += sign
-    if node.state is not NodeState.STOPPED:
+    state.node_counts[node.cap_pool] += sign * is_counted(node)
+    if node.state is not NodeState.STOPPED and is_counted(node):
         state.site(node.site).used_millicpus[offer.market, offer.quota_group] += (
             sign * offer.capacity.millicpus
         )

@@ -106,8 +106,9 @@ def adopt(state: State, site: Site, launch: PendingLaunch, machines: Sequence[Ma
     waiting = _waiting_nodes(state, launch)
     fresh = [machine for machine in machines if machine.instance_id not in site.nodes]
     for node, machine in zip(waiting, fresh, strict=False):
+        sent_at = launch.sent_at or launch.record.created_at  # a later try may be the one that launched it
         with fleet.retallied(state, node):
-            billing.power_on(state, node, launch.sent_at or launch.record.created_at)
+            billing.power_on(state, node, max(sent_at, min(machine.started_at or sent_at, state.now)))
             node.instance_id = machine.instance_id
         node.address, node.private_address = machine.address, machine.private_address
         node.answered_at = state.now

@@ -8,15 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tidemill.core import fleet, health, launches, market, nodes, power
+from tidemill.core import billing, estimates, fleet, health, launches, leases, market, nodes, placing, power
 from tidemill.core.effects import TERMINATE, ListMachines
 from tidemill.core.events import Listed
 from tidemill.core.state import ASLEEP, LINKED, LOCAL_SITE, Node, Site, State
-from tidemill.model.machines import Machine, MachineState
+from tidemill.model.machines import ENDING, UP, Machine, MachineState
 from tidemill.model.nodes import NodeState
 
-_UP = (MachineState.PENDING, MachineState.RUNNING)
-_ENDING = (MachineState.SHUTTING_DOWN, MachineState.TERMINATED)
 # When most nodes go silent at once the fault is probably ours, and they get this many times as long.
 _SELF_DOUBT_FACTOR = 8
 _SELF_DOUBT_NODES = 2
@@ -58,6 +56,7 @@ def on_listed(state: State, event: Listed) -> None:
     for node in list(site.nodes.values()):
         if machine := listed.get(node.instance_id):
             _observe(state, node, machine, event.asked_at)
+            _enforce_termination(state, site, node, machine)
         else:
             _miss(state, site, node)
         _enforce_deadline(state, site, node, doubting)
@@ -72,7 +71,7 @@ def doubts_itself(site: Site) -> bool:
 
 
 def _explain_strangers(state: State, site: Site, machines: Sequence[Machine]) -> None:
-    strangers = [m for m in machines if m.instance_id not in site.nodes and m.state not in _ENDING]
+    strangers = [m for m in machines if m.instance_id not in site.nodes and m.state not in ENDING]
     for launch in list(site.launches.values()):
         if found := [machine for machine in strangers if machine.launch_id == launch.record.order.launch_id]:
             launch.uncertain = True
@@ -104,18 +103,48 @@ def _is_accounted_for(state: State, machine: Machine) -> bool:
 
 def _observe(state: State, node: Node, machine: Machine, asked_at: float) -> None:
     node.unlisted_mark_s = None
-    if machine.state in _ENDING:
+    _bill_unseen_start(state, node, machine)
+    _bill_refused_end(state, node, machine, asked_at)
+    if machine.state in UP:
+        leases.on_listed_up(state, node, machine, asked_at)
+    if machine.state in ENDING:
         _observe_ending(state, node, machine)
         return
+    if node.powered_since is None:
+        node.listed_at = asked_at
     # For a while after a call, a listing may still show what was true before it.
     settled = node.answered_at is None or asked_at - node.answered_at > state.timings.stale_state_s
-    if machine.state in _UP:
+    if machine.state in UP:
         _observe_up(state, node, machine, settled)
     elif node.state in ASLEEP or (node.state in LINKED and settled and not node.linked):
         # While its agent answers, such a listing is stale. If it is true, the link breaks next.
         _observe_asleep(state, node, machine)
-    elif node.state is NodeState.TERMINATING and node.answered_at is not None and settled:
-        fleet.ask_for_power(state, node)
+    elif node.state in (NodeState.TERMINATING, NodeState.RESUMING) and settled:
+        fleet.power_off(state, node, machine)
+        if node.state is NodeState.TERMINATING and node.answered_at is not None:
+            fleet.ask_for_power(state, node)
+
+
+def _bill_refused_end(state: State, node: Node, machine: Machine, asked_at: float) -> None:
+    """It was taken for off, and has run on for longer than any listing is stale."""
+    is_leaving = node.state in (NodeState.STOPPING, NodeState.TERMINATING) and node.powered_since is None
+    is_stale = asked_at - node.usage_since < state.timings.visibility_s
+    if is_leaving and machine.state is MachineState.RUNNING and not is_stale:
+        with fleet.retallied(state, node):
+            billing.power_on(state, node, node.usage_since)
+
+
+def _bill_unseen_start(state: State, node: Node, machine: Machine) -> None:
+    """Our own call whose answer was lost, or someone else's. The machine may have stopped again since."""
+    former, started_at = node.started_at, machine.started_at
+    if started_at is None or (former is not None and started_at <= former):
+        return
+    node.started_at = started_at
+    state.save_node(node)
+    if former is not None and node.powered_since is None and started_at > node.usage_since:
+        with fleet.retallied(state, node):
+            billing.power_on(state, node, min(started_at, state.now))
+        state.purse.needs_closing = True
 
 
 def _observe_up(state: State, node: Node, machine: Machine, settled: bool) -> None:
@@ -145,15 +174,19 @@ def _observe_up(state: State, node: Node, machine: Machine, settled: bool) -> No
 
 def _observe_asleep(state: State, node: Node, machine: Machine) -> None:
     if node.state in LINKED:
-        fleet.power_off(state, node, machine.changed_at)
+        fleet.power_off(state, node, machine)
         if not node.has_been_ready:
             nodes.fail(state, node, "it powered off before its agent answered")
             return
         state.note("node", node.id, "it stopped by itself, or was stopped from outside Tidemill")
         fleet.move(state, node, NodeState.STOPPING, "it stopped while the controller was away")
         node.stopped_itself = True
+        if not node.held_by:
+            placing.evict(state, node)
+    if node.state is NodeState.STOPPED:
+        fleet.power_off(state, node, machine)
     if node.state is NodeState.STOPPING:
-        fleet.power_answered(state, node, machine.changed_at)
+        fleet.power_answered(state, node, machine)
         if machine.state is MachineState.STOPPED:
             node.answered_at = state.now
             fleet.move(state, node, NodeState.STOPPED, node.reason)
@@ -162,7 +195,7 @@ def _observe_asleep(state: State, node: Node, machine: Machine) -> None:
 
 def _observe_ending(state: State, node: Node, machine: Machine) -> None:
     if node.state is not NodeState.TERMINATING:
-        fleet.power_off(state, node, machine.changed_at)
+        fleet.power_off(state, node, machine)
         reason = f"its machine was terminated{f' ({machine.reason})' if machine.reason else ''}"
         state.note("reclaim" if machine.reclaimed else "node", node.id, reason)
         if machine.reclaimed:
@@ -171,9 +204,12 @@ def _observe_ending(state: State, node: Node, machine: Machine) -> None:
         evicted = nodes.terminate(state, node, reason)
         if never_came_up:
             health.boot_failed(state, node, reason, evicted)
-    fleet.power_answered(state, node, machine.changed_at)
+    fleet.power_answered(state, node, machine)
     if machine.state is MachineState.TERMINATED:
+        estimates.disk_ended(state, node, machine)
         nodes.gone(state, node, node.reason, reclaimed=machine.reclaimed)
+    else:
+        node.listed_at = state.now
 
 
 def _miss(state: State, site: Site, node: Node) -> None:
@@ -183,7 +219,27 @@ def _miss(state: State, site: Site, node: Node) -> None:
         node.unlisted_mark_s = site.connected_s
     elif site.connected_s - node.unlisted_mark_s > state.timings.visibility_s:
         state.note("node", node.id, "the provider no longer lists it")
+        fleet.power_off(state, node)
+        estimates.disk_ended(state, node, None)
         nodes.gone(state, node, "the provider no longer lists it")
+
+
+def _enforce_termination(state: State, site: Site, node: Node, machine: Machine) -> None:
+    """A machine that is shutting down costs nothing and cannot come back, but its processes may still run."""
+    if node.state is not NodeState.TERMINATING:
+        return
+    timings, waited_s = state.timings, site.connected_s - node.waiting_mark_s
+    if machine.state is MachineState.SHUTTING_DOWN and waited_s >= timings.resume_deadline_s:
+        reason = "it was still shutting down after a day, and is left to the provider"
+        state.note("node", node.id, reason)
+        nodes.gone(state, node, reason)
+    elif waited_s >= timings.terminating_deadline_s and node.overdue_as != machine.state.value:
+        with fleet.retallied(state, node):
+            node.overdue_as = machine.state.value
+        node.reason = f"it is still {node.overdue_as}, {waited_s / 60:.0f} minutes after it was terminated"
+        state.note("node", node.id, node.reason)
+        state.supply_grew()
+        fleet.ask_for_power(state, node)
 
 
 def _deadline_s(state: State, node: Node) -> float | None:

@@ -49,9 +49,11 @@ class Packer:
 
     def _choices(self, lane: Lane, nodes: Collection[Node]) -> list[Node]:
         """The nodes that have room for one of the lane's ranks, the best last."""
-        wish, policy = lane.wish, self._pool.policy
+        wish, pool = lane.wish, self._pool
         found = [
-            n for n in nodes if n.room.fits(wish.need) and n.takes_jobs and wish.accepts(n.offer, policy)
+            n
+            for n in nodes
+            if n.id in pool.open and n.room.fits(wish.need) and wish.accepts(n.offer, pool.policy)
         ]
         if len(found) > 1:
             found.sort(key=lambda node: _preference(node, lane))

@@ -19,7 +19,8 @@ def send_due(state: State, site: Site) -> float:
     """Sends what the pace allows, and returns when to come back."""
     due_at = float("inf")
     for action, line in site.power.items():
-        if line.in_flight or not line.waiting:
+        # After an absence the listing goes first, as a call would overwrite when a machine stopped.
+        if line.in_flight or not line.waiting or site.blind:
             continue
         ready_at = max(line.backoff.until, line.pace.ready_at() if site.name != LOCAL_SITE else 0.0)
         if ready_at > state.now:
@@ -73,8 +74,9 @@ def _is_awaited(state: State, site: Site, action: str, asked: list[Node]) -> boo
 
 
 def started(state: State, node: Node) -> None:
-    with fleet.retallied(state, node):
-        billing.power_on(state, node, state.now)
+    if node.powered_since is None:
+        with fleet.retallied(state, node):
+            billing.power_on(state, node, state.now)
     node.address, node.answered_at = "", state.now  # it comes back with another public address
     fleet.move(state, node, NodeState.BOOTING, node.reason)
 

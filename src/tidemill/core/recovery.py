@@ -79,7 +79,7 @@ def wake(state: State) -> None:
     """Nothing that was timed before now can be trusted: time may have jumped either way."""
     state.timers = Timers()
     state.last_arrival_at = state.previous_arrival_at = state.claimed_at = float("-inf")
-    state.purse.funding, state.purse.needs_closing = None, True
+    state.purse.funding, state.purse.needs_closing, state.purse.woke_at = None, True, state.now
     for site in state.sites.values():
         _wake_site(state, site)
     for pool in state.pools.values():

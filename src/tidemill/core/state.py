@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tidemill.core.clockwork import Alarm, Backoff, Bucket, Timers
 from tidemill.core.effects import START, STOP, TERMINATE, Effect, Fund
+from tidemill.core.events import AttemptEnded
 from tidemill.core.lanes import Lane, Ticket, TypeFilter, Wish
 from tidemill.core.reconciliation_state import Reconciliation
 from tidemill.core.timings import Timings
@@ -224,6 +225,9 @@ class Purse:
     closed: dict[str, tuple[float, float]] = field(default_factory=dict)  # today's and this month's
     since_closed: dict[str, float] = field(default_factory=dict)  # estimated from `rates`
     metered_to: float = 0.0
+    closed_at: float = 0.0
+    woke_at: float = 0.0
+    deferred: dict[AttemptKey, tuple[AttemptEnded, float]] = field(default_factory=dict)  # and until when
     exhausted: dict[str, str] = field(default_factory=dict)  # with the reason
     funding: Fund | None = None
     needs_review: bool = True

@@ -34,7 +34,9 @@ class Timings:
     stale_state_s: float = 30.0  # and be listed in its former state for this long
     orphan_grace_s: float = 60.0
     stopping_deadline_s: float = 900.0
+    terminating_deadline_s: float = 1800.0
     resume_deadline_s: float = 86400.0  # for a node that holds results, to stop and be started again
     reconnect_grace_s: float = 30.0  # a silent node still counts as capacity for this long
 
     ledger_s: float = 300.0  # divides an hour, so that the ledger closes each hour and day
+    heartbeat_share: float = 0.02  # of an idle node's run: how stale the record of its lease may be

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
+from typing import NamedTuple
 
 from tidemill.model.machines import LaunchOrder
 from tidemill.model.offers import Offer
@@ -38,6 +39,16 @@ NODE_CHANGES: dict[NodeState, set[NodeState]] = {
 }
 
 
+class Estimate(NamedTuple):
+    """One run of a machine, whose end the provider did not time."""
+
+    since: float
+    off_at: float  # as the ledger has it
+    found_at: float  # when it was known to be off
+    less_usd: float  # how far below and above the ledger the true cost may lie
+    more_usd: float
+
+
 @dataclass(slots=True, eq=False)
 class NodeRecord:
     """What is stored of a node."""
@@ -62,6 +73,7 @@ class NodeRecord:
     has_been_ready: bool = False
     doomed: bool = False  # must not be kept or reused
     stopped_itself: bool = False  # it is stopping by a listing's word alone, which may be stale
+    overdue_as: str = ""  # how it is listed, once it has been terminating for too long
     held_by: str = ""  # the name of a hold
     held_rank: int = 0
     idle_since: float | None = None
@@ -70,6 +82,21 @@ class NodeRecord:
     usd_per_share: float = 0.0  # what one unit of a job's share of it has cost so far
     cost_usd: float = 0.0
     ended_at: float | None = None
+    lease_s: float | None = None  # its pool's, when it was launched
+    hold_results_s: float = 0.0
+    listed_at: float = 0.0  # last; while it is billed as running, only as running
+    started_at: float | None = None  # by the provider's clock
+    jobs_changed_at: float = 0.0  # the last start or end among the jobs that pay for it
+    finished: list[str] = field(default_factory=list)  # attempts that have ended, and are not collected yet
+    estimates: list[Estimate] = field(default_factory=list)
+    # While its agent is out of touch:
+    shared_to: float | None = None  # how far its jobs have been billed; None while it is in touch
+    heard_at: float = 0.0  # when the controller last renewed its lease
+    running_until: float = 0.0  # it is billed as running no further
+    attempts_died_at: float | None = None  # its first power-off since
+
+    def __post_init__(self) -> None:
+        self.estimates = [Estimate(*each) for each in self.estimates]  # JSON makes lists of them
 
 
 @dataclass(slots=True)

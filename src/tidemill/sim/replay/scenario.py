@@ -24,7 +24,13 @@ from tidemill.sim.replay.jobs import TraceJob
 _USER = "trace"
 _NEVER_S = 1e12
 # Decisions are made as they are live. Only the chores that guard against faults are left out.
-TIMINGS = Timings(sweep_s=_NEVER_S, empty_sweep_s=_NEVER_S, offers_fresh_s=_NEVER_S, ledger_s=DAY_S)
+TIMINGS = Timings(
+    sweep_s=_NEVER_S,
+    empty_sweep_s=_NEVER_S,
+    offers_fresh_s=_NEVER_S,
+    ledger_s=DAY_S,
+    heartbeat_share=_NEVER_S,
+)
 
 
 @dataclass(frozen=True)
