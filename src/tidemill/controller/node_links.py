@@ -10,7 +10,7 @@ import time
 from typing import TYPE_CHECKING
 
 from tidemill.config.types import PoolConfig
-from tidemill.controller.context import Context
+from tidemill.controller.context import Context, RecordedCheckpoint
 from tidemill.controller.node_fitness import node_problem
 from tidemill.controller.provider_calls import ProviderCalls, as_failure
 from tidemill.controller.registry_logins import with_registry_login
@@ -19,6 +19,7 @@ from tidemill.core import effects, events
 from tidemill.files.manifest import read_manifest
 from tidemill.links import NodeLink, log_path
 from tidemill.links.interface import LocalTarget, NodeSettings, SshTarget, Stream
+from tidemill.links.room_waits import RoomWait
 from tidemill.model.errors import StoreError, UnavailableError
 from tidemill.model.jobs import AttemptKey, Ending, Outcome, Slot
 from tidemill.model.nodes import NodeRecord
@@ -146,7 +147,9 @@ class NodeLinks:
             controller_id=self._controller_id,
         )
         listener = _Listener(context, self, node)
-        link = NodeLink(target, settings, context.blobs, context.home.logs_dir, listener, self._handshakes)
+        link = NodeLink(
+            target, settings, context.blobs, context.home.logs_dir, listener, self._handshakes, context.space
+        )
         del self._opening[node.id]
         self._links[node.id] = link
         link.start()
@@ -223,6 +226,10 @@ class _Listener:
     def checkpointed(self, message: messages.Checkpointed) -> None:
         self._keep_checkpoint(_attempt_key(message.key), message.manifest)
 
+    def waits_for_room(self, wait: RoomWait) -> None:
+        key = _attempt_key(wait.key)
+        self._context.post(events.DiskWaitChanged(self._node.id, key, wait.what, wait.size_bytes))
+
     def scale_wanted(self, message: messages.ScaleWanted) -> None:
         self._context.post(events.ScaleAsked(_attempt_key(message.key), message.ranks))
 
@@ -252,6 +259,7 @@ class _Listener:
             if not self._is_whole(key, manifest):
                 return False
             self._context.store.save_checkpoint(key, manifest)
+            self._context.recorded_checkpoints.append(RecordedCheckpoint(key, manifest, time.time()))
         except StoreError as error:
             log.warning("Cannot record a checkpoint of job %s: %s", key.job_id, error)
             return False

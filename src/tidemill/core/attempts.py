@@ -15,11 +15,12 @@ MAX_RANKS_EVER = 10_000
 _MASTER_PORTS = range(20_000, 30_000)
 _PORT_TRIES = 16
 _EXIT_NOT_FOUND = 127
-_NOT_ITS_FAULT = (Outcome.LOST, Outcome.INTERRUPTED)
+_NOT_ITS_FAULT = (Outcome.LOST, Outcome.INTERRUPTED, Outcome.NODE_FULL)
 _CAUSES = {
     Outcome.TIMED_OUT: "it ran past its timeout",
     Outcome.OUT_OF_MEMORY: "it was killed for using too much memory",
     Outcome.OUT_OF_DISK: "it ran out of disk space",
+    Outcome.NODE_FULL: "its node's disk was full",
     Outcome.SETUP_FAILED: "its setup failed",
     Outcome.ERROR: "Tidemill could not run it",
     Outcome.STOPPED: "it was stopped",

@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from tidemill.core import (
+    after_down,
     attempts,
     billing,
     budget,
     closing,
+    disk_waits,
     events,
+    full_nodes,
     funding,
     health,
     holds,
@@ -153,6 +156,7 @@ def _on_agent_ready(state: State, event: events.AgentReady) -> None:
 
 
 def _on_attempt_ended(state: State, event: events.AttemptEnded) -> None:
+    full_nodes.on_attempt_ended(state, event)
     attempts.on_attempt_ended(state, event)
     reconciliation.on_attempt_ended(state, event)
 
@@ -184,6 +188,7 @@ _HANDLERS: dict[type, Callable[[State, Any], None]] = {
     events.HoldReleased: holds.on_released,
     events.HoldRevived: holds.on_revived,
     events.DownAsked: closing.on_down_asked,
+    events.Reopened: after_down.on_reopened,
     events.SiteCleared: _on_site_cleared,
     events.CostAsked: _close_ledger,
     events.Planned: purchasing.on_planned,
@@ -197,6 +202,7 @@ _HANDLERS: dict[type, Callable[[State, Any], None]] = {
     events.AgentFailed: nodes.on_failed,
     events.LinkLost: nodes.on_link_lost,
     events.AttemptEnded: _on_attempt_ended,
+    events.DiskWaitChanged: disk_waits.on_changed,
     events.ScaleAsked: attempts.on_scale_asked,
     events.SpotNoticed: nodes.on_spot_noticed,
 }

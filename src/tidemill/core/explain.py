@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tidemill.core import admission, health, limits, listing, market, reconciliation
+from tidemill.core import admission, after_down, disk_waits, health, limits, listing, market, reconciliation
 from tidemill.core.lanes import Wish
 from tidemill.core.state import Node, Pool, State
 from tidemill.model.jobs import Job, JobState
@@ -33,6 +33,7 @@ class Explainer:
 
     def _while_running(self, job: Job) -> str:
         parts = [f"it is being stopped: {job.reason}"] if job.cancelling else []
+        parts += list(disk_waits.reasons(self._state, job))[:1]
         nodes = (self._state.nodes[slot.node_id] for slot in job.slots if slot.attempt and not slot.ending)
         if away := next(
             (node for node in nodes if not node.linked and (node.link_problem or node.reason)), None
@@ -73,6 +74,7 @@ def pool_problem(state: State, pool: Pool) -> str:
 
 def warnings(state: State) -> list[str]:
     found = list(state.purse.exhausted.values())
+    found += [*disk_waits.warnings(state), *after_down.warnings(state)]
     if sites := sorted(state.reconciliation.sites):
         found.append(f"Jobs wait, since {reconciliation.describe_wait(state, sites[0])}")
     found += [

@@ -14,6 +14,8 @@ from tidemill.model.resources import Resources
 
 def wish_of(state: State, job: Job, rank: int = WHOLE_JOB) -> Wish:
     wish = state.groups[job.submission.id].wish
+    if job.least_scratch_bytes > wish.need.scratch_bytes:
+        wish = wish._replace(need=wish.need._replace(scratch_bytes=job.least_scratch_bytes))
     if rank == WHOLE_JOB:
         return wish
     # An added rank must be able to reach the others.
@@ -76,6 +78,7 @@ def occupy(state: State, node: Node, slot: Slot, tenancy: Tenancy) -> None:
 def vacate(state: State, slot: Slot) -> None:
     node = state.nodes[slot.node_id]
     tenancy = node.slots.pop(slot)
+    node.disk_waits.pop(slot.key, None)
     node.room.give_back(tenancy.granted, slot.devices)
     if _is_instructive(node, tenancy):
         ending = slot.ending
