@@ -12,12 +12,13 @@ from collections.abc import Awaitable, Callable
 from tidemill.agent import outputs
 from tidemill.agent.containers import ENGINE_FAILED_EXIT_CODE, NoEngineError
 from tidemill.agent.context import Context
+from tidemill.agent.disk_admission import DiskFullError
 from tidemill.agent.execution import CannotStartError, Execution
 from tidemill.agent.journal import Record
 from tidemill.agent.layout import remove_tree
-from tidemill.agent.storage import is_disk_full_error
 from tidemill.agent.survivors import describe_survivors
 from tidemill.agent.watch import Watch
+from tidemill.files.disk import is_disk_full_error
 from tidemill.protocol import outcomes
 from tidemill.protocol.messages import Start
 from tidemill.protocol.wire import INLINE_LOG_BYTES
@@ -46,6 +47,7 @@ class Attempt:
         self._context = context
         self._exit_code: int | None = None
         self._notes: list[str] = []
+        self._is_node_full = False  # it ran out of disk, and others are to blame
         self._cancellable: asyncio.Task[object] | None = None
         self._oom_kills_before = context.oom_kills()
 
@@ -73,6 +75,8 @@ class Attempt:
                 await self._execute()
         except asyncio.CancelledError:
             self._decide(outcomes.LOST, "its agent was stopped")
+        except DiskFullError as error:
+            self._decide(error.outcome, str(error))
         except Exception as error:
             self._fail("it could not be started", error)
         self._cancellable = None
@@ -81,6 +85,7 @@ class Attempt:
             await self._keep_results()
         except Exception as error:
             self._fail("its results could not be kept", error)
+        self._context.disk.leave(self.start.key)
         self._fill_record()
 
     def _fail(self, what: str, error: Exception) -> None:
@@ -103,6 +108,7 @@ class Attempt:
 
     async def _execute(self) -> None:
         start, execution = self.start, self.execution
+        await self._context.disk.admit(start, execution.workspace)
         await execution.prepare()
         if start.checkpoint or start.checkpoint_paths:
             await asyncio.to_thread(self.watch.checkpoints.note_given)
@@ -161,6 +167,7 @@ class Attempt:
         if self._exit_code and self.outcome in (outcomes.EXITED, outcomes.SETUP_FAILED):
             await self._explain_failure(self._exit_code)
         if self.outcome == outcomes.OUT_OF_DISK:
+            self._is_node_full = await self._context.disk.are_others_to_blame(self.start)
             await asyncio.to_thread(remove_tree, execution.workspace.scratch)
         await self.watch.finish_copying()
         await self.watch.copy_last_checkpoint(
@@ -177,7 +184,9 @@ class Attempt:
         if has_oom_killed and exit_code == 128 + signal.SIGKILL:
             self.outcome = outcomes.OUT_OF_MEMORY
             self._notes.append("the kernel killed it, as memory ran out; ask for more with --memory")
-        elif is_disk_short and (says_disk_full or await self.watch.disk_excess_bytes() > 0):
+        elif self._context.disk.explains_failure(self.start.key, says_disk_full=says_disk_full) or (
+            is_disk_short and await self.watch.disk_excess_bytes() > 0
+        ):
             self.outcome = outcomes.OUT_OF_DISK
             self._notes.append(f"it exited with code {exit_code} when the node's disk was full")
         elif says_disk_full:
@@ -228,3 +237,5 @@ class Attempt:
         record.outcome, record.exit_code = self.outcome, self._exit_code
         record.ended_at = record.ended_at or time.time()
         record.detail = "; ".join(filter(None, [*self._notes, self.watch.checkpoint_problem]))
+        if self._is_node_full:
+            record.outcome, record.detail = outcomes.NODE_FULL, ""

@@ -11,6 +11,7 @@ import socket
 import time
 
 from tidemill.agent.context import Context
+from tidemill.agent.eviction import Eviction
 from tidemill.agent.layout import Layout, remove_tree
 from tidemill.agent.node import Node
 from tidemill.agent.server import STALL_S, Server
@@ -37,6 +38,7 @@ class Daemon:
         self._context = Context(layout, this_system())
         self._node = Node(self._context)
         self._server = Server(self._node, code, self._leave)
+        self._eviction = Eviction(self._node)
         self._leaving = asyncio.Event()
         self._listener: asyncio.AbstractServer | None = None
         self._pruning: asyncio.Future[None] | None = None
@@ -61,6 +63,7 @@ class Daemon:
         if self._is_deleted():
             await self._context.own_tree.end(grace_s=0.0)
         self._server.drop_controller()
+        self._context.short_paths.remove()
 
     def _leave(self) -> None:
         if self._listener:
@@ -93,6 +96,7 @@ class Daemon:
         self._node.sync()
         context.workspaces.drop_spares()
         context.storage.keep_ballast()
+        self._eviction.tick()
         if now >= self._prune_at and (self._pruning is None or self._pruning.done()):
             self._prune_at = now + PRUNE_EVERY_S
             self._pruning = asyncio.ensure_future(
@@ -118,4 +122,5 @@ async def end_leftovers(layout: Layout) -> None:
     """Ends all processes that a daemon left, servers from the pool's setup included."""
     context = Context(layout, this_system())
     await Node(context).recover()
+    context.short_paths.remove()
     await context.own_tree.end(grace_s=0.0)
