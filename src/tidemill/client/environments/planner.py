@@ -1,0 +1,116 @@
+"""Decides at submit what each job's environment is, and sends the controller what its nodes will need."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from tidemill.client.connection import Connection
+from tidemill.client.environments.bundles import Bundles
+from tidemill.client.environments.local_paths import local_recipe
+from tidemill.client.environments.projects import version_by_git
+from tidemill.client.snapshots import Snapshot
+from tidemill.config.options import JobOptions
+from tidemill.model.errors import InputError, NotFoundError
+from tidemill.model.spec import JobRequest, JobSpec
+from tidemill.protocol import recipes
+from tidemill.protocol.recipes import LOCAL, Recipe
+from tidemill.schema import wire
+from tidemill.schema.environments import PoolEnvironments
+
+_ROUTING = ("queue", "pool", "market", "instance_type", "hold", "in_place")
+
+SnapshotOf = Callable[[Path], Snapshot]
+
+
+@dataclass
+class Plan:
+    recipes: dict[str, Recipe] = field(default_factory=dict)
+    credentials: dict[str, str] = field(default_factory=dict, repr=False)
+    archs: tuple[str, ...] = ()  # all that it could be resolved for, if there were others
+
+    def complete(self, request: JobRequest) -> JobRequest:
+        spec, secrets = request.spec, dict(request.secret_values)
+        spec = replace(spec, environment_plan=recipes.dump_plan(self.recipes), archs=self.archs or spec.archs)
+        if self.credentials:
+            spec = replace(spec, secrets=(*spec.secrets, recipes.CREDENTIALS))
+            secrets[recipes.CREDENTIALS] = json.dumps(self.credentials)
+        return replace(request, spec=spec, secret_values=secrets)
+
+
+class Planner:
+    """For one submission."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._pools: dict[tuple[object, ...], PoolEnvironments] = {}
+        self._local_recipes: dict[str, Recipe] = {}
+        self.bundles = Bundles()
+        self.notes: list[str] = []
+
+    def plan(self, job: JobOptions, snapshot_of: SnapshotOf, on_resolving: Callable[[str], None]) -> Plan:
+        """Raises InputError if it cannot be resolved."""
+        spec, snapshot = job.spec, snapshot_of(job.workdir) if job.workdir else None
+        if not spec.workdir and spec.hold and not spec.environment:  # a bare machine was asked for
+            return Plan()
+        known = self._pool_environments(spec)
+        targets: list[str] = []
+        is_near = False
+        for pool in known.pools:
+            is_submitters = pool.is_local and not self._connection.url
+            is_near |= is_submitters
+            if (spec.environment or ("none" if spec.image else pool.environment)) != "none":
+                platforms = map(recipes.container_platform, pool.platforms) if spec.image else pool.platforms
+                targets += [LOCAL] if is_submitters and not spec.image else platforms
+        plan = Plan()
+        if targets:
+            from tidemill.client.environments.resolutions import Resolution
+
+            resolution = Resolution(spec, snapshot, self._connection, self.bundles, on_resolving)
+            resolved = resolution.resolve(list(dict.fromkeys(targets)), known.uv_platform)
+            self.notes += [note for note in resolved.notes if note not in self.notes]
+            made = recipes.load_plan(resolved.plan)
+            made = {target: _with_sources(each, spec, snapshot, snapshot_of) for target, each in made.items()}
+            plan = Plan(made, resolution.credentials if made else {}, tuple(resolved.archs))
+        if is_near and snapshot and (near := self._local_recipe(spec, snapshot)).workdir:
+            paths = {name: getattr(near, name) for name in ("workdir", "has_editables", "ignored_files")}
+            plan.recipes[LOCAL] = replace(plan.recipes.get(LOCAL, near), **paths)
+        return plan
+
+    def _pool_environments(self, spec: JobSpec) -> PoolEnvironments:
+        query = {name: value for name in _ROUTING if (value := getattr(spec, name))}
+        key = tuple(query.items())
+        if key not in self._pools:
+            try:
+                reply = self._connection.get("/environments", **query)
+                self._pools[key] = wire.view_from_json(PoolEnvironments, reply)
+            except NotFoundError:  # a controller of an earlier version
+                if spec.environment not in ("", "none"):
+                    raise InputError("This controller cannot build environments. Upgrade it.") from None
+                self._pools[key] = PoolEnvironments([], "")
+        return self._pools[key]
+
+    def _local_recipe(self, spec: JobSpec, snapshot: Snapshot) -> Recipe:
+        searched = {name: value for name, value in spec.env.items() if name in recipes.SEARCH_PATHS}
+        key = repr((snapshot.folder, spec.command[:1], spec.image, spec.local_path, searched))
+        if key not in self._local_recipes:
+            self._local_recipes[key] = local_recipe(spec, snapshot, self.bundles)
+        return self._local_recipes[key]
+
+
+def _with_sources(
+    recipe: Recipe, spec: JobSpec, snapshot: Snapshot | None, snapshot_of: SnapshotOf
+) -> Recipe:
+    """Projects' code and versions are never remembered from an earlier submit."""
+    projects = []
+    for project in recipe.projects:
+        folder = Path(spec.workdir, project.path).resolve()
+        is_left_out = snapshot and project.path != "." and project.path not in snapshot.manifest.by_path
+        if is_left_out or project.path.startswith("/"):
+            project = replace(project, manifest=snapshot_of(folder).digest)
+        projects.append(
+            replace(project, variables={name: version_by_git(folder) for name in project.variables})
+        )
+    return replace(recipe, projects=projects)

@@ -1,0 +1,58 @@
+"""Reads a Poetry project with Poetry's own library."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from packaging.utils import canonicalize_name
+from poetry.core.factory import Factory
+
+from tidemill.client.environments.indexes import Indexes
+from tidemill.client.environments.project_files import ProjectFiles, table
+from tidemill.client.environments.requirements import Requirements
+from tidemill.inputs.text import error_at
+
+
+def read_poetry(
+    folder: Path, files: ProjectFiles, indexes: Indexes, requirements: Requirements, *, uses_lock: bool
+) -> None:
+    """What `poetry install` would install. The lock's versions are kept wherever they still fit."""
+    pyproject = files.toml(folder / "pyproject.toml")
+    try:
+        package = Factory().create_poetry(folder).package
+    except Exception as error:  # it has no one class for what is wrong with a file
+        raise error_at(files.name(folder / "pyproject.toml"), None, f"{error}".strip()) from None
+    _take_sources(table(pyproject, "tool", "poetry").get("source", []), indexes)
+    locked = files.toml(folder / "poetry.lock").get("package", []) if uses_lock else []
+    commits = {canonicalize_name(e["name"]): table(e, "source").get("resolved_reference") for e in locked}
+    for name in sorted(package.dependency_group_names()):
+        for dependency in package.dependency_group(name).dependencies:
+            if dependency.is_optional():
+                continue
+            if dependency.is_vcs() and commits.get(dependency.name):
+                dependency._source_resolved_reference = commits[dependency.name]
+                requirements.lines.append(dependency.to_pep_508(resolved=True))
+            else:
+                requirements.lines.append(dependency.to_pep_508())
+            if dependency.is_vcs() or dependency.is_url():
+                indexes.address(dependency.source_url or "")
+    requirements.preferences = {entry["name"]: entry["version"] for entry in locked}
+    requirements.is_pinned = uses_lock
+    if not requirements.requires_python and "||" not in (bounds := str(package.python_constraint)):
+        requirements.requires_python = (
+            "" if bounds == "*" else f"=={bounds}" if bounds[0].isdigit() else bounds
+        )
+
+
+def _take_sources(sources: list[dict[str, Any]], indexes: Indexes) -> None:
+    """A primary source takes the default index's place, unless PyPI is listed too."""
+    keeps_default = any("url" not in source for source in sources)
+    for source in sources:
+        if "url" in source:
+            url = indexes.address(source["url"])
+            indexes.add_login(url, f"POETRY_HTTP_BASIC_{source['name']}")
+            if source.get("priority", "primary") in ("primary", "default") and not keeps_default:
+                indexes.default, keeps_default = url, True
+            else:
+                indexes.add_extra(url)

@@ -1,0 +1,53 @@
+"""The packages that a job gets from their source folders: its own, and those that it names by path."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from tidemill.client.environments.project_files import ProjectFiles, table
+from tidemill.client.repositories import Repository
+
+# Build backends and plugins that ask git for the version, and the variable that each takes instead.
+_VERSION_VARIABLES = {
+    r"setuptools[-_]scm|hatch-vcs|flit[-_]scm": "SETUPTOOLS_SCM_PRETEND_VERSION",
+    r"pdm-backend": "PDM_BUILD_SCM_VERSION",
+    r"poetry-dynamic-versioning": "POETRY_DYNAMIC_VERSIONING_BYPASS",
+    r"uv-dynamic-versioning": "UV_DYNAMIC_VERSIONING_BYPASS",
+    r"\bpbr\b": "PBR_VERSION",
+}
+
+
+def is_package(files: ProjectFiles, folder: Path) -> bool:
+    """Whether it says how it is built."""
+    pyproject = files.toml(folder / "pyproject.toml")
+    said = table(pyproject, "tool", "uv").get(
+        "package", table(pyproject, "tool", "poetry").get("package-mode")
+    )
+    return bool(said) if said is not None else "build-system" in pyproject or files.has(folder / "setup.py")
+
+
+def may_be_package(files: ProjectFiles, folder: Path) -> bool:
+    """pip installs a project with no build system too, and a src folder is of no use without that."""
+    pyproject = files.toml(folder / "pyproject.toml")
+    is_denied = "package" in table(pyproject, "tool", "uv")
+    return is_package(files, folder) or (
+        "project" in pyproject and (folder / "src").is_dir() and not is_denied
+    )
+
+
+def version_variable(files: ProjectFiles, folder: Path) -> str:
+    """The one that tells its build the version, as a job's copy has no .git. Empty if it needs none."""
+    needs = str(table(files.toml(folder / "pyproject.toml"), "build-system").get("requires", ""))
+    needs += files.text(folder / "setup.py") if files.has(folder / "setup.py") else ""
+    names = [name for pattern, name in _VERSION_VARIABLES.items() if re.search(pattern, needs)]
+    return names[0] if names and not files.has(folder / "PKG-INFO") else ""
+
+
+def version_by_git(folder: Path) -> str:
+    repository = Repository.around(folder)
+    described = repository.ask("describe", "--tags", "--long", "--match=*[0-9]*")[0] if repository else ""
+    found = re.fullmatch(r"\D*(\d+(?:\.\d+)*(?:(?:a|b|rc)\d+)?).*-(\d+)-(g\w+)", described)
+    if not found:
+        return "0.0.0"
+    return found[1] if found[2] == "0" else f"{found[1]}.post{found[2]}+{found[3]}"

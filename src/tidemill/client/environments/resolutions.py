@@ -1,0 +1,226 @@
+"""Resolves a job's environment, or takes the last answer while nothing that it was read from has changed."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import tidemill
+from tidemill.client import blobs
+from tidemill.client.connection import Connection
+from tidemill.client.environments.bundles import Bundles
+from tidemill.client.environments.commands import read_command
+from tidemill.client.environments.indexes import Indexes
+from tidemill.client.environments.project_files import ProjectFiles, fingerprint
+from tidemill.client.environments.requirements import Requirements
+from tidemill.client.environments.sources import find_source, read_source, script_block
+from tidemill.client.memos import Memo
+from tidemill.client.snapshots import Snapshot
+from tidemill.model.errors import InputError
+from tidemill.model.spec import JobSpec
+from tidemill.protocol import recipes
+from tidemill.protocol.recipes import LOCAL
+
+if TYPE_CHECKING:
+    from tidemill.client.environments.active import ActiveEnvironment
+    from tidemill.client.environments.recipes import RecipeMaker
+
+MAX_REMEMBERED = 16  # for each workdir
+_SETTING_PREFIXES = ("UV_", "PIP_", "CONDA", "MAMBA", "POETRY_", "PYENV_", "XDG_CONFIG", "SSL_CERT")
+_SETTINGS = ("PATH", "VIRTUAL_ENV", "HOME", "NETRC", "PYTHONPATH")
+_ARCHS = {"x86_64": "x86_64", "aarch64": "arm64"}
+
+
+@dataclass
+class Resolved:
+    plan: str = ""
+    notes: list[str] = field(default_factory=list)
+    archs: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)  # kept for the next time, where they still fit
+    # It holds while these do.
+    files: dict[str, str] = field(default_factory=dict)
+    blobs: list[str] = field(default_factory=list)
+    needs: str = ""  # a hash of the requirements and the indexes
+    inputs: str = ""  # and one of the other settings
+    snapshot: str = ""  # if any file could bear on it; "unknown" if more could
+    origins: list[str] = field(default_factory=list)
+    logins: list[str] = field(default_factory=list)  # the addresses that have one
+
+
+class Resolution:
+    def __init__(
+        self,
+        spec: JobSpec,
+        snapshot: Snapshot | None,
+        connection: Connection,
+        bundles: Bundles,
+        on_resolving: Callable[[str], None],
+    ) -> None:
+        self._spec = spec
+        self._snapshot = snapshot
+        self._connection = connection
+        self._bundles = bundles
+        self._on_resolving = on_resolving
+        # A job with no workdir can still have the active environment's packages.
+        workdir = Path(spec.workdir) if spec.workdir else connection.home.ensure().path / "empty"
+        workdir.mkdir(exist_ok=True)
+        self._files = ProjectFiles(workdir.resolve())
+        self._command = read_command(spec, self._files.workdir)
+        self._indexes = Indexes(self._files)
+
+    @property
+    def credentials(self) -> dict[str, str]:
+        return self._indexes.secret_variables()
+
+    def resolve(self, targets: list[str], uv_platform: str) -> Resolved:
+        files, command = self._files, self._command
+        source = self._named_source() or find_source(files, command)
+        requirements = read_source(source, files, self._indexes, command) if source else None
+        memo = Memo(self._connection.home, "environments", files.workdir)
+        rows, key = memo.load(), _hash(tidemill.__version__, source, targets, command.options)
+        last = Resolved(**rows.pop(key, [{}])[0])
+        settings = {n: v for n, v in os.environ.items() if n.startswith(_SETTING_PREFIXES) or n in _SETTINGS}
+        inputs = _hash(
+            (sorted(settings.items()), uv_platform, self._spec.archs),
+            (replace(command, script=""), bool(self._spec.need.milligpus), self._spec.environment),
+            script_block(files.workdir, source) if source == command.script or source.endswith(".py") else "",
+            "" if source else self._spec.command,
+        )
+        needs = _hash(requirements, self._indexes.addresses())
+        is_unedited = last.needs == needs and all(fingerprint(p) == seen for p, seen in last.files.items())
+        if is_unedited and last.inputs == inputs and self._holds(last):
+            return last
+        resolved = self._resolve_afresh(
+            requirements, targets, uv_platform, last.versions if is_unedited else {}
+        )
+        resolved.needs, resolved.inputs = needs, inputs
+        rows[key] = [asdict(resolved)]
+        memo.save(dict(list(rows.items())[-MAX_REMEMBERED:]))
+        return resolved
+
+    def _named_source(self) -> str:
+        typed, workdir = self._spec.environment, self._files.workdir
+        if typed in ("", "auto"):
+            return ""
+        for path in (Path(os.path.expanduser(typed)).absolute(), workdir / typed)[::-1]:
+            if self._files.has(path):
+                return self._files.name(self._files.note(path))
+        raise InputError(f"--environment: there is no file {workdir / typed}. Give auto, none or a file.")
+
+    def _holds(self, last: Resolved) -> bool:
+        if last.snapshot not in ("", self._snapshot and self._snapshot.digest):
+            return False
+        self._indexes.add_netrc_logins(last.origins)
+        return sorted(self._indexes.logins) == last.logins and not blobs.missing(self._connection, last.blobs)
+
+    def _resolve_afresh(
+        self,
+        requirements: Requirements | None,
+        targets: list[str],
+        uv_platform: str,
+        versions: dict[str, str],
+    ) -> Resolved:
+        import tempfile
+
+        from tidemill.client.environments.recipes import RecipeMaker
+
+        active, resolved = None, Resolved()
+        if requirements is None:
+            requirements, active = self._without_listing(targets)
+            resolved.snapshot = self._snapshot.digest if self._snapshot else "unknown"
+        if active:
+            targets = [target for target in targets if target != LOCAL]  # there it is simply used
+        if requirements and targets:
+            self._on_resolving(requirements.source)
+            requirements.preferences = requirements.preferences or versions
+            bundles, home = Bundles(), self._connection.home
+            with tempfile.TemporaryDirectory() as scratch:
+                maker = RecipeMaker(self._files, self._indexes, self._command, bundles, home, Path(scratch))
+                self._make_recipes(maker, requirements, active, targets, uv_platform, resolved)
+            self._bundles.uploads.update(bundles.uploads)
+            resolved.blobs = list(bundles.uploads)
+        elif self._spec.environment:
+            resolved.notes.append(
+                "environment: nothing is built, as the project lists no packages; "
+                + ("the job has those of your active environment" if not targets else "see --environment")
+            )
+        resolved.files, resolved.logins = self._files.seen, sorted(self._indexes.logins)
+        return resolved
+
+    def _without_listing(self, targets: list[str]) -> tuple[Requirements | None, ActiveEnvironment | None]:
+        from tidemill.client.environments.active import ActiveEnvironment
+
+        files, active = self._files, ActiveEnvironment(self._files)
+        if files.has("setup.py") and not active.has_project(files.workdir):
+            return read_source("setup.py", files, self._indexes, self._command), None
+        if self._command.additions:
+            return Requirements("the options of `uv run`", is_standalone=True), None
+        paths = self._snapshot.manifest.by_path if self._snapshot else os.listdir(files.workdir)
+        is_wanted = self._spec.environment
+        # With a setup, the user has already said where the packages come from.
+        if is_wanted or (
+            not self._spec.setup and (self._spec.engine or active.is_used_by(self._spec, paths))
+        ):
+            return active.requirements(
+                self._indexes, is_this_platform=True
+            ) if active.packages else None, active
+        return None, None
+
+    def _make_recipes(
+        self,
+        maker: RecipeMaker,
+        requirements: Requirements,
+        active: ActiveEnvironment | None,
+        targets: list[str],
+        uv_platform: str,
+        resolved: Resolved,
+    ) -> None:
+        from tidemill.client.environments.uv_program import ResolveError
+
+        made, failures = {}, {}
+        for target in targets:
+            if active and target != recipes.this_platform():
+                needs = active.requirements(self._indexes, is_this_platform=False)
+            else:
+                needs = requirements
+            try:
+                needs_uv, has_gpus = target not in (LOCAL, uv_platform), bool(self._spec.need.milligpus)
+                made[target] = maker.make(needs, target, needs_uv=needs_uv, has_gpus=has_gpus)
+            except ResolveError as error:
+                failures[target] = error
+        resolved.archs = _archs_left(made, failures)
+        if failures and not resolved.archs:
+            target, reason = next(iter(failures.items()))
+            raise InputError(
+                f"The environment cannot be resolved from {requirements.source}"
+                f"{'' if target == LOCAL else f' for {target}'}:\n{reason}\n"
+                "Correct that, or give --environment another file, or none."
+            )
+        findings = maker.findings
+        python = f", with Python {findings.python}" if findings.python else ""
+        resolved.plan = recipes.dump_plan(made)
+        resolved.notes = [f"environment: {requirements.source}{python}", *dict.fromkeys(maker.resolver.notes)]
+        resolved.notes += [
+            f"the job will not run on {target}, for which it cannot be resolved" for target in failures
+        ]
+        resolved.versions, resolved.origins = findings.versions, sorted(findings.origins)
+        is_inside = [folder.is_relative_to(self._files.workdir) for folder in maker.resolver.dynamic]
+        if findings.may_drift or not all(is_inside) or (is_inside and not self._snapshot):
+            resolved.snapshot = "unknown"
+        elif is_inside and self._snapshot:
+            resolved.snapshot = self._snapshot.digest
+
+
+def _archs_left(made: dict[str, recipes.Recipe], failures: Mapping[str, object]) -> list[str]:
+    """Where a pool rents two kinds of processor, one of them will do. Empty if none or all failed."""
+    left = {_ARCHS.get(target.partition("-")[2]) for target in made} - {None}
+    left -= {_ARCHS.get(target.partition("-")[2]) for target in failures}
+    return sorted(map(str, left)) if failures and LOCAL not in failures else []
+
+
+def _hash(*values: object) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()

@@ -1,0 +1,163 @@
+"""Turns requirements into a lock, in the standard form of pylock.toml."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import tomli_w
+from packaging.utils import canonicalize_name
+
+from tidemill.client.environments.commands import Command
+from tidemill.client.environments.indexes import Indexes
+from tidemill.client.environments.interpreters import Python
+from tidemill.client.environments.locks import Lock
+from tidemill.client.environments.project_files import ProjectFiles, parse_toml, table
+from tidemill.client.environments.requirements import Requirements, RequirementsReader
+from tidemill.client.environments.uv_program import ResolveError, run_uv, uv_platform
+from tidemill.protocol.recipes import LOCAL, this_platform
+
+MAX_NAMED = 5
+
+
+class Resolver:
+    """`scratch` is a private folder. Nothing is written in the project."""
+
+    def __init__(self, files: ProjectFiles, indexes: Indexes, command: Command, scratch: Path) -> None:
+        self._files = files
+        self._indexes = indexes
+        self._command = command
+        self._scratch = scratch
+        self._output = scratch / "pylock.toml"
+        self.notes: list[str] = []
+        self.dynamic: set[Path] = set()  # projects whose needs only their build backend knows
+
+    def resolve(self, requirements: Requirements, python: Python, target: str) -> Lock:
+        """`target` is a platform, or LOCAL."""
+        lock = None
+        if requirements.lock and requirements.lock.name == "uv.lock":
+            lock, requirements = self._export(requirements, python)
+        elif requirements.lock:
+            lock = Lock(self._files.toml(requirements.lock), requirements.lock.parent)
+        if lock:
+            lock.narrow(python.version, target)
+        if self._command.additions:
+            requirements = self._with_additions(requirements, lock)
+        if not lock or self._command.additions:
+            with self._leaving_no_trace():
+                lock = self._compile_afresh(requirements, python, target)
+            lock.narrow(python.version, target)
+            self._note_departures(requirements, lock)
+        for folder in lock.folders():
+            self._is_dynamic(folder)
+        return lock
+
+    def _export(self, requirements: Requirements, python: Python) -> tuple[Lock | None, Requirements]:
+        """No lock if uv.lock may be out of date. Its versions are then kept wherever they still fit."""
+        words = ["export", "--format=pylock.toml", f"--output-file={self._output}", *self._command.choices]
+        words += [f"--python={python.path}"] if python.path else []
+        folder, is_frozen = requirements.project or self._files.workdir, self._command.values("--frozen")
+        try:
+            with self._leaving_no_trace():
+                run_uv([*words, "--frozen" if is_frozen else "--locked"], folder)
+            return self._read_output(), requirements
+        except ResolveError as error:
+            is_stale = "needs to be updated" in str(error)
+            if is_frozen or (is_stale and self._command.values("--locked")):
+                raise
+        run_uv([word for word in (*words, "--frozen") if not word.startswith("--python=")], folder)
+        if is_stale:
+            self.notes.append(
+                f"{requirements.source} is out of date, so the job follows pyproject.toml and keeps the "
+                "locked versions that still fit. Run `uv lock`."
+            )
+        lock = self._read_output()
+        lock.narrow(python.version, this_platform(), checks_wheels=False)
+        return None, replace(requirements, preferences=lock.versions(), is_pinned=not is_stale)
+
+    def _with_additions(self, requirements: Requirements, lock: Lock | None) -> Requirements:
+        added = replace(requirements, lines=[*requirements.lines], constraints=[*requirements.constraints])
+        if lock:
+            added.preferences, added.is_pinned = lock.versions(), False
+            added.lines += [] if requirements.arguments else lock.as_requirements()
+        reader = RequirementsReader(self._files, self._indexes, added)
+        reader.read_lines(self._command.additions, self._files.workdir / "--with")
+        return added
+
+    def _compile_afresh(self, requirements: Requirements, python: Python, target: str) -> Lock:
+        """uv remembers an index's listing, and what a setup.py said, even when either has changed."""
+        try:
+            lock = self.compile(requirements, python, target)
+        except ResolveError as error:
+            if "No solution found" not in str(error):
+                raise
+            lock = self.compile(requirements, python, target, ["--refresh"])
+        names = [name for folder, name in lock.folders().items() if self._is_dynamic(folder)]
+        if requirements.project and self._is_dynamic(requirements.project) and not names:
+            return self.compile(requirements, python, target, ["--refresh"])
+        refreshed = [f"--refresh-package={name}" for name in names]
+        return self.compile(requirements, python, target, refreshed) if names else lock
+
+    def compile(
+        self, requirements: Requirements, python: Python, target: str, options: Sequence[str] = ()
+    ) -> Lock:
+        inputs = {"requirements.in": requirements.lines, "constraints.in": requirements.constraints}
+        for name, lines in inputs.items():
+            (self._scratch / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+        # uv keeps the versions in the file that it is about to replace.
+        preferred = [{"name": name, "version": v} for name, v in requirements.preferences.items()]
+        document = {"lock-version": "1.0", "created-by": "tidemill", "packages": preferred}
+        self._output.write_text(tomli_w.dumps(document), encoding="utf-8")
+        words = ["pip", "compile", "--quiet", f"{self._scratch}/requirements.in", *requirements.arguments]
+        words += [f"--constraints={self._scratch}/constraints.in", f"--output-file={self._output}", *options]
+        words += [f"--python-version={python.version}", *([f"--python={python.path}"] if python.path else [])]
+        words += [] if target == LOCAL else [f"--python-platform={uv_platform(target)}"]
+        words += ["--no-index"] if self._indexes.is_off else []
+        words += ["--no-deps"] if requirements.keeps_pins_alone and target in (LOCAL, this_platform()) else []
+        try:
+            run_uv(words, self._files.workdir, self._indexes.resolver_variables())
+        except ResolveError as error:
+            scratch_file = rf"[^\s`]*{re.escape(self._scratch.name)}/\w+\.in"
+            raise ResolveError(re.sub(scratch_file, lambda _: requirements.source, str(error))) from None
+        return self._read_output()
+
+    def _read_output(self) -> Lock:
+        return Lock(parse_toml(self._output.read_text(encoding="utf-8"), "uv's lock"), self._scratch)
+
+    def _is_dynamic(self, folder: Path) -> bool:
+        pyproject = self._files.toml(folder / "pyproject.toml")
+        project = table(pyproject, "project")
+        is_static = project and not any(key.endswith("dependencies") for key in project.get("dynamic", ()))
+        if not (is_static or table(pyproject, "tool", "poetry")):
+            self.dynamic.add(folder)
+        return folder in self.dynamic
+
+    def _note_departures(self, requirements: Requirements, lock: Lock) -> None:
+        pins = {str(canonicalize_name(name)): version for name, version in requirements.preferences.items()}
+        departed = [f"{name} {v}" for name, v in lock.versions().items() if pins.get(name) != v]
+        if requirements.is_pinned and departed:
+            some = ", ".join(departed[:MAX_NAMED]) + " and more" * (len(departed) > MAX_NAMED)
+            self.notes.append(
+                f"{requirements.source} does not cover pyproject.toml, so the job also gets "
+                f"{some}. Lock it again."
+            )
+
+    @contextlib.contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        """setuptools writes a folder of metadata in a project whenever it is asked what that needs."""
+
+        def metadata_folders() -> set[str]:
+            root = glob.escape(str(self._files.workdir))
+            return {path for below in ("", "src/") for path in glob.glob(f"{root}/{below}*.egg-info")}
+
+        before = metadata_folders()
+        try:
+            yield
+        finally:
+            for path in metadata_folders() - before:
+                shutil.rmtree(path, ignore_errors=True)
