@@ -86,6 +86,7 @@ def test_any_value_arrives(run, line, expected):
         ("cat <<EOF; echo {v}\n{v}\nEOF", "0.1", "0.1\n0.1\n", ["EOF"]),
         (f'sh -c "{SHOW} {{v}}"', "a/b=0.1", "<a/b=0.1>", ["a b", "", "*", "~", "#a"]),
         (f"eval \"{SHOW} '{{v}}'\"", "a; $(touch ran)", "<a; $(touch ran)>", ["it's"]),
+        (["sh", "-c", "echo ${u:-{v}}"], "a", "a\n", [""]),
         ("eval echo {v}", "0.1", "0.1\n", ["a;b"]),
         ("trap 'echo {v}' EXIT", "0.1", "0.1\n", ["a;b"]),
         ("echo echo {v} | sh", "0.1", "0.1\n", ["a;b"]),

@@ -55,6 +55,7 @@ _ALLOWED = {
     Context.NAME: ("in a variable's name or an index", r"[A-Za-z0-9_]+", "only letters, digits and _"),
     Context.UNKNOWN: ("where its quoting is not certain", rf"[{_PLAIN}]+", f"only {_PLAIN_WORDS}"),
 }
+_DEFAULT_OF_A_VARIABLE = re.compile(r"\$\{\w+:?[-=+]")
 _NEIGHBOUR_CHARS = 300
 
 
@@ -271,7 +272,7 @@ def _rules(position: Position, marker: re.Pattern[str], is_nested: bool) -> Iter
     yield _Rule(re.compile(pattern, re.S).fullmatch, f"{place}, so it takes {allowed}")
     if context in (Context.UNQUOTED, Context.UNKNOWN):
         after = script[position.end : position.end + _NEIGHBOUR_CHARS]
-        if not re.search(rf"[{_PLAIN}]\Z", marker.sub("", before)):
+        if not re.search(rf"[{_PLAIN}]\Z", _DEFAULT_OF_A_VARIABLE.sub("", marker.sub("", before))):
             yield _Rule(bool, f"{place}, where an empty value would vanish")
         if re.match(r"[0-9]*[<>]", marker.sub("", after)) and re.search(
             r"(\A|\s)[0-9]*\Z", marker.sub("", before)
