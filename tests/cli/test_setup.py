@@ -46,6 +46,7 @@ def test_init_writes_a_small_budget_and_never_overwrites():
         4,
         20,
     )
+    assert pool.environment == "auto"
     with pytest.raises(InputError, match="exists already"):
         invoke(setup.init, "local")
     assert load_config(Home.from_env()) == config
@@ -199,7 +200,7 @@ def test_a_launch_that_fails_says_why_and_still_cleans_up(account, tmp_path, mon
 def test_launch_proves_the_cycle_and_leaves_nothing(booting_cloud, tmp_path, monkeypatch):
     booting_cloud.sell_only(*FEW_TYPES)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    configure(min_nodes=3, efs=True, boot_timeout="2m", instance_types=["c6a.large", "g5.xlarge"])
+    configure(min_nodes=3, efs=True, boot_timeout="2m", environment="auto", instance_types=["c6a.large", "g5.xlarge"])
     findings = examine("--launch")
     checks = ("launch", "clean-up", "GPU launch", "clean-up")
     assert [(f["check"], f["status"]) for f in findings[-4:]] == [(one, "ok") for one in checks], findings

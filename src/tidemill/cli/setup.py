@@ -34,6 +34,7 @@ pools:
     provider: ec2
     region: {region}{profile}
     max_nodes: 4
+    environment: auto                  # build each job's Python environment from its project's files
     market: on-demand                  # spot-first is much cheaper, for jobs that can be rerun
     idle_timeout: 5m                   # an idle machine waits this long for work
     keep_stopped: 1h                   # and is then kept stopped this long; its disk is still billed

@@ -84,6 +84,7 @@ def _trial_config(home: Home, config: Config, pool: PoolConfig, offers: list[Off
     if written is None:
         raise TidemillError(f"pool {pool.name} is not in config.yaml, so --launch cannot try it.")
     changes = {**_ONE_SHORT_LIVED_NODE, "region": pool.region, "launch_overrides": pool.launch_overrides}
+    changes["environment"] = "none"  # `auto` would install all that is installed here
     cheap = (one.instance_type for one in offers if one.hourly_usd <= MAX_PRICE_RATIO * offers[0].hourly_usd)
     changes["instance_types"] = list(dict.fromkeys(cheap))[:MAX_TYPES]
     if pool.efs is True:  # the temporary home would get a file system of its own, which is never deleted

@@ -133,7 +133,7 @@ class PoolChecks:
         ]:
             yield (
                 WARNING,
-                f"{listing(named)} will not be rented, as the default GPU image has no driver for them. "
+                f"{listing(named)} will not be rented, as the default GPU image has no driver to suit. "
                 "Set image to one that has.",
             )
         one_of_each = {(offer.arch, offer.capacity.milligpus > 0): offer for offer in self.offers}

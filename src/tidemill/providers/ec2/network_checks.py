@@ -30,7 +30,8 @@ def check_routes(aws: Aws, pool: PoolConfig, subnets: Sequence[Subnet]) -> Resul
     for route in dict.fromkeys(routes.values()):
         names = [subnet.id for subnet in subnets if routes[subnet] is route]
         status, consequence = _judge(pool, route)
-        found = f"{', '.join(names)} {'has' if len(names) == 1 else 'have'} {route.value}"
+        which = f"all {len(names)} subnets" if len(names) == len(subnets) > 1 else ", ".join(names)
+        found = f"{which} {'has' if len(names) == 1 else 'have'} {route.value}"
         yield status, f"{found}, {consequence}" if consequence else found
 
 
