@@ -37,6 +37,12 @@ def test_a_job_runs_in_its_image_with_its_files_setup_and_secret(node):
 
 
 @pytest.mark.system
+def test_the_user_has_a_name_though_the_image_has_no_entry_for_it(node):
+    printed = node.printed('whoami || echo "no entry for $USER, $LOGNAME"', image=IMAGE)
+    assert printed == "no entry for root, root\n"
+
+
+@pytest.mark.system
 @pytest.mark.parametrize("outcome", ["stopped", "lost", "out-of-memory"])
 def test_the_container_ends_with_its_attempt(node, outcome):
     grow = "x=x; while [ ${#x} -lt 200000000 ]; do x=$x$x; done;" if outcome == "out-of-memory" else ""
