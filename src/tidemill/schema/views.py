@@ -59,6 +59,7 @@ class JobView:
     options: dict[str, Any] | None = None  # those that were given, by name; only when one job is asked for
     git_commit: str | None = None
     git_dirty: bool | None = None  # whether the workdir differed from that commit
+    cost_is_estimate: bool = False
 
 
 @dataclass(slots=True)
@@ -108,6 +109,7 @@ class NodeView:
     cost_usd: float
     launched_at: str
     ended_at: str | None
+    cost_is_estimate: bool = False
 
 
 @dataclass(slots=True)
@@ -120,6 +122,14 @@ class PoolView:
 
 
 @dataclass(slots=True)
+class RangeView:
+    """Where the true figure lies, while the one beside this is an estimate."""
+
+    least_usd: float
+    most_usd: float
+
+
+@dataclass(slots=True)
 class BudgetView:
     hourly_usd: float | None
     daily_usd: float | None
@@ -127,6 +137,8 @@ class BudgetView:
     on_exceed: str
     spent_today_usd: float
     spent_this_month_usd: float
+    today_estimate: RangeView | None = None
+    month_estimate: RangeView | None = None
 
 
 @dataclass(slots=True)
@@ -152,6 +164,8 @@ class CostView:
     by: str
     groups: dict[str, float]  # the jobs' cost, by job, pool, user or day
     idle_groups: dict[str, float]  # by pool or day; empty for the others
+    estimate: RangeView | None = None  # of the total
+    estimated_jobs: list[str] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -159,6 +173,7 @@ class SpendView:
     start: str  # of the hour
     jobs_usd: float
     idle_usd: float
+    is_estimate: bool = False
 
 
 @dataclass(slots=True)
