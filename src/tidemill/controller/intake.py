@@ -14,6 +14,7 @@ from tidemill.config.job_checks import check_inherited
 from tidemill.config.limits import MAX_ARRAY_SIZE
 from tidemill.config.options import check_request
 from tidemill.controller import inheritance, large_arrays
+from tidemill.controller.environments import check_plan
 from tidemill.controller.job_views import resolve
 from tidemill.controller.stepper import Stepper
 from tidemill.controller.threads import in_thread
@@ -193,13 +194,15 @@ class Intake:
                 wish = self._wish(caller, request.spec)
                 if wish not in seen:
                     await self._pools_that_hold(wish, every=False)
-                if request.spec.snapshot not in seen:
-                    await self._check_snapshot(request.spec.snapshot)
+                for digest in (request.spec.snapshot, *await check_plan(self._context, request.spec)):
+                    if digest not in seen:
+                        await self._check_snapshot(digest)
+                    seen.add(digest)
             except InputError as error:
                 if len(requests) == 1:
                     raise
                 raise InputError(f"Job {request.spec.name or number} of the submission: {error}") from None
-            seen |= {wish, request.spec.snapshot}
+            seen.add(wish)
 
     def _wish(self, caller: Caller, spec: JobSpec) -> Wish:
         policy = self._context.state.policy
