@@ -14,6 +14,7 @@ from tidemill.model.jobs import JobState, split_id
 from tidemill.model.machines import MachineState
 from tidemill.model.nodes import NodeState
 from tidemill.model.resources import MILLI
+from tidemill.protocol.messages import Key
 from tidemill.store import codec
 
 
@@ -23,9 +24,9 @@ def check_step(world, step):
             world.require(node.instance_id not in world.alive, Rule.GONE_MEANS_GONE, node.id)
     for job in step.changes.jobs.values():
         if job.state is JobState.SUCCEEDED:
-            ranks = sorted(key.rank for key in world.keys.get(job.id, ()) if key.attempt == job.attempts)
-            all_ran = ranks if job.spec.engine else ranks == list(range(job.spec.nodes))
-            world.require(all_ran and job.spec.command[2] == "0", Rule.TRUE_SUCCESS, job.id)
+            for rank in range(1 if job.spec.engine else job.spec.nodes):
+                key = Key(job.id, job.attempts, rank)
+                world.require(world.endings.get(key) == ("exited", 0), Rule.TRUE_SUCCESS, key)
     for effect in step.effects:
         if isinstance(effect, effects.Power) and effect.action != effects.START:
             for instance in filter(None, map(world.alive.get, effect.instance_ids)):
@@ -65,9 +66,8 @@ def check_caps(world, instance):
 def check_spawn(world, instance, start):
     key, spec = start.key, world.spec_of(start.key.job_id)
     world.require(key not in world.spawns, Rule.SPAWNED_ONCE, key)
-    for other in world.keys.get(key.job_id, ()):
-        attempt = world.spawns[other][0].agent.attempts.get(other)
-        if attempt and attempt.outcome is None:
+    for place, other in world.running.get(key.job_id, ()):
+        if (place, other) != (instance, key):
             is_peer = other.rank != key.rank and (spec.hold or other.attempt == key.attempt)
             world.require(is_peer, Rule.NEVER_TWICE_AT_ONCE, f"{key} beside {other}")
     starts = [instance.agent.attempts[each].start for each in instance.agent.running]
@@ -117,13 +117,16 @@ def check_memory(world):
     def of_nodes(nodes):
         return {node.id: (node.state, node.instance_id, node.held_by) for node in nodes}
 
+    running = sum(job.state is JobState.RUNNING for job in state.jobs.values())
     for kind, kept, known in (
         ("jobs", of_jobs(stored.jobs), of_jobs(state.jobs.values())),
         ("nodes", of_nodes(stored.nodes), of_nodes(state.nodes.values())),
         ("node counts", Counter(node.cap_pool for node in state.nodes.values()), +state.node_counts),
-        ("running", sum(job.state is JobState.RUNNING for job in state.jobs.values()), state.running),
+        ("jobs", {"running": running}, {"running": state.running}),
     ):
-        world.require(kept == known, Rule.STORE_IS_WHOLE, lambda: f"{kind}: {kept} and {known}")  # noqa: B023
+        for key in sorted({*kept, *known}) if kept != known else ():
+            pair = kept.get(key), known.get(key)
+            world.require(pair[0] == pair[1], Rule.STORE_IS_WHOLE, f"{kind}, {key}: {pair}")
     in_line = {ticket.job.id for lane in state.lanes.values() for ticket in lane.tickets}
     for job in state.jobs.values():
         places = (job.id in in_line, job.id in state.held_back, bool(job.slots))

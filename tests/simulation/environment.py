@@ -5,6 +5,7 @@ import functools
 import logging
 import os
 import secrets
+import sqlite3
 import sys
 import time
 from contextlib import contextmanager
@@ -13,6 +14,11 @@ from tests.simulation.process import Killed
 from tidemill.controller import runtime
 
 _PACKAGE = "tidemill.controller."
+
+
+class FullDiskError(sqlite3.OperationalError):
+    def __init__(self):
+        super().__init__("database or disk is full")
 
 
 class SerialExecutor:
@@ -41,8 +47,9 @@ class _BugHandler(logging.Handler):
         self._agenda = agenda
 
     def emit(self, record):
-        if record.exc_info and not isinstance(record.exc_info[1], Killed):
-            self._agenda.fail(record.exc_info[1])
+        error = record.exc_info and record.exc_info[1]
+        if error and not isinstance(error, Killed) and not isinstance(error.__cause__, FullDiskError):
+            self._agenda.fail(error)
 
 
 class Environment:

@@ -8,6 +8,8 @@ class Rule(Enum):
     NEVER_TWICE_AT_ONCE = "no job runs twice at once"
     TRUE_SUCCESS = "a job succeeds only if all its ranks ran and exited with 0"
     NO_JOB_LOST = "no accepted job is lost, and none is invented"
+    IDS_ARE_NEW = "no id is given to two jobs"
+    NO_STARVATION = "later jobs keep no job waiting without end"
     FAILS_FOR_A_REASON = "a sound job ends badly only for a cause that is not Tidemill's"
     DEPENDENCIES = "a job starts only after those that it comes after"
     MAX_PARALLEL = "an array keeps to its max_parallel"

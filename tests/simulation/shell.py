@@ -5,12 +5,11 @@ import concurrent.futures
 import dataclasses
 import functools
 import shutil
-import sqlite3
 import tempfile
 import time
 from contextlib import contextmanager
 
-from tests.simulation.environment import Environment, SerialExecutor
+from tests.simulation.environment import Environment, FullDiskError, SerialExecutor
 from tests.simulation.links import SimulatedLink
 from tests.simulation.process import Killed, Process
 from tidemill.config.home import Home
@@ -129,6 +128,10 @@ class Shell:
     @property
     def is_up(self):
         return bool(self.controller and not self.process.asleep_since)
+
+    @property
+    def takes_work(self):
+        return self.is_up and not self.controller._down
 
     def cloud_at(self, site):
         return self.host if site == LOCAL else self.clouds.get(site) or self.clouds[SITE]
@@ -279,7 +282,7 @@ class Shell:
         if self.environment.disk_is_full or self.agenda.chance(self.failed_commit_rate):
             self.failed_commits += 1
             self._tick_soon(RECOVERY_WAIT_S)
-            raise sqlite3.OperationalError("database or disk is full")
+            raise FullDiskError
 
     def _open_store(self, path):
         self.store.history = History(self.store.database)

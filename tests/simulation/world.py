@@ -81,13 +81,15 @@ class World:
         self.thorough = thorough  # the checks that look at the whole fleet at every change
         self.alive = {}  # the machines that are not terminated, anywhere
         self.spawns = {}  # by key: the instance, and when
-        self.keys = {}  # of those spawns, by job
+        self.running = {}  # by job: the instance and key of each rank
+        self.endings = {}  # by key: the outcome and the exit code
         self.peak_alive = 0
         self.planted = set()  # launches that the controller cannot know of
         self.trace = hashlib.sha256()
         self._specs = {}
         for cloud in (*self.clouds.values(), self.host):
             cloud.on_change, cloud.on_spawn, cloud.lease_s = self._on_change, self._on_spawn, lease_s
+            cloud.on_end = self._on_end
         offers = {
             name: [local_offer()] if pool.site == "local" else offers_of(types)
             for name, pool in self.policy.pools.items()
@@ -211,4 +213,10 @@ class World:
     def _on_spawn(self, instance, start):
         checks.check_spawn(self, instance, start)
         self.spawns[start.key] = (instance, self.agenda.now)
-        self.keys.setdefault(start.key.job_id, []).append(start.key)
+        self.running.setdefault(start.key.job_id, []).append((instance, start.key))
+
+    def _on_end(self, instance, attempt):
+        key = attempt.start and attempt.start.key
+        if key and (instance, key) in self.running.get(key.job_id, ()):
+            self.running[key.job_id].remove((instance, key))
+            self.endings[key] = (attempt.outcome, attempt.exit_code)

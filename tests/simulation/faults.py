@@ -1,0 +1,141 @@
+"""What goes wrong in a storm. Each fault is given a length of time, which some have no use for."""
+
+import dataclasses
+from collections import Counter
+from functools import partial
+
+from tests.simulation.world import offers_of
+from tidemill.model.machines import Fault, LaunchOrder
+from tidemill.model.offers import SPOT
+
+LENGTHS_S = (20, 200, 2500)
+LONGEST_LAG_S = 120.0
+FLAWS = ("dead", "setup", "stillborn")
+KINDS = []
+
+
+def fault(method):
+    KINDS.append(method)
+    return method
+
+
+class Faults:
+    def __init__(self, world, workload):
+        self._world, self._workload = world, workload
+        self._agenda, self._shell, self._random = world.agenda, world.shell, world.agenda.random
+        self.counts = Counter()
+        self.last_until = world.agenda.now
+
+    def begin(self):
+        """Sets the rates of the faults that may strike at any moment."""
+        choose, shell = self._random.choice, self._shell
+        shell.crash_rate, shell.failed_commit_rate = choose([0, 0.002, 0.02]), choose([0, 0, 0.002, 0.02])
+        shell.lost_reply_rate = choose([0, 0.05, 0.3])
+        shell.downtime_s = lambda: choose([0.5, 5, 60, 1500])
+        flaw_rate = choose([0, 0.05, 0.3])
+        for cloud in self._world.clouds.values():
+            cloud.quota_is_named = self._agenda.chance(0.7)
+            cloud.shutdown_s = choose([(10, 40), (10, 40), (10, 300)])
+            cloud.flaw_for = lambda _: choose(FLAWS) * self._agenda.chance(flaw_rate)
+
+    def end(self):
+        shell = self._shell
+        shell.crash_rate = shell.lost_reply_rate = shell.failed_commit_rate = 0.0
+        for cloud in self._world.clouds.values():
+            cloud.flaw_for = lambda _: ""
+
+    def strike(self, kind):
+        self.counts[kind.__name__] += 1
+        kind(self, self._random.choice(LENGTHS_S))
+
+    # The controller's side
+
+    @fault
+    def crash(self, for_s):
+        self._shell.crash(for_s)
+
+    @fault
+    def sleep(self, for_s):
+        self._shell.sleep(for_s * 10)
+
+    @fault
+    def clock_jump(self, by_s):
+        self._shell.jump_clock(self._random.choice([-by_s, by_s * 40]))
+
+    @fault
+    def outage(self, for_s):
+        self._for_a_while(for_s, self._shell, "online", False, True)
+
+    @fault
+    def full_disk(self, for_s):
+        self._for_a_while(for_s, self._shell.environment, "disk_is_full", True, False)
+
+    @fault
+    def new_settings(self, _):
+        policy = self._world.policy
+        name, stamp = self._random.choice(list(policy.pools)), str(self._agenda.now)
+        pools = {**policy.pools, name: dataclasses.replace(policy.pools[name], config_hash=stamp)}
+        self._world.configure(dataclasses.replace(policy, pools=pools))
+
+    # A site's side
+
+    @fault
+    def refusals(self, for_s):
+        refusal = self._random.choice([Fault.THROTTLED, Fault.DENIED])
+        self._for_a_while(for_s, self._some_cloud(), "refusing", refusal, None)
+
+    @fault
+    def late_visibility(self, for_s):
+        lag_s = self._random.choice([5, 25, LONGEST_LAG_S])
+        self._for_a_while(for_s, self._some_cloud(), "lag_s", lag_s, 0.0)
+
+    @fault
+    def sold_out(self, for_s):
+        which = self._random.choice([lambda o: True, lambda o: o.zone == "a", lambda o: o.market == SPOT])
+        self._for_a_while(for_s, self._some_cloud(), "sold_out", which, lambda offer: False)
+
+    @fault
+    def quota(self, for_s):
+        self._for_a_while(for_s, self._some_cloud(), "quota_vcpus", self._random.choice([0, 5, 16]), None)
+
+    @fault
+    def orphan(self, _):
+        if (cloud := self._some_cloud()).instances:
+            self._world.planted.add("forgotten")
+            cloud.plant(LaunchOrder("forgotten", "", "", "pool", offers_of()[0], 1, 1, "")).flaw = "dead"
+
+    # A machine's side
+
+    @fault
+    def partition(self, for_s):
+        def cut(machine):
+            machine.was_troubled = machine.was_troubled or for_s > 100
+            self._for_a_while(for_s, machine, "cut_off", True, False)
+
+        self._some_machine(self._some_cloud(), cut)
+
+    @fault
+    def reclaim(self, _):
+        cloud = self._some_cloud()
+        self._some_machine(cloud, partial(cloud.reclaim, notice_s=self._random.choice([0, 120])), SPOT)
+
+    @fault
+    def power_cut(self, _):
+        cloud = self._some_cloud()
+        self._some_machine(cloud, cloud.power_off)
+
+    def _for_a_while(self, for_s, target, attribute, value, usual):
+        setattr(target, attribute, value)
+        self._shell.check_links()
+        self._agenda.after(for_s, setattr, target, attribute, usual)
+        self.last_until = max(self.last_until, self._agenda.now + for_s)
+
+    def _some_cloud(self):
+        """More often one with many machines."""
+        clouds = list(self._world.clouds.values())
+        return self._random.choices(clouds, [0.1 + len(each.instances) for each in clouds])[0]
+
+    def _some_machine(self, cloud, act, market=None):
+        machines = [each for each in cloud.alive.values() if market in (None, each.offer.market)]
+        if machines:
+            act(self._random.choice(machines))

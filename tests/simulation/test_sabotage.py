@@ -1,0 +1,219 @@
+"""Breaks the product in one way at a time, and sees the simulation name the rule that is then broken.
+
+The same seeds pass in test_storms.py, so each failure here is the sabotage's doing.
+"""
+
+import dataclasses
+import itertools
+import math
+
+import pytest
+
+from tests.simulation.rules import Rule, ViolationError
+from tests.simulation.storm import Storm
+from tests.simulation.test_storms import SEEDS
+from tests.simulation.world import World, job
+from tidemill.controller.provider_calls import ProviderCalls
+from tidemill.controller.stepper import Stepper
+from tidemill.core import attempts, billing, fairness, jobs, limits, listing, nodes, placing
+from tidemill.core.effects import StartAttempt
+from tidemill.model.jobs import Ending, Outcome
+from tidemill.model.machines import MachineState
+from tidemill.model.resources import Room
+from tidemill.store.store import Store
+
+SABOTAGES = {}
+
+
+def breaks(rule):
+    def register(sabotage):
+        SABOTAGES[sabotage] = rule
+        return sabotage
+
+    return register
+
+
+class Patcher:
+    def __init__(self, monkeypatch):
+        self.set = monkeypatch.setattr
+
+    def wrap(self, owner, name):
+        """The decorated function takes the real one's place, and gets it as its first argument."""
+        real = getattr(owner, name)
+        return lambda fake: self.set(owner, name, lambda *given, **named: fake(real, *given, **named))
+
+
+# Jobs
+
+
+@breaks(Rule.SPAWNED_ONCE)
+def a_rerun_keeps_its_attempt_number(patch):
+    @patch.wrap(jobs, "requeue")
+    def _(real, state, job, reason):
+        job.attempts -= 1
+        real(state, job, reason)
+
+
+@breaks(Rule.NEVER_TWICE_AT_ONCE)
+def a_silent_nodes_jobs_rerun_at_once(patch):
+    @patch.wrap(nodes, "_review_silent")
+    def _(real, state, node, silent_since):
+        real(state, node, silent_since)
+        for slot in [slot for slot in node.slots if slot.attempt and node.written_off]:
+            attempts.end_rank(state, slot, Ending(Outcome.LOST, None, state.now))
+
+
+@breaks(Rule.TRUE_SUCCESS)
+def a_lost_rank_counts_as_a_success(patch):
+    patch.wrap(attempts, "_succeeded")(lambda real, ending: real(ending) or ending.outcome is Outcome.LOST)
+
+
+@breaks(Rule.FAILS_FOR_A_REASON)
+def a_lost_node_is_the_jobs_fault(patch):
+    patch.set(attempts, "_NOT_ITS_FAULT", ())
+
+
+@breaks(Rule.NO_JOB_LOST)
+def a_job_that_loses_its_place_is_not_queued_again(patch):
+    @patch.wrap(placing, "send_back")
+    def _(real, state, slot):
+        placing.dequeue(state, job := real(state, slot))
+        return job
+
+
+@breaks(Rule.DEPENDENCIES)
+def dependencies_are_not_awaited(patch):
+    patch.set(jobs, "_await_dependencies", lambda state, group, ended: "")
+
+
+@breaks(Rule.MAX_PARALLEL)
+def running_members_are_not_counted(patch):
+    @patch.wrap(jobs, "_admit")
+    def _(real, state, group, **options):
+        group.admitted = 0
+        real(state, group, **options)
+
+
+@breaks(Rule.COMES_TO_REST)
+def a_start_that_was_lost_is_not_repeated(patch):
+    @patch.wrap(attempts, "catch_up")
+    def _(real, state, node, event):
+        count = len(state.effects)
+        real(state, node, event)
+        state.effects[count:] = [each for each in state.effects[count:] if not isinstance(each, StartAttempt)]
+
+
+# Scheduling
+
+
+@breaks(Rule.NODE_NOT_OVERBOOKED)
+def cpus_are_not_booked(patch):
+    @patch.wrap(Room, "_add")
+    def _(real, room, need, devices, sign):
+        real(room, need._replace(millicpus=0), devices, sign)
+
+
+@breaks(Rule.GPU_BOOKED_ONCE)
+def every_job_is_told_to_use_the_first_gpus(patch):
+    @patch.wrap(attempts, "_start_rank")
+    def _(real, state, job, slot):
+        real(state, job, slot)
+        told = dataclasses.replace(slot, devices=tuple(range(len(slot.devices))))
+        state.effects[-1] = dataclasses.replace(state.effects[-1], slot=told)
+
+
+@breaks(Rule.NO_STARVATION)
+def no_node_is_kept_for_a_blocked_job(patch):
+    patch.set(fairness.Fence, "protect", lambda fence, lane: None)
+
+
+@breaks(Rule.NO_STARVATION)
+def no_room_is_made_for_a_larger_machine(patch):
+    patch.set(fairness, "_claim", lambda *_: None)
+
+
+# Machines
+
+
+@breaks(Rule.MAX_NODES)
+def a_repeated_launch_has_a_new_token(patch):
+    numbers = itertools.count()
+    patch.set(Store, "launch_parameters", lambda store, launch_id: None)
+    patch.wrap(Store, "fix_launch")(lambda real, *given: real(*given) or True)
+
+    @patch.wrap(ProviderCalls, "launch")
+    def _(real, calls, effect):
+        order = dataclasses.replace(effect.order, token=f"token-{next(numbers)}")
+        real(calls, dataclasses.replace(effect, order=order))
+
+
+@breaks(Rule.COMES_TO_REST)
+def orphans_are_not_swept(patch):
+    patch.set(listing, "sweep_orphans", lambda state, site, strangers: None)
+
+
+@breaks(Rule.GONE_MEANS_GONE)
+def a_machine_is_gone_once_it_shuts_down(patch):
+    @patch.wrap(listing, "_observe_ending")
+    def _(real, state, node, machine, *rest):
+        real(state, node, dataclasses.replace(machine, state=MachineState.TERMINATED), *rest)
+
+
+@breaks(Rule.RESULTS_KEPT)
+def a_stopped_node_is_terminated_with_its_results(patch):
+    patch.set(nodes, "_revive", lambda state, node: nodes.terminate(state, node, "it stopped"))
+
+
+# The store
+
+
+@breaks(Rule.STORE_IS_WHOLE)
+def memory_is_kept_after_a_failed_commit(patch):
+    patch.set(Stepper, "_recover", lambda stepper, error: error)
+
+
+# Money
+
+
+@breaks(Rule.HOURLY_BUDGET)
+def the_hourly_budget_is_ignored(patch):
+    patch.set(limits, "fleet_hourly_left_usd", lambda state: math.inf)
+
+
+@breaks(Rule.BOOKS_BALANCE)
+def jobs_are_not_charged(patch):
+    patch.set(billing, "_pass_on", lambda state, node, slot: None)
+
+
+@pytest.mark.parametrize("sabotage", SABOTAGES, ids=lambda sabotage: sabotage.__name__)
+def test_the_simulation_fails_if(sabotage, monkeypatch):
+    sabotage(Patcher(monkeypatch))
+    broken = {}
+    for seed in range(SEEDS):
+        try:
+            Storm(seed).run()
+        except ViolationError as error:
+            if error.rule is SABOTAGES[sabotage]:
+                print(f"seed {seed}, after {broken}: {error}")
+                return
+            broken[seed] = error.rule.name
+    pytest.fail(f"no seed broke {SABOTAGES[sabotage].name}; these broke other rules: {broken}")
+
+
+def test_every_rule_has_a_sabotage():
+    assert set(SABOTAGES.values()) == set(Rule)
+
+
+@pytest.mark.parametrize("is_repeated", [True, False])
+def test_only_a_start_that_was_lost_needs_repeating(is_repeated, monkeypatch):
+    if not is_repeated:
+        a_start_that_was_lost_is_not_repeated(Patcher(monkeypatch))
+    world = World()
+    (delivered,) = world.submit(job(600))
+    world.until_running()
+    (lost,) = world.submit(job(60))
+    assert world.state.jobs[lost].attempts == 1
+    world.shell.crash(1)  # the start is committed, and still on its way
+    world.run(3600)
+    assert [key.job_id for key in world.spawns] == ([delivered, lost] if is_repeated else [delivered])
+    assert world.states()["succeeded"] == 1 + is_repeated
