@@ -4,6 +4,7 @@ import dataclasses
 from collections import Counter
 from functools import partial
 
+from tests.simulation.backups import Backup
 from tests.simulation.world import offers_of
 from tidemill.model.machines import Fault, LaunchOrder
 from tidemill.model.offers import SPOT
@@ -24,7 +25,7 @@ class Faults:
         self._world, self._workload = world, workload
         self._agenda, self._shell, self._random = world.agenda, world.shell, world.agenda.random
         self.counts = Counter()
-        self.last_until = world.agenda.now
+        self.pending = 0  # faults that have begun and not ended
 
     def begin(self):
         """Sets the rates of the faults that may strike at any moment."""
@@ -77,6 +78,18 @@ class Faults:
         pools = {**policy.pools, name: dataclasses.replace(policy.pools[name], config_hash=stamp)}
         self._world.configure(dataclasses.replace(policy, pools=pools))
 
+    @fault
+    def restore(self, after_s):
+        def put_back():
+            if self._shell.environment.disk_is_full:
+                self._after(10, put_back)
+            else:
+                backup.restore(by_command=self._agenda.chance(0.7))
+
+        self._workload.act()  # the worst backup is of a job that is about to start
+        backup = Backup(self._world, self._workload)
+        self._after(after_s, put_back)
+
     # A site's side
 
     @fault
@@ -127,8 +140,15 @@ class Faults:
     def _for_a_while(self, for_s, target, attribute, value, usual):
         setattr(target, attribute, value)
         self._shell.check_links()
-        self._agenda.after(for_s, setattr, target, attribute, usual)
-        self.last_until = max(self.last_until, self._agenda.now + for_s)
+        self._after(for_s, partial(setattr, target, attribute, usual))
+
+    def _after(self, delay_s, action):
+        self.pending += 1
+        self._agenda.after(delay_s, self._act, action)
+
+    def _act(self, action):
+        self.pending -= 1
+        action()
 
     def _some_cloud(self):
         """More often one with many machines."""

@@ -53,6 +53,7 @@ class Storm:
             steps=len(shell.step_times_s),
             crashes=shell.crashes,
             failed_commits=shell.failed_commits,
+            restores=world.restores,
             faults=self.faults.counts.total(),
             jobs=world.states().total(),
             machines=sum(len(cloud.instances) for cloud in world.clouds.values()),
@@ -71,8 +72,7 @@ class Storm:
         """Then lifts what would keep machines up, or jobs waiting, for good."""
         world = self.world
         self.faults.end()
-        world.run(self.faults.last_until - world.agenda.now)
-        is_up = world.shell.takes_work or world.run(DAY_S, lambda: world.shell.takes_work)
+        is_up = world.run(DAY_S, lambda: world.shell.takes_work and not self.faults.pending)
         world.require(is_up, Rule.COMES_TO_REST, "no controller runs")
         self.workload.end()
         policy, budget = world.policy, world.policy.budget

@@ -1,4 +1,4 @@
-"""The simulated cloud and the test cloud behave alike, as seen through a provider: states, times and bills."""
+"""The simulated cloud and the test cloud behave alike through a provider: in states, times and bills."""
 
 import dataclasses
 
@@ -88,7 +88,9 @@ class Simulated(StandIn):
 
     def prepare(self, market, count):
         name = self._agenda.random.randbytes(4).hex()
-        return self.provider.prepare(None, LaunchOrder(name, name, "", "pool", self.offer(market), 1, count, ""))
+        return self.provider.prepare(
+            None, LaunchOrder(name, name, "", "pool", self.offer(market), 1, count, "")
+        )
 
     def power_off(self, instance_id):
         self.provider.power_off(self.provider.instances[instance_id])
@@ -187,7 +189,9 @@ def test_a_machine_may_go_from_pending_to_terminated(ec2):
     (one,) = ec2.launch()
     assert ec2.states_through(one, PENDING_S) == ("pending", "terminated")
     assert not ec2.listed(one).reclaimed
-    assert ec2.bill_usd(one) == pytest.approx(ec2.offer(ON_DEMAND).disk_hourly_usd * PENDING_S / HOUR_S, rel=0.02)
+    assert ec2.bill_usd(one) == pytest.approx(
+        ec2.offer(ON_DEMAND).disk_hourly_usd * PENDING_S / HOUR_S, rel=0.02
+    )
 
 
 def test_a_stop_passes_over_spot_and_pending_machines(ec2):
@@ -203,7 +207,11 @@ def test_only_a_stopped_machine_can_be_started(ec2):
     ec2.provider.terminate([ending])
     ec2.provider.start([running, "i-0123456789abcdef0"])
     faults = [failure_of(ec2.provider.start, [each]).fault for each in (stopping, ending)]
-    assert [ec2.state(each) for each in (running, stopping, ending)] == ["running", "stopping", "shutting-down"]
+    assert [ec2.state(each) for each in (running, stopping, ending)] == [
+        "running",
+        "stopping",
+        "shutting-down",
+    ]
     ec2.advance(LEAVING_S + 1)
     assert [*faults, failure_of(ec2.provider.start, [ending]).fault] == [Fault.THROTTLED] * 3
 

@@ -15,11 +15,12 @@ from tests.simulation.test_storms import SEEDS
 from tests.simulation.world import World, job
 from tidemill.controller.provider_calls import ProviderCalls
 from tidemill.controller.stepper import Stepper
-from tidemill.core import attempts, billing, fairness, jobs, limits, listing, nodes, placing
+from tidemill.core import attempts, billing, fairness, jobs, limits, listing, nodes, placing, reconciliation
 from tidemill.core.effects import StartAttempt
 from tidemill.model.jobs import Ending, Outcome
 from tidemill.model.machines import MachineState
 from tidemill.model.resources import Room
+from tidemill.store import restores
 from tidemill.store.store import Store
 
 SABOTAGES = {}
@@ -170,6 +171,18 @@ def a_stopped_node_is_terminated_with_its_results(patch):
 @breaks(Rule.STORE_IS_WHOLE)
 def memory_is_kept_after_a_failed_commit(patch):
     patch.set(Stepper, "_recover", lambda stepper, error: error)
+
+
+@breaks(Rule.IDS_ARE_NEW)
+def a_restore_skips_no_numbers(patch):
+    patch.set(restores, "SKIPPED_NUMBERS", 0)
+    patch.set(restores, "SKIPPED_NUMBERS_PER_S", 0)
+
+
+@breaks(Rule.NEVER_TWICE_AT_ONCE)
+def a_restored_home_starts_work_at_once(patch):
+    patch.set(reconciliation, "blocking_site", lambda *_: "")
+    patch.set(reconciliation, "_terminate", lambda *_: None)
 
 
 # Money

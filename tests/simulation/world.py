@@ -83,7 +83,7 @@ class World:
         self.spawns = {}  # by key: the instance, and when
         self.running = {}  # by job: the instance and key of each rank
         self.endings = {}  # by key: the outcome and the exit code
-        self.peak_alive = 0
+        self.peak_alive = self.restores = 0
         self.planted = set()  # launches that the controller cannot know of
         self.trace = hashlib.sha256()
         self._specs = {}
@@ -122,6 +122,11 @@ class World:
     def configure(self, policy):
         self.policy = policy
         self.shell.configure(policy)
+
+    def forget_history(self):
+        """A restored home may rightly repeat an attempt that it no longer knows of."""
+        self.restores += 1
+        self.spawns = {}
 
     def run(self, for_s, until=None):
         with self.shell.environment.of(None):
