@@ -29,6 +29,7 @@ class SimulatedAgent:
         self.settings = None
         self.tell = None  # the present connection
         self.noticed = False
+        self.power_offs = []
         self.busy_until = agenda.now
         self.protocol_version = PROTOCOL_VERSION
         self._released = set()
@@ -49,7 +50,14 @@ class SimulatedAgent:
 
     def connect(self, tell, settings=None):
         self.tell, self.settings, self._released = tell, settings, set()
-        tell(Hello(self.protocol_version, self.memory_bytes, self.gpus, list(self.attempts)))
+        now = self.agenda.now
+        ages = {
+            "ended_ages_s": [
+                now - each.ended_at if each.outcome else None for each in self.attempts.values()
+            ],
+            "power_off_ages_s": [now - at for at in self.power_offs[-8:]],
+        }
+        tell(Hello(self.protocol_version, self.memory_bytes, self.gpus, list(self.attempts), **ages))
         for key, attempt in self.attempts.items():
             if attempt.outcome:
                 self._report(key)

@@ -37,6 +37,7 @@ class Instance:
     history: list = field(default_factory=list)  # (time, Machine), as a listing would have shown it
     state: State = State.PENDING
     boots: int = 0
+    started_at: float = 0.0
     answers_at: float = 0.0
     reason: str = ""  # why it last left `running`
     reason_at: float | None = None
@@ -80,7 +81,7 @@ class SimulatedCloud:
         self.refusing = None  # a Fault for every call
         self.flaw_for = lambda order: ""
         self.memory_share = 1.0
-        self.times_power_offs = True  # EC2 does not
+        self.times_power_offs = False  # EC2 does not
         self._orders, self._tokens = {}, {}
         self._full_at = Counter()
         self._numbers = itertools.count(1)
@@ -174,6 +175,8 @@ class SimulatedCloud:
     def shut_down(self, instance, state, reason):
         if instance.state in (State.SHUTTING_DOWN, State.TERMINATED):
             return
+        if instance.state is State.RUNNING:
+            instance.agent.power_offs.append(self.agenda.now)
         is_untimed = reason == BY_GUEST and not self.times_power_offs
         instance.reason, instance.reason_at = reason, None if is_untimed else self.agenda.now // 1
         self._change(instance, state)
@@ -188,6 +191,7 @@ class SimulatedCloud:
 
     def _boot(self, instance):
         instance.boots += 1
+        instance.started_at = self.agenda.now // 1
         instance.reason, instance.reason_at = "", None
         instance.answers_at = instance.agent.busy_until = self.agenda.now + self.agenda.random.uniform(
             *self.boot_s
@@ -220,7 +224,7 @@ class SimulatedCloud:
         instance.state = state
         address = instance.address if state is State.RUNNING else ""
         place = (instance.launch_id, address, f"private/{instance.id}", instance.offer.instance_type)
-        why = (instance.reason, instance.reason == BY_SPOT, instance.reason_at)
+        why = (instance.reason, instance.reason == BY_SPOT, instance.reason_at, instance.started_at)
         instance.history.append((self.agenda.now, Machine(instance.id, state, *place, *why)))
         self.on_change(instance)
 

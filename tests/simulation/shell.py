@@ -212,10 +212,11 @@ class Shell:
             self.ask(self.controller.service.down(), on_answer)
         else:
             self.process = Process(self.agenda, self.environment, lambda: None)
-            self.ask(
-                self._in_thread(lambda: teardown.tear_down(self.home)),
-                lambda task: (on_answer(task), self.end_process()),
-            )
+
+            async def tear_down():
+                return await self._in_thread(lambda: teardown.tear_down(self.home))
+
+            self.ask(tear_down(), lambda task: (on_answer(task), self.end_process()))
 
     def load_store(self, other):
         other.database._connection.backup(self.store.database._connection)
@@ -290,6 +291,13 @@ class Shell:
 
     def _set_policy(self, policy):
         pools = {name: self._pool_config(pool) for name, pool in policy.pools.items()}
+        leased = {
+            name: dataclasses.replace(
+                pool, lease_s=pools[name].lease_s, hold_results_s=pools[name].hold_results_s
+            )
+            for name, pool in policy.pools.items()
+        }
+        policy = dataclasses.replace(policy, pools=leased)
         self._config = _Config(pools, dict(policy.queues), policy.budget, given=policy)
         self._edits += 1
 
