@@ -18,7 +18,7 @@ from typing import Any
 from tidemill import planner
 from tidemill.config.home import Home
 from tidemill.config.types import Config
-from tidemill.controller import sites
+from tidemill.controller import home_disk, sites
 from tidemill.controller.context import Context
 from tidemill.controller.identity import Identity, mark_superseded
 from tidemill.controller.metrics import Metrics
@@ -26,9 +26,10 @@ from tidemill.controller.node_links import NodeLinks
 from tidemill.controller.notifier import Notifier
 from tidemill.controller.provider_calls import ProviderCalls
 from tidemill.controller.threads import in_thread
-from tidemill.core import effects, events
+from tidemill.core import after_down, effects, events
 from tidemill.core.engine import Core, Step
 from tidemill.files.blobs import BlobStore
+from tidemill.files.disk import is_disk_full
 from tidemill.model.errors import StoreError, TidemillError, UnavailableError
 from tidemill.model.jobs import LIVE_STATES
 from tidemill.model.policy import Policy
@@ -38,6 +39,8 @@ from tidemill.store.store import Paperwork, Store
 log = logging.getLogger(__name__)
 
 RECOVERY_WAIT_S = 3.0
+# Each try reconnects to every node, so a disk that stays full earns only a rare one.
+FULL_DISK_WAIT_S = 60.0
 # The controller looks at the clock every few seconds, so a longer gap is a sleep or a jump.
 SLEEP_GAP_S = 20.0
 _CLOCK_SLIP_S = 2.0
@@ -49,7 +52,10 @@ def load_core(home: Home, store: Store, policy: Policy) -> Core:
     now = time.time()
     stored = dataclasses.replace(store.load(now), sites=list(sites.used_sites(home)))
     try:
-        return Core(policy, now, secrets.randbits(_SEED_BITS), stored=stored)
+        core = Core(policy, now, secrets.randbits(_SEED_BITS), stored=stored)
+        if home_disk.is_marked_down(home):
+            after_down.stay_down(core.state)
+        return core
     except Exception as error:
         log.exception("The state could not be taken up.")
         raise StoreError(
@@ -86,6 +92,8 @@ class Stepper:
     def apply(self, happened: Sequence[events.Event], paperwork: Paperwork | None = None) -> None:
         """Returns once the events' consequences are durable. Raises if they are not, with nothing changed."""
         self.ensure_running()
+        if any(isinstance(event, (events.Submitted, events.Retried)) for event in happened):
+            self.reopen()
         context, started_s = self.context, time.perf_counter()
         inbox, self._inbox = self._inbox, []
         woke = [events.Woke()] if self._read_clock() else []
@@ -100,6 +108,13 @@ class Stepper:
         self.metrics.step_s.observe(time.perf_counter() - started_s)
         self._clock = max(self._clock, time.time())  # a long step is no sleep
 
+    def reopen(self) -> None:
+        """Ends the time after `down`, in which nothing is rented."""
+        if self.context.state.is_down:
+            self.apply(())  # commits the cancellations that `down` may not have recorded
+            home_disk.clear_down(self.context.home)
+            self.post(events.Reopened())
+
     def flush(self) -> None:
         """Takes in what has been posted, so that the state and the store are current."""
         if self._inbox:
@@ -107,7 +122,10 @@ class Stepper:
 
     def tick(self) -> None:
         """Call every few seconds."""
-        if self._halted_until > time.monotonic():
+        overdue_s = time.monotonic() - self._halted_until
+        if overdue_s < 0 or (
+            self._halted_until and overdue_s < FULL_DISK_WAIT_S and is_disk_full(self.context.home.path)
+        ):
             return
         if self._halted_until or self._has_slept():
             self._drain(even_if_empty=True)
