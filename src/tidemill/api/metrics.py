@@ -64,6 +64,11 @@ def _money(status: StatusView) -> Iterator[Metric]:
     caps = {"hour": budget.hourly_usd, "day": budget.daily_usd, "month": budget.monthly_usd}
     yield GaugeMetricFamily("tidemill_hourly_usd", "What the fleet costs an hour, now.", status.hourly_usd)
     yield _gauge("spend_usd", "Spent in this day or month, in UTC.", "period", spent)
+    ranges = {"day": budget.today_estimate, "month": budget.month_estimate}
+    doubts = {period: each.most_usd - each.least_usd if each else 0.0 for period, each in ranges.items()}
+    yield _gauge(
+        "spend_uncertainty_usd", "Above 0 while the spend is an estimate: its range.", "period", doubts
+    )
     yield _gauge("budget_usd", "The caps that are set.", "period", caps)
 
 

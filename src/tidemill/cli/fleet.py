@@ -56,8 +56,8 @@ def _print_status(view: views.StatusView) -> None:
             ("Jobs", wording.tally(view.jobs) or "none"),
             ("Nodes", wording.tally(view.nodes) or "none"),
             ("Rate", _against(view.hourly_usd, budget.hourly_usd) + " an hour"),
-            ("Today", _against(budget.spent_today_usd, budget.daily_usd)),
-            ("This month", _against(budget.spent_this_month_usd, budget.monthly_usd)),
+            ("Today", _against(budget.spent_today_usd, budget.daily_usd, budget.today_estimate)),
+            ("This month", _against(budget.spent_this_month_usd, budget.monthly_usd, budget.month_estimate)),
             ("Controller", f"version {view.version}, process {view.pid}, home id {view.home_id}"),
         ]
     )
@@ -71,8 +71,9 @@ def _print_status(view: views.StatusView) -> None:
         say(f"\nWarning: {warning}")
 
 
-def _against(amount_usd: float, cap_usd: float | None) -> str:
-    return dollars(amount_usd) + ("" if cap_usd is None else f" of {dollars(cap_usd)}")
+def _against(amount_usd: float, cap_usd: float | None, estimate: views.RangeView | None = None) -> str:
+    text = dollars(amount_usd) + ("" if cap_usd is None else f" of {dollars(cap_usd)}")
+    return f"{text} (an estimate: {wording.span(estimate)})" if estimate else text
 
 
 @click.command()
@@ -127,10 +128,22 @@ def cost(by: str, as_csv: bool, as_json: bool) -> None:
     if as_csv and as_json:
         raise InputError("Give --csv or --json, not both.")
     reply = Connection().get("/cost", by=by)
+    view = wire.view_from_json(views.CostView, reply)
     if as_json:
         print_json(reply)
-        return
-    view = wire.view_from_json(views.CostView, reply)
+    else:
+        _print_cost(view, as_csv)
+    if view.estimate:
+        note(
+            f"this is an estimate, as it is not known how long some machines ran; the true total is "
+            f"{wording.span(view.estimate)}. It is corrected when they report, if they still can."
+        )
+    elif view.estimated_jobs:
+        note("the jobs' parts are an estimate until their nodes answer again; meanwhile their cost is idle")
+
+
+def _print_cost(view: views.CostView, as_csv: bool) -> None:
+    by = view.by
     keys = list({**view.groups, **view.idle_groups})
     rows = [(key, view.groups.get(key, 0.0), view.idle_groups.get(key, 0.0)) for key in keys]
     rows.sort(key=lambda row: row[0] if by == "day" else -row[1] - row[2])
@@ -142,7 +155,9 @@ def cost(by: str, as_csv: bool, as_json: bool) -> None:
         print(f"{by},jobs_usd,idle_usd,total_usd")
         writer.writerows([_as_text(key), *(round(usd, 6) for usd in (a, b, a + b))] for key, a, b in rows)
         return
-    rows.append(("Total", view.total_usd - view.idle_usd, view.idle_usd))
+    rows.append(
+        ("Total (estimate)" if view.estimate else "Total", view.total_usd - view.idle_usd, view.idle_usd)
+    )
     lines = ([key, dollars(used), dollars(idle), dollars(used + idle)] for key, used, idle in rows)
     print_table([by.upper(), "JOBS", "IDLE", "TOTAL"], lines, right=["JOBS", "IDLE", "TOTAL"])
 

@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from tidemill.cli.output import counted, duration
+from tidemill.cli.output import counted, dollars, duration
 from tidemill.client.times import epoch_s
-from tidemill.schema.views import AttemptView, JobView
+from tidemill.schema.views import AttemptView, JobView, RangeView
 
 if TYPE_CHECKING:
     from tidemill.client.outputs import Fetched
@@ -20,6 +20,14 @@ MAX_NAMED = 10
 
 def tally(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
+
+
+def cost(usd: float, is_estimate: bool) -> str:
+    return dollars(usd) + " (estimate)" * is_estimate
+
+
+def span(estimate: RangeView) -> str:
+    return f"{dollars(estimate.least_usd)} to {dollars(estimate.most_usd)}"
 
 
 def command_line(command: list[str]) -> str:

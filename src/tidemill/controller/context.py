@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from tidemill.config.home import Home
 from tidemill.config.types import Config
+from tidemill.controller.cost_estimates import CostEstimates
 from tidemill.controller.identity import Identity
 from tidemill.controller.signals import Signals
 from tidemill.core.engine import Core
@@ -48,9 +49,11 @@ class Context:
     prunings: int = 0  # under way
     recorded_checkpoints: list[RecordedCheckpoint] = field(default_factory=list)  # oldest first
     space: HomeSpace = field(init=False)
+    estimates: CostEstimates = field(init=False)
 
     def __post_init__(self) -> None:
         self.space = HomeSpace(self.blobs.directory)
+        self.estimates = CostEstimates(self.store.database)
 
     @property
     def state(self) -> State:

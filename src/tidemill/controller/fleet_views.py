@@ -10,18 +10,18 @@ from collections.abc import Mapping
 import tidemill
 from tidemill.controller.context import Context
 from tidemill.controller.job_views import iso, iso_or_none
-from tidemill.core import billing, explain, limits
-from tidemill.core.state import Node
-from tidemill.model.changes import HOUR_S
+from tidemill.core import billing, estimates, explain, limits
+from tidemill.core.state import Node, State
+from tidemill.model.changes import DAY_S, HOUR_S
 from tidemill.model.errors import InputError
-from tidemill.model.jobs import JobState
+from tidemill.model.jobs import JobState, split_id
 from tidemill.model.nodes import NodeState
 from tidemill.model.resources import MILLI
 from tidemill.schema import views
 from tidemill.store import ledger
 
 
-def node_view(node: Node) -> views.NodeView:
+def node_view(state: State, node: Node) -> views.NodeView:
     offer, capacity, room = node.offer, node.capacity, node.room
     silent = node.silent_since is not None and node.link_problem
     return views.NodeView(
@@ -47,17 +47,14 @@ def node_view(node: Node) -> views.NodeView:
         cost_usd=node.cost_usd + billing.unbilled_usd(node, time.time()),
         launched_at=iso(node.created_at),
         ended_at=iso_or_none(node.ended_at),
+        cost_is_estimate=bool(estimates.node_margin(state, node)),
     )
 
 
 def status(context: Context, ended_counts: Mapping[str, int]) -> views.StatusView:
-    state, budget = context.state, context.state.policy.budget
+    state = context.state
     jobs = {each.value: ended_counts.get(each.value, 0) for each in JobState}
     jobs |= {"queued": len(state.jobs) - state.running, "running": state.running}
-    hourly_usd = state.purse.rates.get(billing.FLEET, 0.0)
-    lately_usd = hourly_usd * max(0.0, time.time() - state.purse.metered_to) / HOUR_S
-    today_usd, month_usd = (usd + lately_usd for usd in billing.spent_usd(state, billing.FLEET))
-    caps = (budget.fleet.hourly_usd, budget.fleet.daily_usd, budget.fleet.monthly_usd)
     pools = [
         views.PoolView(
             name,
@@ -75,10 +72,26 @@ def status(context: Context, ended_counts: Mapping[str, int]) -> views.StatusVie
         pid=os.getpid(),
         jobs=jobs,
         nodes=dict(Counter(node.state.value for node in state.nodes.values())),
-        hourly_usd=hourly_usd,
-        budget=views.BudgetView(*caps, budget.on_exceed, today_usd, month_usd),
+        hourly_usd=state.purse.rates.get(billing.FLEET, 0.0),
+        budget=_budget(context),
         pools=pools,
         warnings=[*context.problems.values(), *explain.warnings(state)],
+    )
+
+
+def _budget(context: Context) -> views.BudgetView:
+    state, budget, now = context.state, context.state.policy.budget, time.time()
+    lately_s = min(max(0.0, now - state.purse.metered_to), state.timings.ledger_s)
+    lately_usd = state.purse.rates.get(billing.FLEET, 0.0) * lately_s / HOUR_S
+    today_usd, month_usd = (usd + lately_usd for usd in billing.spent_usd(state, billing.FLEET))
+    midnight = now // DAY_S * DAY_S
+    first_of_month = midnight - (time.gmtime(now).tm_mday - 1) * DAY_S
+    return views.BudgetView(
+        *(budget.fleet.hourly_usd, budget.fleet.daily_usd, budget.fleet.monthly_usd, budget.on_exceed),
+        today_usd,
+        month_usd,
+        context.estimates.range_of(state, today_usd, midnight),
+        context.estimates.range_of(state, month_usd, first_of_month),
     )
 
 
@@ -91,11 +104,21 @@ def cost(context: Context, by: str) -> views.CostView:
     idle_usd = sum(idle.values(), 0.0)
     groups = jobs if by == "job" else ledger.job_costs(database, by)
     jobs = dict.fromkeys(context.store.history.started_ids(), 0.0) | jobs
+    total_usd = sum(jobs.values()) + idle_usd
     return views.CostView(
-        sum(jobs.values()) + idle_usd, idle_usd, jobs, by, groups, idle if by in ("pool", "day") else {}
+        *(total_usd, idle_usd, jobs, by, groups, idle if by in ("pool", "day") else {}),
+        estimate=context.estimates.range_of(context.state, total_usd),
+        estimated_jobs=sorted(context.estimates.job_ids(context.state), key=split_id),
     )
 
 
 def spend(context: Context, since_s: float) -> list[views.SpendView]:
     hours = ledger.by_hour(context.store.database, int(max(0.0, time.time() - since_s) // HOUR_S))
-    return [views.SpendView(iso(hour * HOUR_S), jobs_usd, idle_usd) for hour, jobs_usd, idle_usd in hours]
+    periods = context.estimates.periods(context.state)
+    return [
+        views.SpendView(
+            *(iso(hour * HOUR_S), jobs_usd, idle_usd),
+            is_estimate=any(start < (hour + 1) * HOUR_S and end > hour * HOUR_S for start, end in periods),
+        )
+        for hour, jobs_usd, idle_usd in hours
+    ]

@@ -12,6 +12,7 @@ from typing import Any
 
 from tidemill.config.loader import register_pool
 from tidemill.controller import fleet_views, large_arrays, log_reader
+from tidemill.controller.catching_up import until_caught_up
 from tidemill.controller.config_watch import ConfigWatch
 from tidemill.controller.intake import Intake
 from tidemill.controller.job_views import JobViews, is_array, iso, resolve
@@ -136,11 +137,18 @@ class Service:
         return JobViews(self._context).timeline(since_s, limit)
 
     def nodes(self) -> list[views.NodeView]:
-        return [fleet_views.node_view(node) for node in self._context.state.nodes.values()]
+        return [
+            fleet_views.node_view(self._context.state, node) for node in self._context.state.nodes.values()
+        ]
 
     def status(self) -> views.StatusView:
         self._watch.check()
+        self._stepper.tick()
         return fleet_views.status(self._context, self._stepper.ended_counts)
+
+    async def catch_up(self) -> None:
+        self._stepper.tick()  # it may have slept
+        await until_caught_up(self._context)
 
     def cost(self, by: str = "job") -> views.CostView:
         self._close_ledger(0.0)
@@ -167,7 +175,7 @@ class Service:
         for rank in range(submission.spec.nodes):
             node = state.nodes[live[rank].node_id] if rank in live else state.held.get(name, {}).get(rank)
             running = rank in live and bool(live[rank].attempt) and not live[rank].stop_asked
-            view = fleet_views.node_view(node) if node else None
+            view = fleet_views.node_view(self._context.state, node) if node else None
             tasks.append(views.HoldTaskView(rank, running, view, self._ssh_user(node)))
         pool = next((task.node.pool for task in tasks if task.node), submission.spec.pool)
         return views.HoldView(name, self.job(submission.id), pool, submission.spec.instance_type, tasks)

@@ -12,6 +12,7 @@ import time
 
 from tidemill.core.clockwork import Alarm
 from tidemill.core.state import Node, State, Tenancy
+from tidemill.core.timings import Timings
 from tidemill.model.changes import DAY_S, HOUR_S, Account
 from tidemill.model.jobs import Slot
 from tidemill.model.nodes import Estimate, NodeRecord, NodeState
@@ -99,6 +100,8 @@ def attempt_ended(state: State, node: Node, slot: Slot, at: float) -> None:
         advance(state, node, state.now)
         share_until(state, node, at)
         node.jobs_changed_at = node.shared_to
+        if any(each.less_usd or each.more_usd for each in node.estimates):
+            node.estimated_jobs.append(slot.job_id)
     else:
         advance(state, node, at)
         _pass_on(state, node, slot)
@@ -220,7 +223,8 @@ def spent_usd(state: State, user: str) -> tuple[float, float]:
 
 
 def unbilled_usd(node: Node, now: float) -> float:
-    return billed_hourly_usd(node) * max(0.0, now - node.billed_to) / HOUR_S
+    """The ledger is closed regularly, so a longer gap is a sleep that has not been noticed yet."""
+    return billed_hourly_usd(node) * min(max(0.0, now - node.billed_to), Timings.ledger_s) / HOUR_S
 
 
 def unbilled_job_usd(node: Node, slot: Slot, now: float) -> float:

@@ -49,7 +49,7 @@ def power_off(state: State, node: Node, machine: Machine | None) -> None:
     if is_exact:
         billing.power_off(state, node, found_at)
         return
-    earliest, likely, latest = _bounds(node, machine, found_at)
+    earliest, likely, latest = _bounds(state, node, machine, found_at)
     billing.power_off(state, node, likely)
     least_s = _negligible_s(likely - since)
     less_usd, more_usd = (
@@ -78,11 +78,10 @@ def _take_listed_time(state: State, node: Node, machine: Machine | None) -> None
         node.estimates = node.estimates[:-1]
 
 
-def _bounds(node: Node, machine: Machine | None, found_at: float) -> tuple[float, float, float]:
+def _bounds(state: State, node: Node, machine: Machine | None, found_at: float) -> tuple[float, float, float]:
     """The earliest, the likely and the latest time of its power-off."""
     seen_at = min(max(node.heard_at, node.listed_at), found_at)
-    # Where its agent has never answered, nothing shows that its lease was armed, or when.
-    is_leased = node.heard_at > (node.powered_since or 0.0)
+    is_leased = _has_answered(node)
     lease_end = billing.lease_end(node) + (0.0 if is_leased else _BOOT_S)
     if lease_end >= found_at:
         return seen_at, found_at, found_at
@@ -91,9 +90,19 @@ def _bounds(node: Node, machine: Machine | None, found_at: float) -> tuple[float
     if by_itself and node.offer.market == SPOT and node.has_attempts:
         held_until = lease_end + node.hold_results_s
         likely = max(likely, found_at - _TERMINATED_LISTED_S, held_until if held_until < found_at else 0.0)
-    # Jobs renew the lease, and so may whatever has kept it running past the lease already.
-    is_open_ended = node.has_attempts or seen_at > lease_end or not is_leased
+    is_open_ended = _may_outlast_lease(state, node) or seen_at > lease_end
     return likely if by_itself and is_leased else seen_at, likely, found_at if is_open_ended else likely
+
+
+def _has_answered(node: NodeRecord) -> bool:
+    """Until then, nothing shows that its lease was armed, or when."""
+    return node.heard_at > (node.powered_since or 0.0)
+
+
+def _may_outlast_lease(state: State, node: NodeRecord) -> bool:
+    """Jobs renew a lease, and a restored store knows nothing of what happened after its backup."""
+    has_attempts = node.id in state.nodes and state.nodes[node.id].has_attempts
+    return has_attempts or not _has_answered(node) or node.heard_at < state.reconciliation.restore.at
 
 
 def disk_ended(state: State, node: Node, machine: Machine | None) -> None:
@@ -139,6 +148,16 @@ def node_margin(state: State, node: NodeRecord, since: float = 0.0) -> Margin:
     return Margin(less_usd, more_usd)
 
 
+def periods(state: State, node: NodeRecord) -> list[tuple[float, float]]:
+    """The times whose cost is in doubt."""
+    hourly_usd = billing.running_hourly_usd(node)
+    return [
+        (each.off_at - each.less_usd / hourly_usd * HOUR_S, each.found_at if each.more_usd else each.off_at)
+        for each in (*node.estimates, *_open_estimate(state, node))
+        if each.less_usd or each.more_usd
+    ]
+
+
 def awaits_report(node: Node) -> bool:
     """Whether its jobs' costs still lack the time for which it has been out of touch."""
     return node.shared_to is not None and bool(billing.paying_slots(node))
@@ -151,10 +170,11 @@ def _open_estimate(state: State, node: NodeRecord) -> Iterator[Estimate]:
     seen_at, now = max(node.heard_at, node.listed_at), state.now
     is_watched = state.site(node.site).listed_at is not None and node.listed_at >= state.purse.woke_at
     if now - seen_at > (_negligible_s(now - node.powered_since) if is_watched else 0.0):
-        off_at = max(seen_at, min(now, node.running_until))
-        may_run = node.id in state.nodes and state.nodes[node.id].has_attempts
-        more_usd = _usd(node, now - off_at) if may_run else 0.0
-        yield Estimate(node.powered_since, off_at, now, _usd(node, off_at - seen_at), more_usd)
+        # The ledger is behind if the store cannot be written.
+        off_at = min(now, node.running_until, node.billed_to)
+        latest = now if _may_outlast_lease(state, node) else min(now, node.running_until)
+        less_usd = _usd(node, max(0.0, off_at - seen_at))
+        yield Estimate(node.powered_since, off_at, now, less_usd, _usd(node, latest - off_at))
 
 
 def _keep(node: Node, estimate: Estimate) -> None:

@@ -135,6 +135,7 @@ def committed_hourly_usd(node: Node) -> float:
 
 def _forget(state: State, node: Node) -> None:
     node.ended_at = state.now
+    node.estimates = [each for each in node.estimates if each.less_usd or each.more_usd]
     set_holder(state, node, "")
     del state.nodes[node.id], state.pool_of(node).nodes[node.id]
     state.site(node.site).nodes.pop(node.instance_id, None)

@@ -89,6 +89,7 @@ class NodeRecord:
     jobs_changed_at: float = 0.0  # the last start or end among the jobs that pay for it
     finished: list[str] = field(default_factory=list)  # attempts that have ended, and are not collected yet
     estimates: list[Estimate] = field(default_factory=list)
+    estimated_jobs: list[str] = field(default_factory=list)  # that were lost with it, at an estimated time
     # While its agent is out of touch:
     shared_to: float | None = None  # how far its jobs have been billed; None while it is in touch
     heard_at: float = 0.0  # when the controller last renewed its lease

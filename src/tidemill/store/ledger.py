@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Sequence
+
+from tidemill.model.nodes import NodeRecord
+from tidemill.store import codec
 from tidemill.store.database import Database
 
 GROUPINGS = {"job": "job_id", "pool": "pool", "user": "user", "day": "date(hour * 3600, 'unixepoch')"}
@@ -22,3 +27,14 @@ def by_hour(database: Database, first_hour: int) -> list[tuple[int, float, float
         "WHERE hour >= ? GROUP BY hour ORDER BY hour",
         [first_hour],
     )
+
+
+def estimated_nodes(database: Database, after: int, ids: Sequence[str]) -> tuple[int, list[NodeRecord]]:
+    """The last node's row, and the former nodes with estimates: of those after that row, and of these."""
+    rows = database.rows(
+        "SELECT record FROM nodes WHERE (rowid > ? OR id IN (SELECT value FROM json_each(?))) "
+        """AND gone AND instr(record, '"estimates":[[')""",
+        [after, json.dumps(ids)],
+    )
+    last = database.value("SELECT coalesce(max(rowid), 0) FROM nodes")
+    return last, [codec.load_node(text) for (text,) in rows]

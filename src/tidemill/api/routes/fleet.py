@@ -39,6 +39,7 @@ async def show_cost(
     call: Call, by: Grouping = "job", top: Annotated[int | None, Query(ge=1, le=MAX_ROWS)] = None
 ) -> Response:
     """What was spent. `top` keeps only that many of the dearest jobs and groups; the totals stay whole."""
+    await call.service.catch_up()
     cost = call.service.cost(by)
     if top:
         cost.jobs, cost.groups = (
@@ -51,13 +52,15 @@ async def show_cost(
 @routes.add("GET /cost.csv", VIEWER, gives=CSV, browser=True)
 async def export_cost(call: Call, by: Grouping = "job") -> Response:
     """What was spent, for a spreadsheet. Idle cost that belongs to no group has a last row."""
+    await call.service.catch_up()
     cost = call.service.cost(by)
     keys = {**cost.groups, **cost.idle_groups}
     rows = [(key, cost.groups.get(key, 0.0), cost.idle_groups.get(key, 0.0)) for key in keys]
     if not cost.idle_groups:
         rows.append(("(idle)", 0.0, cost.idle_usd))
     content = csv_lines([(by, "jobs_usd", "idle_usd"), *rows])
-    return Response(content, headers=attachment(f"cost-by-{by}.csv"), media_type=CSV)
+    name = f"cost-by-{by}{'-estimate' if cost.estimate or cost.estimated_jobs else ''}.csv"
+    return Response(content, headers=attachment(name), media_type=CSV)
 
 
 @routes.add("GET /spend", VIEWER, gives=list[views.SpendView], browser=True)

@@ -1,7 +1,7 @@
 // The pages for nodes and for events.
 import { get } from "./api.js";
 import { card, empty, h, meter, patch, table } from "./dom.js";
-import { ago, badge, count, counted, dollars, lasted } from "./format.js";
+import { ago, badge, cost, count, counted, dollars, lasted } from "./format.js";
 import { jobLink } from "./jobs.js";
 
 const SHOWN_JOBS = 8;
@@ -28,7 +28,7 @@ export function nodesTable(nodes, { brief = false } = {}) {
       nodes.some((node) => node.gpus) && ["GPUs", (node) => use("GPUs in use", node.gpus_used, node.gpus), "wide use"],
       !brief && ["Age", (node) => lasted(node.launched_at), "widest number"],
       ["Per hour", (node) => [dollars(node.hourly_usd), node.hourly_usd > 0 && h("small", null, node.market)], "number"],
-      !brief && ["So far", (node) => dollars(node.cost_usd), "wide number"],
+      !brief && ["So far", (node) => cost(node), "wide number"],
     ].filter(Boolean),
     nodes,
   );

@@ -10,6 +10,10 @@ export function dollars(amount) {
   return `$${amount.toLocaleString("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits })}`;
 }
 
+export const cost = ({ cost_usd, cost_is_estimate }) => dollars(cost_usd) + (cost_is_estimate ? " (estimate)" : "");
+
+export const span = ({ least_usd, most_usd }) => `${dollars(least_usd)} to ${dollars(most_usd)}`;
+
 export function bytes(size) {
   const power = Math.min(4, Math.floor(Math.log2(size || 1) / 10));
   return `${Number((size / 1024 ** power).toFixed(1))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;

@@ -1,6 +1,6 @@
 import { Refusal, escape, get, post, url } from "./api.js";
 import { card, empty, h, href, patch, table } from "./dom.js";
-import { badge, bytes, commandLine, dollars, lasted, moment, needs, outcome } from "./format.js";
+import { badge, bytes, commandLine, cost, lasted, moment, needs, outcome } from "./format.js";
 import { jobLink, jobsTable, progress } from "./jobs.js";
 import { logViewer } from "./log.js";
 
@@ -22,7 +22,7 @@ function facts(job) {
     fact("Needs", needs(job)),
     fact("Submitted", moment(job.submitted_at)),
     fact("Ran", job.state !== "queued" && lasted(job.started_at, job.ended_at)),
-    fact("Cost", dollars(job.cost_usd)),
+    fact("Cost", cost(job)),
     fact("Exit code", job.exit_code),
     fact("Member of", job.array_id && jobLink(job.array_id)),
     fact("After", job.after.length > 0 && job.after.map((id) => [jobLink(id), " "])),

@@ -1,6 +1,6 @@
 import { escape, get, url } from "./api.js";
 import { choices, empty, h, href, meter, patch, table } from "./dom.js";
-import { ago, badge, commandLine, count, dollars, lasted, needs, sum } from "./format.js";
+import { ago, badge, commandLine, cost, count, lasted, needs, sum } from "./format.js";
 
 const PAGE_JOBS = 50;
 const STATES = ["running", "queued", "failed", "succeeded", "cancelled"];
@@ -35,7 +35,7 @@ export function jobsTable(jobs, { brief = false } = {}) {
       !brief && ["Needs", needs, "widest soft"],
       !brief && ["Submitted", (job) => ago(job.submitted_at), "wide"],
       ["Ran", (job) => lasted(job.state !== "queued" && job.started_at, job.ended_at), "wide number"],
-      ["Cost", (job) => job.cost_usd > 0 && dollars(job.cost_usd), "wide number"],
+      ["Cost", (job) => (job.cost_usd > 0 || job.cost_is_estimate) && cost(job), "wide number"],
     ].filter(Boolean),
     jobs,
   );

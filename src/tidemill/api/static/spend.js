@@ -1,7 +1,7 @@
 import { get, url } from "./api.js";
 import { axis, chart, colour } from "./chart.js";
 import { card, choices, empty, h, href, meter, patch, table, tile } from "./dom.js";
-import { dollars, seconds, sum } from "./format.js";
+import { dollars, seconds, span, sum } from "./format.js";
 import { jobLink } from "./jobs.js";
 
 const [HOUR_S, DAY_S] = [3600, 86400];
@@ -11,12 +11,13 @@ const CHART_PX = 230;
 const REFRESH_MS = 5000;
 
 export function budgetTiles({ budget, hourly_usd }, to) {
-  const against = (label, spent, cap, unit = "") =>
-    tile(label, dollars(spent), cap === null ? h("small", null, "no cap") : [meter(`${label}, of the cap`, spent, cap, true), h("small", null, `of ${dollars(cap)}${unit}`)], to);
+  const ofCap = (label, spent, cap) => (cap === null ? [h("small", null, "no cap")] : [meter(`${label}, of the cap`, spent, cap, true), h("small", null, `of ${dollars(cap)}`)]);
+  const against = (label, spent, cap, estimate) =>
+    tile(estimate ? `${label} (estimate)` : label, dollars(spent), [...ofCap(label, spent, cap), estimate && h("small", null, span(estimate))], to);
   return [
     against("Per hour", hourly_usd, budget.hourly_usd),
-    against("Today", budget.spent_today_usd, budget.daily_usd),
-    against("This month", budget.spent_this_month_usd, budget.monthly_usd),
+    against("Today", budget.spent_today_usd, budget.daily_usd, budget.today_estimate),
+    against("This month", budget.spent_this_month_usd, budget.monthly_usd, budget.month_estimate),
   ];
 }
 
@@ -81,7 +82,10 @@ function groupsTable(cost) {
     idle.size > 0 && ["Idle", (key) => dollars(idle.get(key) ?? 0), "number"],
   ];
   const foot = `${dollars(cost.total_usd)} in all, of which ${dollars(cost.idle_usd)} was idle.`;
-  return [table(columns.filter(Boolean), keys.slice(0, SHOWN_GROUPS)), h("p.foot", null, foot, keys.length >= SHOWN_GROUPS && " The CSV has every row.")];
+  const doubt = cost.estimate
+    ? ` This is an estimate: the true total is ${span(cost.estimate)}.`
+    : cost.estimated_jobs.length > 0 && " The jobs' parts are an estimate until their nodes answer again.";
+  return [table(columns.filter(Boolean), keys.slice(0, SHOWN_GROUPS)), h("p.foot", null, foot, doubt, keys.length >= SHOWN_GROUPS && " The CSV has every row.")];
 }
 
 export function spendPage({ query }) {
@@ -99,7 +103,8 @@ export function spendPage({ query }) {
     const { bars, total } = series(hours, shown, status.budget[shown.cap]);
     const [spent, idle] = [sum(bars[1]), Math.max(0, sum(bars[1]) - sum(bars[2]))];
     const share = h("small", null, spent ? `${Math.round((100 * idle) / spent)}% of the spend` : "paid for, but not used by a job");
-    patch(tiles, budgetTiles(status), tile(isMonth ? "Idle this month" : "Idle today", dollars(idle), share));
+    const idleLabel = (isMonth ? "Idle this month" : "Idle today") + (status.budget[isMonth ? "month_estimate" : "today_estimate"] ? " (estimate)" : "");
+    patch(tiles, budgetTiles(status), tile(idleLabel, dollars(idle), share));
     totalChart.draw(total, CHART_PX);
     barChart.draw(bars, CHART_PX);
     patch(groups, groupsTable(cost));
