@@ -14,6 +14,7 @@ from tidemill.config.loader import register_pool
 from tidemill.controller import fleet_views, large_arrays, log_reader
 from tidemill.controller.catching_up import until_caught_up
 from tidemill.controller.config_watch import ConfigWatch
+from tidemill.controller.environments import pool_environments
 from tidemill.controller.intake import Intake
 from tidemill.controller.job_views import JobViews, is_array, iso, resolve
 from tidemill.controller.outputs import outputs_of
@@ -24,8 +25,9 @@ from tidemill.core.state import Node
 from tidemill.links.interface import Stream
 from tidemill.model.errors import ConflictError, ForbiddenError, InputError, NotFoundError, UnavailableError
 from tidemill.model.jobs import AttemptKey, Submission
-from tidemill.model.spec import Caller, JobRequest
+from tidemill.model.spec import Caller, JobRequest, JobSpec
 from tidemill.schema import views
+from tidemill.schema.environments import PoolEnvironments
 from tidemill.store.history import Search
 from tidemill.store.store import Store
 
@@ -58,6 +60,11 @@ class Service:
         """A dry run: refuses what `submit` would."""
         self._watch.check()
         return await self._intake.place(caller, request)
+
+    def pool_environments(self, caller: Caller, spec: JobSpec) -> PoolEnvironments:
+        self._watch.check()
+        self._stepper.flush()
+        return pool_environments(self._context, caller, spec)
 
     async def cancel(self, caller: Caller, refs: Sequence[str]) -> list[str]:
         """Returns the ids that were still live."""
