@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import functools
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
 from tidemill.files.blobs import BlobStore
 from tidemill.links.interface import Listener
 from tidemill.links.mirror import Mirror
+from tidemill.links.room_waits import RoomWait, RoomWaits
 from tidemill.links.shipping import Shipping, UndeliverableError
+from tidemill.links.space import HomeSpace, NoRoomError
 from tidemill.links.transport import Transport, UnusableNodeError
+from tidemill.model.disks import Waiting
 from tidemill.protocol import outcomes, wire
 from tidemill.protocol.channel import Channel
 from tidemill.protocol.messages import (
@@ -40,11 +44,16 @@ class RetiredError(Exception):
 
 
 class Conversation:
-    def __init__(self, transport: Transport, blobs: BlobStore, logs_dir: Path, listener: Listener) -> None:
+    def __init__(
+        self, transport: Transport, blobs: BlobStore, logs_dir: Path, listener: Listener, space: HomeSpace
+    ) -> None:
         self._transport = transport
         self._listener = listener
-        self._shipping = Shipping(blobs, lambda: self._open(wire.BLOBS, TRANSFER_STALL_S))
-        self._mirror = Mirror(logs_dir, lambda: self._open(wire.LOGS, TRANSFER_STALL_S), listener.log_grew)
+        self._waits = RoomWaits(space, listener.waits_for_room)
+        self._shipping = Shipping(blobs, lambda: self._open(wire.BLOBS, TRANSFER_STALL_S), space)
+        self._mirror = Mirror(
+            logs_dir, lambda: self._open(wire.LOGS, TRANSFER_STALL_S), listener.log_grew, self._waits
+        )
         self._control: Channel | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
@@ -119,6 +128,8 @@ class Conversation:
             self._listener.ready(message)
         elif isinstance(message, wire.Preparing):
             self._listener.preparing()
+        elif isinstance(message, wire.WaitsForRoom):
+            self._on_start_wait(message.key, message.size_bytes)
         elif isinstance(message, ScaleWanted):
             self._listener.scale_wanted(message)
         elif isinstance(message, SpotNotice):
@@ -130,14 +141,21 @@ class Conversation:
         elif isinstance(message, wire.Retiring):
             raise RetiredError
 
+    def _on_start_wait(self, key: Key, size_bytes: int) -> None:
+        self._listener.waits_for_room(RoomWait(key, Waiting.START if size_bytes else None, size_bytes))
+
     def send(self, message: Start | Stop | Release | Funding) -> None:
         if self.ready_at is None:
             return
         if isinstance(message, Start):
             self._start(message)
             return
-        if isinstance(message, Stop) and (starting := self._starting.pop(message.key, None)):
-            starting.cancel()
+        if isinstance(message, Stop):
+            self._waits.note_stopped(message.key)
+            if starting := self._starting.pop(message.key, None):
+                starting.cancel()
+        elif isinstance(message, Release):
+            self._waits.forget(message.key)
         self._post(message)
 
     def _post(self, message: object) -> None:
@@ -159,12 +177,10 @@ class Conversation:
 
     async def _upload_and_start(self, start: Start, manifests: list[str]) -> None:
         try:
-            await self._shipping.upload(manifests)
+            await self._shipping.upload(manifests, functools.partial(self._on_start_wait, start.key))
             self._post_start(start)
         except UndeliverableError as error:
-            self._post(
-                wire.Abort(start.key, outcomes.OUT_OF_DISK if error.disk_full else outcomes.ERROR, str(error))
-            )
+            self._post(wire.Abort(start.key, error.outcome, str(error)))
         self._starting.pop(start.key, None)
 
     def _on_checkpointed(self, message: Checkpointed) -> None:
@@ -175,14 +191,18 @@ class Conversation:
     async def _fetch_checkpoints(self, key: Key) -> None:
         while message := self._newest_checkpoints.pop(key, None):
             try:
-                await self._shipping.download(message.manifest)
-            except UndeliverableError:
-                continue  # a newer one has replaced it on the node
+                await self._download(key, message.manifest, lambda: key in self._newest_checkpoints)
+            except (UndeliverableError, NoRoomError):
+                continue  # a newer one has replaced it on the node, or its rank was stopped
             self._listener.checkpointed(message)
         del self._fetching_checkpoints[key]
 
+    async def _download(self, key: Key, manifest: str, is_outdated: Callable[[], bool] = bool) -> None:
+        await self._waits.transfer(key, functools.partial(self._shipping.download, manifest), is_outdated)
+
     def _on_finished(self, finished: wire.Finished, inline_logs: bytes) -> None:
         ended = finished.ended
+        self._waits.note_ended(ended.key)
         has_files = finished.stdout_bytes or finished.stderr_bytes or ended.outputs or ended.checkpoint
         if has_files or ended.key in self._fetching_checkpoints:
             self._spawn(self._collect(finished, inline_logs))
@@ -196,20 +216,23 @@ class Conversation:
             await fetching
         if ended.checkpoint:
             try:
-                await self._shipping.download(ended.checkpoint)
-            except UndeliverableError as error:
+                await self._download(ended.key, ended.checkpoint)
+            except (UndeliverableError, NoRoomError) as error:
                 ended = _with_note(ended, f"its last checkpoint was lost on the node: {error}", checkpoint="")
         if ended.outputs:
             try:
-                await self._shipping.download(ended.outputs)
-            except UndeliverableError as error:
+                await self._download(ended.key, ended.outputs)
+            except (UndeliverableError, NoRoomError) as error:
                 has_succeeded = ended.outcome == outcomes.EXITED and ended.exit_code == 0
                 outcome = outcomes.ERROR if has_succeeded else ended.outcome
                 ended = _with_note(
                     ended, f"its outputs were lost on the node: {error}", outputs="", outcome=outcome
                 )
         if finished.stdout_bytes or finished.stderr_bytes:
-            await self._mirror.complete(finished, inline_logs)
+            try:
+                await self._mirror.complete(finished, inline_logs)
+            except NoRoomError as error:
+                ended = _with_note(ended, f"the end of its log was lost on the node: {error}")
         self._listener.ended(dataclasses.replace(ended, age_s=ended.age_s + time.monotonic() - received_at))
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from tidemill.links.room_waits import RoomWait
 from tidemill.protocol.messages import Checkpointed, Ended, Hello, Key, ScaleWanted, SpotNotice
 
 
@@ -74,6 +75,8 @@ class Listener(Protocol):
 
     def checkpointed(self, message: Checkpointed) -> None:
         """Likewise."""
+
+    def waits_for_room(self, wait: RoomWait) -> None: ...
 
     def scale_wanted(self, message: ScaleWanted) -> None: ...
 

@@ -117,7 +117,9 @@ class NodeLink:
             self._transport = transport = await self._make_transport()
             await transport.connect()
             code = (await asyncio.to_thread(agent_archive)).code
-            self._conversation = Conversation(transport, self._blobs, self._logs_dir, self._listener)
+            self._conversation = Conversation(
+                transport, self._blobs, self._logs_dir, self._listener, self._space
+            )
             await self._conversation.run(wire.Configure(code=code, **dataclasses.asdict(self._settings)))
         finally:
             self._hang_up()

@@ -8,6 +8,9 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from tidemill.files.blobs import sync_path
+from tidemill.files.disk import BLOCK_BYTES
+from tidemill.links.room_waits import RoomWaits
+from tidemill.links.space import POLL_S, NoRoomError
 from tidemill.protocol import wire
 from tidemill.protocol.channel import Channel, expect
 from tidemill.protocol.framing import ProtocolError, check_key
@@ -53,13 +56,19 @@ class _Behind:
         self.path = path
         self.have_bytes = _size(path)
         self.want_bytes = 0
+        self.given_up_bytes = 0  # for want of room in the home
         self.caught_up = asyncio.Event()
 
 
 class Mirror:
     def __init__(
-        self, logs_dir: Path, open_channel: Callable[[], Awaitable[Channel]], on_growth: Callable[[Key], None]
+        self,
+        logs_dir: Path,
+        open_channel: Callable[[], Awaitable[Channel]],
+        on_growth: Callable[[Key], None],
+        waits: RoomWaits,
     ) -> None:
+        self._waits = waits
         self._logs_dir = logs_dir
         self._open_channel = open_channel
         self._on_growth = on_growth
@@ -76,18 +85,24 @@ class Mirror:
                     self._has_work.set()
 
     async def complete(self, finished: wire.Finished, inline: bytes) -> None:
-        """Returns once all of an ended rank's logs are synced in the home."""
+        """Returns once all of an ended rank's logs are synced in the home. Raises NoRoomError if given up."""
         key = finished.ended.key
         if not inline:
             self.want(key, finished.stdout_bytes, finished.stderr_bytes)
-        for stream in wire.STREAMS:
-            if log := self._behind.get((key, stream)):
-                await log.caught_up.wait()
-        await asyncio.to_thread(
-            self._seal, key, inline[: finished.stdout_bytes], inline[finished.stdout_bytes :]
-        )
+        logs = [log for stream in wire.STREAMS if (log := self._behind.get((key, stream)))]
+        for log in () if inline else logs:
+            await log.caught_up.wait()
+
+        async def seal() -> None:
+            with self._waits.space.claim(wire.INLINE_LOG_BYTES, may_use_floor=True):
+                parts = inline[: finished.stdout_bytes], inline[finished.stdout_bytes :]
+                await asyncio.to_thread(self._seal, key, *parts)
+
+        await self._waits.transfer(key, seal)
         if inline:
             self._on_growth(key)
+        elif lost_bytes := sum(log.given_up_bytes for log in logs):
+            raise NoRoomError(lost_bytes)
 
     def _seal(self, key: Key, *contents: bytes) -> None:
         for stream, content in zip(wire.STREAMS, contents, strict=True):
@@ -101,19 +116,49 @@ class Mirror:
             sync_path(self._logs_dir)
 
     async def run(self) -> None:
-        await self._has_work.wait()
-        channel = await self._open_channel()
+        channel = None
         while True:
-            while self._behind:
-                await self._copy_round(channel)
-            self._has_work.clear()
             await self._has_work.wait()
+            while self._behind:
+                channel = channel or await self._open_channel()
+                requests = await self._next_requests()
+                try:
+                    with self._waits.space.claim(sum(each.size for each in requests), may_use_floor=True):
+                        await self._copy_round(channel, requests)
+                except NoRoomError:
+                    channel.close()  # the rest of the round is still on its way
+                    channel = None
+            self._has_work.clear()
 
-    async def _copy_round(self, channel: Channel) -> None:
-        requests = [
-            wire.ReadLog(key, stream, log.have_bytes, min(log.want_bytes - log.have_bytes, ROUND_BYTES))
-            for (key, stream), log in list(self._behind.items())[:MAX_LOGS_IN_ROUND]
-        ]
+    async def _next_requests(self) -> list[wire.ReadLog]:
+        """As many as the home has room for. With no room, none, after a pause."""
+        space = self._waits.space
+        await space.recheck()
+        # Half, so that after a refused write the next try is much smaller.
+        budget_bytes = space.unpromised_bytes() // 2
+        if budget_bytes < BLOCK_BYTES:
+            self._note_waits()
+            await asyncio.sleep(POLL_S)
+            return []
+        requests = []
+        for (key, stream), log in list(self._behind.items())[:MAX_LOGS_IN_ROUND]:
+            if size_bytes := min(log.want_bytes - log.have_bytes, ROUND_BYTES, budget_bytes):
+                self._waits.set_wait(key, stream, 0)
+                requests.append(wire.ReadLog(key, stream, log.have_bytes, size_bytes))
+                budget_bytes -= size_bytes
+        return requests
+
+    def _note_waits(self) -> None:
+        for (key, stream), log in list(self._behind.items()):
+            lacking_bytes = log.want_bytes - _size(log.path)
+            is_waiting = lacking_bytes > 0 and not self._waits.is_given_up(key)
+            self._waits.set_wait(key, stream, lacking_bytes if is_waiting else 0)
+            if not is_waiting:
+                log.given_up_bytes = max(lacking_bytes, 0)
+                del self._behind[key, stream]
+                log.caught_up.set()
+
+    async def _copy_round(self, channel: Channel, requests: list[wire.ReadLog]) -> None:
         for request in requests:
             channel.post(request)
         for request in requests:
