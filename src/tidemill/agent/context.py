@@ -7,6 +7,7 @@ import contextlib
 import os
 import time
 
+from tidemill.agent.builds.cache import BuildCache
 from tidemill.agent.disk_admission import DiskAdmission
 from tidemill.agent.journal import Journal, Record
 from tidemill.agent.layout import Layout, short_hash
@@ -43,6 +44,7 @@ class Context:
         self.base_env = dict(os.environ)
         self.gpus: list[str] = []  # the node's devices, as CUDA names them
         self.setup_locks: dict[str, asyncio.Lock] = {}
+        self.builds = BuildCache(layout)
         self.container_engine: list[str] = []  # once one has been found
         self._oom_kills = 0
         self._oom_kills_read_at = -OOM_COUNT_FRESH_S
