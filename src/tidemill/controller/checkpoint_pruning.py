@@ -8,11 +8,10 @@ import time
 from collections import defaultdict
 
 from tidemill.controller.context import Context, RecordedCheckpoint
-from tidemill.controller.pruning import digests_in_use
+from tidemill.controller.pruning import digests_in_use, manifests_in_use
 from tidemill.controller.threads import in_thread
 from tidemill.files.blobs import BlobStore
 from tidemill.model.errors import StoreError
-from tidemill.store import retention
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +50,7 @@ class CheckpointPruning:
     async def _delete(self, superseded: list[RecordedCheckpoint], kept: set[str]) -> None:
         context, began = self._context, time.monotonic()
         try:
-            manifests = retention.manifests_in_use(context.store.database) | kept
+            manifests = manifests_in_use(context.store.database) | kept
             with context.pruning():
                 await in_thread(lambda: _delete_unused(context.blobs, superseded, manifests))
         except (StoreError, OSError) as error:

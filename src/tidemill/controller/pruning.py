@@ -12,7 +12,9 @@ from tidemill.controller.threads import in_thread
 from tidemill.files.blobs import BlobStore
 from tidemill.files.manifest import read_manifest
 from tidemill.model.errors import StoreError
+from tidemill.protocol.recipes import plan_manifests
 from tidemill.store import retention
+from tidemill.store.database import Database
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +34,7 @@ async def prune(context: Context) -> None:
     except StoreError as error:
         log.warning("Only the files that no record names can be pruned now. %s", error)
         numbers = [number for number in numbers if context.store.history.is_pruned(number)]
-    manifests = retention.manifests_in_use(database)
+    manifests = manifests_in_use(database)
     instance_ids = {node.instance_id for node in context.state.nodes.values()}
 
     def delete_files() -> int:
@@ -47,6 +49,11 @@ async def prune(context: Context) -> None:
         freed_bytes = await in_thread(delete_files)
     if numbers or freed_bytes:
         log.info("Pruned the files of %d old jobs, and %d bytes of blobs.", len(numbers), freed_bytes)
+
+
+def manifests_in_use(database: Database) -> set[str]:
+    plans = retention.environment_plans(database)
+    return retention.manifests_in_use(database).union(*map(plan_manifests, plans))
 
 
 def digests_in_use(blobs: BlobStore, manifests: set[str]) -> set[str]:

@@ -69,6 +69,8 @@ class Controller:
         try:
             with contextlib.suppress(UnavailableError):
                 self._stepper.apply(())
+                if self._reopens:
+                    self._stepper.reopen()
             went_idle = await self._keep_watch(until_idle)
             report = await self.down() if went_idle or self._down else None
             await self._stepper.notifier.flush()

@@ -42,6 +42,13 @@ def drop_spent_leftovers(database: Database) -> None:
         inherited.drop_unneeded(db)
 
 
+def environment_plans(database: Database) -> list[str]:
+    plan = "json_extract(spec, '$.environment_plan')"
+    return [
+        text for (text,) in database.rows(f"SELECT DISTINCT {plan} FROM submissions WHERE NOT pruned") if text
+    ]
+
+
 def manifests_in_use(database: Database) -> set[str]:
     found = database.rows(
         "SELECT snapshot FROM submissions WHERE NOT pruned "
