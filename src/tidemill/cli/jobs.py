@@ -15,7 +15,6 @@ import click
 from tidemill.cli import wording
 from tidemill.cli.console import Console
 from tidemill.cli.output import (
-    dollars,
     json_option,
     note,
     print_fields,
@@ -98,7 +97,7 @@ def _line(row: dict[str, Any]) -> list[object]:
         row["name"],
         row["state"],
         wording.time_between(row["started_at"], row["ended_at"]),
-        dollars(row["cost_usd"]),
+        wording.cost(row["cost_usd"], row.get("cost_is_estimate", False)),
         detail or wording.command_line(row["command"]),
     ]
 
@@ -142,7 +141,7 @@ def show(ref: str, as_json: bool) -> None:
             ("Submitted", wording.local_time(job.submitted_at)),
             ("Started", wording.local_time(job.started_at)),
             ("Ended", wording.local_time(job.ended_at)),
-            ("Cost", dollars(job.cost_usd)),
+            ("Cost", wording.cost(job.cost_usd, job.cost_is_estimate)),
         ]
     )
     if job.history:
