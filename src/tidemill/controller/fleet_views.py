@@ -12,7 +12,7 @@ from tidemill.controller.context import Context
 from tidemill.controller.job_views import iso, iso_or_none
 from tidemill.core import billing, estimates, explain, limits
 from tidemill.core.state import Node, State
-from tidemill.model.changes import DAY_S, HOUR_S
+from tidemill.model.changes import HOUR_S
 from tidemill.model.errors import InputError
 from tidemill.model.jobs import JobState, split_id
 from tidemill.model.nodes import NodeState
@@ -84,8 +84,7 @@ def _budget(context: Context) -> views.BudgetView:
     lately_s = min(max(0.0, now - state.purse.metered_to), state.timings.ledger_s)
     lately_usd = state.purse.rates.get(billing.FLEET, 0.0) * lately_s / HOUR_S
     today_usd, month_usd = (usd + lately_usd for usd in billing.spent_usd(state, billing.FLEET))
-    midnight = now // DAY_S * DAY_S
-    first_of_month = midnight - (time.gmtime(now).tm_mday - 1) * DAY_S
+    midnight, first_of_month = billing.period_starts(now)
     return views.BudgetView(
         *(budget.fleet.hourly_usd, budget.fleet.daily_usd, budget.fleet.monthly_usd, budget.on_exceed),
         today_usd,

@@ -36,7 +36,7 @@ def running_hourly_usd(node: NodeRecord) -> float:
     return node.offer.total_hourly_usd - (0.0 if node.offer.market == SPOT else node.offer.disk_hourly_usd)
 
 
-def lease_end(node: Node) -> float:
+def lease_end(node: NodeRecord) -> float:
     """Unless its jobs renew the lease."""
     return node.heard_at + (node.lease_s or 0.0)
 
@@ -235,11 +235,16 @@ def unbilled_job_usd(node: Node, slot: Slot, now: float) -> float:
     return (node.usd_per_share + lately - slot.billed_usd_per_share) * share(node, node.slots[slot])
 
 
+def period_starts(at: float) -> tuple[float, float]:
+    """Of that day, and of that month."""
+    midnight = at // DAY_S * DAY_S
+    return midnight, midnight - (time.gmtime(at).tm_mday - 1) * DAY_S
+
+
 def totals(state: State, at: float) -> dict[str, tuple[float, float]]:
     """By user and for the fleet: what the ledger holds for that day, and for its month up to that day."""
-    today = int(at // DAY_S)
+    today, first_of_month = (int(start // DAY_S) for start in period_starts(at))
     last_day = math.inf if at >= state.now else today  # a clock that was set back forgives nothing
-    first_of_month = today - time.gmtime(at).tm_mday + 1
     sums: dict[str, tuple[float, float]] = {}
     for (day, user), usd in state.purse.ledger.items():
         for who in {FLEET, user} if first_of_month <= day <= last_day else ():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tidemill.core import billing, funding, jobs, placing
 from tidemill.core.billing import FLEET
 from tidemill.core.clockwork import Alarm
-from tidemill.core.effects import Notify
+from tidemill.core.effects import Cost, Notify
 from tidemill.core.state import State
 
 _NEVER = float("inf")
@@ -34,7 +34,9 @@ def review(state: State) -> None:
     if former.keys() - exhausted.keys():
         state.supply_grew()
     rates = [(who, hourly_usd) for who, hourly_usd in purse.rates.items() if who not in exhausted]
-    upcoming = min((funding.runs_out_at(state, who, [(_NEVER, usd)]) for who, usd in rates), default=_NEVER)
+    upcoming = min(
+        (funding.runs_out_at(state, who, [Cost(_NEVER, usd)]) for who, usd in rates), default=_NEVER
+    )
     if upcoming < _NEVER:
         state.timers.set(Alarm.BUDGET, "", max(upcoming, state.now + _LEAST_REVIEW_GAP_S))
     funding.tell_agents(state)
@@ -56,7 +58,7 @@ def enforce(state: State, who: str, reason: str) -> None:
 def exhausted_now(state: State) -> dict[str, str]:
     reasons = {}
     for who in dict.fromkeys((FLEET, *state.purse.closed, *state.purse.rates)):
-        limits, (today_usd, month_usd) = funding.limits_of(state, who), billing.spent_usd(state, who)
+        limits, (today_usd, month_usd) = funding.limits_of(state, who), funding.counted_usd(state, who)
         whose, key = (f"{who}'s", "budget.per_user") if who else ("the", "budget")
         for period, cap_usd, spent_usd, renewal in (
             ("daily", limits.daily_usd, today_usd, "midnight UTC"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tidemill.model.jobs import AttemptKey, Job, Slot
 from tidemill.model.machines import LaunchOrder
@@ -106,12 +107,33 @@ class ReleaseAttempt:
     key: AttemptKey
 
 
+class Allowance(NamedTuple):
+    """One daily or monthly budget, of a user or of the fleet."""
+
+    who: str
+    left_usd: float
+    cap_usd: float
+    renewed_at: float
+    period_s: float
+
+
+class Cost(NamedTuple):
+    until: float
+    hourly_usd: float
+    who: str = ""
+    node_id: str = ""  # where it ends sooner if that node powers off
+
+
 @dataclass(frozen=True, slots=True)
 class Fund:
     """Tells every cloud node, now and at each connection, when its attempts must end. None is never."""
 
     fleet_until: float | None
     users_until: Mapping[str, float]
+    # What those times come from, so that a node can put them off. Empty for a large fleet.
+    made_at: float = 0.0
+    allowances: Sequence[Allowance] = ()
+    costs: Sequence[Cost] = ()
 
 
 @dataclass(frozen=True, slots=True)

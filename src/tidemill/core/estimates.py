@@ -90,7 +90,7 @@ def _bounds(state: State, node: Node, machine: Machine | None, found_at: float) 
     if by_itself and node.offer.market == SPOT and node.has_attempts:
         held_until = lease_end + node.hold_results_s
         likely = max(likely, found_at - _TERMINATED_LISTED_S, held_until if held_until < found_at else 0.0)
-    is_open_ended = _may_outlast_lease(state, node) or seen_at > lease_end
+    is_open_ended = _may_outlast_lease(state, node)
     return likely if by_itself and is_leased else seen_at, likely, found_at if is_open_ended else likely
 
 
@@ -102,7 +102,8 @@ def _has_answered(node: NodeRecord) -> bool:
 def _may_outlast_lease(state: State, node: NodeRecord) -> bool:
     """Jobs renew a lease, and a restored store knows nothing of what happened after its backup."""
     has_attempts = node.id in state.nodes and state.nodes[node.id].has_attempts
-    return has_attempts or not _has_answered(node) or node.heard_at < state.reconciliation.restore.at
+    is_restored = node.heard_at < state.reconciliation.restore.at
+    return has_attempts or is_restored or not _has_answered(node) or node.listed_at > billing.lease_end(node)
 
 
 def disk_ended(state: State, node: Node, machine: Machine | None) -> None:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import calendar
 import math
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 
 from tidemill.core import billing, estimates
 from tidemill.core.billing import FLEET
-from tidemill.core.effects import Fund
+from tidemill.core.effects import Allowance, Cost, Fund
 from tidemill.core.events import AttemptEnded, Event
 from tidemill.core.state import Node, State, Tenancy
 from tidemill.model.changes import DAY_S, HOUR_S
@@ -21,42 +22,65 @@ _TOLERANCE_S = 1.0
 # An agent's clock and the ledger never agree exactly.
 _SPENT_SHARE = 0.98
 _MAX_WAIT_FOR_REPORTS_S = 600.0
-
-Spending = Sequence[tuple[float, float]]  # each until when, and its dollars an hour
+# Each node is told of all the others, and watches them.
+_MAX_NODES_TOLD = 64
 
 
 def limits_of(state: State, who: str) -> Limits:
     return state.policy.budget.per_user if who else state.policy.budget.fleet
 
 
-def runs_out_at(state: State, who: str, spending: Spending) -> float:
+def counted_usd(state: State, who: str) -> tuple[float, float]:
+    """Against today's budget, and this month's. No job is ended for what a silent machine may have cost."""
+    today_usd, month_usd = billing.spent_usd(state, who)
+    if who or not billing.budget_stops_jobs(state):
+        return today_usd, month_usd
+    today, month = (estimates.margin(state, since=start) for start in billing.period_starts(state.now))
+    return today_usd - today.less_usd, month_usd - month.less_usd
+
+
+def runs_out_at(state: State, who: str, costs: Sequence[Cost]) -> float:
+    times = [math.inf]
+    for allowance in _allowances(state, who):
+        at = _spent_at(costs, state.now, allowance.left_usd)
+        if at >= allowance.renewed_at:
+            at = _spent_at(costs, allowance.renewed_at, allowance.cap_usd)
+        times.append(at if at < allowance.renewed_at + allowance.period_s else math.inf)
+    return min(times)
+
+
+def _allowances(state: State, who: str) -> list[Allowance]:
     limits = limits_of(state, who)
     if limits.daily_usd is None and limits.monthly_usd is None:
-        return math.inf
-    today_usd, month_usd = billing.spent_usd(state, who)
+        return []
+    today_usd, month_usd = counted_usd(state, who)
     date = time.gmtime(state.now)
     midnight = (state.now // DAY_S + 1) * DAY_S
     month_end = midnight + (calendar.monthrange(date.tm_year, date.tm_mon)[1] - date.tm_mday) * DAY_S
-    times = [math.inf]
-    for cap_usd, spent_usd, renewed_at, period_s in (
-        (limits.daily_usd, today_usd, midnight, DAY_S),
-        (limits.monthly_usd, month_usd, month_end, 31 * DAY_S),
-    ):
-        if cap_usd is None:
-            continue
-        at = _spent_at(spending, state.now, cap_usd - spent_usd)
-        if at >= renewed_at:
-            at = _spent_at(spending, renewed_at, cap_usd)
-        times.append(at if at < renewed_at + period_s else math.inf)
-    return min(times)
+    return [
+        Allowance(who, cap_usd - spent_usd, cap_usd, renewed_at, period_s)
+        for cap_usd, spent_usd, renewed_at, period_s in (
+            (limits.daily_usd, today_usd, midnight, DAY_S),
+            (limits.monthly_usd, month_usd, month_end, 31 * DAY_S),
+        )
+        if cap_usd is not None
+    ]
 
 
 def tell_agents(state: State) -> None:
     forecast = _forecast(state) if billing.budget_stops_jobs(state) else {}
-    ends_at = {who: runs_out_at(state, who, spending) for who, spending in forecast.items()}
+    ends_at = {who: runs_out_at(state, who, costs) for who, costs in forecast.items()}
     ends_at = {who: at for who, at in ends_at.items() if at < math.inf}
-    funding, told = Fund(ends_at.pop(FLEET, None), ends_at), state.purse.funding
-    if told is None or _differs(told, funding):
+    is_small = len({cost.node_id for cost in forecast.get(FLEET, ())} - {""}) <= _MAX_NODES_TOLD
+    detailed = list(ends_at) if is_small else []
+    funding = Fund(
+        ends_at.pop(FLEET, None),
+        ends_at,
+        state.now,
+        [allowance for who in detailed for allowance in _allowances(state, who)],
+        [cost for who in detailed for cost in forecast[who]],
+    )
+    if state.purse.funding is None or _differs(state.purse.funding, funding):
         state.purse.funding = funding
         state.effects.append(funding)
 
@@ -108,26 +132,29 @@ def _lacks_reports(state: State) -> bool:
     return state.is_blind or any(map(estimates.awaits_report, state.nodes.values()))
 
 
-def _forecast(state: State) -> dict[str, list[tuple[float, float]]]:
+def _forecast(state: State) -> dict[str, list[Cost]]:
     """A job may run until its timeout, but an idle node only until its lease ends."""
-    forecast: dict[str, list[tuple[float, float]]] = {FLEET: []}
+    hourly_usd: defaultdict[tuple[float, str, str], float] = defaultdict(float)  # by until, who and node
     for node in state.nodes.values():
-        if not (hourly_usd := billing.billed_hourly_usd(node)):
+        total_usd = billing.billed_hourly_usd(node)
+        if total_usd <= node.offer.disk_hourly_usd:
+            hourly_usd[math.inf, FLEET, ""] += total_usd
             continue
-        disk_hourly_usd = node.offer.disk_hourly_usd
-        if hourly_usd <= disk_hourly_usd:
-            forecast[FLEET].append((math.inf, hourly_usd))
-            continue
-        slots = billing.paying_slots(node)
-        tenancies = [node.slots[slot] for slot in slots]
-        ends_at = [_ends_by(slot.started_at or state.now, node.slots[slot]) for slot in slots]
-        off_at = _powers_off_by(node, max([state.now, *ends_at]))
-        forecast[FLEET] += [(off_at, hourly_usd - disk_hourly_usd)]
-        forecast[FLEET] += [(off_at if node.offer.market == SPOT else math.inf, disk_hourly_usd)]
-        shares = [billing.share(node, tenancy) for tenancy in tenancies]
-        total = sum(shares)
-        for tenancy, until, units in zip(tenancies, ends_at, shares, strict=True):
-            forecast.setdefault(tenancy.job.submission.user, []).append((until, hourly_usd * units / total))
+        ends_at = {
+            slot: _ends_by(slot.started_at or state.now, node.slots[slot])
+            for slot in billing.paying_slots(node)
+        }
+        running_usd = billing.running_hourly_usd(node)
+        hourly_usd[_powers_off_by(node, max([state.now, *ends_at.values()])), FLEET, node.id] += running_usd
+        hourly_usd[math.inf, FLEET, ""] += total_usd - running_usd
+        shares = {slot: billing.share(node, node.slots[slot]) for slot in ends_at}
+        unit_usd = total_usd / max(1, sum(shares.values()))
+        for slot, until in ends_at.items():
+            hourly_usd[until, node.slots[slot].job.submission.user, node.id] += unit_usd * shares[slot]
+    forecast: dict[str, list[Cost]] = {}
+    for (until, who, node_id), usd in hourly_usd.items():
+        if usd:
+            forecast.setdefault(who, []).append(Cost(until, usd, who, node_id))
     return forecast
 
 
@@ -144,9 +171,9 @@ def _powers_off_by(node: Node, idle_at: float) -> float:
     return idle_at + (node.hold_results_s if holds_results else 0.0) + (node.lease_s or 0.0)
 
 
-def _spent_at(spending: Spending, start: float, usd: float) -> float:
+def _spent_at(costs: Sequence[Cost], start: float, usd: float) -> float:
     """When this much will have been spent, counting from `start`."""
-    parts = sorted(part for part in spending if part[0] > start and part[1])
+    parts = sorted((cost.until, cost.hourly_usd) for cost in costs if cost.until > start and cost.hourly_usd)
     hourly_usd = sum(rate for _, rate in parts)
     for until, rate in parts:
         at = start + max(usd, 0.0) / hourly_usd * HOUR_S
@@ -158,6 +185,8 @@ def _spent_at(spending: Spending, start: float, usd: float) -> float:
 
 
 def _differs(one: Fund, other: Fund) -> bool:
+    if _open_ended(one) != _open_ended(other):
+        return True
     pairs = [(one.fleet_until, other.fleet_until)]
     pairs += [
         (one.users_until.get(user), other.users_until.get(user))
@@ -167,3 +196,7 @@ def _differs(one: Fund, other: Fund) -> bool:
         (a is None) != (b is None) or (a is not None and b is not None and abs(a - b) > _TOLERANCE_S)
         for a, b in pairs
     )
+
+
+def _open_ended(funding: Fund) -> set[tuple[str, str]]:
+    return {(cost.who, cost.node_id) for cost in funding.costs if cost.until == math.inf}

@@ -12,7 +12,7 @@ import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tidemill.protocol import messages, sessions, wire
+from tidemill.protocol import forecasts, messages, sessions, wire
 from tidemill.protocol.messages import Ended, Key, Overlay
 
 FRAMING_VERSION = 1
@@ -51,7 +51,7 @@ _to_json = json.JSONEncoder(separators=(",", ":"), default=_plain, check_circula
 _from_json = json.JSONDecoder().decode
 _TYPES: dict[str, type] = {
     name: value
-    for module in (messages, sessions, wire)
+    for module in (forecasts, messages, sessions, wire)
     for name, value in vars(module).items()
     if isinstance(value, type) and dataclasses.is_dataclass(value) and value is not Key
 }
@@ -75,6 +75,9 @@ _CONVERTERS: dict[str, Callable[[Any], object]] = {
     "list[float]": lambda values: [float(value) for value in values],
     "list[float | None]": lambda values: [None if value is None else float(value) for value in values],
     "list[Overlay]": lambda values: [_build(Overlay, value) for value in values],
+    "Forecast | None": lambda value: None if value is None else _build(forecasts.Forecast, value),
+    "list[Allowance]": lambda values: [_build(forecasts.Allowance, value) for value in values],
+    "list[Cost]": lambda values: [_build(forecasts.Cost, value) for value in values],
     "Ended": lambda value: _build(Ended, value),
 }
 
