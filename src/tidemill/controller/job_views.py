@@ -65,6 +65,7 @@ class JobViews:
     def __init__(self, context: Context) -> None:
         self._context, self._history = context, context.store.history
         self._explainer = Explainer(context.state)
+        self._estimated_ids = context.estimates.job_ids(context.state)
 
     def one(self, submission: Submission, job_id: str) -> views.JobView:
         view = (
@@ -142,6 +143,7 @@ class JobViews:
         view.exit_code, view.attempts = job.exit_code, job.attempts
         view.nodes = [slot.node_id for slot in sorted(job.slots, key=lambda slot: slot.rank) if slot.attempt]
         view.cost_usd = job.cost_usd + (self._unbilled_usd(job) if live else 0.0)
+        view.cost_is_estimate = job.id in self._estimated_ids
         view.started_at, view.ended_at = iso_or_none(job.started_at), iso_or_none(job.ended_at)
         view.array_id = submission.id if job.spec.array else None
         if job.spec.columns and not job.spec.shell:
@@ -152,6 +154,7 @@ class JobViews:
         summary, state = self._history.summary(submission.number), self._context.state
         view = _outline(submission, submission.id, summary.state)
         view.members, view.attempts, view.cost_usd = dict(summary.members), summary.attempts, summary.cost_usd
+        view.cost_is_estimate = any(split_id(each)[0] == submission.number for each in self._estimated_ids)
         view.started_at, view.ended_at = iso_or_none(summary.started_at), iso_or_none(summary.ended_at)
         group = state.groups.get(submission.id)
         if group and summary.state is JobState.QUEUED:
