@@ -10,6 +10,8 @@ from tidemill.agent.node import Node
 
 # Reading every manifest in use takes a while with large snapshots, so it gets at most this share of the time.
 MAX_SHARE_OF_TIME = 0.1
+# A local node shares the home's disk, so results that stay this long may be waiting for room that it holds.
+UNCOLLECTED_S = 10.0
 
 _log = logging.getLogger(__name__)
 
@@ -25,7 +27,11 @@ class Eviction:
     def tick(self) -> None:
         if self._task or time.monotonic() < self._not_before:
             return
-        storage = self._storage
+        storage, overdue = self._storage, time.time() - UNCOLLECTED_S
+        if not self._node.context.is_cloud:
+            storage.is_room_wanted |= any(
+                r.outputs and r.ended_at < overdue for r in self._node.records.values()
+            )
         checkpoints = {record.checkpoint for record in self._node.records.values() if record.checkpoint}
         if storage.is_room_wanted or storage.has_loose_checkpoint_files or checkpoints != self._checkpoints:
             self._checkpoints = checkpoints

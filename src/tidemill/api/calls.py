@@ -28,6 +28,10 @@ _T = TypeVar("_T")
 _Handler = TypeVar("_Handler", bound=Callable[..., Awaitable[Response]])
 
 
+class BodyTooLargeError(wire.TooLargeError):
+    pass
+
+
 @dataclass(frozen=True)
 class Site:
     """What all requests share."""
@@ -110,7 +114,7 @@ class Call(Request):
 
     async def chunks(self, max_bytes: int) -> AsyncIterator[bytes]:
         """The body. One that declares too great a size is refused before any of it is read."""
-        too_large = wire.TooLargeError(
+        too_large = BodyTooLargeError(
             f"The body is over this route's limit of {describe_bytes(max_bytes)}. Split it."
         )
         if int(self.headers.get("content-length", 0)) > max_bytes:

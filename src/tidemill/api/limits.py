@@ -14,7 +14,6 @@ IDLE_CONNECTION_S = 75  # to finish sending a request's headers
 STALLED_BODY_S = 120  # between two pieces of a body
 MAX_SMALL_JSON_BYTES = 1 << 20
 MAX_UPLOAD_BYTES = 100 << 30
-DISK_RESERVE_BYTES = 64 << 20  # uploads leave this much free
 MAX_TRACKED_CLIENTS = 10_000
 
 

@@ -28,7 +28,7 @@ def watch(context: Context) -> None:
             _keep_reserve(context.home.path / RESERVE_FILE)
         else:
             context.problems["disk"] = (
-                f"The disk of {context.home.path} is full, so logs and results wait on their nodes. "
+                f"The disk of {context.home.path} is full, so no files are taken in, and results wait. "
                 "Free some space on that disk."
             )
         for node in context.state.nodes.values():

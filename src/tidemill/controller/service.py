@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from typing import Any
 
 from tidemill.config.loader import register_pool
-from tidemill.controller import fleet_views, large_arrays, log_reader
+from tidemill.controller import fleet_views, home_disk, large_arrays, log_reader
 from tidemill.controller.catching_up import until_caught_up
 from tidemill.controller.config_watch import ConfigWatch
 from tidemill.controller.environments import pool_environments
@@ -43,7 +43,7 @@ class Service:
         self._stepper, self._context, self._watch, self._down = stepper, stepper.context, watch, down
         self._intake = Intake(stepper)
         self._ledger_closed_at = float("-inf")
-        self.blobs = stepper.context.blobs
+        self.blobs, self.space = stepper.context.blobs, stepper.context.space
 
     async def submit(
         self,
@@ -151,6 +151,7 @@ class Service:
     def status(self) -> views.StatusView:
         self._watch.check()
         self._stepper.tick()
+        home_disk.watch(self._context)
         return fleet_views.status(self._context, self._stepper.ended_counts)
 
     async def catch_up(self) -> None:

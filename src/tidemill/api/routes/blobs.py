@@ -1,8 +1,7 @@
 """Files by their SHA-256: snapshots on the way in, outputs on the way out. Disk work stays off the loop."""
 
 import asyncio
-import shutil
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -10,11 +9,12 @@ from fastapi import Path
 from starlette.responses import Response
 
 from tidemill.api import limits
-from tidemill.api.calls import Call, Routes
+from tidemill.api.calls import BodyTooLargeError, Call, Routes
 from tidemill.api.replies import BYTES, Streamed, attachment, done, reply
 from tidemill.api.tokens import USER, VIEWER
 from tidemill.api.uploads import BatchUpload, Upload
 from tidemill.files.blobs import CHUNK_BYTES, BlobError, BlobStore, is_digest
+from tidemill.files.disk import is_disk_full_error
 from tidemill.model.errors import InputError, NotFoundError
 from tidemill.model.resources import describe_bytes
 from tidemill.schema import wire
@@ -61,13 +61,13 @@ async def download_blobs(call: Call) -> Response:
 @routes.add("POST /blobs", USER, takes=BYTES)
 async def upload_blobs(call: Call) -> Response:
     """Takes a batch. Each blob follows a line with its digest, a space and its size."""
-    return await _receive(call, BatchUpload(call.service.blobs))
+    return await _receive(call, lambda: BatchUpload(call.service.blobs))
 
 
 @routes.add("PUT /blobs/{digest}", USER, takes=BYTES)
 async def upload_blob(call: Call, digest: Digest) -> Response:
     """Takes one blob, which must match its digest."""
-    return await _receive(call, Upload(call.service.blobs, digest))
+    return await _receive(call, lambda: Upload(call.service.blobs, digest))
 
 
 @routes.add("GET /blobs/{digest}", VIEWER, gives=BYTES)
@@ -99,20 +99,35 @@ async def _off_the_loop(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
         yield chunk
 
 
-async def _receive(call: Call, upload: Upload) -> Response:
+async def _receive(call: Call, begin: Callable[[], Upload]) -> Response:
     # A full disk would stop the controller from recording anything.
-    room_bytes = max(0, shutil.disk_usage(call.service.blobs.directory).free - limits.DISK_RESERVE_BYTES)
+    room_bytes = max(0, call.service.space.unpromised_bytes())
     try:
-        async for chunk in call.chunks(min(room_bytes, limits.MAX_UPLOAD_BYTES)):
-            await asyncio.to_thread(upload.feed, chunk)
-        await asyncio.to_thread(upload.finish)
+        await _feed(call, begin(), min(room_bytes, limits.MAX_UPLOAD_BYTES))
     except BlobError as error:
         raise InputError(f"{error}. Did the file change while it was sent?") from None
-    except wire.TooLargeError as error:
+    except BodyTooLargeError:
         if room_bytes < limits.MAX_UPLOAD_BYTES:
-            room = describe_bytes(room_bytes)
-            raise wire.TooLargeError(f"{error} The controller's disk has room for {room}.") from None
+            raise _no_room(f"it can take only {describe_bytes(room_bytes)} more") from None
         raise
+    except OSError as error:
+        if is_disk_full_error(error):
+            raise _no_room(str(error.strerror)) from None
+        raise
+    return done()
+
+
+async def _feed(call: Call, upload: Upload, max_bytes: int) -> None:
+    try:
+        async for chunk in call.chunks(max_bytes):
+            await asyncio.to_thread(upload.feed, chunk)
+        await asyncio.to_thread(upload.finish)
     finally:
         upload.abort()
-    return done()
+
+
+def _no_room(detail: str) -> wire.TooLargeError:
+    return wire.TooLargeError(
+        f"The disk of the controller's home is too full for these files ({detail}). "
+        "Free some space on that disk, or send fewer files."
+    )

@@ -1,0 +1,64 @@
+"""What the core does about results that wait, and about nodes that are full."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.simulation.world import HOUR_S, World, job, policy_of
+from tidemill.core import events
+from tidemill.model.disks import Waiting
+from tidemill.model.nodes import NodeState
+from tidemill.model.resources import GIB
+from tidemill.protocol import outcomes
+from tidemill.protocol.messages import Key
+
+TOO_LARGE_BYTES = 1 << 60
+
+
+@pytest.mark.parametrize("release", ["room", "cancel"])
+def test_a_machine_whose_results_wait_for_the_home_is_stopped_meanwhile(release):
+    world = World(policy_of(idle_timeout_s=60), ["c.small"])
+    (job_id,) = world.submit(job(100 * HOUR_S))
+    world.until_running()
+    (slot,) = world.state.jobs[job_id].slots
+    agent = world.instance_of(job_id).agent
+    world.run(10)
+    agent.tell = lambda message: None  # as a link that does not pass the ending on
+    agent.end(Key(*slot.key), outcomes.EXITED, 0)
+    world.tell(events.DiskWaitChanged(slot.node_id, slot.key, Waiting.RESULTS, TOO_LARGE_BYTES))
+
+    world.run(600)
+    node = world.state.nodes[slot.node_id]
+    stopped_at = node.state_since
+    world.run(2 * HOUR_S)
+    assert (node.state, node.state_since) == (NodeState.STOPPED, stopped_at)
+    assert "the home's disk has no room" in world.reason(job_id)
+
+    if release == "room":
+        world.tell(events.DiskWaitChanged(slot.node_id, slot.key))
+    else:
+        world.tell(events.CancelAsked([job_id], "it was cancelled"))
+    world.run(600)
+    assert (world.job(job_id).state.value, world.job(job_id).attempts) == ("succeeded", 1)
+
+
+def test_a_job_that_keeps_meeting_full_nodes_gets_one_to_itself_and_uses_no_retry():
+    world = World(types=["c.small"])
+    for offers in world.shell.offers.values():
+        offers[:] = [replace(o, capacity=o.capacity._replace(scratch_bytes=100 * GIB)) for o in offers]
+    (job_id,) = world.submit(job(HOUR_S))
+    used = []
+    for _ in range(2):
+        world.until_running()
+        (slot,) = world.state.jobs[job_id].slots
+        used.append(slot.node_id)
+        world.instance_of(job_id).agent.end(Key(*slot.key), outcomes.NODE_FULL, 1)
+        world.run(1)
+        assert "its node's disk was full" in world.reason(job_id)
+    world.until_running()
+    (slot,) = world.state.jobs[job_id].slots
+    node = world.state.nodes[slot.node_id]
+
+    assert len({*used, node.id}) == 3
+    assert node.capacity.scratch_bytes > node.room.scratch_bytes == 0
+    assert world.finish() == {"succeeded": 1}
