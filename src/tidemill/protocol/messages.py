@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from tidemill.protocol.forecasts import Forecast
+
 PROTOCOL_VERSION = 2
 
 
@@ -90,6 +92,7 @@ class Funding:
 
     fleet_for_s: float | None = None
     users_for_s: dict[str, float] = field(default_factory=dict)
+    forecast: Forecast | None = None
 
 
 @dataclass(frozen=True)
