@@ -19,6 +19,7 @@ _SAFE_VALUES = {
     "AWS_ENDPOINT_URL": DEAD_URL,
     "TIDEMILL_ADDRESS_URL": DEAD_URL,
     "RAY_USAGE_STATS_ENABLED": "0",
+    "UV_PYTHON_DOWNLOADS": "never",
     "no_proxy": "*",
 }
 

@@ -89,13 +89,22 @@ class Container:
             *([f'--gpus="device={",".join(gpus)}"'] if gpus else []),
         ]
 
-    def spawn(self, argv: Sequence[str], stdout: int, stderr: int) -> Child:
+    def spawn(
+        self,
+        argv: Sequence[str],
+        variables: dict[str, str],
+        secrets: dict[str, str],
+        stdout: int,
+        stderr: int,
+    ) -> Child:
         """The client carries no mark: helpers that it starts may serve other containers too."""
-        if self._start.setup:
+        if "TIDEMILL_ENV" in variables:
             argv = ["/bin/sh", "-c", _LEAD_PATH, "sh", *argv]
+        added = [f"--env={name}={value}" for name, value in variables.items() if name not in secrets]
+        added += [f"--env={name}" for name in secrets]
         self.client = self._context.spawner.spawn(
-            [*self.engine, "run", *self._options, self._start.image, *argv],
-            env={**self.client_env, **self._start.secrets},
+            [*self.engine, "run", *self._options, *added, self._start.image, *argv],
+            env={**self.client_env, **self._start.secrets, **secrets},
             stdout=stdout,
             stderr=stderr,
         )

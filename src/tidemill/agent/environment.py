@@ -16,6 +16,4 @@ def job_environment(start: Start, context: Context, own: dict[str, str]) -> dict
     env.update(start.env)
     env.update(start.secrets)
     env.update(own)
-    if start.setup:
-        env["PATH"] = f"{own['TIDEMILL_ENV']}/bin:{env['PATH']}"
     return env

@@ -5,20 +5,26 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
+import json
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tidemill.agent import setups
+from tidemill.agent.builds import redirects
+from tidemill.agent.builds.installer import BuildError
+from tidemill.agent.builds.job_build import JobBuild
+from tidemill.agent.builds.sources import Sources
 from tidemill.agent.containers import Container
 from tidemill.agent.context import Context
 from tidemill.agent.engine_support import unpack_runner
 from tidemill.agent.environment import job_environment
 from tidemill.agent.journal import Record
-from tidemill.agent.layout import remove_tree, short_hash
 from tidemill.agent.logs import Log
 from tidemill.agent.processes import Child
 from tidemill.agent.trees import Tree
 from tidemill.protocol.messages import Start
+from tidemill.protocol.recipes import CREDENTIALS, Recipe
 from tidemill.protocol.wire import LogsGrew
 
 EXIT_CANNOT_RUN = 126
@@ -34,9 +40,22 @@ class CannotStartError(Exception):
     pass
 
 
+def _with_variables(env: dict[str, str], variables: dict[str, str]) -> dict[str, str]:
+    """The bin of a $TIDEMILL_ENV among them leads PATH."""
+    if "TIDEMILL_ENV" in variables:
+        return {**env, **variables, "PATH": f"{variables['TIDEMILL_ENV']}/bin:{env['PATH']}"}
+    return {**env, **variables} if variables else env
+
+
 class Execution:
     def __init__(self, start: Start, record: Record, context: Context) -> None:
-        self._start = start
+        self._recipe = Recipe.from_dict(json.loads(start.environment or "{}"))
+        # The logins to indexes are for the build alone.
+        secrets = dict(start.secrets)
+        self._logins: dict[str, str] = json.loads(
+            secrets.pop(CREDENTIALS, "{}") if start.environment else "{}"
+        )
+        self._start = start = replace(start, secrets=secrets) if self._logins else start
         self._record = record
         self._context = context
         self._loop = asyncio.get_running_loop()
@@ -48,8 +67,12 @@ class Execution:
         self.env: dict[str, str] = {}
         self.child: Child | None = None  # the latest
         self.spawn_failure = ""
+        self.setup_failure = ""
         self.control_file = f"{self.workspace.root}/control/ranks.json" if start.engine else ""
-        self._env_folder = context.layout.plain_env
+        self.needs_build = bool(start.setup or self._recipe.key)
+        self._build_folder = f"{self.workspace.root}/build"
+        self._build: JobBuild | None = None
+        self._variables: dict[str, str] = {}  # those that lead the job to its environment
         self._filling: asyncio.Future[None] | None = None
         self._announcement: asyncio.TimerHandle | None = None
 
@@ -82,21 +105,25 @@ class Execution:
             os.makedirs(self.folder, exist_ok=True)
         if not workspace.is_filled:
             await self._fill()
-        if start.setup:
-            name = short_hash(start.setup, start.setup_key, start.image, start.user, start.path)
-            self._env_folder = f"{context.layout.envs}/{name}"
+        scratch = context.short_paths.shorten(workspace.scratch)
         own = {
             "PWD": self.folder,
-            "TIDEMILL_SCRATCH": workspace.scratch,
+            "TIDEMILL_SCRATCH": scratch,
             "TIDEMILL_CHECKPOINT": workspace.checkpoint,
-            "TIDEMILL_ENV": self._env_folder,
+            "TIDEMILL_ENV": context.layout.plain_env,
         }
-        mounts = [workspace.scratch, workspace.checkpoint, self._env_folder]
+        if "TMPDIR" not in start.env and "TMPDIR" not in start.secrets:
+            own["TMPDIR"] = scratch
+        mounts = [scratch, workspace.checkpoint, context.layout.plain_env]
+        if self.needs_build:
+            os.mkdir(self._build_folder)
+            mounts[2:] = context.layout.envs, self._build_folder
         if start.engine:
             own["TIDEMILL_CONTROL"] = self.control_file
             os.mkdir(os.path.dirname(self.control_file))
             mounts += [os.path.dirname(self.control_file), context.layout.engines]
         self.env = job_environment(start, context, own)
+        self._redirect()
         if self.container:
             await self.container.prepare(self.folder, mounts, own, self.stderr)
             self._record.container = [*self.container.engine, self.container.name]
@@ -112,54 +139,61 @@ class Execution:
             )
             await asyncio.shield(self._filling)
 
-    async def run_setup(self) -> int:
-        """Does nothing if this node has run the same setup. While another attempt runs it, waits."""
-        done = f"{self._env_folder}.done"
-        async with self._context.setup_locks.setdefault(done, asyncio.Lock()):
-            if os.path.exists(done):
-                return 0
-            await asyncio.to_thread(remove_tree, self._env_folder)
-            os.makedirs(f"{self._env_folder}/bin", exist_ok=True)
-            try:
-                exit_code = await self._install()
-            except asyncio.CancelledError:
-                await self.end_processes(0.0)  # before the next attempt may use the same folder
-                raise
-            if not exit_code:
-                setups.mark_done(done)
-                await asyncio.to_thread(self.workspace.take_baseline)
-            return exit_code
+    def _redirect(self) -> None:
+        recipe = self._recipe
+        if recipe.workdir:
+            self.env.update(redirects.moved_search_paths(self.env, recipe.workdir, self.folder))
+        if recipe.has_editables and not recipe.key:
+            hooks = self._context.builds.hooks
+            self.env.update(redirects.redirect_imports(self.env, hooks, recipe.workdir, self.folder))
 
-    async def _install(self) -> int:
-        script = self._start.setup
-        if self._start.engine:
+    async def run_setup(self) -> int:
+        """Builds its environment and runs its setup, as far as this node has not done so before."""
+        start, workspace = self._start, self.workspace
+        if start.engine:
             unpack_runner(self._context.layout)
-        python = None if self.container else setups.find_python(self.env)
-        if python:
-            command = setups.make_env_command(
-                python, self._env_folder, script, is_cloud=self._context.is_cloud
+        arguments = self._context, self._build_folder, self._run_build_step, self.stderr.say
+        self._build = JobBuild(start, self._recipe, *arguments)
+        try:
+            self._variables = await self._build.make(
+                Sources(self.folder, None if start.in_place else workspace.given)
             )
-            if await self._run(command, self.stderr):
-                self.stderr.say("could not make a Python environment; the setup runs without one")
-        return await self._run(setups.script_command(script, may_use_bash=not self.container), self.stderr)
+        except BuildError as error:
+            self.setup_failure = str(error)
+            return error.exit_code
+        if self._build.has_touched_sources:  # what the build wrote is no output
+            await asyncio.to_thread(workspace.take_baseline)
+        self.env = _with_variables(self.env, self._variables)
+        return 0
+
+    async def _run_build_step(self, argv: Sequence[str], variables: dict[str, str]) -> int:
+        return await self._run(argv, self.stderr, variables, self._logins)
+
+    def release_builds(self) -> None:
+        """Once its processes have ended."""
+        if self._build:
+            self._build.release()
 
     async def run_command(self) -> int:
         argv = self._start.argv
         if self._start.engine:
             python = "python" if self.container else setups.find_python(self.env) or "python"
             argv = [python, unpack_runner(self._context.layout), self._start.engine, "--", *argv]
-        return await self._run(argv, self.stdout)
+        return await self._run(argv, self.stdout, self._variables if self.container else {}, {})
 
-    async def _run(self, argv: Sequence[str], stdout: Log) -> int:
+    async def _run(
+        self, argv: Sequence[str], stdout: Log, variables: dict[str, str], secrets: dict[str, str]
+    ) -> int:
         self._context.journal.sync()
         streams = {"stdout": stdout.inlet(), "stderr": self.stderr.inlet()}
         self.child = None
         try:
             if self.container:
-                self.child = self.container.spawn(argv, **streams)
+                self.child = self.container.spawn(argv, variables, secrets, **streams)
             else:
+                env = _with_variables(self.env, {**variables, **secrets})
                 self.child = self.tree.spawn_command(
-                    argv, self.env, self.folder, **streams, umask=self._start.umask
+                    argv, env, self.folder, **streams, umask=self._start.umask
                 )
         except OSError as error:
             return self._explain_spawn_failure(argv[0], error)

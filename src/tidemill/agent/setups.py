@@ -27,6 +27,10 @@ for name in ("pip", "pip3"):
 if wants_pip:
     subprocess.call([target + "/bin/pip", "--version"], stdout=subprocess.DEVNULL)
 """
+_WITH_PYTHON = """
+python=$(command -v python || command -v python3) || exit 0
+exec "$python" -I -c "$@"
+"""
 # Fetches pip only when it is first used. Ubuntu's images have neither pip nor ensurepip.
 _PIP_SCRIPT = """#!/bin/sh
 python="${0%/*}/python"
@@ -45,10 +49,20 @@ def find_python(env: dict[str, str]) -> str | None:
     return shutil.which("python", path=env["PATH"]) or shutil.which("python3", path=env["PATH"])
 
 
-def make_env_command(python: str, folder: str, setup: str, *, is_cloud: bool) -> list[str]:
-    pip_script = _PIP_SCRIPT.replace("FALLBACK", _INSTALL_PIP if is_cloud else "true")
-    wants_pip = "yes" if re.search(r"-m\s*pip\b", setup) else ""
-    return [python, "-I", "-c", _MAKE_ENV, folder, pip_script, wants_pip]
+def pip_script(fallback: str) -> str:
+    """`fallback` is a shell command that gets pip where Python has no ensurepip."""
+    return _PIP_SCRIPT.replace("FALLBACK", fallback)
+
+
+def wants_pip(setup: str) -> bool:
+    """`python -m pip` does not pass through the script that fetches it."""
+    return re.search(r"-m\s*pip\b", setup) is not None
+
+
+def make_env_command(folder: str, setup: str, *, may_use_apt: bool) -> list[str]:
+    """The shell finds the job's own Python, also in a container. With none, it does nothing."""
+    script = pip_script(_INSTALL_PIP if may_use_apt else "true")
+    return ["/bin/sh", "-c", _WITH_PYTHON, "sh", _MAKE_ENV, folder, script, "yes" * wants_pip(setup)]
 
 
 def script_command(script: str, *, may_use_bash: bool = True) -> list[str]:

@@ -81,14 +81,14 @@ def upload(submission: Submission, console: Console) -> None:
         console.progress(f"{bar(sent_bytes, total_bytes)} uploading {describe_bytes(total_bytes)}")
 
     try:
-        submission.upload(show)
+        submission.upload(show, lambda source: console.progress(f"resolving {source}"))
     finally:
         console.clear()
     _print_file_notes(submission)
 
 
 def _print_file_notes(submission: Submission) -> None:
-    for text in submission.file_notes():
+    for text in (*submission.file_notes(), *submission.environment_notes):
         note(text)
 
 

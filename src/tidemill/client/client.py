@@ -95,7 +95,7 @@ class Client:
         for text in submission.file_notes():
             _log.warning("%s", text)
         receipt = submission.send()
-        for text in receipt.notes:
+        for text in (*submission.environment_notes, *receipt.notes):
             _log.info("%s", text)
         for text in submission.variable_notes(receipt):
             _log.warning("%s", text)

@@ -11,6 +11,7 @@ from pathlib import Path
 from tidemill.client import blobs
 from tidemill.client.commits import Commit, commit_of
 from tidemill.client.connection import Connection
+from tidemill.client.environments.planner import Plan, Planner
 from tidemill.client.snapshot_notes import notes_for_all
 from tidemill.client.snapshots import ChangedError, Snapshot, key_of_files, lists_dependencies, take_snapshot
 from tidemill.client.surroundings import own_umask, own_variables
@@ -47,27 +48,43 @@ class Submission:
             name: _secret(name) for job in jobs for name in job.spec.secrets if name not in job.secret_values
         }
         connection.hidden_variables.update(self._secrets)
+        self._planner = Planner(connection)
+        self._plans: dict[int, Plan] = {}  # by the id of the job's options
+
+    @property
+    def environment_notes(self) -> list[str]:
+        """After `upload` or `dry_run`. What each environment is built from."""
+        return self._planner.notes
 
     def file_notes(self) -> list[str]:
         """After `upload` or `dry_run`. Where the jobs' files will differ from those at the prompt."""
         return notes_for_all((self._snapshots[job.workdir], job.spec) for job in self._jobs if job.workdir)
 
-    def upload(self, on_progress: Callable[[int, int], None] = lambda sent_bytes, total_bytes: None) -> None:
-        for folder in dict.fromkeys(job.workdir for job in self._jobs if job.workdir):
+    def upload(
+        self,
+        on_progress: Callable[[int, int], None] = lambda sent_bytes, total_bytes: None,
+        on_resolving: Callable[[str], None] = lambda source: None,
+    ) -> None:
+        def snapshot_of(folder: Path) -> Snapshot:
             for tries_left in reversed(range(MAX_SNAPSHOT_TRIES)):
                 try:
-                    self._snapshots[folder] = self._upload(folder, on_progress)
-                    break
+                    if folder not in self._snapshots:
+                        self._snapshots[folder] = self._upload(folder, on_progress)
                 except ChangedError:
                     if not tries_left:
                         raise
+            return self._snapshots[folder]
+
+        for job in self._jobs:
+            self._plans[id(job)] = self._planner.plan(job, snapshot_of, on_resolving)
+        self._planner.bundles.send(self._connection, on_progress)
 
     def _upload(self, folder: Path, on_progress: Callable[[int, int], None]) -> Snapshot:
         snapshot = take_snapshot(folder, self._connection.home)
         uploads = snapshot.missing(self._connection)
         total_bytes = sum(upload.size_bytes for upload in uploads)
         if total_bytes > blobs.BATCH_BYTES:  # a refusal should come before a long upload, not after it
-            self._place(next(job for job in self._jobs if job.workdir == folder))
+            self._place(next((job for job in self._jobs if job.workdir == folder), self._jobs[0]))
         blobs.upload(self._connection, uploads, lambda sent_bytes: on_progress(sent_bytes, total_bytes))
         return snapshot
 
@@ -95,6 +112,7 @@ class Submission:
         results = []
         for job in self._jobs:
             upload_bytes = self._measure(job.workdir) if job.workdir else 0
+            self._plans[id(job)] = self._planner.plan(job, self._unsent_snapshot, lambda source: None)
             entries = self._snapshots[job.workdir].manifest.entries if job.workdir else ()
             facts = {
                 "name": job.spec.name or None,
@@ -104,6 +122,9 @@ class Submission:
             }
             results.append(wire.view_from_json(DryRun, {**self._place(job), **facts}))
         return results
+
+    def _unsent_snapshot(self, folder: Path) -> Snapshot:
+        return self._snapshots.get(folder) or take_snapshot(folder, self._connection.home)
 
     def _measure(self, folder: Path) -> int:
         """The bytes of files to upload, beyond those of earlier entries."""
@@ -138,7 +159,8 @@ class Submission:
             local_path="" if self._connection.url else _absolute_path(job.spec.local_path),
         )
         secrets = ChainMap(dict(job.secret_values), self._secrets)
-        return JobRequest(spec, job.rows, {name: secrets[name] for name in spec.secrets})
+        request = JobRequest(spec, job.rows, {name: secrets[name] for name in spec.secrets})
+        return self._plans.get(id(job), Plan()).complete(request)
 
     def _commit(self, workdir: str) -> Commit:
         if workdir not in self._commits:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from tidemill.config.placeholders import fill_command
 from tidemill.controller import inheritance
 from tidemill.controller.context import Context
+from tidemill.controller.environments import with_environment
 from tidemill.controller.outputs import outputs_of
 from tidemill.core.effects import StartAttempt
 from tidemill.core.state import Node
-from tidemill.model.commands import fill_command
 from tidemill.model.errors import StoreError
 from tidemill.model.resources import MILLI
 from tidemill.model.threads import thread_variables
@@ -23,7 +24,7 @@ def start_message(context: Context, effect: StartAttempt, node: Node) -> Start:
     inherited = inheritance.variables_for(context, job.submission) if node.is_local else {}
     secrets = _secrets(context, effect)
     threads = _threads(effect, argv, {*spec.env, *secrets, *(() if spec.image else inherited)})
-    return Start(
+    start = Start(
         key=Key(*slot.key),
         argv=argv,
         env={**_rendezvous(effect), **threads, **spec.env, **row_variables, **_facts(effect, node)},
@@ -52,6 +53,7 @@ def start_message(context: Context, effect: StartAttempt, node: Node) -> Start:
         idle_expiry_s=spec.idle_expiry_s,
         user=job.submission.user,
     )
+    return with_environment(context, start, job, node)
 
 
 def _rendezvous(effect: StartAttempt) -> dict[str, str]:

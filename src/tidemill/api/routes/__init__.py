@@ -1,5 +1,13 @@
 """The routes, a module for each subject."""
 
-from tidemill.api.routes import accounts, blobs, dashboard, fleet, jobs, results
+from tidemill.api.routes import accounts, blobs, dashboard, environments, fleet, jobs, results
 
-GROUPS = (jobs.routes, results.routes, blobs.routes, fleet.routes, accounts.routes, dashboard.routes)
+GROUPS = (
+    jobs.routes,
+    results.routes,
+    blobs.routes,
+    fleet.routes,
+    environments.routes,
+    accounts.routes,
+    dashboard.routes,
+)

@@ -1,0 +1,248 @@
+"""Gets one attempt its environment: what the node has cached, and whatever must be built."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import os
+import posixpath
+import time
+from collections.abc import AsyncIterator, Callable
+
+from tidemill.agent import setups
+from tidemill.agent.builds import relocation
+from tidemill.agent.builds.cache import ENVIRONMENT, PROJECT, Build
+from tidemill.agent.builds.installer import BuildError, Installer, Run
+from tidemill.agent.builds.sources import COMPILED_SUFFIXES, PROJECT_FILES, Sources, Trace
+from tidemill.agent.context import Context
+from tidemill.agent.layout import describe_bytes, short_hash
+from tidemill.agent.listing import list_tree
+from tidemill.files.manifest import read_manifest
+from tidemill.protocol.messages import Start
+from tidemill.protocol.recipes import Project, Recipe
+
+PROGRESS_EVERY_S = 20.0
+
+
+class JobBuild:
+    """`folder` is the attempt's own, for its virtual environment. Release it when the attempt has ended."""
+
+    def __init__(
+        self,
+        start: Start,
+        recipe: Recipe,
+        context: Context,
+        folder: str,
+        run: Run,
+        say: Callable[[str], None],
+    ) -> None:
+        self._start = start
+        self._recipe = recipe
+        self._context = context
+        self._cache = context.builds
+        self._folder = folder
+        self._venv = f"{folder}/venv"
+        self._run = run
+        self._say = say
+        self._installer = Installer(recipe, self._cache, context.storage.blobs, run, start.user)
+        self._held: list[Build] = []
+        self.has_touched_sources = False
+
+    async def make(self, sources: Sources) -> dict[str, str]:
+        """Returns the job's variables. Raises BuildError."""
+        start, recipe = self._start, self._recipe
+        if recipe.key:
+            await self._installer.unpack_tools()
+        python_path = "" if recipe.key else start.path
+        key = short_hash(recipe.key, start.setup, start.setup_key, start.image, start.user, python_path)
+        async with self._turn(key):
+            base, changed = self._cache.take(key, sources)
+            is_new = base is None
+            base = base or await self._cache.begin(ENVIRONMENT, key, sources)
+            self._held.append(base)
+            if is_new:
+                if changed:
+                    self._say(f"running the setup again, as {changed} has changed")
+                await self._build_base(base, sources)
+                self._cache.keep(base)
+        if recipe.key and not (is_new and start.setup):
+            await self._install_projects(base, sources)
+        return await asyncio.to_thread(self._finish, base, sources, is_new)
+
+    def release(self) -> None:
+        while self._held:
+            self._cache.release(self._held.pop())
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, key: str) -> AsyncIterator[None]:
+        lock = self._cache.lock(key)
+        async with self._progress("waiting while another job builds the same environment"):
+            await lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @contextlib.asynccontextmanager
+    async def _progress(self, activity: str) -> AsyncIterator[None]:
+        async def report() -> None:
+            began_at = time.monotonic()
+            while True:
+                await asyncio.sleep(PROGRESS_EVERY_S)
+                self._say(f"still {activity} ({time.monotonic() - began_at:.0f}s)")
+
+        reporting = asyncio.create_task(report())
+        try:
+            yield
+        finally:
+            reporting.cancel()
+
+    async def _build_base(self, base: Build, sources: Sources) -> None:
+        if self._recipe.key:
+            self._say(f"building the environment from {self._recipe.source}")
+            async with self._progress("installing packages"):
+                await self._installer.install_dependencies(base)
+            self._installer.add_commands(base.folder)
+        else:
+            os.makedirs(f"{base.folder}/bin")
+            may_use_apt = self._context.is_cloud and not self._start.image
+            command = setups.make_env_command(base.folder, self._start.setup, may_use_apt=may_use_apt)
+            if await self._run(command, {}):
+                self._say("could not make a Python environment; the setup runs without one")
+        if self._start.setup:
+            await self._run_setup(base, sources)
+        await asyncio.to_thread(relocation.find_scripts, base)
+
+    async def _run_setup(self, base: Build, sources: Sources) -> None:
+        script, variables = (
+            self._start.setup,
+            {"TIDEMILL_ENV": base.folder, **self._active(base, base.folder)},
+        )
+        if self._recipe.key:
+            await self._install_projects(base, sources)
+            relocation.link_packages(base.folder, self._venv)  # so that the setup can import the project
+            variables.update(self._installer.variables(base))
+        trace = await self._begin_trace(sources)
+        if self._recipe.key and setups.wants_pip(script):
+            await self._run([f"{base.folder}/bin/pip", "--version"], variables)
+        async with self._progress("running the setup"):
+            command = setups.script_command(script, may_use_bash=not self._start.image)
+            if exit_code := await self._run(command, variables):
+                raise BuildError(f"exit code {exit_code}", exit_code)
+        if not await asyncio.to_thread(self._record_setup, base, sources, trace):
+            self._say(
+                f"the setup wrote over {describe_bytes(relocation.MAX_SAVED_BYTES)} in the working copy, "
+                "which later jobs will lack. Have it write into $TIDEMILL_ENV."
+            )
+
+    def _record_setup(self, base: Build, sources: Sources, trace: Trace) -> bool:
+        """False if what it wrote in the working copy is too large to keep."""
+        trace.end()
+        relocation.unlink_packages(base.folder)
+        relocation.take_out_pointers(base, f"{base.extras}/venv")
+        files, folders = [*trace.files, *sources.named_in(self._start.setup)], trace.folders
+        installed = relocation.installed_folders(base)
+        for folder in () if trace.sees_reads else installed:
+            files, folders = (a + b for a, b in zip((files, folders), sources.all_below(folder)))
+        if base.names_sources and not trace.sees_reads:
+            files += _build_inputs(sources, ".")
+        base.reads = sources.reads_of(files, [*folders, *(["."] if installed or base.names_sources else [])])
+        return relocation.save(sources.folder, trace.written, f"{base.extras}/written")
+
+    async def _begin_trace(self, sources: Sources) -> Trace:
+        self.has_touched_sources = True
+        trace = Trace(sources)
+        await asyncio.to_thread(trace.begin)
+        return trace
+
+    async def _install_projects(self, base: Build, sources: Sources) -> None:
+        relocation.make_venv(self._venv, base.folder)
+        for number, project in enumerate(self._recipe.projects):
+            own = await self._unpack(project, number) if project.manifest else sources
+            try:
+                await self._install_project(project, base, own)
+            except BuildError as error:
+                if not project.is_optional:
+                    raise
+                self._say(f"{error}, so the job runs without that")
+
+    async def _unpack(self, project: Project, number: int) -> Sources:
+        folder = f"{self._folder}/projects/{number}/{posixpath.basename(project.path)}"
+        await self._installer.unpack(project.manifest, folder)
+        return Sources(folder, read_manifest(self._context.storage.blobs, project.manifest).by_path)
+
+    async def _install_project(self, project: Project, base: Build, sources: Sources) -> None:
+        """What is cached is the install's pointers, scripts and compiled files, and never the code."""
+        start = self._start
+        key = short_hash(
+            self._recipe.key, start.image, start.user, project.path, json.dumps(project.variables)
+        )
+        async with self._turn(key):
+            build, _ = self._cache.take(key, sources)
+            is_new = build is None
+            build = build or await self._cache.begin(PROJECT, key, sources)
+            self._held.append(build)
+            if is_new:
+                await self._build_project(project, base, build, sources)
+        if not is_new:
+            moves = [(build.made_for, self._venv), (build.made_in, sources.folder)]
+            await asyncio.to_thread(relocation.restore, build.folder, self._venv, moves)
+            await asyncio.to_thread(self._restore_written, build, sources)
+
+    async def _build_project(self, project: Project, base: Build, build: Build, sources: Sources) -> None:
+        path = "." if project.manifest else project.path
+        before, trace = list_tree(self._venv), await self._begin_trace(sources)
+        async with self._progress(f"installing the project in {project.path}"):
+            folder = posixpath.normpath(f"{sources.folder}/{path}")
+            await self._installer.install_project(project, folder, base, self._venv)
+
+        def record() -> bool:
+            trace.end()
+            files = trace.files if trace.sees_reads else _build_inputs(sources, path)
+            build.reads = sources.reads_of([*files, *_project_files(path)], [*trace.folders, path])
+            build.made_for = self._venv
+            installed = [name for name in list_tree(self._venv) if name not in before]
+            return relocation.save(self._venv, installed, build.folder) and relocation.save(
+                sources.folder, trace.written, f"{build.extras}/written"
+            )
+
+        if await asyncio.to_thread(record):
+            self._cache.keep(build)
+
+    def _restore_written(self, build: Build, sources: Sources) -> None:
+        moves = [(build.made_in, sources.folder)]
+        self.has_touched_sources |= relocation.restore(f"{build.extras}/written", sources.folder, moves)
+
+    def _finish(self, base: Build, sources: Sources, is_new: bool) -> dict[str, str]:
+        if not is_new:
+            self._restore_written(base, sources)
+        if not (self._recipe.key or base.names_sources):
+            return {"TIDEMILL_ENV": base.folder}
+        if not self._recipe.key:
+            relocation.make_venv(self._venv, base.folder)
+        moves = [(base.made_in, sources.folder)]
+        relocation.restore(f"{base.extras}/venv", self._venv, moves)
+        relocation.share_rest(self._venv, base, moves)
+        return {"TIDEMILL_ENV": self._venv, **self._active(base, self._venv)}
+
+    def _active(self, base: Build, prefix: str) -> dict[str, str]:
+        """With these, `uv run` and `poetry run` in a script take the environment as it is."""
+        if not self._recipe.key:
+            return {"VIRTUAL_ENV": prefix} if relocation.site_packages(prefix) else {}
+        settings = {name: v for name, v in self._installer.variables(base).items() if name.startswith("UV_")}
+        active = {"VIRTUAL_ENV": prefix, "UV_PROJECT_ENVIRONMENT": prefix, "UV_NO_SYNC": "1"}
+        given = {name: value for name, value in self._start.env.items() if name in base.variables}
+        return {**settings, **base.variables, **given, **active}
+
+
+def _project_files(folder: str) -> list[str]:
+    return [posixpath.normpath(f"{folder}/{name}") for name in PROJECT_FILES]
+
+
+def _build_inputs(sources: Sources, folder: str) -> list[str]:
+    """What an editable install may have read, where reads cannot be seen."""
+    return [
+        *_project_files(folder),
+        *(p for p in sources.all_below(folder)[0] if p.endswith(COMPILED_SUFFIXES)),
+    ]
