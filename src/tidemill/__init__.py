@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from tidemill.client.job import Job
     from tidemill.model.errors import InputError, NotFoundError, TidemillError, UnavailableError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Client", "InputError", "Job", "NotFoundError", "TidemillError", "UnavailableError", "__version__"]
 
 _MODULES = {"Client": "client.client", "Job": "client.job"}

@@ -2,31 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import os
 import shutil
 import tarfile
 import tempfile
+import time
 import zlib
-from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import BinaryIO
 
+from tidemill.api.backup_files import (
+    STAGE_PREFIX,
+    TRANSIENT,
+    CheckpointReplacedError,
+    Moment,
+    matches,
+    recorded_logs,
+)
+from tidemill.api.predecessors import retire_predecessor
 from tidemill.config.home import Home
-from tidemill.controller.identity import adopt
+from tidemill.controller import home_disk, identity, ownership
 from tidemill.controller.lock import HomeLock
 from tidemill.files.blobs import sync_path
 from tidemill.files.manifest import check_path
-from tidemill.model.errors import ConflictError, InputError
+from tidemill.model.errors import ConflictError, InputError, TidemillError
 from tidemill.store.backup import copy_store
+from tidemill.store.store import Store
 
 FORMAT_VERSION = 1
 SEAL = "tidemill-backup.json"  # the last member, so that a cut archive is known for one
-_STAGE_PREFIX = ".backup-"
-# Of running processes, and so of no use later.
-_PASSING = ("*.lock", "controller.sock", "controller.log*", "last-down", "memos", f"{_STAGE_PREFIX}*")
-_LOCAL_NODES = "local"
+MAX_TRIES = 5
 
 
 def back_up(home: Home, target: Path, *, with_job_files: bool) -> int:
@@ -35,16 +43,31 @@ def back_up(home: Home, target: Path, *, with_job_files: bool) -> int:
         raise InputError(f"{home.path} has no state to save. Check TIDEMILL_HOME.")
     if target.resolve().is_relative_to(home.path) or not target.parent.is_dir():
         raise InputError(f"Cannot save to {target}. Name a file in an existing folder outside the home.")
-    skipped = [*_PASSING, _LOCAL_NODES, f"{home.store_file.name}*"]
-    skipped += [] if with_job_files else [home.blobs_dir.name, home.logs_dir.name]
-    with tempfile.TemporaryDirectory(prefix=_STAGE_PREFIX, dir=target.parent) as stage:
+    for _ in range(MAX_TRIES):
+        with contextlib.suppress(CheckpointReplacedError):
+            return _save(home, target, with_job_files)
+    raise TidemillError(
+        "Jobs replace their checkpoints faster than those can be saved. "
+        "Run `tidemill controller stop` first, or add --no-files."
+    )
+
+
+def _save(home: Home, target: Path, with_job_files: bool) -> int:
+    with tempfile.TemporaryDirectory(prefix=STAGE_PREFIX, dir=target.parent) as stage:
         store, draft = Path(stage, "store"), Path(stage, "draft")
+        draft.touch(0o600)
         # The store first: a file is in the home before the store names it.
         copy_store(home.store_file, store)
-        draft.touch(0o600)
-        with tarfile.open(draft, "w:gz" if target.suffix in (".gz", ".tgz") else "w") as archive:
-            count = _add(archive, store, home.store_file.name)
-            count += sum(_add(archive, home.path / name, name) for name in _files_in(home.path, skipped))
+        with (
+            contextlib.closing(Moment(home, store, with_job_files=with_job_files)) as moment,
+            tarfile.open(draft, "w:gz" if target.suffix in (".gz", ".tgz") else "w") as archive,
+        ):
+            _add(archive, home.store_file.name, store.open("rb"))
+            count = 1
+            for path, most_bytes in moment.files.items():
+                if file := moment.open(path):
+                    _add(archive, str(path.relative_to(home.path)), file, most_bytes)
+                    count += 1
             seal = json.dumps({"version": FORMAT_VERSION}).encode()
             archive.addfile(_header(SEAL, len(seal)), io.BytesIO(seal))
         sync_path(draft)
@@ -53,59 +76,58 @@ def back_up(home: Home, target: Path, *, with_job_files: bool) -> int:
     return count
 
 
-def _files_in(root: Path, skipped: list[str]) -> Iterator[str]:
-    for top in sorted(root.iterdir()):
-        if any(fnmatchcase(top.name, pattern) for pattern in skipped):
-            continue
-        found = (Path(folder, name) for folder, _, names in os.walk(top) for name in names)
-        yield from (
-            str(path.relative_to(root)) for path in (found if top.is_dir() else [top]) if path.is_file()
-        )
-
-
 def _header(name: str, size_bytes: int, modified_at: float = 0) -> tarfile.TarInfo:
     header = tarfile.TarInfo(name)
     header.size, header.mode, header.mtime = size_bytes, 0o600, int(modified_at)
     return header
 
 
-def _add(archive: tarfile.TarFile, path: Path, name: str) -> int:
-    try:
-        with open(path, "rb") as file:
-            status = os.fstat(file.fileno())
-            archive.addfile(_header(name, status.st_size, status.st_mtime), file)
-    except FileNotFoundError:  # pruned meanwhile
-        return 0
-    return 1
+def _add(archive: tarfile.TarFile, name: str, file: BinaryIO, most_bytes: int | None = None) -> None:
+    with file:
+        status = os.fstat(file.fileno())
+        size_bytes = status.st_size if most_bytes is None else min(most_bytes, status.st_size)
+        archive.addfile(_header(name, size_bytes, status.st_mtime), file)
 
 
-def restore_into(home: Home, source: Path) -> int:
+def restore_into(home: Home, source: Path, *, as_copy: bool = False) -> int:
     """Returns how many files it restored. Nothing in the home changes unless the archive is whole."""
     lock = HomeLock(home.ensure())
     lock.acquire()
     try:
         for path in home.path.iterdir():
-            if not any(fnmatchcase(path.name, pattern) for pattern in _PASSING):
+            if not matches(path, (*TRANSIENT, home_disk.DOWN_FILE)):
                 raise ConflictError(
                     f"{home.path} already holds {path.name}. "
                     "Move that home away, or set TIDEMILL_HOME to a new folder."
                 )
-        with tempfile.TemporaryDirectory(prefix=_STAGE_PREFIX, dir=home.path) as stage:
-            files = Path(stage, "files")
-            count = _unpack(source, files)
-            copy_store(files / home.store_file.name, Path(stage, "store"))  # which checks it
+        with tempfile.TemporaryDirectory(prefix=STAGE_PREFIX, dir=home.path) as stage:
+            unpacked, store_file = Home(Path(stage, "files")), Path(stage, "store")
+            count = _unpack(source, unpacked.path)
+            copy_store(unpacked.store_file, store_file)  # which checks it
+            with contextlib.closing(Store(store_file)) as store:
+                _install(unpacked, store, store_file, home, as_copy)
             os.sync()
-            for path in files.iterdir():
-                if not any(
-                    fnmatchcase(path.name, pattern) for pattern in (*_PASSING, f"{home.store_file.name}*")
-                ):
-                    path.rename(home.path / path.name)
-            adopt(home)
-            Path(stage, "store").rename(home.store_file)
+            store_file.rename(home.store_file)
         sync_path(home.path)
     finally:
         lock.release()
     return count
+
+
+def _install(unpacked: Home, store: Store, store_file: Path, home: Home, as_copy: bool) -> None:
+    # Version 0.1 also saved the logs of jobs that began while the backup was being made.
+    for path in set(unpacked.logs_dir.glob("*/*")) - set(recorded_logs(unpacked.logs_dir, store_file)):
+        path.unlink()
+    if as_copy:
+        identity.mark_superseded(unpacked, "it was restored as a copy")
+    else:
+        retire_predecessor(unpacked, home)
+    home_disk.clear_down(home)
+    for path in unpacked.path.iterdir():
+        if not matches(path, (*TRANSIENT, f"{home.store_file.name}*")):
+            path.rename(home.path / path.name)
+    if not as_copy:
+        ownership.mark_restored(home, store, time.time(), raise_epoch=True)
 
 
 def _unpack(source: Path, folder: Path) -> int:

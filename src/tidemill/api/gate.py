@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tidemill.api import limits, pages
 from tidemill.api.access import Access, Identity, owner_identity
 from tidemill.api.replies import refusal
+from tidemill.config import build
 from tidemill.model.errors import ForbiddenError, StoreError, TidemillError, UnavailableError
 from tidemill.schema.wire import API, SignInError, TooFastError
 
@@ -46,7 +47,7 @@ def cookie_name(connection: HTTPConnection) -> str:
 class _Exchange:
     """One request, while it is open."""
 
-    def __init__(self, scope: Scope, send: Send) -> None:
+    def __init__(self, scope: Scope, send: Send, build_header: tuple[bytes, bytes]) -> None:
         self.only_reads = scope.get("method", "GET") in SAFE_METHODS
         self.is_download = scope["path"].startswith(f"{API}/blobs/") and (
             self.only_reads or scope["path"].endswith("/download")
@@ -56,11 +57,14 @@ class _Exchange:
         self.cut_by: TidemillError | None = None
         self.task: asyncio.Task[Any] | None = asyncio.current_task()
         self._send = send
+        self._build_header = build_header
 
     async def send(self, message: Message) -> None:
         if not self.status:
             self.status = message.get("status", 101)
             headers = [*message.get("headers", ()), *_HEADERS]
+            if self.identity:
+                headers.append(self._build_header)
             if all(name != _INERT[0] for name, _ in headers):
                 headers.append(_INERT)
             message["headers"] = headers
@@ -85,6 +89,7 @@ class Gate:
         self._turn = asyncio.Lock()
         self._downloaded_at = float("-inf")
         self._closing = False
+        self._build_header = (build.HEADER.lower().encode(), build.this_build().header().encode())
 
     @property
     def open_requests(self) -> int:
@@ -96,7 +101,7 @@ class Gate:
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             # Routing on the quoted path lets a name hold a slash.
             scope["path"] = scope["raw_path"].decode("ascii")
-            exchange = _Exchange(scope, send)
+            exchange = _Exchange(scope, send, self._build_header)
             try:
                 self.cut_revoked()
                 scope["identity"] = exchange.identity = self._admit(HTTPConnection(scope), trusted)

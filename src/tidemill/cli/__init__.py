@@ -49,11 +49,12 @@ _SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "completion": ("completion:completion", "Print the script that completes commands in a shell."),
     },
     "Operate": {
+        "controller": ("controller:controller", "Look at, stop or restart the controller."),
         "serve": ("server:serve", "Run the controller in the foreground."),
         "clearml": ("clearml:clearml", "Start ClearML workers as its queues need them."),
         "token": ("server:token", "Create, list and revoke tokens."),
-        "backup": ("server:backup", "Save the state to a file."),
-        "restore": ("server:restore", "Bring back a saved state."),
+        "backup": ("backups:backup", "Save the state to a file."),
+        "restore": ("backups:restore", "Bring back a saved state."),
         "down": ("down:down", "Cancel all jobs, terminate every machine and stop."),
     },
 }

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 import click
 
 from tidemill.cli.output import note
+from tidemill.client import notices
 from tidemill.model.errors import InputError, TidemillError
 
 EXIT_FAILED = 1
@@ -24,6 +25,7 @@ EXIT_CLOSED_PIPE = 128 + signal.SIGPIPE
 @contextmanager
 def reported(ctx: click.Context) -> Iterator[None]:
     _prepare_streams()
+    notices.announce = note
     try:
         try:
             yield

@@ -1,4 +1,4 @@
-"""`serve`, `token`, `dashboard`, `backup` and `restore`."""
+"""`serve`, `token` and `dashboard`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import click
 
 from tidemill.api.limits import DEFAULT_REQUESTS_PER_S
 from tidemill.api.tokens import ROLES, USER, TokenFile, TokenView
-from tidemill.cli.output import counted, json_option, note, print_json, print_table, say
+from tidemill.cli.output import json_option, note, print_json, print_table, say
 from tidemill.client import starting
 from tidemill.client.connection import Connection, escape
 from tidemill.config.home import Home
@@ -130,7 +130,7 @@ def _open_controller(home: Home) -> Controller:
 def _how_to_stop(home: Home) -> str:
     with contextlib.suppress(TidemillError, OSError):
         pid = Connection(home, autostart=False).call("GET", "/status", timeout_s=2, resend=False)["pid"]
-        return f" To take its place, stop it first with `kill {pid}`; its jobs go on."
+        return f" To take its place, first run `tidemill controller stop`, or `kill {pid}`; its jobs go on."
     return ""
 
 
@@ -241,46 +241,3 @@ def _open_browser(url: str) -> bool:
     import webbrowser
 
     return webbrowser.open(url)
-
-
-def _own_home(command: str) -> Home:
-    if os.environ.get("TIDEMILL_URL"):
-        raise InputError(
-            f"`{command}` works on the home's own files. Run it on the server, without TIDEMILL_URL."
-        )
-    return Home.from_env()
-
-
-@click.command()
-@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--no-files", is_flag=True, help="Leave out the jobs' logs, snapshots and outputs.")
-@json_option
-def backup(file: Path, no_files: bool, as_json: bool) -> None:
-    """Save the state to FILE, a tar archive. The controller may go on running.
-
-    It holds SSH keys and the secrets of waiting jobs, so keep it private.
-    """
-    from tidemill.api.backups import back_up
-
-    count = back_up(_own_home("backup"), file, with_job_files=not no_files)
-    note(f"Saved {counted(count, 'file')} to {file}.")
-    if as_json:
-        print_json({"archive": str(file), "files": count})
-
-
-@click.command()
-@click.argument("file", type=_FILE)
-@json_option
-def restore(file: Path, as_json: bool) -> None:
-    """Unpack a backup into a home that has no state yet.
-
-    The home takes the identity of the one that was saved, and with it that one's machines.
-    Never run both.
-    """
-    from tidemill.api.backups import restore_into
-
-    home = _own_home("restore")
-    count = restore_into(home, file)
-    note(f"Restored {counted(count, 'file')} into {home.path}. Do not start the old home again.")
-    if as_json:
-        print_json({"home": str(home.path), "files": count})

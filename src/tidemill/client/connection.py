@@ -11,12 +11,13 @@ import ssl
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 
-from tidemill.client import starting
+from tidemill.client import starting, versions
 from tidemill.client.starting import StoppedError
+from tidemill.config import build
 from tidemill.config.home import Home
 from tidemill.model.errors import InputError, StoreError, TidemillError, UnavailableError
 from tidemill.schema import wire
@@ -31,6 +32,8 @@ MAX_IDLE_S = 30.0
 MAX_ERROR_BYTES = 1 << 20
 _FIRST_PAUSE_S = 0.02
 _LONGEST_PAUSE_S = 2.0
+_JSON = "application/json"
+_API_STATUSES = (200, 201, 400, 404, 409, 422)
 
 _T = TypeVar("_T")
 
@@ -105,6 +108,8 @@ class Connection:
         self._tls: ssl.SSLContext | None = None
         self._idle: list[tuple[int, float, http.client.HTTPConnection]] = []  # with process id and time
         self._reached = False
+        self.build: build.Build | None = None  # of the controller that last replied
+        self._is_build_checked = False
         self._following_since: float | None = None
         weakref.finalize(self, _close_all, self._idle)
         if self.url:
@@ -128,7 +133,9 @@ class Connection:
             from tidemill.config.tls import client_context
 
             try:
-                self._tls = ssl.create_default_context(cafile=self._ca_file) if self._ca_file else client_context()
+                self._tls = (
+                    ssl.create_default_context(cafile=self._ca_file) if self._ca_file else client_context()
+                )
             except OSError as error:
                 raise InputError(f"TIDEMILL_CA_FILE must name a PEM certificate: {error.strerror}.") from None
 
@@ -164,7 +171,7 @@ class Connection:
         data = None if body is None else wire.dumps(body)
         if data and len(data) > wire.MAX_JSON_BYTES:
             raise InputError(f"The request is over {wire.MAX_JSON_BYTES >> 20} MiB. Submit it in parts.")
-        headers = {"Content-Type": "application/json", "Idempotency-Key": os.urandom(16).hex()}
+        headers = {"Content-Type": _JSON, "Idempotency-Key": os.urandom(16).hex()}
 
         def exchange() -> Any:
             with self.open(method, path, data, query=query, headers=headers, timeout_s=timeout_s) as reply:
@@ -190,11 +197,11 @@ class Connection:
                 deadline = deadline or time.monotonic() + patience_s
                 is_link = isinstance(error, LinkError)
                 if has_waited or time.monotonic() > deadline or (is_link and self.url and not self._reached):
-                    raise (self._unreachable(error) if is_link else error) from None
+                    raise (self.unreachable(error) if is_link else error) from None
             time.sleep(pause_s)
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
-    def _unreachable(self, error: Exception) -> LinkError:
+    def unreachable(self, error: Exception) -> LinkError:
         if self.url:
             return LinkError(f"Cannot reach {self.url}: {error}. Check TIDEMILL_URL and the server.")
         return LinkError(f"The controller does not answer: {error}. See {self.home.controller_log}.")
@@ -221,6 +228,7 @@ class Connection:
                     )
                 response = channel.getresponse()
                 self._reached = True
+                self._note_build(response)
                 if response.status >= 300:
                     raise wire.error_from_response(response.status, response.read(MAX_ERROR_BYTES))
             yield Reply(response)
@@ -231,6 +239,18 @@ class Connection:
             self._idle.append((os.getpid(), time.monotonic(), channel))
         else:
             channel.close()
+
+    def _note_build(self, response: http.client.HTTPResponse) -> None:
+        self.build = build.parse_build(response.getheader(build.HEADER))
+        # Other replies may be a proxy's, or to a stranger.
+        is_from_api = response.status in _API_STATUSES and response.getheader("Content-Type") == _JSON
+        if self.url and is_from_api:
+            versions.name_server(self.url, self.build)
+
+    def _ask_build(self) -> build.Build | None:
+        with closing(Connection(self.home, autostart=False)) as probe:
+            probe.call("GET", "/me", resend=False)
+        return probe.build
 
     def target(self, path: str, query: Mapping[str, object] | None = None) -> str:
         pairs = [
@@ -257,6 +277,11 @@ class Connection:
         """A new socket to the controller, with TLS set up: for protocols other than plain HTTP too."""
         if self.url:
             return self._dial_server()
+        if self.autostart and not self._is_build_checked:
+            # Before the first request, since an older controller may not know what it asks for.
+            with suppress(StoppedError):
+                versions.update_controller(self.home, self.hidden_variables, self._ask_build)
+            self._is_build_checked = True
         with _link_faults():
             sock = starting.dial(self.home, CONNECT_TIMEOUT_S)
         if sock is None and self.autostart:

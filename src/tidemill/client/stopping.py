@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import time
-
 from tidemill.client import starting
 from tidemill.client.connection import Connection
 from tidemill.schema import views, wire
 
 PROBE_TIMEOUT_S = 15.0
 DOWN_TIMEOUT_S = 1200.0
-EXIT_TIMEOUT_S = 30.0
 
 
 def ask_down(connection: Connection) -> views.DownReport:
     """Returns once the home's own controller has exited too."""
+    from tidemill.client.restarting import has_exited
+
     connection.close()  # an idle channel may be to a controller that is no more
     pid = connection.call("GET", "/status", timeout_s=PROBE_TIMEOUT_S, resend=False)["pid"]
     if not connection.url:
@@ -25,19 +23,6 @@ def ask_down(connection: Connection) -> views.DownReport:
     report = wire.view_from_json(views.DownReport, reply)
     if not connection.url:
         starting.mark_down(connection.home)
-        if not _has_exited(pid):
+        if not has_exited(pid):
             report.unconfirmed.append(f"the controller (process {pid}) has not exited")
     return report
-
-
-def _has_exited(pid: int) -> bool:
-    import psutil
-
-    deadline = time.monotonic() + EXIT_TIMEOUT_S
-    with contextlib.suppress(psutil.NoSuchProcess):
-        process = psutil.Process(pid)
-        while process.status() != psutil.STATUS_ZOMBIE:
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.02)
-    return True

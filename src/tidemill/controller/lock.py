@@ -70,8 +70,8 @@ class HomeLock:
     def _signal_holder(self, number: int) -> None:
         import psutil
 
-        with contextlib.suppress(ValueError, psutil.Error):
-            holder = psutil.Process(int(os.pread(self._descriptor, _MAX_PID_BYTES, 0)))
-            is_ours = any(file.path == str(self._home.lock_file) for file in holder.open_files())
-            if is_ours and holder.pid != os.getpid():
+        from tidemill.config.lock_holder import lock_holder
+
+        if holder := lock_holder(self._home):
+            with contextlib.suppress(psutil.Error):
                 holder.send_signal(number)

@@ -9,7 +9,7 @@ import time
 from tidemill.config.home import Home
 from tidemill.config.loader import load_config
 from tidemill.config.types import LOCAL
-from tidemill.controller import identity, sites
+from tidemill.controller import home_disk, identity, sites
 from tidemill.controller.stepper import load_core
 from tidemill.core import events
 from tidemill.model.errors import InputError, StoreError
@@ -90,3 +90,4 @@ def _let_go(home: Home, store: Store | None, original: identity.Identity) -> Non
     for node in home.path.glob(f"{LOCAL}/{LOCAL}-*"):  # holds' folders stay: they are their users' work
         shutil.rmtree(node, ignore_errors=True)
     sites.save_sites(home, {})
+    home_disk.mark_down(home)  # so that looking at a copy rents nothing

@@ -6,6 +6,7 @@ import os
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from tidemill.model.errors import StoreError
 from tidemill.store.database import BUSY_TIMEOUT_S
@@ -14,15 +15,31 @@ from tidemill.store.database import BUSY_TIMEOUT_S
 def copy_store(source: Path, target: Path) -> None:
     try:
         os.close(os.open(target, os.O_RDWR | os.O_CREAT, 0o600))
-        with (
-            closing(
-                sqlite3.connect(f"{source.absolute().as_uri()}?mode=ro", BUSY_TIMEOUT_S, uri=True)
-            ) as original,
-            closing(sqlite3.connect(target)) as copy,
-        ):
+        with closing(_read_only(source)) as original, closing(sqlite3.connect(target)) as copy:
             original.backup(copy)
             (verdict,) = copy.execute("PRAGMA quick_check(1)").fetchone()
     except (sqlite3.Error, OSError) as error:
         raise StoreError(f"Cannot copy {source} to {target}: {error}.") from error
     if verdict != "ok":
         raise StoreError(f"{source} is damaged ({verdict}). Use an older backup.")
+
+
+def attempts(store: Path) -> set[tuple[int, int, int, int]]:
+    return set(_rows(store, "SELECT number, member, attempt, rank FROM attempts"))
+
+
+def checkpoints(store: Path) -> set[str]:
+    return {manifest for (manifest,) in _rows(store, "SELECT manifest FROM checkpoints") if manifest}
+
+
+def _rows(store: Path, sql: str) -> list[Any]:
+    """With no migration, so that the version that wrote a home can restore its backup."""
+    try:
+        with closing(_read_only(store)) as connection:
+            return connection.execute(sql).fetchall()
+    except sqlite3.Error as error:
+        raise StoreError(f"Cannot read {store}: {error}.") from error
+
+
+def _read_only(store: Path) -> sqlite3.Connection:
+    return sqlite3.connect(f"{store.absolute().as_uri()}?mode=ro", BUSY_TIMEOUT_S, uri=True)

@@ -1,0 +1,14 @@
+"""Where the client says what it did or noticed unasked. The command line puts its own printer here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+
+def _log(text: str) -> None:
+    import logging
+
+    logging.getLogger("tidemill").warning("%s", text)
+
+
+announce: Callable[[str], None] = _log
