@@ -108,6 +108,8 @@ def _run_controller(
 
         if background:
             start_logging(home.controller_log)
+        elif not until_idle:
+            controller.reopen()
         server = Server(controller, home, endpoint, requests_per_s)
         gc.freeze()
         gc.set_threshold(*GC_THRESHOLDS)
