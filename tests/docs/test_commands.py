@@ -156,15 +156,27 @@ def test_ssh(reader):
 @walks("docs/team-server.md")
 def test_the_team_server(reader):
     reader.home.configure(GPU_CONFIG)
-    create, *on_laptop, back_up, restore = runnable(reader.page)
+    create, *on_laptop = runnable(reader.page)
     token = reader.type([create], swap={" ada": " eve"}).strip()
     server = TeamServer(reader.home, tls=True)
     printed = reader.type(on_laptop, env=server.env("ada") | {"TIDEMILL_TOKEN": token})
     assert "accuracy" in printed
     assert f"{server.url}/sign-in?" in printed
-    restored = reader.work.parent / "restored"
-    reader.type([back_up, restore], swap={"/backups": reader.work, "/var/lib/tidemill": restored})
-    assert (restored / "state.db").exists()
+
+
+@walks("docs/backups.md")
+def test_backups(reader):
+    reader.home.client.status()
+    homes = {"/tmp/check": reader.home.path / "../check", "/var/lib/tidemill": reader.home.path / "../restored"}
+    reader.type(swap={**homes, "/backups": reader.work})
+    assert all((home / "state.db").exists() for home in homes.values())
+
+
+@walks("docs/upgrading.md")
+def test_upgrading(reader):
+    pid = reader.home.client.status().pid
+    assert f"process {pid}" in reader.type(swap={"~": reader.work})
+    assert reader.home.client.status().pid != pid
 
 
 @walks("docs/dashboard.md")
