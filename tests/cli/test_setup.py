@@ -200,7 +200,13 @@ def test_a_launch_that_fails_says_why_and_still_cleans_up(account, tmp_path, mon
 def test_launch_proves_the_cycle_and_leaves_nothing(booting_cloud, tmp_path, monkeypatch):
     booting_cloud.sell_only(*FEW_TYPES)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    configure(min_nodes=3, efs=True, boot_timeout="2m", environment="auto", instance_types=["c6a.large", "g5.xlarge"])
+    configure(
+        min_nodes=3,
+        efs=True,
+        boot_timeout="2m",
+        environment="auto",
+        instance_types=["c6a.large", "g5.xlarge"],
+    )
     findings = examine("--launch")
     checks = ("launch", "clean-up", "GPU launch", "clean-up")
     assert [(f["check"], f["status"]) for f in findings[-4:]] == [(one, "ok") for one in checks], findings
