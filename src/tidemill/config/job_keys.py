@@ -142,13 +142,18 @@ def _switch_or(kind: Kind) -> Kind:
     return either(read, kind, Kind(bool, {"type": "boolean"}))
 
 
+_NOT_WITHIN = "is absolute or leads out of the workdir"
+
+
 def _output(pattern: str) -> str:
     body = pattern.removeprefix("!")
     if not body:
         raise Problem("'!' leaves out what follows it. Give a pattern, such as '!*.tmp'.")
-    if body.startswith("/") or ".." in body.split("/"):
+    if body.startswith(("/", "~/")) or ".." in body.split("/"):
+        raise Problem(f"{shown(pattern)} {_NOT_WITHIN}. Give a pattern within it, such as 'out/*'.")
+    if re.search(r"(?<!\\)\{[^{}]*,[^{}]*\}", body):
         raise Problem(
-            f"{shown(pattern)} leads out of the workdir. Give a pattern within it, such as 'out/*'."
+            f"{shown(pattern)} has a list in braces, which only a shell expands. Repeat the option."
         )
     return pattern
 
@@ -158,9 +163,9 @@ def _inside_workdir(typed: str) -> str:
     if path == ".":
         raise Problem("that is the whole working copy. Name a file or folder in it, such as 'checkpoints'.")
     if path.startswith(("/", "~")) or path.split("/")[0] == "..":
-        raise Problem(
-            f"{shown(typed)} leads out of the workdir. Give a path within it, such as 'checkpoints'."
-        )
+        raise Problem(f"{shown(typed)} {_NOT_WITHIN}. Give a path within it, such as 'checkpoints'.")
+    if "*" in path or "?" in path:
+        raise Problem(f"{shown(typed)} is a pattern. Name each file, or the folder that holds them.")
     return path
 
 

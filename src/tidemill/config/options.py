@@ -35,6 +35,7 @@ class JobOptions:
     setup_key_files: tuple[Path, ...] = ()  # empty for the snapshot's requirements and lock files
     dry_run: bool = False
     secret_values: Mapping[str, str] = field(default_factory=dict, repr=False)  # those from dotenv files
+    secret_files: tuple[Path, ...] = ()  # those files
 
 
 def parse_options(command: object, options: Mapping[str, object], *, defaults: bool = True) -> JobOptions:
@@ -105,8 +106,21 @@ def _assemble(
         options=json.dumps(described),
     )
     check_job(spec, rows)
+    _refuse_placeholders_in_paths(spec)
     from_files = {name: value for name, value in variables.secrets.items() if value is not None}
-    return JobOptions(spec, rows, None if spec.in_place else workdir, key_files, dry_run, from_files)
+    sent = None if spec.in_place else workdir
+    return JobOptions(spec, rows, sent, key_files, dry_run, from_files, tuple(variables.files))
+
+
+def _refuse_placeholders_in_paths(spec: JobSpec) -> None:
+    """They would match nothing, and the files would be lost."""
+    for option, paths, cure in (
+        ("output", spec.outputs, "Write * in its place."),
+        ("checkpoint", spec.checkpoints, "Name the folder above it: each member has its own copy."),
+    ):
+        for placeholder in (f"{{{column}}}" for column in spec.columns):
+            if any(placeholder in path for path in paths):
+                raise Problem(f"{placeholder} is filled in only in the command. {cure}", option)
 
 
 def _add_defaults(values: dict[str, Any], project: ProjectDefaults, variables: Variables) -> dict[str, Any]:

@@ -17,13 +17,16 @@ class Variables:
     env: dict[str, str] = field(default_factory=dict)
     # None stands for a value that is taken from the submitter's environment at the submit.
     secrets: dict[str, str | None] = field(default_factory=dict, repr=False)
+    files: list[Path] = field(default_factory=list)  # the dotenv files, resolved
 
     def take(self, options: dict[str, Any], folders: Sequence[Path]) -> None:
         """Moves the variables out of checked options, over earlier ones. Files are sought in `folders`."""
         for typed in options.pop("env_file", ()):
             from tidemill.config.dotenv_file import read_dotenv
 
-            for name, value in read_dotenv(find_file(typed, folders, "env_file")).items():
+            path = find_file(typed, folders, "env_file")
+            self.files.append(path.resolve())
+            for name, value in read_dotenv(path).items():
                 self._set_secret(name, value)
         env = options.pop("env", {})
         for name in options.pop("secrets", ()):
