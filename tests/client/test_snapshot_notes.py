@@ -99,6 +99,59 @@ def test_an_ignored_dotenv_stays_and_the_note_names_the_option(home):
     assert notes(home, env_file=".env") == ""
 
 
+def test_a_dotenv_stays_though_the_ignored_folder_that_holds_it_is_sent(home):
+    home.write(".gitignore", "scratch/")
+    for path in ("scratch/try.py", "scratch/.env", "scratch/deep/keys.env"):
+        home.write(path)
+    track(".gitignore")
+    assert sent(home, "scratch") == {"try.py", "deep"}
+    home.write(".tidemillignore", "!scratch/")
+    assert {path for path in sent(home) if "/" in path} == {"scratch/try.py", "scratch/deep"}
+    assert "`--env-file scratch/.env`" in notes(home)
+    home.write(".tidemillignore", "!scratch/\n!scratch/.env")
+    assert "scratch/.env" in sent(home)
+
+
+def test_a_file_of_secrets_stays_unless_git_tracks_it_or_it_is_asked_for(home):
+    for name in ("loose", "tracked", "asked"):
+        home.write(name, "TOKEN=hush")
+    track("tracked")
+    home.write(".tidemillignore", "!asked")
+    job = parse_options(". ./loose", {"env_file": ["loose", "tracked", "asked"]})
+    taken = take_snapshot(home.work, Home(home.path), job.secret_files)
+    assert set(taken.manifest.by_path) == {".tidemillignore", "tracked", "asked"}
+    [note] = notes_for(taken, job.spec)
+    assert "names loose, which is not sent" in note
+
+
+def test_one_suggested_line_sends_all_the_files_of_a_kind(home):
+    home.write(".gitignore", "*.csv")
+    for number in range(20):
+        home.write(f"data/{number}.csv")
+    home.write(".tidemillignore", notes(home).split("`")[1])
+    assert (len([path for path in sent(home) if path.endswith(".csv")]), notes(home)) == (20, "")
+
+
+def test_a_variable_that_names_the_workdir_is_noted(home):
+    assert "OUT is /" in notes(home, env={"OUT": str(home.work / "results")})
+    assert notes(home, env={"OUT": "results", "DATA": f"{home.work}-data"}) == ""
+
+
+def test_defaults_of_a_folder_above_the_workdir_are_said_not_to_apply(home):
+    def said():
+        return notes_for(
+            snapshot(home, "experiments"), parse_options("true", {"workdir": "experiments"}).spec
+        )
+
+    home.write("pyproject.toml", "[tool.tidemill]\ngpus = 1")
+    home.write("experiments/a.py")
+    track("pyproject.toml")
+    assert notes(home) == ""
+    assert "pyproject.toml do not apply" in said()[0]
+    home.write("experiments/tidemill.toml", "")
+    assert said() == []
+
+
 def test_an_unrelated_secret_does_not_hide_the_dotenv_note(home, monkeypatch):
     home.write(".gitignore", ".env")
     home.write(".env", "TOKEN=hush")

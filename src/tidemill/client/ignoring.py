@@ -20,6 +20,7 @@ from tidemill.model.errors import InputError
 GIT_FILE = ".gitignore"
 OWN_FILE = ".tidemillignore"
 MAX_IGNORE_FILE_BYTES = 1 << 20
+_DOTENV_LINES = (".env", ".env.*", "*.env")
 
 # pathspec's patterns also match all that is below a match. With this last name added to both the pattern and
 # the path, they match the path alone.
@@ -99,8 +100,13 @@ class RuleReader:
             rules, below = self.within(rules, str(chain[level]), names), str(chain[level - 1])
             sends = rules.own_verdict(below, is_folder=True)
             if sends is False or (sends is None and rules.git_ignores(below, is_folder=True)):
-                return Rules(repository=rules.repository)
+                return self.without_dotenvs(Rules(repository=rules.repository))
         return rules
+
+    def without_dotenvs(self, rules: Rules) -> Rules:
+        """For an ignored folder that is sent all the same. Its dotenv files go only if they are named."""
+        dotenvs = filter(None, (self._rule(line, 0) for line in _DOTENV_LINES))
+        return rules._replace(git=(*dotenvs, *rules.git))
 
     def within(self, rules: Rules, folder: str, names: Collection[str]) -> Rules:
         """Adds the files of `folder`, which holds `names`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import posixpath
@@ -12,9 +13,12 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 
 from tidemill.client.ignoring import OWN_FILE
+from tidemill.client.repositories import Repository
 from tidemill.client.snapshots import Snapshot
 from tidemill.client.walking import Omitted
+from tidemill.config.project_defaults import read_defaults
 from tidemill.files.layers import is_within
+from tidemill.model.errors import InputError
 from tidemill.model.spec import JobSpec
 
 MAX_NAMED = 10
@@ -32,6 +36,8 @@ def notes_for(snapshot: Snapshot, spec: JobSpec) -> list[str]:
         *_kinds_and_modes(snapshot),
         *_checkpoints(snapshot, spec),
         *_command(snapshot, words),
+        *_absolute_paths(snapshot, spec, words),
+        *_defaults_above(snapshot, spec),
     ]
 
 
@@ -64,6 +70,15 @@ def _line_to_send(path: str) -> str:
     return "!" + re.sub(r"[\\*?\[]", r"\\\g<0>", path)
 
 
+def _line_for_first(paths: Sequence[str]) -> str:
+    """One line for all the files of a kind in a folder, where there are several."""
+    kinds = [(posixpath.dirname(path), posixpath.splitext(path)[1]) for path in paths]
+    folder, suffix = kinds[0]
+    if folder and suffix.removeprefix(".").isalnum() and kinds.count(kinds[0]) > 1:
+        return f"{_line_to_send(folder)}/*{suffix}"
+    return _line_to_send(paths[0])
+
+
 def _left_out(snapshot: Snapshot, spec: JobSpec, named: Collection[str]) -> Iterator[str]:
     """Caches, environments and what .tidemillignore lists are named only if the job seems to need them."""
     listing = snapshot.found
@@ -85,7 +100,7 @@ def _left_out(snapshot: Snapshot, spec: JobSpec, named: Collection[str]) -> Iter
     if others:
         yield (
             f"not sent, as git ignores them: {_some_of(others)}. To send one, add a line such as "
-            f"`{_line_to_send(others[0])}` to {OWN_FILE}; without the `!`, the line silences this note."
+            f"`{_line_for_first(others)}` to {OWN_FILE}; without the `!`, the line silences this note."
         )
     if dotenvs and "env_file" not in json.loads(spec.options or "{}"):
         yield (
@@ -94,6 +109,7 @@ def _left_out(snapshot: Snapshot, spec: JobSpec, named: Collection[str]) -> Iter
         )
     for why, text in (
         (Omitted.LISTED, f"it is listed in {OWN_FILE}"),
+        (Omitted.SECRET, "the job has its values as variables"),
         (Omitted.ENVIRONMENT, "a virtual environment works only where it was made; write plain `python`"),
     ):
         if paths := sorted(path for path in needed if listing.left_out[path] is why):
@@ -185,6 +201,12 @@ def _command(snapshot: Snapshot, words: Sequence[str]) -> Iterator[str]:
             f"the command names {_some_of(above)}, outside the folder that is sent and brought back. "
             "Submit from a folder that holds it too, or use --in-place."
         )
+    if "git" in words and snapshot.found.is_in_repository:
+        yield "the job's copy has no .git. Read the commit from $TIDEMILL_GIT_COMMIT, or use --in-place."
+
+
+def _absolute_paths(snapshot: Snapshot, spec: JobSpec, words: Sequence[str]) -> Iterator[str]:
+    folder = snapshot.folder
     spellings = {
         str(folder),
         *[pwd for pwd in [os.environ.get("PWD", "")] if os.path.realpath(pwd) == str(folder)],
@@ -194,5 +216,20 @@ def _command(snapshot: Snapshot, words: Sequence[str]) -> Iterator[str]:
             f"the command names {_some_of(absolute)}, which is this machine's and not the job's copy. "
             "Write it as a relative path."
         )
-    if "git" in words and snapshot.found.is_in_repository:
-        yield "the job's copy has no .git. Read the commit from $TIDEMILL_GIT_COMMIT, or use --in-place."
+    for name, value in spec.env.items():
+        if value.startswith("/") and not name.endswith("PATH") and is_within(value, spellings):
+            yield f"{name} is {value}, which is this machine's and not the job's copy. Give a relative path."
+
+
+def _defaults_above(snapshot: Snapshot, spec: JobSpec) -> Iterator[str]:
+    """They name paths from their own folder, so they hold only where that is the workdir."""
+    folder = snapshot.folder
+    repository = None if spec.hold else Repository.around(folder)
+    above = [each for each in folder.parents if repository and each.is_relative_to(repository.top)]
+    with contextlib.suppress(InputError):  # a job that does not use them is not stopped by their faults
+        nearest = next(filter(None, map(read_defaults, [folder, *above] if above else [])), None)
+        if nearest and nearest.path.parent != folder:
+            yield (
+                f"the default options in {nearest.path} do not apply, as that folder is not the workdir. "
+                "Submit from there, or put a tidemill.toml here, which may be empty."
+            )

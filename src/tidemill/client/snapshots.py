@@ -7,7 +7,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -76,9 +76,10 @@ class Snapshot:
         return _digest(repr((e.path, e.digest, e.target)).encode() for e in entries if e.kind != FOLDER)
 
 
-def take_snapshot(folder: Path, home: Home) -> Snapshot:
+def take_snapshot(folder: Path, home: Home, secret_files: Collection[Path] = ()) -> Snapshot:
+    """`secret_files` stay behind, unless git tracks them or .tidemillignore sends them."""
     folder = folder.resolve()
-    listing = list_workdir(folder, home)
+    listing = list_workdir(folder, home, secret_files)
     memo = Memo(home, "digests", folder)
     known = memo.load()
     settled: dict[str, list[Any]] = {}

@@ -7,6 +7,7 @@ import os
 import re
 import stat
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
@@ -38,6 +39,7 @@ class Omitted(Enum):
     CACHE = auto()  # likewise
     ENVIRONMENT = auto()
     LISTED = auto()  # in .tidemillignore
+    SECRET = auto()  # a dotenv file whose values go as secrets
     SPECIAL = auto()  # a named pipe, a socket or a device
 
 
@@ -57,19 +59,20 @@ class Listing:
         return [(one, other) for one, other in pairs if one != other]
 
 
-def list_workdir(workdir: Path, home: Home) -> Listing:
-    """`workdir` is resolved. Reads no file's content, so a refusal is quick."""
+def list_workdir(workdir: Path, home: Home, secret_files: Collection[Path] = ()) -> Listing:
+    """The paths are resolved. Reads no file's content, so a refusal is quick."""
     if workdir == home.path:
         raise InputError(f"{workdir} is Tidemill's own home, which no job may see. Give another --workdir.")
     try:
         with contextlib.closing(RuleReader(Memo(home, "patterns", workdir))) as reader:
-            return _Walk(workdir, home.path, reader).run()
+            return _Walk(workdir, home.path, reader, secret_files).run()
     except OSError as error:
         raise unreadable(error) from None
 
 
 class _Walk:
-    def __init__(self, workdir: Path, home: Path, reader: RuleReader) -> None:
+    def __init__(self, workdir: Path, home: Path, reader: RuleReader, secret_files: Collection[Path]) -> None:
+        self._secret_files = set(map(str, secret_files))
         self._workdir = workdir
         self._home = str(home)
         self._reader = reader
@@ -104,6 +107,8 @@ class _Walk:
             return
         path, is_folder = item.path[self._start :], stat.S_ISDIR(status.st_mode)
         why = _why_omitted(item, is_folder, rules, inherited)
+        if item.path in self._secret_files and rules.own_verdict(item.path, is_folder) is None:
+            why = Omitted.SECRET
         if not (is_folder or stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
             if why is None:
                 self._listing.left_out[path] = Omitted.SPECIAL
@@ -119,6 +124,8 @@ class _Walk:
         if len(self._listing.found) > MAX_SNAPSHOT_FILES or self._total_bytes > MAX_SNAPSHOT_BYTES:
             raise self._too_large()
         if is_folder:
+            if why is None and (inherited or rules.git_ignores(item.path, is_folder)):
+                rules = self._reader.without_dotenvs(rules)
             self._pending.append((item.path, rules, why))
 
     def _is_large(self, folder: str) -> bool:
