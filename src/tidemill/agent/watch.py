@@ -52,6 +52,34 @@ class Watch:
         self._wished_at = self._touched_at
         self._finding: asyncio.Task[None] | None = None
         self._found_client: Child | None = None
+        self._names_at_start: set[str] | None = None  # beside the copy
+
+    def note_start(self) -> None:
+        """Just before the command runs."""
+        start, workspace = self._start, self._execution.workspace
+        self.touch()
+        if start.hold or start.in_place:
+            return
+        self._names_at_start = workspace.names_around_copy()
+        if start.checkpoint_paths and start.key.attempt > 1 and not workspace.restored.paths.entries:
+            paths = ", ".join(start.checkpoint_paths)
+            self._execution.stderr.say(
+                f"no earlier attempt saved anything at {paths:.200}, so none is put back"
+            )
+
+    def keep_files_outside(self) -> None:
+        """What the command wrote to a path such as ../results would be thrown away with the workspace."""
+        workspace, before = self._execution.workspace, self._names_at_start
+        if before is None or not (names := sorted(workspace.names_around_copy() - before)):
+            return
+        try:
+            fate = f"was moved to {workspace.move_into_copy(names)}/"
+        except OSError as error:
+            fate = f"is lost: {error.strerror}"
+        self._execution.stderr.say(
+            f"the job wrote {', '.join(f'../{name}' for name in names):.200}, outside the workdir, and that "
+            f"{fate}. To have it in place, submit from a folder that holds it too."
+        )
 
     def touch(self) -> None:
         self._touched_at = time.monotonic()

@@ -24,6 +24,8 @@ KEEP_SPARE_S = 10.0
 # Up to these sizes a tree is handled on the event loop, which is quicker than handing it to a thread.
 SMALL_TREE_ITEMS = 32
 SMALL_TREE_BYTES = 256 << 10
+# Where in the outputs they come back, if a job writes files beside its copy.
+OUTSIDE_FOLDER = "outside-workdir"
 
 
 class AbandonedError(Exception):
@@ -106,6 +108,23 @@ class Workspace:
 
     def take_baseline(self) -> None:
         self.baseline = list_tree(self.copy, unlock=True)
+
+    def names_around_copy(self) -> set[str]:
+        try:
+            return set(os.listdir(self.root))
+        except OSError:
+            return set()
+
+    def move_into_copy(self, names: Iterable[str]) -> str:
+        """Things beside the copy thus become outputs. Returns the folder that they are then in."""
+        folder = OUTSIDE_FOLDER
+        # An earlier job's files there are inputs of this one, and stay as they are.
+        while os.path.lexists(f"{self.copy}/{folder}"):
+            folder = f"{OUTSIDE_FOLDER}-{os.urandom(3).hex()}"
+        os.mkdir(f"{self.copy}/{folder}")
+        for name in names:
+            os.rename(f"{self.root}/{name}", f"{self.copy}/{folder}/{name}")
+        return folder
 
     def is_plainly_untouched(self) -> bool:
         """Quick enough for the event loop, and so false for every large tree."""
