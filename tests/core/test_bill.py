@@ -160,6 +160,17 @@ def test_a_node_that_stopped_and_was_then_terminated_by_hand_is_not_billed_in_be
     assert world.check_books() == pytest.approx(world.cloud.bill_usd(), rel=0.02)
 
 
+def test_a_start_whose_answer_was_lost_in_a_crash_is_billed():
+    world = new_world(keep_stopped_s=DAY_S, idle_timeout_s=0)
+    run_to_its_end(world, job())
+    world.run(600)
+    world.submit(job())
+    assert world.run(60, lambda: world.cloud.calls["start"])
+    stay_away(world, 3 * HOUR_S)
+    assert world.finish() == {"succeeded": 2}
+    assert world.check_books() == pytest.approx(world.cloud.bill_usd(), rel=0.02)
+
+
 def test_a_start_that_the_controller_never_saw_is_billed():
     world = new_world(keep_stopped_s=DAY_S, idle_timeout_s=0)
     run_to_its_end(world, job())

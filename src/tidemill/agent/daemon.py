@@ -106,7 +106,7 @@ class Daemon:
     def _holds_results(self) -> bool:
         """A spot machine cannot stop, so powering off would lose them. A spent budget still comes first."""
         settings = self._context.settings
-        if time.time() >= self._node.fleet_funded_until:
+        if self._node.funds.are_spent():
             return False
         since = time.time() - settings.hold_results_s
         return settings.is_spot and any(record.ended_at > since for record in self._node.records.values())

@@ -12,7 +12,9 @@ from collections import OrderedDict
 from tidemill.agent.attempt import Attempt
 from tidemill.agent.containers import remove_container
 from tidemill.agent.context import Context
+from tidemill.agent.funds import Funds
 from tidemill.agent.journal import Record
+from tidemill.agent.peers import Peers
 from tidemill.agent.pressure import Pressure
 from tidemill.agent.trees import Tree, new_mark
 from tidemill.protocol import outcomes
@@ -41,8 +43,7 @@ class Node:
         self._pressure = Pressure(context)
         self._ticking: asyncio.TimerHandle | None = None
         self._refusal: tuple[str, str] | None = None  # how any new attempt ends
-        self.fleet_funded_until = float("inf")
-        self._users_funded_until: dict[str, float] = {}
+        self.funds = Funds(Peers())
 
     async def recover(self) -> None:
         """Ends what an earlier daemon left running, before anything is reported of it."""
@@ -81,7 +82,7 @@ class Node:
         self._remember_start(key)
         if self._refusal:
             self.end_unstarted(key, *self._refusal)
-        elif self._is_unfunded(start):
+        elif self.funds.are_spent(start.user):
             self.end_unstarted(key, outcomes.UNFUNDED, UNFUNDED_DETAIL)
         else:
             record = Record(mark=new_mark())
@@ -137,14 +138,7 @@ class Node:
             asyncio.get_running_loop().run_in_executor(None, remove)
 
     def fund(self, funding: Funding) -> None:
-        now = time.time()
-        self.fleet_funded_until = float("inf") if funding.fleet_for_s is None else now + funding.fleet_for_s
-        self._users_funded_until = {user: now + for_s for user, for_s in funding.users_for_s.items()}
-
-    def _is_unfunded(self, start: Start) -> bool:
-        return time.time() >= min(
-            self.fleet_funded_until, self._users_funded_until.get(start.user, float("inf"))
-        )
+        self.funds.take(funding, self.context.settings.lease_s)
 
     def interrupt(self, notice_text: str) -> None:
         self.notice = SpotNotice(f"EC2 is reclaiming this machine: {notice_text}")
@@ -166,7 +160,7 @@ class Node:
         for attempt in self.attempts.values():
             if attempt.outcome:
                 continue
-            if self._is_unfunded(attempt.start):
+            if self.funds.are_spent(attempt.start.user):
                 attempt.stop(outcomes.UNFUNDED, UNFUNDED_DETAIL)
             elif attempt.is_ready and attempt.watch.has_expired:
                 attempt.stop(outcomes.EXPIRED, f"nobody used it for {attempt.start.idle_expiry_s:g}s")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from tidemill.config.types import PoolConfig
 from tidemill.controller.context import Context, RecordedCheckpoint
+from tidemill.controller.funding_messages import funding_message
 from tidemill.controller.node_fitness import node_problem
 from tidemill.controller.provider_calls import ProviderCalls, as_failure
 from tidemill.controller.registry_logins import with_registry_login
@@ -106,9 +107,7 @@ class NodeLinks:
     def tell_funding(self, node_id: str) -> None:
         node, funding, now = self._context.state.nodes.get(node_id), self._funding, time.time()
         if node and funding and not node.is_local:
-            fleet_for_s = None if funding.fleet_until is None else funding.fleet_until - now
-            users_for_s = {user: until - now for user, until in funding.users_until.items()}
-            self.send(node_id, messages.Funding(fleet_for_s, users_for_s))
+            self.send(node_id, funding_message(self._context.state, funding, node, now))
 
     async def open_session(self, node_id: str, key: AttemptKey | None) -> Stream:
         if node_id not in self._links:

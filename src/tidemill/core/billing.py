@@ -112,7 +112,7 @@ def attempt_ended(state: State, node: Node, slot: Slot, at: float) -> None:
 
 def power_on(state: State, node: Node, at: float) -> None:
     advance(state, node, at)
-    node.powered_since = node.usage_since = node.heard_at = node.billed_to
+    node.powered_since = node.powered_on_at = node.usage_since = node.heard_at = node.billed_to
     node.running_until = lease_end(node)
 
 
@@ -139,6 +139,8 @@ def move_power_off(state: State, node: Node, estimate: Estimate, at: float) -> N
     _charge_minimum(state, node, estimate.since, at, +1)
     if node.attempts_died_at == estimate.off_at:
         node.attempts_died_at = at
+        if node.shared_to is not None and at < node.shared_to:
+            share_until(state, node, at)
     state.purse.needs_closing = True
 
 

@@ -81,8 +81,7 @@ def _take_listed_time(state: State, node: Node, machine: Machine | None) -> None
 def _bounds(state: State, node: Node, machine: Machine | None, found_at: float) -> tuple[float, float, float]:
     """The earliest, the likely and the latest time of its power-off."""
     seen_at = min(max(node.heard_at, node.listed_at), found_at)
-    is_leased = _has_answered(node)
-    lease_end = billing.lease_end(node) + (0.0 if is_leased else _BOOT_S)
+    lease_end = billing.lease_end(node) + (0.0 if _has_answered(node) else _BOOT_S)
     if lease_end >= found_at:
         return seen_at, found_at, found_at
     likely = max(lease_end, seen_at)
@@ -90,8 +89,10 @@ def _bounds(state: State, node: Node, machine: Machine | None, found_at: float) 
     if by_itself and node.offer.market == SPOT and node.has_attempts:
         held_until = lease_end + node.hold_results_s
         likely = max(likely, found_at - _TERMINATED_LISTED_S, held_until if held_until < found_at else 0.0)
-    is_open_ended = _may_outlast_lease(state, node)
-    return likely if by_itself and is_leased else seen_at, likely, found_at if is_open_ended else likely
+    if _may_outlast_lease(state, node):
+        return seen_at, likely, found_at
+    # An idle machine that powered off from inside did so by its lease. Any other may have ended sooner.
+    return likely if by_itself else seen_at, likely, likely
 
 
 def _has_answered(node: NodeRecord) -> bool:

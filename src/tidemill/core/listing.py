@@ -141,7 +141,9 @@ def _bill_unseen_start(state: State, node: Node, machine: Machine) -> None:
         return
     node.started_at = started_at
     state.save_node(node)
-    if former is not None and node.powered_since is None and started_at > node.usage_since:
+    is_unbilled = node.powered_since is None and started_at > node.powered_on_at + state.timings.stale_state_s
+    if former is not None and is_unbilled:
+        node.usage_since = min(node.usage_since, started_at)
         with fleet.retallied(state, node):
             billing.power_on(state, node, min(started_at, state.now))
         state.purse.needs_closing = True

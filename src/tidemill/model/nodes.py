@@ -86,6 +86,7 @@ class NodeRecord:
     hold_results_s: float = 0.0
     listed_at: float = 0.0  # last; while it is billed as running, only as running
     started_at: float | None = None  # by the provider's clock
+    powered_on_at: float = 0.0  # the last start that was billed
     jobs_changed_at: float = 0.0  # the last start or end among the jobs that pay for it
     finished: list[str] = field(default_factory=list)  # attempts that have ended, and are not collected yet
     estimates: list[Estimate] = field(default_factory=list)

@@ -10,14 +10,16 @@ from tidemill.store import codec
 from tidemill.store.database import Database
 
 GROUPINGS = {"job": "job_id", "pool": "pool", "user": "user", "day": "date(hour * 3600, 'unixepoch')"}
+# A charge and its correction cancel only to the last digits.
+_SUM = "round(total(usd), 12) + 0.0"
 
 
 def job_costs(database: Database, by: str) -> dict[str, float]:
-    return dict(database.rows(f"SELECT {GROUPINGS[by]}, sum(usd) FROM spend WHERE job_id != '' GROUP BY 1"))
+    return dict(database.rows(f"SELECT {GROUPINGS[by]}, {_SUM} FROM spend WHERE job_id != '' GROUP BY 1"))
 
 
 def idle_costs(database: Database, by: str) -> dict[str, float]:
-    return dict(database.rows(f"SELECT {GROUPINGS[by]}, sum(usd) FROM spend WHERE job_id = '' GROUP BY 1"))
+    return dict(database.rows(f"SELECT {GROUPINGS[by]}, {_SUM} FROM spend WHERE job_id = '' GROUP BY 1"))
 
 
 def by_hour(database: Database, first_hour: int) -> list[tuple[int, float, float]]:
