@@ -1,5 +1,7 @@
 """The ledger against the simulated cloud's own bill, when the controller has been away."""
 
+import dataclasses
+
 import pytest
 
 from tests.simulation.agenda import START_S
@@ -8,6 +10,7 @@ from tidemill.core import estimates
 from tidemill.core.explain import warnings
 from tidemill.model.changes import DAY_S
 from tidemill.model.machines import Fault, MachineState
+from tidemill.model.nodes import NodeRecord
 from tidemill.model.offers import ON_DEMAND, SPOT
 from tidemill.model.policy import Budget, Limits
 from tidemill.store import ledger
@@ -194,6 +197,19 @@ def test_down_with_no_controller_records_what_was_spent(market, seconds):
     assert not world.cloud.alive
     usd = sum(node.cost_usd for node in world.stored_nodes())
     assert usd == pytest.approx(world.cloud.bill_usd(), rel=0.02)
+
+
+def test_a_node_in_a_store_of_format_1_is_billed_by_its_pools_lease():
+    world = new_world()
+    run_to_its_end(world, job())
+    world.shell.crash(WEEKEND_S)
+    newer = [f"'$.{field.name}'" for field in dataclasses.fields(NodeRecord)]
+    newer = newer[newer.index("'$.lease_s'") :]
+    with world.shell.store.database.transaction() as db:
+        db.execute(f"UPDATE nodes SET record = json_remove(record, {', '.join(newer)})")
+    world.run(WEEKEND_S)
+    world.finish()
+    assert_settled(world)
 
 
 def stopping_at(daily_usd):

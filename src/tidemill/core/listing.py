@@ -8,7 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tidemill.core import billing, estimates, fleet, health, launches, leases, market, nodes, placing, power
+from tidemill.core import (
+    estimates,
+    fleet,
+    health,
+    launches,
+    leases,
+    market,
+    nodes,
+    placing,
+    power,
+    unseen_runs,
+)
 from tidemill.core.effects import TERMINATE, ListMachines
 from tidemill.core.events import Listed
 from tidemill.core.state import ASLEEP, LINKED, LOCAL_SITE, Node, Site, State
@@ -103,8 +114,7 @@ def _is_accounted_for(state: State, machine: Machine) -> bool:
 
 def _observe(state: State, node: Node, machine: Machine, asked_at: float) -> None:
     node.unlisted_mark_s = None
-    _bill_unseen_start(state, node, machine)
-    _bill_refused_end(state, node, machine, asked_at)
+    unseen_runs.bill(state, node, machine, asked_at)
     if machine.state in UP:
         leases.on_listed_up(state, node, machine, asked_at)
     if machine.state in ENDING:
@@ -123,30 +133,6 @@ def _observe(state: State, node: Node, machine: Machine, asked_at: float) -> Non
         fleet.power_off(state, node, machine)
         if node.state is NodeState.TERMINATING and node.answered_at is not None:
             fleet.ask_for_power(state, node)
-
-
-def _bill_refused_end(state: State, node: Node, machine: Machine, asked_at: float) -> None:
-    """It was taken for off, and has run on for longer than any listing is stale."""
-    is_leaving = node.state in (NodeState.STOPPING, NodeState.TERMINATING) and node.powered_since is None
-    is_stale = asked_at - node.usage_since < state.timings.visibility_s
-    if is_leaving and machine.state is MachineState.RUNNING and not is_stale:
-        with fleet.retallied(state, node):
-            billing.power_on(state, node, node.usage_since)
-
-
-def _bill_unseen_start(state: State, node: Node, machine: Machine) -> None:
-    """Our own call whose answer was lost, or someone else's. The machine may have stopped again since."""
-    former, started_at = node.started_at, machine.started_at
-    if started_at is None or (former is not None and started_at <= former):
-        return
-    node.started_at = started_at
-    state.save_node(node)
-    is_unbilled = node.powered_since is None and started_at > node.powered_on_at + state.timings.stale_state_s
-    if former is not None and is_unbilled:
-        node.usage_since = min(node.usage_since, started_at)
-        with fleet.retallied(state, node):
-            billing.power_on(state, node, min(started_at, state.now))
-        state.purse.needs_closing = True
 
 
 def _observe_up(state: State, node: Node, machine: Machine, settled: bool) -> None:
