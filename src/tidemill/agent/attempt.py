@@ -10,7 +10,8 @@ import time
 from collections.abc import Awaitable, Callable
 
 from tidemill.agent import outputs
-from tidemill.agent.containers import ENGINE_FAILED_EXIT_CODE, NoEngineError
+from tidemill.agent.container_engines import NoEngineError
+from tidemill.agent.containers import ENGINE_FAILED_EXIT_CODE
 from tidemill.agent.context import Context
 from tidemill.agent.disk_admission import DiskFullError
 from tidemill.agent.execution import CannotStartError, Execution
@@ -86,6 +87,7 @@ class Attempt:
         except Exception as error:
             self._fail("its results could not be kept", error)
         self._context.disk.leave(self.start.key)
+        self.execution.release_builds()
         self._fill_record()
 
     def _fail(self, what: str, error: Exception) -> None:
@@ -112,15 +114,15 @@ class Attempt:
         await execution.prepare()
         if start.checkpoint or start.checkpoint_paths:
             await asyncio.to_thread(self.watch.checkpoints.note_given)
-        if start.setup:
+        if execution.needs_build:
             self._exit_code = await self._within_timeout(execution.run_setup, "its setup")
             if self._exit_code:
-                detail = f"exit code {self._exit_code}; the output is in the job's log"
+                detail = f"{execution.setup_failure}; the output is in the job's log"
                 self._decide(outcomes.SETUP_FAILED, detail)
                 return
         self._exit_code = None
         self.is_ready = True
-        self.watch.touch()
+        self.watch.note_start()
         self.settled.set()
         self._exit_code = await self._within_timeout(
             execution.run_command if start.argv else self._hold, "it"
@@ -202,6 +204,7 @@ class Attempt:
 
     async def _keep_results(self) -> None:
         workspace, storage = self.execution.workspace, self._context.storage
+        self.watch.keep_files_outside()
         checkpoint = self.watch.checkpoints.outputs(has_succeeded=self._has_succeeded)
         collected = outputs.Collected(is_untouched=not checkpoint.roots and workspace.is_plainly_untouched())
         try:
