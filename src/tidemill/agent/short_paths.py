@@ -12,7 +12,7 @@ import os
 import shutil
 import tempfile
 
-from tidemill.agent.layout import Layout, short_hash
+from tidemill.agent.layout import Layout
 
 # Ray adds up to 67 bytes.
 MAX_PATH_BYTES = 40
@@ -28,17 +28,16 @@ class ShortPaths:
         self._folder = ""
 
     def shorten(self, scratch: str) -> str:
-        """The same folder by way of a link to one of its parents, or `scratch` if no link can be made."""
-        if len(os.fsencode(scratch)) <= MAX_PATH_BYTES:
+        """The same folder by way of a link, if one can be made. On an instance store its path is short."""
+        if len(os.fsencode(scratch)) <= MAX_PATH_BYTES or not scratch.startswith(f"{self._work}/"):
             return scratch
-        parent = self._work if scratch.startswith(f"{self._work}/") else os.path.dirname(scratch)
         with contextlib.suppress(OSError):
             if not (self._folder and os.path.isdir(self._folder)):
                 self._make_folder()
-            link = f"{self._folder}/{'w' if parent == self._work else short_hash(parent)[:2]}"
+            link = f"{self._folder}/w"
             if not os.path.islink(link):
-                os.symlink(parent, link)
-            return link + scratch.removeprefix(parent)
+                os.symlink(self._work, link)
+            return link + scratch.removeprefix(self._work)
         return scratch
 
     def _make_folder(self) -> None:
