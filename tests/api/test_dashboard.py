@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from tests.support import eventually
 from tests.support.servers import chromium
 
 pytestmark = pytest.mark.system
@@ -133,3 +134,26 @@ def test_markup_stays_text_and_every_page_fits_a_dark_phone(server, page):
         assert page.locator("#planted, main img, #banners p").count() == 0, place
         assert page.locator("html").evaluate("root => root.scrollWidth") == 360, place
     expect(page.locator("body")).to_have_css("background-color", "rgb(14, 21, 25)")
+
+
+def test_a_cost_that_is_an_estimate_says_so_in_the_pages_and_the_metrics(home, cloud, page):
+    cloud.sell_only("c6a.large")
+    home.configure({"pools": {"cloud": {"provider": "ec2", "region": "us-east-1"}}})
+    home.client.submit(["true"])
+    eventually(lambda: any(node.instance_id for node in home.client.nodes()), "a machine", timeout_s=60)
+    home.kill_controller()
+    cloud.outage = True
+
+    page.goto(home.cli("dashboard", "--no-browser").stdout.strip())
+
+    expect(page.get_by_role("link").filter(has_text="Today (estimate)")).to_contain_text(" to $")
+    page.get_by_role("link", name="Nodes", exact=True).click()
+    expect(page.get_by_role("row").filter(has_text="node-1")).to_contain_text("(estimate)")
+    page.get_by_role("link", name="Spend", exact=True).click()
+    expect(page.get_by_text("This is an estimate: the true total is $")).to_be_visible()
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Export CSV").click()
+    assert download.value.suggested_filename == "cost-by-pool-estimate.csv"
+    metrics = page.evaluate("() => fetch('/metrics').then((reply) => reply.text())")
+    assert float(re.search(r'tidemill_spend_uncertainty_usd{period="day"} (\S+)', metrics)[1]) > 0
+    cloud.outage = False
