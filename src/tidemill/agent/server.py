@@ -169,7 +169,7 @@ class Server:
         context = self._context
         context.spawner.may_sudo = True
         if os.access(cloud.INSTANCE_STORE, os.W_OK):
-            context.workspaces.scratch_root = f"{cloud.INSTANCE_STORE}/attempts"
+            context.workspaces.scratch_root = f"{cloud.INSTANCE_STORE}/tmp"  # short, as it holds sockets
             os.makedirs(context.workspaces.scratch_root, exist_ok=True)
             context.workspaces.clear(context.workspaces.scratch_root)
         if context.settings.is_spot and (endpoint := cloud.metadata_endpoint()):
