@@ -5,8 +5,14 @@ import pytest
 from tidemill.controller import place
 
 THEN = {
-    **{"machine": "m", "machine_id": "m", "product_uuid": "u", "board_asset_tag": "i-1"},
-    **{"host": "h", "path": "/nowhere/home", "inode": 7, "mount": "first boot"},
+    "machine": "m",
+    "machine_id": "m",
+    "product_uuid": "u",
+    "board_asset_tag": "i-1",
+    "host": "h",
+    "path": "/nowhere/home",
+    "inode": 7,
+    "mount": "first boot",
 }
 REBOOTED = {"mount": "second boot"}
 

@@ -58,7 +58,7 @@ def test_a_machine_from_after_the_backup_is_gone_before_its_job_runs_again(booti
 
 
 def test_a_clone_that_nothing_tells_apart_gives_way_to_the_original(booting_cloud, rent, make_home):
-    cloud, home = booting_cloud, rent(booting_cloud)
+    cloud, home = booting_cloud, rent(booting_cloud, lease="8s")  # for frequent pings
     job, instance = start_gated_job(home, cloud)
     clone = make_home()
     shutil.copytree(home.path, clone.path, ignore=shutil.ignore_patterns("*.sock"))

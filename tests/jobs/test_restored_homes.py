@@ -53,8 +53,8 @@ def test_a_job_during_a_backup_leaves_no_log_and_its_id_is_not_reused(home, make
 def test_a_checkpoint_that_is_replaced_during_a_backup_is_not_lost(
     home, make_home, monkeypatch, tmp_path, step
 ):
-    save = "echo {} >$TIDEMILL_CHECKPOINT/step"
-    script = f"cat $TIDEMILL_CHECKPOINT/step && exit; {save.format(1)}; {until(tmp_path / 'go')}; {save.format(22)}"
+    saved = "$TIDEMILL_CHECKPOINT/step"
+    script = f"cat {saved} && exit; echo 1 >{saved}; {until(tmp_path / 'go')}; echo 22 >{saved}"
     job = home.client.submit(f"{script}; sleep 600", checkpoint_every="1s")
 
     store, blobs = Home(home.path).store_file, BlobStore(Home(home.path).blobs_dir)

@@ -20,12 +20,13 @@ def controller(home, verb="status", **settings):
 
 
 def gated(folder):
-    return f"echo run >>{folder}/runs; echo before; until [ -e {folder}/go ]; do sleep 0.05; done; echo after | tee out"
+    wait = f"until [ -e {folder}/go ]; do sleep 0.05; done"
+    return f"echo run >>{folder}/runs; echo before; {wait}; echo after | tee out"
 
 
 def test_a_job_of_the_released_agent_and_its_follower_survive_an_upgrade(home, released, tmp_path):
-    home.configure(LOCAL_CONFIG)
-    run = home.start("run", gated(tmp_path), env=released | {"AWS_DEFAULT_REGION": "eu-west-1"})
+    home.configure(LOCAL_CONFIG.replace("cpus", "gpus: 1, cpus"))
+    run = home.start("run", "--gpus", 1, gated(tmp_path), env=released | {"AWS_DEFAULT_REGION": "eu-west-1"})
     assert run.stdout.readline() == "before\n"
     old = controller(home)
     assert (old["version"], old["outdated"]) == (FIRST, True)
@@ -38,11 +39,18 @@ def test_a_job_of_the_released_agent_and_its_follower_survive_an_upgrade(home, r
     assert not is_alive(old["pid"])
     assert psutil.Process(pid).environ()["AWS_DEFAULT_REGION"] == "eu-west-1"
 
+    assert home.cli("run", "echo $WORD", env={"WORD": "new"}).stdout == "new\n"  # which 0.1 would not pass on
+    waiting = [
+        home.client.submit(f"test -e {tmp_path}/go", **need)
+        for need in ({"cpus": 3.5}, {"cpus": 0.5, "gpus": 1})
+    ]
+    assert ["earlier version" in job.info().reason for job in waiting] == [True, True]
+
     (tmp_path / "go").touch()
     assert (run.communicate(timeout=60)[0], run.returncode) == ("after\n", 0)
     assert (home.work / "out").read_text() == "after\n"
     assert (tmp_path / "runs").read_text() == "run\n"
-    assert home.cli("run", "echo $WORD", env={"WORD": "new"}).stdout == "new\n"  # which 0.1 would not pass on
+    assert [job.wait(60).state for job in waiting] == ["succeeded", "succeeded"]
     assert home.cli("run", "echo old client", env=released).stdout == "old client\n"
     assert controller(home)["pid"] == pid
 

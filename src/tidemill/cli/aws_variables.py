@@ -31,5 +31,5 @@ def describe_mismatch(home: Home) -> str | None:
         return None
     return (
         f"It started with another {' and '.join(differing)} than this shell has, so these checks may not "
-        f"hold for it. After `kill {pid}`, the next command starts it afresh; running jobs go on."
+        f"hold for it. Run `tidemill controller restart`, or `kill {pid}`; running jobs go on."
     )

@@ -109,7 +109,9 @@ def spawn_controller(
 
 def _check_deadline(home: Home, deadline: float) -> None:
     if time.monotonic() > deadline:
-        raise TidemillError(f"No controller answered within {START_TIMEOUT_S:g} s. See {home.controller_log}.")
+        raise TidemillError(
+            f"No controller answered within {START_TIMEOUT_S:g} s. See {home.controller_log}."
+        )
 
 
 def _spawn(home: Home, environment: Mapping[str, str], deadline: float) -> None:

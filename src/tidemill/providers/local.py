@@ -33,6 +33,7 @@ CONSOLE_BYTES = 16 << 10
 LIST_TERMINATED_S = 3600.0
 _ID_PREFIX = "local-"
 _DESCRIPTION = "machine.json"
+_OUTDATED = "outdated"
 _TERMINATED_SUFFIX = ".terminated"
 
 
@@ -95,7 +96,8 @@ class LocalProvider:
         """Fewer shares than nodes if the devices run out."""
         if not each:
             return [[] for _ in range(nodes)]
-        taken = {device for node in self._nodes() for device in (node / "gpus").read_text().split()}
+        keepers = [node for node in self._nodes() if not (node / _OUTDATED).exists()]
+        taken = {device for node in keepers for device in (node / "gpus").read_text().split()}
         # Where none can be found, the pool's word is taken for it.
         devices = self._gpus or map(str, range(len(taken) + each * nodes))
         free = [device for device in devices if device not in taken]
@@ -189,6 +191,12 @@ class LocalProvider:
         for remains in [*self._folder.glob("old-*"), *self._folder.glob("new-*")]:
             _remove(remains)
         return [f"the local node {node.name}" for node in self._nodes()]
+
+
+def mark_outdated(owner_directory: Path, instance_id: str) -> None:
+    """Lets the next node have this one's GPUs. The core starts no job on them until they are free."""
+    with contextlib.suppress(OSError):
+        (owner_directory / "local" / instance_id / _OUTDATED).touch()
 
 
 def _launch_id(description: Path) -> str:
