@@ -119,7 +119,21 @@ def test_getting_started_on_aws(booting_cloud, reader):
 def test_jobs(reader):
     reader.type()
     assert (reader.work / "last.txt").read_text().startswith("epoch 20")
-    assert [reader.home.client.job(name).wait().state for name in ("train", "sweep")] == ["succeeded"] * 2
+    assert reader.home.client.job("train").wait().state == "succeeded"
+
+
+@walks("docs/variables.md")
+def test_variables(reader):
+    assert "accuracy" in reader.type(env={"HF_TOKEN": "a-token"})
+
+
+@walks("docs/sweeps.md")
+def test_sweeps(reader):
+    reader.home.write("grid.csv", pages.blocks(reader.page, "csv")[0])
+    reader.home.write("train.py", "import sys; print(sys.argv[1:])")
+    reader.type()
+    assert reader.home.client.job("sweep").wait().state == "succeeded"
+    assert reader.home.cli("logs", "sweep.1").stdout == "['--lr', '3e-4', '--model', 'large, v2']\n"
 
 
 @walks("examples/train/README.md")
@@ -167,7 +181,10 @@ def test_the_team_server(reader):
 @walks("docs/backups.md")
 def test_backups(reader):
     reader.home.client.status()
-    homes = {"/tmp/check": reader.home.path / "../check", "/var/lib/tidemill": reader.home.path / "../restored"}
+    homes = {
+        "/tmp/check": reader.home.path / "../check",
+        "/var/lib/tidemill": reader.home.path / "../restored",
+    }
     reader.type(swap={**homes, "/backups": reader.work})
     assert all((home / "state.db").exists() for home in homes.values())
 
