@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tidemill.core import billing, estimates, leases
+from tidemill.core import billing, estimates, leases, upgrades
 from tidemill.core.clockwork import Alarm
 from tidemill.core.effects import START, STOP, TERMINATE, Connect, Disconnect
 from tidemill.core.state import COMING_UP, LINKED, Node, State
@@ -124,7 +124,7 @@ def set_holder(state: State, node: Node, name: str, rank: int = 0) -> None:
 
 def is_counted(node: Node) -> bool:
     """Against the limits. A machine that is stuck shutting down must not hold its place for ever."""
-    return node.overdue_as != MachineState.SHUTTING_DOWN.value
+    return node.overdue_as != MachineState.SHUTTING_DOWN.value and not upgrades.has_made_way(node)
 
 
 def committed_hourly_usd(node: Node) -> float:
