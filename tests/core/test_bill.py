@@ -6,7 +6,7 @@ import pytest
 
 from tests.simulation.agenda import START_S
 from tests.simulation.world import HOUR_S, World, job, policy_of
-from tidemill.core import estimates
+from tidemill.core import billing, estimates
 from tidemill.core.explain import warnings
 from tidemill.model.changes import DAY_S
 from tidemill.model.machines import Fault, MachineState
@@ -210,6 +210,18 @@ def test_a_node_in_a_store_of_format_1_is_billed_by_its_pools_lease():
     world.run(WEEKEND_S)
     world.finish()
     assert_settled(world)
+
+
+def test_a_large_fleets_reports_do_not_each_close_the_ledger(monkeypatch):
+    world = new_world(max_nodes=80)
+    world.submit(job(DAY_S, cpus=2, array=80))
+    world.until_running(80)
+    closings, close = [], billing.close_ledger
+    world.shell.crash(HOUR_S)
+    monkeypatch.setattr(billing, "close_ledger", lambda state: (closings.append(state.now), close(state)))
+    world.run(HOUR_S + 30)
+    assert len(closings) < 10
+    assert sum(costs(world, "job").values()) == pytest.approx(80 * SMALL_HOURLY_USD, rel=0.02)
 
 
 def stopping_at(daily_usd):

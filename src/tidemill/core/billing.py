@@ -22,6 +22,8 @@ from tidemill.model.policy import Limits
 FLEET = ""
 _SHARE_UNITS = 1_000_000
 _LEDGER_DAYS_KEPT = 32
+_MAX_NODES_CLOSED_AT_ONCE = 50
+_CLOSING_DELAY_S = 1.0
 
 
 def billed_hourly_usd(node: Node) -> float:
@@ -71,7 +73,8 @@ def advance(state: State, node: Node, until: float) -> None:
         running_usd, limit = running_hourly_usd(node), node.running_until
         _charge_idle(state, node, running_usd, min(node.billed_to, limit), min(until, limit))
         _charge_idle(state, node, node.offer.total_hourly_usd - running_usd, node.billed_to, until)
-        state.purse.needs_closing |= node.billed_to < limit <= until  # its rate has changed
+        if node.billed_to <= limit < until:
+            _close_soon(state)  # its rate has changed
     elif node.busy_share:
         usd = node.offer.total_hourly_usd * (until - node.billed_to) / HOUR_S
         node.usd_per_share += usd / node.busy_share
@@ -141,7 +144,7 @@ def move_power_off(state: State, node: Node, estimate: Estimate, at: float) -> N
         node.attempts_died_at = at
         if node.shared_to is not None and at < node.shared_to:
             share_until(state, node, at)
-    state.purse.needs_closing = True
+    _close_soon(state)
 
 
 def end_disk(state: State, node: Node, at: float) -> None:
@@ -156,7 +159,8 @@ def bill_as_running_until(state: State, node: Node, at: float) -> None:
     former, latter = min(node.running_until, node.billed_to), min(at, node.billed_to)
     if node.powered_since is not None:
         _charge_idle(state, node, running_hourly_usd(node), former, latter)
-        state.purse.needs_closing |= node.running_until <= node.billed_to or former != latter
+        if node.running_until <= node.billed_to or former != latter:
+            _close_soon(state)
     node.running_until = at
 
 
@@ -175,7 +179,7 @@ def share_until(state: State, node: Node, at: float) -> None:
         total = sum(shares.values())
         for slot, units in shares.items():
             _charge_job(state, node, slot, usd * units / total, since, until)
-        state.purse.needs_closing = True
+        _close_soon(state)
     node.shared_to = until
     state.save_node(node)
 
@@ -274,6 +278,14 @@ def close_ledger(state: State) -> None:
 def keep_closing(state: State) -> None:
     period_s = state.timings.ledger_s if state.purse.committed_hourly_usd else DAY_S
     state.timers.set_no_later(Alarm.LEDGER, "", (state.now // period_s + 1) * period_s)
+
+
+def _close_soon(state: State) -> None:
+    """After a correction. Closing touches every node, so a large fleet's reports must share one."""
+    if len(state.nodes) <= _MAX_NODES_CLOSED_AT_ONCE:
+        state.purse.needs_closing = True
+    else:
+        state.timers.set_no_later(Alarm.LEDGER, "", state.now + _CLOSING_DELAY_S)
 
 
 def _pass_on(state: State, node: Node, slot: Slot) -> None:
