@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from tidemill.agent.context import Context
 
 POLL_S = 0.2
+MAX_CACHED_SIZES = 1024
 # Deleting takes time, so a disk counts as full for good only when it has gained no room for this long.
 SETTLE_S = 4.0
 # No attempt starts with less free space than this, or than the reserve of a small disk.
@@ -50,6 +51,7 @@ class DiskAdmission:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._admitted: dict[Key, _Admitted] = {}
+        self._sizes: dict[str, int] = {}  # of trees, by manifest
         self._only_attempt: Key | None = None  # set while no second one has ever started here
         self.short_at = float("-inf")  # when the disk was last seen to be short of space
         # The free space before the first attempt; a file, so that a resumed node does not pass for new.
@@ -131,13 +133,19 @@ class DiskAdmission:
         return DiskFullError(outcome, detail + cure)
 
     async def _copy_bytes(self, start: Start, workspace: Workspace) -> int:
-        storage, size_bytes = self._context.storage, 0
-        for digest in filter(None, [start.checkpoint, *(layer.manifest for layer in workspace.layers)]):
+        digests = filter(None, [start.checkpoint, *(layer.manifest for layer in workspace.layers)])
+        return sum([await self._tree_bytes(digest) for digest in digests])
+
+    async def _tree_bytes(self, digest: str) -> int:
+        if digest not in self._sizes:
+            storage = self._context.storage
             manifest = storage.small_manifest(digest)
             if manifest is None:
                 manifest = await asyncio.to_thread(read_manifest, storage.blobs, digest)
-            size_bytes += bytes_on_disk(entry.size for entry in manifest.entries)
-        return size_bytes
+            if len(self._sizes) >= MAX_CACHED_SIZES:
+                self._sizes.clear()
+            self._sizes[digest] = bytes_on_disk(entry.size for entry in manifest.entries)
+        return self._sizes[digest]
 
     def _free_bytes_by_disk(self) -> list[int]:
         disks = self._context.layout.directory, self._context.workspaces.scratch_root
