@@ -28,6 +28,7 @@ from tidemill.model.offers import SPOT
 from tidemill.protocol import messages
 from tidemill.protocol.messages import Key
 from tidemill.protocol.wire import STREAMS
+from tidemill.providers.local import mark_outdated
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -185,6 +186,8 @@ class _Listener:
     def ready(self, hello: messages.Hello) -> None:
         outdated = hello.protocol_version != messages.PROTOCOL_VERSION
         (self._links.outdated.add if outdated else self._links.outdated.discard)(self._node.id)
+        if outdated and self._node.is_local and not (self._node.held_by or self._node.doomed):
+            mark_outdated(self._context.home.path, self._node.instance_id)
         self._links.tell_funding(self._node.id)
         known = [_attempt_key(key) for key in hello.known]
         now, ages_s = time.time(), zip(known, hello.ended_ages_s, strict=False)

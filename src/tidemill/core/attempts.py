@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tidemill.core import billing, fleet, funding, jobs, placing, reconciliation
+from tidemill.core import billing, fleet, funding, jobs, placing, reconciliation, upgrades
 from tidemill.core.effects import ReleaseAttempt, StartAttempt, StopAttempt
 from tidemill.core.events import AgentReady, AttemptEnded, ScaleAsked
 from tidemill.core.state import Node, State
@@ -33,11 +33,14 @@ _CAUSES = {
 
 def start_ready(state: State) -> None:
     """Starts each job whose reserved nodes all serve: a gang starts together or not at all."""
-    startable, state.startable = state.startable, {}
+    startable, state.startable, state.deferred = state.deferred | state.startable, {}, {}
     for job in startable.values():
         reserved = [slot for slot in job.slots if not slot.attempt]
         ready = [slot for slot in reserved if state.nodes[slot.node_id].is_serving]
         if ready and reconciliation.site_blocking(state, job, state.nodes[ready[0].node_id].site):
+            continue
+        if upgrades.node_in_the_way(state, job, ready):
+            state.deferred[job.id] = job
             continue
         if job.state is JobState.QUEUED and ready and len(ready) == len(reserved):
             _begin(state, job)

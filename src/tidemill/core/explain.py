@@ -2,7 +2,17 @@
 
 from __future__ import annotations
 
-from tidemill.core import admission, after_down, disk_waits, health, limits, listing, market, reconciliation
+from tidemill.core import (
+    admission,
+    after_down,
+    disk_waits,
+    health,
+    limits,
+    listing,
+    market,
+    reconciliation,
+    upgrades,
+)
 from tidemill.core.lanes import Wish
 from tidemill.core.state import Node, Pool, State
 from tidemill.model.jobs import Job, JobState
@@ -54,6 +64,8 @@ class Explainer:
             return reconciliation.describe_wait(state, site)
         if late := next((n for slot in job.slots if not (n := state.nodes[slot.node_id]).is_serving), None):
             return _waiting_for_node(state, late)
+        if old := upgrades.node_in_the_way(state, job, job.slots):
+            return f"waiting for the jobs on {old.id}, which an earlier version of Tidemill started"
         if group.wish not in self._by_wish:
             self._by_wish[group.wish] = _waiting_in_line(state, group.wish.fitted_to(state.policy))
         return self._by_wish[group.wish]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tidemill.core import attempts, disk_waits, fleet, health, limits, market, placing
+from tidemill.core import attempts, disk_waits, fleet, health, limits, market, placing, upgrades
 from tidemill.core.billing import FLEET
 from tidemill.core.clockwork import Alarm
 from tidemill.core.effects import ReadConsole, RefreshAccess
@@ -41,7 +41,9 @@ def on_ready(state: State, event: AgentReady) -> None:
     if event.problem and not node.doomed:
         _refuse(state, node, event.problem)
     if event.outdated and not node.held_by:  # a hold keeps its disk, and its agent is replaced in place
-        doom(state, node, "its agent is of another version; it leaves when its jobs have ended")
+        with fleet.retallied(state, node):
+            doom(state, node, upgrades.OUTDATED)
+        state.supply_grew()
     fleet.index(state, node, gained_room=True)
     attempts.catch_up(state, node, event)
 
