@@ -28,6 +28,7 @@ class SimulatedAgent:
         self.attempts = {}
         self.settings = None
         self.tell = None  # the present connection
+        self.connected_at = self.connected_until = 0.0
         self.noticed = False
         self.power_offs = []
         self.busy_until = agenda.now
@@ -50,7 +51,7 @@ class SimulatedAgent:
 
     def connect(self, tell, settings=None):
         self.tell, self.settings, self._released = tell, settings, set()
-        now = self.agenda.now
+        now = self.connected_at = self.agenda.now
         ages = {
             "ended_ages_s": [
                 now - each.ended_at if each.outcome else None for each in self.attempts.values()
@@ -66,7 +67,8 @@ class SimulatedAgent:
 
     def disconnect(self):
         if self.tell:
-            self.tell, self.busy_until = None, self.agenda.now
+            self.tell = None
+            self.busy_until = self.connected_until = self.agenda.now
 
     def receive(self, message):
         if isinstance(message, Start):

@@ -54,6 +54,15 @@ class Instance:
                 return None if view.state is State.TERMINATED and when - at >= TERMINATED_LISTED_S else view
         return None
 
+    def running_s(self, since, until):
+        ends = [*(at for at, _ in self.history[1:]), until]
+        runs = zip(self.history, ends, strict=True)
+        return sum(
+            max(0.0, min(end, until) - max(at, since))
+            for (at, view), end in runs
+            if view.state is State.RUNNING
+        )
+
     def bill_usd(self, until):
         changes = [(at, view.state.value) for at, view in self.history if at <= until]
         offer = self.offer

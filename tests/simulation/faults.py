@@ -100,6 +100,7 @@ class Faults:
     @fault
     def late_visibility(self, for_s):
         lag_s = self._random.choice([5, 25, LONGEST_LAG_S])
+        self._world.longest_lag_s = max(self._world.longest_lag_s, lag_s)
         self._for_a_while(for_s, self._some_cloud(), "lag_s", lag_s, 0.0)
 
     @fault

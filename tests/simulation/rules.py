@@ -22,6 +22,13 @@ class Rule(Enum):
     COMES_TO_REST = "once faults end, every job ends and no machine is left"
     STORE_IS_WHOLE = "the store holds all that memory does"
     BOOKS_BALANCE = "the ledger, the jobs and the nodes agree on what was spent"
+    EVERY_MACHINE_IS_BILLED = "every machine that Tidemill rented is in the ledger"
+    SETTLED_BILL = "the ledger matches the bill of a machine whose agent was in touch to the end"
+    ESTIMATES_ARE_HONEST = "any other machine's bill lies in the range that Tidemill gives"
+    EXCESS_WITHIN_LEASE = "the ledger is never above a machine's bill by more than a lease for each start"
+    USERS_PAY_THEIR_OWN = "each user is charged for their own jobs"
+    DAILY_BUDGET = "no job starts on a rented machine once the day's money is spent"
+    BUDGET_ENDS_WORK_WHEN_SPENT = "a budget ends work when the money is spent, neither before nor long after"
 
 
 class ViolationError(AssertionError):

@@ -21,6 +21,7 @@ from tidemill.controller.stepper import RECOVERY_WAIT_S
 from tidemill.controller.threads import in_thread
 from tidemill.core.effects import Notify
 from tidemill.core.engine import Core
+from tidemill.files.disk import is_disk_full
 from tidemill.links import NodeLink
 from tidemill.model.errors import StoreError
 from tidemill.model.machines import Fault
@@ -73,7 +74,7 @@ class Shell:
         self.home = Home(tempfile.mkdtemp(prefix="tidemill-simulation-"))
         self.process = self.controller = None
         self.links = {}
-        self.clock_offset_s = 0.0
+        self.clock_offset_s, self.clock_was_set = 0.0, False
         self.online = True
         self.crash_rate = self.lost_reply_rate = self.failed_commit_rate = 0.0
         self.lose_replies = 0  # of the next launches
@@ -100,6 +101,7 @@ class Shell:
                 open_provider: lambda site, owner: _Provider(self, self.cloud_at(site.key)),
                 load_config: lambda home: self._config,
                 config_stamp: lambda home: self._edits,
+                is_disk_full: lambda *_: self.environment.disk_is_full,
                 in_thread: self._in_thread,
                 concurrent.futures.ThreadPoolExecutor: SerialExecutor,
             },
@@ -132,6 +134,11 @@ class Shell:
     @property
     def takes_work(self):
         return self.is_up and not self.controller._down
+
+    @property
+    def is_sound(self):
+        """Its last commit worked."""
+        return self.takes_work and not self.stepper._halted_until
 
     def cloud_at(self, site):
         return self.host if site == LOCAL else self.clouds.get(site) or self.clouds[SITE]
@@ -179,7 +186,7 @@ class Shell:
 
     def jump_clock(self, by_s):
         self._skip_ticks()
-        self._must_look = True
+        self._must_look = self.clock_was_set = True
         self.clock_offset_s += by_s
         self._tick_soon()
 

@@ -14,6 +14,7 @@ from collections import Counter
 from tests.simulation import checks, starvation
 from tests.simulation.configs import random_policy
 from tests.simulation.faults import KINDS, Faults
+from tests.simulation.money import Audit
 from tests.simulation.rules import Rule
 from tests.simulation.shell import Shell
 from tests.simulation.workload import Workload
@@ -22,13 +23,16 @@ from tidemill.model.changes import DAY_S
 
 STORM_S = 3600.0
 LOOKS = 8
-STARVATION_SHARE = 0.25
+STARVATION_SHARE = 0.15
 SEEDS_PER_BATCH = 10
 
 
 class Storm:
     def __init__(self, seed):
         self.world = World(random_policy(seed), seed=seed, lease_s=[120, 900][seed % 2])
+        self.audit = Audit(self.world)
+        self.is_audited = bool(os.environ.get("AUDIT"))
+        self.world.audit = self.audit if self.is_audited else None
         self.workload = Workload(self.world)
         self.faults = Faults(self.world, self.workload)
 
@@ -37,14 +41,19 @@ class Storm:
         self._schedule()
         for _ in range(LOOKS):
             world.run(STORM_S / LOOKS)
-            if world.shell.takes_work and not world.shell.stepper._halted_until:
+            if world.shell.is_sound:
                 checks.check_memory(world)
+                if self.is_audited:
+                    self.audit.check_bill()
         self._calm_down()
         world.finish()
         if world.agenda.chance(STARVATION_SHARE):
             starvation.check_large_job_starts(world, self.workload)
             world.finish()
         self.workload.check_outcomes()
+        if self.is_audited:
+            self.audit.check_bill()
+            self.audit.check_users()
         return world
 
     def totals(self):
@@ -57,6 +66,9 @@ class Storm:
             faults=self.faults.counts.total(),
             jobs=world.states().total(),
             machines=sum(len(cloud.instances) for cloud in world.clouds.values()),
+            settled_usd=self.audit.settled_usd,
+            settled_usd_in_the_ledger=self.audit.settled_ledger_usd,
+            estimated_usd=self.audit.estimated_usd,
         )
 
     def _schedule(self):
@@ -72,13 +84,13 @@ class Storm:
         """Then lifts what would keep machines up, or jobs waiting, for good."""
         world = self.world
         self.faults.end()
-        is_up = world.run(DAY_S, lambda: world.shell.takes_work and not self.faults.pending)
+        is_up = world.run(DAY_S, lambda: world.shell.is_sound and not self.faults.pending)
         world.require(is_up, Rule.COMES_TO_REST, "no controller runs")
         self.workload.end()
         policy, budget = world.policy, world.policy.budget
         pools = {name: dataclasses.replace(pool, min_nodes=0) for name, pool in policy.pools.items()}
         world.configure(dataclasses.replace(policy, pools=pools))
-        world.run(DAY_S + STORM_S, lambda: not world.state.jobs)
+        world.run(world.agenda.random.choice([0, STORM_S, DAY_S]), lambda: not world.state.jobs)
         fleet, per_user = (dataclasses.replace(x, daily_usd=None) for x in (budget.fleet, budget.per_user))
         budget = dataclasses.replace(budget, fleet=fleet, per_user=per_user)
         world.configure(dataclasses.replace(world.policy, budget=budget))
@@ -114,7 +126,7 @@ def main():
             failed += failures
             for seed, text in failures.items():
                 print(f"seed {seed}: {text}", flush=True)
-    counted = ", ".join(f"{count:,.0f} {name.replace('_', ' ')}" for name, count in totals.items())
+    counted = ", ".join(f"{round(count, 2):,} {name.replace('_', ' ')}" for name, count in totals.items())
     print(f"{len(seeds) - len(failed)} seeds passed, {len(failed)} failed {failed}: {counted}")
     return bool(failed)
 

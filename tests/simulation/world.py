@@ -83,7 +83,8 @@ class World:
         self.spawns = {}  # by key: the instance, and when
         self.running = {}  # by job: the instance and key of each rank
         self.endings = {}  # by key: the outcome and the exit code
-        self.peak_alive = self.restores = 0
+        self.peak_alive = self.restores = self.restored_at = self.longest_lag_s = 0
+        self.audit = None  # of the money; a storm has one
         self.planted = set()  # launches that the controller cannot know of
         self.trace = hashlib.sha256()
         self._specs = {}
@@ -125,7 +126,7 @@ class World:
 
     def forget_history(self):
         """A restored home may rightly repeat an attempt that it no longer knows of."""
-        self.restores += 1
+        self.restores, self.restored_at = self.restores + 1, self.agenda.now
         self.spawns = {}
 
     def run(self, for_s, until=None):
@@ -202,6 +203,8 @@ class World:
         kinds = [type(effect).__name__ for effect in step.effects]
         self.trace.update(repr((self.agenda.now, kinds)).encode())
         checks.check_step(self, step)
+        if self.audit:
+            self.audit.on_step(step)
 
     def _on_change(self, instance):
         if instance.state is MachineState.TERMINATED:
@@ -219,9 +222,13 @@ class World:
         checks.check_spawn(self, instance, start)
         self.spawns[start.key] = (instance, self.agenda.now)
         self.running.setdefault(start.key.job_id, []).append((instance, start.key))
+        if self.audit:
+            self.audit.on_spawn(instance, start)
 
     def _on_end(self, instance, attempt):
         key = attempt.start and attempt.start.key
         if key and (instance, key) in self.running.get(key.job_id, ()):
             self.running[key.job_id].remove((instance, key))
             self.endings[key] = (attempt.outcome, attempt.exit_code)
+            if self.audit:
+                self.audit.on_end(instance, key)

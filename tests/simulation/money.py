@@ -1,0 +1,186 @@
+"""The rules for money. What was truly spent is the simulated cloud's own bill, never Tidemill's ledger."""
+
+import contextlib
+
+from tests.simulation.cloud import BY_USER, LEASE_CHECK_S
+from tests.simulation.links import KEEPALIVE_S
+from tests.simulation.rules import Rule
+from tests.simulation.usage import Usage
+from tests.testcloud.bill import MINIMUM_RUN_S
+from tidemill.core import estimates, events
+from tidemill.model.changes import DAY_S, HOUR_S
+from tidemill.model.errors import StoreError
+from tidemill.model.jobs import JobState
+from tidemill.store import ledger
+
+TOLERANCE = 0.02
+# At each start. EC2 does not say when `pending` ended, and calls take time.
+UNKNOWABLE_S = 10.0
+# Tidemill does not call a figure an estimate for a shorter doubt.
+NEGLIGIBLE_S = 60.0
+PROMPTLY_S = 60.0
+
+
+class Audit:
+    def __init__(self, world):
+        self._world = world
+        self._usage = Usage(world.agenda)
+        self._ended_for_money = set()
+        self.settled_usd = self.settled_ledger_usd = self.estimated_usd = 0.0
+
+    def on_spawn(self, instance, start):
+        self._usage.begin(instance, start, self._world.spec_of(start.key.job_id).need.milligpus)
+
+    def on_end(self, instance, key):
+        if use := self._usage.end(instance, key):
+            self._check_it_was_stopped(instance, use)
+
+    def on_step(self, step):
+        if not self._can_judge_budgets():
+            return
+        state, changes = self._world.state, step.changes
+        for job in changes.jobs.values():
+            is_ending = job.cancelling or job.state is JobState.CANCELLED
+            if is_ending and "budget" in job.reason and job.id not in self._ended_for_money:
+                self._ended_for_money.add(job.id)
+                self._check_money_was_spent(job)
+        begun = (
+            slot for slot in changes.attempts if not slot.ending and not state.nodes[slot.node_id].is_local
+        )
+        for user in {changes.jobs[slot.job_id].submission.user for slot in begun}:
+            self._check_money_is_left(user, state.now, Rule.DAILY_BUDGET)
+
+    def check_bill(self):
+        """Compares each machine's cost, as `cost` would give it now, with the cloud's bill for it."""
+        world = self._world
+        with contextlib.suppress(StoreError):
+            world.tell(events.CostAsked())
+        if world.shell.clock_was_set or not world.shell.is_sound:
+            return
+        self.settled_usd = self.settled_ledger_usd = self.estimated_usd = 0.0
+        nodes = {node.instance_id: world.state.nodes.get(node.id, node) for node in world.stored_nodes()}
+        for instance in self._rented():
+            if instance.history[0][0] <= world.restored_at:
+                continue
+            if instance.id in nodes:
+                self._check_node(nodes[instance.id], instance)
+            elif not world.state.nodes:
+                usd = instance.bill_usd(world.agenda.now)
+                is_small = usd <= _usd(instance, self._unseen_end_s())
+                world.require(is_small, Rule.EVERY_MACHINE_IS_BILLED, f"{instance.id} cost ${usd}")
+
+    def check_users(self):
+        """Once all has ended."""
+        world = self._world
+        if world.shell.clock_was_set or world.restores:
+            return
+        doubt_usd = sum(self._margin()) + self._slack_usd()
+        charged = ledger.job_costs(world.shell.store.database, "user")
+        for user in sorted({*charged, *self._usage.users}):
+            least_usd, most_usd = self._usage.bounds_usd(user, 0.0, world.agenda.now)
+            usd = charged.get(user, 0.0)
+            is_fair = least_usd * (1 - TOLERANCE) - doubt_usd <= usd <= most_usd * (1 + TOLERANCE) + doubt_usd
+            world.require(is_fair, Rule.USERS_PAY_THEIR_OWN, f"{user}: ${usd}, not ${least_usd}-${most_usd}")
+
+    def _check_node(self, node, instance):
+        world, now = self._world, self._world.agenda.now
+        bill_usd = instance.bill_usd(now)
+        excess_usd = node.cost_usd - bill_usd
+        margin = estimates.node_margin(world.state, node)
+        detail = (
+            f"{instance.id} cost ${bill_usd:.4f}, and the ledger is ${excess_usd:+.4f} off, with {margin}"
+        )
+
+        def allowed_usd(per_start_s):
+            return TOLERANCE * bill_usd + _usd(instance, instance.boots * (UNKNOWABLE_S + per_start_s))
+
+        lease_s = world.cloud.lease_s + LEASE_CHECK_S
+        world.require(
+            excess_usd <= allowed_usd(lease_s + self._unseen_end_s()), Rule.EXCESS_WITHIN_LEASE, detail
+        )
+        if self._is_settled(node, instance):
+            world.require(abs(excess_usd) <= allowed_usd(0) and not margin, Rule.SETTLED_BILL, detail)
+            self.settled_usd += bill_usd
+            self.settled_ledger_usd += bill_usd + excess_usd
+        else:
+            doubt_usd = margin.less_usd if excess_usd > 0 else margin.more_usd
+            is_honest = abs(excess_usd) <= doubt_usd + allowed_usd(self._unseen_end_s())
+            world.require(is_honest, Rule.ESTIMATES_ARE_HONEST, detail)
+            self.estimated_usd += bill_usd
+
+    def _is_settled(self, node, instance):
+        """Whether the controller has had every chance to know: the agent is in touch, or was to the end."""
+        if node.ended_at is None:
+            is_young = self._world.agenda.now - instance.started_at < MINIMUM_RUN_S + UNKNOWABLE_S
+            return bool(node.linked and instance.agent.tell and not is_young)
+        return (
+            instance.reason == BY_USER
+            and instance.reason_at - instance.agent.connected_until < UNKNOWABLE_S
+            and node.ended_at - instance.history[-1][0] < PROMPTLY_S
+        )
+
+    # Budgets
+
+    def _can_judge_budgets(self):
+        """A restore forgets what was spent after the backup."""
+        world, budget = self._world, self._world.policy.budget
+        has_cap = budget.fleet.daily_usd or budget.per_user.daily_usd
+        return has_cap and not (world.shell.clock_was_set or world.restores)
+
+    def _check_money_was_spent(self, job):
+        if job.spec.hold and not job.cancelling:
+            return  # an agent on its own must guess, and a hold cannot be run again
+        doubt_usd = self._margin().less_usd + self._slack_usd()
+        at = self._world.agenda.now if job.cancelling else job.ended_at
+        figures = list(self._caps_and_bounds(job.submission.user, at))
+        is_spent = any(most + doubt_usd >= cap * (1 - TOLERANCE) for cap, _, most in figures)
+        self._world.require(is_spent, Rule.BUDGET_ENDS_WORK_WHEN_SPENT, f"job {job.id}: {figures}")
+
+    def _check_it_was_stopped(self, instance, use):
+        world, then = self._world, self._world.agenda.now - PROMPTLY_S
+        agent = instance.agent
+        could_be_told = agent.tell and max(agent.connected_at, use.since) < then
+        if could_be_told and world.policy.budget.on_exceed == "stop" and self._can_judge_budgets():
+            self._check_money_is_left(use.user, then, Rule.BUDGET_ENDS_WORK_WHEN_SPENT)
+
+    def _check_money_is_left(self, user, at, rule):
+        for cap_usd, least_usd, _ in self._caps_and_bounds(user, at):
+            if (over_usd := least_usd - cap_usd * (1 + TOLERANCE)) > 0:
+                doubt_usd = self._margin().more_usd + self._slack_usd()
+                self._world.require(
+                    over_usd <= doubt_usd, rule, f"{user} works on at ${least_usd} of ${cap_usd}"
+                )
+
+    def _caps_and_bounds(self, user, at):
+        """Each daily cap that binds the user, with the least and the most that the day had truly cost."""
+        budget, midnight = self._world.policy.budget, at // DAY_S * DAY_S
+        if budget.fleet.daily_usd:
+            usd = sum(each.bill_usd(at) - each.bill_usd(midnight) for each in self._rented())
+            yield budget.fleet.daily_usd, usd, usd
+        if budget.per_user.daily_usd:
+            yield budget.per_user.daily_usd, *self._usage.bounds_usd(user, midnight, at)
+
+    def _rented(self):
+        world = self._world
+        instances = (each for cloud in world.clouds.values() for each in cloud.instances.values())
+        return [each for each in instances if each.launch_id not in world.planted]
+
+    def _margin(self):
+        state = self._world.state
+        return estimates.margin(state, [x for x in self._world.stored_nodes() if x.id not in state.nodes])
+
+    def _slack_usd(self):
+        return sum(
+            _usd(
+                each, each.boots * (UNKNOWABLE_S + self._unseen_end_s() * (each.reason not in ("", BY_USER)))
+            )
+            for each in self._rented()
+        )
+
+    def _unseen_end_s(self):
+        """A dead link is noticed late, and a stale listing shows a machine that is off as running."""
+        return NEGLIGIBLE_S + KEEPALIVE_S + self._world.longest_lag_s
+
+
+def _usd(instance, for_s):
+    return instance.offer.total_hourly_usd * for_s / HOUR_S
