@@ -4,7 +4,7 @@ import sqlite3
 import time
 
 from tests.simulation.cloud import BY_FAULT
-from tidemill.controller import ownership
+from tidemill.controller import home_disk, ownership
 from tidemill.model.machines import MachineState
 
 
@@ -12,7 +12,7 @@ class Backup:
     def __init__(self, world, workload):
         self._world, self._workload, shell = world, workload, world.shell
         self._accepted, self._restores = list(workload.accepted), world.restores
-        self._files = {path: path.read_bytes() for path in shell.home.path.glob("*.json")}
+        self._files = {path: path.read_bytes() for path in _files_of(shell.home)}
         self._store = sqlite3.connect(":memory:")
         shell.store.database._connection.backup(self._store)
 
@@ -22,7 +22,7 @@ class Backup:
         # Mere files from before another restore rightly give way to the home that it made.
         by_command = by_command or world.restores > self._restores
         shell.end_process()
-        for path in shell.home.path.glob("*.json"):
+        for path in _files_of(shell.home):
             path.unlink()
         for path, content in self._files.items():
             path.write_bytes(content)
@@ -36,3 +36,7 @@ class Backup:
         self._workload.accepted = self._accepted
         world.forget_history()
         world.agenda.after(1 + shell.downtime_s(), shell.start)
+
+
+def _files_of(home):
+    return [*home.path.glob("*.json"), *home.path.glob(home_disk.DOWN_FILE)]

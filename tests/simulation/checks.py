@@ -39,7 +39,7 @@ def _check_nothing_is_lost(world, instance, action):
     is_leaving = instance.state is MachineState.SHUTTING_DOWN or (
         is_stop and instance.state is MachineState.STOPPING
     )
-    if is_leaving or instance.was_troubled or instance.flaw:
+    if is_leaving or world.state.is_down or instance.was_troubled or instance.flaw:
         return
     for key, attempt in instance.agent.attempts.items():
         job = world.state.jobs.get(key.job_id)
@@ -53,6 +53,7 @@ def check_caps(world, instance):
     ours = [each for each in world.alive.values() if each.launch_id not in world.planted]
     if instance not in ours:
         return
+    world.require(not world.is_down, Rule.DOWN_LASTS, f"{instance.id} starts")
     count = sum(each.pool == instance.pool for each in ours)
     is_within = instance.boots > 1 or count <= world.policy.pools[instance.pool].max_nodes
     world.require(is_within, Rule.MAX_NODES, f"{instance.id} makes {count} in {instance.pool}")
@@ -66,6 +67,7 @@ def check_caps(world, instance):
 def check_spawn(world, instance, start):
     key, spec = start.key, world.spec_of(start.key.job_id)
     world.require(key not in world.spawns, Rule.SPAWNED_ONCE, key)
+    world.require(str(split_id(key.job_id)[0]) not in world.downed, Rule.DOWN_LASTS, key)
     for place, other in world.running.get(key.job_id, ()):
         if (place, other) != (instance, key):
             is_peer = other.rank != key.rank and (spec.hold or other.attempt == key.attempt)

@@ -6,6 +6,7 @@ from functools import partial
 
 from tests.simulation.backups import Backup
 from tests.simulation.world import offers_of
+from tidemill.model.errors import StoreError
 from tidemill.model.machines import Fault, LaunchOrder
 from tidemill.model.offers import SPOT
 
@@ -83,12 +84,27 @@ class Faults:
         def put_back():
             if self._shell.environment.disk_is_full:
                 self._after(10, put_back)
-            else:
+            elif not (self._world.restores and self._shell.clock_was_set):  # the clock orders restores
                 backup.restore(by_command=self._agenda.chance(0.7))
 
         self._workload.act()  # the worst backup is of a job that is about to start
         backup = Backup(self._world, self._workload)
         self._after(after_s, put_back)
+
+    @fault
+    def down(self, _):
+        """Then some command that only looks starts the controller again."""
+        world, shell, jobs = self._world, self._shell, set(self._workload.accepted)
+
+        def on_answer(task):
+            if not task.exception() and not task.result().unconfirmed:
+                world.went_down(jobs)
+            elif task.exception() and not isinstance(task.exception(), StoreError):
+                self._agenda.fail(task.exception())
+            self._agenda.after(1 + shell.downtime_s(), shell.start)
+
+        if shell.takes_work or shell.process is None:
+            shell.down(on_answer)
 
     # A site's side
 

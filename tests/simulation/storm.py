@@ -63,6 +63,7 @@ class Storm:
             crashes=shell.crashes,
             failed_commits=shell.failed_commits,
             restores=world.restores,
+            downs=world.downs,
             faults=self.faults.counts.total(),
             jobs=world.states().total(),
             machines=sum(len(cloud.instances) for cloud in world.clouds.values()),

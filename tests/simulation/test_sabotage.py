@@ -13,6 +13,7 @@ from tests.simulation.rules import Rule, ViolationError
 from tests.simulation.storm import Storm
 from tests.simulation.test_storms import SEEDS
 from tests.simulation.world import World, job
+from tidemill.controller import home_disk, sweeping
 from tidemill.controller.provider_calls import ProviderCalls
 from tidemill.controller.stepper import Stepper
 from tidemill.core import attempts, billing, fairness, jobs, limits, listing, nodes, placing, reconciliation
@@ -163,6 +164,17 @@ def a_machine_is_gone_once_it_shuts_down(patch):
 @breaks(Rule.RESULTS_KEPT)
 def a_stopped_node_is_terminated_with_its_results(patch):
     patch.set(nodes, "_revive", lambda state, node: nodes.terminate(state, node, "it stopped"))
+
+
+@breaks(Rule.DOWN_LEAVES_NOTHING)
+def down_takes_a_machine_that_shuts_down_for_gone(patch):
+    patch.wrap(sweeping, "_terminate_all")(lambda real, *given, **named: real(*given, **named) and [])
+    patch.set(sweeping, "CONFIRM_DEADLINE_S", 0.0)
+
+
+@breaks(Rule.DOWN_LASTS)
+def down_leaves_no_mark(patch):
+    patch.set(home_disk, "mark_down", lambda home: None)
 
 
 # The store

@@ -83,7 +83,10 @@ class World:
         self.spawns = {}  # by key: the instance, and when
         self.running = {}  # by job: the instance and key of each rank
         self.endings = {}  # by key: the outcome and the exit code
-        self.peak_alive = self.restores = self.restored_at = self.longest_lag_s = 0
+        self.peak_alive = self.restores = self.downs = 0
+        self.restored_at = self.longest_lag_s = 0.0
+        self.is_down = False  # from a `down` that succeeded until the next submission
+        self.downed = set()  # the submissions from before such a `down`
         self.audit = None  # of the money; a storm has one
         self.planted = set()  # launches that the controller cannot know of
         self.trace = hashlib.sha256()
@@ -110,7 +113,7 @@ class World:
             self.shell.apply([])
         if not self.shell.is_up:
             return None
-        first = store.next_number()
+        first, self.is_down = store.next_number(), False
         made = [
             Submission(number, spec, user, False, self.shell.now) for number, spec in enumerate(specs, first)
         ]
@@ -127,7 +130,15 @@ class World:
     def forget_history(self):
         """A restored home may rightly repeat an attempt that it no longer knows of."""
         self.restores, self.restored_at = self.restores + 1, self.agenda.now
-        self.spawns = {}
+        self.spawns, self.is_down, self.downed = {}, False, set()
+
+    def went_down(self, job_ids):
+        """`down` has reported that nothing is left."""
+        self.is_down = True
+        self.downed |= job_ids
+        self.downs += 1
+        left = [each.id for each in self.alive.values() if each.launch_id not in self.planted]
+        self.require(not left, Rule.DOWN_LEAVES_NOTHING, left)
 
     def run(self, for_s, until=None):
         with self.shell.environment.of(None):
