@@ -5,6 +5,7 @@ from collections import Counter
 from functools import partial
 
 from tests.simulation.backups import Backup
+from tests.simulation.cloud import SimulatedCloud
 from tests.simulation.world import offers_of
 from tidemill.model.errors import StoreError
 from tidemill.model.machines import Fault, LaunchOrder
@@ -13,6 +14,7 @@ from tidemill.model.offers import SPOT
 LENGTHS_S = (20, 200, 2500)
 LONGEST_LAG_S = 120.0
 FLAWS = ("dead", "setup", "stillborn")
+MACHINE_TRIES, MACHINE_TRY_GAP_S = 4, 150
 KINDS = []
 
 
@@ -138,21 +140,19 @@ class Faults:
 
     @fault
     def partition(self, for_s):
-        def cut(machine):
+        def cut(cloud, machine):
             machine.was_troubled = machine.was_troubled or for_s > 100
             self._for_a_while(for_s, machine, "cut_off", True, False)
 
-        self._some_machine(self._some_cloud(), cut)
+        self._some_machine(cut)
 
     @fault
     def reclaim(self, _):
-        cloud = self._some_cloud()
-        self._some_machine(cloud, partial(cloud.reclaim, notice_s=self._random.choice([0, 120])), SPOT)
+        self._some_machine(partial(SimulatedCloud.reclaim, notice_s=self._random.choice([0, 120])), SPOT)
 
     @fault
     def power_cut(self, _):
-        cloud = self._some_cloud()
-        self._some_machine(cloud, cloud.power_off)
+        self._some_machine(SimulatedCloud.power_off)
 
     def _for_a_while(self, for_s, target, attribute, value, usual):
         setattr(target, attribute, value)
@@ -172,7 +172,13 @@ class Faults:
         clouds = list(self._world.clouds.values())
         return self._random.choices(clouds, [0.1 + len(each.instances) for each in clouds])[0]
 
-    def _some_machine(self, cloud, act, market=None):
-        machines = [each for each in cloud.alive.values() if market in (None, each.offer.market)]
-        if machines:
-            act(self._random.choice(machines))
+    def _some_machine(self, act, market=None, tries=MACHINE_TRIES):
+        """More often a busy one. If there is none at all, it looks again later."""
+        clouds = self._world.clouds.values()
+        found = [
+            (x, each) for x in clouds for each in x.alive.values() if market in (None, each.offer.market)
+        ]
+        if found:
+            act(*self._random.choices(found, [1 + 3 * bool(each.agent.running) for _, each in found])[0])
+        elif tries:
+            self._after(MACHINE_TRY_GAP_S, partial(self._some_machine, act, market, tries - 1))

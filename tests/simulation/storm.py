@@ -28,7 +28,9 @@ SEEDS_PER_BATCH = 10
 
 
 class Storm:
-    def __init__(self, seed):
+    def __init__(self, seed, kinds=()):
+        """`kinds` are the faults that may strike. By default the seed chooses them too."""
+        self._kinds = kinds
         self.world = World(random_policy(seed), seed=seed, lease_s=[120, 900][seed % 2])
         self.audit = Audit(self.world)
         self.is_audited = bool(os.environ.get("AUDIT"))
@@ -77,7 +79,7 @@ class Storm:
         self.faults.begin()
         for _ in range(random.randint(2, 14)):
             agenda.after(random.choice([0, random.uniform(0, STORM_S)]), self.workload.act)
-        kinds = random.sample(KINDS, random.randint(1, len(KINDS)))
+        kinds = self._kinds or random.sample(KINDS, random.randint(1, len(KINDS)))
         for _ in range(random.randint(2, 16)):
             agenda.after(random.uniform(0, STORM_S), self.faults.strike, random.choice(kinds))
 

@@ -1,7 +1,4 @@
-"""Breaks the product in one way at a time, and sees the simulation name the rule that is then broken.
-
-The same seeds pass in test_storms.py, so each failure here is the sabotage's doing.
-"""
+"""Breaks the product in one way at a time, and sees the simulation name the rule that is then broken."""
 
 import dataclasses
 import itertools
@@ -9,27 +6,45 @@ import math
 
 import pytest
 
+from tests.simulation.faults import Faults
 from tests.simulation.rules import Rule, ViolationError
 from tests.simulation.storm import Storm
-from tests.simulation.test_storms import SEEDS
 from tests.simulation.world import World, job
-from tidemill.controller import home_disk, sweeping
+from tidemill.controller import home_disk, provider_calls, sweeping, teardown
 from tidemill.controller.provider_calls import ProviderCalls
 from tidemill.controller.stepper import Stepper
-from tidemill.core import attempts, billing, fairness, jobs, limits, listing, nodes, placing, reconciliation
+from tidemill.core import (
+    attempts,
+    billing,
+    budget,
+    estimates,
+    fairness,
+    funding,
+    jobs,
+    limits,
+    listing,
+    nodes,
+    placing,
+    reconciliation,
+)
 from tidemill.core.effects import StartAttempt
+from tidemill.model.changes import DAY_S
 from tidemill.model.jobs import Ending, Outcome
-from tidemill.model.machines import MachineState
+from tidemill.model.machines import Failure, Fault, MachineState
 from tidemill.model.resources import Room
+from tidemill.schema.views import DownReport
 from tidemill.store import restores
 from tidemill.store.store import Store
 
+SEEDS = 200
 SABOTAGES = {}
 
 
-def breaks(rule):
+def breaks(rule, *kinds):
+    """`kinds` are the faults that bring it out soonest."""
+
     def register(sabotage):
-        SABOTAGES[sabotage] = rule
+        SABOTAGES[sabotage] = rule, kinds
         return sabotage
 
     return register
@@ -37,12 +52,19 @@ def breaks(rule):
 
 class Patcher:
     def __init__(self, monkeypatch):
-        self.set = monkeypatch.setattr
+        self.set, self.undo = monkeypatch.setattr, monkeypatch.undo
 
     def wrap(self, owner, name):
         """The decorated function takes the real one's place, and gets it as its first argument."""
         real = getattr(owner, name)
         return lambda fake: self.set(owner, name, lambda *given, **named: fake(real, *given, **named))
+
+
+@pytest.fixture
+def patch():
+    """Of its own, so that undoing a sabotage leaves the test's surroundings as they are."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        yield Patcher(monkeypatch)
 
 
 # Jobs
@@ -56,7 +78,7 @@ def a_rerun_keeps_its_attempt_number(patch):
         real(state, job, reason)
 
 
-@breaks(Rule.NEVER_TWICE_AT_ONCE)
+@breaks(Rule.NEVER_TWICE_AT_ONCE, Faults.partition)
 def a_silent_nodes_jobs_rerun_at_once(patch):
     @patch.wrap(nodes, "_review_silent")
     def _(real, state, node, silent_since):
@@ -65,12 +87,12 @@ def a_silent_nodes_jobs_rerun_at_once(patch):
             attempts.end_rank(state, slot, Ending(Outcome.LOST, None, state.now))
 
 
-@breaks(Rule.TRUE_SUCCESS)
+@breaks(Rule.TRUE_SUCCESS, Faults.power_cut)
 def a_lost_rank_counts_as_a_success(patch):
     patch.wrap(attempts, "_succeeded")(lambda real, ending: real(ending) or ending.outcome is Outcome.LOST)
 
 
-@breaks(Rule.FAILS_FOR_A_REASON)
+@breaks(Rule.FAILS_FOR_A_REASON, Faults.power_cut)
 def a_lost_node_is_the_jobs_fault(patch):
     patch.set(attempts, "_NOT_ITS_FAULT", ())
 
@@ -96,7 +118,7 @@ def running_members_are_not_counted(patch):
         real(state, group, **options)
 
 
-@breaks(Rule.COMES_TO_REST)
+@breaks(Rule.COMES_TO_REST, Faults.crash)
 def a_start_that_was_lost_is_not_repeated(patch):
     @patch.wrap(attempts, "catch_up")
     def _(real, state, node, event):
@@ -149,7 +171,7 @@ def a_repeated_launch_has_a_new_token(patch):
         real(calls, dataclasses.replace(effect, order=order))
 
 
-@breaks(Rule.COMES_TO_REST)
+@breaks(Rule.COMES_TO_REST, Faults.orphan)
 def orphans_are_not_swept(patch):
     patch.set(listing, "sweep_orphans", lambda state, site, strangers: None)
 
@@ -161,18 +183,18 @@ def a_machine_is_gone_once_it_shuts_down(patch):
         real(state, node, dataclasses.replace(machine, state=MachineState.TERMINATED), *rest)
 
 
-@breaks(Rule.RESULTS_KEPT)
+@breaks(Rule.RESULTS_KEPT, Faults.sleep)
 def a_stopped_node_is_terminated_with_its_results(patch):
     patch.set(nodes, "_revive", lambda state, node: nodes.terminate(state, node, "it stopped"))
 
 
-@breaks(Rule.DOWN_LEAVES_NOTHING)
-def down_takes_a_machine_that_shuts_down_for_gone(patch):
-    patch.wrap(sweeping, "_terminate_all")(lambda real, *given, **named: real(*given, **named) and [])
+@breaks(Rule.DOWN_LEAVES_NOTHING, Faults.down)
+def down_does_not_wait_and_reports_success(patch):
+    patch.set(teardown, "report_of", lambda *_: DownReport())
     patch.set(sweeping, "CONFIRM_DEADLINE_S", 0.0)
 
 
-@breaks(Rule.DOWN_LASTS)
+@breaks(Rule.DOWN_LASTS, Faults.down)
 def down_leaves_no_mark(patch):
     patch.set(home_disk, "mark_down", lambda home: None)
 
@@ -185,13 +207,13 @@ def memory_is_kept_after_a_failed_commit(patch):
     patch.set(Stepper, "_recover", lambda stepper, error: error)
 
 
-@breaks(Rule.IDS_ARE_NEW)
+@breaks(Rule.IDS_ARE_NEW, Faults.restore)
 def a_restore_skips_no_numbers(patch):
     patch.set(restores, "SKIPPED_NUMBERS", 0)
     patch.set(restores, "SKIPPED_NUMBERS_PER_S", 0)
 
 
-@breaks(Rule.NEVER_TWICE_AT_ONCE)
+@breaks(Rule.NEVER_TWICE_AT_ONCE, Faults.restore)
 def a_restored_home_starts_work_at_once(patch):
     patch.set(reconciliation, "blocking_site", lambda *_: "")
     patch.set(reconciliation, "_terminate", lambda *_: None)
@@ -210,30 +232,80 @@ def jobs_are_not_charged(patch):
     patch.set(billing, "_pass_on", lambda state, node, slot: None)
 
 
+@breaks(Rule.EVERY_MACHINE_IS_BILLED)
+def an_unanswered_launch_is_taken_to_have_failed(patch):
+    @patch.wrap(provider_calls, "as_failure")
+    def _(real, error):
+        failure = real(error)
+        return Failure(Fault.SPENT_TOKEN, failure.message) if failure.fault is Fault.UNKNOWN else failure
+
+
+@breaks(Rule.SETTLED_BILL, Faults.sleep)
+def a_nodes_own_record_of_its_power_off_is_ignored(patch):
+    patch.wrap(estimates, "correct")(lambda real, state, node, *_: node.estimates.clear())
+
+
+@breaks(Rule.ESTIMATES_ARE_HONEST, Faults.sleep)
+def an_estimate_passes_for_the_truth(patch):
+    patch.set(estimates, "node_margin", lambda *_: estimates.Margin())
+
+
+@breaks(Rule.EXCESS_WITHIN_LEASE, Faults.sleep)
+def a_node_is_billed_until_the_controller_returns(patch):
+    patch.set(billing, "lease_end", lambda node: node.heard_at + 30 * DAY_S)
+
+
+@breaks(Rule.USERS_PAY_THEIR_OWN)
+def one_user_pays_for_all(patch):
+    @patch.wrap(billing, "_charge")
+    def _(real, state, node, user, *rest):
+        real(state, node, user and "ada", *rest)
+
+
+@breaks(Rule.DAILY_BUDGET, Faults.sold_out)
+def jobs_start_when_the_money_is_spent(patch):
+    patch.set(budget, "exhausted_now", lambda state: {})
+    patch.set(funding, "tell_agents", lambda state: None)
+
+
+@breaks(Rule.BUDGET_ENDS_WORK_WHEN_SPENT, Faults.sold_out)
+def a_budget_ends_work_at_half_its_sum(patch):
+    patch.wrap(billing, "spent_usd")(lambda real, *given: tuple(2 * usd for usd in real(*given)))
+
+
+@breaks(Rule.BUDGET_ENDS_WORK_WHEN_SPENT, Faults.sold_out)
+def a_budget_ends_no_work(patch):
+    patch.set(budget, "enforce", lambda *_: None)
+    patch.set(funding, "tell_agents", lambda state: None)
+
+
 @pytest.mark.parametrize("sabotage", SABOTAGES, ids=lambda sabotage: sabotage.__name__)
-def test_the_simulation_fails_if(sabotage, monkeypatch):
-    sabotage(Patcher(monkeypatch))
-    broken = {}
+def test_the_simulation_fails_if(sabotage, patch):
+    rule, kinds = SABOTAGES[sabotage]
+    sabotage(patch)
+    others = {}
     for seed in range(SEEDS):
         try:
-            Storm(seed).run()
+            Storm(seed, kinds).run()
         except ViolationError as error:
-            if error.rule is SABOTAGES[sabotage]:
-                print(f"seed {seed}, after {broken}: {error}")
-                return
-            broken[seed] = error.rule.name
-    pytest.fail(f"no seed broke {SABOTAGES[sabotage].name}; these broke other rules: {broken}")
+            if error.rule is rule:
+                print(f"seed {seed}, after {others}: {error}")
+                break
+            others[seed] = error.rule.name
+    else:
+        pytest.fail(f"no seed broke {rule.name}; these broke other rules: {others}")
+    patch.undo()
+    Storm(seed, kinds).run()  # so the failure was the sabotage's doing
 
 
 def test_every_rule_has_a_sabotage():
-    rules = list(Rule)
-    assert set(SABOTAGES.values()) == set(rules[: rules.index(Rule.EVERY_MACHINE_IS_BILLED)])
+    assert {rule for rule, _ in SABOTAGES.values()} == set(Rule)
 
 
 @pytest.mark.parametrize("is_repeated", [True, False])
-def test_only_a_start_that_was_lost_needs_repeating(is_repeated, monkeypatch):
+def test_only_a_start_that_was_lost_needs_repeating(is_repeated, patch):
     if not is_repeated:
-        a_start_that_was_lost_is_not_repeated(Patcher(monkeypatch))
+        a_start_that_was_lost_is_not_repeated(patch)
     world = World()
     (delivered,) = world.submit(job(600))
     world.until_running()
