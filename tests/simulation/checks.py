@@ -9,7 +9,7 @@ from collections import Counter
 
 from tests.simulation.cloud import UP
 from tests.simulation.rules import Rule
-from tidemill.core import effects
+from tidemill.core import effects, events
 from tidemill.model.jobs import JobState, split_id
 from tidemill.model.machines import MachineState
 from tidemill.model.nodes import NodeState
@@ -39,11 +39,12 @@ def _check_nothing_is_lost(world, instance, action):
     is_leaving = instance.state is MachineState.SHUTTING_DOWN or (
         is_stop and instance.state is MachineState.STOPPING
     )
-    if is_leaving or world.state.is_down or instance.was_troubled or instance.flaw:
+    if is_leaving or instance.was_troubled or instance.flaw:
         return
     for key, attempt in instance.agent.attempts.items():
         job = world.state.jobs.get(key.job_id)
         is_awaited = job and any(s.key == dataclasses.astuple(key) and not s.ending for s in job.slots)
+        is_awaited = is_awaited and job.reason != events.DownAsked().reason
         is_kept = is_stop and attempt.outcome
         world.require(is_kept or not is_awaited, Rule.RESULTS_KEPT, f"{action} of {instance.id} loses {key}")
 
@@ -60,6 +61,7 @@ def check_caps(world, instance):
     hourly_usd = sum(each.offer.total_hourly_usd for each in ours if each.state in UP)
     cap_usd = world.policy.budget.fleet.hourly_usd
     collects = instance.agent.attempts or (instance.boots > 1 and any(each.agent.attempts for each in ours))
+    collects = collects or (instance.boots > 1 and world.state.reconciliation.sites)
     is_within = cap_usd is None or collects or not instance.offer.hourly_usd or hourly_usd <= cap_usd + 1e-6
     world.require(is_within, Rule.HOURLY_BUDGET, f"{instance.id} makes ${hourly_usd:g}")
 
