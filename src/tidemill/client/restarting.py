@@ -93,8 +93,8 @@ def _check_can_replace(home: Home) -> psutil.Process | None:
     process = _find(home)
     if process and starting.is_running(home) and not is_in_background(process):
         raise ConflictError(
-            f"The controller was started with `tidemill serve` (process {process.pid}), whose options "
-            "would be lost. Restart that command or its service; its jobs go on."
+            f"Process {process.pid} is a `tidemill serve`, whose options a restart from here would lose. "
+            "Restart that command or its service; its jobs go on."
         )
     load_config(home)
     return process
