@@ -43,6 +43,14 @@ def test_paths_that_the_job_never_wrote_are_neither_saved_nor_outputs(node):
     assert (ended.exit_code, ended.checkpoint, ended.outputs) == (0, "", "")
 
 
+def test_a_later_attempt_says_when_nothing_is_put_back(node):
+    first = node.run("mkdir saves; echo 1 > saves/best; exit 1", **PATHS)
+    resumed = node.run("true", key=Key("resumed", 2, 0), checkpoint=first.checkpoint, **PATHS)
+    afresh = node.run("true", key=Key("afresh", 2, 0), **PATHS)
+    assert node.log(first.key, "stderr") == node.log(resumed.key, "stderr") == b""
+    assert b"no earlier attempt saved anything at saves, deep/last.pt" in node.log(afresh.key, "stderr")
+
+
 def test_a_later_rank_does_not_return_the_paths_of_rank_0(node):
     first = node.run("mkdir saves; echo 1 > saves/best; exit 1", **PATHS)
     other = node.run("cat saves/best", key=Key("gang", 2, 1), checkpoint=first.checkpoint, **PATHS)
