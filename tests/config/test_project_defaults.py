@@ -70,3 +70,15 @@ def test_two_files_with_defaults_are_refused(project):
 def test_a_pyproject_that_says_nothing_to_tidemill_cannot_stop_a_job(project):
     (project / "pyproject.toml").write_text("[project\nname =")
     assert spec().retries == 0
+
+
+def test_a_variable_is_as_it_was_typed_and_an_unset_one_is_named(project):
+    (project / "tidemill.toml").write_text(
+        "cpus = 0.5\nexclusive = true\n[env]\nPYTHON = 3.10\nQUIET = false"
+    )
+    spec = parse_options("true", {}).spec
+    assert spec.env == {"PYTHON": "3.10", "QUIET": "false"}
+    assert (spec.need.millicpus, spec.exclusive) == (500, True)
+    (project / "tidemill.toml").write_text('env = ["NEVER_SET_HERE"]')
+    with pytest.raises(InputError, match="NEVER_SET_HERE"):
+        parse_options("true", {})

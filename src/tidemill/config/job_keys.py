@@ -69,10 +69,11 @@ _ASSIGNMENTS = list_of(ARGUMENT)
 
 
 def _own_value(typed: str) -> str:
-    """Its message does not show the text, which may be a value that was given without its name."""
+    """Its message shows only what is plainly a name, as the text may be a value that was given alone."""
     if typed not in os.environ:
+        which = shown(typed) if re.fullmatch(r"[A-Z]+[0-9]?(_[A-Z0-9]+)*", typed) else "one"
         raise Problem(
-            "one has no '=', and no variable of that name is set here. Export it, or write NAME=VALUE."
+            f"{which} has no '=', and no variable of that name is set here. Export it, or write NAME=VALUE."
         )
     return os.environ[typed]
 

@@ -69,11 +69,19 @@ def _read(path: Path) -> ProjectDefaults | None:
     table, keys = _table_in(document, path)
     if table is None:
         return None
+    _respell_switches(table)
     try:
         _DEFAULTS.read(table)
     except Problem as problem:
         raise error_at(path, None, str(Problem(problem.message, *keys, *problem.path))) from None
     return ProjectDefaults(path, table)
+
+
+def _respell_switches(table: object) -> None:
+    """A variable that is written as true is "true" in the job, and not Python's "True"."""
+    for key, variables in table.items() if isinstance(table, dict) else ():
+        if fold(key) == "env" and isinstance(variables, dict):
+            variables.update({n: str(v).lower() for n, v in variables.items() if isinstance(v, bool)})
 
 
 def _mentions_tidemill(path: Path) -> bool:
@@ -91,7 +99,8 @@ def _parse(path: Path) -> dict[str, Any]:
         import tomli as tomllib
 
     try:
-        return dict(tomllib.loads(read_text(path, MAX_FILE_BYTES)))
+        # As text, so that a variable's 3.10 does not become 3.1.
+        return dict(tomllib.loads(read_text(path, MAX_FILE_BYTES), parse_float=str))
     except tomllib.TOMLDecodeError as error:
         cure = 'Text needs straight quotes, as in memory = "8GiB", and a key may stand only once.'
         raise error_at(path, None, f"this is not valid TOML: {error}. {cure}") from None
