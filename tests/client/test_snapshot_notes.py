@@ -132,9 +132,21 @@ def test_one_suggested_line_sends_all_the_files_of_a_kind(home):
     assert (len([path for path in sent(home) if path.endswith(".csv")]), notes(home)) == (20, "")
 
 
-def test_a_variable_that_names_the_workdir_is_noted(home):
-    assert "OUT is /" in notes(home, env={"OUT": str(home.work / "results")})
+def test_a_variable_that_names_the_workdir_is_noted(home, monkeypatch):
+    assert "job's copy: OUT." in notes(home, env={"OUT": str(home.work / "results")})
     assert notes(home, env={"OUT": "results", "DATA": f"{home.work}-data"}) == ""
+    home.write(".venv/pyvenv.cfg")
+    home.write("train.py", "os.environ['CONFIG'], os.environ['TOOLS'], os.environ['PYTHONPATH']")
+    for name, path in {"CONFIG": "a.yaml", "UNREAD": "b", "TOOLS": ".venv/bin", "PYTHONPATH": "src"}.items():
+        monkeypatch.setenv(name, str(home.work / path))
+    assert "job's copy: CONFIG." in notes(home)
+
+
+def test_it_is_said_when_no_commit_can_be_recorded(home, monkeypatch):
+    track(home.write("a.py"))
+    assert notes(home) == ""
+    monkeypatch.setenv("PATH", str(home.work))
+    assert "commit is not recorded" in notes(home)
 
 
 def test_defaults_of_a_folder_above_the_workdir_are_said_not_to_apply(home):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import subprocess
 from functools import cached_property
 from pathlib import Path
@@ -31,6 +32,12 @@ class Repository:
         if not os.path.isdir(os.path.join(self.top, ".git")):  # a submodule or a linked work tree
             own = self.ask("rev-parse", "--git-path", "info/exclude")[0] or own
         return [os.path.join(self.top, path) for path in (users, own)]
+
+    def refusal(self) -> str:
+        """Why git will say nothing of it. To spare a process, git is asked only where that is likely."""
+        if shutil.which("git") and os.stat(self.top).st_uid == os.geteuid():
+            return ""
+        return self.ask("rev-parse", "--git-dir")[1]
 
     def tracks(self, path: str) -> bool:
         """The file at this absolute path, or some file in that folder."""

@@ -15,11 +15,14 @@ from itertools import islice
 from tidemill.client.ignoring import OWN_FILE
 from tidemill.client.repositories import Repository
 from tidemill.client.snapshots import Snapshot
+from tidemill.client.surroundings import own_variables
+from tidemill.client.variable_notes import names_read
 from tidemill.client.walking import Omitted
 from tidemill.config.project_defaults import read_defaults
 from tidemill.files.layers import is_within
 from tidemill.model.errors import InputError
 from tidemill.model.spec import JobSpec
+from tidemill.protocol.recipes import SEARCH_PATHS
 
 MAX_NAMED = 10
 MAX_JOBS_CHECKED = 20
@@ -38,6 +41,7 @@ def notes_for(snapshot: Snapshot, spec: JobSpec) -> list[str]:
         *_command(snapshot, words),
         *_absolute_paths(snapshot, spec, words),
         *_defaults_above(snapshot, spec),
+        *_no_commit(snapshot),
     ]
 
 
@@ -216,9 +220,31 @@ def _absolute_paths(snapshot: Snapshot, spec: JobSpec, words: Sequence[str]) -> 
             f"the command names {_some_of(absolute)}, which is this machine's and not the job's copy. "
             "Write it as a relative path."
         )
-    for name, value in spec.env.items():
-        if value.startswith("/") and not name.endswith("PATH") and is_within(value, spellings):
-            yield f"{name} is {value}, which is this machine's and not the job's copy. Give a relative path."
+    if names := _variables_within(snapshot, spec, spellings):
+        yield (
+            f"these variables hold a path in this machine's folder, and not in the job's copy: "
+            f"{_some_of(names)}. Give each a relative path."
+        )
+
+
+def _variables_within(snapshot: Snapshot, spec: JobSpec, spellings: Collection[str]) -> list[str]:
+    """Search paths are moved for the job. What is not sent, such as an environment, is meant to stay."""
+    left_out = {f"{top}/{path.rstrip('/')}" for top in spellings for path in snapshot.found.left_out}
+    names = {
+        name
+        for name, value in {**own_variables(), **spec.env}.items()
+        if name not in SEARCH_PATHS and is_within(value, spellings) and not is_within(value, left_out)
+    }
+    if names - spec.env.keys():  # a shell has many that no job reads
+        files = (entry.path for entry in snapshot.manifest.entries if entry.digest)
+        names &= {*spec.env, *names_read(spec, snapshot.folder, files)}
+    return sorted(names)
+
+
+def _no_commit(snapshot: Snapshot) -> Iterator[str]:
+    repository = Repository.around(snapshot.folder)
+    if repository and (refusal := repository.refusal()):
+        yield f"the job's commit is not recorded, as git cannot read this repository: {refusal}"
 
 
 def _defaults_above(snapshot: Snapshot, spec: JobSpec) -> Iterator[str]:

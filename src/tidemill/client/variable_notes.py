@@ -30,14 +30,19 @@ _OF_THE_MACHINE = re.compile(
 )
 
 
-def variables_note(spec: JobSpec, folder: Path | None, paths: Iterable[str]) -> str:
-    """`paths` are the files of the snapshot. Empty if the job would miss nothing that can be seen."""
+def names_read(spec: JobSpec, folder: Path | None, paths: Iterable[str]) -> set[str]:
+    """The variables that the command or the code can be seen to read. `paths` are the snapshot's files."""
     read = {*_ALWAYS_READ, *(_names_in(folder, paths) if folder else ())}
     if spec.shell:
         read.update(map(os.fsdecode, _IN_SCRIPTS.findall(os.fsencode(spec.command[0]))))
     else:
         read.update(map(os.fsdecode, _IN_CODE.findall(os.fsencode(" ".join(spec.command)))))
-    missing = (read & own_variables().keys()) - {*spec.env, *spec.secrets}
+    return read
+
+
+def variables_note(spec: JobSpec, folder: Path | None, paths: Iterable[str]) -> str:
+    """Empty if the job would miss nothing that can be seen."""
+    missing = (names_read(spec, folder, paths) & own_variables().keys()) - {*spec.env, *spec.secrets}
     names = sorted(name for name in missing if not _OF_THE_MACHINE.fullmatch(name))
     if not names:
         return ""
