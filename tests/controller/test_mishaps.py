@@ -3,11 +3,10 @@
 import os
 import shutil
 import signal
-import subprocess
 
 import pytest
 
-from tests.support import eventually, require
+from tests.support import eventually
 from tests.support.homes import is_alive
 
 GATED = "echo started; while [ ! -e {gate} ]; do sleep 0.05; done; echo done > result"
@@ -106,37 +105,21 @@ def test_the_controller_of_a_deleted_home_exits_with_its_jobs(home):
     eventually(lambda: not any(is_alive(process.pid) for process in processes), "their exit", timeout_s=60)
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    folder = tmp_path / "disk"
-    folder.mkdir()
-    mounted = subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=400m", "tmpfs", folder], capture_output=True
-    )
-    require(mounted.returncode == 0, "needs root, to mount a small disk")
-    yield folder
-    subprocess.run(["umount", "--lazy", folder], check=True)
-
-
-def fill(folder):
-    subprocess.run(["dd", "if=/dev/zero", f"of={folder / 'filler'}", "bs=1M"], capture_output=True)
-
-
 @pytest.mark.system
 def test_a_full_disk_refuses_new_work_loses_none_and_lets_down_work(cloud, small_disk, make_home):
     cloud.sell_only("c6a.large")
-    home = make_home()
-    home.path = small_disk / "home"
+    home, disk = make_home(), small_disk(400)
+    home.path = disk.path / "home"
     home.configure(CLOUD)
     accepted = [home.submit("--", "true")]
     eventually(lambda: any(node.instance_id for node in home.client.nodes()), "a launch")
-    fill(small_disk)
+    disk.fill()
     refusal = home.cli("submit", "--no-workdir", "--array", "50000", "--", "true", code=1).stderr
     assert "Free some space" in refusal and "Traceback" not in refusal
     assert "Free some space" in home.json("status")["warnings"][0]
-    (small_disk / "filler").unlink()
+    disk.empty()
     accepted.append(home.submit("--", "true"))
     assert [row["id"] for row in home.json("jobs")] == accepted
-    fill(small_disk)
+    disk.fill()
     home.cli("down", "--yes")
     assert cloud.instances() == []

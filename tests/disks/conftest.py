@@ -1,10 +1,8 @@
 import pytest
 
-from tests.support.disks import small_disk  # noqa: F401 - a fixture
-
 
 @pytest.fixture
-def small_home(small_disk, make_home):  # noqa: F811
+def small_home(small_disk, make_home):
     """`small_home(MIB, CONFIG)` gives a home on a disk of its own, and that disk."""
 
     def make(size_mib, config):

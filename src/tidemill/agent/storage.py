@@ -13,7 +13,6 @@ from collections.abc import Iterable, Iterator
 from tidemill.agent.layout import Layout
 from tidemill.files.blobs import BlobStore, file_digest, is_digest, sync_paths
 from tidemill.files.disk import allocate, free_and_total_bytes
-from tidemill.files.disk import is_disk_full_error as is_disk_full_error
 from tidemill.files.manifest import Manifest, ManifestError, read_manifest
 
 BALLAST_BYTES = 8 << 20
