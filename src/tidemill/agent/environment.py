@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tidemill.agent.context import Context
-from tidemill.agent.gpus import gpus_of as gpus_of
+from tidemill.agent.gpus import gpus_of
 from tidemill.protocol.messages import Start
 
 

@@ -70,7 +70,7 @@ class Execution:
         self.setup_failure = ""
         self.control_file = f"{self.workspace.root}/control/ranks.json" if start.engine else ""
         self.needs_build = bool(start.setup or self._recipe.key)
-        self._build_folder = f"{self.workspace.root}/build"
+        self._build_folder = f"{self.workspace.root}/.environment"
         self._build: JobBuild | None = None
         self._variables: dict[str, str] = {}  # those that lead the job to its environment
         self._filling: asyncio.Future[None] | None = None

@@ -30,6 +30,11 @@ export CONDA_PREFIX="$0" PATH="$0/bin:$PATH"
 for script in "$0"/etc/conda/activate.d/*.sh; do [ ! -f "$script" ] || . "$script"; done
 env -0 > "$1/after"
 """
+_POETRY = """#!/bin/sh
+[ "$1" = run ] && shift && exec "$@"
+echo "tidemill: this job's environment is already built, so only \\`poetry run\\` works here" >&2
+exit 127
+"""
 
 
 class BuildError(Exception):
@@ -144,9 +149,11 @@ class Installer:
             raise BuildError(f"the project in {project.path} could not be installed", exit_code)
 
     def add_commands(self, prefix: str) -> None:
-        """`uv`, and a `pip` that fetches pip when it is first used."""
+        """`uv`, `poetry run`, and a `pip` that fetches pip when it is first used."""
         if not os.path.lexists(f"{prefix}/bin/uv"):
             os.symlink(self.uv, f"{prefix}/bin/uv")
+        if self._recipe.source == "poetry.lock" and not os.path.lexists(f"{prefix}/bin/poetry"):
+            relocation.write_file(f"{prefix}/bin/poetry", _POETRY, 0o755)
         uv = f"{shlex.quote(self.uv)} pip"
         script = setups.pip_script(f'{uv} install -q -p "$python" pip 2>/dev/null || exec {uv} "$@"')
         for name in ("pip", "pip3") if relocation.site_packages(prefix) else ():

@@ -111,7 +111,7 @@ def take_out_pointers(build: Build, destination: str) -> None:
     packages = site_packages(build.folder)
     for name in os.listdir(f"{build.folder}/{packages}") if packages else ():
         path = f"{build.folder}/{packages}/{name}"
-        if name.endswith(_POINTER_SUFFIXES) and _names(path, build.made_in):
+        if (name.endswith(_POINTER_SUFFIXES) or os.path.islink(path)) and _names(path, build.made_in):
             os.makedirs(f"{destination}/{packages}", exist_ok=True)
             os.replace(path, f"{destination}/{packages}/{name}")
             build.names_sources = True

@@ -10,6 +10,7 @@ import os
 import posixpath
 import re
 import stat
+import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -115,12 +116,17 @@ class Trace:
         if self._sources.entries is None:
             return
         self._before = list_tree(root)
-        for path in ("", *self._before):
+        for path in self._before:
             with contextlib.suppress(OSError):
                 modified_ns = os.lstat(f"{root}/{path}").st_mtime_ns
                 os.utime(f"{root}/{path}", ns=(0, modified_ns), follow_symlinks=False)
-        os.listdir(root)
-        self.sees_reads = os.stat(root).st_atime_ns > 0
+        with tempfile.NamedTemporaryFile(dir=root, buffering=0) as probe:
+            probe.write(b".")
+            for path in (probe.name, root):
+                os.utime(path, ns=(0, os.stat(path).st_mtime_ns))
+            os.pread(probe.fileno(), 1, 0)
+            os.listdir(root)
+            self.sees_reads = all(os.stat(path).st_atime_ns for path in (probe.name, root))
 
     def end(self) -> None:
         root, entries = self._sources.folder, self._sources.entries

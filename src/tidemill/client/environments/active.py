@@ -16,7 +16,7 @@ from tidemill.client.environments.interpreters import active_python
 from tidemill.client.environments.local_paths import beginning
 from tidemill.client.environments.project_files import ProjectFiles
 from tidemill.client.environments.requirements import CondaRequirements, Requirements
-from tidemill.client.environments.uv_program import run_tool
+from tidemill.client.environments.uv_program import ResolveError, run_tool
 from tidemill.model.spec import JobSpec
 
 MAX_SCANNED_FILES = 5000
@@ -38,7 +38,10 @@ class ActiveEnvironment:
         if not (python := str(own) if files.has(own) and not is_activated else active_python()):
             return
         probe = Path(__file__).with_name("active_probe.py").read_text()
-        answer = json.loads(run_tool([python, "-c", probe], files.workdir, {}).splitlines()[-1])
+        try:
+            answer = json.loads(run_tool([python, "-c", probe], files.workdir, {}).splitlines()[-1])
+        except (ResolveError, ValueError, IndexError):  # older than Python 3.8, or a shim that leads nowhere
+            return
         self.prefix = Path(answer["prefix"])
         for folder in answer["path"]:
             files.note(folder)

@@ -33,15 +33,17 @@ def solve(
 ) -> CondaLock:
     platform = this_platform() if target == LOCAL else target
     channels = [channel for channel in needs.channels if channel != "nodefaults"]
-    argv = [str(micromamba), "create", "--dry-run", "--yes", "--json"]
+    argv = [str(micromamba), "create", "--dry-run", "--yes"]
     argv += ["--prefix", f"{scratch}/conda", "--root-prefix", f"{micromamba.parent}/cache"]
     argv += ["--platform", tools.CONDA_PLATFORMS[platform][0], *["--override-channels"] * bool(channels)]
     argv += [*(word for channel in channels for word in ("--channel", channel)), *needs.specs]
     node = {"CONDA_OVERRIDE_GLIBC": NODE_GLIBC, "CONDA_OVERRIDE_CUDA": NODE_CUDA if has_gpus else ""}
+    variables = {} if target == LOCAL else {name: os.environ.get(name, value) for name, value in node.items()}
     try:
-        answer = json.loads(run_tool(argv, scratch, {} if target == LOCAL else {**node, **os.environ}))
-    except ResolveError as error:
-        raise ResolveError(_reason(str(error))) from None
+        answer = json.loads(run_tool([*argv, "--json"], scratch, variables))
+    except ResolveError:
+        run_tool(argv, scratch, variables)  # which explains itself far better
+        raise
     packages = answer.get("actions", {}).get("LINK", [])
     urls = [f"{package['url']}#{package['md5']}".rstrip("#") for package in packages]
     if any(re.search(r"://[^/]*@|/t/[^/]+/", url) for url in urls):
@@ -54,13 +56,3 @@ def solve(
         next((package["version"] for package in packages if package["name"] == "python"), ""),
         [canonicalize_name(_NAMES_ON_PYPI.get(name, name)) for name in for_python],
     )
-
-
-def _reason(output: str) -> str:
-    """With --json, its reasons come as JSON too."""
-    try:
-        answer = json.loads(output)
-        said = answer.get("solver_problems") or [entry["message"] for entry in answer["log_history"]]
-    except (ValueError, LookupError):
-        return output
-    return "\n".join(said)

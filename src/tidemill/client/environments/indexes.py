@@ -50,7 +50,13 @@ class Indexes:
         for folder, settings in self._uv_settings():
             self.take_uv_settings(settings, folder)
         self._take_uv_variables()
-        self._take_pip_settings(self._pip_settings())
+        self._known_to_uv, self._has_uv_default = self.addresses(), bool(self.default)
+        self._locked: list[str] = []
+        pip = self._pip_settings()
+        self._take_pip_settings(pip)
+        self.constraint_files = (os.environ.get("UV_CONSTRAINT") or pip.get("constraint", "")).split()
+        for path in f"{os.environ.get('UV_OVERRIDE', '')} {os.environ.get('UV_EXCLUDE', '')}".split():
+            files.note(path)
 
     def address(self, url: str, folder: Path | None = None) -> str:
         """Takes its login out."""
@@ -168,6 +174,26 @@ class Indexes:
         """With pip's rule: the best version of any index wins."""
         self.extras.append(self.address(url))
         self.settings.setdefault("index-strategy", "unsafe-best-match")
+
+    def take_lock(self, text: str, folder: Path) -> None:
+        """A uv.lock may have been made with an index that was named only on the command line."""
+        named = sorted({self.address(url, folder) for url in re.findall(r'registry = "(.*?)"', text)})
+        known = [url.rstrip("/") for url in self._known_to_uv]
+        self._locked = [url for url in named if url.rstrip("/") not in known]
+        self.links += [path for path in self._locked if "://" not in path]
+        if len(urls := [url for url in self._locked if "://" in url]) == 1 and not self.default:
+            self.default = urls[0]
+
+    def lock_variables(self) -> dict[str, str]:
+        """With these, uv holds a lock against the project, and not against other indexes than its own."""
+        urls = [url for url in self._locked if "://" in url]
+        logins = {url.rstrip("/"): url for url in self.logins}
+        variables = {"SSL_CERT_FILE": self.certificates} if self.certificates else {}
+        if len(urls) == 1 and not self._has_uv_default:
+            variables["UV_DEFAULT_INDEX"] = self._with_login(logins.get(urls[0].rstrip("/"), urls[0]))
+        if folders := [path for path in self._locked if "://" not in path]:
+            variables["UV_FIND_LINKS"] = ",".join(filter(None, [os.environ.get("UV_FIND_LINKS"), *folders]))
+        return variables
 
     def _with_login(self, url: str) -> str:
         if url not in self.logins:

@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 import tomli_w
 from packaging import markers, tags
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
 from tidemill.client.environments.indexes import local_path
 from tidemill.client.environments.project_files import table
@@ -53,6 +53,21 @@ class Lock:
                         f"{package['name']} {package.get('version', '')} is locked with no wheel for Python "
                         f"{python.rpartition('.')[0]} on {platform}, and no source distribution"
                     )
+
+    def keep_to(self, hashes: dict[str, list[str]]) -> None:
+        """Drops the files that the index gives another hash than those listed for their package."""
+        allowed = {canonicalize_name(name): [None, *digests] for name, digests in hashes.items()}
+        for package in self.packages:
+            if not (digests := allowed.get(package["name"])):
+                continue
+            wheels = package.pop("wheels", ())
+            if wheels := [wheel for wheel in wheels if table(wheel, "hashes").get("sha256") in digests]:
+                package["wheels"] = wheels
+            for kind in ("sdist", "archive"):
+                if table(package, kind, "hashes").get("sha256") not in digests:
+                    del package[kind]
+            if not package.keys() & {"wheels", "sdist", "archive", "vcs", "directory"}:
+                raise ResolveError(f"no file of {package['name']} has a hash that is listed for it")
 
     def versions(self) -> dict[str, str]:
         """Of the packages that come from an index."""

@@ -21,6 +21,7 @@ from tidemill.schema import wire
 from tidemill.schema.environments import PoolEnvironments
 
 _ROUTING = ("queue", "pool", "market", "instance_type", "hold", "in_place")
+_BEARING = ("workdir", "environment", "command", "shell", "image", "setup", "engine", "need", "archs", "env")
 
 SnapshotOf = Callable[[Path], Snapshot]
 
@@ -47,6 +48,7 @@ class Planner:
         self._connection = connection
         self._pools: dict[tuple[object, ...], PoolEnvironments] = {}
         self._local_recipes: dict[str, Recipe] = {}
+        self._plans: dict[str, Plan] = {}
         self.bundles = Bundles()
         self.notes: list[str] = []
 
@@ -55,6 +57,18 @@ class Planner:
         spec, snapshot = job.spec, snapshot_of(job.workdir) if job.workdir else None
         if not spec.workdir and spec.hold and not spec.environment:  # a bare machine was asked for
             return Plan()
+        key = repr([getattr(spec, name) for name in (*_ROUTING, *_BEARING)])
+        if key not in self._plans:
+            self._plans[key] = self._plan(spec, snapshot, snapshot_of, on_resolving)
+        return self._plans[key]
+
+    def _plan(
+        self,
+        spec: JobSpec,
+        snapshot: Snapshot | None,
+        snapshot_of: SnapshotOf,
+        on_resolving: Callable[[str], None],
+    ) -> Plan:
         known = self._pool_environments(spec)
         targets: list[str] = []
         is_near = False

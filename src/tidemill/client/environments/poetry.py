@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,12 @@ def read_poetry(
             if dependency.is_vcs() or dependency.is_url():
                 indexes.address(dependency.source_url or "")
     requirements.preferences = {entry["name"]: entry["version"] for entry in locked}
+    counts = Counter(entry["name"] for entry in locked)
+    for entry in (entry for entry in locked if counts[entry["name"]] > 1):
+        marker = entry.get("markers", "")
+        marker = marker.get("main", "") if isinstance(marker, dict) else marker
+        if marker and "extra" not in marker:
+            requirements.forks.append({"name": entry["name"], "version": entry["version"], "marker": marker})
     requirements.is_pinned = uses_lock
     if not requirements.requires_python and "||" not in (bounds := str(package.python_constraint)):
         requirements.requires_python = (

@@ -32,6 +32,8 @@ class Requirements:
     constraints: list[str] = field(default_factory=list)
     arguments: list[str] = field(default_factory=list)  # for `uv pip compile`
     preferences: dict[str, str] = field(default_factory=dict)  # versions that are kept where they still fit
+    forks: list[dict[str, str]] = field(default_factory=list)  # preferences that hold under a marker
+    hashes: dict[str, list[str]] = field(default_factory=dict)  # the only SHA-256s that a package may have
     lock: Path | None = None  # a uv.lock or a pylock.toml, which is taken as it is
     is_pinned: bool = False  # the preferences come from a lock file, so a departure is worth a note
     keeps_pins_alone: bool = False  # the lines are all that is installed on this machine
@@ -87,6 +89,8 @@ class RequirementsReader:
             line = option[2]  # uv has no editable checkouts, and nobody edits one on a node
         elif not option:
             _check_requirement(line)
+        if hashes := re.findall(r"\s--hash[= ]\s*sha256:(\w+)", line):
+            self._requirements.hashes.setdefault(re.split(r"[^\w.-]", line)[0], []).extend(hashes)
         (self._requirements.constraints if as_constraints else self._requirements.lines).append(line)
 
     def _read_option(self, name: str, value: str, folder: Path, as_constraints: bool) -> None:

@@ -86,11 +86,16 @@ class Resolution:
         settings = {n: v for n, v in os.environ.items() if n.startswith(_SETTING_PREFIXES) or n in _SETTINGS}
         inputs = _hash(
             (sorted(settings.items()), uv_platform, self._spec.archs),
-            (replace(command, script=""), bool(self._spec.need.milligpus), self._spec.environment),
+            (
+                replace(command, script="", program=""),
+                bool(self._spec.need.milligpus),
+                self._spec.environment,
+            ),
             script_block(files.workdir, source) if source == command.script or source.endswith(".py") else "",
-            "" if source else self._spec.command,
+            self.credentials,  # so that a wrong login shows at submit
+            "" if source else (self._spec.command, self._spec.engine, bool(self._spec.setup)),
         )
-        needs = _hash(requirements, self._indexes.addresses())
+        needs = _hash(requirements, self._indexes.addresses(), self._indexes.is_off)
         is_unedited = last.needs == needs and all(fingerprint(p) == seen for p, seen in last.files.items())
         if is_unedited and last.inputs == inputs and self._holds(last):
             return last

@@ -40,18 +40,24 @@ class Resolver:
     def resolve(self, requirements: Requirements, python: Python, target: str) -> Lock:
         """`target` is a platform, or LOCAL."""
         lock = None
-        if requirements.lock and requirements.lock.name == "uv.lock":
+        if requirements.lock and requirements.lock.suffix == ".lock":
             lock, requirements = self._export(requirements, python)
         elif requirements.lock:
             lock = Lock(self._files.toml(requirements.lock), requirements.lock.parent)
         if lock:
             lock.narrow(python.version, target)
+        if requirements.forks:
+            forks = Lock({"lock-version": "1.0", "packages": requirements.forks}, self._scratch)
+            forks.narrow(python.version, target, checks_wheels=False)
+            chosen = {package["name"]: package["version"] for package in forks.packages}
+            requirements = replace(requirements, preferences=requirements.preferences | chosen)
         if self._command.additions:
             requirements = self._with_additions(requirements, lock)
         if not lock or self._command.additions:
             with self._leaving_no_trace():
                 lock = self._compile_afresh(requirements, python, target)
             lock.narrow(python.version, target)
+            lock.keep_to(requirements.hashes)
             self._note_departures(requirements, lock)
         for folder in lock.folders():
             self._is_dynamic(folder)
@@ -61,10 +67,14 @@ class Resolver:
         """No lock if uv.lock may be out of date. Its versions are then kept wherever they still fit."""
         words = ["export", "--format=pylock.toml", f"--output-file={self._output}", *self._command.choices]
         words += [f"--python={python.path}"] if python.path else []
+        if requirements.is_standalone:
+            words.append(f"--script={str(requirements.lock).removesuffix('.lock')}")
         folder, is_frozen = requirements.project or self._files.workdir, self._command.values("--frozen")
         try:
             with self._leaving_no_trace():
-                run_uv([*words, "--frozen" if is_frozen else "--locked"], folder)
+                run_uv(
+                    [*words, "--frozen" if is_frozen else "--locked"], folder, self._indexes.lock_variables()
+                )
             return self._read_output(), requirements
         except ResolveError as error:
             is_stale = "needs to be updated" in str(error)
@@ -73,8 +83,8 @@ class Resolver:
         run_uv([word for word in (*words, "--frozen") if not word.startswith("--python=")], folder)
         if is_stale:
             self.notes.append(
-                f"{requirements.source} is out of date, so the job follows pyproject.toml and keeps the "
-                "locked versions that still fit. Run `uv lock`."
+                f"{self._files.name(requirements.lock or '')} is out of date, so the job gets what is "
+                "asked for now, at the locked versions where they still fit. Run `uv lock`."
             )
         lock = self._read_output()
         lock.narrow(python.version, this_platform(), checks_wheels=False)

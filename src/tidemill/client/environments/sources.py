@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,7 @@ def read_source(name: str, files: ProjectFiles, indexes: Indexes, command: Comma
     block = script_block(files.workdir, name) if name == command.script or path.suffix == ".py" else None
     if block is not None:
         _read_script(parse_toml(block, f"the script block of {name}"), path, requirements, indexes)
+        requirements.lock = files.note(f"{path}.lock") if files.has(f"{path}.lock") else None
     elif path.name in ("uv.lock", "poetry.lock", "pyproject.toml", "setup.py", "setup.cfg"):
         _read_project(files.note(path), files, indexes, command, requirements)
     elif path.suffix == ".py":
@@ -72,6 +74,11 @@ def read_source(name: str, files: ProjectFiles, indexes: Indexes, command: Comma
         requirements.conda = _read_conda_file(files.note(path), reader)
     else:
         reader.read_file(files.note(path))
+    if requirements.lock and requirements.lock.suffix == ".lock":
+        indexes.take_lock(files.text(requirements.lock), requirements.lock.parent)
+    elif not (requirements.lock or requirements.is_pinned):
+        for place in indexes.constraint_files:
+            reader.read_lines([f"-c {shlex.quote(place)}"], files.workdir / "the constraint of pip or uv")
     if not requirements.requires_python and block is None:
         requirements.requires_python = str(
             table(files.toml("pyproject.toml"), "project").get("requires-python", "")
@@ -105,6 +112,8 @@ def _read_project(
     elif "project" in pyproject:
         if command.values("--all-extras"):
             extras = list(table(pyproject, "project", "optional-dependencies"))
+        if not command.values("--no-dev", "--no-default-groups", "--only-group"):
+            requirements.lines += table(pyproject, "tool", "uv").get("dev-dependencies", [])
         requirements.arguments += [
             *([] if command.values("--only-group", "--only-dev") else [str(folder / "pyproject.toml")]),
             *(f"--extra={extra}" for extra in extras if extra not in command.values("--no-extra")),

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import http.client
 import io
 import os
+import shutil
 import sys
 import tarfile
 import tempfile
@@ -15,9 +17,10 @@ from pathlib import Path
 
 from tidemill.client.environments.indexes import Indexes, without_logins
 from tidemill.client.environments.project_files import table
-from tidemill.client.environments.uv_program import ResolveError, run_uv, uv_platform
+from tidemill.client.environments.uv_program import ResolveError, run_tool, run_uv, uv_platform
 from tidemill.config.home import Home
 from tidemill.inputs.yaml_text import read_yaml
+from tidemill.protocol.recipes import this_platform
 
 MICROMAMBA_VERSION = "2.9.0"
 RATTLER = "py-rattler==0.30.0"
@@ -51,6 +54,8 @@ def uv_for(platform: str, home: Home, indexes: Indexes) -> Path:
 
 def micromamba_for(platform: str, home: Home, indexes: Indexes) -> Path:
     program = home.path / "tools" / f"micromamba-{MICROMAMBA_VERSION}-{platform}" / "micromamba"
+    if not program.exists() and platform == this_platform() and (own := _installed_micromamba()):
+        _keep(own.read_bytes(), program, home)
     if not program.exists():
         folder, digest = CONDA_PLATFORMS[platform]
         url = f"{_conda_forge(indexes).rstrip('/')}/{folder}/micromamba-{MICROMAMBA_VERSION}-0.tar.bz2"
@@ -66,6 +71,15 @@ def micromamba_for(platform: str, home: Home, indexes: Indexes) -> Path:
             assert member
             _keep(member.read(), program, home)
     return program
+
+
+def _installed_micromamba() -> Path | None:
+    """The user's own, if it is of the pinned version."""
+    program = shutil.which("micromamba")
+    with contextlib.suppress(ResolveError):
+        if program and run_tool([program, "--version"], Path("/"), {}).strip() == MICROMAMBA_VERSION:
+            return Path(program)
+    return None
 
 
 def _conda_forge(indexes: Indexes) -> str:
