@@ -1,12 +1,16 @@
 """Each source of an environment, on a local pool."""
 
+import hashlib
 import json
+import re
 import sys
 
 import pytest
 
+from tests.support import eventually
 from tests.support.package_index import make_wheel
 from tests.support.projects import pyproject, run_uv
+from tidemill.model.errors import InputError
 
 CONFIG = """
 pools:
@@ -25,7 +29,13 @@ branch = "^1.0"
 requires = ["poetry-core"]
 build-backend = "poetry.core.masonry.api"
 """
-POETRY_LOCK = '[[package]]\nname = "branch"\nversion = "1.0"\n[[package]]\nname = "leaf"\nversion = "1.0"\n'
+POETRY_LOCK = """
+package = [
+    {name = "branch", version = "1.0"},
+    {name = "leaf", version = "1.0", markers = 'python_version >= "3.9"'},
+    {name = "leaf", version = "2.0", markers = 'python_version < "3.9"'},
+]
+"""
 
 
 @pytest.fixture
@@ -101,6 +111,29 @@ def test_a_script_block_comes_first_and_a_named_file_before_that(project):
     )
 
 
+def test_a_lock_is_held_against_the_index_that_it_was_made_with(project):
+    project.write("pyproject.toml", pyproject("leaf"))
+    project.write("src/model/__init__.py")
+    run_uv("lock", cwd=project.work)
+    done = run(project, env={"UV_DEFAULT_INDEX": None, "PIP_INDEX_URL": None})
+    assert (done.stdout, "out of date" in done.stderr) == ("2.0\n", False)
+
+
+def test_a_scripts_own_lock_counts(project):
+    project.write("show.py", SCRIPT)
+    run_uv("lock", "--script", "show.py", cwd=project.work)
+    project.write("show.py", SCRIPT.replace("==1.0", ""))
+    done = run(project)
+    assert (done.stdout, "show.py.lock is out of date" in done.stderr) == ("1.0\n", True)
+
+
+def test_hashes_and_pips_constraints_count(project, wheels):
+    digest = hashlib.sha256((wheels / "leaf-1.0-py3-none-any.whl").read_bytes()).hexdigest()
+    project.write("requirements.txt", f"leaf \\\n  --hash=sha256:{digest}")
+    assert "no file of leaf has a hash" in run(project, code=2).stderr
+    assert run(project, env={"PIP_CONSTRAINT": project.write("../pins", "leaf<2")}).stdout == "1.0\n"
+
+
 def test_pylock_is_taken_as_it_is(project):
     project.write("requirements.txt", "leaf==1.0")
     run_uv("pip", "compile", "requirements.txt", "-o", "pylock.toml", cwd=project.work)
@@ -117,6 +150,7 @@ def test_poetry_with_and_without_its_lock(project):
     done = run(project, "--", "poetry", "run", "python", "-c", "import model")
     assert (done.stdout, "environment: poetry.lock" in done.stderr) == ("1.0\n", True)
     assert "does not cover" not in done.stderr
+    assert run(project, "cd src && poetry run python -c 'import model'").stdout == "1.0\n"
 
 
 @pytest.mark.parametrize("is_locked", [False, True])
@@ -167,14 +201,21 @@ def test_what_a_job_installs_does_not_reach_the_next(project):
     assert "No module named 'other'" in run(project, "python", "-c", "import other", code=1).stderr
 
 
-def test_each_rank_and_member_gets_it_from_one_build(project):
+def test_an_arrays_members_share_one_build(project):
     project.write("requirements.txt", "leaf==1.0\nother\nbranch")
     job = project.client.submit(["python", "show.py"], array=4)
     job.wait(timeout=80)
     logs = [project.cli("logs", f"{job.id}.{member}") for member in range(4)]
     assert [log.stdout for log in logs] == ["1.0\n"] * 4
     assert sum("building the environment" in log.stderr for log in logs) == 1
-    assert run(project, "--nodes", 1, "--in-place", "python", "show.py").stdout == "1.0\n"
+    assert run(project, "--in-place", "python", "show.py").stdout == "1.0\n"
+
+
+def test_a_session_in_a_running_job_has_it(project):
+    project.write("requirements.txt", "leaf==1.0")
+    job = project.submit("echo ready; sleep 600")
+    eventually(lambda: project.client.job(job).logs("stdout"), "the job's first line")
+    assert project.cli("ssh", job, "--", "python", "show.py").stdout == "1.0\n"
 
 
 def test_an_index_login_is_a_secret(project, index, monkeypatch):
@@ -188,8 +229,8 @@ def test_an_index_login_is_a_secret(project, index, monkeypatch):
     assert "4711" not in done.stdout + done.stderr
     stored = [path for path in project.path.rglob("*") if path.is_file() and not path.is_symlink()]
     assert [path for path in stored if b"ss-4711" in path.read_bytes()] == []
-    refused = run(project, env={**env, "TOKEN": "wrong-0815"}, code=None)
-    assert refused.returncode == 0 or "0815" not in refused.stderr
+    refused = run(project, env={**env, "TOKEN": "wrong-0815"}, code=2)
+    assert "401" in refused.stderr and "0815" not in refused.stderr
 
 
 def test_a_failed_build_leaves_nothing_and_the_next_starts_afresh(project, tmp_path):
@@ -228,9 +269,8 @@ def test_a_failed_build_leaves_nothing_and_the_next_starts_afresh(project, tmp_p
 def test_what_cannot_be_resolved_is_refused_at_submit(project, name, content, reason):
     project.write(name, content)
     before = len(project.client.jobs())
-    with pytest.raises(Exception, match=reason.replace("(", r"\(")) as refusal:
+    with pytest.raises(InputError, match=re.escape(reason)):
         project.client.submit(["python", "show.py"])
-    assert type(refusal.value).__name__ == "InputError"
     assert len(project.client.jobs()) == before
 
 

@@ -1,5 +1,6 @@
 """Small Python projects, and the real build backends as wheels, made from those that are installed here."""
 
+import os
 import subprocess
 import zipfile
 from importlib import metadata
@@ -8,6 +9,7 @@ from pathlib import Path
 import uv
 from packaging.requirements import Requirement
 
+_OWN_SETTINGS = ("PIP_", "UV_", "CONDA", "MAMBA", "VIRTUAL_ENV", "SSL_CERT_FILE")
 BACKENDS = {
     "hatchling": "hatchling.build",
     "setuptools": "setuptools.build_meta",
@@ -37,6 +39,22 @@ def repack(name, folder):
 def build_tools(folder):
     for name in (*BACKENDS, "editables"):
         repack(name, folder)
+
+
+def use_index(url, folder, monkeypatch):
+    """Leads uv and pip to this index alone."""
+    for name in [name for name in os.environ if name.startswith(_OWN_SETTINGS)]:
+        monkeypatch.delenv(name)
+    for name, value in {
+        "PIP_CONFIG_FILE": os.devnull,
+        "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+        "PIP_INDEX_URL": url,
+        "UV_DEFAULT_INDEX": url,
+        "UV_CACHE_DIR": folder / "uv-cache",
+        "UV_PYTHON_DOWNLOADS": "never",
+        "XDG_CONFIG_HOME": folder / "config",
+    }.items():
+        monkeypatch.setenv(name, str(value))
 
 
 def pyproject(*dependencies, name="model", backend="hatchling", more=""):

@@ -1,0 +1,1 @@
+"""A small classification problem, and a network for it."""
