@@ -79,8 +79,12 @@ class Submission:
             self._plans[id(job)] = self._planner.plan(job, snapshot_of, on_resolving)
         self._planner.bundles.send(self._connection, on_progress)
 
+    def _take_snapshot(self, folder: Path) -> Snapshot:
+        secret_files = {path for job in self._jobs for path in job.secret_files}
+        return take_snapshot(folder, self._connection.home, secret_files)
+
     def _upload(self, folder: Path, on_progress: Callable[[int, int], None]) -> Snapshot:
-        snapshot = take_snapshot(folder, self._connection.home)
+        snapshot = self._take_snapshot(folder)
         uploads = snapshot.missing(self._connection)
         total_bytes = sum(upload.size_bytes for upload in uploads)
         if total_bytes > blobs.BATCH_BYTES:  # a refusal should come before a long upload, not after it
@@ -124,13 +128,13 @@ class Submission:
         return results
 
     def _unsent_snapshot(self, folder: Path) -> Snapshot:
-        return self._snapshots.get(folder) or take_snapshot(folder, self._connection.home)
+        return self._snapshots.get(folder) or self._take_snapshot(folder)
 
     def _measure(self, folder: Path) -> int:
         """The bytes of files to upload, beyond those of earlier entries."""
         if folder in self._snapshots:
             return 0
-        snapshot = self._snapshots[folder] = take_snapshot(folder, self._connection.home)
+        snapshot = self._snapshots[folder] = self._take_snapshot(folder)
         return sum(
             blob.size_bytes for blob in snapshot.missing(self._connection) if blob.digest != snapshot.digest
         )
