@@ -163,6 +163,19 @@ def test_a_node_that_stopped_and_was_then_terminated_by_hand_is_not_billed_in_be
     assert world.check_books() == pytest.approx(world.cloud.bill_usd(), rel=0.02)
 
 
+@pytest.mark.parametrize("market", [ON_DEMAND, SPOT])
+def test_a_node_that_was_terminating_keeps_no_disk_over_the_weekend(market):
+    world = new_world(["g.small"], market=market, idle_timeout_s=0)
+    world.cloud.shutdown_s = (300, 300)
+    run_to_its_end(world, job(600, gpus=1))
+    world.run(30)
+    stay_away(world, WEEKEND_S)
+    assert_settled(world)
+    stay_away(world, HOUR_S)
+    world.finish()
+    assert_settled(world)
+
+
 def test_a_start_whose_answer_was_lost_in_a_crash_is_billed():
     world = new_world(keep_stopped_s=DAY_S, idle_timeout_s=0)
     run_to_its_end(world, job())

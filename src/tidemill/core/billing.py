@@ -24,6 +24,7 @@ _SHARE_UNITS = 1_000_000
 _LEDGER_DAYS_KEPT = 32
 _MAX_NODES_CLOSED_AT_ONCE = 50
 _CLOSING_DELAY_S = 1.0
+_TERMINATING_S = 120.0
 
 
 def billed_hourly_usd(node: Node) -> float:
@@ -68,7 +69,8 @@ def advance(state: State, node: Node, until: float) -> None:
     """Bills the node to `until`, but never back past its last change of use."""
     until = max(until, node.usage_since)
     if node.powered_since is None:
-        _charge_idle(state, node, billed_hourly_usd(node), node.billed_to, until)
+        limit = _disk_lasts_until(node)
+        _charge_idle(state, node, billed_hourly_usd(node), min(node.billed_to, limit), min(until, limit))
     elif node.shared_to is not None:
         running_usd, limit = running_hourly_usd(node), node.running_until
         _charge_idle(state, node, running_usd, min(node.billed_to, limit), min(until, limit))
@@ -131,7 +133,7 @@ def power_off(state: State, node: Node, at: float, *, has_run: bool = True) -> N
     if has_run:
         _charge_minimum(state, node, node.powered_since, at, +1)
     node.powered_since = None
-    node.usage_since = at
+    node.powered_off_at = node.usage_since = at
     state.purse.needs_closing |= at < state.now
 
 
@@ -147,8 +149,16 @@ def move_power_off(state: State, node: Node, estimate: Estimate, at: float) -> N
     _close_soon(state)
 
 
+def disk_seen(state: State, node: Node, at: float) -> None:
+    """A machine that is off still existed at that time."""
+    former = min(_disk_lasts_until(node), node.billed_to)
+    node.listed_at = max(node.listed_at, at)
+    _charge_idle(state, node, billed_hourly_usd(node), former, min(_disk_lasts_until(node), node.billed_to))
+
+
 def end_disk(state: State, node: Node, at: float) -> None:
     """Its disk went with it at that time."""
+    node.usage_since = min(node.usage_since, at)
     advance(state, node, at)
     state.purse.needs_closing |= node.billed_to < state.now - state.timings.ledger_s
     node.billed_to = state.now
@@ -278,6 +288,12 @@ def close_ledger(state: State) -> None:
 def keep_closing(state: State) -> None:
     period_s = state.timings.ledger_s if state.purse.committed_hourly_usd else DAY_S
     state.timers.set_no_later(Alarm.LEDGER, "", (state.now // period_s + 1) * period_s)
+
+
+def _disk_lasts_until(node: Node) -> float:
+    """That of a terminating machine goes within minutes, whether or not the controller stays to see it."""
+    is_ending = node.state is NodeState.TERMINATING
+    return max(node.listed_at, node.state_since) + _TERMINATING_S if is_ending else math.inf
 
 
 def _close_soon(state: State) -> None:

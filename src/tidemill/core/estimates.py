@@ -109,11 +109,12 @@ def _may_outlast_lease(state: State, node: NodeRecord) -> bool:
 
 def disk_ended(state: State, node: Node, machine: Machine | None) -> None:
     """The machine is terminated, or no longer listed."""
-    changed_at = machine.changed_at if machine else None
-    seen_at = max(node.listed_at, node.usage_since, changed_at or 0.0)
-    at = min(state.now, seen_at + state.timings.poll_longest_s / 2)
+    if machine and machine.changed_at:
+        billing.disk_seen(state, node, min(machine.changed_at, state.now))
+    at = min(state.now, max(node.listed_at, node.powered_off_at) + state.timings.poll_longest_s / 2)
     billing.end_disk(state, node, at)
-    if machine is None and node.offer.market != SPOT and state.now - at > _TERMINATED_LISTED_S:
+    was_kept = node.offer.market != SPOT and node.state is not NodeState.TERMINATING
+    if machine is None and was_kept and state.now - at > _TERMINATED_LISTED_S:
         more_usd = node.offer.disk_hourly_usd * (state.now - at) / HOUR_S
         _keep(node, Estimate(at, at, state.now, 0.0, more_usd))
 

@@ -37,7 +37,7 @@ def take_up(state: State, node: Node) -> None:
         node.lease_s, node.hold_results_s = policy.lease_s, policy.hold_results_s
         node.jobs_changed_at = node.listed_at = node.billed_to
         if node.powered_since is None:
-            node.attempts_died_at = node.billed_to
+            node.powered_off_at = node.attempts_died_at = node.billed_to
     lose_touch(state, node)
 
 

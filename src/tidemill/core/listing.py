@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tidemill.core import (
+    billing,
     estimates,
     fleet,
     health,
@@ -121,7 +122,7 @@ def _observe(state: State, node: Node, machine: Machine, asked_at: float) -> Non
         _observe_ending(state, node, machine)
         return
     if node.powered_since is None:
-        node.listed_at = asked_at
+        billing.disk_seen(state, node, asked_at)
     # For a while after a call, a listing may still show what was true before it.
     settled = node.answered_at is None or asked_at - node.answered_at > state.timings.stale_state_s
     if machine.state in UP:
@@ -197,7 +198,7 @@ def _observe_ending(state: State, node: Node, machine: Machine) -> None:
         estimates.disk_ended(state, node, machine)
         nodes.gone(state, node, node.reason, reclaimed=machine.reclaimed)
     else:
-        node.listed_at = state.now
+        billing.disk_seen(state, node, state.now)
 
 
 def _miss(state: State, site: Site, node: Node) -> None:
