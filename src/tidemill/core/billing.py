@@ -149,6 +149,11 @@ def move_power_off(state: State, node: Node, estimate: Estimate, at: float) -> N
     _close_soon(state)
 
 
+def charge_unseen_run(state: State, node: Node, start: float, end: float) -> None:
+    _charge_idle(state, node, running_hourly_usd(node), start, end)
+    _close_soon(state)
+
+
 def disk_seen(state: State, node: Node, at: float) -> None:
     """A machine that is off still existed at that time."""
     former = min(_disk_lasts_until(node), node.billed_to)

@@ -101,10 +101,27 @@ def _has_answered(node: NodeRecord) -> bool:
 
 
 def _may_outlast_lease(state: State, node: NodeRecord) -> bool:
-    """Jobs renew a lease, and a restored store knows nothing of what happened after its backup."""
-    has_attempts = node.id in state.nodes and state.nodes[node.id].has_attempts
-    is_restored = node.heard_at < state.reconciliation.restore.at
-    return has_attempts or is_restored or not _has_answered(node) or node.listed_at > billing.lease_end(node)
+    return (
+        (node.id in state.nodes and state.nodes[node.id].has_attempts)
+        or not _has_answered(node)
+        or node.listed_at > billing.lease_end(node)
+        or node.heard_at < state.reconciliation.restore.at  # the store knows nothing after its backup
+        # Its link was closed at once, so it may not have heard that its results are collected.
+        or (node.offer.market == SPOT and node.state is NodeState.TERMINATING)
+    )
+
+
+def launch_unanswered(state: State, node: Node, sent_at: float, *, did_launch: bool) -> None:
+    """For a node that never got its machine, though one may have come and gone unseen."""
+    until = min(state.now, sent_at + _BOOT_S + (node.lease_s or 0.0))
+    if until - sent_at <= _NEGLIGIBLE_S or not node.offer.total_hourly_usd:
+        return
+    usd = _usd(node, until - sent_at)
+    if did_launch:
+        billing.charge_unseen_run(state, node, sent_at, until)
+        _keep(node, Estimate(sent_at, until, state.now, usd, 0.0))
+    elif state.now - sent_at > _TERMINATED_LISTED_S:
+        _keep(node, Estimate(sent_at, sent_at, until, 0.0, usd))
 
 
 def disk_ended(state: State, node: Node, machine: Machine | None) -> None:
