@@ -176,6 +176,17 @@ def test_a_node_that_was_terminating_keeps_no_disk_over_the_weekend(market):
     assert_settled(world)
 
 
+def test_a_machine_that_came_and_went_unseen_is_billed_as_an_estimate():
+    world = new_world(market=SPOT)
+    world.shell.lose_replies = 1
+    world.submit(job())
+    assert world.run(60, lambda: world.cloud.alive)
+    stay_away(world, 6 * HOUR_S)
+    world.finish()
+    assert margin(world).less_usd
+    assert world.check_books() == pytest.approx(world.cloud.bill_usd(), rel=0.05)
+
+
 def test_a_start_whose_answer_was_lost_in_a_crash_is_billed():
     world = new_world(keep_stopped_s=DAY_S, idle_timeout_s=0)
     run_to_its_end(world, job())

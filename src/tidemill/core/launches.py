@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tidemill.core import billing, fleet, health, market, nodes
+from tidemill.core import billing, estimates, fleet, health, market, nodes
 from tidemill.core.clockwork import Alarm
 from tidemill.core.effects import Launch
 from tidemill.core.events import Launched
@@ -97,7 +97,7 @@ def on_launched(state: State, event: Launched) -> None:
         state.back_off(site.launch_backoff if fault is Fault.THROTTLED else launch.backoff)
         site.list_at = min(site.list_at, state.now + state.timings.poll_longest_s)
         return
-    settle(state, site, launch, event.failure.message)
+    settle(state, site, launch, event.failure.message, did_launch=fault is Fault.SPENT_TOKEN)
     _learn(state, site, launch.record.order, event.failure)
 
 
@@ -184,8 +184,13 @@ def _pointless(state: State, site: Site, launch: PendingLaunch) -> str:
     return "" if wanted and not any(node.doomed for node in waiting) else "it is not wanted any more"
 
 
-def settle(state: State, site: Site, launch: PendingLaunch, shortfall: str) -> None:
+def settle(
+    state: State, site: Site, launch: PendingLaunch, shortfall: str, *, did_launch: bool = False
+) -> None:
     for node in _waiting_nodes(state, launch):
+        if launch.uncertain:
+            sent_at = launch.sent_at or launch.record.created_at
+            estimates.launch_unanswered(state, node, sent_at, did_launch=did_launch)
         nodes.gone(state, node, shortfall)
     del site.launches[launch.record.order.launch_id]
     state.changes.settled_launches.append(launch.record.order.launch_id)
