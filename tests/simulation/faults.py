@@ -152,7 +152,11 @@ class Faults:
 
     @fault
     def power_cut(self, _):
-        self._some_machine(SimulatedCloud.power_off)
+        def cut(cloud, machine):
+            machine.lost_power = True
+            cloud.power_off(machine)
+
+        self._some_machine(cut)
 
     def _for_a_while(self, for_s, target, attribute, value, usual):
         setattr(target, attribute, value)

@@ -58,16 +58,16 @@ class Audit:
         if world.shell.clock_was_set or not world.shell.is_sound:
             return
         self.settled_usd = self.settled_ledger_usd = self.estimated_usd = 0.0
-        nodes = {node.instance_id: world.state.nodes.get(node.id, node) for node in world.stored_nodes()}
-        for instance in self._rented():
-            if instance.history[0][0] <= world.restored_at:
-                continue
+        records = [world.state.nodes.get(node.id, node) for node in world.stored_nodes()]
+        nodes, unrecorded = {node.instance_id: node for node in records}, {}
+        for instance in (each for each in self._rented() if each.history[0][0] > world.restored_at):
             if instance.id in nodes:
                 self._check_node(nodes[instance.id], instance)
-            elif not world.state.nodes:
-                usd = instance.bill_usd(world.agenda.now)
-                is_small = usd <= _usd(instance, self._unseen_end_s())
-                world.require(is_small, Rule.EVERY_MACHINE_IS_BILLED, f"{instance.id} cost ${usd}")
+            else:
+                unrecorded.setdefault(instance.launch_id, []).append(instance)
+        for launch_id, instances in unrecorded.items() if not world.state.nodes else ():
+            ordered = [node for node in records if node.launch_id == launch_id and not node.instance_id]
+            self._check_unrecorded(ordered, instances)
 
     def check_users(self):
         """Once all has ended."""
@@ -104,9 +104,18 @@ class Audit:
             self.settled_ledger_usd += bill_usd + excess_usd
         else:
             doubt_usd = margin.less_usd if excess_usd > 0 else margin.more_usd
+            # Seen from outside, a power cut is the end of the lease.
+            doubt_usd += _usd(instance, lease_s) * (instance.lost_power and excess_usd > 0)
             is_honest = abs(excess_usd) <= doubt_usd + allowed_usd(self._unseen_end_s())
             world.require(is_honest, Rule.ESTIMATES_ARE_HONEST, detail)
             self.estimated_usd += bill_usd
+
+    def _check_unrecorded(self, ordered, instances):
+        """A launch's reply was lost, and its machines ended before anyone saw them."""
+        world = self._world
+        most_usd = sum(node.cost_usd + estimates.node_margin(world.state, node).more_usd for node in ordered)
+        usd = sum(each.bill_usd(world.agenda.now) - _usd(each, self._unseen_end_s()) for each in instances)
+        world.require(usd <= most_usd, Rule.EVERY_MACHINE_IS_BILLED, [each.id for each in instances])
 
     def _is_settled(self, node, instance):
         """Whether the controller has had every chance to know: the agent is in touch, or was to the end."""
@@ -170,12 +179,12 @@ class Audit:
         return estimates.margin(state, [x for x in self._world.stored_nodes() if x.id not in state.nodes])
 
     def _slack_usd(self):
-        return sum(
-            _usd(
-                each, each.boots * (UNKNOWABLE_S + self._unseen_end_s() * (each.reason not in ("", BY_USER)))
-            )
-            for each in self._rented()
-        )
+        usd = 0.0
+        for each in self._rented():
+            unseen_s = self._unseen_end_s() if each.reason not in ("", BY_USER) else 0.0
+            cut_short_s = self._world.cloud.lease_s if each.lost_power else 0.0
+            usd += _usd(each, each.boots * (UNKNOWABLE_S + unseen_s) + cut_short_s)
+        return usd
 
     def _unseen_end_s(self):
         """A dead link is noticed late, and a stale listing shows a machine that is off as running."""

@@ -32,9 +32,7 @@ class Storm:
         """`kinds` are the faults that may strike. By default the seed chooses them too."""
         self._kinds = kinds
         self.world = World(random_policy(seed), seed=seed, lease_s=[120, 900][seed % 2])
-        self.audit = Audit(self.world)
-        self.is_audited = bool(os.environ.get("AUDIT"))
-        self.world.audit = self.audit if self.is_audited else None
+        self.audit = self.world.audit = Audit(self.world)
         self.workload = Workload(self.world)
         self.faults = Faults(self.world, self.workload)
 
@@ -45,17 +43,15 @@ class Storm:
             world.run(STORM_S / LOOKS)
             if world.shell.is_sound:
                 checks.check_memory(world)
-                if self.is_audited:
-                    self.audit.check_bill()
+                self.audit.check_bill()
         self._calm_down()
         world.finish()
         if world.agenda.chance(STARVATION_SHARE):
             starvation.check_large_job_starts(world, self.workload)
             world.finish()
         self.workload.check_outcomes()
-        if self.is_audited:
-            self.audit.check_bill()
-            self.audit.check_users()
+        self.audit.check_bill()
+        self.audit.check_users()
         return world
 
     def totals(self):

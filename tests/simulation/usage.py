@@ -39,7 +39,7 @@ class Usage:
         return None
 
     def bounds_usd(self, user, since, until):
-        """The least and the most. An attempt whose end was never collected may be taken to have run on."""
+        """The least and the most. Since a node was last in touch, its attempts may or may not have run."""
         return [
             sum(self._cost_usd(each, user, since, until, own_run_on) for each in self._uses)
             for own_run_on in (False, True)
@@ -49,8 +49,9 @@ class Usage:
         changes = [(until, False, 0.0)]
         for use in self._uses[instance]:
             is_own = use.user == user
-            runs_on = is_own == own_run_on and use.key in instance.agent.attempts
-            start, end = max(use.since, since), until if runs_on else min(use.until, until)
+            start, end = max(use.since, since), min(use.until, until)
+            if use.key in instance.agent.attempts and not instance.agent.tell:
+                end = until if is_own == own_run_on else min(end, instance.agent.connected_until)
             if start < end:
                 changes += [(start, is_own, use.share), (end, is_own, -use.share)]
         shares, paid_s, last_at = Counter(), 0.0, since
