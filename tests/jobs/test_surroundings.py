@@ -166,6 +166,7 @@ def test_every_option_is_on_record_but_no_secrets_value(shared_home):
     }
     assert "--timeout 90m" in (shown := shared_home.cli("show", job).stdout)
     assert "from-a-" not in shown
+    assert files_holding(shared_home.path, "from-a-file-51e0") == []
 
 
 @pytest.mark.parametrize(
