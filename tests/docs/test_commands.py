@@ -20,6 +20,8 @@ ONLY_PARSED = {
     "--engine ": "starts Ray or Dask, as tests/engines does",
     "tidemill clearml ": "needs a ClearML server, as in tests/integrations/clearml",
     "torchrun": "needs PyTorch",
+    "--config config.toml": "needs PyTorch, as in tests/fleet/test_environments.py",
+    "-- uv run": "needs a package index, as in tests/environments",
     "pip install": "needs a package index",
     "serve --listen 0.0.0.0": "listens beyond loopback; the page's other lines get a server on loopback",
     "tidemill forward ": "runs until it is interrupted",
@@ -141,6 +143,12 @@ def test_the_training_example(reader):
     printed = reader.type()
     assert [name for name in SWEEP_FOLDERS if f"{name}: accuracy" in printed] == SWEEP_FOLDERS
     assert (reader.work / "best.json").exists()
+
+
+@walks("docs/environments.md")
+def test_environments(reader):
+    reader.home.write("requirements.txt")
+    assert "accuracy" in reader.type()
 
 
 @walks("docs/costs.md")
