@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import re
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -27,6 +28,7 @@ _REFERENCES = {
     Context.DOUBLE_QUOTES: "${%s}",
     Context.HERE_DOCUMENT: "${%s}",
     Context.SINGLE_QUOTES: "'\"${%s}\"'",
+    Context.EXPANDING: '${TIDEMILL_COLUMN_0+"${%s}"}',  # one word, both outside quotes and in them
 }
 _WITHOUT_EXPANSION = (
     *(Context.SINGLE_QUOTES, Context.DOLLAR_QUOTES, Context.QUOTED_HERE_DOCUMENT, Context.COMMENT),
@@ -55,6 +57,10 @@ _ALLOWED = {
     Context.NAME: ("in a variable's name or an index", r"[A-Za-z0-9_]+", "only letters, digits and _"),
     Context.UNKNOWN: ("where its quoting is not certain", rf"[{_PLAIN}]+", f"only {_PLAIN_WORDS}"),
 }
+_ALLOWED_IN_A_NESTED_DOCUMENT = ("in a quoted here-document", r"(?!\t)[^\n]*", "no line break")
+# Such as [1,2] or a!: nobody means these as shell syntax, so they are quoted rather than refused.
+_QUOTABLE = re.compile(rf"(?![#~])(?!.*[=:]~)[][!?#~{_PLAIN}]+")
+_ONE_LINE = re.compile(r"[^\n]*")
 _DEFAULT_OF_A_VARIABLE = re.compile(r"\$\{\w+:?[-=+]")
 _NEIGHBOUR_CHARS = 300
 
@@ -69,8 +75,19 @@ class _Rule:
 class _Placeholder:
     column: int
     reference: str = ""  # what stands for it in a shell line; empty for the value itself
+    variable: str = ""  # the one that the reference names
     rules: tuple[_Rule, ...] = ()  # for the line's own shell
     inner_rules: tuple[_Rule, ...] = ()  # for the shells that the command starts
+    quotable: re.Pattern[str] | None = None  # the values that are quoted for such a shell
+
+    def text(self, row: Sequence[str]) -> str:
+        value = row[self.column]
+        return shlex.quote(value) if self.is_quoted(value) else value
+
+    def is_quoted(self, value: str) -> bool:
+        if self.quotable is None or (value and re.fullmatch(_ALLOWED[Context.UNQUOTED][1], value)):
+            return False
+        return self.quotable.fullmatch(value) is not None
 
 
 _Word = tuple[str | _Placeholder, ...]
@@ -81,10 +98,14 @@ def check_sweep(spec: JobSpec, rows: Sequence[Sequence[str]]) -> None:
     words = _template(spec)
     placeholders = list(_placeholders(words))
     _refuse_placeholders_in_env(spec, {spec.columns[one.column] for one in placeholders})
-    rules = {(one.column, rule.why): rule for one in placeholders for rule in (*one.rules, *one.inner_rules)}
-    for (column, _), rule in rules.items():
+    rules = {
+        (one.column, one.quotable, rule.why): (one, rule)
+        for one in placeholders
+        for rule in (*one.rules, *one.inner_rules)
+    }
+    for (column, *_), (one, rule) in rules.items():
         for value in dict.fromkeys(row[column] for row in rows):
-            if not rule.allows(value):
+            if not rule.allows(value) and not one.is_quoted(value):
                 index = next(index for index, row in enumerate(rows) if row[column] == value)
                 raise _refusal(spec, column, value, rule, f" of member {index}")
 
@@ -105,12 +126,14 @@ def fill_command(spec: JobSpec, row: tuple[str, ...]) -> tuple[list[str], dict[s
     except Problem as problem:
         raise InputError(problem.message) from None
     argv = [
-        "".join(part if isinstance(part, str) else part.reference or row[part.column] for part in word)
+        "".join(part if isinstance(part, str) else part.reference or part.text(row) for part in word)
         for word in words
     ]
     if not spec.shell:
         return argv, {}
-    return ["/bin/sh", "-c", *argv], {_variable(number): value for number, value in enumerate(row)}
+    variables = {_variable(number): value for number, value in enumerate(row)}
+    variables |= {one.variable: one.text(row) for one in _placeholders(words) if one.variable}
+    return ["/bin/sh", "-c", *argv], variables
 
 
 def shown_command(spec: JobSpec, row: tuple[str, ...]) -> list[str]:
@@ -198,17 +221,32 @@ def _parse(
         for position in positions:
             _refuse_neighbours(name, position, is_text=not form or position is not positions[0])
         inner = positions[1:] if shell else positions
+        variable, quotable = _variable(numbers[name]), None
+        if (form or not shell) and len(inner) == 1 and _is_a_free_word(inner[0]):
+            # A shell that reads a here-document gets each value as one word, as the line's own shell does.
+            is_fed = shell and positions[0].context is Context.HERE_DOCUMENT
+            variable += "_FED" if is_fed else "_QUOTED"
+            quotable = _ONE_LINE if is_fed else _QUOTABLE
         return _Placeholder(
             numbers[name],
-            form and form % _variable(numbers[name]),
+            form and form % variable,
+            form and variable,
             tuple(_rules(positions[0], marker, is_nested=False)) if shell and not form else (),
             tuple(rule for one in inner for rule in _rules(one, marker, is_nested=True)),
+            quotable,
         )
 
     return tuple(
         tuple(resolve(part, parts[index - 1]) if index % 2 else part for index, part in enumerate(parts))
         for parts in map(marker.split, marked)
     )
+
+
+def _is_a_free_word(position: Position) -> bool:
+    """Outside quotes and braces, so that quotes may be put around a value."""
+    before = _before(position)
+    is_in_braces = before.rfind("{") > before.rfind("}")
+    return position.context is Context.UNQUOTED and not is_in_braces and not before.endswith("$")
 
 
 def _before(position: Position) -> str:
@@ -266,6 +304,8 @@ def _rules(position: Position, marker: re.Pattern[str], is_nested: bool) -> Iter
     if context is Context.UNKNOWN and before.rfind("((") > before.rfind("))"):
         context = Context.ARITHMETIC
     place, pattern, allowed = _ALLOWED[context]
+    if context is Context.QUOTED_HERE_DOCUMENT and is_nested:
+        place, pattern, allowed = _ALLOWED_IN_A_NESTED_DOCUMENT
     if context is Context.ARITHMETIC and before.endswith("10#"):
         pattern, allowed = "[0-9]{1,18}", "only digits"
     place = f"stands {place}{' in text that a shell runs' if is_nested else ''}"

@@ -1,6 +1,7 @@
 """Finds, with tree-sitter's Bash grammar, how each shell that reads a command reads given words in it.
 
-The grammar is not a shell, and has gaps. Where its tree shows one, the answer is `Context.UNKNOWN`.
+The grammar is not a shell, and has gaps. Where its tree shows one, /bin/sh is asked about the line itself.
+Failing that, the answer is `Context.UNKNOWN`.
 """
 
 from __future__ import annotations
@@ -9,16 +10,18 @@ import enum
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from tidemill.inputs.shell_commands import (
+    runs_file,
     runs_its_input,
     scripts_among,
     variables_set_by,
     without_builtin_prefix,
 )
+from tidemill.inputs.shell_probes import Probes
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -34,6 +37,8 @@ _SUBSTITUTION_START = re.compile(r"`|\$[({\[]")
 _COMMAND_END = re.compile(r"(?<!\\)[;\n]")
 _ESCAPE = re.compile(r"\\(.)", re.S)
 _ESCAPE_IN_QUOTES = re.compile(r'\\([$`"\\\n])')
+_ESCAPE_IN_DOCUMENT = re.compile(r"\\([$`\\\n])")
+_INPUTS = ("heredoc_redirect", "herestring_redirect", "process_substitution")
 _SIMPLE_SUBSTITUTION = re.compile(
     r"""`[^`\\]*`|\$\{\w+\}|\$\(\([\w\s$+*/%-]*\)\)|\$\((?!\s*case\b)[\w\s$+*/%.:=|-]*\)"""
 )
@@ -50,7 +55,11 @@ class Context(enum.Enum):
     COMMENT = enum.auto()
     ARITHMETIC = enum.auto()
     NAME = enum.auto()  # of a variable, or of an array's element
+    EXPANDING = enum.auto()  # outside quotes, in double quotes or in a here-document, but not known which
     UNKNOWN = enum.auto()
+
+
+_IN_DOCUMENTS = (Context.HERE_DOCUMENT, Context.QUOTED_HERE_DOCUMENT)
 
 
 @dataclass(frozen=True)
@@ -77,6 +86,14 @@ class Reading:
 
     def read_script(self, script: str) -> None:
         self._read([script])
+        probes = Probes(script)
+        for positions in self.positions.values():
+            first, *inner = positions
+            if first.context is Context.UNKNOWN and not inner:
+                if probes.expands(first.start, first.end):
+                    positions[0] = replace(first, context=Context.EXPANDING)
+                elif probes.is_in_single_quotes(first.start, first.end):
+                    positions[0] = replace(first, context=Context.SINGLE_QUOTES)
 
     def _read(self, scripts: list[str]) -> None:
         for script in scripts:  # it grows by those that each script runs
@@ -90,6 +107,7 @@ class Reading:
             if tree:
                 self.assigned |= tree.assigned()
                 scripts += (inner for words in tree.commands.values() for inner in scripts_among(words))
+                scripts += tree.documents_run.values()
 
     def _sound_part(self, script: str, markers: list[re.Match[str]]) -> _Tree | None:
         """The whole script, or else its first commands: what follows cannot change how those are read."""
@@ -118,6 +136,8 @@ class _Tree:
         nodes = [node for node, _ in self._nodes if node.type == "command"] if self.is_sound else []
         self.commands = {node: self._words(node) for node in nodes}
         self._input_runners = [node for node, words in self.commands.items() if runs_its_input(words)]
+        bodies = [node for node, _ in self._nodes if node.type == "heredoc_body"] if self.is_sound else []
+        self.documents_run = {body: self._document(body) for body in bodies if self._is_run(body)}
 
     def assigned(self) -> set[str]:
         names = {name for words in self.commands.values() for name in variables_set_by(words)}
@@ -140,6 +160,8 @@ class _Tree:
         while parent := path[-1].parent:
             path.append(parent)
         context = self._context(path, marker)
+        if context in _IN_DOCUMENTS and any(node in self.documents_run for node in path):
+            return [context]  # the document is read next, as a script
         return [context, Context.UNKNOWN] if self._flows_into_a_shell(path, marker[0]) else [context]
 
     def _text(self, node: Node) -> str:
@@ -207,10 +229,39 @@ class _Tree:
         text = _ESCAPE.sub("", self._text(leaf))
         return text.replace("'", "") if leaf.type == "string_content" else text
 
-    def _context_in_document(self, body: Node, marker: re.Match[str]) -> Context:
+    def _is_quoted(self, body: Node) -> bool:
         assert body.parent
         start = next(child for child in body.parent.children if child.type == "heredoc_start")
-        if self._text(start)[0] in "'\"\\":
+        return self._text(start)[0] in "'\"\\"
+
+    def _document(self, body: Node) -> str:
+        text = self._text(body)
+        return text if self._is_quoted(body) else _ESCAPE_IN_DOCUMENT.sub(_escaped, text)
+
+    def _is_run(self, body: Node) -> bool:
+        """Whether a here-document goes straight to a shell, or to a file that a shell then runs."""
+        assert body.parent
+        statement, opening = body.parent.parent, body.parent.start_byte
+        command = max(
+            (one for one in self.commands if statement and statement.start_byte <= one.start_byte < opening),
+            key=lambda one: (one.end_byte, -one.start_byte),
+            default=None,
+        )
+        if statement is None or command is None:
+            return False
+        return command in self._input_runners or self._writes_a_script(statement)
+
+    def _writes_a_script(self, statement: Node) -> bool:
+        return any(
+            runs_file(words, self._value(file))
+            for redirect, _ in _descendants(statement, within=("file_redirect", "heredoc_redirect"))
+            for file in redirect.children_by_field_name("destination")[:1]
+            for command, words in self.commands.items()
+            if command.start_byte > file.end_byte
+        )
+
+    def _context_in_document(self, body: Node, marker: re.Match[str]) -> Context:
+        if self._is_quoted(body):
             return Context.QUOTED_HERE_DOCUMENT
         # The grammar misses substitutions in here-documents, so only text that is in none is certain.
         before = _ESCAPE.sub("", self._script[body.start_byte : marker.start()])
@@ -239,10 +290,18 @@ class _Tree:
 
     def _flows_into_a_shell(self, path: list[Node], marker: str) -> bool:
         joined = [node for node in path if node.type in ("pipeline", "redirected_statement", "command")]
+        kinds = {node.type for node in path}
+        if any(node in self.documents_run for node in path):
+            return True
+        if not joined:
+            return False
+        is_input = not kinds.isdisjoint(_INPUTS)
+        is_piped = "pipeline" in kinds or re.search(r"<<|>\(", self._text(joined[-1]))
         return any(
             joined[-1].start_byte <= runner.start_byte < joined[-1].end_byte
+            and (is_input or (is_piped and path[0].start_byte < runner.start_byte))
             and not any(marker in word for word in self.commands[runner])
-            for runner in (self._input_runners if joined else ())
+            for runner in self._input_runners
         )
 
     def _words(self, command: Node) -> list[str]:

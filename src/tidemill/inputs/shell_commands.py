@@ -23,6 +23,7 @@ _SCRIPT_OPTION = {
 _SHELL_OPTION_WITH_VALUE = re.compile(r"[-+][A-Za-z]*[oO]|--rcfile|--init-file")
 _SSH_OPTION_WITH_VALUE = re.compile(r"-[A-Za-z0-9]*[BbcDEeFIiJLlmOoPpQRSWw]")
 _WATCH_OPTION_WITH_VALUE = re.compile(r"-n|--interval")
+_SOURCING = (".", "source")
 _STANDARD_INPUT = ("-", "/dev/stdin")
 
 
@@ -54,13 +55,23 @@ def runs_its_input(words: Sequence[str]) -> bool:
     """Whether the command takes a script from its standard input, as a bare `sh` does."""
     for index, word in enumerate(words):
         name = _program(word)
-        if name in (*SHELLS, ".", "source", "sbatch") and _may_be_run(words, index):
+        is_sourcing = index == 0 and name in _SOURCING
+        if is_sourcing or (name in (*SHELLS, "sbatch") and _may_be_run(words, index)):
             options, operands = _split_options(words[index + 1 :], _SHELL_OPTION_WITH_VALUE)
             return _has_flag(options, "s") or not operands or operands[0] in _STANDARD_INPUT
         if name == "ssh" and _may_be_run(words, index):
             remote = " ".join(_remote_command(words[index + 1 :])).split()
             return not remote or any(_program(one) in SHELLS for one in remote)
     return False
+
+
+def runs_file(words: Sequence[str], path: str) -> bool:
+    """Whether the command gives a file of that name to a shell."""
+    for index, word in enumerate(words):
+        if (index == 0 and word in _SOURCING) or _program(word) in (*SHELLS, "sbatch"):
+            operands = _split_options(words[index + 1 :], _SHELL_OPTION_WITH_VALUE)[1]
+            return bool(operands) and _program(operands[0]) == _program(path)
+    return bool(words) and path.endswith(".sh") and _program(words[0]) == _program(path)
 
 
 def variables_set_by(words: Sequence[str]) -> set[str]:
