@@ -98,13 +98,17 @@ def test_untyped_rows_are_never_skipped_as_a_title_on_a_guess(text, names):
         parse_table(text, "f", likely_names=names)
 
 
-@pytest.mark.parametrize(
-    ("value", "encoding"), [("привет", "cp1251"), ("Dvořák", "cp1250"), ("日本", "sjis")]
-)
+@pytest.mark.parametrize(("value", "encoding"), [("привет", "cp1251"), ("да", "koi8-r"), ("日本", "sjis")])
 def test_untyped_values_in_a_code_page_are_refused_and_not_garbled(tmp_path, value, encoding):
     (tmp_path / "t.csv").write_text(f"lr\n1\n{value}\n", encoding)
     with pytest.raises(InputError, match="line 3: the encoding is not UTF-8"):
         read_table(tmp_path / "t.csv")
+
+
+def test_untyped_values_in_a_latin_code_page_are_read_as_windows_1252_and_shown(tmp_path, caplog):
+    (tmp_path / "t.csv").write_text("lr\n1\nação à 5 €\n", "cp1252")
+    assert list(read_table(tmp_path / "t.csv").rows) == [("1",), ("ação à 5 €",)]
+    assert "Windows-1252. If line 3 is not 'ação à 5 €', save it as UTF-8" in caplog.text
 
 
 def test_rows_beyond_the_limit_are_refused_at_once():

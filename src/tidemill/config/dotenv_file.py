@@ -14,7 +14,7 @@ from dotenv.variables import Variable, parse_variables
 from tidemill.config import limits
 from tidemill.config.job_keys import ARGUMENT, VARIABLE
 from tidemill.config.kinds import MAX_ITEMS, Problem
-from tidemill.inputs.text import FilePath, error_at, read_text
+from tidemill.inputs.text import CodePage, FilePath, error_at, read_text
 
 _SINGLE_QUOTED = re.compile(r"[^=]*=\s*'")
 _CURLY_QUOTED = re.compile(r"[^=]*=\s*[\u2018\u201c\u201e].*[\u2019\u201d\u201c]\s*")
@@ -23,7 +23,9 @@ _CURLY_QUOTED = re.compile(r"[^=]*=\s*[\u2018\u201c\u201e].*[\u2019\u201d\u201c]
 def read_dotenv(path: FilePath) -> dict[str, str]:
     """Where a name is given twice, the later line wins, as it does in a shell."""
     values: dict[str, str] = {}
-    for binding in parse_stream(io.StringIO(read_text(path, limits.MAX_COMMAND_BYTES, unicode_only=True))):
+    for binding in parse_stream(
+        io.StringIO(read_text(path, limits.MAX_COMMAND_BYTES, code_page=CodePage.REFUSE))
+    ):
         try:
             if binding.error:
                 raise Problem("this is not of the form NAME=VALUE, or a quote is left open. Correct it.")

@@ -12,7 +12,7 @@ from tidemill.config.job_keys import ARGUMENT, JOB_OPTIONS, SCRIPT
 from tidemill.config.kinds import Field, Kind, Problem, expected, record, spelling
 from tidemill.config.options import JobOptions, build_job
 from tidemill.inputs.names import shown
-from tidemill.inputs.text import FilePath
+from tidemill.inputs.text import CodePage, FilePath
 from tidemill.inputs.yaml_text import read_yaml
 
 _ARGUMENTS = {"type": "array", "items": ARGUMENT.schema, "minItems": 1, "maxItems": limits.MAX_ARGUMENTS}
@@ -43,7 +43,7 @@ JOBS_FILE = record(
 
 def read_jobs_file(path: FilePath) -> list[JobOptions]:
     """In the file's order. `after` may name a later entry, or a job that was submitted before."""
-    document = read_yaml(path, unicode_only=True)
+    document = read_yaml(path, code_page=CodePage.WARN)
     data = {} if document.data is None else document.data
     try:
         entries = JOBS_FILE.read(data)["jobs"]

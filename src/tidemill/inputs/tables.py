@@ -11,7 +11,7 @@ from typing import Any
 from tidemill.inputs.names import closest, listing, shown
 from tidemill.inputs.numbers import NumberError, decimal_mark, parse_number
 from tidemill.inputs.rows import Layout, find_layout, header_key, split_rows
-from tidemill.inputs.text import MAX_TEXT_BYTES, FilePath, error_at, read_text
+from tidemill.inputs.text import MAX_TEXT_BYTES, CodePage, FilePath, error_at, read_text
 from tidemill.model.errors import InputError
 
 MAX_ROWS = 1_000_000
@@ -57,7 +57,7 @@ def read_table(
 
     Without, it has every named column as the text that was typed, and `likely_names` help to find the header.
     """
-    text = read_text(path, max_bytes, unicode_only=columns is None)
+    text = read_text(path, max_bytes, code_page=CodePage.WARN if columns is None else CodePage.READ)
     return parse_table(text, path, columns, likely_names=likely_names, max_rows=max_rows, max_cells=max_cells)
 
 

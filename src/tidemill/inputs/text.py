@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import codecs
+import enum
+import logging
 import os
+import re
 
 from tidemill.model.errors import InputError
 from tidemill.model.resources import MIB, describe_bytes
 
 MAX_TEXT_BYTES = 64 * MIB
 _SAMPLE_BYTES = 512
+_SHOWN_CHARS = 100
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -26,7 +30,20 @@ _NOT_TEXT = {
 }
 _END_OF_FILE_MARK = "\x1a"  # left by some Windows tools
 
+# Whole words beyond ASCII, as Cyrillic, Greek and East Asian code pages have and Western languages do not.
+_OTHER_ALPHABET = re.compile(rb"[\xa1-\xff]{3}|(?<![A-Za-z])([\x80-\xff]{3}|[\xc0-\xff]{2}(?![A-Za-z]))")
+
 FilePath = str | os.PathLike[str]
+
+_log = logging.getLogger(__name__)
+
+
+class CodePage(enum.Enum):
+    """What to do with a file that is not Unicode. Reading it as Windows-1252 garbles other code pages."""
+
+    READ = enum.auto()
+    WARN = enum.auto()  # for text that a job will get; other alphabets are refused
+    REFUSE = enum.auto()
 
 
 def error_at(source: FilePath, line: int | None, message: str) -> InputError:
@@ -34,12 +51,8 @@ def error_at(source: FilePath, line: int | None, message: str) -> InputError:
     return InputError(f"{place}: {message}")
 
 
-def read_text(path: FilePath, max_bytes: int = MAX_TEXT_BYTES, *, unicode_only: bool = False) -> str:
-    """The file's text, with every line ending as a newline. A pipe works too.
-
-    What is not Unicode is read as Windows-1252, which garbles other code pages. So text that a job will get
-    is read with `unicode_only`.
-    """
+def read_text(path: FilePath, max_bytes: int = MAX_TEXT_BYTES, *, code_page: CodePage = CodePage.READ) -> str:
+    """The file's text, with every line ending as a newline. A pipe works too."""
     try:
         with open(path, "rb") as file:
             too_large = os.fstat(file.fileno()).st_size > max_bytes
@@ -51,14 +64,14 @@ def read_text(path: FilePath, max_bytes: int = MAX_TEXT_BYTES, *, unicode_only: 
     if too_large or len(data) > max_bytes:
         limit = describe_bytes(max_bytes)
         raise error_at(path, None, f"the file is larger than the limit of {limit}. Split it, or shorten it.")
-    return decode(data, path, unicode_only=unicode_only)
+    return decode(data, path, code_page=code_page)
 
 
-def decode(data: bytes, source: FilePath, *, unicode_only: bool = False) -> str:
+def decode(data: bytes, source: FilePath, *, code_page: CodePage = CodePage.READ) -> str:
     for signature, what in _NOT_TEXT.items():
         if data.startswith(signature):
             raise error_at(source, None, f"the file is {what}.")
-    text = _decode(data, source, unicode_only)
+    text = _decode(data, source, code_page)
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     # Files that were joined with cat have a mark at the start of each part.
     text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix(_END_OF_FILE_MARK)
@@ -76,7 +89,7 @@ def _without_fence(text: str) -> str:
     return "\n" + inner.removesuffix("```") if inner.endswith("\n```") else text
 
 
-def _decode(data: bytes, source: FilePath, unicode_only: bool) -> str:
+def _decode(data: bytes, source: FilePath, code_page: CodePage) -> str:
     encoding = _evident_encoding(data)
     try:
         return data.decode(encoding or "utf-8")
@@ -89,7 +102,7 @@ def _decode(data: bytes, source: FilePath, unicode_only: bool) -> str:
         raise error_at(
             source, line, f"the file begins as {expected}, but this line is not. Save it as UTF-8."
         )
-    if unicode_only:
+    if code_page is CodePage.REFUSE or (code_page is CodePage.WARN and _OTHER_ALPHABET.search(data)):
         raise error_at(
             source,
             line,
@@ -97,9 +110,17 @@ def _decode(data: bytes, source: FilePath, unicode_only: bool) -> str:
             'Save it as UTF-8 (in Excel, as "CSV UTF-8").',
         )
     try:
-        return data.decode("cp1252")
+        text = data.decode("cp1252")
     except UnicodeDecodeError:
         raise error_at(source, line, "this is not UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.") from None
+    if code_page is CodePage.WARN:
+        _log.warning(
+            "%s was read in the encoding Windows-1252. If line %d is not %r, save it as UTF-8.",
+            source,
+            line,
+            text.split("\n")[line - 1].strip()[:_SHOWN_CHARS],
+        )
+    return text
 
 
 def _evident_encoding(data: bytes) -> str | None:

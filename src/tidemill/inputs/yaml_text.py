@@ -13,7 +13,7 @@ from ruamel.yaml.reader import ReaderError
 
 from tidemill.inputs.names import shown
 from tidemill.inputs.scalars import Plain
-from tidemill.inputs.text import FilePath, error_at, read_text
+from tidemill.inputs.text import CodePage, FilePath, error_at, read_text
 from tidemill.model.errors import InputError
 from tidemill.model.resources import MIB
 
@@ -61,8 +61,10 @@ class Document:
         return error_at(self.source, self.line_of(path), message)
 
 
-def read_yaml(path: FilePath, max_bytes: int = MAX_YAML_BYTES, *, unicode_only: bool = False) -> Document:
-    return parse_yaml(read_text(path, max_bytes, unicode_only=unicode_only), path)
+def read_yaml(
+    path: FilePath, max_bytes: int = MAX_YAML_BYTES, *, code_page: CodePage = CodePage.READ
+) -> Document:
+    return parse_yaml(read_text(path, max_bytes, code_page=code_page), path)
 
 
 def parse_yaml(text: str, source: FilePath) -> Document:
