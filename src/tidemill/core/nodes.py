@@ -32,14 +32,15 @@ def on_ready(state: State, event: AgentReady) -> None:
     node.linked, node.link_problem, node.silent_since = True, "", None
     node.written_off, node.revivals = False, 0
     node.disk_waits.clear()  # each connection reports its own
+    first_time = not node.has_been_ready
     if node.is_booting:
-        first_time, node.has_been_ready = not node.has_been_ready, True
+        node.has_been_ready = True
         fleet.move(state, node, NodeState.READY, node.reason if node.doomed else "")
         if first_time and not event.problem and _has_promised_memory(state, node, event.memory_bytes):
             health.recovered(state.pool_of(node))
         _yield_to_higher_priority(state, node)
     if event.problem and not node.doomed:
-        _refuse(state, node, event.problem)
+        _refuse(state, node, event.problem, is_new=first_time)
     if event.outdated and not node.held_by:  # a hold keeps its disk, and its agent is replaced in place
         with fleet.retallied(state, node):
             doom(state, node, upgrades.OUTDATED)
@@ -281,13 +282,14 @@ def _has_promised_memory(state: State, node: Node, found_bytes: int) -> bool:
     return False
 
 
-def _refuse(state: State, node: Node, problem: str) -> None:
+def _refuse(state: State, node: Node, problem: str, *, is_new: bool) -> None:
     """Its results are still collected. A hold keeps its node, since its files are there."""
     state.note("node", node.id, problem)
     if not node.held_by:
         evicted = placing.evict(state, node)
         doom(state, node, problem)
-        health.boot_failed(state, node, problem, evicted)
+        if is_new:  # what a restart undid on an old machine says nothing of the next one
+            health.boot_failed(state, node, problem, evicted)
 
 
 def _yield_to_higher_priority(state: State, node: Node) -> None:
