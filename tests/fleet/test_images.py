@@ -17,7 +17,6 @@ echo 'echo Welcome; export FROM_PROFILE="a b" PATH=/opt/site/bin:$PATH' >/etc/pr
 echo 'export FROM_BASHRC=yes' >>/home/ubuntu/.bashrc
 """
 SETUP = """
-sudo apt-get -qq update
 sudo apt-get -qq install hello
 sudo pip install -q greeting
 sudo mkdir /efs && sudo mount -t tmpfs shared /efs && echo shared >/efs/note
@@ -86,7 +85,7 @@ def test_a_setup_a_job_and_a_container_work_on_the_default_image(booting_cloud, 
 def test_user_data_can_use_apt_at_once_and_a_job_can_use_pip(booting_cloud, rent, tmp_path):
     booting_cloud.dpkg_lock_s = 10
     booting_cloud.packages.add(make_wheel(tmp_path, "greeting", "2.0"))
-    home = rent(booting_cloud, user_data="set -e; apt-get -qq update; apt-get -qq install hello")
+    home = rent(booting_cloud, user_data="apt-get -qq install hello")
 
     line = "hello; pip install -q greeting; python -c 'import greeting; print(greeting.__version__)'"
     assert home.cli("run", "--", line).stdout == "Hello, world!\n2.0\n"
@@ -119,13 +118,17 @@ def test_an_image_in_ecr_is_pulled_with_the_controllers_rights(booting_cloud, re
     assert cloud.run(instance.id, "find /dev/shm /home /root /var/lib/tidemill -name config.json") == ""
 
 
-@pytest.mark.parametrize(("mkdir", "machines"), [("mkdir -p", 1), ("mkdir", 2)], ids=["repeatable", "not"])
+@pytest.mark.parametrize(
+    ("key", "mkdir", "machines"),
+    [("setup", "mkdir -p", 1), ("setup", "mkdir", 2), ("user_data", "mkdir -p", 2)],
+    ids=["repeatable", "not", "user_data"],
+)
 def test_a_mount_that_a_stop_has_undone_is_made_again_or_the_node_replaced(
-    booting_cloud, rent, mkdir, machines
+    booting_cloud, rent, key, mkdir, machines
 ):
     setup = f"sudo {mkdir} /data && sudo mount -t tmpfs data /data && echo here >/data/note"
     booting_cloud.dpkg_lock_s = 0
-    home = rent(booting_cloud, keep_stopped="1h", setup=setup)
+    home = rent(booting_cloud, keep_stopped="1h", **{key: setup})
     home.cli("run", "--", "true")
     wait_for(home, lambda: [node.state for node in home.client.nodes()] == ["stopped"], "the node to stop")
 

@@ -4,24 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import json
-import logging
 import os
-import re
 
-from tidemill.agent import system_packages
+from tidemill.agent import python_tools, system_packages
 from tidemill.agent.context import Context
 from tidemill.agent.layout import short_hash
 from tidemill.agent.setups import mark_done, script_command
 from tidemill.agent.transient_state import boot_id, transient_state
 
 SHOWN_OUTPUT_BYTES = 4000
-# By the module that shows it to be there: how a script uses a tool, and its Debian package.
-_PYTHON_TOOLS = {
-    "pip": (re.compile(r"(?:(?<![\w/.-])|-m)pip3?\b"), system_packages.PIP_PACKAGE),
-    "ensurepip": (re.compile(r"-m\s*(?:venv|ensurepip)\b"), "python3-venv"),
-}
-
-_log = logging.getLogger(__name__)
 
 
 def has_run(context: Context) -> bool:
@@ -55,7 +46,7 @@ async def run_pool_setup(context: Context) -> str:
     await context.own_tree.end(grace_s=0.0)  # an earlier daemon's may still be running
     if context.is_disposable:
         await system_packages.wait_for_package_manager(context)
-        await _install_python_tools(context, script)
+        await python_tools.install_for_setup(context, script)
     before = await transient_state(context)
     if failure := await _run(context, script):
         return failure
@@ -64,21 +55,6 @@ async def run_pool_setup(context: Context) -> str:
     mark_done(context.layout.setup_effects, json.dumps([boot_id(), sorted(effects)]))
     mark_done(context.layout.setup_done, short_hash(script))
     return ""
-
-
-async def _install_python_tools(context: Context, script: str) -> None:
-    """A stock Ubuntu has neither pip nor what `python3 -m venv` needs."""
-    packages = [
-        package
-        for module, (usage, package) in _PYTHON_TOOLS.items()
-        if usage.search(script)
-        and await context.spawner.ask(["python3", "-c", f"import {module}"], context.base_env) is None
-    ]
-    if packages:
-        apt = ["--no-install-recommends", *packages]
-        # The setup may yet do without them, and otherwise says what it misses.
-        if failure := await system_packages.install(context, apt=apt, dnf=[system_packages.PIP_PACKAGE]):
-            _log.error("%s could not be installed: %s", packages, failure)
 
 
 async def _run(context: Context, script: str) -> str:

@@ -8,6 +8,7 @@ from tidemill.agent import pool_setup
 from tidemill.agent.base_environment import base_environment
 from tidemill.agent.context import Context
 from tidemill.agent.gpus import find_gpus
+from tidemill.agent.kept_mounts import check_mounts
 from tidemill.agent.login import needs_new_login
 
 
@@ -34,4 +35,4 @@ async def get_ready(context: Context) -> Readiness:
             return Readiness(needs_new_login=True)
         context.base_env = await base_environment(context)
     context.gpus = await find_gpus(context)
-    return Readiness(problem=problem)
+    return Readiness(problem=problem or check_mounts(context))

@@ -43,10 +43,14 @@ def _session_pids() -> set[int]:
     return {int(path.split("/")[2]) for path in glob.glob("/proc/[0-9]*/cgroup") if _read(path) == own}
 
 
-def _mounts() -> list[str]:
+def mount_points() -> list[str]:
     points = [line.split()[1] for line in _read("/proc/self/mounts").splitlines()]
+    return [point for point in points if not point.startswith(_SYSTEMS_OWN_MOUNTS)]
+
+
+def _mounts() -> list[str]:
     swaps = [f"swap {line.split()[0]}" for line in _read("/proc/swaps").splitlines()[1:]]
-    return [*swaps, *(f"mount {point}" for point in points if not point.startswith(_SYSTEMS_OWN_MOUNTS))]
+    return [*swaps, *(f"mount {point}" for point in mount_points())]
 
 
 def _temporary_files() -> list[str]:

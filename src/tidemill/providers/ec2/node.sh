@@ -49,9 +49,16 @@ prepare_apt() {
         [ -e "/usr/local/sbin/$name" ] && continue
         cat >"/usr/local/sbin/$name" <<'EOF'
 #!/bin/sh
-# From Tidemill: "update" has no option to wait for its lock.
-lists=/var/lib/apt/lists apt=/usr/bin/${0##*/}
-case "$(id -u) $* " in 0*" update "*) ;; *) exec "$apt" "$@" ;; esac
+# From Tidemill: "update" has no option to wait for its lock, and a new machine's lists are out of date.
+lists=/var/lib/apt/lists apt=/usr/bin/${0##*/} updated=/run/tidemill-apt-updated
+case "$(id -u) $* " in
+0*" update "*) touch "$updated" ;;
+0*" install "*)
+    flock -o -w 600 "$updated.lock" sh -c '[ -e "$1" ] || "$0" -qq update' "${0%/*}/apt-get" "$updated" </dev/null >&2
+    exec "$apt" "$@"
+    ;;
+*) exec "$apt" "$@" ;;
+esac
 timeout 600 python3 -ISc "import fcntl; fcntl.lockf(open('$lists/lock', 'a'), fcntl.LOCK_EX)" 2>/dev/null
 exec flock -o -w 600 "$lists" "$apt" "$@"
 EOF
