@@ -120,3 +120,13 @@ def test_an_engine_job_grows_and_outlives_its_workers():
     world.instance_of(job_id, 2).agent.end(Key(job_id, 1, 2), "exited", 0)
     assert world.finish() == {"succeeded": 1}
     assert sorted(key.rank for key in world.spawns) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("max_nodes", [2, 4])
+def test_a_gang_is_not_starved_by_its_nodes_idling_out_one_by_one(max_nodes):
+    world = World(policy_of(max_nodes=max_nodes, idle_timeout_s=0), ["c.medium"])
+    for number in range(max_nodes):
+        world.submit(job(600 + 150 * number, cpus=4))
+    world.until_running(max_nodes)
+    gang, _ = world.submit(job(nodes=2, cpus=4), job(600, cpus=4, array=500))
+    assert world.run(3 * 600 + 300, lambda: gang in world.running)

@@ -64,7 +64,7 @@ def make_room(state: State, pool: Pool, stuck: Sequence[Lane]) -> None:
     if not pool.policy.is_local and not health.is_paused(state, pool):
         for lane in _claimants(state, pool, stuck, former):
             if offer := _attainable_offer(state, pool, lane):
-                pool.claim = _claim(state, pool, lane, offer)
+                pool.claim = _claim(state, pool, lane, offer, former)
                 break
     if former and (pool.claim is None or former.victims - pool.claim.victims):
         state.reschedule = True
@@ -167,14 +167,14 @@ class _Shortfall:
         return True
 
 
-def _claim(state: State, pool: Pool, lane: Lane, offer: Offer) -> Claim | None:
+def _claim(state: State, pool: Pool, lane: Lane, offer: Offer, former: Claim | None) -> Claim | None:
     wish, ticket = lane.wish, lane.head
     shortfall = _Shortfall(state, pool, offer, wish.nodes)
     if not shortfall or wish.hold in state.held:
         return None
     pools = shortfall.pools(state)
-    # Busy nodes are drained only for a job that no set of present nodes could ever take.
-    drain = not _could_run_on_present_nodes(pool, lane)
+    # Busy nodes are drained only for a job that waiting for present nodes would never serve.
+    drain = not _could_run_on_present_nodes(pool, lane) or _loses_its_nodes(pool, lane, former)
     candidates = [
         node
         for node in state.nodes.values()
@@ -192,6 +192,18 @@ def _claim(state: State, pool: Pool, lane: Lane, offer: Offer) -> Claim | None:
             nodes.doom(state, node, f"it makes room for job {ticket.job.id}")
     state.claimed_at = state.now
     return Claim(lane, ticket, frozenset(node.id for node in victims), pools)
+
+
+def _loses_its_nodes(pool: Pool, lane: Lane, former: Claim | None) -> bool:
+    """A gang's nodes may each idle out before the next has drained, and later jobs would buy that room."""
+    wish = lane.wish
+    if wish.nodes == 1:
+        return False
+    if former and former.ticket == lane.head:
+        return True
+    return any(
+        node.state is NodeState.TERMINATING and node.capacity.holds(wish.need) for node in pool.nodes.values()
+    )
 
 
 def _could_run_on_present_nodes(pool: Pool, lane: Lane) -> bool:
