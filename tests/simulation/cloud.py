@@ -91,7 +91,6 @@ class SimulatedCloud:
         self.refusing = None  # a Fault for every call
         self.flaw_for = lambda order: ""
         self.memory_share = 1.0
-        self.times_power_offs = False  # EC2 does not
         self._orders, self._tokens = {}, {}
         self._full_at = Counter()
         self._numbers = itertools.count(1)
@@ -187,7 +186,7 @@ class SimulatedCloud:
             return
         if instance.state is State.RUNNING:
             instance.agent.power_offs.append(self.agenda.now)
-        is_untimed = reason == BY_GUEST and not self.times_power_offs
+        is_untimed = reason == BY_GUEST
         instance.reason, instance.reason_at = reason, None if is_untimed else self.agenda.now // 1
         self._change(instance, state)
         self.agenda.after(self.agenda.random.uniform(*self.shutdown_s), self._finish, instance, state)

@@ -1,6 +1,7 @@
 """The rules for money. What was truly spent is the simulated cloud's own bill, never Tidemill's ledger."""
 
 import contextlib
+from collections import Counter
 
 from tests.simulation.cloud import BY_USER, LEASE_CHECK_S
 from tests.simulation.links import KEEPALIVE_S
@@ -26,7 +27,7 @@ class Audit:
         self._world = world
         self._usage = Usage(world.agenda)
         self._ended_for_money = set()
-        self.settled_usd = self.settled_ledger_usd = self.estimated_usd = 0.0
+        self.sums = Counter()  # of the last comparison
 
     def on_spawn(self, instance, start):
         self._usage.begin(instance, start, self._world.spec_of(start.key.job_id).need.milligpus)
@@ -52,12 +53,11 @@ class Audit:
 
     def check_bill(self):
         """Compares each machine's cost, as `cost` would give it now, with the cloud's bill for it."""
-        world = self._world
+        world, self.sums = self._world, Counter()
         with contextlib.suppress(StoreError):
             world.tell(events.CostAsked())
         if world.shell.clock_was_set or not world.shell.is_sound:
             return
-        self.settled_usd = self.settled_ledger_usd = self.estimated_usd = 0.0
         records = [world.state.nodes.get(node.id, node) for node in world.stored_nodes()]
         nodes, unrecorded = {node.instance_id: node for node in records}, {}
         for instance in (each for each in self._rented() if each.history[0][0] > world.restored_at):
@@ -100,15 +100,14 @@ class Audit:
         )
         if self._is_settled(node, instance):
             world.require(abs(excess_usd) <= allowed_usd(0) and not margin, Rule.SETTLED_BILL, detail)
-            self.settled_usd += bill_usd
-            self.settled_ledger_usd += bill_usd + excess_usd
         else:
             doubt_usd = margin.less_usd if excess_usd > 0 else margin.more_usd
             # Seen from outside, a power cut is the end of the lease.
             doubt_usd += _usd(instance, lease_s) * (instance.lost_power and excess_usd > 0)
             is_honest = abs(excess_usd) <= doubt_usd + allowed_usd(self._unseen_end_s())
             world.require(is_honest, Rule.ESTIMATES_ARE_HONEST, detail)
-            self.estimated_usd += bill_usd
+        kind = "estimated" if margin else "final"
+        self.sums.update({f"{kind} usd in the ledger": node.cost_usd, f"{kind} usd in the bill": bill_usd})
 
     def _check_unrecorded(self, ordered, instances):
         """A launch's reply was lost, and its machines ended before anyone saw them."""

@@ -65,9 +65,7 @@ class Storm:
             faults=self.faults.counts.total(),
             jobs=world.states().total(),
             machines=sum(len(cloud.instances) for cloud in world.clouds.values()),
-            settled_usd=self.audit.settled_usd,
-            settled_usd_in_the_ledger=self.audit.settled_ledger_usd,
-            estimated_usd=self.audit.estimated_usd,
+            **self.audit.sums,
         )
 
     def _schedule(self):
@@ -125,7 +123,9 @@ def main():
             failed += failures
             for seed, text in failures.items():
                 print(f"seed {seed}: {text}", flush=True)
-    counted = ", ".join(f"{round(count, 2):,} {name.replace('_', ' ')}" for name, count in totals.items())
+    counted = ", ".join(
+        f"{round(count, 2):,} {name.replace('_', ' ')}" for name, count in sorted(totals.items())
+    )
     print(f"{len(seeds) - len(failed)} seeds passed, {len(failed)} failed {failed}: {counted}")
     return bool(failed)
 

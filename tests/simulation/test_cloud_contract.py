@@ -76,7 +76,7 @@ class Simulated(StandIn):
         self._agenda = Agenda(0)
         self.provider = cloud = SimulatedCloud(self._agenda)
         cloud.pending_s, cloud.boot_s, cloud.shutdown_s = PENDING_S, (HOUR_S,) * 2, (LEAVING_S,) * 2
-        cloud.lease_s, cloud.times_power_offs = 100 * HOUR_S, False
+        cloud.lease_s = 100 * HOUR_S
         self.advance, self.bill_usd = self._agenda.run, cloud.bill_usd
 
     def now(self):
