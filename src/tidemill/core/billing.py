@@ -121,6 +121,13 @@ def power_on(state: State, node: Node, at: float) -> None:
     node.running_until = lease_end(node)
 
 
+def move_power_on(state: State, node: Node, at: float) -> None:
+    """Its present run began earlier than the ledger has it."""
+    _charge_idle(state, node, running_hourly_usd(node), at, node.powered_on_at)
+    node.powered_since = node.powered_on_at = at
+    state.purse.needs_closing = True
+
+
 def power_off(state: State, node: Node, at: float, *, has_run: bool = True) -> None:
     if node.powered_since is None:
         return

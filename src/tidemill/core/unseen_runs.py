@@ -29,6 +29,8 @@ def _bill_unseen_start(state: State, node: Node, machine: Machine) -> None:
         return
     node.started_at = started_at
     state.save_node(node)
+    if former is not None and node.powered_since and node.powered_off_at < started_at < node.powered_since:
+        billing.move_power_on(state, node, started_at)  # only a repeat of our call was answered
     is_unbilled = node.powered_since is None and started_at > node.powered_on_at + state.timings.stale_state_s
     if former is not None and is_unbilled:
         node.usage_since = min(node.usage_since, started_at)
