@@ -106,6 +106,7 @@ class Faults:
             self._agenda.after(1 + shell.downtime_s(), shell.start)
 
         if shell.takes_work or shell.process is None:
+            world.downs_asked_at.append(self._agenda.now)
             shell.down(on_answer)
 
     # A site's side

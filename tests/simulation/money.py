@@ -12,6 +12,7 @@ from tidemill.core import estimates, events
 from tidemill.model.changes import DAY_S, HOUR_S
 from tidemill.model.errors import StoreError
 from tidemill.model.jobs import JobState
+from tidemill.protocol.messages import Key
 from tidemill.store import ledger
 
 TOLERANCE = 0.02
@@ -27,9 +28,11 @@ class Audit:
         self._world = world
         self._usage = Usage(world.agenda)
         self._ended_for_money = set()
+        self._undelivered = {}  # when each start was committed, until its agent has it
         self.sums = Counter()  # of the last comparison
 
     def on_spawn(self, instance, start):
+        self._undelivered.pop((instance, start.key), None)
         self._usage.begin(instance, start, self._world.spec_of(start.key.job_id).need.milligpus)
 
     def on_end(self, instance, key):
@@ -37,19 +40,21 @@ class Audit:
             self._check_it_was_stopped(instance, use)
 
     def on_step(self, step):
+        world, changes = self._world, step.changes
+        begun = [slot for slot in changes.attempts if not slot.ending and slot.node_id in world.state.nodes]
+        begun = [slot for slot in begun if not world.state.nodes[slot.node_id].is_local]
+        for slot in begun:
+            instance = world.shell.instance(world.state.nodes[slot.node_id].instance_id)
+            self._undelivered[instance, Key(*slot.key)] = world.agenda.now
         if not self._can_judge_budgets():
             return
-        state, changes = self._world.state, step.changes
         for job in changes.jobs.values():
             is_ending = job.cancelling or job.state is JobState.CANCELLED
             if is_ending and "budget" in job.reason and job.id not in self._ended_for_money:
                 self._ended_for_money.add(job.id)
                 self._check_money_was_spent(job)
-        begun = (
-            slot for slot in changes.attempts if not slot.ending and not state.nodes[slot.node_id].is_local
-        )
         for user in {changes.jobs[slot.job_id].submission.user for slot in begun}:
-            self._check_money_is_left(user, state.now, Rule.DAILY_BUDGET)
+            self._check_money_is_left(user, world.agenda.now, Rule.DAILY_BUDGET)
 
     def check_bill(self):
         """Compares each machine's cost, as `cost` would give it now, with the cloud's bill for it."""
@@ -125,6 +130,8 @@ class Audit:
             instance.reason == BY_USER
             and instance.reason_at - instance.agent.connected_until < UNKNOWABLE_S
             and node.ended_at - instance.history[-1][0] < PROMPTLY_S
+            # `down` cannot tell whether a machine that it finds terminated had stopped before.
+            and not any(instance.reason_at < at < node.ended_at for at in self._world.downs_asked_at)
         )
 
     # Budgets
@@ -178,7 +185,10 @@ class Audit:
         return estimates.margin(state, [x for x in self._world.stored_nodes() if x.id not in state.nodes])
 
     def _slack_usd(self):
-        usd = 0.0
+        """Includes what a job is charged while nobody knows that its start was lost."""
+        now, usd = self._world.agenda.now, 0.0
+        for (each, _), since in self._undelivered.items():
+            usd += _usd(each, each.running_s(since, now)) if each.agent.connected_at <= since else 0.0
         for each in self._rented():
             unseen_s = self._unseen_end_s() if each.reason not in ("", BY_USER) else 0.0
             cut_short_s = self._world.cloud.lease_s if each.lost_power else 0.0

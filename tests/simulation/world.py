@@ -86,6 +86,7 @@ class World:
         self.peak_alive = self.restores = self.downs = 0
         self.restored_at = self.longest_lag_s = 0.0
         self.is_down = False  # from a `down` that succeeded until the next submission
+        self.downs_asked_at = []
         self.downed = set()  # the submissions from before such a `down`
         self.audit = None  # of the money; a storm has one
         self.planted = set()  # launches that the controller cannot know of
