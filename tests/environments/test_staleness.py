@@ -98,6 +98,25 @@ def test_an_editable_install_leads_to_the_jobs_copy(project, monkeypatch, backen
     assert submit_then_edit(project, command, {path: text}) == "submitted\n"
 
 
+def test_the_submit_names_editable_code_that_it_cannot_send(project):
+    project.write("pyproject.toml", pyproject())
+    project.write("src/model/__init__.py", "WORD = 'live'")
+    inner = project.write("experiments/one.py").parent
+    run_uv("venv", "-p", sys.executable, cwd=project.work)
+    run_uv("pip", "install", "-e", ".", cwd=project.work)
+    env = {"PATH": f"{project.work}/.venv/bin:{os.environ['PATH']}"}
+    assert f"Submit from {project.work}." in project.cli("run", "--", *SHOW, cwd=inner, env=env).stderr
+    assert "editable" not in project.cli("run", "--", *SHOW, env=env).stderr
+
+
+def test_a_frozen_copy_of_the_project_itself_is_not_installed(project):
+    project.write("pyproject.toml", pyproject(name="leaf"))
+    project.write("requirements.txt", "leaf==1.0")
+    project.write("src/leaf/__init__.py", "__version__ = 'mine'")
+    job = project.client.submit(["python", "-c", "import leaf; print(leaf.__version__)"], environment="auto")
+    assert (output(job), "leaf==1.0" in job.logs("stderr")) == ("mine\n", False)
+
+
 def test_search_paths_lead_to_the_jobs_copy_and_still_find_what_git_ignores(project, monkeypatch, tmp_path):
     (tmp_path / "link").symlink_to(project.work)
     monkeypatch.setenv("PATH", f"{project.work}/bin:{os.environ['PATH']}")

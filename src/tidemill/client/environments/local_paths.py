@@ -16,6 +16,7 @@ from tidemill.model.spec import JobSpec
 from tidemill.protocol.recipes import SEARCH_PATHS, Recipe
 
 MAX_SCANNED_CHARS = 1 << 20
+_PROJECT_FILES = ("pyproject.toml", "setup.py")
 # What a build leaves inside a package, and git ignores.
 _BUILT_SUFFIXES = (".so", ".dylib", ".pyd", ".py")
 
@@ -50,25 +51,46 @@ def _is_importable(path: str, snapshot: Snapshot) -> bool:
     return not path.endswith(".py") or f"{os.path.dirname(path)}/__init__.py" in snapshot.manifest.by_path
 
 
-def _has_editables(spec: JobSpec, snapshot: Snapshot, search_path: str) -> bool:
+def _editable_paths(spec: JobSpec, snapshot: Snapshot, search_path: str) -> list[str]:
+    """Where the editable installs of the environments at hand lead."""
     programs = [shutil.which(name, path=search_path) for name in ("python", "python3", *spec.command[:1])]
     prefixes = {str(Path(program).absolute().parent.parent) for program in programs if program}
     prefixes |= {os.path.expanduser("~/.local"), f"{snapshot.folder}/.venv", f"{snapshot.folder}/venv"}
-    patterns = [f"{glob.escape(prefix)}/lib/p*/site-packages/[!.]*.p[ty]*" for prefix in prefixes]
+    patterns = [f"{glob.escape(prefix)}/lib/p*/site-packages/*.p[ty]*" for prefix in sorted(prefixes)]
+    found = []
     for path in (path for pattern in patterns for path in glob.glob(pattern)):
         if path.endswith(".pth") or "editable" in os.path.basename(path):
-            paths = re.findall(r"""(?m)^/.*|(?<=['"])/[^'"\n]+""", beginning(path))
-            if any(_is_sent(each, snapshot) for each in paths):
-                return True
+            found += re.findall(r"""(?m)^/.*|(?<=['"])/[^'"\n]+""", beginning(path))
+    return found
+
+
+def live_code_note(spec: JobSpec, snapshot: Snapshot) -> str:
+    """For a workdir inside a larger project, whose code the job would read from where it is."""
+    tops = [top for top in snapshot.folder.parents if any((top / name).exists() for name in _PROJECT_FILES)]
+    for path in _editable_paths(spec, snapshot, os.environ.get("PATH", "")) if tops else ():
+        code = Path(os.path.realpath(path))
+        is_beside = code.is_relative_to(tops[0]) and not code.is_relative_to(snapshot.folder)
+        if is_beside and code.exists() and not (code / "tidemill").exists():
+            return (
+                f"{code} is installed as editable and lies outside the workdir, so on this machine the job "
+                f"sees later edits to it. Submit from {tops[0]}."
+            )
+    return ""
+
+
+def _has_editables(spec: JobSpec, snapshot: Snapshot, search_path: str) -> bool:
+    if any(_is_sent(path, snapshot) for path in _editable_paths(spec, snapshot, search_path)):
+        return True
+    program = shutil.which(spec.command[0], path=search_path) if spec.command else None
     # A script, or a shim such as pyenv's, may choose any environment, which may hold any package here.
-    is_plain_python = programs[-1] and not spec.shell and os.path.basename(programs[-1]).startswith("python")
-    if is_plain_python and not beginning(str(programs[-1]), 2).startswith("#!"):
+    is_plain_python = program and not spec.shell and os.path.basename(program).startswith("python")
+    if is_plain_python and not beginning(str(program), 2).startswith("#!"):
         return False
     return any(
         path.endswith("setup.py")
         or re.search(r"\[(build-system|project)\]", beginning(f"{snapshot.folder}/{path}"))
         for path in snapshot.manifest.by_path
-        if path.endswith(("setup.py", "pyproject.toml"))
+        if path.endswith(_PROJECT_FILES)
     )
 
 

@@ -46,7 +46,9 @@ class Lock:
         self.packages = [package for package in self.packages if _applies(package, facts)]
         for package in self.packages if checks_wheels else ():
             package.pop("index", None)
-            if "wheels" in package:
+            if "wheels" in package and target == LOCAL:  # only uv knows this machine's C library and Python
+                package["wheels"] = [w for w in package["wheels"] if os.path.exists(self.on_disk(w) or "/")]
+            elif "wheels" in package:
                 package["wheels"] = [w for w in package["wheels"] if _fits(file_name(w), python, platform)]
                 if not (package["wheels"] or "sdist" in package):
                     raise ResolveError(
@@ -68,6 +70,12 @@ class Lock:
                     del package[kind]
             if not package.keys() & {"wheels", "sdist", "archive", "vcs", "directory"}:
                 raise ResolveError(f"no file of {package['name']} has a hash that is listed for it")
+
+    def drop(self, name: str) -> bool:
+        """Whether it had this package from anywhere but a folder."""
+        found = [p for p in self.packages if p["name"] == canonicalize_name(name) and "directory" not in p]
+        self.packages = [package for package in self.packages if package not in found]
+        return bool(found)
 
     def versions(self) -> dict[str, str]:
         """Of the packages that come from an index."""

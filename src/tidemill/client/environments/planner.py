@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tidemill.client.connection import Connection
 from tidemill.client.environments.bundles import Bundles
-from tidemill.client.environments.local_paths import local_recipe
+from tidemill.client.environments.local_paths import live_code_note, local_recipe
 from tidemill.client.environments.projects import version_by_git
 from tidemill.client.snapshots import Snapshot
 from tidemill.config.options import JobOptions
@@ -88,6 +88,8 @@ class Planner:
             made = recipes.load_plan(resolved.plan)
             made = {target: _with_sources(each, spec, snapshot, snapshot_of) for target, each in made.items()}
             plan = Plan(made, resolution.credentials if made else {}, tuple(resolved.archs))
+        if is_near and snapshot and LOCAL not in plan.recipes and not spec.image:
+            self.notes += {live_code_note(spec, snapshot)} - {"", *self.notes}
         if is_near and snapshot and (near := self._local_recipe(spec, snapshot)).workdir:
             paths = {name: getattr(near, name) for name in ("workdir", "has_editables", "ignored_files")}
             plan.recipes[LOCAL] = replace(plan.recipes.get(LOCAL, near), **paths)

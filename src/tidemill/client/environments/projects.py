@@ -36,6 +36,12 @@ def may_be_package(files: ProjectFiles, folder: Path) -> bool:
     )
 
 
+def name_of(files: ProjectFiles, folder: Path) -> str:
+    """Empty if only its setup.py knows."""
+    pyproject = files.toml(folder / "pyproject.toml")
+    return str(table(pyproject, "project").get("name") or table(pyproject, "tool", "poetry").get("name", ""))
+
+
 def version_variable(files: ProjectFiles, folder: Path) -> str:
     """The one that tells its build the version, as a job's copy has no .git. Empty if it needs none."""
     needs = str(table(files.toml(folder / "pyproject.toml"), "build-system").get("requires", ""))

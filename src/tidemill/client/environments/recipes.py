@@ -75,10 +75,11 @@ class RecipeMaker:
             self.findings.versions |= lock.versions()
             self.findings.may_drift |= not requirements.lock and lock.follows_a_branch()
             self.findings.may_drift |= any(line.startswith(("-r ", "-c ")) for line in requirements.lines)
+            recipe = replace(recipe, projects=self._projects(lock, requirements))
             stamps = self._add_lock(lock, target, content)
             version = python.path if target == LOCAL and python.path else python.request
             stamps.append(self._files.seen.get(version, ""))
-            recipe = replace(recipe, python=version, projects=self._projects(lock, requirements))
+            recipe = replace(recipe, python=version)
         variables = self._add_settings(target, content)
         if needs_uv:
             from tidemill.client.environments.tools import uv_for
@@ -161,7 +162,9 @@ class RecipeMaker:
         files, own = self._files, (requirements.project or self._files.workdir).resolve()
         is_optional = dict.fromkeys(lock.folders(), False)
         if own not in is_optional and not requirements.is_standalone and projects.may_be_package(files, own):
-            is_optional[own] = not (requirements.project and projects.is_package(files, own))
+            # `pip freeze` lists the project itself, at a version or a commit that is not the one submitted.
+            is_listed = lock.drop(projects.name_of(files, own))
+            is_optional[own] = not (is_listed or (requirements.project and projects.is_package(files, own)))
         found = []
         for folder, optional in is_optional.items():
             name = projects.version_variable(files, folder)
