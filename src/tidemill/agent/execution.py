@@ -10,7 +10,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tidemill.agent import setups
+from tidemill.agent import python_tools, setups
 from tidemill.agent.builds import redirects
 from tidemill.agent.builds.installer import BuildError
 from tidemill.agent.builds.job_build import JobBuild
@@ -20,6 +20,7 @@ from tidemill.agent.context import Context
 from tidemill.agent.engine_support import unpack_runner
 from tidemill.agent.environment import job_environment
 from tidemill.agent.journal import Record
+from tidemill.agent.kept_mounts import check_mounts
 from tidemill.agent.logs import Log
 from tidemill.agent.processes import Child
 from tidemill.agent.trees import Tree
@@ -124,6 +125,7 @@ class Execution:
             mounts += [os.path.dirname(self.control_file), context.layout.engines]
         self.env = job_environment(start, context, own)
         self._redirect()
+        await python_tools.install_for_job(context, start, self.folder, self.stderr.say)
         if self.container:
             await self.container.prepare(self.folder, mounts, own, self.stderr)
             self._record.container = [*self.container.engine, self.container.name]
@@ -163,6 +165,8 @@ class Execution:
             return error.exit_code
         if self._build.has_touched_sources:  # what the build wrote is no output
             await asyncio.to_thread(workspace.take_baseline)
+        if start.setup:
+            check_mounts(self._context)  # it is not run again after a restart
         self.env = _with_variables(self.env, self._variables)
         return 0
 
