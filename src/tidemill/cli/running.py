@@ -202,7 +202,7 @@ class _Run:
                 self._console.progress(jobs_progress([array], time.monotonic() - started))
 
     def _explain_wait(self, job: JobView) -> None:
-        if job.state != "queued":
+        if job.state != "queued" and (not job.reason or self._cancelled_by):
             self._active_at = time.monotonic()
             return
         reason = job.reason or "it is queued"
