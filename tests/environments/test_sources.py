@@ -198,6 +198,7 @@ def test_a_setup_runs_after_it_and_can_import_the_project(project):
 def test_what_a_job_installs_does_not_reach_the_next(project):
     project.write("requirements.txt", "leaf")
     run(project, "uv pip install -q other && python -c 'import other'")
+    assert "leaf==2.0" in run(project, "--", "python", "-m", "pip", "freeze").stdout
     assert "No module named 'other'" in run(project, "python", "-c", "import other", code=1).stderr
 
 

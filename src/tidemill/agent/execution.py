@@ -125,7 +125,8 @@ class Execution:
             mounts += [os.path.dirname(self.control_file), context.layout.engines]
         self.env = job_environment(start, context, own)
         self._redirect()
-        await python_tools.install_for_job(context, start, self.folder, self.stderr.say)
+        if not self._recipe.key:  # a built environment has its own
+            await python_tools.install_for_job(context, start, self.folder, self.stderr.say)
         if self.container:
             await self.container.prepare(self.folder, mounts, own, self.stderr)
             self._record.container = [*self.container.engine, self.container.name]

@@ -68,7 +68,10 @@ class JobBuild:
                 self._cache.keep(base)
         if recipe.key and not (is_new and start.setup):
             await self._install_projects(base, sources)
-        return await asyncio.to_thread(self._finish, base, sources, is_new)
+        variables = await asyncio.to_thread(self._finish, base, sources, is_new)
+        if recipe.key and setups.wants_pip(" ".join(start.argv)):
+            await self._run([f"{self._venv}/bin/pip", "--version"], variables)
+        return variables
 
     def release(self) -> None:
         while self._held:
