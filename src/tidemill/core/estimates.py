@@ -120,7 +120,8 @@ def launch_unanswered(state: State, node: Node, sent_at: float, *, did_launch: b
     if did_launch:
         billing.charge_unseen_run(state, node, sent_at, until)
         _keep(node, Estimate(sent_at, until, state.now, usd, 0.0))
-    elif state.now - sent_at > _TERMINATED_LISTED_S:
+    elif state.closing or state.is_down or state.now - sent_at > _TERMINATED_LISTED_S:
+        # A listing would have shown it, unless `down` ended it first or it left the listing long ago.
         _keep(node, Estimate(sent_at, sent_at, until, 0.0, usd))
 
 
