@@ -1,6 +1,8 @@
 """Backups, restores and copies of a home whose jobs run on this machine."""
 
+import contextlib
 import shutil
+import subprocess
 import tarfile
 
 import pytest
@@ -129,3 +131,84 @@ def test_a_copy_has_the_history_and_leaves_the_original_alone(home, make_home, t
     assert (copy.client.job(done.id).logs(), copy.client.job(job.id).info().state) == ("said\n", "cancelled")
     (tmp_path / "go").touch()
     assert (job.wait(60).state, (tmp_path / "runs").read_text()) == ("succeeded", "run\n")
+
+
+def back_up_with_a_running_job(home, tmp_path):
+    """Each run of the job says whether the one before it is still alive."""
+    pid_file = tmp_path / "pid"
+    job = home.client.submit(
+        f"trap '' TERM; ps -o stat= -p $(cat {pid_file}) 2>/dev/null | grep -qv Z && echo twice; "
+        f"echo $$ >{pid_file}; echo run; exec sleep 600",
+        grace="1s",
+    )
+    eventually(job.logs, "the job's start")
+    home.cli("backup", tmp_path / "saved.tar")
+    return job.id
+
+
+def log_of_second_run(home, job_id):
+    job = home.client.job(job_id)
+    return eventually(lambda: job.info().attempts == 2 and job.logs(), "the second run", timeout_s=60)
+
+
+def test_a_second_restore_of_one_backup_takes_the_place_of_the_first(home, make_home, tmp_path):
+    job_id = back_up_with_a_running_job(home, tmp_path)
+    first, second = make_home(), make_home()
+    home.kill_controller()
+    first.cli("restore", tmp_path / "saved.tar")
+    log_of_second_run(first, job_id)
+
+    assert str(first.path) in second.cli("restore", tmp_path / "saved.tar", code=2).stderr
+    first.kill_controller()
+    assert f"{first.path} is now a copy" in second.cli("restore", tmp_path / "saved.tar").stderr
+    assert log_of_second_run(second, job_id) == "run\n"
+
+
+def test_of_two_restores_the_one_that_is_started_later_is_a_copy(home, make_home, tmp_path):
+    job_id = back_up_with_a_running_job(home, tmp_path)
+    home_id, homes = home.client.status().home_id, [make_home(), make_home()]
+    home.kill_controller()
+    for each in homes:
+        each.cli("restore", tmp_path / "saved.tar")
+    assert [each.client.status().home_id == home_id for each in homes] == [True, False]
+    assert homes[1].client.job(job_id).info().state == "cancelled"
+    assert log_of_second_run(homes[0], job_id) == "run\n"
+
+
+def test_a_copy_is_known_for_one_though_the_original_has_moved(home, make_home):
+    home_id, copy, moved = home.client.status().home_id, make_home(), make_home()
+    home.cli("controller", "stop")
+    shutil.copytree(home.path, copy.path, ignore=shutil.ignore_patterns("*.sock"))
+    home.path.rename(moved.path)
+    assert moved.client.status().home_id == home_id != copy.client.status().home_id
+
+
+def test_a_home_that_is_put_back_waits_until_the_lost_ones_jobs_have_ended(home, tmp_path):
+    job_id = back_up_with_a_running_job(home, tmp_path)
+    home.cli("controller", "stop")
+    shutil.copytree(home.path, tmp_path / "saved", ignore=shutil.ignore_patterns("*.sock", "local"))
+    (agent,) = (each for each in home.processes() if "start" in each.cmdline())
+    agent.suspend()  # as slow to notice as on a busy machine
+    shutil.rmtree(home.path)
+    shutil.copytree(tmp_path / "saved", home.path)
+    command = home.start("status")
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        command.wait(4)
+        log_of_second_run(home, job_id)
+    agent.resume()
+    assert log_of_second_run(home, job_id) == "run\n"
+
+
+def test_a_controller_does_not_go_on_writing_to_a_store_that_was_replaced(home, tmp_path):
+    pid = home.client.status().pid
+    backups.copy_store(home.path / "state.db", tmp_path / "state.db")
+    (tmp_path / "state.db").replace(home.path / "state.db")
+    eventually(lambda: not is_alive(pid), "the controller to exit")
+
+
+def test_a_home_that_is_copied_back_over_its_live_agent_does_not_hang(home, tmp_path):
+    job_id = back_up_with_a_running_job(home, tmp_path)
+    home.cli("controller", "stop")
+    subprocess.run(["cp", "-a", home.path, tmp_path / "saved"], check=True)
+    subprocess.run(["cp", "-af", f"{tmp_path}/saved/.", home.path], check=True)
+    assert log_of_second_run(home, job_id) == "run\n"

@@ -19,7 +19,7 @@ from tidemill.agent.survivors import STUCK_NODE
 from tidemill.agent.system import this_system
 from tidemill.protocol import outcomes
 from tidemill.protocol.channel import READ_BYTES
-from tidemill.protocol.wire import SetupFailed
+from tidemill.protocol.wire import SOCKET_NAME, SetupFailed
 
 HOUSEKEEPING_S = 1.0
 PRUNE_EVERY_S = 30.0
@@ -34,7 +34,8 @@ _log = logging.getLogger(__name__)
 class Daemon:
     def __init__(self, layout: Layout, code: str) -> None:
         self._layout = layout
-        self._lock_inode = os.stat(layout.lock).st_ino
+        self._socket_path = f"{layout.directory}/{SOCKET_NAME}"
+        self._inodes = {path: os.stat(path).st_ino for path in (layout.lock, self._socket_path)}
         self._context = Context(layout, this_system())
         self._node = Node(self._context)
         self._server = Server(self._node, code, self._leave)
@@ -60,7 +61,7 @@ class Daemon:
         await self._leaving.wait()
         await self._node.wait_until_ended(LEAVING_WAIT_S)
         self._node.sync()
-        if self._is_deleted():
+        if self._is_gone(self._layout.lock):
             await self._context.own_tree.end(grace_s=0.0)
         self._server.drop_controller()
         self._context.short_paths.remove()
@@ -71,9 +72,9 @@ class Daemon:
         self._node.end_all(outcomes.LOST, "its node was shut down", LEAVING_GRACE_S)
         self._leaving.set()
 
-    def _is_deleted(self) -> bool:
+    def _is_gone(self, path: str) -> bool:
         try:
-            return os.stat(self._layout.lock).st_ino != self._lock_inode
+            return os.stat(path).st_ino != self._inodes[path]
         except OSError:
             return True
 
@@ -84,7 +85,8 @@ class Daemon:
         if context.controller or self._node.attempts:
             self._busy_at = now
         unused_s = now - max(self._busy_at, server.heard_at)
-        if self._is_deleted() or (not context.is_cloud and unused_s > LOCAL_EXIT_AFTER_S):
+        # `cp -a` over the folder keeps the lock but replaces the socket, so that nobody could reach us.
+        if any(map(self._is_gone, self._inodes)) or (not context.is_cloud and unused_s > LOCAL_EXIT_AFTER_S):
             self._leave()
             return
         if not context.survivors.are_all_stuck(self._node.attempts) or self._holds_results():

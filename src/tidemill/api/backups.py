@@ -22,7 +22,7 @@ from tidemill.api.backup_files import (
     matches,
     recorded_logs,
 )
-from tidemill.api.predecessors import retire_predecessor
+from tidemill.api.predecessors import retire_predecessors
 from tidemill.config.home import Home
 from tidemill.controller import home_disk, identity, ownership
 from tidemill.controller.lock import HomeLock
@@ -121,7 +121,7 @@ def _install(unpacked: Home, store: Store, store_file: Path, home: Home, as_copy
     if as_copy:
         identity.mark_superseded(unpacked, "it was restored as a copy")
     else:
-        retire_predecessor(unpacked, home)
+        retire_predecessors(unpacked, home)
     home_disk.clear_down(home)
     for path in unpacked.path.iterdir():
         if not matches(path, (*TRANSIENT, f"{home.store_file.name}*")):

@@ -9,7 +9,7 @@ import time
 from tidemill.config.home import Home
 from tidemill.config.loader import load_config
 from tidemill.config.types import LOCAL
-from tidemill.controller import home_disk, identity, sites
+from tidemill.controller import home_disk, identity, neighbours, sites
 from tidemill.controller.stepper import load_core
 from tidemill.core import events
 from tidemill.model.errors import InputError, StoreError
@@ -23,8 +23,9 @@ STAMP_FILE = "home.stamp"  # never written again, so only a tool that puts it ba
 def own_identity(home: Home, store: Store | None) -> identity.Identity:
     """A copied home lets go of the original's jobs and machines, without touching them, and gets a new id."""
     found = identity.read_identity(home)
-    if found and not found.is_copy:
+    if found and not found.is_copy and not _came_second(home, store, found):
         if store and _was_put_back(home, store, found):
+            neighbours.wait_for_leaving_agents(home)
             mark_restored(home, store, time.time(), raise_epoch=False)
         with contextlib.suppress(StoreError):  # it may have been moved; on a full disk that can wait
             identity.adopt(home)
@@ -50,6 +51,16 @@ def mark_restored(home: Home, store: Store, now: float, *, raise_epoch: bool) ->
     restores.mark_restored(store.database, now, raise_epoch=raise_epoch)
     restores.save_file_marks(store.database, "")
     identity.adopt(home)
+
+
+def _came_second(home: Home, store: Store | None, found: identity.Identity) -> bool:
+    """These files were never used here, and the original was moved, or another restore was started first."""
+    is_unused = found.is_in_new_folder or bool(
+        store
+        and restores.last_restore(store.database).reconciling
+        and not restores.file_marks(store.database)
+    )
+    return is_unused and bool(neighbours.twins_at_work(home, found.home_id))
 
 
 def _was_put_back(home: Home, store: Store, found: identity.Identity) -> bool:

@@ -45,6 +45,7 @@ class Controller:
         self._down: asyncio.Task[DownReport] | None = None
         self._fatal: Exception | None = None
         self._reopens = False
+        self._store_inode = self._find_store()
         stepper.on_fatal = self._fail
         self.metrics = stepper.metrics
         self.down_progress = DownProgress()
@@ -111,8 +112,9 @@ class Controller:
                 await asyncio.wait_for(self._stopping.wait(), TICK_S)
             if self._down:
                 continue
-            if not self._lock.is_in_place():
-                log.warning("The home was deleted or moved. Exiting; idle nodes power themselves off.")
+            # What is written to a store that rsync or the like has replaced would be lost.
+            if not self._lock.is_in_place() or self._find_store() != self._store_inode:
+                log.warning("The home was deleted, moved or replaced. Exiting; idle nodes power off.")
                 break
             stepper.tick()
             self._watch.check()
@@ -128,6 +130,12 @@ class Controller:
             elif until_idle and time.monotonic() >= idle_at:
                 return True
         return False
+
+    def _find_store(self) -> int | None:
+        try:
+            return self._context.home.store_file.stat().st_ino
+        except OSError:
+            return None
 
     async def _go_down(self) -> DownReport:
         context, stepper = self._context, self._stepper
