@@ -7,7 +7,7 @@ from tests.simulation.world import HOUR_S, World, job, policy_of
 from tidemill.core import attempts, events
 from tidemill.model.jobs import AttemptKey
 from tidemill.model.offers import SPOT
-from tidemill.model.policy import PoolPolicy
+from tidemill.model.policy import Budget, Limits, PoolPolicy
 from tidemill.protocol.messages import Key
 
 
@@ -130,3 +130,12 @@ def test_a_gang_is_not_starved_by_its_nodes_idling_out_one_by_one(max_nodes):
     world.until_running(max_nodes)
     gang, _ = world.submit(job(nodes=2, cpus=4), job(600, cpus=4, array=500))
     assert world.run(3 * 600 + 300, lambda: gang in world.running)
+
+
+def test_a_users_small_jobs_do_not_keep_their_hourly_budget_from_a_large_one():
+    world = World(policy_of(budget=Budget(per_user=Limits(hourly_usd=0.7))), ["c.medium", "c.large"])
+    for number in range(4):
+        world.submit(job(600 + 150 * number, cpus=4, instance_type="c.medium"))
+    world.until_running(4)
+    large, _ = world.submit(job(cpus=12), job(600, cpus=4, array=500, instance_type="c.medium"))
+    assert world.run(3 * 600 + 300, lambda: large in world.running)

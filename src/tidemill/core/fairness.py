@@ -28,6 +28,7 @@ class Fence:
         self._pool = pool
         self._protected: list[Lane] = []
         self._claims = live_claims(state)
+        self._users_are_capped = state.policy.budget.per_user.hourly_usd is not None
         self._gang_nodes: dict[Lane, set[str]] = {}
 
     def protect(self, lane: Lane) -> None:
@@ -35,14 +36,25 @@ class Fence:
             self._protected.append(lane)
 
     def allows(self, node: Node, ticket: Ticket) -> bool:
-        if any(node.id in claim.victims and claim.ticket < ticket for claim in self._claims):
+        if any(claim.ticket < ticket and self._would_undo(claim, node, ticket) for claim in self._claims):
             return False
         return not any(
             lane.tickets and lane.head < ticket and self._owes(node, lane) for lane in self._protected
         )
 
     def allows_buying(self, lane: Lane) -> bool:
-        return not any(self._pool.name in claim.pools and claim.ticket < lane.head for claim in self._claims)
+        return not any(
+            claim.ticket < lane.head
+            and (self._pool.name in claim.pools or self._shares_cap(claim, lane.head))
+            for claim in self._claims
+        )
+
+    def _would_undo(self, claim: Claim, node: Node, ticket: Ticket) -> bool:
+        return node.id in claim.victims or (not node.is_local and self._shares_cap(claim, ticket))
+
+    def _shares_cap(self, claim: Claim, ticket: Ticket) -> bool:
+        """On any rented node, a user's later job would spend the hourly budget that is being freed."""
+        return self._users_are_capped and ticket.job.submission.user == claim.lane.wish.user
 
     def _owes(self, node: Node, lane: Lane) -> bool:
         if lane.wish.nodes == 1:
@@ -130,17 +142,19 @@ def _attainable_offer(state: State, pool: Pool, lane: Lane) -> Offer | None:
 class _Shortfall:
     """What must be given up before some machines can be bought."""
 
-    def __init__(self, state: State, pool: Pool, offer: Offer, count: int) -> None:
+    def __init__(self, state: State, pool: Pool, offer: Offer, count: int, user: str) -> None:
         self._cap_pool, self._site = pool.cap_pool, state.site(pool.policy.site)
         self._quota_key = (offer.market, offer.quota_group)
         quota = self._site.quotas.get(self._quota_key)
         self.nodes = state.node_counts[pool.cap_pool] + count - limits.max_nodes(state, pool)
         self.hourly_usd = count * offer.total_hourly_usd - limits.fleet_hourly_left_usd(state)
+        self._user = user
+        self.user_usd = count * offer.total_hourly_usd - limits.user_hourly_left_usd(state, user)
         wanted_millicpus = self._site.used_millicpus[self._quota_key] + count * offer.capacity.millicpus
         self.millicpus = wanted_millicpus - quota.millicpus if quota else 0
 
     def __bool__(self) -> bool:
-        return self.nodes > 0 or self.hourly_usd > 0 or self.millicpus > 0
+        return self.nodes > 0 or self.hourly_usd > 0 or self.user_usd > 0 or self.millicpus > 0
 
     def pools(self, state: State) -> frozenset[str]:
         return frozenset(
@@ -158,18 +172,21 @@ class _Shortfall:
         hourly_usd = offer.disk_hourly_usd if stopped else offer.total_hourly_usd
         same_quota = node.site == self._site.name and (offer.market, offer.quota_group) == self._quota_key
         millicpus = offer.capacity.millicpus if same_quota and not stopped else 0
-        gains = ((self.nodes, count), (self.hourly_usd, hourly_usd), (self.millicpus, millicpus))
+        user_usd = node.user_rates.get(self._user, 0.0)
+        gains = [(self.nodes, count), (self.hourly_usd, hourly_usd), (self.millicpus, millicpus)]
+        gains.append((self.user_usd, user_usd))
         if not any(short > 0 and gain > 0 for short, gain in gains):
             return False
         self.nodes -= count
         self.hourly_usd -= hourly_usd
+        self.user_usd -= user_usd
         self.millicpus -= millicpus
         return True
 
 
 def _claim(state: State, pool: Pool, lane: Lane, offer: Offer, former: Claim | None) -> Claim | None:
     wish, ticket = lane.wish, lane.head
-    shortfall = _Shortfall(state, pool, offer, wish.nodes)
+    shortfall = _Shortfall(state, pool, offer, wish.nodes, wish.user)
     if not shortfall or wish.hold in state.held:
         return None
     pools = shortfall.pools(state)
