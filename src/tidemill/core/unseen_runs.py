@@ -18,6 +18,8 @@ def _bill_refused_end(state: State, node: Node, machine: Machine, asked_at: floa
     is_leaving = node.state in (NodeState.STOPPING, NodeState.TERMINATING) and node.powered_since is None
     is_stale = asked_at - node.usage_since < state.timings.visibility_s
     if is_leaving and machine.state is MachineState.RUNNING and not is_stale:
+        # Its estimated power-off never was, and correcting it later would bill this time twice.
+        node.estimates = [each for each in node.estimates if each.off_at != node.usage_since]
         with fleet.retallied(state, node):
             billing.power_on(state, node, node.usage_since)
 
