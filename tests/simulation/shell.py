@@ -16,6 +16,7 @@ from tidemill.config.home import Home
 from tidemill.config.loader import config_stamp, load_config
 from tidemill.config.types import EC2, LOCAL, Config, PoolConfig, Site
 from tidemill.controller import teardown
+from tidemill.controller.neighbours import twins_at_work
 from tidemill.controller.runtime import Controller
 from tidemill.controller.stepper import RECOVERY_WAIT_S
 from tidemill.controller.threads import in_thread
@@ -103,6 +104,7 @@ class Shell:
                 config_stamp: lambda home: self._edits,
                 is_disk_full: lambda *_: self.environment.disk_is_full,
                 in_thread: self._in_thread,
+                twins_at_work: lambda home, home_id: [],
                 concurrent.futures.ThreadPoolExecutor: SerialExecutor,
             },
         )
