@@ -185,7 +185,8 @@ def _review_silent(state: State, node: Node, silent_since: float) -> None:
 
 
 def _stop_until_home_has_room(state: State, node: Node) -> None:
-    if node.linked and can_stop(node) and not node.held_by and node not in warm_nodes(state.pool_of(node)):
+    is_kept = node.held_by or (FLEET not in state.purse.exhausted and node in warm_nodes(state.pool_of(node)))
+    if node.linked and can_stop(node) and not is_kept:
         due_at = disk_waits.stop_due_at(state, node)
         if state.now < due_at:
             state.timers.set_no_later(Alarm.NODE, node.id, due_at)
