@@ -85,10 +85,12 @@ def test_a_setup_a_job_and_a_container_work_on_the_default_image(booting_cloud, 
 def test_user_data_can_use_apt_at_once_and_a_job_can_use_pip(booting_cloud, rent, tmp_path):
     booting_cloud.dpkg_lock_s = 10
     booting_cloud.packages.add(make_wheel(tmp_path, "greeting", "2.0"))
-    home = rent(booting_cloud, user_data="apt-get -qq install hello")
+    home = rent(booting_cloud, user_data="apt-get -qq install hello", **KEPT)
 
     line = "hello; pip install -q greeting; python -c 'import greeting; print(greeting.__version__)'"
     assert home.cli("run", "--", line).stdout == "Hello, world!\n2.0\n"
+    (home.work / "run.sh").write_text("python3 -m venv /tmp/env && /tmp/env/bin/pip install -q greeting")
+    home.cli("run", "--", "sh -e run.sh && /tmp/env/bin/python -c 'import greeting'")
     assert len(booting_cloud.launched()) == 1
 
 
