@@ -58,6 +58,16 @@ def test_a_result_that_does_not_fit_waits_on_its_node_and_is_fetched_once(apart)
     eventually(lambda: not home.client.status().warnings, home.client.status)
 
 
+def test_run_says_why_it_waits(apart):
+    home, disk = apart
+    disk.fill(leaving_mib=15)
+    run = home.start("run", "--", "sh", "-c", f"head -c {20 * MIB} /dev/urandom > big")
+    assert any("the home's disk has no room for 20 MiB" in line for line in run.stderr)
+    disk.empty()
+    assert run.wait(60) == 0
+    assert (home.work / "big").stat().st_size == 20 * MIB
+
+
 def test_a_log_waits_too_and_a_cancel_gives_up_what_does_not_fit(apart):
     home, disk = apart
     disk.fill(leaving_mib=12)

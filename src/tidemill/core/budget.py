@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tidemill.core import billing, funding, jobs, placing
+from tidemill.core import billing, disk_waits, funding, jobs, nodes, placing
 from tidemill.core.billing import FLEET
 from tidemill.core.clockwork import Alarm
 from tidemill.core.effects import Cost, Notify
@@ -51,6 +51,8 @@ def enforce(state: State, who: str, reason: str) -> None:
                 continue
             if not slot.attempt:
                 placing.send_back(state, slot)
+            elif nodes.can_stop(node) and disk_waits.has_waiting_results(node, slot):
+                continue  # a cancel would give its results up, and its machine is stopped instead
             elif state.policy.budget.on_exceed == "stop":
                 jobs.cancel(state, tenancy.job, reason)
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from tidemill.core.billing import FLEET
 from tidemill.core.events import DiskWaitChanged
 from tidemill.core.state import ASLEEP, Node, State
 from tidemill.model.disks import DiskWait, Waiting
-from tidemill.model.jobs import AttemptKey, Job
+from tidemill.model.jobs import AttemptKey, Job, Slot
 from tidemill.model.resources import describe_bytes
 
 # Room often comes within moments, and a stop and a start take minutes.
@@ -18,24 +19,43 @@ def on_changed(state: State, event: DiskWaitChanged) -> None:
     node = state.nodes.get(event.node_id)
     if node is None:
         return
+    slot = next((slot for slot in node.slots if slot.key == event.key), None)
+    if slot is None:
+        return
     if event.what is None:
         node.disk_waits.pop(event.key, None)
-    elif any(slot.key == event.key for slot in node.slots):
+    else:
         node.disk_waits[event.key] = DiskWait(event.what, event.size_bytes, state.now)
     state.touched_nodes[node.id] = node
+    # Stored only for a node that may be stopped, and then cannot say it again.
+    waiting_bytes = event.size_bytes if event.what is Waiting.RESULTS and not node.is_local else 0
+    if waiting_bytes != slot.waiting_bytes:
+        slot.waiting_bytes = waiting_bytes
+        state.save_job(node.slots[slot].job)
+
+
+def take_up(state: State, node: Node, slot: Slot) -> None:
+    """At a start, so that a stopped machine is not resumed for results that still do not fit."""
+    if slot.waiting_bytes:
+        node.disk_waits[slot.key] = DiskWait(Waiting.RESULTS, slot.waiting_bytes, state.now)
+
+
+def has_waiting_results(node: Node, slot: Slot) -> bool:
+    wait = node.disk_waits.get(slot.key)
+    return wait is not None and wait.what is Waiting.RESULTS
 
 
 def holds_only_waiting_results(node: Node) -> bool:
     """Then it has nothing to do until the home has room. A rank that is being stopped waits no longer."""
     return bool(node.disk_waits and node.slots) and all(
-        (wait := node.disk_waits.get(slot.key)) and wait.what is Waiting.RESULTS and not slot.stop_asked
-        for slot in node.slots
+        has_waiting_results(node, slot) and not slot.stop_asked for slot in node.slots
     )
 
 
 def stop_due_at(state: State, node: Node) -> float:
     since = max(wait.since for wait in node.disk_waits.values())
-    return since + max(state.pool_of(node).policy.idle_timeout_s, MIN_WAIT_BEFORE_STOP_S)
+    idle_s = 0.0 if FLEET in state.purse.exhausted else state.pool_of(node).policy.idle_timeout_s
+    return since + max(idle_s, MIN_WAIT_BEFORE_STOP_S)
 
 
 def reasons(state: State, job: Job) -> Iterator[str]:
@@ -54,7 +74,8 @@ def _describe(node: Node, wait: DiskWait) -> str:
         if wait.what is Waiting.RESULTS
         else "its log or checkpoint waits"
     )
-    return f"{subject} on {node.id}, since the home's disk has no room for {size}"
+    cure = "free some space there, since a cancel gives up what does not fit"
+    return f"{subject} on {node.id}: the home's disk has no room for {size}; {cure}"
 
 
 def warnings(state: State) -> list[str]:

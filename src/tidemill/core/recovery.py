@@ -8,6 +8,7 @@ from dataclasses import fields
 from tidemill.core import (
     billing,
     budget,
+    disk_waits,
     fleet,
     health,
     jobs,
@@ -29,6 +30,7 @@ from tidemill.model.policy import Policy, PoolPolicy
 def restore(state: State, stored: Stored) -> None:
     state.nodes_ever = stored.nodes_ever
     state.purse.ledger = dict(stored.spent)
+    state.purse.closed = billing.totals(state, state.now)  # on a full disk, no step may follow
     for name in stored.sites:
         state.site(name)
     for record in stored.nodes:
@@ -67,6 +69,7 @@ def _restore_places(state: State, job_id: str) -> None:
             node.room.take(granted, slot.devices)
             tenancy = Tenancy(job, granted, slot.started_at or state.now)
             placing.occupy(state, node, slot, tenancy)
+            disk_waits.take_up(state, node, slot)
             if slot.attempt:
                 node.busy_share += billing.share(node, tenancy)
                 node.usage_since = max(node.usage_since, tenancy.since)

@@ -77,6 +77,7 @@ class Slot:
     ending: Ending | None = None
     billed_to: float = 0.0
     billed_usd_per_share: float = 0.0  # its node's figure at `billed_to`
+    waiting_bytes: int = 0  # the room in the home for which its results last waited
 
     @property
     def key(self) -> AttemptKey:
