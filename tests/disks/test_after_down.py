@@ -4,6 +4,7 @@ import pytest
 
 from tests.fleet.helpers import wait_for
 from tests.support import eventually
+from tidemill.controller.home_disk import DOWN_FILE
 
 POOL = {"provider": "ec2", "region": "us-east-1", "instance_types": ["c6a.large"], "min_nodes": 2}
 
@@ -29,6 +30,13 @@ def test_looking_rents_nothing_and_a_job_brings_min_nodes_back(cloud, warm_home)
     home.submit("--", "true")
     wait_for(home, lambda: len(cloud.instances()) == 2, "the warm machines")
     assert not home.client.status().warnings
+
+
+def test_a_retry_of_nothing_rents_nothing(home):
+    home.cli("run", "--", "true")
+    home.cli("down", "--yes")
+    home.cli("retry", "1", code=None)
+    assert (home.path / DOWN_FILE).exists()
 
 
 def test_serve_in_the_foreground_keeps_min_nodes(cloud, warm_home):

@@ -150,6 +150,8 @@ class Intake:
         self._open_for_work(0)
         store = self._context.store
         jobs = {job.id: job for job_id in ids for job in self._unsuccessful(job_id)}
+        if not jobs:
+            return []  # so that it does not end the time after `down`
         frontier = list(jobs.values())
         while frontier:
             culprits = dict.fromkeys(each for job in frontier for each in (job.id, job.submission.id))
