@@ -160,7 +160,8 @@ def test_outputs_and_logs_are_downloads_that_never_render(server):
 def test_the_csv_export_keeps_a_name_from_being_a_formula(server):
     job = server.finish("true", name="=1+1")["id"]
     rows = csv.DictReader(io.StringIO(server.http("vi").get("/jobs.csv", params={"name": "=1"}).text))
-    assert [(row["id"], row["name"], row["state"]) for row in rows] == [(job, "'=1+1", "succeeded")]
+    found = [(row["id"], row["name"], row["state"], row["cost_is_estimate"]) for row in rows]
+    assert found == [(job, "'=1+1", "succeeded", "False")]
 
 
 def test_a_secret_reaches_the_job_and_no_reply_or_log(server):

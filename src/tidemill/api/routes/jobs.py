@@ -131,10 +131,11 @@ async def export_jobs(
     filters: dict[str, Any] = {"state": state, "user": user, "name": name, "array_id": array_id}
 
     async def lines(page: views.JobPage) -> AsyncIterator[bytes]:
-        yield csv_lines([(*CSV_COLUMNS, "command")])
+        yield csv_lines([(*CSV_COLUMNS, "command", "cost_is_estimate")])
         while True:
             yield csv_lines(
-                [*(getattr(job, c) for c in CSV_COLUMNS), shlex.join(job.command)] for job in page.jobs
+                [*(getattr(job, c) for c in CSV_COLUMNS), shlex.join(job.command), job.cost_is_estimate]
+                for job in page.jobs
             )
             if page.next is None:
                 return
