@@ -26,7 +26,7 @@ def test_a_markdown_fence_is_dropped_and_lines_keep_their_numbers():
     ("data", "cause"),
     [
         (b"PK\x03\x04rest", "Save it as CSV"),
-        (gzip.compress(b"a,b"), "gunzip"),
+        (gzip.compress(b"a,b", mtime=0), "gunzip"),
         (b"one\ntwo and \0 more", "line 2: there is a NUL"),
         ("é\n".encode() + "é\n".encode("cp1252"), "line 2: the file begins as UTF-8"),
         (codecs.BOM_UTF16_LE + b"a\0b", "begins as UTF-16"),
