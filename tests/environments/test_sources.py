@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.support import eventually
-from tests.support.package_index import make_wheel
+from tests.support.package_index import PackageIndex, make_wheel
 from tests.support.projects import pyproject, run_uv
 from tidemill.model.errors import InputError
 
@@ -264,6 +264,8 @@ def test_a_failed_build_leaves_nothing_and_the_next_starts_afresh(project, tmp_p
         ("pylock.toml", "packages = 3", "not a pylock.toml"),
         ("uv.lock", "version = 1", "needs the pyproject.toml"),
         ("environment.yml", "name: only", "list of `dependencies`"),
+        ("environment.yml", "dependencies: []\nvariables: A=b", "`NAME: value`"),
+        ("show.py", SCRIPT.replace("///\n", "/// \n"), "ends in a space"),
         ("pyproject.toml", pyproject(more='requires-python = "<3"'), "requires Python <3"),
     ],
 )
@@ -279,3 +281,58 @@ def test_python_is_the_submitters(project):
     project.write("requirements.txt", "")
     done = run(project, "python", "-c", "import sys; print(sys.version, sys.prefix != sys.base_prefix)")
     assert done.stdout == f"{sys.version} True\n"
+
+
+def test_poetry_takes_a_package_from_the_place_that_is_named_for_it(project, tmp_path, monkeypatch):
+    project.write("../branch/pyproject.toml", pyproject(name="branch"))
+    project.write("../branch/branch.py", "__version__ = 'mine'")
+    monkeypatch.setenv("POETRY_HTTP_BASIC_LAB_USERNAME", "me")
+    monkeypatch.setenv("POETRY_HTTP_BASIC_LAB_PASSWORD", "word-4711")
+    with PackageIndex() as lab:
+        lab.credentials = ("me", "word-4711")
+        lab.add(make_wheel(tmp_path, "leaf", "1.5"), make_wheel(tmp_path, "other", "7.0"))
+        poetry = f"""
+        [tool.poetry]
+        package-mode = false
+        source = [{{name = "lab", url = "{lab.index_url}", priority = "explicit"}}]
+        dependencies = {{branch = {{path = "../branch"}}, leaf = {{source = "lab"}}}}
+        """
+        project.write("pyproject.toml", pyproject("branch", "leaf", "other", backend="", more=poetry))
+        show = "import branch, leaf, other; print(branch.__version__, leaf.__version__, other.__version__)"
+        assert run(project, "python", "-c", show).stdout == "mine 1.5 1.0\n"
+
+
+def test_uv_run_is_followed_to_another_project_or_index_or_else_refused(project, tmp_path):
+    project.write("pyproject.toml", pyproject("leaf", backend=""))
+    project.write("old/pyproject.toml", pyproject("leaf==1.0", backend=""))
+    assert run(project, "--", "uv", "run", "--project", "old", "show.py").stdout == "1.0\n"
+    assert run(project, "cd old && uv run ../show.py").stdout == "1.0\n"
+    with PackageIndex() as lab:
+        lab.add(make_wheel(tmp_path, "leaf", "1.5"))
+        assert run(project, "--", "uv", "run", "--index", lab.index_url, "show.py").stdout == "1.5\n"
+    with pytest.raises(InputError, match="`uv run --resolution` would have no effect"):
+        project.client.submit(["uv", "run", "--resolution", "lowest", "show.py"])
+
+
+def test_an_extra_index_that_refuses_the_login_is_named(project):
+    with PackageIndex() as lab:
+        lab.credentials = ("me", "right")
+        project.write(
+            "requirements.txt", f"--extra-index-url {lab.index_url.replace('//', '//me:wrong@')}\nmine"
+        )
+        with pytest.raises(InputError, match=f"{lab.index_url}.*401 Unauthorized"):
+            project.client.submit("true")
+
+
+def test_a_lock_that_cannot_be_followed_is_refused_at_submit(project):
+    wheel = make_wheel(project.work, "mine")
+    project.write("pyproject.toml", "[tool.uv.workspace]\nmembers = ['member']")
+    source = f"[tool.uv.sources]\nmine = {{path = '../{wheel.name}'}}"
+    project.write("member/pyproject.toml", pyproject("mine", backend="", more=source))
+    run_uv("lock", cwd=project.work)
+    make_wheel(project.work, "mine", files={"mine.py": "rebuilt = True"})
+    with pytest.raises(InputError, match="has changed since it was locked"):
+        project.client.submit("true")
+    project.write("member/pyproject.toml", pyproject("leaf", backend=""))
+    with pytest.raises(InputError, match="Run `uv lock`"):
+        project.client.submit("true")

@@ -6,9 +6,10 @@ import os
 import re
 import shlex
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 
+from tidemill.model.errors import InputError
 from tidemill.model.spec import JobSpec
 
 # The options of `uv run` that choose packages, as `uv export` takes them too.
@@ -24,11 +25,15 @@ _FLAGS = (
     *("--frozen", "--locked", "--no-sync", "--no-project", "--active", "--exact", "--isolated"),
     *("--quiet", "-q", "--no-progress", "--script", "-s", "--module", "-m"),
 )
+# These choose other versions or builds, and are not followed.
+_SETTINGS = ("--resolution", "--prerelease", "--exclude-newer", "--config-setting", "-C", "--config-file")
+_UPGRADES = ("--upgrade-package", "-P")
+_UNFOLLOWED = (*_SETTINGS, *_UPGRADES, "--upgrade", "-U", "--no-sources")
 # These leave the command to the real `uv run`, which then finds the environment built.
 _OTHERS_WITH_VALUE = (
-    *("--env-file", "--directory", "--project", "--config-file", "--cache-dir", "--color", "--link-mode"),
+    *("--env-file", "--directory", "--project", "--cache-dir", "--color", "--link-mode"),
     *("--index", "--default-index", "--index-url", "-i", "--extra-index-url", "--find-links", "-f"),
-    *("--index-strategy", "--resolution", "--prerelease", "--exclude-newer", "--config-setting", "-C"),
+    *("--index-strategy", *_SETTINGS, *_UPGRADES),
 )
 
 
@@ -36,6 +41,7 @@ _OTHERS_WITH_VALUE = (
 class Command:
     program: str = ""
     script: str = ""  # the first Python file of the workdir that it runs
+    project: str = "."  # the folder in which `uv run` or `poetry run` would look for one
     python: str = ""  # a version that it asks for
     options: list[tuple[str, str]] = field(default_factory=list)  # of `uv run`, each with its value if any
     launcher_words: int = 0
@@ -43,6 +49,14 @@ class Command:
 
     def values(self, *names: str) -> list[str]:
         return [value for name, value in self.options if name in names]
+
+    def check_options(self) -> None:
+        for name, _ in self.options:
+            if name in _UNFOLLOWED:
+                raise InputError(
+                    f"The job's environment is built beforehand, so `uv run {name}` would have no effect. "
+                    "Put that setting under [tool.uv] in pyproject.toml, or give --environment none."
+                )
 
     @property
     def choices(self) -> list[str]:
@@ -67,6 +81,10 @@ def read_command(spec: JobSpec, workdir: Path) -> Command:
         start = _read_uv_options(words, pairs.index(("uv", "run")) + 2, command)
     elif pairs[:1] == [("poetry", "run")]:
         start = command.launcher_words = 2
+    runs = [number for number, pair in enumerate(pairs) if pair in (("uv", "run"), ("poetry", "run"))]
+    folder = os.path.join(_folder_after(words[: runs[0]] if runs else words), *command.values("--directory"))
+    if runs and (start or spec.shell):
+        command.project = os.path.normpath(os.path.join(folder, *command.values("--project")))
     command.program = next(iter(words[start:]), "")
     is_script = command.values("--script", "-s") or command.program.endswith(".py")
     if command.values("--module", "-m"):
@@ -77,10 +95,17 @@ def read_command(spec: JobSpec, workdir: Path) -> Command:
         command.launcher_words, command.launcher = 0, []
     scripts = [word for word in words[start:] if word.endswith(".py")]
     scripts = [command.program, *scripts] if is_script or "/" in command.program else scripts
+    scripts = [os.path.normpath(os.path.join(place, word)) for word in scripts for place in (folder, "")]
     command.script = next((word for word in scripts if _is_in(workdir, word)), "")
     named = re.fullmatch(r"python(3\.\d+)", command.program)
     command.python = [named[1] if named else "", *command.values("--python", "-p")][-1]
     return command
+
+
+def _folder_after(words: list[str]) -> str:
+    """Where the `cd` commands before the first Python file lead."""
+    before = takewhile(lambda word: not word.endswith(".py"), words)
+    return os.path.join("", *(other for one, other in pairwise(before) if one == "cd"))
 
 
 def _is_in(workdir: Path, word: str) -> bool:

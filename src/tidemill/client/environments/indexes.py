@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
@@ -133,10 +134,22 @@ class Indexes:
         default = environ.get("UV_DEFAULT_INDEX") or environ.get("UV_INDEX_URL", "")
         others = f"{environ.get('UV_INDEX', '')} {environ.get('UV_EXTRA_INDEX_URL', '')}".split()
         for typed in filter(None, [*reversed(others), default]):
-            name, url = typed.split("=", 1) if re.match(r"[\w.-]+=", typed) else ("", typed)
-            self._take_index({"name": name, "default": typed is default}, self.address(url))
+            self._take_typed(typed, is_default=typed is default)
         self.links += [self.address(url) for url in environ.get("UV_FIND_LINKS", "").split(",") if url]
         self.insecure_hosts += environ.get("UV_INSECURE_HOST", "").split()
+
+    def take_options(self, values: Callable[..., list[str]]) -> None:
+        """Those of `uv run`, which `values` gives by their names."""
+        for name in ("--extra-index-url", "--index", "--index-url", "-i", "--default-index"):
+            for typed in reversed(values(name)):
+                self._take_typed(typed, is_default=name not in ("--extra-index-url", "--index"))
+        self.links += [self.address(url) for url in values("--find-links", "-f")]
+        for strategy in values("--index-strategy"):
+            self.settings["index-strategy"] = strategy
+
+    def _take_typed(self, typed: str, *, is_default: bool) -> None:
+        name, url = typed.split("=", 1) if re.match(r"[\w.-]+=", typed) else ("", typed)
+        self._take_index({"name": name, "default": is_default}, self.address(url))
 
     def _pip_settings(self) -> dict[str, str]:
         """As pip finds them: https://pip.pypa.io/en/stable/topics/configuration/"""
@@ -190,12 +203,12 @@ class Indexes:
         logins = {url.rstrip("/"): url for url in self.logins}
         variables = {"SSL_CERT_FILE": self.certificates} if self.certificates else {}
         if len(urls) == 1 and not self._has_uv_default:
-            variables["UV_DEFAULT_INDEX"] = self._with_login(logins.get(urls[0].rstrip("/"), urls[0]))
+            variables["UV_DEFAULT_INDEX"] = self.with_login(logins.get(urls[0].rstrip("/"), urls[0]))
         if folders := [path for path in self._locked if "://" not in path]:
             variables["UV_FIND_LINKS"] = ",".join(filter(None, [os.environ.get("UV_FIND_LINKS"), *folders]))
         return variables
 
-    def _with_login(self, url: str) -> str:
+    def with_login(self, url: str) -> str:
         if url not in self.logins:
             return Path(url).as_uri() if url.startswith("/") else url
         user, password = (quote(part, safe="") for part in self.logins[url])
@@ -204,9 +217,9 @@ class Indexes:
     def resolver_variables(self) -> dict[str, str]:
         """For uv on this machine. They hold logins, which a command line would show to other users."""
         variables = {
-            "UV_DEFAULT_INDEX": self.default and self._with_login(self.default),
-            "UV_EXTRA_INDEX_URL": " ".join(map(self._with_login, self.extras)),
-            "UV_FIND_LINKS": ",".join(self._with_login(url) for url in self.links if _exists(url)),
+            "UV_DEFAULT_INDEX": self.default and self.with_login(self.default),
+            "UV_EXTRA_INDEX_URL": " ".join(map(self.with_login, self.extras)),
+            "UV_FIND_LINKS": ",".join(self.with_login(url) for url in self.links if _exists(url)),
             "UV_INSECURE_HOST": " ".join(self.insecure_hosts),
             "UV_INDEX_STRATEGY": os.environ.get("UV_INDEX_STRATEGY") or self.settings.get("index-strategy"),
             "SSL_CERT_FILE": self.certificates,
@@ -241,9 +254,7 @@ class Indexes:
 
     def _pip_variables(self, is_local: bool) -> dict[str, str]:
         urls = {"PIP_INDEX_URL": [self.default], "PIP_EXTRA_INDEX_URL": self.extras}
-        variables = {
-            n: " ".join(map(self._with_login, self._reachable(u, is_local))) for n, u in urls.items()
-        }
+        variables = {n: " ".join(map(self.with_login, self._reachable(u, is_local))) for n, u in urls.items()}
         variables["PIP_TRUSTED_HOST"] = " ".join(self.insecure_hosts)
         return {name: value for name, value in variables.items() if value}
 
@@ -259,7 +270,7 @@ class Indexes:
     def _git_logins(self) -> dict[str, str]:
         variables = {}
         for number, url in enumerate(sorted(self.logins)):
-            variables[f"GIT_CONFIG_KEY_{number}"] = f"url.{_origin(self._with_login(url))}.insteadOf"
+            variables[f"GIT_CONFIG_KEY_{number}"] = f"url.{_origin(self.with_login(url))}.insteadOf"
             variables[f"GIT_CONFIG_VALUE_{number}"] = _origin(url)
             variables["GIT_CONFIG_COUNT"] = str(number + 1)
         return variables

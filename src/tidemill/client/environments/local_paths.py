@@ -16,6 +16,7 @@ from tidemill.model.spec import JobSpec
 from tidemill.protocol.recipes import SEARCH_PATHS, Recipe
 
 MAX_SCANNED_CHARS = 1 << 20
+MAX_SCANNED_FILES = 5000
 _PROJECT_FILES = ("pyproject.toml", "setup.py")
 # What a build leaves inside a package, and git ignores.
 _BUILT_SUFFIXES = (".so", ".dylib", ".pyd", ".py")
@@ -65,22 +66,43 @@ def _editable_paths(spec: JobSpec, snapshot: Snapshot, search_path: str) -> list
 
 
 def live_code_note(spec: JobSpec, snapshot: Snapshot) -> str:
-    """For a workdir inside a larger project, whose code the job would read from where it is."""
+    """For a larger project around the workdir, or a library elsewhere, which is read from where it is."""
     tops = [top for top in snapshot.folder.parents if any((top / name).exists() for name in _PROJECT_FILES)]
-    for path in _editable_paths(spec, snapshot, os.environ.get("PATH", "")) if tops else ():
+    for path in _editable_paths(spec, snapshot, os.environ.get("PATH", "")):
         code = Path(os.path.realpath(path))
-        is_beside = code.is_relative_to(tops[0]) and not code.is_relative_to(snapshot.folder)
-        if is_beside and code.exists() and not (code / "tidemill").exists():
-            return (
-                f"{code} is installed as editable and lies outside the workdir, so on this machine the job "
-                f"sees later edits to it. Submit from {tops[0]}."
-            )
+        code = code if code.exists() else Path(f"{code}.py")
+        if code.is_relative_to(snapshot.folder) or not code.exists() or (code / "tidemill").exists():
+            continue
+        if tops and code.is_relative_to(tops[0]):
+            cure = f"Submit from {tops[0]}"
+        elif not {"site-packages", "dist-packages"} & {*code.parts} and _is_imported(code, spec, snapshot):
+            cure = "Name its project by its path among your requirements, and give --environment auto"
+        else:
+            continue
+        return (
+            f"{code} is installed as editable and lies outside the workdir, so on this machine the job "
+            f"sees later edits to it. {cure}."
+        )
     return ""
 
 
+def _is_imported(code: Path, spec: JobSpec, snapshot: Snapshot) -> bool:
+    """`code` is a module, a package or a folder of them."""
+    names = {
+        code.stem,
+        *(p.stem for p in code.glob("*.py")),
+        *(p.parent.name for p in code.glob("*/__init__.py")),
+    }
+    pattern = re.compile(rf"(?:\bimport|\bfrom|\s-m)\s+(?:[\w.]+, *)*({'|'.join(map(re.escape, names))})\b")
+    paths = [path for path in snapshot.manifest.by_path if path.endswith((".py", ".sh"))][:MAX_SCANNED_FILES]
+    texts = (beginning(f"{snapshot.folder}/{path}") for path in paths)
+    return bool(pattern.search(" ".join(spec.command))) or any(map(pattern.search, texts))
+
+
 def _has_editables(spec: JobSpec, snapshot: Snapshot, search_path: str) -> bool:
-    if any(_is_sent(path, snapshot) for path in _editable_paths(spec, snapshot, search_path)):
-        return True
+    for path in _editable_paths(spec, snapshot, search_path):
+        if _is_sent(path, snapshot) or path.startswith(f"{snapshot.folder}/build/"):
+            return True
     program = shutil.which(spec.command[0], path=search_path) if spec.command else None
     # A script, or a shim such as pyenv's, may choose any environment, which may hold any package here.
     is_plain_python = program and not spec.shell and os.path.basename(program).startswith("python")

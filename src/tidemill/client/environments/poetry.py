@@ -24,11 +24,11 @@ def read_poetry(
         package = Factory().create_poetry(folder).package
     except Exception as error:  # it has no one class for what is wrong with a file
         raise error_at(files.name(folder / "pyproject.toml"), None, f"{error}".strip()) from None
-    _take_sources(table(pyproject, "tool", "poetry").get("source", []), indexes)
+    sources = _take_sources(table(pyproject, "tool", "poetry").get("source", []), indexes)
     locked = files.toml(folder / "poetry.lock").get("package", []) if uses_lock else []
     commits = {canonicalize_name(e["name"]): table(e, "source").get("resolved_reference") for e in locked}
     for name in sorted(package.dependency_group_names()):
-        for dependency in package.dependency_group(name).dependencies:
+        for dependency in package.dependency_group(name).dependencies_for_locking:
             if dependency.is_optional():
                 continue
             if dependency.is_vcs() and commits.get(dependency.name):
@@ -36,6 +36,8 @@ def read_poetry(
                 requirements.lines.append(dependency.to_pep_508(resolved=True))
             else:
                 requirements.lines.append(dependency.to_pep_508())
+            if url := sources.get((dependency.source_name or "").lower()):
+                requirements.from_index.append((dependency.name, str(dependency.marker), url))
             if dependency.is_vcs() or dependency.is_url():
                 indexes.address(dependency.source_url or "")
     requirements.preferences = {entry["name"]: entry["version"] for entry in locked}
@@ -52,14 +54,18 @@ def read_poetry(
         )
 
 
-def _take_sources(sources: list[dict[str, Any]], indexes: Indexes) -> None:
-    """A primary source takes the default index's place, unless PyPI is listed too."""
+def _take_sources(sources: list[dict[str, Any]], indexes: Indexes) -> dict[str, str]:
+    """A primary source takes the default index's place, unless PyPI is listed too. Returns them by name."""
+    urls = {}
     keeps_default = any("url" not in source for source in sources)
     for source in sources:
         if "url" in source:
-            url = indexes.address(source["url"])
+            url = urls[source["name"].lower()] = indexes.address(source["url"])
             indexes.add_login(url, f"POETRY_HTTP_BASIC_{source['name']}")
             if source.get("priority", "primary") in ("primary", "default") and not keeps_default:
                 indexes.default, keeps_default = url, True
+            elif source.get("priority") == "explicit":
+                indexes.explicit.append({"url": url})
             else:
                 indexes.add_extra(url)
+    return urls

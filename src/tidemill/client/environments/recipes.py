@@ -17,10 +17,12 @@ from tidemill.client.environments.commands import Command
 from tidemill.client.environments.indexes import Indexes, without_logins
 from tidemill.client.environments.interpreters import Python, choose_python
 from tidemill.client.environments.locks import Lock, file_name
-from tidemill.client.environments.project_files import ProjectFiles
+from tidemill.client.environments.project_files import ProjectFiles, table
 from tidemill.client.environments.requirements import Requirements
 from tidemill.client.environments.resolver import Resolver
+from tidemill.client.environments.uv_program import ResolveError
 from tidemill.config.home import Home
+from tidemill.files.blobs import file_digest
 from tidemill.protocol import recipes
 from tidemill.protocol.recipes import LOCAL, Project, Recipe
 
@@ -127,6 +129,11 @@ class RecipeMaker:
             name = file_name(file)
             file.pop("url", None)
             self._files.note(path)
+            locked = table(file, "hashes").get("sha256")
+            if locked and path.is_file() and file_digest(path) != locked:
+                raise ResolveError(
+                    f"{self._files.name(path)} has changed since it was locked. Lock it again."
+                )
             if target == LOCAL and path.is_file() and not path.is_relative_to(self._files.workdir):
                 file["path"] = str(path)
                 stamps.append(self._files.seen[str(path)])

@@ -34,6 +34,7 @@ class Requirements:
     preferences: dict[str, str] = field(default_factory=dict)  # versions that are kept where they still fit
     forks: list[dict[str, str]] = field(default_factory=list)  # preferences that hold under a marker
     hashes: dict[str, list[str]] = field(default_factory=dict)  # the only SHA-256s that a package may have
+    from_index: list[tuple[str, str, str]] = field(default_factory=list)  # a name, a marker, its one index
     lock: Path | None = None  # a uv.lock or a pylock.toml, which is taken as it is
     is_pinned: bool = False  # the preferences come from a lock file, so a departure is worth a note
     keeps_pins_alone: bool = False  # the lines are all that is installed on this machine

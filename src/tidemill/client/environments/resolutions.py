@@ -78,6 +78,8 @@ class Resolution:
 
     def resolve(self, targets: list[str], uv_platform: str) -> Resolved:
         files, command = self._files, self._command
+        command.check_options()
+        self._indexes.take_options(command.values)
         source = self._named_source() or find_source(files, command)
         requirements = read_source(source, files, self._indexes, command) if source else None
         memo = Memo(self._connection.home, "environments", files.workdir)

@@ -80,6 +80,11 @@ class Resolver:
             is_stale = "needs to be updated" in str(error)
             if is_frozen or (is_stale and self._command.values("--locked")):
                 raise
+            is_one_project = requirements.arguments and not self._command.values(
+                "--package", "--all-packages"
+            )
+            if is_stale and not is_one_project:  # only `uv lock` can resolve a whole workspace
+                raise ResolveError("it is out of date. Run `uv lock`.") from None
         run_uv([word for word in (*words, "--frozen") if not word.startswith("--python=")], folder)
         if is_stale:
             self.notes.append(
@@ -106,12 +111,24 @@ class Resolver:
         except ResolveError as error:
             if "No solution found" not in str(error):
                 raise
-            lock = self.compile(requirements, python, target, ["--refresh"])
+            try:
+                lock = self.compile(requirements, python, target, ["--refresh"])
+            except ResolveError as again:
+                raise ResolveError(f"{again}{self._refused_logins(requirements, python, target)}") from None
         names = [name for folder, name in lock.folders().items() if self._is_dynamic(folder)]
         if requirements.project and self._is_dynamic(requirements.project) and not names:
             return self.compile(requirements, python, target, ["--refresh"])
         refreshed = [f"--refresh-package={name}" for name in names]
         return self.compile(requirements, python, target, refreshed) if names else lock
+
+    def _refused_logins(self, requirements: Requirements, python: Python, target: str) -> str:
+        """With pip's rule for several indexes, uv passes in silence over one that refuses the login."""
+        try:
+            if self._indexes.settings.get("index-strategy", "").startswith("unsafe"):
+                self.compile(requirements, python, target, ["--index-strategy=first-index"])
+        except ResolveError as error:
+            return "".join(re.findall(r"\nhint: .*(?:401 Unauthorized|403 Forbidden).*", str(error)))
+        return ""
 
     def compile(
         self, requirements: Requirements, python: Python, target: str, options: Sequence[str] = ()
@@ -127,6 +144,7 @@ class Resolver:
         words += [f"--constraints={self._scratch}/constraints.in", f"--output-file={self._output}", *options]
         words += [f"--python-version={python.version}", *([f"--python={python.path}"] if python.path else [])]
         words += [] if target == LOCAL else [f"--python-platform={uv_platform(target)}"]
+        words += [str(self._bind_to_indexes(requirements))] if requirements.from_index else []
         words += ["--no-index"] if self._indexes.is_off else []
         words += ["--no-deps"] if requirements.keeps_pins_alone and target in (LOCAL, this_platform()) else []
         try:
@@ -135,6 +153,27 @@ class Resolver:
             scratch_file = rf"[^\s`]*{re.escape(self._scratch.name)}/\w+\.in"
             raise ResolveError(re.sub(scratch_file, lambda _: requirements.source, str(error))) from None
         return self._read_output()
+
+    def _bind_to_indexes(self, requirements: Requirements) -> Path:
+        """uv takes a package from one given index only if a pyproject.toml says so."""
+        urls = list(dict.fromkeys(url for _, _, url in requirements.from_index))
+        needs: list[str] = []
+        sources: dict[str, list[dict[str, str]]] = {}
+        for name, marker, url in requirements.from_index:
+            needs.append(f"{name}; {marker}" if marker else name)
+            source = {"index": f"source{urls.index(url)}"} | ({"marker": marker} if marker else {})
+            if source not in sources.setdefault(name, []):
+                sources[name].append(source)
+        indexes = [
+            {"name": f"source{number}", "url": self._indexes.with_login(url), "explicit": True}
+            for number, url in enumerate(urls)
+        ]
+        project = {"name": "tidemill-sources", "version": "0", "dependencies": needs}
+        path = self._scratch / "sources" / "pyproject.toml"
+        path.parent.mkdir(exist_ok=True)
+        document = {"project": project, "tool": {"uv": {"sources": sources, "index": indexes}}}
+        path.write_text(tomli_w.dumps(document), encoding="utf-8")
+        return path
 
     def _read_output(self) -> Lock:
         return Lock(parse_toml(self._output.read_text(encoding="utf-8"), "uv's lock"), self._scratch)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 from pathlib import Path
@@ -25,7 +26,10 @@ def script_block(workdir: Path, script: str) -> str | None:
     if not script:
         return None
     with open(workdir / script, encoding="utf-8-sig", errors="replace") as file:
-        block = _SCRIPT_BLOCK.search(file.read(MAX_SCRIPT_BYTES))
+        text = file.read(MAX_SCRIPT_BYTES)
+    block = _SCRIPT_BLOCK.search(text)
+    if not block and _SCRIPT_BLOCK.search(re.sub(r"(?m)^(# ///(?: script)?)[ \t]+$", r"\1", text)):
+        raise error_at(script, None, "a `# ///` line of its script block ends in a space. Remove that.")
     return block and re.sub(r"(?m)^# ?", "", block["content"])
 
 
@@ -35,7 +39,10 @@ def find_source(files: ProjectFiles, command: Command) -> str:
         return command.script
     if command.values("--no-project"):
         return ""
-    for name in (_uv_lock(files), *_AFTER_LOCKS):
+    if (folder := _project_folder(files, command)) != files.workdir:
+        others = (files.name(folder / name) for name in ("poetry.lock", "pyproject.toml"))
+        return next(name for name in (_uv_lock(files, folder), *others) if files.has(name))
+    for name in (_uv_lock(files, folder), *_AFTER_LOCKS):
         if files.has(name):
             return name
     pyproject = files.toml("pyproject.toml")
@@ -44,16 +51,29 @@ def find_source(files: ProjectFiles, command: Command) -> str:
     return next(filter(files.has, _CONDA_FILES), "")
 
 
-def _uv_lock(files: ProjectFiles) -> str:
+def _project_folder(files: ProjectFiles, command: Command) -> Path:
+    """The workdir, unless the command runs `uv` or `poetry` in a project below it."""
+    start = Path(os.path.normpath(files.workdir / command.project))
+    for folder in (start, *start.parents):
+        if folder.is_relative_to(files.workdir):
+            pyproject = files.toml(folder / "pyproject.toml")
+            if "project" in pyproject or table(pyproject, "tool", "poetry"):
+                return folder
+    return files.workdir
+
+
+def _uv_lock(files: ProjectFiles, project: Path) -> str:
     """A member of a workspace shares the lock at its root."""
-    if not files.has("uv.lock") and files.has("pyproject.toml"):
-        for depth, folder in enumerate(files.workdir.parents, 1):
+    root = project
+    if not files.has(project / "uv.lock") and files.has(project / "pyproject.toml"):
+        for folder in project.parents:
             members = table(files.toml(folder / "pyproject.toml"), "tool", "uv", "workspace").get(
                 "members", ()
             )
-            if any(files.workdir in folder.glob(pattern) for pattern in members):
-                return "../" * depth + "uv.lock"
-    return "uv.lock"
+            if any(project in folder.glob(pattern) for pattern in members):
+                root = folder
+                break
+    return os.path.relpath(root / "uv.lock", files.workdir)
 
 
 def read_source(name: str, files: ProjectFiles, indexes: Indexes, command: Command) -> Requirements:
@@ -97,7 +117,9 @@ def _read_script(block: dict[str, Any], path: Path, requirements: Requirements, 
 def _read_project(
     path: Path, files: ProjectFiles, indexes: Indexes, command: Command, requirements: Requirements
 ) -> None:
-    folder = files.workdir if requirements.source.startswith("../") else path.parent
+    folder = _project_folder(files, command)
+    if requirements.source != _uv_lock(files, folder):
+        folder = path.parent
     pyproject = files.toml(folder / "pyproject.toml")
     requirements.project = folder
     requirements.requires_python = str(table(pyproject, "project").get("requires-python", ""))
@@ -152,5 +174,8 @@ def _read_conda_file(path: Path, reader: RequirementsReader) -> CondaRequirement
             reader.read_lines([str(line) for line in entry["pip"] or ()], path)
         else:
             raise document.error(["dependencies", number], "give a package, or `pip:` with a list.")
-    variables = {str(name): str(value) for name, value in table(content, "variables").items()}
+    given = content.get("variables") or {}
+    if not isinstance(given, dict):
+        raise document.error(["variables"], "write each variable as `NAME: value`.")
+    variables = {str(name): "" if value is None else str(value) for name, value in given.items()}
     return CondaRequirements([str(channel) for channel in channels], specs, variables)
