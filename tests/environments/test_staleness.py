@@ -141,3 +141,26 @@ def test_a_pool_with_no_default_builds_nothing(project):
         f"{os.path.dirname(sys.executable)}/python\n",
         False,
     )
+
+
+def test_a_strict_editable_install_leads_to_the_jobs_copy(project, monkeypatch):
+    project.write("pyproject.toml", pyproject(backend="setuptools"))
+    project.write(".gitignore", "build")
+    project.write("src/model/__init__.py", "")
+    run_uv("venv", "-p", sys.executable, cwd=project.work)
+    run_uv("pip", "install", "-e", ".", "-C", "editable_mode=strict", cwd=project.work)
+    monkeypatch.setenv("PATH", f"{project.work}/.venv/bin:{os.environ['PATH']}")
+    assert submit_then_edit(project, SHOW, {"src/model/__init__.py": "WORD = 'TEXT'"}) == "submitted\n"
+
+
+def test_the_submit_names_an_editable_library_elsewhere_if_the_job_imports_it(project, monkeypatch):
+    library = project.write("../library/pyproject.toml", pyproject(name="library")).parent
+    project.write("../library/library.py", "")
+    run_uv("venv", "-p", sys.executable, cwd=project.work)
+    run_uv("pip", "install", "-e", library, cwd=project.work)
+    monkeypatch.setitem(project.env, "PATH", f"{project.work}/.venv/bin:{os.environ['PATH']}")
+    for module in ("json", "library"):
+        project.write("train.py", f"import os, {module}")
+        assert ("sees later edits" in project.cli("run", "python", "train.py").stderr) == (
+            module == "library"
+        )

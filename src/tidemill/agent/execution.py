@@ -14,7 +14,6 @@ from tidemill.agent import python_tools, setups
 from tidemill.agent.builds import redirects
 from tidemill.agent.builds.installer import BuildError
 from tidemill.agent.builds.job_build import JobBuild
-from tidemill.agent.builds.sources import Sources
 from tidemill.agent.containers import Container
 from tidemill.agent.context import Context
 from tidemill.agent.engine_support import unpack_runner
@@ -158,9 +157,8 @@ class Execution:
         arguments = self._context, self._build_folder, self._run_build_step, self.stderr.say
         self._build = JobBuild(start, self._recipe, *arguments)
         try:
-            self._variables = await self._build.make(
-                Sources(self.folder, None if start.in_place else workspace.given)
-            )
+            entries = None if start.in_place else workspace.given
+            self._variables = await self._build.make(self.folder, entries, self.env)
         except BuildError as error:
             self.setup_failure = str(error)
             return error.exit_code

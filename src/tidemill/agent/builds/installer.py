@@ -46,7 +46,17 @@ class BuildError(Exception):
 
 
 class Installer:
-    def __init__(self, recipe: Recipe, cache: BuildCache, blobs: BlobStore, run: Run, user: str) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        cache: BuildCache,
+        blobs: BlobStore,
+        run: Run,
+        user: str,
+        add_compiler: Callable[[], Awaitable[bool]],
+    ) -> None:
+        """`add_compiler` returns whether the node has just gained one."""
+        self._add_compiler = add_compiler
         self._recipe = recipe
         self._cache = cache
         self._blobs = blobs
@@ -89,7 +99,15 @@ class Installer:
         options = ["--config-file", f"{build.extras}/{recipes.UV_CONFIG}", "--no-progress", "--color=never"]
         return await self._run([self.uv, *words, *options], {**self.variables(build), **(variables or {})})
 
-    async def install_dependencies(self, build: Build) -> None:
+    async def _install(
+        self, build: Build, *words: str, may_compile: bool, variables: dict[str, str] | None = None
+    ) -> int:
+        exit_code = await self._uv(build, "pip", "install", *words, variables=variables)
+        if exit_code and may_compile and await self._add_compiler():
+            return await self._uv(build, "pip", "install", *words, variables=variables)
+        return exit_code
+
+    async def install_dependencies(self, build: Build, options: Sequence[str]) -> None:
         recipe = self._recipe
         await self.unpack(recipe.files, build.extras)
         if recipe.micromamba:
@@ -98,8 +116,8 @@ class Installer:
             await self._make_venv(build)
         lock = f"{build.extras}/{recipes.LOCK}"
         if os.path.exists(lock):
-            words = "pip", "install", "--preview-features=pylock", "--python", build.folder, "-r", lock
-            if exit_code := await self._uv(build, *words):
+            words = "--preview-features=pylock", "--python", build.folder, "-r", lock
+            if exit_code := await self._install(build, *words, *options, may_compile=_lacks_wheels(lock)):
                 raise BuildError(f"the packages of {recipe.source} could not be installed", exit_code)
         await asyncio.to_thread(remove_tree, f"{build.extras}/{recipes.PACKAGES}")
 
@@ -132,20 +150,14 @@ class Installer:
             if before.get(name) != value and name not in _NOT_FROM_ACTIVATION
         } | self._recipe.exports
 
-    async def install_project(self, project: Project, folder: str, base: Build, venv: str) -> None:
-        words = (
-            "pip",
-            "install",
-            "--quiet",
-            "--no-deps",
-            "--no-sources",
-            "--python",
-            venv,
-            "--editable",
-            folder,
-        )
-        # Or uv would take an earlier build, from the same folder, for current.
-        if exit_code := await self._uv(base, *words, "--reinstall", variables=project.variables):
+    async def install_project(
+        self, project: Project, folder: str, base: Build, venv: str, *, may_compile: bool
+    ) -> None:
+        words = ["--quiet", "--no-deps", "--no-sources", "--python", venv, "--editable", folder]
+        words.append("--reinstall")  # or uv would take an earlier build, from the same folder, for current
+        if exit_code := await self._install(
+            base, *words, may_compile=may_compile, variables=project.variables
+        ):
             raise BuildError(f"the project in {project.path} could not be installed", exit_code)
 
     def add_commands(self, prefix: str) -> None:
@@ -159,6 +171,13 @@ class Installer:
         for name in ("pip", "pip3") if relocation.site_packages(prefix) else ():
             if not os.path.lexists(f"{prefix}/bin/{name}"):
                 relocation.write_file(f"{prefix}/bin/{name}", script, 0o755)
+
+
+def _lacks_wheels(lock: str) -> bool:
+    """Whether a package of it comes as source. The node's Python may be too old to read TOML."""
+    with open(lock, "rb") as file:
+        packages = file.read().split(b"[[packages]]")
+    return any(b'.whl"' not in package for package in packages[1:] or packages)
 
 
 def _take_variables(path: str) -> dict[str, str]:

@@ -8,17 +8,17 @@ import json
 import os
 import posixpath
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 
 from tidemill.agent import setups
-from tidemill.agent.builds import relocation
+from tidemill.agent.builds import compilers, relocation, unseen
 from tidemill.agent.builds.cache import ENVIRONMENT, PROJECT, Build
 from tidemill.agent.builds.installer import BuildError, Installer, Run
 from tidemill.agent.builds.sources import COMPILED_SUFFIXES, PROJECT_FILES, Sources, Trace
 from tidemill.agent.context import Context
 from tidemill.agent.layout import describe_bytes, short_hash
 from tidemill.agent.listing import list_tree
-from tidemill.files.manifest import read_manifest
+from tidemill.files.manifest import Entry, read_manifest
 from tidemill.protocol.messages import Start
 from tidemill.protocol.recipes import Project, Recipe
 
@@ -45,17 +45,28 @@ class JobBuild:
         self._venv = f"{folder}/venv"
         self._run = run
         self._say = say
-        self._installer = Installer(recipe, self._cache, context.storage.blobs, run, start.user)
+        self._installer = Installer(
+            recipe, self._cache, context.storage.blobs, run, start.user, self._add_compiler
+        )
         self._held: list[Build] = []
+        self._beside: dict[str, Sources] = {}  # the projects outside the workdir, by path
+        self._compiling = [f"{n}={start.env[n]}" for n in unseen.COMPILER_VARIABLES if n in start.env]
+        self._had_compiler = compilers.is_there()  # another job may add one while this one's build fails
         self.has_touched_sources = False
 
-    async def make(self, sources: Sources) -> dict[str, str]:
-        """Returns the job's variables. Raises BuildError."""
+    async def make(
+        self, folder: str, entries: Mapping[str, Entry] | None, env: Mapping[str, str]
+    ) -> dict[str, str]:
+        """Takes what `Sources` does, and the job's variables. Returns those to add. Raises BuildError."""
         start, recipe = self._start, self._recipe
+        settings = {f"${name}": value for name, value in env.items()}
+        sources = Sources(folder, entries, settings | {each.path: each.manifest for each in recipe.projects})
         if recipe.key:
             await self._installer.unpack_tools()
         python_path = "" if recipe.key else start.path
-        key = short_hash(recipe.key, start.setup, start.setup_key, start.image, start.user, python_path)
+        key = short_hash(
+            recipe.key, start.setup, start.setup_key, start.image, start.user, python_path, *self._compiling
+        )
         async with self._turn(key):
             base, changed = self._cache.take(key, sources)
             is_new = base is None
@@ -72,6 +83,10 @@ class JobBuild:
         if recipe.key and setups.wants_pip(" ".join(start.argv)):
             await self._run([f"{self._venv}/bin/pip", "--version"], variables)
         return variables
+
+    async def _add_compiler(self) -> bool:
+        is_ours = self._context.is_disposable and not self._start.image
+        return is_ours and not self._had_compiler and await compilers.add(self._context, self._say)
 
     def release(self) -> None:
         while self._held:
@@ -104,8 +119,12 @@ class JobBuild:
     async def _build_base(self, base: Build, sources: Sources) -> None:
         if self._recipe.key:
             self._say(f"building the environment from {self._recipe.source}")
+            # A setup may patch a package, which a hard link would carry into uv's cache.
+            options = ["--link-mode=copy"] if self._start.setup else []
+            # That cache also ignores how a package was compiled.
+            options += ["--no-cache"] if self._compiling else []
             async with self._progress("installing packages"):
-                await self._installer.install_dependencies(base)
+                await self._installer.install_dependencies(base, options)
             self._installer.add_commands(base.folder)
         else:
             os.makedirs(f"{base.folder}/bin")
@@ -125,32 +144,54 @@ class JobBuild:
         if self._recipe.key:
             await self._install_projects(base, sources)
             relocation.link_packages(base.folder, self._venv)  # so that the setup can import the project
-            variables.update(self._installer.variables(base))
+            variables.update(self._installer.variables(base), UV_LINK_MODE="copy")
         trace = await self._begin_trace(sources)
+        beside = {path: await self._begin_trace(each) for path, each in self._beside.items()}
+        began_ns = time.time_ns()
         if self._recipe.key and setups.wants_pip(script):
             await self._run([f"{base.folder}/bin/pip", "--version"], variables)
         async with self._progress("running the setup"):
             command = setups.script_command(script, may_use_bash=not self._start.image)
             if exit_code := await self._run(command, variables):
                 raise BuildError(f"exit code {exit_code}", exit_code)
-        if not await asyncio.to_thread(self._record_setup, base, sources, trace):
+        if not await asyncio.to_thread(self._record_setup, base, sources, trace, beside, began_ns):
             self._say(
                 f"the setup wrote over {describe_bytes(relocation.MAX_SAVED_BYTES)} in the working copy, "
                 "which later jobs will lack. Have it write into $TIDEMILL_ENV."
             )
 
-    def _record_setup(self, base: Build, sources: Sources, trace: Trace) -> bool:
+    def _record_setup(
+        self, base: Build, sources: Sources, trace: Trace, beside: dict[str, Trace], began_ns: int
+    ) -> bool:
         """False if what it wrote in the working copy is too large to keep."""
-        trace.end()
+        for each in (trace, *beside.values()):
+            each.end()
         relocation.unlink_packages(base.folder)
         relocation.take_out_pointers(base, f"{base.extras}/venv")
-        files, folders = [*trace.files, *sources.named_in(self._start.setup)], trace.folders
-        installed = relocation.installed_folders(base)
-        for folder in () if trace.sees_reads else installed:
-            files, folders = (a + b for a, b in zip((files, folders), sources.all_below(folder)))
-        if base.names_sources and not trace.sees_reads:
-            files += _build_inputs(sources, ".")
-        base.reads = sources.reads_of(files, [*folders, *(["."] if installed or base.names_sources else [])])
+        files, folders = trace.files, trace.folders
+        origins = relocation.installed_from(base)
+        installed = [path for path in origins if not path.startswith("/") and not sources.content(path)]
+        if not trace.sees_reads:
+            files += unseen.named_files(sources, self._start.setup)
+            files += [path for path in origins if not path.startswith("/")]
+            files += _build_inputs(sources, ".") if base.names_sources else []
+            for folder in installed:
+                files, folders = (a + b for a, b in zip((files, folders), sources.all_below(folder)))
+        if trace.has_read_built or not trace.sees_reads:
+            files += [path for build in self._held for path in build.reads.files]
+        scripts = unseen.Scripts(sources, self._start.setup, files)
+        # What the setup itself wrote, such as a log, is no input.
+        named = [p for p in scripts.elsewhere() if os.path.exists(p) and os.stat(p).st_ctime_ns < began_ns]
+        own_folder = f"{os.path.realpath(self._context.layout.directory)}/"
+        used = [
+            path for path, each in beside.items() if each.files or each.has_read_built or not each.sees_reads
+        ]
+        base.reads = sources.reads_of(
+            [*files, *scripts.looked_for(), *scripts.compared_by_time(), ".python-version"],
+            [*folders, *scripts.patterns(), *(["."] if installed or base.names_sources else [])],
+            [*scripts.variables(), *used],
+            [p for p in (*origins, *named) if p[0] == "/" and not os.path.realpath(p).startswith(own_folder)],
+        )
         return relocation.save(sources.folder, trace.written, f"{base.extras}/written")
 
     async def _begin_trace(self, sources: Sources) -> Trace:
@@ -162,7 +203,7 @@ class JobBuild:
     async def _install_projects(self, base: Build, sources: Sources) -> None:
         relocation.make_venv(self._venv, base.folder)
         for number, project in enumerate(self._recipe.projects):
-            own = await self._unpack(project, number) if project.manifest else sources
+            own = await self._unpack(project, number, sources) if project.manifest else sources
             try:
                 await self._install_project(project, base, own)
             except BuildError as error:
@@ -170,10 +211,11 @@ class JobBuild:
                     raise
                 self._say(f"{error}, so the job runs without that")
 
-    async def _unpack(self, project: Project, number: int) -> Sources:
+    async def _unpack(self, project: Project, number: int, sources: Sources) -> Sources:
         folder = f"{self._folder}/projects/{number}/{posixpath.basename(project.path)}"
         await self._installer.unpack(project.manifest, folder)
-        return Sources(folder, read_manifest(self._context.storage.blobs, project.manifest).by_path)
+        entries = read_manifest(self._context.storage.blobs, project.manifest).by_path
+        return self._beside.setdefault(project.path, Sources(folder, entries, sources.settings))
 
     async def _install_project(self, project: Project, base: Build, sources: Sources) -> None:
         """What is cached is the install's pointers, scripts and compiled files, and never the code."""
@@ -198,12 +240,16 @@ class JobBuild:
         before, trace = list_tree(self._venv), await self._begin_trace(sources)
         async with self._progress(f"installing the project in {project.path}"):
             folder = posixpath.normpath(f"{sources.folder}/{path}")
-            await self._installer.install_project(project, folder, base, self._venv)
+            may_compile = any(
+                not name.endswith((".py", ".toml", ".cfg")) for name in _build_inputs(sources, path)
+            )
+            await self._installer.install_project(project, folder, base, self._venv, may_compile=may_compile)
 
         def record() -> bool:
             trace.end()
             files = trace.files if trace.sees_reads else _build_inputs(sources, path)
-            build.reads = sources.reads_of([*files, *_project_files(path)], [*trace.folders, path])
+            variables = unseen.Scripts(sources, "", files).variables()
+            build.reads = sources.reads_of([*files, *_project_files(path)], [*trace.folders, path], variables)
             build.made_for = self._venv
             installed = [name for name in list_tree(self._venv) if name not in before]
             return relocation.save(self._venv, installed, build.folder) and relocation.save(
@@ -221,7 +267,7 @@ class JobBuild:
         if not is_new:
             self._restore_written(base, sources)
         if not (self._recipe.key or base.names_sources):
-            return {"TIDEMILL_ENV": base.folder}
+            return {"TIDEMILL_ENV": base.folder, **self._active(base, base.folder)}
         if not self._recipe.key:
             relocation.make_venv(self._venv, base.folder)
         moves = [(base.made_in, sources.folder)]

@@ -5,6 +5,7 @@ It runs in the job's own Python, whose version may be old.
 
 import os
 import sys
+from importlib.machinery import SourceFileLoader
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
@@ -32,6 +33,26 @@ def _redirect(workdir: str, copy: str) -> None:
                 is_list = isinstance(place, list)
                 moved = [_moved(path, workdir, copy) for path in (place if is_list else [place])]
                 table[package] = moved if is_list else moved[0]
+    has_links = any("/__editable__." in path for path in sys.path)  # setuptools' strict mode
+    # Those of scikit-build-core and meson-python.
+    if has_links or any(name.endswith(("_editable", "_editable_loader")) for name in sys.modules):
+        sys.meta_path.insert(0, _Finder(workdir, copy))  # type: ignore[arg-type]
+
+
+class _Finder:
+    """For the editable installs that have no table to edit: a tree of links, or a finder of another make."""
+
+    def __init__(self, workdir: str, copy: str) -> None:
+        self._folders = workdir, copy
+        self._finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+
+    def find_spec(self, name: str, path: "list[str] | None" = None, target: None = None) -> object:
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in self._finders)), None)
+        if spec and spec.origin and spec.origin.endswith(".py"):
+            moved = _moved(spec.origin, *self._folders)
+            if moved != spec.origin:
+                spec.origin, spec.loader, spec.cached = moved, SourceFileLoader(name, moved), None
+        return spec
 
 
 def _run_hidden_hook() -> None:

@@ -117,18 +117,21 @@ def take_out_pointers(build: Build, destination: str) -> None:
             build.names_sources = True
 
 
-def installed_folders(build: Build) -> list[str]:
-    """Those of the working copy from which a package was installed into it (PEP 610), unless as editable."""
-    folders = []
+def installed_from(build: Build) -> list[str]:
+    """The folders and archives from which a package was installed into it (PEP 610), unless as editable.
+
+    Those of the working copy are relative to it.
+    """
+    paths = []
     pattern = f"{glob.escape(build.folder)}/lib/p*/site-packages/*.dist-info/direct_url.json"
     for path in glob.glob(pattern):
         with contextlib.suppress(OSError, ValueError, LookupError), open(path, "rb") as file:
             origin = json.load(file)
             source = os.path.realpath(unquote(urlsplit(origin["url"]).path))
-            folder = os.path.relpath(source, os.path.realpath(build.made_in))
-            if not origin["dir_info"].get("editable") and not folder.startswith(".."):
-                folders.append(folder)
-    return folders
+            inside = os.path.relpath(source, os.path.realpath(build.made_in))
+            if origin["url"].startswith("file:") and not origin.get("dir_info", {}).get("editable"):
+                paths.append(source if inside.startswith("..") else inside)
+    return paths
 
 
 def save(folder: str, paths: Iterable[str], destination: str) -> bool:

@@ -6,12 +6,13 @@ Reads show in access times, which every program leaves, also in a container.
 from __future__ import annotations
 
 import contextlib
+import fnmatch
+import itertools
 import os
 import posixpath
-import re
 import stat
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -22,20 +23,33 @@ from tidemill.files.manifest import FILE, FOLDER, Entry
 
 PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 COMPILED_SUFFIXES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".pyx", ".pxd", ".rs", ".f90", ".toml")
+ARCHIVE_SUFFIXES = (".whl", ".tar.gz", ".zip")
+MAX_FILES_ELSEWHERE = 20_000
 
 
 @dataclass
 class Reads:
     files: dict[str, str] = field(default_factory=dict)  # what each path held; empty if it was absent
     folders: dict[str, str] = field(default_factory=dict)  # a hash of the names that each one held
+    settings: dict[str, str] = field(default_factory=dict)  # a hash of each one's value
+    elsewhere: dict[str, str] = field(default_factory=dict)  # a hash of the times of what is at each path
 
 
 class Sources:
-    """A folder, and the entries that it was filled with: None for the user's own, which is never touched."""
+    """A folder, and the entries that it was filled with: None for the user's own, which is never touched.
 
-    def __init__(self, folder: str, entries: Mapping[str, Entry] | None) -> None:
+    `settings` has each of the job's variables as "$NAME", and the manifest of each project beside the folder.
+    """
+
+    def __init__(
+        self, folder: str, entries: Mapping[str, Entry] | None, settings: Mapping[str, str] | None = None
+    ) -> None:
         self.folder = folder
         self.entries = entries
+        self.settings = settings or {}
+
+    def _setting(self, name: str) -> str:
+        return short_hash(name, repr(self.settings.get(name)))
 
     def content(self, path: str) -> str:
         if self.entries is None:
@@ -56,8 +70,11 @@ class Sources:
         return children
 
     def names(self, folder: str) -> str:
-        """For ".", only those that Python could import: outputs come and go at the top."""
+        """Outputs come and go at the top, so there it is those that Python could import, or fit a pattern."""
         names = self._children.get(folder, set())
+        if "*" in folder and folder not in self._children:
+            top = os.listdir(self.folder) if self.entries is None else self._children[""]
+            names = set(fnmatch.filter(top, folder))
         if folder == ".":
             names = {name for name in self._children[""] if self._is_importable(name)}
         return short_hash(*sorted(names))
@@ -68,12 +85,28 @@ class Sources:
     def first_change(self, reads: Reads) -> str:
         """A path that differs from what was read, or empty."""
         changed = (path for path, content in reads.files.items() if self.content(path) != content)
-        relisted = (f"{path or '.'}/" for path, names in reads.folders.items() if self.names(path) != names)
-        return next(changed, "") or next(relisted, "")
+        relisted = (
+            path if "*" in path else f"{path or '.'}/"
+            for path, names in reads.folders.items()
+            if self.names(path) != names
+        )
+        reset = (name for name, value in reads.settings.items() if self._setting(name) != value)
+        # What is gone, such as a temporary clone, has no newer version.
+        edited = (p for p, times in reads.elsewhere.items() if os.path.exists(p) and _times(p) != times)
+        return next(itertools.chain(changed, relisted, reset, edited), "")
 
-    def reads_of(self, files: Iterable[str], folders: Iterable[str] = ()) -> Reads:
+    def reads_of(
+        self,
+        files: Iterable[str],
+        folders: Iterable[str] = (),
+        settings: Iterable[str] = (),
+        elsewhere: Iterable[str] = (),
+    ) -> Reads:
         return Reads(
-            {path: self.content(path) for path in files}, {path: self.names(path) for path in folders}
+            {path: self.content(path) for path in files},
+            {path: self.names(path) for path in folders},
+            {name: self._setting(name) for name in settings},
+            {path: _times(path) for path in elsewhere if os.path.exists(path)},
         )
 
     def all_below(self, folder: str) -> tuple[list[str], list[str]]:
@@ -86,18 +119,26 @@ class Sources:
 
     def _code_below(self, prefix: str) -> list[str]:
         """The user's own folder also holds data, results and environments."""
-        found = []
-        for parent, folders, names in os.walk(f"{self.folder}/{prefix}"):
-            is_environment = "pyvenv.cfg" in names or "conda-meta" in folders
-            folders[:] = [n for n in folders if not (is_environment or n.startswith(".") or n == "build")]
-            code = [name for name in names if name.endswith((".py", *COMPILED_SUFFIXES))]
-            found += [os.path.relpath(f"{parent}/{name}", self.folder) for name in code]
-        return found
+        paths = _files_below(f"{self.folder}/{prefix}")
+        return [os.path.relpath(p, self.folder) for p in paths if p.endswith((".py", *COMPILED_SUFFIXES))]
 
-    def named_in(self, text: str) -> list[str]:
-        """The files that a script mentions."""
-        words = {posixpath.normpath(word) for word in re.findall(r"[\w./+@-]+", text)}
-        return [word for word in words if not word.startswith(("/", "..")) and self.content(word)]
+
+def _files_below(folder: str) -> Iterator[str]:
+    """Without environments, hidden folders and what builds leave."""
+    for parent, folders, names in os.walk(folder):
+        is_environment = "pyvenv.cfg" in names or "conda-meta" in folders
+        kept = [name for name in folders if not (name.startswith(".") or name.endswith(".egg-info"))]
+        folders[:] = [] if is_environment else sorted(set(kept) - {"build", "__pycache__"})
+        yield from (f"{parent}/{name}" for name in sorted(names))
+
+
+def _times(path: str) -> str:
+    """The time of a file's last change cannot be set back."""
+    times = []
+    for each in itertools.islice(_files_below(path), MAX_FILES_ELSEWHERE) if os.path.isdir(path) else [path]:
+        with contextlib.suppress(OSError):
+            times.append(f"{each} {os.stat(each).st_ctime_ns}")
+    return short_hash(*times)
 
 
 class Trace:
@@ -110,6 +151,7 @@ class Trace:
         self.files: list[str] = []  # that were read
         self.folders: list[str] = []  # that were listed
         self.written: list[str] = []
+        self.has_read_built = False  # a file that an earlier build left here
 
     def begin(self) -> None:
         root = self._sources.folder
@@ -140,6 +182,11 @@ class Trace:
                 self.folders.append(path)
             elif path in entries:
                 self.files.append(path)
+            elif path.endswith(".pyc"):  # Python then never opens the source
+                folder, _, name = path.rpartition("__pycache__/")
+                self.files.append(f"{folder}{name.partition('.')[0]}.py")
+            else:
+                self.has_read_built = True
         for path, stamp in list_tree(root).items():
             before = self._before.get(path)
             is_same = before and replace(before, changed_ns=stamp.changed_ns) == stamp  # `begin` changed that
