@@ -1,6 +1,7 @@
 """A cached build is not reused after a change that no access time in the working copy shows."""
 
 import os
+import py_compile
 import sys
 
 import pytest
@@ -79,12 +80,12 @@ def test_a_setup_follows_a_project_beside_the_workdir(project):
 
 def test_a_setup_follows_what_the_projects_build_left_for_it(project):
     project.write("setup.py", SETUP_PY)
-    setup = "python -c 'import model.built; print(model.WORD)' >made"
+    setup = "python -c 'import model.built; print(model.WORD, model.built.WORD)' >made"
     show = "cat made; python -c 'import model.built; print(model.built.WORD)'"
     for word, flavour in (("old", "a"), ("new", "a"), ("new", "b")):
         project.write("model/__init__.py", f"WORD = {word!r}")
         job = project.client.submit(show, setup=setup, environment="auto", env={"FLAVOUR": flavour})
-        assert output(job).split() == [word, flavour]
+        assert output(job).split() == [word, flavour, flavour]
 
 
 def test_a_package_that_a_setup_patches_stays_whole_for_other_jobs(project, wheels):
@@ -111,3 +112,12 @@ def test_in_place_a_setup_follows_a_file_that_its_requirements_include(project):
         show = ["python", "-c", "import leaf; print(leaf.__version__)"]
         job = project.client.submit(show, setup="uv pip install -r requirements.txt", in_place=True)
         assert output(job) == f"{version}\n"
+
+
+def test_a_setup_follows_a_module_that_it_read_as_bytecode(project):
+    py_compile.compile(project.write("model.py", "print('old')"))
+    for text in ("", "print('newer')"):
+        if text:
+            project.write("model.py", text)
+        job = project.client.submit("cat made", setup="python -c 'import model' >made")
+        assert output(job) == ("newer\n" if text else "old\n")

@@ -189,7 +189,7 @@ class JobBuild:
         base.reads = sources.reads_of(
             [*files, *scripts.looked_for(), *scripts.compared_by_time(), ".python-version"],
             [*folders, *scripts.patterns(), *(["."] if installed or base.names_sources else [])],
-            [*scripts.variables(), *used],
+            [*scripts.variables(), *used, *(name for build in self._held for name in build.reads.settings)],
             [p for p in (*origins, *named) if p[0] == "/" and not os.path.realpath(p).startswith(own_folder)],
         )
         return relocation.save(sources.folder, trace.written, f"{base.extras}/written")

@@ -62,6 +62,8 @@ class Sources:
     def _children(self) -> dict[str, set[str]]:
         children: dict[str, set[str]] = {"": set()}
         for path, entry in (self.entries or {}).items():
+            if "__pycache__" in path.split("/"):
+                continue
             if entry.kind == FOLDER:
                 children.setdefault(path, set())
             while path:
@@ -180,11 +182,11 @@ class Trace:
                     continue
             if stat.S_ISDIR(stamp.mode):
                 self.folders.append(path)
-            elif path in entries:
-                self.files.append(path)
-            elif path.endswith(".pyc"):  # Python then never opens the source
+            elif "__pycache__/" in path:  # Python then never opens the source
                 folder, _, name = path.rpartition("__pycache__/")
                 self.files.append(f"{folder}{name.partition('.')[0]}.py")
+            elif path in entries:
+                self.files.append(path)
             else:
                 self.has_read_built = True
         for path, stamp in list_tree(root).items():
