@@ -95,6 +95,5 @@ def test_stops_at_any_moment_leave_nothing_behind(tmp_path):
         assert {node.ending(key).outcome for key in keys} <= {"exited", "stopped"}
         assert len(node.heard["ended"]) == len(keys)
         assert (agent.children(), (node.directory / "agent.log").read_text()) == ([], "")
-        eventually(
-            lambda: agent.num_fds() <= descriptors + 2, "all but the journal and the log mirror to close"
-        )
+        lasting = ("the journal", "the log mirror", "the folder of short links")
+        eventually(lambda: agent.num_fds() <= descriptors + len(lasting), f"all but {lasting} to close")
