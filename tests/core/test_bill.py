@@ -138,6 +138,37 @@ def test_a_busy_spot_node_that_has_left_the_listing_stays_an_estimate():
     assert_within_margin(world)
 
 
+@pytest.mark.parametrize("away_s", [6 * HOUR_S, 12.5 * HOUR_S, WEEKEND_S])
+def test_a_spot_node_that_missed_a_release_may_have_waited_with_the_result(away_s):
+    world = new_world(market=SPOT)
+    run_to_its_end(world, job())
+    assert world.cloud.instances["i-1"].agent.attempts  # the release is still on its way
+    stay_away(world, away_s)
+    world.finish()
+    assert_within_margin(world)
+    if away_s < WEEKEND_S:  # it is still listed
+        assert world.check_books() == pytest.approx(world.cloud.bill_usd(), rel=0.02)
+    assert margin(world).more_usd < 12.1 * 0.034
+
+
+def test_a_spot_node_that_stayed_in_touch_after_a_release_did_not_wait():
+    world = new_world(market=SPOT)
+    run_to_its_end(world, job())
+    world.run(120)
+    stay_away(world, WEEKEND_S)
+    world.finish()
+    assert not margin(world).more_usd
+
+
+def test_the_minimum_is_in_the_ledger_from_a_machines_start():
+    world = new_world()
+    world.submit(job(600))
+    assert world.run(60, lambda: world.cloud.alive)
+    for wait_s, billed_s in [(10, 60), (40, 60), (70, 120)]:
+        world.run(wait_s)
+        assert world.check_books() == pytest.approx(SMALL_HOURLY_USD * billed_s / HOUR_S, rel=0.03)
+
+
 @pytest.mark.parametrize("seconds", [60, 20 * HOUR_S])
 def test_with_expired_credentials_the_sum_is_an_estimate_that_spends_no_budget(seconds):
     world = new_world(budget=Budget(Limits(monthly_usd=3.0), on_exceed="stop"))

@@ -75,7 +75,8 @@ def test_a_lone_node_works_on_with_the_money_that_its_neighbour_left(booting_clo
     short, long = (home.client.submit(GATED_JOB, cpus=2) for _ in range(2))
     wait_for(home, lambda: "before" in short.logs() and "before" in long.logs(), "both jobs")
     (neighbour,) = (cloud.instance(node.instance_id) for node in home.client.nodes() if short.id in node.jobs)
-    cap_usd = home.client.status().budget.spent_this_month_usd + 40 * USD_PER_S
+    run_s = sum(time.time() - at for each in cloud.launched() for at, to in each.changes if to == "running")
+    cap_usd = (run_s + 40) * USD_PER_S
     config = json.loads((home.path / "config.yaml").read_text())
     home.configure(config | {"budget": {"monthly_usd": cap_usd, "on_exceed": "stop"}})
     wait_for(home, lambda: home.client.status().budget.monthly_usd, "the budget")

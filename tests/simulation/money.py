@@ -7,12 +7,10 @@ from tests.simulation.cloud import BY_USER, LEASE_CHECK_S
 from tests.simulation.links import KEEPALIVE_S
 from tests.simulation.rules import Rule
 from tests.simulation.usage import Usage
-from tests.testcloud.bill import MINIMUM_RUN_S
 from tidemill.core import estimates, events
 from tidemill.model.changes import DAY_S, HOUR_S
 from tidemill.model.errors import StoreError
 from tidemill.model.jobs import JobState
-from tidemill.model.offers import SPOT
 from tidemill.protocol.messages import Key
 from tidemill.store import ledger
 
@@ -28,7 +26,7 @@ class Audit:
     def __init__(self, world):
         self._world = world
         self._usage = Usage(world.agenda)
-        self._ended_for_money, self._collected = set(), set()
+        self._ended_for_money = set()
         self._undelivered = {}  # when each start was committed, until its agent has it
         self.sums = Counter()  # of the last comparison
 
@@ -42,7 +40,6 @@ class Audit:
 
     def on_step(self, step):
         world, changes = self._world, step.changes
-        self._collected.update(Key(*slot.key) for slot in changes.attempts if slot.ending)
         begun = [slot for slot in changes.attempts if not slot.ending and slot.node_id in world.state.nodes]
         begun = [slot for slot in begun if not world.state.nodes[slot.node_id].is_local]
         for slot in begun:
@@ -111,7 +108,6 @@ class Audit:
             doubt_usd = margin.less_usd if excess_usd > 0 else margin.more_usd
             # Seen from outside, a power cut is the end of the lease.
             doubt_usd += _usd(instance, lease_s) * (instance.lost_power and excess_usd > 0)
-            doubt_usd += self._unreleased_usd(instance) * (excess_usd < 0)
             is_honest = abs(excess_usd) <= doubt_usd + allowed_usd(self._unseen_end_s())
             world.require(is_honest, Rule.ESTIMATES_ARE_HONEST, detail)
         kind = "estimated" if margin else "final"
@@ -127,8 +123,7 @@ class Audit:
     def _is_settled(self, node, instance):
         """Whether the controller has had every chance to know: the agent is in touch, or was to the end."""
         if node.ended_at is None:
-            is_young = self._world.agenda.now - instance.started_at < MINIMUM_RUN_S + UNKNOWABLE_S
-            return bool(node.linked and instance.agent.tell and not is_young)
+            return bool(node.linked and instance.agent.tell)
         return (
             instance.reason == BY_USER
             and instance.reason_at - instance.agent.connected_until < UNKNOWABLE_S
@@ -196,15 +191,7 @@ class Audit:
             unseen_s = self._unseen_end_s() if each.reason not in ("", BY_USER) else 0.0
             cut_short_s = self._world.cloud.lease_s if each.lost_power else 0.0
             usd += _usd(each, each.boots * (UNKNOWABLE_S + unseen_s) + cut_short_s)
-            usd += self._unreleased_usd(each)
         return usd
-
-    def _unreleased_usd(self, instance):
-        """A spot machine waits with a result, unless it hears that the controller has it."""
-        agent = instance.agent
-        if instance.offer.market != SPOT or agent.tell or self._collected.isdisjoint(agent.attempts):
-            return 0.0
-        return _usd(instance, instance.running_s(agent.connected_until, self._world.agenda.now))
 
     def _unseen_end_s(self):
         """A dead link is noticed late, and a stale listing shows a machine that is off as running."""

@@ -84,6 +84,7 @@ def advance(state: State, node: Node, until: float) -> None:
     else:
         _charge_idle(state, node, node.offer.total_hourly_usd, node.billed_to, until)
     node.billed_to = until
+    _prepay_minimum(state, node)
     if node.offer.total_hourly_usd:
         state.save_node(node)
 
@@ -119,12 +120,15 @@ def power_on(state: State, node: Node, at: float) -> None:
     advance(state, node, at)
     node.powered_since = node.powered_on_at = node.usage_since = node.heard_at = node.billed_to
     node.running_until = lease_end(node)
+    _prepay_minimum(state, node)
 
 
 def move_power_on(state: State, node: Node, at: float) -> None:
     """Its present run began earlier than the ledger has it."""
     _charge_idle(state, node, running_hourly_usd(node), at, node.powered_on_at)
+    _set_prepaid(state, node, 0.0)
     node.powered_since = node.powered_on_at = at
+    _prepay_minimum(state, node)
     state.purse.needs_closing = True
 
 
@@ -137,6 +141,7 @@ def power_off(state: State, node: Node, at: float, *, has_run: bool = True) -> N
         bill_as_running_until(state, node, at)
         node.attempts_died_at = node.attempts_died_at or at
     advance(state, node, at)
+    _set_prepaid(state, node, 0.0)
     if has_run:
         _charge_minimum(state, node, node.powered_since, at, +1)
     node.powered_since = None
@@ -337,11 +342,29 @@ def _charge_idle(state: State, node: Node, hourly_usd: float, start: float, end:
         node.cost_usd += usd
 
 
+def _prepay_minimum(state: State, node: Node) -> None:
+    """The minimum is owed from the start, and is given back as the machine runs for it."""
+    if node.powered_since is not None:
+        ran_until = node.billed_to if node.shared_to is None else min(node.billed_to, node.running_until)
+        _set_prepaid(state, node, _unused_minimum_usd(node, ran_until - node.powered_since))
+
+
+def _set_prepaid(state: State, node: Node, usd: float) -> None:
+    _charge_at(state, node, usd - node.prepaid_usd, node.powered_on_at)
+    node.prepaid_usd = usd
+
+
 def _charge_minimum(state: State, node: Node, on_at: float, off_at: float, sign: int) -> None:
-    unused_s = MINIMUM_BILLED_S - (off_at - on_at)
-    if unused_s > 0 and node.offer.hourly_usd:
-        usd = sign * node.offer.hourly_usd * unused_s / HOUR_S
-        _charge(state, node, "", "", usd, off_at, off_at)
+    _charge_at(state, node, sign * _unused_minimum_usd(node, off_at - on_at), off_at)
+
+
+def _unused_minimum_usd(node: Node, run_s: float) -> float:
+    return node.offer.hourly_usd * max(0.0, MINIMUM_BILLED_S - run_s) / HOUR_S
+
+
+def _charge_at(state: State, node: Node, usd: float, at: float) -> None:
+    if usd:
+        _charge(state, node, "", "", usd, at, at)
         node.cost_usd += usd
         state.purse.since_closed[FLEET] = state.purse.since_closed.get(FLEET, 0.0) + usd
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -86,11 +87,14 @@ def _bounds(state: State, node: Node, machine: Machine | None, found_at: float) 
         return seen_at, found_at, found_at
     likely = max(lease_end, seen_at)
     by_itself = machine is not None and machine.changed_at is None and not machine.reclaimed
-    if by_itself and node.offer.market == SPOT and node.has_attempts:
+    if by_itself and node.offer.market == SPOT and (node.has_attempts or node.released_at is not None):
+        likely = max(likely, found_at - _TERMINATED_LISTED_S)
         held_until = lease_end + node.hold_results_s
-        likely = max(likely, found_at - _TERMINATED_LISTED_S, held_until if held_until < found_at else 0.0)
-    if _may_outlast_lease(state, node):
-        return seen_at, likely, found_at
+        # With no attempt, only a listing that outlasts its lease shows that it waited.
+        if held_until < found_at and (node.has_attempts or likely > lease_end):
+            likely = max(likely, held_until)
+    if (kept_until := _may_be_kept_until(state, node)) > lease_end:
+        return seen_at, likely, max(likely, min(kept_until, found_at))
     # An idle machine that powered off from inside did so by its lease. Any other may have ended sooner.
     return likely if by_itself else seen_at, likely, likely
 
@@ -100,15 +104,18 @@ def _has_answered(node: NodeRecord) -> bool:
     return node.heard_at > (node.powered_since or 0.0)
 
 
-def _may_outlast_lease(state: State, node: NodeRecord) -> bool:
-    return (
+def _may_be_kept_until(state: State, node: NodeRecord) -> float:
+    """By what renews its lease without the controller. 0 if nothing does."""
+    if (
         (node.id in state.nodes and state.nodes[node.id].has_attempts)
         or not _has_answered(node)
         or node.listed_at > billing.lease_end(node)
         or node.heard_at < state.reconciliation.restore.at  # the store knows nothing after its backup
-        # Its link was closed at once, so it may not have heard that its results are collected.
-        or (node.offer.market == SPOT and node.state is NodeState.TERMINATING)
-    )
+    ):
+        return math.inf
+    if node.released_at is None:
+        return 0.0
+    return max(node.released_at + node.hold_results_s, node.heard_at) + (node.lease_s or 0.0)
 
 
 def launch_unanswered(state: State, node: Node, sent_at: float, *, did_launch: bool) -> None:
@@ -193,7 +200,7 @@ def _open_estimate(state: State, node: NodeRecord) -> Iterator[Estimate]:
     if now - seen_at > (_negligible_s(now - node.powered_since) if is_watched else 0.0):
         # The ledger is behind if the store cannot be written.
         off_at = min(now, node.running_until, node.billed_to)
-        latest = now if _may_outlast_lease(state, node) else min(now, node.running_until)
+        latest = min(now, max(node.running_until, _may_be_kept_until(state, node)))
         less_usd = _usd(node, max(0.0, off_at - seen_at))
         yield Estimate(node.powered_since, off_at, now, less_usd, _usd(node, latest - off_at))
 

@@ -33,7 +33,12 @@ def limits_of(state: State, who: str) -> Limits:
 def counted_usd(state: State, who: str) -> tuple[float, float]:
     """Against today's budget, and this month's. No job is ended for what a silent machine may have cost."""
     today_usd, month_usd = billing.spent_usd(state, who)
-    if who or not billing.budget_stops_jobs(state):
+    if who:
+        return today_usd, month_usd
+    # The rest of a machine's first minute is paid for either way, so it may as well be used.
+    prepaid_usd = sum(node.prepaid_usd for node in state.nodes.values())
+    today_usd, month_usd = today_usd - prepaid_usd, month_usd - prepaid_usd
+    if not billing.budget_stops_jobs(state):
         return today_usd, month_usd
     today, month = (estimates.margin(state, since=start) for start in billing.period_starts(state.now))
     return today_usd - today.less_usd, month_usd - month.less_usd

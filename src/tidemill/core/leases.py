@@ -11,15 +11,18 @@ from collections.abc import Mapping
 
 from tidemill.core import billing, estimates
 from tidemill.core.clockwork import Alarm
-from tidemill.core.events import AgentReady, Event, LinkLost
+from tidemill.core.events import AgentReady, AttemptEnded, Event, LinkLost
 from tidemill.core.state import LINKED, Node, State
 from tidemill.model.jobs import AttemptKey
 from tidemill.model.machines import Machine, MachineState
 from tidemill.model.nodes import NodeState
+from tidemill.model.offers import SPOT
 
 # A machine that is listed as running counts as such for this long, which reaches the next listing.
 _LISTING_HOLDS_S = 60.0
 _LEAST_HEARTBEAT_S = 1.0
+# By then a dead link has been noticed, so a message that is older has arrived.
+_DELIVERED_S = 60.0
 
 
 def observe(state: State, event: Event) -> None:
@@ -28,6 +31,15 @@ def observe(state: State, event: Event) -> None:
         _on_agent_ready(state, event)
     elif isinstance(event, LinkLost):
         on_link_lost(state, event.node_id)
+    elif isinstance(event, AttemptEnded) and (node := state.nodes.get(event.node_id)):
+        _expect_release(state, node)
+
+
+def _expect_release(state: State, node: Node) -> None:
+    """A spot machine stays up for a result until it hears that the controller has it."""
+    if node.offer.market == SPOT:
+        node.released_at = state.now
+        state.save_node(node)
 
 
 def take_up(state: State, node: Node) -> None:
@@ -45,6 +57,8 @@ def lose_touch(state: State, node: Node) -> None:
     """As of `billed_to`, which is the last moment at which the link is known to have worked."""
     if node.shared_to is None and node.offer.total_hourly_usd:
         node.shared_to = node.heard_at = min(node.billed_to, state.now)
+        if node.released_at is not None and node.heard_at - node.released_at > _DELIVERED_S:
+            node.released_at = None
         if not node.slots and state.now - node.heard_at > (period_s := _heartbeat_s(state, node)):
             node.heard_at += period_s / 2
         node.running_until = billing.lease_end(node)
@@ -86,6 +100,7 @@ def _on_agent_ready(state: State, event: AgentReady) -> None:
         billing.label(slot) for slot in node.slots if slot.attempt and slot.key in event.ended_at
     ]
     billing.resume_sharing(state, node)
+    node.released_at = state.now if event.ended_at and node.offer.market == SPOT else None
     watch(state, node)
 
 

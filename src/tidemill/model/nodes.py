@@ -92,6 +92,8 @@ class NodeRecord:
     finished: list[str] = field(default_factory=list)  # attempts that have ended, and are not collected yet
     estimates: list[Estimate] = field(default_factory=list)
     estimated_jobs: list[str] = field(default_factory=list)  # that were lost with it, at an estimated time
+    prepaid_usd: float = 0.0  # the part of this start's minimum charge that it has not run for yet
+    released_at: float | None = None  # the last release of a result, if its agent may have missed it
     # While its agent is out of touch:
     shared_to: float | None = None  # how far its jobs have been billed; None while it is in touch
     heard_at: float = 0.0  # when the controller last renewed its lease
