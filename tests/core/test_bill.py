@@ -218,6 +218,19 @@ def test_a_machine_that_came_and_went_unseen_is_billed_as_an_estimate():
     assert world.check_books() == pytest.approx(world.cloud.bill_usd(), rel=0.05)
 
 
+def test_a_machine_that_is_found_after_two_restarts_is_billed_from_its_launch():
+    world = new_world()
+    world.shell.lose_replies = 1
+    world.submit(job(HOUR_S))
+    assert world.run(60, lambda: world.cloud.alive)
+    world.cloud.refusing = Fault.THROTTLED
+    stay_away(world, 600)
+    world.cloud.refusing = None
+    stay_away(world, 1)
+    world.until_running()
+    assert_settled(world)
+
+
 def test_a_start_whose_answer_was_lost_in_a_crash_is_billed():
     world = new_world(keep_stopped_s=DAY_S, idle_timeout_s=0)
     run_to_its_end(world, job())

@@ -107,8 +107,10 @@ def adopt(state: State, site: Site, launch: PendingLaunch, machines: Sequence[Ma
     fresh = [machine for machine in machines if machine.instance_id not in site.nodes]
     for node, machine in zip(waiting, fresh, strict=False):
         sent_at = launch.sent_at or launch.record.created_at  # a later try may be the one that launched it
+        started_at = max(sent_at, min(machine.started_at or sent_at, state.now))
+        node.usage_since = min(node.usage_since, started_at)  # a restart has moved it on
         with fleet.retallied(state, node):
-            billing.power_on(state, node, max(sent_at, min(machine.started_at or sent_at, state.now)))
+            billing.power_on(state, node, started_at)
             node.instance_id = machine.instance_id
         node.address, node.private_address = machine.address, machine.private_address
         node.answered_at = state.now
