@@ -10,6 +10,9 @@ import sys
 import time
 from contextlib import contextmanager
 
+# Importing it draws from `secrets`, so the planner's late import would change a process's first storm.
+import numpy.random  # noqa: F401
+
 from tests.simulation.process import Killed
 from tidemill.controller import runtime
 
