@@ -231,6 +231,21 @@ def test_a_machine_that_is_found_after_two_restarts_is_billed_from_its_launch():
     assert_settled(world)
 
 
+@pytest.mark.parametrize("away_s", [600, 1500])
+@pytest.mark.parametrize("market", [ON_DEMAND, SPOT])
+def test_a_machine_that_was_too_new_to_be_terminated_is_still_billed(market, away_s):
+    world = new_world(market=market, idle_timeout_s=0)
+    world.submit(job(10))
+    world.until_running()
+    world.cloud.lag_s = 120
+    assert world.run(60, lambda: world.cloud.calls["terminate"])
+    world.run(1)
+    assert world.cloud.instances["i-1"].state is MachineState.RUNNING
+    stay_away(world, away_s)
+    world.finish()
+    assert world.check_books() == pytest.approx(world.cloud.bill_usd(), rel=0.03)
+
+
 def test_a_start_whose_answer_was_lost_in_a_crash_is_billed():
     world = new_world(keep_stopped_s=DAY_S, idle_timeout_s=0)
     run_to_its_end(world, job())

@@ -53,6 +53,8 @@ def on_answered(state: State, event: PowerAnswered) -> None:
         for node in waiting:
             if event.action == START:
                 started(state, node)
+            elif _may_be_unknown(state, node):
+                node.answered_at = node.answered_at or state.now  # a listing must show that it is off
             else:
                 fleet.power_answered(state, node)
         return
@@ -64,6 +66,12 @@ def on_answered(state: State, event: PowerAnswered) -> None:
             _start_failed(state, site, node, event.failure)
         elif node.answered_at is None:
             fleet.ask_for_power(state, node)
+
+
+def _may_be_unknown(state: State, node: Node) -> bool:
+    """A call passes over a machine that is too new for the provider to find, and still succeeds."""
+    since = node.powered_since
+    return not node.is_local and since is not None and state.now - since < state.timings.visibility_s
 
 
 def _is_awaited(state: State, site: Site, action: str, asked: list[Node]) -> bool:
