@@ -292,6 +292,8 @@ def test_the_simulation_fails_if(sabotage, patch):
                 print(f"seed {seed}, after {others}: {error}")
                 break
             others[seed] = error.rule.name
+        except Exception as error:  # a broken product may also crash, which names no rule
+            others[seed] = repr(error)
     else:
         pytest.fail(f"no seed broke {rule.name}; these broke other rules: {others}")
     patch.undo()
