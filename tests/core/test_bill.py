@@ -160,6 +160,18 @@ def test_a_spot_node_that_stayed_in_touch_after_a_release_did_not_wait():
     assert not margin(world).more_usd
 
 
+@leaving
+def test_a_connection_that_was_never_recorded_may_have_renewed_the_lease(how):
+    world = new_world(market=SPOT, idle_timeout_s=HOUR_S)
+    run_to_its_end(world, job())
+    world.run(120)
+    world.shell.crash(600)
+    assert world.run(HOUR_S, lambda: world.cloud.instances["i-1"].agent.tell)
+    stay_away(world, HOUR_S, how)  # before the agent's greeting arrives
+    world.finish()
+    assert_within_margin(world)
+
+
 def test_the_minimum_is_in_the_ledger_from_a_machines_start():
     world = new_world()
     world.submit(job(600))

@@ -105,7 +105,7 @@ def _has_answered(node: NodeRecord) -> bool:
 
 
 def _may_be_kept_until(state: State, node: NodeRecord) -> float:
-    """By what renews its lease without the controller. 0 if nothing does."""
+    """By renewals of its lease that the store has no record of. 0 if there can be none."""
     if (
         (node.id in state.nodes and state.nodes[node.id].has_attempts)
         or not _has_answered(node)
@@ -113,9 +113,9 @@ def _may_be_kept_until(state: State, node: NodeRecord) -> float:
         or node.heard_at < state.reconciliation.restore.at  # the store knows nothing after its backup
     ):
         return math.inf
-    if node.released_at is None:
-        return 0.0
-    return max(node.released_at + node.hold_results_s, node.heard_at) + (node.lease_s or 0.0)
+    held_until = 0.0 if node.released_at is None else node.released_at + node.hold_results_s
+    renewed_until = max(held_until, node.renewed_by)
+    return renewed_until + (node.lease_s or 0.0) if renewed_until > node.heard_at else 0.0
 
 
 def launch_unanswered(state: State, node: Node, sent_at: float, *, did_launch: bool) -> None:

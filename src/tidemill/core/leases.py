@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 from tidemill.core import billing, estimates
 from tidemill.core.clockwork import Alarm
-from tidemill.core.events import AgentReady, AttemptEnded, Event, LinkLost
+from tidemill.core.events import AgentReady, AttemptEnded, Event, LinkLost, Woke
 from tidemill.core.state import LINKED, Node, State
 from tidemill.model.jobs import AttemptKey
 from tidemill.model.machines import Machine, MachineState
@@ -31,6 +31,9 @@ def observe(state: State, event: Event) -> None:
         _on_agent_ready(state, event)
     elif isinstance(event, LinkLost):
         on_link_lost(state, event.node_id)
+    elif isinstance(event, Woke):
+        for each in state.nodes.values():
+            _doubt_last_dial(state, each)
     elif isinstance(event, AttemptEnded) and (node := state.nodes.get(event.node_id)):
         _expect_release(state, node)
 
@@ -50,7 +53,18 @@ def take_up(state: State, node: Node) -> None:
         node.jobs_changed_at = node.listed_at = node.billed_to
         if node.powered_since is None:
             node.powered_off_at = node.attempts_died_at = node.billed_to
+    _doubt_last_dial(state, node)
     lose_touch(state, node)
+
+
+def _doubt_last_dial(state: State, node: Node) -> None:
+    """The controller left while it was dialling the node, and may have got through at the last moment."""
+    if node.shared_to is None or node.state not in LINKED:
+        return
+    # No connection revives a machine whose lease had ended.
+    if node.billed_to <= max(node.heard_at, node.renewed_by) + (node.lease_s or 0.0) + _DELIVERED_S:
+        node.renewed_by = min(state.now, node.billed_to + state.timings.ledger_s)
+        state.save_node(node)
 
 
 def lose_touch(state: State, node: Node) -> None:

@@ -97,6 +97,7 @@ class NodeRecord:
     # While its agent is out of touch:
     shared_to: float | None = None  # how far its jobs have been billed; None while it is in touch
     heard_at: float = 0.0  # when the controller last renewed its lease
+    renewed_by: float = 0.0  # a connection that was never recorded may have renewed it up to then
     running_until: float = 0.0  # it is billed as running no further
     attempts_died_at: float | None = None  # its first power-off since
 
