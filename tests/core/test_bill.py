@@ -269,6 +269,18 @@ def test_a_start_whose_answer_was_lost_in_a_crash_is_billed():
     assert world.check_books() == pytest.approx(world.cloud.bill_usd(), rel=0.02)
 
 
+def test_a_resumed_machine_that_is_still_listed_as_stopped_is_started_and_billed_once():
+    world = new_world(keep_stopped_s=DAY_S, idle_timeout_s=0)
+    run_to_its_end(world, job())
+    world.run(600)
+    world.cloud.lag_s = 120
+    world.submit(job(600))
+    world.until_running()
+    world.run(600)
+    assert world.cloud.calls["start"] == 1
+    assert_settled(world)
+
+
 def test_a_start_that_the_controller_never_saw_is_billed():
     world = new_world(keep_stopped_s=DAY_S, idle_timeout_s=0)
     run_to_its_end(world, job())

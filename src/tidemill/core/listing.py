@@ -127,6 +127,8 @@ def _observe(state: State, node: Node, machine: Machine, asked_at: float) -> Non
     settled = node.answered_at is None or asked_at - node.answered_at > state.timings.stale_state_s
     if machine.state in UP:
         _observe_up(state, node, machine, settled)
+    elif _predates_resume(state, node, machine, asked_at):
+        return
     elif node.state in ASLEEP or (node.state in LINKED and settled and not node.linked):
         # While its agent answers, such a listing is stale. If it is true, the link breaks next.
         _observe_asleep(state, node, machine)
@@ -134,6 +136,15 @@ def _observe(state: State, node: Node, machine: Machine, asked_at: float) -> Non
         fleet.power_off(state, node, machine)
         if node.state is NodeState.TERMINATING and node.answered_at is not None:
             fleet.ask_for_power(state, node)
+
+
+def _predates_resume(state: State, node: Node, machine: Machine, asked_at: float) -> bool:
+    """Whether it is still listed with the start time of its former run."""
+    since, timings = node.powered_since, state.timings
+    if not node.is_booting or since is None or machine.started_at is None:
+        return False
+    is_former_run = machine.started_at < min(node.powered_off_at, since - timings.stale_state_s)
+    return is_former_run and asked_at - since < timings.visibility_s
 
 
 def _observe_up(state: State, node: Node, machine: Machine, settled: bool) -> None:
