@@ -211,6 +211,7 @@ def memory_is_kept_after_a_failed_commit(patch):
 def a_restore_skips_no_numbers(patch):
     patch.set(restores, "SKIPPED_NUMBERS", 0)
     patch.set(restores, "SKIPPED_NUMBERS_PER_S", 0)
+    patch.set(restores, "NUMBER_CYCLE", 1)
 
 
 @breaks(Rule.NEVER_TWICE_AT_ONCE, Faults.restore)

@@ -9,6 +9,9 @@ from typing import NamedTuple
 # and more for each second since. A second restore of the same backup thus starts above the first.
 SKIPPED_NUMBERS = 100_000
 SKIPPED_NUMBERS_PER_S = 10
+# Restores of different backups know nothing of each other. So the clock picks the last digits of the first
+# number, and homes that were restored within a day of each other count in different ranges.
+NUMBER_CYCLE = 1_000_000
 _LAUNCH_ID = re.compile(r"([0-9]{1,19})-[0-9a-f]{16}")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sqlite3
 
 from tidemill.model.changes import DAY_S
-from tidemill.model.restores import SKIPPED_NUMBERS, SKIPPED_NUMBERS_PER_S, LastRestore
+from tidemill.model.restores import NUMBER_CYCLE, SKIPPED_NUMBERS, SKIPPED_NUMBERS_PER_S, LastRestore
 from tidemill.store.database import Database
 
 # Every submission has jobs, and those that are being staged have used up their number too.
@@ -41,8 +41,12 @@ def skip_numbers(db: sqlite3.Connection, now: float) -> None:
     (job,), (node,) = db.execute(NEXT_JOB).fetchone(), db.execute(NEXT_NODE).fetchone()
     db.execute(
         "UPDATE last_restore SET at = ?, first_job = ?, first_node = ?, reconciling = 1",
-        [now, job + skipped, node + skipped],
+        [now, _align_with_clock(job + skipped, now), _align_with_clock(node + skipped, now)],
     )
+
+
+def _align_with_clock(least: int, now: float) -> int:
+    return least + (int(SKIPPED_NUMBERS_PER_S * now) - least) % NUMBER_CYCLE
 
 
 def file_marks(database: Database) -> str:
