@@ -45,8 +45,14 @@ def _check_nothing_is_lost(world, instance, action):
         job = world.state.jobs.get(key.job_id)
         is_awaited = job and any(s.key == dataclasses.astuple(key) and not s.ending for s in job.slots)
         is_awaited = is_awaited and job.reason != events.DownAsked().reason
+        # A job that was already being cancelled when `down` came keeps its first reason.
+        is_awaited = is_awaited and not (job.cancelling and _was_there_at_a_down(world, instance))
         is_kept = is_stop and attempt.outcome
         world.require(is_kept or not is_awaited, Rule.RESULTS_KEPT, f"{action} of {instance.id} loses {key}")
+
+
+def _was_there_at_a_down(world, instance):
+    return any(at >= instance.history[0][0] for at in world.downs_asked_at)
 
 
 def check_caps(world, instance):
