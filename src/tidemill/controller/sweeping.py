@@ -36,6 +36,7 @@ class Leads:
 class Swept:
     terminated: list[str] = field(default_factory=list)
     off_at: dict[str, float] = field(default_factory=dict)
+    started_at: dict[str, float] = field(default_factory=dict)
     machines_are_gone: bool = False
     unconfirmed: list[str] = field(default_factory=list)
 
@@ -47,6 +48,7 @@ def sweep(
     try:
         machines = _persist(lambda: provider.machines(list(leads.expected)))
         swept.off_at = off_times(machines, time.time())
+        swept.started_at = {each.instance_id: each.started_at for each in machines if each.started_at}
         doubts = _settle_launches(provider, leads, machines, visibility_s)
         left = _terminate_all(provider, leads, machines, swept, note_left)
         swept.unconfirmed = [f"{site_key}: {doubt}" for doubt in (*doubts, *left)]

@@ -98,9 +98,9 @@ def record(home: Home, core: Core, store: Store, swept: Mapping[str, Swept]) -> 
     A site that no launch was ever sent to has nothing to confirm.
     """
     cleared = [
-        events.SiteCleared(key, _REASON, swept[key].off_at if key in swept else {})
+        events.SiteCleared(key, _REASON, found.off_at, found.started_at)
         for key in core.state.sites
-        if key not in swept or swept[key].machines_are_gone
+        if (found := swept.get(key, Swept(machines_are_gone=True))).machines_are_gone
     ]
     if _commit(core, store, [*cleared, events.DownAsked()]):
         _forget_sites(home, {key for key, result in swept.items() if not result.unconfirmed})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tidemill.core import estimates, fleet, jobs, launches, nodes
+from tidemill.core import estimates, fleet, jobs, launches, nodes, unseen_runs
 from tidemill.core.events import CancelAsked, DownAsked, SiteCleared
 from tidemill.core.state import State
 from tidemill.model.machines import Machine, MachineState
@@ -23,8 +23,9 @@ def on_site_cleared(state: State, event: SiteCleared) -> None:
     for launch in list(site.launches.values()):
         launches.settle(state, site, launch, event.reason)
     for node in list(site.nodes.values()):
-        off_at = event.off_at.get(node.instance_id)
-        stopped = Machine(node.instance_id, MachineState.STOPPED, changed_at=off_at)
+        off_at, started_at = event.off_at.get(node.instance_id), event.started_at.get(node.instance_id)
+        stopped = Machine(node.instance_id, MachineState.STOPPED, changed_at=off_at, started_at=started_at)
+        unseen_runs.bill(state, node, stopped, state.now)
         fleet.power_off(state, node, None if off_at is None else stopped)
         if node.offer.market == SPOT:
             estimates.disk_ended(state, node, None)

@@ -87,6 +87,7 @@ class SiteCleared:
     site: str
     reason: str
     off_at: Mapping[str, float] = field(default_factory=dict)  # by instance id, where it was down already
+    started_at: Mapping[str, float] = field(default_factory=dict)  # by instance id, its latest start
 
 
 @dataclass(frozen=True, slots=True)
