@@ -48,5 +48,5 @@ def test_a_whole_build_outlives_its_agent_and_a_half_made_one_does_not(tmp_path)
         os.kill(node.agent_pid, 9)
         node.connect()
         assert node.run("true", **whole).exit_code == 0
-        eventually(lambda: not list(tmp_path.rglob("half")), "the half-made build to be deleted")
+        eventually(lambda: not any("half" in names for *_, names in os.walk(tmp_path)), "its deletion")
         assert (tmp_path / "runs").read_text() == "whole\n"
