@@ -20,6 +20,9 @@ MAX_KEPT = {ENVIRONMENT: 12, PROJECT: 64}
 # Before a build, unused ones are deleted until this much is free, or this share of a small disk.
 WANTED_FREE_BYTES = 15 << 30
 WANTED_FREE_FRACTION = 0.2
+# Flushing a new build holds up every other write to the disk. So it waits for the job to start, or to end.
+FLUSH_AFTER_BUILD_S = 5.0
+FLUSH_AFTER_RELEASE_S = 0.2
 
 
 @dataclass
@@ -56,6 +59,7 @@ class BuildCache:
         self._builds: list[Build] | None = None
         self._users: Counter[str] = Counter()
         self._unfinished: set[str] = set()
+        self._unflushed: list[Build] = []
         self._locks: dict[str, asyncio.Lock] = {}
         self._cleaning = asyncio.Lock()
 
@@ -109,7 +113,13 @@ class BuildCache:
         build.used_at = time.time()
         self._unfinished.discard(build.folder)
         self._kept.append(build)
-        asyncio.get_running_loop().run_in_executor(None, _write_record, build)
+        self._unflushed.append(build)
+        asyncio.get_running_loop().call_later(FLUSH_AFTER_BUILD_S, self._flush)
+
+    def _flush(self) -> None:
+        builds, self._unflushed = [build for build in self._unflushed if build in self._kept], []
+        if builds:
+            asyncio.get_running_loop().run_in_executor(None, _write_records, builds)
 
     def forget(self, build: Build) -> None:
         """It is deleted when its last user releases it."""
@@ -117,6 +127,8 @@ class BuildCache:
             self._kept.remove(build)
 
     def release(self, build: Build) -> None:
+        if build in self._unflushed:
+            asyncio.get_running_loop().call_later(FLUSH_AFTER_RELEASE_S, self._flush)
         self._users[build.folder] -= 1
         if not self._users[build.folder]:
             del self._users[build.folder]
@@ -141,11 +153,12 @@ class BuildCache:
         return disk.free < min(WANTED_FREE_BYTES, disk.total * WANTED_FREE_FRACTION)
 
 
-def _write_record(build: Build) -> None:
-    """Only after its files are on the disk, or a power cut would leave a record of a damaged build."""
+def _write_records(builds: list[Build]) -> None:
+    """Only after their files are on the disk, or a power cut would leave a record of a damaged build."""
     os.sync()
-    with contextlib.suppress(OSError), open(build.record, "w") as file:
-        json.dump(asdict(build), file)
+    for build in builds:
+        with contextlib.suppress(OSError), open(build.record, "w") as file:
+            json.dump(asdict(build), file)
 
 
 def _delete(build: Build) -> None:
