@@ -134,7 +134,11 @@ class Call(Request):
         return data
 
     async def read(self, cls: type[_T], max_bytes: int = limits.MAX_SMALL_JSON_BYTES) -> _T:
-        return wire.body_from_json(cls, await self.read_json(max_bytes))
+        data = await self.read_json(max_bytes)
+        if int(self.headers.get("content-length", 0)) > limits.MAX_SMALL_JSON_BYTES:
+            # Checking the rows of a large sweep takes long enough to delay every other request.
+            return await asyncio.to_thread(wire.body_from_json, cls, data)
+        return wire.body_from_json(cls, data)
 
 
 async def _unless_stalled(piece: Awaitable[bytes]) -> bytes:
