@@ -40,7 +40,7 @@ class Tidemill:
 
     def planning_cpu_s(self, jobs: list[Job]) -> float:
         """What `plan` reports as total_s, but in CPU time, as Ray is measured."""
-        import tidemill.planner.packing.crowd  # noqa: F401
+        import tidemill.planner.packing.sampling  # noqa: F401
         from tidemill.config.loader import load_config_file
         from tidemill.sim.replay.scenario import Scenario
         from tidemill.sim.replay.snapshot import plan_now

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import eventually
-from tidemill.agent.journal import read_journal
+from tidemill.agent.attempts.journal import read_journal
 from tidemill.files.checkpoints import split_checkpoint
 from tidemill.files.manifest import read_manifest
 from tidemill.protocol.messages import Key, Stop

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import eventually
 from tests.support.nodes import NodeRig
-from tidemill.agent import cloud
+from tidemill.agent.system import lease as cloud
 from tidemill.protocol.messages import Funding, Release
 
 LEASE_S = 1.0
@@ -47,9 +47,9 @@ def metadata():
 
 def start_as_cloud(node, tmp_path, metadata):
     constants = {
-        "cloud.LEASE_FILE": str(tmp_path / "lease"),
-        "cloud.INSTANCE_STORE": str(tmp_path / "store"),
-        "cloud.SPOT_POLL_S": 0.02,
+        "lease.LEASE_FILE": str(tmp_path / "lease"),
+        "lease.INSTANCE_STORE": str(tmp_path / "store"),
+        "lease.SPOT_POLL_S": 0.02,
         "daemon.HOUSEKEEPING_S": 0.05,
     }
     env = {

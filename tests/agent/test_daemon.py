@@ -6,8 +6,8 @@ import pytest
 
 from tests.support import eventually
 from tests.support.nodes import NodeRig, is_running
-from tidemill.agent import journal
-from tidemill.agent.journal import Journal, Record, read_journal
+from tidemill.agent.attempts import journal
+from tidemill.agent.attempts.journal import Journal, Record, read_journal
 from tidemill.links import archive
 from tidemill.protocol.messages import PROTOCOL_VERSION, Key, Release
 
@@ -20,7 +20,7 @@ def node(tmp_path):
 
 @pytest.mark.parametrize("system", ["this_system", "PortableSystem"])
 def test_a_killed_daemon_keeps_results_and_loses_only_what_ran(node, system):
-    alteration = f"daemon.this_system = system.{system}"
+    alteration = f"daemon.this_system = process_table.{system}"
     node.start_altered_agent(alteration)
     node.connect()
     done = node.run("echo small; echo data > out")
@@ -106,7 +106,7 @@ def test_an_idle_agent_with_other_code_is_replaced(node):
 
 
 def test_an_agent_of_another_protocol_is_collected_and_only_then_replaced(node, tmp_path):
-    node.start_altered_agent("server.PROTOCOL_VERSION = 0")
+    node.start_altered_agent("connections.PROTOCOL_VERSION = 0")
     node.connect()
     key = node.start(f"echo up; until [ -e {tmp_path}/go ]; do sleep 0.02; done; echo data > out")
     node.first_line(key)
@@ -128,7 +128,7 @@ def test_an_agent_of_another_protocol_is_collected_and_only_then_replaced(node, 
 def test_unused_blobs_are_pruned_and_uncollected_ones_stay(node):
     node.start_altered_agent(
         "daemon.PRUNE_EVERY_S = daemon.HOUSEKEEPING_S = 0.05\n"
-        "storage.KEEP_UNUSED_BLOBS_S = storage.KEEP_UNUSED_BLOBS_WHEN_TIGHT_S = 0.3"
+        "node_storage.KEEP_UNUSED_BLOBS_S = node_storage.KEEP_UNUSED_BLOBS_WHEN_TIGHT_S = 0.3"
     )
     node.connect()
     kept, released = node.run("echo 1 > a"), node.run("echo 2 > a")

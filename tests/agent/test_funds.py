@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from tidemill.agent import peers
-from tidemill.agent.funds import Funds
+from tidemill.agent.attempts.funds import Funds
+from tidemill.agent.system import peers
 from tidemill.protocol.forecasts import Allowance, Cost, Forecast
 from tidemill.protocol.framing import Decoder, encode
 from tidemill.protocol.messages import Funding

@@ -19,7 +19,7 @@ def using(mib, then="time.sleep(60)"):
 def test_the_job_most_above_its_request_is_killed_only_under_pressure(tmp_path, system):
     with NodeRig(tmp_path, capacity_memory_bytes=300 * MIB) as node:
         node.start_altered_agent(
-            f"system.PortableSystem.census_interval_s = 0.2; daemon.this_system = system.{system}"
+            f"process_table.PortableSystem.census_interval_s = 0.2; daemon.this_system = process_table.{system}"
         )
         node.connect()
         assert node.run(using(100, "time.sleep(0.6)"), memory_bytes=10 * MIB).exit_code == 0
@@ -45,7 +45,9 @@ def test_a_kill_by_the_kernel_is_recognised(tmp_path):
     kills.write_text("")
     with NodeRig(tmp_path) as node:
         count = f"lambda self: len(open({str(kills)!r}).read())"
-        node.start_altered_agent(f"system.LinuxSystem.oom_kills = system.PortableSystem.oom_kills = {count}")
+        node.start_altered_agent(
+            f"process_table.LinuxSystem.oom_kills = process_table.PortableSystem.oom_kills = {count}"
+        )
         node.connect()
         assert node.run("kill -9 $$").outcome == "exited"
         assert node.run(f"echo >> {kills}; kill -9 $$").outcome == "out-of-memory"

@@ -23,7 +23,7 @@ PATH = "/usr/bin:/bin"
 @pytest.fixture(scope="module")
 def nodes(tmp_path_factory):
     with NodeRig(tmp_path_factory.mktemp("own")) as own, NodeRig(tmp_path_factory.mktemp("ps")) as portable:
-        portable.start_altered_agent("daemon.this_system = system.PortableSystem")
+        portable.start_altered_agent("daemon.this_system = process_table.PortableSystem")
         own.connect()
         portable.connect()
         yield {"own": own, "portable": portable}

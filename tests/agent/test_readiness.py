@@ -12,7 +12,7 @@ from tests.support.nodes import NodeRig, is_running
 
 
 def connect_as_cloud(node, home):
-    alteration = f"cloud.LEASE_FILE = {str(home / 'lease')!r}"
+    alteration = f"lease.LEASE_FILE = {str(home / 'lease')!r}"
     node.start_altered_agent(alteration, env={"HOME": str(home), "PATH": "/usr/bin:/bin", "SSH_TTY": "x"})
     return node.connect()
 
@@ -49,7 +49,9 @@ def restart(node, *pids):
     for pid in (node.agent_pid, *pids):
         os.kill(pid, signal.SIGKILL)
         eventually(lambda pid=pid: not is_running(pid))
-    node.start_altered_agent("from tidemill.agent import pool_setup; pool_setup.boot_id = lambda: 'next'")
+    node.start_altered_agent(
+        "from tidemill.agent.system import pool_setup; pool_setup.boot_id = lambda: 'next'"
+    )
     return node.connect()
 
 

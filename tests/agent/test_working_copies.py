@@ -5,8 +5,8 @@ import pytest
 
 from tests.support import eventually
 from tests.support.nodes import NodeRig
-from tidemill.agent.listing import stamp_of
-from tidemill.agent.outputs import is_selected, matches
+from tidemill.agent.storage.listing import stamp_of
+from tidemill.agent.storage.outputs import is_selected, matches
 from tidemill.files.manifest import read_manifest
 from tidemill.protocol.messages import Overlay, Release, Stop
 
@@ -165,7 +165,9 @@ def test_the_last_glob_that_matches_decides(globs, taken):
 
 def test_a_copy_that_is_under_way_at_the_signal_does_not_take_the_cut_file_for_closed(tmp_path):
     with NodeRig(tmp_path) as node:
-        node.start_altered_agent("from tidemill.agent import checkpoints; checkpoints.QUIET_STEPS_S = (2,)")
+        node.start_altered_agent(
+            "from tidemill.agent.storage import checkpoints; checkpoints.QUIET_STEPS_S = (2,)"
+        )
         node.connect()
         command = "exec 3> $TIDEMILL_CHECKPOINT/step; printf half >&3; sleep 0.7; echo open; sleep 60"
         key = node.start(command, checkpoint_every_s=0.1)

@@ -13,8 +13,8 @@ from click.testing import CliRunner
 
 from tests.support import eventually
 from tests.support.homes import LOCAL_CONFIG
-from tidemill.cli import server as commands
-from tidemill.client.starting import is_running
+from tidemill.cli.commands import server as commands
+from tidemill.client.local_controller.starting import is_running
 from tidemill.providers.ec2 import host
 from tidemill.schema.views import DownReport
 

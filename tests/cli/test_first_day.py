@@ -10,7 +10,7 @@ from tidemill.cli import tidemill
 from tidemill.cli.aws_variables import describe_mismatch
 from tidemill.config.home import Home
 from tidemill.config.loader import parse_config
-from tidemill.core.attempts import describe
+from tidemill.core.jobs.attempts import describe
 from tidemill.model.jobs import Ending, Outcome
 
 

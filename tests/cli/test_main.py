@@ -10,8 +10,9 @@ from click.testing import CliRunner
 
 import tidemill
 from tidemill import cli
-from tidemill.cli import job_options, submitting
-from tidemill.config.options import JOB_OPTIONS
+from tidemill.cli import job_options
+from tidemill.cli.commands import submitting
+from tidemill.config.jobs.options import JOB_OPTIONS
 
 
 @pytest.mark.parametrize("name", cli.tidemill.list_commands(click.Context(cli.tidemill)))
@@ -28,7 +29,7 @@ def test_version_and_help_leave_no_trace(home):
 
 
 def test_run_loads_nothing_heavy():
-    program = "import sys, tidemill.cli.running, tidemill; tidemill.Client; print(*sys.modules)"
+    program = "import sys, tidemill.cli.commands.running, tidemill; tidemill.Client; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"asyncio", "boto3", "numpy", "psutil", "pydantic", "rich", "ruamel"} & set(loaded)
 

@@ -2,7 +2,7 @@ import os
 import sys
 
 from tidemill.cli import output
-from tidemill.cli.fleet import _as_text
+from tidemill.cli.commands.fleet import _as_text
 
 
 def as_terminal(monkeypatch, columns=80):

@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.providers.rig import EC2_POOL, FEW_TYPES, Rig
-from tidemill.cli import setup
+from tidemill.cli.commands import setup
 from tidemill.config.home import Home
 from tidemill.config.loader import load_config
 from tidemill.model.errors import InputError, TidemillError
@@ -188,7 +188,7 @@ def test_bad_credentials_end_the_checks_and_nothing_is_launched(account):
 
 def test_a_launch_that_fails_says_why_and_still_cleans_up(account, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr("tidemill.cli.trial.MAX_EXTRA_WAIT_S", 0)
+    monkeypatch.setattr("tidemill.cli.commands.trial.MAX_EXTRA_WAIT_S", 0)
     configure(boot_timeout="1s")
     account.sell_out()
     *_, launch, clean_up = examine("--launch")

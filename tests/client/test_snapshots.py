@@ -6,8 +6,9 @@ import subprocess
 import pytest
 
 from tests.support import require
-from tidemill.client import snapshots, walking
-from tidemill.client.snapshots import take_snapshot
+from tidemill.client.snapshots import snapshot as snapshots
+from tidemill.client.snapshots import walking
+from tidemill.client.snapshots.snapshot import take_snapshot
 from tidemill.config.home import Home
 from tidemill.files.blobs import file_digest
 from tidemill.model.errors import InputError

@@ -5,8 +5,8 @@ import pytest
 from click.testing import CliRunner
 from ruamel.yaml import YAML
 
-from tidemill.cli.schemas import schema
-from tidemill.config.jobs_file import read_jobs_file
+from tidemill.cli.commands.schemas import schema
+from tidemill.config.jobs.jobs_file import read_jobs_file
 from tidemill.config.loader import parse_config
 from tidemill.model.errors import InputError
 

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from tidemill.config import limits
-from tidemill.config.options import JOB_OPTIONS, check_request, parse_options
-from tidemill.config.placeholders import fill_command
+from tidemill.config.jobs.options import JOB_OPTIONS, check_request, parse_options
+from tidemill.config.jobs.placeholders import fill_command
 from tidemill.model.errors import InputError
 from tidemill.model.resources import GIB, MIB, Resources
 from tidemill.model.spec import JobRequest, JobSpec

@@ -9,9 +9,9 @@ import subprocess
 import pytest
 
 from tests.support import require
-from tidemill.config.job_checks import check_request
-from tidemill.config.options import parse_options
-from tidemill.config.placeholders import fill_command, shown_command
+from tidemill.config.jobs.job_checks import check_request
+from tidemill.config.jobs.options import parse_options
+from tidemill.config.jobs.placeholders import fill_command, shown_command
 from tidemill.model.errors import InputError
 from tidemill.model.spec import JobRequest, JobSpec
 

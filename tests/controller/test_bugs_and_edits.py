@@ -8,7 +8,8 @@ import pytest
 from tests.controller.test_mishaps import CLOUD, stop_controller
 from tests.support import eventually
 from tidemill.config.home import Home
-from tidemill.controller import node_links, teardown
+from tidemill.controller.agents import node_links
+from tidemill.controller.down import teardown
 from tidemill.controller.runtime import Controller
 from tidemill.core import recovery
 from tidemill.model.spec import Caller, JobRequest, JobSpec

@@ -7,9 +7,9 @@ import pytest
 
 from tests.simulation.world import World, job, policy_of
 from tidemill.config.home import Home
-from tidemill.controller import large_arrays
+from tidemill.controller.jobs import large_arrays
 from tidemill.controller.runtime import Controller
-from tidemill.core import jobs
+from tidemill.core.jobs import job_lifecycle
 from tidemill.model.errors import NotFoundError, StoreError
 from tidemill.model.spec import Caller, JobRequest, JobSpec
 from tidemill.store import staging
@@ -26,7 +26,7 @@ LATER = JobRequest(JobSpec(("true",), after=("1",)))
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
     monkeypatch.setattr(large_arrays, "BATCH_JOBS", 10)
-    monkeypatch.setattr(jobs, "MAX_ADMITTED_PER_STEP", 10)
+    monkeypatch.setattr(job_lifecycle, "MAX_ADMITTED_PER_STEP", 10)
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tidemill.controller import place
+from tidemill.controller.home import location
 
 THEN = {
     "machine": "m",
@@ -32,16 +32,18 @@ REBOOTED = {"mount": "second boot"}
     ],
 )
 def test_what_counts_as_a_copy(changes, expected, monkeypatch):
-    monkeypatch.setattr(place, "_is_on_network", lambda folder: False)
-    assert place.is_copy(THEN, THEN | changes, lambda folder: False) is expected
+    monkeypatch.setattr(location, "_is_on_network", lambda folder: False)
+    assert location.is_copy(THEN, THEN | changes, lambda folder: False) is expected
 
 
 def test_the_login_machines_of_a_cluster_share_one_home(monkeypatch):
-    monkeypatch.setattr(place, "_is_on_network", lambda folder: True)
-    assert not place.is_copy(THEN, THEN | REBOOTED | {"machine_id": "n", "host": "n"}, lambda folder: False)
+    monkeypatch.setattr(location, "_is_on_network", lambda folder: True)
+    assert not location.is_copy(
+        THEN, THEN | REBOOTED | {"machine_id": "n", "host": "n"}, lambda folder: False
+    )
 
 
 def test_a_home_of_the_first_release_is_known_on_its_own_machine_only():
     then = {key: THEN[key] for key in ("machine", "path", "inode")}
-    assert not place.is_copy(then, THEN, lambda folder: False)
-    assert place.is_copy(then, THEN | {"machine_id": "n"}, lambda folder: False)
+    assert not location.is_copy(then, THEN, lambda folder: False)
+    assert location.is_copy(then, THEN | {"machine_id": "n"}, lambda folder: False)

@@ -6,8 +6,8 @@ import pytest
 
 from tests.simulation.agenda import START_S
 from tests.simulation.world import HOUR_S, World, job, policy_of
-from tidemill.core import billing, estimates
-from tidemill.core.explain import warnings
+from tidemill.core.jobs.explain import warnings
+from tidemill.core.money import billing, estimates
 from tidemill.model.changes import DAY_S
 from tidemill.model.machines import Fault, MachineState
 from tidemill.model.nodes import NodeRecord

@@ -4,8 +4,8 @@ import pytest
 
 from tests.simulation.cloud import UP
 from tests.simulation.world import HOUR_S, World, job, policy_of
-from tidemill.core import estimates
-from tidemill.core.explain import warnings
+from tidemill.core.jobs.explain import warnings
+from tidemill.core.money import estimates
 from tidemill.model.machines import Fault, MachineState
 from tidemill.model.offers import ON_DEMAND, SPOT, SPOT_FIRST
 

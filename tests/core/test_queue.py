@@ -4,7 +4,8 @@ import pytest
 
 from tests.simulation.shell import SITE
 from tests.simulation.world import HOUR_S, World, job, policy_of
-from tidemill.core import attempts, events
+from tidemill.core import events
+from tidemill.core.jobs import attempts
 from tidemill.model.jobs import AttemptKey
 from tidemill.model.offers import SPOT
 from tidemill.model.policy import Budget, Limits, PoolPolicy

@@ -4,7 +4,7 @@ import pytest
 
 from tests.fleet.helpers import wait_for
 from tests.support import eventually
-from tidemill.controller.home_disk import DOWN_FILE
+from tidemill.controller.home.home_disk import DOWN_FILE
 
 POOL = {"provider": "ec2", "region": "us-east-1", "instance_types": ["c6a.large"], "min_nodes": 2}
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 from tests.simulation.world import HOUR_S, World, job, policy_of
-from tidemill.core import billing, events
-from tidemill.core.engine import Core
+from tidemill.core import events
+from tidemill.core.money import billing
+from tidemill.core.step import Core
 from tidemill.model.disks import Waiting
 from tidemill.model.nodes import NodeState
 from tidemill.model.policy import Budget, Limits

@@ -8,7 +8,7 @@ from tests.support import eventually
 from tests.support.disks import MIB
 from tests.support.homes import LOCAL_CONFIG
 from tests.support.nodes import NodeRig
-from tidemill.controller.home_disk import DOWN_FILE, RESERVE_FILE
+from tidemill.controller.home.home_disk import DOWN_FILE, RESERVE_FILE
 from tidemill.links import shipping, space
 
 pytestmark = pytest.mark.system

@@ -10,7 +10,7 @@ from tests.docs import pages
 from tests.docs.pages import PAGES, ROOT
 from tidemill.catalog.prices import read_prices
 from tidemill.cli import tidemill
-from tidemill.config.jobs_file import read_jobs_file
+from tidemill.config.jobs.jobs_file import read_jobs_file
 from tidemill.config.loader import parse_config
 
 CONTEXT = click.Context(tidemill)

@@ -15,7 +15,7 @@ from tests.fleet.helpers import (
 from tests.support import eventually
 from tests.support.homes import is_alive
 from tests.upgrades.releases import FIRST, unpack_release
-from tidemill.controller.place import place_of
+from tidemill.controller.home.location import place_of
 
 
 def lose_and_restore(home, archive):

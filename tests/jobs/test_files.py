@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from tidemill.client import blobs, snapshots
+from tidemill.client import blobs
+from tidemill.client.snapshots import snapshot as snapshots
 from tidemill.model.errors import InputError
 
 

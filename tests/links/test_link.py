@@ -132,7 +132,7 @@ def test_an_engines_runner_gets_the_command_and_may_ask_for_ranks(node, tmp_path
         "time.sleep(60)"
     )
     node.start_altered_agent(
-        f"from tidemill.agent import execution; execution.unpack_runner = lambda _: {str(runner)!r}"
+        f"from tidemill.agent.attempts import execution; execution.unpack_runner = lambda _: {str(runner)!r}"
     )
     node.connect()
     key = node.start(["train", "a b"], engine="ray")

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from benchmarks.cost.audit import audit_schedule
 from benchmarks.cost.data import Job, write_jobs
-from tidemill.cli.planning import plan, simulate
+from tidemill.cli.commands.planning import plan, simulate
 from tidemill.model.errors import InputError
 
 JOBS = [Job(0, 600, 4, 15, 1), Job(5, 60, 2, 1, 0, 2), Job(900, 60, 2, 1, 0)]

@@ -4,7 +4,7 @@ import sqlite3
 import time
 
 from tests.simulation.cloud import BY_FAULT
-from tidemill.controller import home_disk, ownership
+from tidemill.controller.home import home_disk, ownership
 from tidemill.model.machines import MachineState
 
 

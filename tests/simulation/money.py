@@ -7,7 +7,8 @@ from tests.simulation.cloud import BY_USER, LEASE_CHECK_S
 from tests.simulation.links import KEEPALIVE_S
 from tests.simulation.rules import Rule
 from tests.simulation.usage import Usage
-from tidemill.core import estimates, events
+from tidemill.core import events
+from tidemill.core.money import estimates
 from tidemill.model.changes import DAY_S, HOUR_S
 from tidemill.model.errors import StoreError
 from tidemill.model.jobs import JobState

@@ -15,13 +15,13 @@ from tests.simulation.process import Killed, Process
 from tidemill.config.home import Home
 from tidemill.config.loader import config_stamp, load_config
 from tidemill.config.types import EC2, LOCAL, Config, PoolConfig, Site
-from tidemill.controller import teardown
-from tidemill.controller.neighbours import twins_at_work
+from tidemill.controller.down import teardown
+from tidemill.controller.home.local_processes import twins_at_work
 from tidemill.controller.runtime import Controller
 from tidemill.controller.stepper import RECOVERY_WAIT_S
 from tidemill.controller.threads import in_thread
 from tidemill.core.effects import Notify
-from tidemill.core.engine import Core
+from tidemill.core.step import Core
 from tidemill.files.disk import is_disk_full
 from tidemill.links import NodeLink
 from tidemill.model.errors import StoreError

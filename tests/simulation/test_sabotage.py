@@ -10,24 +10,18 @@ from tests.simulation.faults import Faults
 from tests.simulation.rules import Rule, ViolationError
 from tests.simulation.storm import Storm
 from tests.simulation.world import World, job
-from tidemill.controller import home_disk, provider_calls, sweeping, teardown
+from tidemill.controller import provider_calls
+from tidemill.controller.down import sweeping, teardown
+from tidemill.controller.home import home_disk
 from tidemill.controller.provider_calls import ProviderCalls
 from tidemill.controller.stepper import Stepper
-from tidemill.core import (
-    attempts,
-    billing,
-    budget,
-    estimates,
-    fairness,
-    funding,
-    jobs,
-    limits,
-    listing,
-    nodes,
-    placing,
-    reconciliation,
-)
+from tidemill.core import reconciliation
+from tidemill.core.cloud import limits, listing
 from tidemill.core.effects import StartAttempt
+from tidemill.core.jobs import attempts, job_lifecycle
+from tidemill.core.money import billing, budget, estimates, funding
+from tidemill.core.nodes import node_lifecycle
+from tidemill.core.scheduling import backfill, reservations
 from tidemill.model.changes import DAY_S
 from tidemill.model.jobs import Ending, Outcome
 from tidemill.model.machines import Failure, Fault, MachineState
@@ -72,7 +66,7 @@ def patch():
 
 @breaks(Rule.SPAWNED_ONCE)
 def a_rerun_keeps_its_attempt_number(patch):
-    @patch.wrap(jobs, "requeue")
+    @patch.wrap(job_lifecycle, "requeue")
     def _(real, state, job, reason):
         job.attempts -= 1
         real(state, job, reason)
@@ -80,7 +74,7 @@ def a_rerun_keeps_its_attempt_number(patch):
 
 @breaks(Rule.NEVER_TWICE_AT_ONCE, Faults.partition)
 def a_silent_nodes_jobs_rerun_at_once(patch):
-    @patch.wrap(nodes, "_review_silent")
+    @patch.wrap(node_lifecycle, "_review_silent")
     def _(real, state, node, silent_since):
         real(state, node, silent_since)
         for slot in [slot for slot in node.slots if slot.attempt and node.written_off]:
@@ -99,20 +93,20 @@ def a_lost_node_is_the_jobs_fault(patch):
 
 @breaks(Rule.NO_JOB_LOST)
 def a_job_that_loses_its_place_is_not_queued_again(patch):
-    @patch.wrap(placing, "send_back")
+    @patch.wrap(reservations, "send_back")
     def _(real, state, slot):
-        placing.dequeue(state, job := real(state, slot))
+        reservations.dequeue(state, job := real(state, slot))
         return job
 
 
 @breaks(Rule.DEPENDENCIES)
 def dependencies_are_not_awaited(patch):
-    patch.set(jobs, "_await_dependencies", lambda state, group, ended: "")
+    patch.set(job_lifecycle, "_await_dependencies", lambda state, group, ended: "")
 
 
 @breaks(Rule.MAX_PARALLEL)
 def running_members_are_not_counted(patch):
-    @patch.wrap(jobs, "_admit")
+    @patch.wrap(job_lifecycle, "_admit")
     def _(real, state, group, **options):
         group.admitted = 0
         real(state, group, **options)
@@ -148,12 +142,12 @@ def every_job_is_told_to_use_the_first_gpus(patch):
 
 @breaks(Rule.NO_STARVATION)
 def no_node_is_kept_for_a_blocked_job(patch):
-    patch.set(fairness.Fence, "protect", lambda fence, lane: None)
+    patch.set(backfill.Fence, "protect", lambda fence, lane: None)
 
 
 @breaks(Rule.NO_STARVATION)
 def no_room_is_made_for_a_larger_machine(patch):
-    patch.set(fairness, "_claim", lambda *_: None)
+    patch.set(backfill, "_claim", lambda *_: None)
 
 
 # Machines
@@ -185,7 +179,9 @@ def a_machine_is_gone_once_it_shuts_down(patch):
 
 @breaks(Rule.RESULTS_KEPT, Faults.sleep)
 def a_stopped_node_is_terminated_with_its_results(patch):
-    patch.set(nodes, "_revive", lambda state, node: nodes.terminate(state, node, "it stopped"))
+    patch.set(
+        node_lifecycle, "_revive", lambda state, node: node_lifecycle.terminate(state, node, "it stopped")
+    )
 
 
 @breaks(Rule.DOWN_LEAVES_NOTHING, Faults.down)

@@ -11,7 +11,7 @@ from tests.simulation.host import SimulatedHost
 from tests.simulation.rules import Rule, ViolationError
 from tests.simulation.shell import SITE, Shell
 from tidemill.core import events
-from tidemill.core.explain import Explainer
+from tidemill.core.jobs.explain import Explainer
 from tidemill.model.jobs import Submission, split_id
 from tidemill.model.machines import MachineState
 from tidemill.model.offers import ON_DEMAND, SPOT, Offer

@@ -81,7 +81,10 @@ class NodeRig:
         source = Path(sys.modules["tidemill"].__file__).parent.parent
         program = [
             f"import sys; sys.path.insert(0, {str(source)!r})",
-            "from tidemill.agent import cloud, daemon, main, server, storage, system",
+            "from tidemill.agent import daemon, main",
+            "from tidemill.agent.server import connections",
+            "from tidemill.agent.storage import node_storage",
+            "from tidemill.agent.system import lease, process_table",
             alteration,
             f"main.main(['start', {str(self.directory)!r}], {code or agent_archive().code!r})",
         ]

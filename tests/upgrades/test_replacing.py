@@ -60,7 +60,7 @@ def test_changed_files_count_though_the_version_is_the_same(home, tmp_path):
     pid = home.json("status")["pid"]
     assert home.json("status", env=importing_from(tmp_path))["pid"] == pid
 
-    with (package / "core/engine.py").open("a") as file:
+    with (package / "core/step.py").open("a") as file:
         file.write("# a fix\n")
     assert "another build" in home.cli("controller", "status", env=importing_from(tmp_path)).stdout
     new_pid = home.json("status", env=importing_from(tmp_path))["pid"]

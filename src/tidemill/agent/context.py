@@ -7,17 +7,17 @@ import contextlib
 import os
 import time
 
+from tidemill.agent.attempts.disk_admission import DiskAdmission
+from tidemill.agent.attempts.journal import Journal, Record
+from tidemill.agent.attempts.survivors import Survivors
 from tidemill.agent.builds.cache import BuildCache
-from tidemill.agent.disk_admission import DiskAdmission
-from tidemill.agent.journal import Journal, Record
 from tidemill.agent.layout import Layout, short_hash
-from tidemill.agent.processes import Spawner
-from tidemill.agent.short_paths import ShortPaths
-from tidemill.agent.storage import Storage
-from tidemill.agent.survivors import Survivors
-from tidemill.agent.system import PortableSystem
-from tidemill.agent.trees import Tree
-from tidemill.agent.workspaces import Workspaces
+from tidemill.agent.storage.node_storage import Storage
+from tidemill.agent.storage.short_paths import ShortPaths
+from tidemill.agent.storage.workspaces import Workspaces
+from tidemill.agent.system.process_table import PortableSystem
+from tidemill.agent.system.process_trees import Tree
+from tidemill.agent.system.spawning import Spawner
 from tidemill.protocol.channel import Channel
 from tidemill.protocol.messages import Key
 from tidemill.protocol.wire import Configure

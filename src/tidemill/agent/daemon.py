@@ -10,13 +10,13 @@ import signal
 import socket
 import time
 
+from tidemill.agent.attempts.attempt_table import Node
+from tidemill.agent.attempts.survivors import STUCK_NODE
 from tidemill.agent.context import Context
-from tidemill.agent.eviction import Eviction
 from tidemill.agent.layout import Layout, remove_tree
-from tidemill.agent.node import Node
-from tidemill.agent.server import STALL_S, Server
-from tidemill.agent.survivors import STUCK_NODE
-from tidemill.agent.system import this_system
+from tidemill.agent.server.connections import STALL_S, Server
+from tidemill.agent.storage.eviction import Eviction
+from tidemill.agent.system.process_table import this_system
 from tidemill.protocol import outcomes
 from tidemill.protocol.channel import READ_BYTES
 from tidemill.protocol.wire import SOCKET_NAME, SetupFailed

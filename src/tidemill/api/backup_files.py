@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tidemill.config.home import Home
-from tidemill.controller.home_disk import RESERVE_FILE
-from tidemill.controller.ownership import STAMP_FILE
+from tidemill.controller.home.home_disk import RESERVE_FILE
+from tidemill.controller.home.ownership import STAMP_FILE
 from tidemill.files.blobs import BlobStore, is_digest
 from tidemill.files.manifest import read_manifest
 from tidemill.store import backup

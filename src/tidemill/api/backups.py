@@ -24,8 +24,8 @@ from tidemill.api.backup_files import (
 )
 from tidemill.api.predecessors import retire_predecessors
 from tidemill.config.home import Home
-from tidemill.controller import home_disk, identity, ownership
-from tidemill.controller.lock import HomeLock
+from tidemill.controller.home import home_disk, identity, ownership
+from tidemill.controller.home.lock import HomeLock
 from tidemill.files.blobs import sync_path
 from tidemill.files.manifest import check_path
 from tidemill.model.errors import ConflictError, InputError, TidemillError

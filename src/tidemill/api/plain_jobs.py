@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from tidemill.config.jobs.options import JOB_OPTIONS, build_job
 from tidemill.config.kinds import Problem
-from tidemill.config.options import JOB_OPTIONS, build_job
 from tidemill.inputs.names import shown, suggest
 from tidemill.model.errors import InputError
 from tidemill.model.spec import JobRequest

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from tidemill.client import notices, starting
+from tidemill.client import notices
 from tidemill.client.connection import Connection
-from tidemill.client.restarting import stop_controller
+from tidemill.client.local_controller import starting
+from tidemill.client.local_controller.restarting import stop_controller
 from tidemill.config.home import Home
-from tidemill.controller import identity, neighbours
+from tidemill.controller.home import identity, local_processes
 from tidemill.model.errors import ConflictError, TidemillError
 from tidemill.providers.base import Owner, ProviderError
 from tidemill.providers.local import LocalProvider
@@ -20,14 +21,17 @@ def retire_predecessors(unpacked: Home, successor: Home) -> None:
     folder, saved = identity.last_folder(unpacked), identity.read_identity(unpacked)
     if saved is None:
         return
-    candidates = {*neighbours.twins_at_work(successor, saved.home_id), *([Home(folder)] if folder else [])}
+    candidates = {
+        *local_processes.twins_at_work(successor, saved.home_id),
+        *([Home(folder)] if folder else []),
+    }
     predecessors = [old for old in candidates - {successor} if identity.holds(old, saved.home_id)]
     for old in predecessors:
         _refuse_if_at_work(old)
     for old in predecessors:
         _retire(old, saved.home_id, successor)
     for old in {*candidates, successor}:
-        neighbours.wait_for_leaving_agents(old)
+        local_processes.wait_for_leaving_agents(old)
 
 
 def _refuse_if_at_work(old: Home) -> None:

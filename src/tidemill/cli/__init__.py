@@ -13,15 +13,15 @@ from tidemill.cli.failures import reported
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
-# For each section of the help: a command's name, its "module:attribute" in this package, and its summary.
+# For each section of the help: a command's name, its "module:attribute" under `commands`, and its summary.
 _SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
     "Run jobs": {
         "run": ("running:run", "Run a command, stream its log and bring its outputs back."),
         "submit": ("submitting:submit", "Queue a command or a file of jobs, and print the ids."),
-        "wait": ("controlling:wait", "Wait until jobs have ended."),
-        "cancel": ("controlling:cancel", "End jobs, with all their processes."),
-        "retry": ("controlling:retry", "Run again what failed."),
-        "fetch": ("controlling:fetch", "Write a job's outputs into a folder."),
+        "wait": ("job_control:wait", "Wait until jobs have ended."),
+        "cancel": ("job_control:cancel", "End jobs, with all their processes."),
+        "retry": ("job_control:retry", "Run again what failed."),
+        "fetch": ("job_control:fetch", "Write a job's outputs into a folder."),
     },
     "Look": {
         "jobs": ("jobs:jobs", "List jobs."),
@@ -60,7 +60,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
 }
 _COMMANDS = {name: entry for section in _SECTIONS.values() for name, entry in section.items()}
 # What people type from other tools, where the nearest spelling would mislead.
-_HABITS = {
+_OTHER_TOOLS_COMMANDS = {
     **dict.fromkeys(("ls", "list", "ps", "queue"), "jobs"),
     **dict.fromkeys(("kill", "stop", "rm"), "cancel"),
     "help": "--help",
@@ -85,7 +85,7 @@ class _LazyGroup(click.Group):
         if cmd_name not in _COMMANDS:
             return None
         module, _, attribute = _COMMANDS[cmd_name][0].partition(":")
-        command: click.Command = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)
+        command: click.Command = getattr(importlib.import_module(f"{__name__}.commands.{module}"), attribute)
         return command
 
     def resolve_command(
@@ -94,7 +94,11 @@ class _LazyGroup(click.Group):
         if args[0] not in _COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
             from difflib import get_close_matches
 
-            meant = [_HABITS[args[0]]] if args[0] in _HABITS else get_close_matches(args[0], _COMMANDS, 1)
+            meant = (
+                [_OTHER_TOOLS_COMMANDS[args[0]]]
+                if args[0] in _OTHER_TOOLS_COMMANDS
+                else get_close_matches(args[0], _COMMANDS, 1)
+            )
             hint = "".join(f" Did you mean {name!r}?" for name in meant)
             ctx.fail(f"There is no command {args[0]!r}.{hint}")
         return super().resolve_command(ctx, args)

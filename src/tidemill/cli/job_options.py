@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tidemill.config.options import JOB_OPTIONS, JobOptions, parse_options
+from tidemill.config.jobs.options import JOB_OPTIONS, JobOptions, parse_options
 from tidemill.model.errors import InputError
 
 _BARE = "\0"  # stands for --after-any without a job; no argument can hold it

@@ -7,15 +7,15 @@ import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, overload
 
-from tidemill.client import starting
 from tidemill.client.connection import Connection, escape
 from tidemill.client.following import look_up
 from tidemill.client.job import Job
 from tidemill.client.listing import job_rows
-from tidemill.client.stopping import ask_down
+from tidemill.client.local_controller import starting
+from tidemill.client.local_controller.stopping import ask_down
 from tidemill.client.submitting import DryRun, Submission
 from tidemill.config.home import Home
-from tidemill.config.options import JobOptions, parse_options
+from tidemill.config.jobs.options import JobOptions, parse_options
 from tidemill.model.errors import InputError
 from tidemill.schema import views, wire
 
@@ -77,7 +77,7 @@ class Client:
 
     def submit_file(self, path: str | os.PathLike[str]) -> list[Job]:
         """Submits a jobs.yaml, whole or not at all."""
-        from tidemill.config.jobs_file import read_jobs_file
+        from tidemill.config.jobs.jobs_file import read_jobs_file
 
         return self._submit(read_jobs_file(path))
 

@@ -15,8 +15,8 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 
-from tidemill.client import starting, versions
-from tidemill.client.starting import StoppedError
+from tidemill.client.local_controller import starting, versions
+from tidemill.client.local_controller.starting import StoppedError
 from tidemill.config import build
 from tidemill.config.home import Home
 from tidemill.model.errors import InputError, StoreError, TidemillError, UnavailableError

@@ -9,14 +9,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tidemill.client import blobs
-from tidemill.client.commits import Commit, commit_of
 from tidemill.client.connection import Connection
 from tidemill.client.environments.planner import Plan, Planner
-from tidemill.client.snapshot_notes import notes_for_all
-from tidemill.client.snapshots import ChangedError, Snapshot, key_of_files, lists_dependencies, take_snapshot
+from tidemill.client.snapshots.commits import Commit, commit_of
+from tidemill.client.snapshots.snapshot import (
+    ChangedError,
+    Snapshot,
+    key_of_files,
+    lists_dependencies,
+    take_snapshot,
+)
+from tidemill.client.snapshots.snapshot_notes import notes_for_all
 from tidemill.client.surroundings import own_umask, own_variables
 from tidemill.client.variable_notes import variables_note
-from tidemill.config.options import JobOptions
+from tidemill.config.jobs.options import JobOptions
 from tidemill.model.errors import InputError
 from tidemill.model.spec import JobRequest
 from tidemill.schema import views, wire

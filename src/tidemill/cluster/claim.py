@@ -15,7 +15,7 @@ from tidemill.cluster.hold import LONGEST_PAUSE_S, SETTLE_TIMEOUT_S, Hold, looks
 from tidemill.cluster.pools import choose_pool, local_pools
 from tidemill.cluster.progress import tell
 from tidemill.cluster.settings import Settings
-from tidemill.config.options import parse_options
+from tidemill.config.jobs.options import parse_options
 from tidemill.config.units import describe_duration
 from tidemill.model.errors import ConflictError, InputError, UnavailableError
 from tidemill.model.resources import MILLI

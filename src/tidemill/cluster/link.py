@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeVar
 
 from tidemill.client.connection import Connection
 from tidemill.client.following import look_up
+from tidemill.client.local_controller.starting import StoppedError
 from tidemill.client.sessions import RefusalError, Session
-from tidemill.client.starting import StoppedError
 from tidemill.cluster.claim import Claim
 from tidemill.cluster.errors import ClusterError, TaskLostError
 from tidemill.model.errors import ConflictError, TidemillError, UnavailableError

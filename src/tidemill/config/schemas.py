@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tidemill.config.config_file import CONFIG
-from tidemill.config.jobs_file import JOBS_FILE
+from tidemill.config.jobs.jobs_file import JOBS_FILE
 
 _FILES = {"config": CONFIG, "jobs": JOBS_FILE}
 

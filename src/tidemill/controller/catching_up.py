@@ -6,7 +6,7 @@ import asyncio
 import time
 
 from tidemill.controller.context import Context
-from tidemill.core import estimates
+from tidemill.core.money import estimates
 from tidemill.core.state import LINKED, State
 
 MAX_WAIT_S = 10.0  # from the start or the waking, so that only the first questions wait

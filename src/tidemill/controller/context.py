@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from tidemill.config.home import Home
 from tidemill.config.types import Config
-from tidemill.controller.cost_estimates import CostEstimates
-from tidemill.controller.identity import Identity
-from tidemill.controller.signals import Signals
-from tidemill.core.engine import Core
+from tidemill.controller.home.identity import Identity
+from tidemill.controller.job_waiters import Signals
+from tidemill.controller.views.cost_estimates import CostEstimates
 from tidemill.core.events import Event
 from tidemill.core.state import State
+from tidemill.core.step import Core
 from tidemill.files.blobs import BlobStore
 from tidemill.links.space import HomeSpace
 from tidemill.model.jobs import AttemptKey

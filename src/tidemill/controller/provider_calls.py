@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tidemill.config.types import PoolConfig, Site
-from tidemill.controller import sites
 from tidemill.controller.context import Context
+from tidemill.controller.home import sites
 from tidemill.controller.threads import in_thread
 from tidemill.core import effects, events
 from tidemill.model.errors import InputError, TidemillError

@@ -9,12 +9,13 @@ import time
 
 from tidemill.config.home import Home
 from tidemill.config.loader import config_stamp, load_config
-from tidemill.controller import home_disk, pruning, teardown
-from tidemill.controller.checkpoint_pruning import CheckpointPruning
 from tidemill.controller.config_watch import ConfigWatch
-from tidemill.controller.down_progress import DownProgress
-from tidemill.controller.lock import AlreadyRunningError, HomeLock
-from tidemill.controller.ownership import own_identity
+from tidemill.controller.down import teardown
+from tidemill.controller.down.down_progress import DownProgress
+from tidemill.controller.home import home_disk, pruning
+from tidemill.controller.home.checkpoint_pruning import CheckpointPruning
+from tidemill.controller.home.lock import AlreadyRunningError, HomeLock
+from tidemill.controller.home.ownership import own_identity
 from tidemill.controller.service import Service
 from tidemill.controller.stepper import Stepper
 from tidemill.controller.threads import in_thread

@@ -11,16 +11,18 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from typing import Any
 
 from tidemill.config.loader import register_pool
-from tidemill.controller import fleet_views, home_disk, large_arrays, log_reader
+from tidemill.controller.agents.environments import pool_environments
 from tidemill.controller.catching_up import until_caught_up
 from tidemill.controller.config_watch import ConfigWatch
-from tidemill.controller.environments import pool_environments
-from tidemill.controller.intake import Intake
-from tidemill.controller.job_views import JobViews, is_array, iso, resolve
-from tidemill.controller.outputs import outputs_of
+from tidemill.controller.home import home_disk
+from tidemill.controller.jobs import large_arrays, log_reader
+from tidemill.controller.jobs.intake import Intake
+from tidemill.controller.jobs.outputs import outputs_of
 from tidemill.controller.stepper import Stepper
+from tidemill.controller.views import fleet_views
+from tidemill.controller.views.job_views import JobViews, is_array, iso, resolve
 from tidemill.core import events
-from tidemill.core.explain import node_condition
+from tidemill.core.jobs.explain import node_condition
 from tidemill.core.state import Node
 from tidemill.links.interface import Stream
 from tidemill.model.errors import ConflictError, ForbiddenError, InputError, NotFoundError, UnavailableError

@@ -18,16 +18,16 @@ from typing import Any
 from tidemill import planner
 from tidemill.config.home import Home
 from tidemill.config.types import Config
-from tidemill.controller import home_disk, sites
+from tidemill.controller.agents.node_links import NodeLinks
 from tidemill.controller.context import Context
-from tidemill.controller.identity import Identity, mark_superseded
+from tidemill.controller.home import home_disk, sites
+from tidemill.controller.home.identity import Identity, mark_superseded
 from tidemill.controller.metrics import Metrics
-from tidemill.controller.node_links import NodeLinks
 from tidemill.controller.notifier import Notifier
 from tidemill.controller.provider_calls import ProviderCalls
 from tidemill.controller.threads import in_thread
 from tidemill.core import after_down, effects, events
-from tidemill.core.engine import Core, Step
+from tidemill.core.step import Core, Step
 from tidemill.files.blobs import BlobStore
 from tidemill.files.disk import is_disk_full
 from tidemill.model.errors import StoreError, TidemillError, UnavailableError

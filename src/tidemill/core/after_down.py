@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from tidemill.core import fleet, jobs, nodes
 from tidemill.core.events import CancelAsked, DownAsked, Reopened
+from tidemill.core.jobs import job_lifecycle
+from tidemill.core.nodes import fleet, node_lifecycle
 from tidemill.core.state import State
 
 
 def stay_down(state: State) -> None:
     """At a start. Whatever is still live was ended by a `down` that could not record it, or was cut short."""
     state.is_down, reason = True, DownAsked().reason
-    jobs.on_cancel_asked(state, CancelAsked(list(reversed(state.groups)), reason))
+    job_lifecycle.on_cancel_asked(state, CancelAsked(list(reversed(state.groups)), reason))
     for node in list(state.nodes.values()):
         fleet.set_holder(state, node, "")
-        nodes.doom(state, node, reason)
+        node_lifecycle.doom(state, node, reason)
         if node.instance_id:
-            nodes.terminate(state, node, reason)
+            node_lifecycle.terminate(state, node, reason)
 
 
 def on_reopened(state: State, _: Reopened) -> None:

@@ -5,22 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import fields
 
-from tidemill.core import (
-    billing,
-    budget,
-    disk_waits,
-    fleet,
-    health,
-    jobs,
-    launches,
-    limits,
-    market,
-    nodes,
-    placing,
-    reconciliation,
-)
-from tidemill.core.clockwork import Timers
+from tidemill.core import reconciliation
+from tidemill.core.cloud import launches, limits, market
+from tidemill.core.jobs import disk_waits, job_lifecycle
+from tidemill.core.money import billing, budget
+from tidemill.core.nodes import fleet, node_lifecycle, pool_health
+from tidemill.core.scheduling import reservations
 from tidemill.core.state import ASLEEP, LINKED, Node, Pool, Site, State, Tenancy
+from tidemill.core.timers import Timers
 from tidemill.model.changes import Stored
 from tidemill.model.jobs import JobState
 from tidemill.model.nodes import NodeRecord, NodeState
@@ -41,7 +33,7 @@ def restore(state: State, stored: Stored) -> None:
             fleet.ask_for_power(state, node)
     for launch in stored.launches:
         launches.track(state, launch).uncertain = launch.order.launch_id not in stored.unsent
-    jobs.take_in(state, stored.jobs, stored.ended, stored.unsuccessful)
+    job_lifecycle.take_in(state, stored.jobs, stored.ended, stored.unsuccessful)
     for job in stored.jobs:
         _restore_places(state, job.id)
     reconciliation.load(state, stored)
@@ -65,17 +57,17 @@ def _restore_places(state: State, job_id: str) -> None:
     for slot in job.slots:
         if slot.ending is None:
             node = state.nodes[slot.node_id]
-            granted = placing.granted_on(node, placing.wish_of(state, job))
+            granted = reservations.granted_on(node, reservations.wish_of(state, job))
             node.room.take(granted, slot.devices)
             tenancy = Tenancy(job, granted, slot.started_at or state.now)
-            placing.occupy(state, node, slot, tenancy)
+            reservations.occupy(state, node, slot, tenancy)
             disk_waits.take_up(state, node, slot)
             if slot.attempt:
                 node.busy_share += billing.share(node, tenancy)
                 node.usage_since = max(node.usage_since, tenancy.since)
     for rank in job.wanted_ranks:
         if not any(slot.rank == rank and not slot.attempt for slot in job.slots):
-            placing.enqueue(state, job, rank)
+            reservations.enqueue(state, job, rank)
 
 
 def wake(state: State) -> None:
@@ -94,7 +86,7 @@ def wake(state: State) -> None:
         _wake_node(state, node)
     for job in state.jobs.values():
         if job.state is JobState.QUEUED and job.id not in state.held_back:
-            jobs.watch_queue_time(state, job)
+            job_lifecycle.watch_queue_time(state, job)
     state.supply_grew()
 
 
@@ -111,7 +103,7 @@ def _wake_site(state: State, site: Site) -> None:
         bucket.full_at = min(bucket.full_at, state.now + bucket.burst / bucket.per_s)
     site.access_refreshed_at = float("-inf")
     if site.nodes:
-        nodes.refresh_access(state, site)
+        node_lifecycle.refresh_access(state, site)
     state.touched_sites[site.name] = site
 
 
@@ -123,7 +115,7 @@ def _wake_node(state: State, node: Node) -> None:
     if node.state in LINKED:
         node.written_off = False
         if not node.is_booting:
-            nodes.fall_silent(state, node)
+            node_lifecycle.fall_silent(state, node)
         fleet.connect(state, node)
     fleet.index(state, node, gained_room=True)
 
@@ -148,7 +140,7 @@ def configure(state: State, policy: Policy) -> None:
             None,
         )
         pool.books.clear()
-        health.recovered(pool)
+        pool_health.recovered(pool)
     for lane in state.lanes.values():
         lane.pools, lane.stuck = lane.wish.pools(policy), False
         lane.packed_in_round.clear()
@@ -169,9 +161,9 @@ def review_nodes(state: State) -> None:
         if node.held_by or node.state is NodeState.TERMINATING:
             continue
         if settings is None:
-            nodes.doom(state, node, f"the pool {node.pool} is no longer in the config")
+            node_lifecycle.doom(state, node, f"the pool {node.pool} is no longer in the config")
         elif (settings.config_hash, settings.site) != (node.config_hash, node.site):
-            nodes.doom(state, node, f"the settings of the pool {node.pool} have changed")
+            node_lifecycle.doom(state, node, f"the settings of the pool {node.pool} have changed")
     _shed_excess(state)
 
 
@@ -183,7 +175,7 @@ def review_offers(state: State, pool: Pool) -> None:
     for node in list(pool.nodes.values()):
         kind = (node.offer.instance_type, node.offer.market, node.offer.zone)
         if kind not in kinds and not node.held_by and node.state is not NodeState.TERMINATING:
-            nodes.doom(state, node, "it is outside the pool's instance_types, zones or max_price")
+            node_lifecycle.doom(state, node, "it is outside the pool's instance_types, zones or max_price")
 
 
 def _shed_excess(state: State) -> None:
@@ -194,9 +186,9 @@ def _shed_excess(state: State) -> None:
     for node in sorted(staying, key=lambda n: (not n.held_by, -len(n.slots), n.state in ASLEEP)):
         hourly_usd = fleet.committed_hourly_usd(node)
         if not node.held_by and counts[node.cap_pool] >= limits.max_nodes(state, state.pool_of(node)):
-            nodes.doom(state, node, "max_nodes was lowered")
+            node_lifecycle.doom(state, node, "max_nodes was lowered")
         elif not node.held_by and hourly_usd > max(left_usd, 0.0):
-            nodes.doom(state, node, "the hourly budget has no room for it")
+            node_lifecycle.doom(state, node, "the hourly budget has no room for it")
         else:
             counts[node.cap_pool] += 1
             left_usd -= hourly_usd

@@ -8,11 +8,11 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tidemill.core.clockwork import Alarm, Backoff, Bucket, Timers
 from tidemill.core.effects import START, STOP, TERMINATE, Effect, Fund
 from tidemill.core.events import AttemptEnded
-from tidemill.core.lanes import Lane, Ticket, TypeFilter, Wish
 from tidemill.core.reconciliation_state import Reconciliation
+from tidemill.core.scheduling.waiting_jobs import Lane, Ticket, TypeFilter, Wish
+from tidemill.core.timers import Alarm, Backoff, Bucket, Timers
 from tidemill.core.timings import Timings
 from tidemill.model.changes import Changes, Note
 from tidemill.model.disks import DiskWait

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from tidemill.model.offers import Offer
 from tidemill.model.resources import Resources
-from tidemill.planner.ahead import roomier_offer
 from tidemill.planner.allowance import affordable, after, spent
-from tidemill.planner.book import OfferBook
 from tidemill.planner.forecast import Forecast, Jobs, size_of
+from tidemill.planner.offer_index import OfferBook
+from tidemill.planner.oversizing import roomier_offer
 from tidemill.planner.packing.problem import Plan, Problem, Stretch, packing_order
 from tidemill.planner.packing.solve import solve
 from tidemill.planner.rationing import MAX_PREMIUM, ration

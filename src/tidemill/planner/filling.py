@@ -10,11 +10,11 @@ import math
 from collections.abc import Sequence
 
 from tidemill.model.resources import Resources, Room
-from tidemill.planner.ahead import MAX_PRICE_RATIO, roomier_offer
-from tidemill.planner.book import OfferBook
 from tidemill.planner.forecast import Cohorts, Forecast, Habits, cohorts_of, size_of
 from tidemill.planner.geometry import copies_in, take_many
 from tidemill.planner.lifetimes import Curve
+from tidemill.planner.offer_index import OfferBook
+from tidemill.planner.oversizing import MAX_PRICE_RATIO, roomier_offer
 from tidemill.planner.types import Demand, Fill, Host
 
 # Hosts are weighed a handful at a time, the fullest first, and only so many in one call.

@@ -6,8 +6,8 @@ import glob
 import shutil
 from collections.abc import Callable
 
-from tidemill.agent import system_packages
 from tidemill.agent.context import Context
+from tidemill.agent.system import system_packages
 
 
 def is_there() -> bool:

@@ -9,7 +9,7 @@ import shutil
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 
-from tidemill.agent import setups
+from tidemill.agent.attempts import setups
 from tidemill.agent.builds import relocation
 from tidemill.agent.builds.cache import Build, BuildCache
 from tidemill.agent.layout import remove_tree, short_hash

@@ -10,14 +10,14 @@ import posixpath
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 
-from tidemill.agent import setups
+from tidemill.agent.attempts import setups
 from tidemill.agent.builds import compilers, relocation, unseen
 from tidemill.agent.builds.cache import ENVIRONMENT, PROJECT, Build
 from tidemill.agent.builds.installer import BuildError, Installer, Run
 from tidemill.agent.builds.sources import COMPILED_SUFFIXES, PROJECT_FILES, Sources, Trace
 from tidemill.agent.context import Context
 from tidemill.agent.layout import describe_bytes, short_hash
-from tidemill.agent.listing import list_tree
+from tidemill.agent.storage.listing import list_tree
 from tidemill.files.manifest import Entry, read_manifest
 from tidemill.protocol.messages import Start
 from tidemill.protocol.recipes import Project, Recipe

@@ -16,7 +16,7 @@ from collections.abc import Iterable
 from urllib.parse import unquote, urlsplit
 
 from tidemill.agent.builds.cache import Build
-from tidemill.agent.listing import list_tree
+from tidemill.agent.storage.listing import list_tree
 
 MAX_SCRIPT_BYTES = 1 << 20
 MAX_SAVED_BYTES = 256 << 20

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tidemill.agent.layout import short_hash
-from tidemill.agent.listing import Listing, list_tree
+from tidemill.agent.storage.listing import Listing, list_tree
 from tidemill.files.blobs import file_digest
 from tidemill.files.manifest import FILE, FOLDER, Entry
 

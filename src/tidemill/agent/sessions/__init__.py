@@ -7,7 +7,7 @@ import errno
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from tidemill.agent.session_host import SessionHost
+from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions import paths, programs
 from tidemill.agent.sessions.peer import Peer, RequestError, first_of
 from tidemill.agent.sessions.tasks import Task

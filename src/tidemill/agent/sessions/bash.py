@@ -10,10 +10,10 @@ import signal
 from pathlib import Path
 from typing import Protocol
 
-from tidemill.agent.processes import Child
-from tidemill.agent.session_host import SessionHost
+from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions import descriptors, shell_script
 from tidemill.agent.sessions.places import start_folder
+from tidemill.agent.system.spawning import Child
 
 ROWS, COLUMNS = 50, 200
 MAX_REPORT_BYTES = 80

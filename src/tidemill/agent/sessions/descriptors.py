@@ -12,8 +12,8 @@ import termios
 from collections.abc import Sequence
 from typing import Any
 
-from tidemill.agent.processes import Child
-from tidemill.agent.session_host import SessionHost
+from tidemill.agent.server.session_host import SessionHost
+from tidemill.agent.system.spawning import Child
 
 READ_BYTES = 64 << 10
 _WINDOW = struct.Struct("HHHH")

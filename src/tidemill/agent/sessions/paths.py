@@ -8,7 +8,7 @@ import errno
 import os
 from collections.abc import Iterator
 
-from tidemill.agent.session_host import SessionHost
+from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions.peer import Peer
 from tidemill.agent.sessions.places import resolve
 from tidemill.protocol import sessions, trees, wire

@@ -7,7 +7,7 @@ import contextlib
 import time
 from collections.abc import Awaitable
 
-from tidemill.agent.session_host import SessionHost
+from tidemill.agent.server.session_host import SessionHost
 from tidemill.protocol import wire
 from tidemill.protocol.framing import Decoder, Frame, encode
 from tidemill.protocol.sessions import CHUNK_BYTES, PING_EVERY_S

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from tidemill.agent.session_host import SessionHost
+from tidemill.agent.server.session_host import SessionHost
 
 
 def start_folder(host: SessionHost) -> str:

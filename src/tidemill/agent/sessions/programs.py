@@ -8,11 +8,11 @@ import os
 import shutil
 import signal
 
-from tidemill.agent.processes import Child
-from tidemill.agent.session_host import SessionHost
+from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions import descriptors
 from tidemill.agent.sessions.peer import Peer, RequestError, first_of
 from tidemill.agent.sessions.places import start_folder
+from tidemill.agent.system.spawning import Child
 from tidemill.protocol import sessions, wire
 
 EXIT_CANNOT_RUN, EXIT_NOT_FOUND = 126, 127

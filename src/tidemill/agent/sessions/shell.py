@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tidemill.agent.layout import remove_tree
-from tidemill.agent.session_host import SessionHost
+from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions.bash import Bash
 from tidemill.agent.sessions.commands import Capture, Command
 from tidemill.agent.sessions.peer import is_set_within

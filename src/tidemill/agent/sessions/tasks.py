@@ -11,7 +11,7 @@ from collections import deque
 from pathlib import Path
 
 from tidemill.agent.layout import remove_tree
-from tidemill.agent.session_host import SessionHost
+from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions.commands import Command
 from tidemill.agent.sessions.peer import Activity, Peer, RequestError, first_of, is_set_within
 from tidemill.agent.sessions.places import start_folder

@@ -16,7 +16,7 @@ import termios
 import tty
 from collections.abc import Awaitable, Callable
 
-from tidemill.agent.session_host import SessionHost
+from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions import descriptors
 from tidemill.agent.sessions.bash import COLUMNS, ROWS
 from tidemill.agent.sessions.peer import Activity, first_of

@@ -14,7 +14,7 @@ from tidemill.api.calls import Call, Routes
 from tidemill.api.replies import BYTES, Streamed, attachment, reply
 from tidemill.api.routes.blobs import blob_reply
 from tidemill.api.tokens import VIEWER
-from tidemill.controller.outputs import checkpoints_of, source_of
+from tidemill.controller.jobs.outputs import checkpoints_of, source_of
 from tidemill.files.blobs import BlobStore
 from tidemill.files.manifest import FILE, Entry, ManifestError, read_manifest
 from tidemill.model.errors import ConflictError, NotFoundError

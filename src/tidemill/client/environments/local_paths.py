@@ -10,8 +10,8 @@ import shutil
 from pathlib import Path
 
 from tidemill.client.environments.bundles import Bundles
-from tidemill.client.snapshots import Snapshot
-from tidemill.client.walking import Omitted
+from tidemill.client.snapshots.snapshot import Snapshot
+from tidemill.client.snapshots.walking import Omitted
 from tidemill.model.spec import JobSpec
 from tidemill.protocol.recipes import SEARCH_PATHS, Recipe
 

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from tidemill.client.environments.project_files import ProjectFiles, table
-from tidemill.client.repositories import Repository
+from tidemill.client.snapshots.repositories import Repository
 
 # Build backends and plugins that ask git for the version, and the variable that each takes instead.
 _VERSION_VARIABLES = {

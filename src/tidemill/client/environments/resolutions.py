@@ -19,7 +19,7 @@ from tidemill.client.environments.project_files import ProjectFiles, fingerprint
 from tidemill.client.environments.requirements import Requirements
 from tidemill.client.environments.sources import find_source, read_source, script_block
 from tidemill.client.memos import Memo
-from tidemill.client.snapshots import Snapshot
+from tidemill.client.snapshots.snapshot import Snapshot
 from tidemill.model.errors import InputError
 from tidemill.model.spec import JobSpec
 from tidemill.protocol import recipes

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from tidemill.client.client import Client
 from tidemill.client.following import LIVE_STATES
-from tidemill.client.starting import StoppedError
+from tidemill.client.local_controller.starting import StoppedError
 from tidemill.config.units import describe_duration
 from tidemill.inputs.names import shown
 from tidemill.integrations.clearml import fleet, launching

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from tidemill.client import blobs
 from tidemill.client.connection import Connection
-from tidemill.client.snapshots import take_snapshot
+from tidemill.client.snapshots.snapshot import take_snapshot
 from tidemill.client.submitting import SUBMIT_TIMEOUT_S
-from tidemill.config.options import parse_options
+from tidemill.config.jobs.options import parse_options
 from tidemill.integrations.clearml import worker
 from tidemill.integrations.clearml.roles import Placement, Role
 from tidemill.integrations.clearml.server import Server

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tidemill.catalog.offers import offline_offers
 from tidemill.client.client import Client
-from tidemill.client.starting import StoppedError
+from tidemill.client.local_controller.starting import StoppedError
 from tidemill.config.kinds import Problem
 from tidemill.config.loader import load_config
 from tidemill.config.pools import build_pool

@@ -18,7 +18,7 @@ from tidemill.client.forwarding import Forwarder
 from tidemill.client.job import Job
 from tidemill.client.sessions import Session
 from tidemill.client.submitting import Submission
-from tidemill.config.options import JobOptions, parse_options
+from tidemill.config.jobs.options import JobOptions, parse_options
 from tidemill.model.errors import InputError, TidemillError
 
 POLL_S = 0.2

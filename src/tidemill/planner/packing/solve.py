@@ -17,6 +17,6 @@ def solve(problem: Problem, counts: list[int]) -> Plan:
         from tidemill.planner.packing.columns import solve_by_columns
 
         return solve_by_columns(problem, counts)
-    from tidemill.planner.packing.crowd import solve_crowd
+    from tidemill.planner.packing.sampling import solve_crowd
 
     return solve_crowd(problem, counts)

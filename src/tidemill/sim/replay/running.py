@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from tidemill.core import events
-from tidemill.core.engine import Core
+from tidemill.core.step import Core
 from tidemill.model.changes import DAY_S, HOUR_S
 from tidemill.model.errors import InputError, TidemillError
 from tidemill.sim.replay.jobs import TraceJob

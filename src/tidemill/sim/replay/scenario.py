@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tidemill.catalog.offers import offline_offers
 from tidemill.config.types import Config
-from tidemill.core.engine import Core
-from tidemill.core.lanes import Wish
+from tidemill.core.scheduling.waiting_jobs import Wish
+from tidemill.core.step import Core
 from tidemill.core.timings import Timings
 from tidemill.model.changes import DAY_S
 from tidemill.model.jobs import Submission

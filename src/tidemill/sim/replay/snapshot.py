@@ -37,7 +37,7 @@ class Snapshot:
 
 
 def plan_now(scenario: Scenario, jobs: Sequence[TraceJob]) -> Snapshot:
-    importlib.import_module("tidemill.planner.packing.crowd")  # loading the solver is not planning
+    importlib.import_module("tidemill.planner.packing.sampling")  # loading the solver is not planning
     # Nearly all that is made here lives to the end, so looking for garbage would only take time.
     was_collecting = gc.isenabled()
     gc.disable()

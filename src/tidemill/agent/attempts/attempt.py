@@ -1,0 +1,244 @@
+"""One rank of one attempt, from its start to the record of how it ended."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import signal
+import time
+from collections.abc import Awaitable, Callable
+
+from tidemill.agent.attempts.container_engines import NoEngineError
+from tidemill.agent.attempts.containers import ENGINE_FAILED_EXIT_CODE
+from tidemill.agent.attempts.disk_admission import DiskFullError
+from tidemill.agent.attempts.execution import CannotStartError, Execution
+from tidemill.agent.attempts.journal import Record
+from tidemill.agent.attempts.survivors import describe_survivors
+from tidemill.agent.attempts.watch import Watch
+from tidemill.agent.context import Context
+from tidemill.agent.layout import remove_tree
+from tidemill.agent.storage import outputs
+from tidemill.files.disk import is_disk_full_error
+from tidemill.protocol import outcomes
+from tidemill.protocol.messages import Start
+from tidemill.protocol.wire import INLINE_LOG_BYTES
+
+# What is brought back of a job that filled the disk.
+OUT_OF_DISK_OUTPUT_BYTES = 16 << 20
+# A machine that shuts down signals the jobs and the agent alike; the agent needs a moment to hear of it.
+SHUTDOWN_NEWS_S = 0.25
+STDERR_SEARCHED_BYTES = 4096
+# What git and GitPython print outside a repository. It only earns a failure a hint.
+_NO_REPOSITORY = (b"not a git repository", b"InvalidGitRepositoryError")
+
+_log = logging.getLogger(__name__)
+
+
+class Attempt:
+    def __init__(self, start: Start, record: Record, context: Context) -> None:
+        self.start = start
+        self.execution = Execution(start, record, context)
+        self.watch = Watch(start, record, context, self.execution)
+        self.outcome = ""  # the first cause of its end counts
+        self.is_ready = False  # for sessions
+        self.settled = asyncio.Event()  # set once it is ready, or ending
+        self.ending = asyncio.Event()
+        self._record = record
+        self._context = context
+        self._exit_code: int | None = None
+        self._notes: list[str] = []
+        self._is_node_full = False  # it ran out of disk, and others are to blame
+        self._cancellable: asyncio.Task[object] | None = None
+        self._oom_kills_before = context.oom_kills()
+
+    def stop(self, outcome: str, detail: str = "", grace_s: float | None = None) -> None:
+        """Once it is ending, this can only shorten the grace."""
+        if grace_s is not None:
+            self.execution.tree.hasten(grace_s)
+        if not self.outcome:
+            self._decide(outcome, detail)
+            if self._cancellable:
+                self._cancellable.cancel()
+
+    def _decide(self, outcome: str, detail: str = "") -> None:
+        if not self.outcome:
+            self.outcome = outcome
+            self._notes.append(detail)
+            self.settled.set()
+            self.ending.set()
+
+    async def run(self) -> None:
+        """Returns when its processes are dead and its results are on disk; the record then has its ending."""
+        self._cancellable = asyncio.current_task()
+        try:
+            if not self.outcome:
+                await self._execute()
+        except asyncio.CancelledError:
+            self._decide(outcomes.LOST, "its agent was stopped")
+        except DiskFullError as error:
+            self._decide(error.outcome, str(error))
+        except Exception as error:
+            self._fail("it could not be started", error)
+        self._cancellable = None
+        try:
+            await self._end_processes()
+            await self._keep_results()
+        except Exception as error:
+            self._fail("its results could not be kept", error)
+        self._context.disk.leave(self.start.key)
+        self.execution.release_builds()
+        self._fill_record()
+
+    def _fail(self, what: str, error: Exception) -> None:
+        if not isinstance(error, (OSError, ValueError, CannotStartError, NoEngineError)):
+            _log.error("%s: %s", self.start.key, what, exc_info=error)
+        outcome = outcomes.OUT_OF_DISK if is_disk_full_error(error) else outcomes.ERROR
+        self._spoil(outcome, f"{what}: {error!s:.500}")
+
+    def _spoil(self, outcome: str, detail: str) -> None:
+        """It is no success, but an earlier cause of failure stands."""
+        if self._has_succeeded:
+            self.outcome = ""
+        if self.outcome:
+            self._notes.append(detail)
+        self._decide(outcome, detail)
+
+    @property
+    def _has_succeeded(self) -> bool:
+        return self.outcome == outcomes.EXITED and self._exit_code == 0
+
+    async def _execute(self) -> None:
+        start, execution = self.start, self.execution
+        await self._context.disk.admit(start, execution.workspace)
+        await execution.prepare()
+        if start.checkpoint or start.checkpoint_paths:
+            await asyncio.to_thread(self.watch.checkpoints.note_given)
+        if execution.needs_build:
+            self._exit_code = await self._within_timeout(execution.run_setup, "its setup")
+            if self._exit_code:
+                detail = f"{execution.setup_failure}; the output is in the job's log"
+                self._decide(outcomes.SETUP_FAILED, detail)
+                return
+        self._exit_code = None
+        self.is_ready = True
+        self.watch.note_start()
+        self.settled.set()
+        self._exit_code = await self._within_timeout(
+            execution.run_command if start.argv else self._hold, "it"
+        )
+        if self._exit_code in (128 + signal.SIGTERM, 128 + signal.SIGHUP):
+            await asyncio.sleep(SHUTDOWN_NEWS_S)
+        self._cancellable = None
+        self._decide(outcomes.EXITED, execution.spawn_failure)
+
+    async def _hold(self) -> int:
+        self._context.journal.sync()
+        self.execution.watch_logs()
+        await self.ending.wait()
+        return 0
+
+    async def _within_timeout(self, work: Callable[[], Awaitable[int]], subject: str) -> int:
+        timeout_s = self.start.timeout_s
+        if timeout_s is None:
+            return await work()
+        detail = f"{subject} ran for longer than the timeout of {timeout_s:g}s"
+        timer = asyncio.get_running_loop().call_later(timeout_s, self.stop, outcomes.TIMED_OUT, detail)
+        try:
+            return await work()
+        finally:
+            timer.cancel()
+
+    async def _end_processes(self) -> None:
+        execution = self.execution
+        by_itself = self.outcome == outcomes.EXITED
+        self.watch.is_ending = True
+        execution.tree.before_kill = self.watch.note_open_files
+        if by_itself:
+            execution.tree.before_terminate = self.watch.note_open_files  # of what it left running
+        else:
+            await self.watch.note_open_files()
+        survivors = await execution.end_processes(self.start.grace_s, may_linger=by_itself)
+        if survivors:
+            execution.stderr.say(describe_survivors(survivors, is_cloud=self._context.is_cloud))
+            await self._context.survivors.outlast(self.start.key, execution.tree)
+        self._record.ended_at = time.time()
+        if self._exit_code is None and execution.child:
+            self._exit_code = execution.child.exit_code or None
+        self._notes += [execution.stdout.drain(), execution.stderr.drain()]
+        if self._exit_code and self.outcome in (outcomes.EXITED, outcomes.SETUP_FAILED):
+            await self._explain_failure(self._exit_code)
+        if self.outcome == outcomes.OUT_OF_DISK:
+            self._is_node_full = await self._context.disk.are_others_to_blame(self.start)
+            await asyncio.to_thread(remove_tree, execution.workspace.scratch)
+        await self.watch.finish_copying()
+        await self.watch.copy_last_checkpoint(
+            died_of_signal=by_itself or (self._exit_code or 0) > 128,  # only leftovers were signalled, if so
+            ran_short=self.outcome in (outcomes.OUT_OF_MEMORY, outcomes.OUT_OF_DISK),
+        )
+
+    async def _explain_failure(self, exit_code: int) -> None:
+        execution = self.execution
+        has_oom_killed = self._context.oom_kills(max_age_s=0) > self._oom_kills_before
+        last_output = execution.stderr.tail(STDERR_SEARCHED_BYTES)
+        says_disk_full = b"No space left on device" in last_output
+        is_disk_short = self._context.is_short_of_disk()
+        if has_oom_killed and exit_code == 128 + signal.SIGKILL:
+            self.outcome = outcomes.OUT_OF_MEMORY
+            self._notes.append("the kernel killed it, as memory ran out; ask for more with --memory")
+        elif self._context.disk.explains_failure(self.start.key, says_disk_full=says_disk_full) or (
+            is_disk_short and await self.watch.disk_excess_bytes() > 0
+        ):
+            self.outcome = outcomes.OUT_OF_DISK
+            self._notes.append(f"it exited with code {exit_code} when the node's disk was full")
+        elif says_disk_full:
+            self._notes.append("its last output says that a disk was full")
+        elif execution.child and (returncode := execution.child.returncode or 0) < 0:
+            with contextlib.suppress(ValueError):
+                self._notes.append(f"it was killed by {signal.Signals(-returncode).name}")
+        elif execution.container and exit_code == ENGINE_FAILED_EXIT_CODE:
+            last_line = execution.stderr.tail(500).decode(errors="replace").strip().rpartition("\n")[2]
+            self._notes.append(f"its container may not have started: {last_line}")
+        elif not self.start.in_place and any(words in last_output for words in _NO_REPOSITORY):
+            self._notes.append("a job's copy has no .git; use $TIDEMILL_GIT_COMMIT, or run it --in-place")
+
+    async def _keep_results(self) -> None:
+        workspace, storage = self.execution.workspace, self._context.storage
+        self.watch.keep_files_outside()
+        checkpoint = self.watch.checkpoints.outputs(has_succeeded=self._has_succeeded)
+        collected = outputs.Collected(is_untouched=not checkpoint.roots and workspace.is_plainly_untouched())
+        try:
+            if workspace.is_filled and not collected.is_untouched:
+                limit_bytes = self._context.settings.max_output_bytes
+                if self.outcome == outcomes.OUT_OF_DISK:
+                    storage.drop_ballast()
+                    limit_bytes = min(limit_bytes, OUT_OF_DISK_OUTPUT_BYTES)
+                with storage.adding():
+                    arguments = workspace, storage, self.start.outputs, limit_bytes, checkpoint
+                    collected = await asyncio.to_thread(outputs.collect, *arguments)
+        finally:
+            if self.outcome == outcomes.OUT_OF_DISK:
+                await asyncio.to_thread(workspace.remove)  # before the next job needs the room
+            else:
+                self._context.workspaces.give_back(workspace, is_untouched=collected.is_untouched)
+        self._record.outputs = collected.manifest
+        if collected.cut:
+            self._spoil(outcomes.ERROR, collected.cut)
+        if self.execution.stdout.size + self.execution.stderr.size > INLINE_LOG_BYTES:
+            self.execution.announce_logs()
+            for log in (self.execution.stdout, self.execution.stderr):
+                await asyncio.to_thread(log.sync)
+
+    def _fill_record(self) -> None:
+        record, logs = self._record, (self.execution.stdout, self.execution.stderr)
+        self._notes += [log.drain() for log in logs]
+        record.stdout_bytes, record.stderr_bytes = (log.size for log in logs)
+        if 0 < record.stdout_bytes + record.stderr_bytes <= INLINE_LOG_BYTES:
+            record.small_logs = b"".join(log.tail(INLINE_LOG_BYTES) for log in logs).decode("latin-1")
+        for log in logs:
+            log.close()
+        record.outcome, record.exit_code = self.outcome, self._exit_code
+        record.ended_at = record.ended_at or time.time()
+        record.detail = "; ".join(filter(None, [*self._notes, self.watch.checkpoint_problem]))
+        if self._is_node_full:
+            record.outcome, record.detail = outcomes.NODE_FULL, ""

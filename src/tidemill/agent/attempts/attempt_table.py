@@ -1,0 +1,209 @@
+"""Every attempt that this node knows, from its Start to its Release."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections import OrderedDict
+
+from tidemill.agent.attempts.attempt import Attempt
+from tidemill.agent.attempts.containers import remove_container
+from tidemill.agent.attempts.funds import Funds
+from tidemill.agent.attempts.journal import Record
+from tidemill.agent.attempts.memory_pressure import Pressure
+from tidemill.agent.context import Context
+from tidemill.agent.system.peers import Peers
+from tidemill.agent.system.process_trees import Tree, new_mark
+from tidemill.protocol import outcomes
+from tidemill.protocol.messages import Checkpointed, Ended, Funding, Key, SpotNotice, Start
+from tidemill.protocol.wire import STREAMS, Finished
+
+TICK_S = 0.25
+MAX_STARTS_REMEMBERED = 4096
+# A notice gives two minutes, in which the checkpoint must also leave the node.
+SPOT_GRACE_S = 45.0
+SPOT_DETAIL = "its spot machine was reclaimed"
+UNFUNDED_DETAIL = "the budget ran out"
+
+_log = logging.getLogger(__name__)
+
+
+class Node:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.records = context.journal.records
+        self.attempts: dict[Key, Attempt] = {}  # those that have not ended
+        self.notice: SpotNotice | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        # Against a late copy of a Start. A restored controller may rightly use an earlier connection's key.
+        self._started: OrderedDict[Key, None] = OrderedDict()
+        self._pressure = Pressure(context)
+        self._ticking: asyncio.TimerHandle | None = None
+        self._refusal: tuple[str, str] | None = None  # how any new attempt ends
+        self.funds = Funds(Peers())
+
+    async def recover(self) -> None:
+        """Ends what an earlier daemon left running, before anything is reported of it."""
+        unfinished = [(key, record) for key, record in self.records.items() if not record.outcome]
+        await asyncio.gather(*(self._bury(key, record) for key, record in unfinished))
+
+    async def _bury(self, key: Key, record: Record) -> None:
+        if record.container:
+            await remove_container(self.context, record.container, self.context.base_env)
+        tree = Tree(self.context.spawner, record.mark)
+        if await tree.end(grace_s=0.0):
+            self._tasks.add(asyncio.create_task(self._outlast(key, record, tree)))
+        else:
+            self._record_loss(key, record)
+
+    async def _outlast(self, key: Key, record: Record, tree: Tree) -> None:
+        """The node serves meanwhile, and the attempt counts as running."""
+        await self.context.survivors.outlast(key, tree)
+        self._tasks.discard(asyncio.current_task())
+        self._record_loss(key, record)
+        self._report(key, record)
+
+    def _record_loss(self, key: Key, record: Record) -> None:
+        paths = [self.context.layout.log(key, stream) for stream in STREAMS]
+        record.stdout_bytes, record.stderr_bytes = (
+            os.path.getsize(p) if os.path.exists(p) else 0 for p in paths
+        )
+        record.outcome, record.ended_at = outcomes.LOST, time.time()
+        record.detail = "its node was restarted, or its agent was killed"
+        self.context.record(key, record)
+
+    def start(self, start: Start) -> None:
+        key = start.key
+        if key in self.records or key in self._started:
+            return
+        self._remember_start(key)
+        if self._refusal:
+            self.end_unstarted(key, *self._refusal)
+        elif self.funds.are_spent(start.user):
+            self.end_unstarted(key, outcomes.UNFUNDED, UNFUNDED_DETAIL)
+        else:
+            record = Record(mark=new_mark())
+            self.context.record(key, record)
+            self.attempts[key] = attempt = Attempt(start, record, self.context)
+            self._tasks.add(asyncio.create_task(self._run(attempt, record)))
+            self._ticking = self._ticking or asyncio.get_running_loop().call_later(TICK_S, self._tick)
+
+    async def _run(self, attempt: Attempt, record: Record) -> None:
+        key = attempt.start.key
+        await attempt.run()
+        del self.attempts[key]
+        self._tasks.discard(asyncio.current_task())
+        self.context.record(key, record)
+        self._report(key, record)
+
+    def stop(self, key: Key) -> None:
+        if key in self.attempts:
+            self.attempts[key].stop(outcomes.STOPPED)
+        else:
+            self.end_unstarted(key, outcomes.STOPPED, "")
+
+    def end_unstarted(self, key: Key, outcome: str, detail: str) -> None:
+        if key not in self.records:
+            self._remember_start(key)
+            record = Record(outcome=outcome, detail=detail, ended_at=time.time())
+            self.context.record(key, record)
+            self._report(key, record)
+
+    def release(self, key: Key) -> None:
+        record = self.records.get(key)
+        if record is None or not record.outcome or key in self.attempts:
+            return
+        for stream, size in zip(STREAMS, (record.stdout_bytes, record.stderr_bytes)):
+            if size:
+                self._remove_log(self.context.layout.log(key, stream), is_small=bool(record.small_logs))
+        with contextlib.suppress(OSError):
+            self.context.journal.forget(key)
+
+    def _remember_start(self, key: Key) -> None:
+        self._started[key] = None
+        if len(self._started) > MAX_STARTS_REMEMBERED:
+            self._started.popitem(last=False)
+
+    def _remove_log(self, path: str, *, is_small: bool) -> None:
+        def remove() -> None:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+        if is_small:
+            remove()
+        else:
+            asyncio.get_running_loop().run_in_executor(None, remove)
+
+    def fund(self, funding: Funding) -> None:
+        self.funds.take(funding, self.context.settings.lease_s)
+
+    def interrupt(self, notice_text: str) -> None:
+        self.notice = SpotNotice(f"EC2 is reclaiming this machine: {notice_text}")
+        self.context.tell(self.notice)
+        self.end_all(outcomes.INTERRUPTED, SPOT_DETAIL, SPOT_GRACE_S)
+
+    def end_all(self, outcome: str, detail: str, max_grace_s: float) -> None:
+        """Also those that come later."""
+        self._refusal = outcome, detail
+        for attempt in self.attempts.values():
+            attempt.stop(outcome, detail, min(attempt.start.grace_s, max_grace_s))
+
+    async def wait_until_ended(self, timeout_s: float) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=timeout_s)
+
+    def _tick(self) -> None:
+        self._ticking = asyncio.get_running_loop().call_later(TICK_S, self._tick) if self.attempts else None
+        for attempt in self.attempts.values():
+            if attempt.outcome:
+                continue
+            if self.funds.are_spent(attempt.start.user):
+                attempt.stop(outcomes.UNFUNDED, UNFUNDED_DETAIL)
+            elif attempt.is_ready and attempt.watch.has_expired:
+                attempt.stop(outcomes.EXPIRED, f"nobody used it for {attempt.start.idle_expiry_s:g}s")
+            elif attempt.is_ready:
+                attempt.watch.tick()
+        self._pressure.check(self.attempts.values())
+        self.sync()
+
+    def sync(self) -> None:
+        """An ending is synced a moment after it is sent, unless the next start does it sooner."""
+        try:
+            self.context.journal.sync()
+        except OSError as error:
+            _log.error("the journal could not be synced: %s", error)
+
+    def _report(self, key: Key, record: Record) -> None:
+        age_s = round(max(time.time() - record.ended_at, 0.0), 3)
+        ended = Ended(
+            key, record.outcome, record.exit_code, age_s, record.detail, record.outputs, record.checkpoint
+        )
+        finished = Finished(ended, record.stdout_bytes, record.stderr_bytes)
+        self.context.tell(finished, record.small_logs.encode("latin-1"))
+
+    def report_all(self) -> None:
+        """Tells a new connection all that it has missed."""
+        self._started.clear()
+        if self.notice:
+            self.context.tell(self.notice)
+        for key, record in self.records.items():
+            attempt = self.attempts.get(key)
+            if attempt is None:
+                if record.outcome:
+                    self._report(key, record)
+                continue
+            attempt.execution.announce_logs()
+            attempt.watch.repeat_wishes()
+            if record.checkpoint:
+                self.context.tell(Checkpointed(key, record.checkpoint))
+
+    def manifests_in_use(self) -> list[str]:
+        digests = [
+            digest for record in self.records.values() for digest in (record.outputs, record.checkpoint)
+        ]
+        for attempt in self.attempts.values():
+            digests += attempt.start.manifests()
+        return list(set(digests))

@@ -1,0 +1,56 @@
+"""Finds Docker or Podman. A rented machine that has neither gets Docker."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shutil
+
+from tidemill.agent.attempts.logs import Log
+from tidemill.agent.context import Context
+from tidemill.agent.system import system_packages
+
+# Joining Docker's group would take a new login, and a client under sudo could not be sent signals.
+_OPEN_DOCKER = 'systemctl start docker && chown "$1" /var/run/docker.sock'
+
+
+class NoEngineError(Exception):
+    pass
+
+
+def is_podman(engine: list[str]) -> bool:
+    return os.path.basename(engine[-1]) == "podman"
+
+
+async def find_engine(context: Context, env: dict[str, str], log: Log) -> list[str]:
+    """Docker if its server answers, else Podman."""
+    async with context.setup_locks.setdefault("container engine", asyncio.Lock()):
+        if context.container_engine and not context.is_disposable:
+            return context.container_engine
+        async with system_packages.installing(context):  # a cancelled job's may still be under way
+            docker, podman = (shutil.which(name, path=env["PATH"]) for name in ("docker", "podman"))
+        if context.is_disposable and not (docker or podman):
+            docker = await _install_docker(context, env, log)
+        if docker and await _answers(context, docker, env):
+            context.container_engine = [docker]
+            return context.container_engine
+    if podman:
+        return [podman]
+    state = "Docker's server does not answer" if docker else "this node has no Docker"
+    raise NoEngineError(f"--image needs Docker or Podman, but {state}, and Podman is not installed")
+
+
+async def _answers(context: Context, docker: str, env: dict[str, str]) -> bool:
+    if await context.spawner.ask([docker, "version"], env) is not None:
+        return True
+    if not context.is_disposable:
+        return False
+    await context.spawner.ask(["sudo", "-n", "sh", "-c", _OPEN_DOCKER, "sh", str(os.getuid())])
+    return await context.spawner.ask([docker, "version"], env) is not None
+
+
+async def _install_docker(context: Context, env: dict[str, str], log: Log) -> str | None:
+    log.say("installing Docker, as this node's image has no container engine")
+    if failure := await system_packages.install(context, apt=["docker.io"], dnf=["docker"]):
+        raise NoEngineError(f"Docker could not be installed. Give the pool an image that has it. {failure}")
+    return shutil.which("docker", path=env["PATH"])

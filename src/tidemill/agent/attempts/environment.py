@@ -1,0 +1,19 @@
+"""The variables that an attempt's processes get."""
+
+from __future__ import annotations
+
+from tidemill.agent.context import Context
+from tidemill.agent.system.gpus import gpus_of
+from tidemill.protocol.messages import Start
+
+
+def job_environment(start: Start, context: Context, own: dict[str, str]) -> dict[str, str]:
+    """`own` holds what Tidemill sets for this attempt, which the user's variables do not override."""
+    env = {**(start.inherited or context.base_env), "PYTHONUNBUFFERED": "1"}
+    if start.path and not context.is_cloud:
+        env["PATH"] = start.path
+    env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus_of(start, context))
+    env.update(start.env)
+    env.update(start.secrets)
+    env.update(own)
+    return env

@@ -1,0 +1,238 @@
+"""Gets one attempt ready, and runs its setup and its command. `attempt` decides when and how it ends."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tidemill.agent.attempts import setups
+from tidemill.agent.attempts.containers import Container
+from tidemill.agent.attempts.engine_support import unpack_runner
+from tidemill.agent.attempts.environment import job_environment
+from tidemill.agent.attempts.journal import Record
+from tidemill.agent.attempts.logs import Log
+from tidemill.agent.builds import redirects
+from tidemill.agent.builds.installer import BuildError
+from tidemill.agent.builds.job_build import JobBuild
+from tidemill.agent.context import Context
+from tidemill.agent.system import python_tools
+from tidemill.agent.system.kept_mounts import check_mounts
+from tidemill.agent.system.process_trees import Tree
+from tidemill.agent.system.spawning import Child
+from tidemill.protocol.messages import Start
+from tidemill.protocol.recipes import CREDENTIALS, Recipe
+from tidemill.protocol.wire import LogsGrew
+
+EXIT_CANNOT_RUN = 126
+EXIT_NOT_FOUND = 127
+# A command that ends sooner than this never has its pipes watched.
+WATCH_LOGS_AFTER_S = 0.01
+ANNOUNCE_LOGS_EVERY_S = 0.02
+# After a normal exit, helpers such as `tee` get this long to finish by themselves.
+LINGER_S = 0.3
+
+
+class CannotStartError(Exception):
+    pass
+
+
+def _with_variables(env: dict[str, str], variables: dict[str, str]) -> dict[str, str]:
+    """The bin of a $TIDEMILL_ENV among them leads PATH."""
+    if "TIDEMILL_ENV" in variables:
+        return {**env, **variables, "PATH": f"{variables['TIDEMILL_ENV']}/bin:{env['PATH']}"}
+    return {**env, **variables} if variables else env
+
+
+class Execution:
+    def __init__(self, start: Start, record: Record, context: Context) -> None:
+        self._recipe = Recipe.from_dict(json.loads(start.environment or "{}"))
+        # The logins to indexes are for the build alone.
+        secrets = dict(start.secrets)
+        self._logins: dict[str, str] = json.loads(
+            secrets.pop(CREDENTIALS, "{}") if start.environment else "{}"
+        )
+        self._start = start = replace(start, secrets=secrets) if self._logins else start
+        self._record = record
+        self._context = context
+        self._loop = asyncio.get_running_loop()
+        self.workspace = context.workspaces.take(start)
+        self.tree = Tree(context.spawner, record.mark)
+        self.container = Container(start, context, f"tidemill-{record.mark:x}") if start.image else None
+        self.stdout, self.stderr = self._log("stdout"), self._log("stderr")
+        self.folder = start.in_place or self.workspace.copy
+        self.env: dict[str, str] = {}
+        self.child: Child | None = None  # the latest
+        self.spawn_failure = ""
+        self.setup_failure = ""
+        self.control_file = f"{self.workspace.root}/control/ranks.json" if start.engine else ""
+        self.needs_build = bool(start.setup or self._recipe.key)
+        self._build_folder = f"{self.workspace.root}/.environment"
+        self._build: JobBuild | None = None
+        self._variables: dict[str, str] = {}  # those that lead the job to its environment
+        self._filling: asyncio.Future[None] | None = None
+        self._announcement: asyncio.TimerHandle | None = None
+
+    def _log(self, stream: str) -> Log:
+        context = self._context
+        path = context.layout.log(self._start.key, stream)
+        return Log(path, context.settings.max_log_bytes, self._on_log_growth, context.storage.drop_ballast)
+
+    def _on_log_growth(self) -> None:
+        if self._announcement is None:
+            self._announcement = self._loop.call_later(ANNOUNCE_LOGS_EVERY_S, self.announce_logs)
+
+    def announce_logs(self) -> None:
+        self._announcement = None
+        if (self.stdout.size or self.stderr.size) and not self._record.outcome:
+            self._context.tell(LogsGrew(self._start.key, self.stdout.size, self.stderr.size))
+
+    def watch_logs(self) -> None:
+        self.stdout.watch()
+        self.stderr.watch()
+
+    async def prepare(self) -> None:
+        start, context, workspace = self._start, self._context, self.workspace
+        if start.in_place and not os.path.isdir(start.in_place):
+            raise CannotStartError(f"the folder {start.in_place} does not exist on this node")
+        if start.hold and not start.in_place:
+            self.folder = context.layout.hold(
+                start.user, start.hold, start.key.rank, is_cloud=context.is_cloud
+            )
+            os.makedirs(self.folder, exist_ok=True)
+        if not workspace.is_filled:
+            await self._fill()
+        scratch = context.short_paths.shorten(workspace.scratch)
+        own = {
+            "PWD": self.folder,
+            "TIDEMILL_SCRATCH": scratch,
+            "TIDEMILL_CHECKPOINT": workspace.checkpoint,
+            "TIDEMILL_ENV": context.layout.plain_env,
+        }
+        if "TMPDIR" not in start.env and "TMPDIR" not in start.secrets:
+            own["TMPDIR"] = scratch
+        mounts = [scratch, workspace.checkpoint, context.layout.plain_env]
+        if self.needs_build:
+            os.mkdir(self._build_folder)
+            mounts[2:] = context.layout.envs, self._build_folder
+        if start.engine:
+            own["TIDEMILL_CONTROL"] = self.control_file
+            os.mkdir(os.path.dirname(self.control_file))
+            mounts += [os.path.dirname(self.control_file), context.layout.engines]
+        self.env = job_environment(start, context, own)
+        self._redirect()
+        if not self._recipe.key:  # a built environment has its own
+            await python_tools.install_for_job(context, start, self.folder, self.stderr.say)
+        if self.container:
+            await self.container.prepare(self.folder, mounts, own, self.stderr)
+            self._record.container = [*self.container.engine, self.container.name]
+            context.record(start.key, self._record)
+
+    async def _fill(self) -> None:
+        storage, checkpoint = self._context.storage, self._start.checkpoint
+        if not checkpoint and self.workspace.is_small(storage):
+            self.workspace.fill(storage, self.folder, "")
+        else:
+            self._filling = self._loop.run_in_executor(
+                None, self.workspace.fill, storage, self.folder, checkpoint
+            )
+            await asyncio.shield(self._filling)
+
+    def _redirect(self) -> None:
+        recipe = self._recipe
+        if recipe.workdir:
+            self.env.update(redirects.moved_search_paths(self.env, recipe.workdir, self.folder))
+        if recipe.has_editables and not recipe.key:
+            hooks = self._context.builds.hooks
+            self.env.update(redirects.redirect_imports(self.env, hooks, recipe.workdir, self.folder))
+
+    async def run_setup(self) -> int:
+        """Builds its environment and runs its setup, as far as this node has not done so before."""
+        start, workspace = self._start, self.workspace
+        if start.engine:
+            unpack_runner(self._context.layout)
+        arguments = self._context, self._build_folder, self._run_build_step, self.stderr.say
+        self._build = JobBuild(start, self._recipe, *arguments)
+        try:
+            entries = None if start.in_place else workspace.given
+            self._variables = await self._build.make(self.folder, entries, self.env)
+        except BuildError as error:
+            self.setup_failure = str(error)
+            return error.exit_code
+        if self._build.has_touched_sources:  # what the build wrote is no output
+            await asyncio.to_thread(workspace.take_baseline)
+        if start.setup:
+            check_mounts(self._context)  # it is not run again after a restart
+        self.env = _with_variables(self.env, self._variables)
+        return 0
+
+    async def _run_build_step(self, argv: Sequence[str], variables: dict[str, str]) -> int:
+        return await self._run(argv, self.stderr, variables, self._logins)
+
+    def release_builds(self) -> None:
+        """Once its processes have ended."""
+        if self._build:
+            self._build.release()
+
+    async def run_command(self) -> int:
+        argv = self._start.argv
+        if self._start.engine:
+            python = "python" if self.container else setups.find_python(self.env) or "python"
+            argv = [python, unpack_runner(self._context.layout), self._start.engine, "--", *argv]
+        return await self._run(argv, self.stdout, self._variables if self.container else {}, {})
+
+    async def _run(
+        self, argv: Sequence[str], stdout: Log, variables: dict[str, str], secrets: dict[str, str]
+    ) -> int:
+        self._context.journal.sync()
+        streams = {"stdout": stdout.inlet(), "stderr": self.stderr.inlet()}
+        self.child = None
+        try:
+            if self.container:
+                self.child = self.container.spawn(argv, variables, secrets, **streams)
+            else:
+                env = _with_variables(self.env, {**variables, **secrets})
+                self.child = self.tree.spawn_command(
+                    argv, env, self.folder, **streams, umask=self._start.umask
+                )
+        except OSError as error:
+            return self._explain_spawn_failure(argv[0], error)
+        watching = self._loop.call_later(WATCH_LOGS_AFTER_S, self.watch_logs)
+        try:
+            return await self.child.wait()
+        finally:
+            watching.cancel()
+
+    def _explain_spawn_failure(self, program: str, error: OSError) -> int:
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN):
+            raise error
+        exit_code, cause = EXIT_CANNOT_RUN, f"cannot be run: {error.strerror}"
+        if error.errno in (errno.ENOENT, errno.ENOTDIR):
+            exit_code, cause = EXIT_NOT_FOUND, f"command not found (PATH is {self.env['PATH']:.500})"
+            if "/" in program:
+                exists = os.path.exists(os.path.join(self.folder, program))
+                cause = "the interpreter on its first line was not found" if exists else "no such file"
+        elif error.errno == errno.ENOEXEC:
+            cause += "; a script needs a first line such as #!/bin/sh"
+        self.spawn_failure = f"{program:.200}: {cause}"
+        self.stderr.say(self.spawn_failure)
+        return exit_code
+
+    async def end_processes(self, grace_s: float, *, may_linger: bool = False) -> list[int]:
+        """Returns any that would not die."""
+        if self._filling:
+            self.workspace.is_abandoned = not self._filling.done()
+            with contextlib.suppress(Exception):
+                await self._filling
+        if self.container and self.container.client:
+            self.watch_logs()
+            self.tree.hasten(grace_s)
+            await self.container.end(self.tree)
+        if not self.tree.has_spawned or (self.child and self.tree.is_surely_gone_with(self.child)):
+            return []
+        self.watch_logs()
+        return await self.tree.end(grace_s, LINGER_S if may_linger else 0.0)

@@ -1,0 +1,87 @@
+"""Jobs may use more than they asked for while there is room. When there is none, the worst one goes."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Collection
+
+from tidemill.agent.attempts.attempt import Attempt
+from tidemill.agent.context import Context
+from tidemill.agent.layout import describe_bytes
+from tidemill.protocol import outcomes
+
+MIN_AVAILABLE_BYTES = 64 << 20
+MIN_AVAILABLE_FRACTION = 0.02
+MAX_MIN_AVAILABLE_BYTES = 1 << 30
+# Measuring files is slow, so a disk that stays full is looked at only this often.
+DISK_RECHECK_S = 2.0
+
+
+class Pressure:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._census_at = 0.0
+        self._relieving: asyncio.Task[None] | None = None
+        share_bytes = int(context.system.total_memory_bytes() * MIN_AVAILABLE_FRACTION)
+        self._min_available_bytes = min(max(MIN_AVAILABLE_BYTES, share_bytes), MAX_MIN_AVAILABLE_BYTES)
+
+    def check(self, attempts: Collection[Attempt]) -> None:
+        """`attempts` is a live view."""
+        active = [a for a in attempts if a.execution.tree.has_spawned or a.execution.child]
+        if not active:
+            return
+        if time.monotonic() >= self._census_at:
+            self._census_at = time.monotonic() + self._context.system.census_interval_s
+            self._check_memory(active)
+        if self._context.is_short_of_disk():
+            self._context.disk.short_at = time.monotonic()
+            self._context.storage.is_room_wanted = True
+            self._relieving = self._relieving or asyncio.create_task(self._relieve_disk(active))
+
+    def _check_memory(self, attempts: list[Attempt]) -> None:
+        system = self._context.system
+        census = system.census()
+        pids = {attempt: attempt.execution.tree.pids(census) for attempt in attempts}
+        used = {attempt: sum(map(system.resident_bytes, pids[attempt])) for attempt in attempts}
+        over = [attempt for attempt in attempts if used[attempt] > attempt.start.memory_bytes]
+        if not over or any(attempt.outcome == outcomes.OUT_OF_MEMORY for attempt in attempts):
+            return
+        for pid in (pid for attempt in over for pid in pids[attempt]):
+            system.offer_to_oom_killer(pid)
+        available_bytes = system.available_memory_bytes()
+        is_machine_short = available_bytes is not None and available_bytes < self._min_available_bytes
+        capacity_bytes = self._context.settings.capacity_memory_bytes or float("inf")
+        if not is_machine_short and sum(used.values()) <= capacity_bytes:
+            return
+        used = {attempt: sum(map(system.own_bytes, pids[attempt])) for attempt in attempts}
+        worst = max(attempts, key=lambda attempt: used[attempt] - attempt.start.memory_bytes)
+        if used[worst] > worst.start.memory_bytes and (
+            is_machine_short or sum(used.values()) > capacity_bytes
+        ):
+            detail = (
+                f"the node ran out of memory, and it used {describe_bytes(used[worst])} where it had"
+                f" asked for {describe_bytes(worst.start.memory_bytes)}; ask for more with --memory"
+            )
+            worst.stop(outcomes.OUT_OF_MEMORY, detail, grace_s=0.0)
+        else:
+            # Shared pages made it look worse than it is, and telling them apart is slow.
+            self._census_at += 1.0
+
+    async def _relieve_disk(self, attempts: list[Attempt]) -> None:
+        try:
+            self._context.workspaces.drop_spares(idle_s=0.0)
+            if any(attempt.outcome == outcomes.OUT_OF_DISK for attempt in attempts):
+                return
+            excess = {attempt: await attempt.watch.disk_excess_bytes() for attempt in attempts}
+            worst = max(excess, key=excess.__getitem__)
+            if excess[worst] <= 0:
+                await asyncio.sleep(DISK_RECHECK_S)
+                return
+            detail = (
+                f"the node's disk was full, and it used about {describe_bytes(excess[worst])} more than it"
+                " had asked for; ask for more with --scratch, or give the pool a larger disk"
+            )
+            worst.stop(outcomes.OUT_OF_DISK, detail, grace_s=0.0)
+        finally:
+            self._relieving = None

@@ -1,0 +1,41 @@
+"""Attempts whose processes have survived SIGKILL. Reported as ended, one could be rerun beside itself."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+
+from tidemill.agent.system.process_trees import Tree
+from tidemill.protocol.messages import Key
+
+# After this long, only switching the machine off will end them. A rented one must not be paid for meanwhile.
+STUCK_AFTER_S = 300.0
+STUCK_NODE = "a job's processes have survived SIGKILL"
+
+
+def describe_survivors(pids: list[int], *, is_cloud: bool) -> str:
+    cure = (
+        f"If they last {STUCK_AFTER_S:g}s, this machine is switched off once its other jobs have ended."
+        if is_cloud
+        else "End them as root, or restart this machine."
+    )
+    return (
+        f"the processes {pids[:10]} have survived SIGKILL, and the job ends only when they are gone. {cure}"
+    )
+
+
+class Survivors:
+    def __init__(self) -> None:
+        self._since: dict[Key, float] = {}
+
+    async def outlast(self, key: Key, tree: Tree) -> None:
+        self._since[key] = time.monotonic()
+        try:
+            await tree.outlast()
+        finally:
+            del self._since[key]
+
+    def are_all_stuck(self, keys: Iterable[Key]) -> bool:
+        """True of no attempts at all."""
+        now = time.monotonic()
+        return all(now - self._since.get(key, now) > STUCK_AFTER_S for key in keys)

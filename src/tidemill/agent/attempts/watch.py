@@ -1,0 +1,200 @@
+"""What is done now and then for a running attempt: checkpoints, its engine's wishes, and its idle time."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+from tidemill.agent.attempts.engine_support import read_ranks_wanted
+from tidemill.agent.attempts.execution import Execution
+from tidemill.agent.attempts.journal import Record
+from tidemill.agent.context import Context
+from tidemill.agent.storage.checkpoints import Checkpoints, UnsteadyError
+from tidemill.agent.storage.listing import Listing
+from tidemill.agent.storage.node_storage import reserve_bytes
+from tidemill.agent.system.spawning import Child
+from tidemill.protocol.messages import Checkpointed, ScaleWanted, Start
+
+RETRY_CHECKPOINT_AFTER_S = 2.0
+# A checkpoint that could not be copied at this many tries in a row is named in the job's log.
+WARN_AFTER_UNSTEADY_TRIES = 30
+FIND_CONTAINER_EVERY_S = 1.0
+# A drained rank's ending lowers the controller's count, and may arrive after a wish for more.
+REPEAT_WISHES_EVERY_S = 15.0
+# An attempt that uses less than this share of the disk's reserve is never blamed for filling it.
+BLAMELESS_SHARE = 0.25
+
+
+class _EndingError(Exception):
+    """A file may be closed only because its writer was killed, so the periodic copy gives way to the last."""
+
+
+class Watch:
+    def __init__(self, start: Start, record: Record, context: Context, execution: Execution) -> None:
+        self._start = start
+        self._record = record
+        self._context = context
+        self._execution = execution
+        self.checkpoints = Checkpoints(
+            start, execution.workspace, context.storage, context.settings.max_output_bytes
+        )
+        self.checkpoint_problem = ""
+        self.is_ending = False  # set before any signal
+        self.busy_count = 0
+        self._touched_at = time.monotonic()
+        self._checkpoint_at = self._touched_at + start.checkpoint_every_s
+        self._copying: asyncio.Task[None] | None = None
+        self._open_when_signalled: Listing = {}
+        self._unsteady_tries = 0
+        self._ranks_wanted: int | None = None
+        self._wished_at = self._touched_at
+        self._finding: asyncio.Task[None] | None = None
+        self._found_client: Child | None = None
+        self._names_at_start: set[str] | None = None  # beside the copy
+
+    def note_start(self) -> None:
+        """Just before the command runs."""
+        start, workspace = self._start, self._execution.workspace
+        self.touch()
+        if start.hold or start.in_place:
+            return
+        self._names_at_start = workspace.names_around_copy()
+        if start.checkpoint_paths and start.key.attempt > 1 and not workspace.restored.paths.entries:
+            paths = ", ".join(start.checkpoint_paths)
+            self._execution.stderr.say(
+                f"no earlier attempt saved anything at {paths:.200}, so none is put back"
+            )
+
+    def keep_files_outside(self) -> None:
+        """What the command wrote to a path such as ../results would be thrown away with the workspace."""
+        workspace, before = self._execution.workspace, self._names_at_start
+        if before is None or not (names := sorted(workspace.names_around_copy() - before)):
+            return
+        try:
+            fate = f"was moved to {workspace.move_into_copy(names)}/"
+        except OSError as error:
+            fate = f"is lost: {error.strerror}"
+        self._execution.stderr.say(
+            f"the job wrote {', '.join(f'../{name}' for name in names):.200}, outside the workdir, and that "
+            f"{fate}. To have it in place, submit from a folder that holds it too."
+        )
+
+    def touch(self) -> None:
+        self._touched_at = time.monotonic()
+
+    @property
+    def has_expired(self) -> bool:
+        expiry_s = self._start.idle_expiry_s
+        return (
+            expiry_s is not None and not self.busy_count and time.monotonic() - self._touched_at >= expiry_s
+        )
+
+    def tick(self) -> None:
+        if time.monotonic() >= self._checkpoint_at and not self._copying:
+            self._copying = asyncio.create_task(self._copy_live_checkpoint())
+        if self._execution.control_file:
+            ranks = read_ranks_wanted(self._execution.control_file)
+            if ranks not in (None, self._ranks_wanted):
+                self._ranks_wanted = ranks
+                self.repeat_wishes()
+            elif time.monotonic() - self._wished_at >= REPEAT_WISHES_EVERY_S:
+                self.repeat_wishes()
+        container = self._execution.container
+        if container and container.client is not self._found_client and not self._finding:
+            self._finding = asyncio.create_task(self._find_container())
+
+    def repeat_wishes(self) -> None:
+        self._wished_at = time.monotonic()
+        if self._ranks_wanted is not None:
+            self._context.tell(ScaleWanted(self._start.key, self._ranks_wanted))
+
+    async def _find_container(self) -> None:
+        """So that its memory is counted. An engine in a virtual machine has pids that are not ours."""
+        container = self._execution.container
+        await asyncio.sleep(FIND_CONTAINER_EVERY_S)
+        if container and (client := container.client) and (pid := await container.first_pid()):
+            self._found_client = client
+            if self._context.system.has_mounted(pid, self._execution.workspace.checkpoint):
+                self._execution.tree.adopt(pid)
+        self._finding = None
+
+    async def note_open_files(self) -> None:
+        """Just before a signal, which would leave them half written."""
+        if self._execution.tree.has_spawned and self.checkpoints.may_hold_files():
+            pids, system = self._execution.tree.pids(), self._context.system
+            with contextlib.suppress(OSError, ValueError):
+                self._open_when_signalled = await asyncio.to_thread(
+                    self.checkpoints.being_written, lambda: system.files_being_written(pids)
+                )
+
+    async def _copy_live_checkpoint(self) -> None:
+        loop = asyncio.get_running_loop()
+
+        async def pids() -> list[int]:
+            return self._execution.tree.pids()
+
+        def open_inodes() -> set[int]:
+            current = asyncio.run_coroutine_threadsafe(pids(), loop).result()
+            inodes = self._context.system.files_being_written(current)
+            if self.is_ending:
+                raise _EndingError
+            return inodes
+
+        delay_s = self._start.checkpoint_every_s
+        try:
+            await self._copy(lambda: self.checkpoints.copy_live(open_inodes))
+            self._unsteady_tries = 0
+        except _EndingError:
+            pass
+        except UnsteadyError as error:
+            self._unsteady_tries += 1
+            if self._unsteady_tries == WARN_AFTER_UNSTEADY_TRIES:
+                self._execution.stderr.say(
+                    f"the checkpoint is not being saved, as {str(error)!r:.200} is always being written; "
+                    "close that file between saves, or keep it out of the checkpoint"
+                )
+            delay_s = min(delay_s, RETRY_CHECKPOINT_AFTER_S)
+        finally:
+            self._checkpoint_at = time.monotonic() + delay_s
+            self._copying = None
+
+    async def finish_copying(self) -> None:
+        if self._copying:
+            await self._copying
+
+    async def copy_last_checkpoint(self, *, died_of_signal: bool, ran_short: bool) -> None:
+        def copy() -> str:
+            return self.checkpoints.copy_last(
+                self._open_when_signalled, died_of_signal=died_of_signal, ran_short=ran_short
+            )
+
+        if self._execution.child and self.checkpoints.may_hold_files():
+            await self._copy(copy)
+        if self.checkpoints.unsaved_paths and not self.checkpoint_problem:
+            path = self.checkpoints.unsaved_paths[0]
+            self.checkpoint_problem = (
+                f"its checkpoint {path!r:.200} links out of its folder, so was not saved"
+            )
+
+    async def _copy(self, copy: Callable[[], str]) -> None:
+        try:
+            with self._context.storage.adding():
+                digest = await asyncio.to_thread(copy)
+        except (OSError, ValueError) as error:
+            self.checkpoint_problem = f"its checkpoint was not copied: {error!s:.300}"
+            return
+        self.checkpoint_problem = ""
+        if digest and digest != self._record.checkpoint:
+            self._record.checkpoint = digest
+            self._context.record(self._start.key, self._record)
+            self._context.tell(Checkpointed(self._start.key, digest))
+
+    async def disk_excess_bytes(self) -> int:
+        """How far its files and logs are above its request, and above what is too little to matter."""
+        execution = self._execution
+        used_bytes = await asyncio.to_thread(execution.workspace.grown_bytes)
+        allowed_bytes = int(reserve_bytes(self._context.layout.work) * BLAMELESS_SHARE)
+        log_bytes = execution.stdout.size + execution.stderr.size
+        return used_bytes + log_bytes - max(self._start.scratch_bytes, allowed_bytes)

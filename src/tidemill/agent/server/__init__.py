@@ -1,0 +1,1 @@
+"""The agent's socket, and the connections that controllers make to it."""

@@ -1,0 +1,197 @@
+"""Answers connections. The first frame of each says what it is for."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import importlib.util
+import logging
+import os
+import time
+from collections.abc import Callable
+
+from tidemill.agent.attempts.attempt_table import Node
+from tidemill.agent.server.fencing import Fence
+from tidemill.agent.server.session_host import SessionHost
+from tidemill.agent.server.transfers import serve_blobs, serve_logs
+from tidemill.agent.system import lease, pool_setup
+from tidemill.agent.system.readiness import Readiness, get_ready
+from tidemill.protocol import wire
+from tidemill.protocol.channel import Channel, RefusedError, expect, read_one
+from tidemill.protocol.framing import encode
+from tidemill.protocol.messages import PROTOCOL_VERSION, Funding, Hello, Key, Release, Start, Stop
+
+OPEN_TIMEOUT_S = 60.0
+# Longer than any pause of a live controller's, so that one that has vanished is let go.
+STALL_S = 600.0
+SESSIONS_MODULE = "tidemill.agent.sessions"
+
+_log = logging.getLogger(__name__)
+
+
+class Server:
+    def __init__(self, node: Node, code: str, leave: Callable[[], None]) -> None:
+        self._node = node
+        self._context = node.context
+        self._code = code
+        self._leave = leave
+        self._lease = lease.Lease()
+        self._fence = Fence(node.context.layout)
+        self._latest: Channel | None = None  # a control connection, which may still wait for its Hello
+        self._readying: asyncio.Task[Readiness] | None = None
+        self._is_setting_up = False
+        self._spot_watch: asyncio.Task[None] | None = None
+        self._hosts: dict[Key | None, SessionHost] = {}
+        self.heard_at = time.monotonic()
+
+    async def handle(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            opening = expect(await asyncio.wait_for(read_one(reader), OPEN_TIMEOUT_S), wire.Open)
+            if opening.purpose == wire.CONTROL:
+                await self._serve_control(Channel(reader, writer))
+            elif opening.purpose == wire.BLOBS:
+                await serve_blobs(self._context, Channel(reader, writer, STALL_S))
+            elif opening.purpose == wire.LOGS:
+                await serve_logs(self._context, Channel(reader, writer))
+            elif opening.purpose == wire.SESSION:
+                await self._serve_session(opening.key, reader, writer)
+            else:
+                writer.write(encode(wire.Refused(f"this agent does not serve {opening.purpose!r:.40}")))
+        except (ConnectionError, asyncio.TimeoutError, RefusedError):
+            pass
+        except Exception:
+            _log.exception("a connection failed")
+        finally:
+            writer.close()
+
+    async def _serve_control(self, channel: Channel) -> None:
+        settings = expect((await channel.receive()).message, wire.Configure)
+        if not await self._fence.admits(settings, lambda: self.heard_at if self._latest else None):
+            await channel.send(wire.Superseded())
+            return
+        self.drop_controller()
+        self._latest = channel
+        self._context.settings = settings
+        self._hear()
+        greeting = None if self._retire_if_outdated() else asyncio.create_task(self._greet(channel))
+        try:
+            while True:
+                message = (await channel.receive()).message
+                if self._latest is not channel:
+                    return
+                self._obey(message, channel)
+        finally:
+            if greeting:
+                greeting.cancel()
+            if self._latest is channel:
+                self.drop_controller()
+
+    def drop_controller(self) -> None:
+        if self._latest:
+            self._latest.close()
+        self._latest = self._context.controller = None
+
+    def _obey(self, message: object, channel: Channel) -> None:
+        if isinstance(message, Start):
+            self._node.start(message)
+        elif isinstance(message, Release):
+            self._node.release(message.key)
+            self._hosts.pop(message.key, None)
+            self._retire_if_outdated()
+        elif isinstance(message, Stop):
+            self._node.stop(message.key)
+        elif isinstance(message, Funding):
+            self._node.fund(message)
+        elif isinstance(message, wire.Abort):
+            self._node.end_unstarted(message.key, message.outcome, message.detail)
+        elif isinstance(message, wire.Ping):
+            self._hear()
+            channel.post(wire.Pong())
+
+    def _hear(self) -> None:
+        self.heard_at = time.monotonic()
+        self.renew_lease()
+
+    def renew_lease(self) -> None:
+        if self._context.settings.lease_s is not None:
+            self._lease.renew(self._context.settings.lease_s)
+
+    def _retire_if_outdated(self) -> bool:
+        if self._context.settings.code == self._code or self._node.records or self._is_setting_up:
+            return False
+        self._retire()
+        return True
+
+    def _retire(self) -> None:
+        if self._latest:
+            self._latest.post(wire.Retiring())
+        self.drop_controller()
+        self._leave()
+
+    async def _greet(self, channel: Channel) -> None:
+        self._readying = self._readying or asyncio.create_task(self._get_ready())
+        if not self._readying.done() and await pool_setup.is_due(self._context):
+            channel.post(wire.Preparing())
+        readiness = await asyncio.shield(self._readying)
+        if readiness.failure:
+            channel.post(wire.SetupFailed(readiness.failure))
+        elif readiness.needs_new_login:
+            self._retire()
+        elif self._latest is channel:
+            context = self._context
+            context.controller = channel
+            memory_bytes = context.system.total_memory_bytes()
+            records = self._node.records
+            hello = Hello(
+                PROTOCOL_VERSION,
+                memory_bytes,
+                len(context.gpus),
+                list(records),
+                problem=readiness.problem,
+                ended_ages_s=[time.time() - r.ended_at if r.ended_at else None for r in records.values()],
+                power_off_ages_s=lease.power_off_ages_s() if context.is_cloud else [],
+            )
+            channel.post(hello)
+            self._node.report_all()
+
+    async def _get_ready(self) -> Readiness:
+        self._is_setting_up = True
+        try:
+            if self._context.is_cloud:
+                self._take_up_cloud_duties()
+            return await get_ready(self._context)
+        except (OSError, ValueError) as error:
+            return Readiness(failure=f"the node could not be set up: {error}")
+        finally:
+            self._is_setting_up = False
+
+    def _take_up_cloud_duties(self) -> None:
+        context = self._context
+        context.spawner.may_sudo = True
+        if os.access(lease.INSTANCE_STORE, os.W_OK):
+            context.workspaces.scratch_root = f"{lease.INSTANCE_STORE}/tmp"  # short, as it holds sockets
+            os.makedirs(context.workspaces.scratch_root, exist_ok=True)
+            context.workspaces.clear(context.workspaces.scratch_root)
+        if context.settings.is_spot and (endpoint := lease.metadata_endpoint()):
+            self._spot_watch = asyncio.create_task(self._watch_spot(endpoint))
+
+    async def _watch_spot(self, endpoint: str) -> None:
+        self._node.interrupt(await lease.wait_for_spot_notice(endpoint))
+
+    async def _serve_session(
+        self, key: Key | None, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        attempt = self._node.attempts.get(key) if key else None
+        if attempt:
+            await attempt.settled.wait()
+        if key and (attempt is None or attempt.outcome):
+            writer.write(encode(wire.Refused(f"job {key.job_id} is not running on this node")))
+        elif importlib.util.find_spec(SESSIONS_MODULE) is None:
+            writer.write(encode(wire.Refused("this node's agent serves no sessions")))
+        else:
+            serve = importlib.import_module(SESSIONS_MODULE).serve
+            if key not in self._hosts:
+                self._hosts[key] = SessionHost(self._context, attempt)
+            self._hosts[key].touch()
+            writer.write(encode(wire.Done()))
+            await serve(self._hosts[key], reader, writer)

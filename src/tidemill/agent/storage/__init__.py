@@ -1,0 +1,1 @@
+"""The node's files: blobs, working copies, outputs and checkpoints."""

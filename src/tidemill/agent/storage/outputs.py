@@ -1,0 +1,156 @@
+"""Finds the files that an attempt created or changed, and moves them into the node's blobs."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import posixpath
+import re
+import stat
+from collections.abc import Collection, Mapping, Sequence
+from glob import escape
+from typing import NamedTuple
+
+from tidemill.agent.layout import describe_bytes
+from tidemill.agent.storage.listing import Listing, Stamp, describe, list_tree
+from tidemill.agent.storage.node_storage import Storage
+from tidemill.agent.storage.workspaces import Workspace
+from tidemill.files.blobs import file_digest
+from tidemill.files.layers import is_within
+from tidemill.files.manifest import FOLDER, MAX_ENTRIES, Entry, Manifest
+
+NEVER_OUTPUT = "__pycache__"
+# What .gitignore has and fnmatch lacks: a backslash escape, and "[^" for "[!".
+_FOR_FNMATCH = re.compile(r"\\(.)|\[\^")
+
+
+class Collected(NamedTuple):
+    manifest: str = ""
+    cut: str = ""  # says what was left out
+    is_untouched: bool = False
+
+
+class CheckpointOutputs(NamedTuple):
+    """What the --checkpoint paths add to the outputs."""
+
+    roots: Collection[str] = ()  # all that is in them is an output, changed or not
+    stored: Mapping[str, Entry] = {}  # already among the blobs; these stand for what is in the copy
+    torn: Collection[str] = ()  # never taken from the copy
+
+
+def is_selected(path: str, globs: Sequence[str], *, is_folder: bool = False) -> bool:
+    """The last glob that matches decides. Globs that all begin with "!" start from everything."""
+    for glob in reversed(globs):
+        if matches(path, glob.removeprefix("!"), is_folder=is_folder):
+            return not glob.startswith("!")
+    return all(glob.startswith("!") for glob in globs)
+
+
+def matches(path: str, glob: str, *, is_folder: bool = False) -> bool:
+    """As in .gitignore: a glob with no inner slash matches at any depth, and a folder brings its content."""
+    parts = posixpath.normpath(glob).strip("/").split("/")
+    if parts == ["."]:
+        return True
+    names = path.split("/")
+    if glob.endswith(("/", "/**")) and not is_folder and parts != ["**"]:
+        names.pop()
+    reached = {0}  # how many names the parts so far can have used up
+    for part in parts if "/" in glob.rstrip("/") else ["**", *parts]:
+        if part == "**":
+            reached = set(range(min(reached, default=len(names) + 1), len(names) + 1))
+        else:
+            reached = {n + 1 for n in reached if n < len(names) and _name_matches(names[n], part)}
+    return bool(reached)
+
+
+def _name_matches(name: str, part: str) -> bool:
+    return name == part or fnmatch.fnmatchcase(name, _FOR_FNMATCH.sub(_respell, part))
+
+
+def _respell(match: re.Match[str]) -> str:
+    return "[!" if match[1] is None else escape(match[1])
+
+
+def collect(
+    workspace: Workspace,
+    storage: Storage,
+    globs: Sequence[str],
+    limit_bytes: int,
+    checkpoint: CheckpointOutputs,
+) -> Collected:
+    listing = list_tree(workspace.copy, unlock=True)
+    if listing == workspace.baseline and not checkpoint.roots:
+        return Collected(is_untouched=workspace.is_bare_around_copy())
+
+    def is_wanted(path: str, is_folder: bool) -> bool:
+        return NEVER_OUTPUT not in path.split("/") and is_selected(path, globs, is_folder=is_folder)
+
+    changed = {
+        path: stamp
+        for path, stamp in listing.items()
+        if path not in checkpoint.stored
+        and path not in checkpoint.torn
+        and (
+            is_within(path, checkpoint.roots)
+            or (_has_changed(path, stamp, workspace) and is_wanted(path, stamp.is_folder))
+        )
+    }
+    deleted = {
+        path: entry.content
+        for path, entry in workspace.submitted.items()
+        if path not in listing
+        and path not in checkpoint.stored
+        and (path in workspace.baseline or path not in workspace.given)  # or else the setup removed it
+        and (is_within(path, checkpoint.roots) or is_wanted(path, entry.kind == FOLDER))
+    }
+    entries, cut = _store(changed, workspace, storage, limit_bytes)
+    entries += checkpoint.stored.values()
+    if not (entries or deleted):
+        return Collected(cut=cut)
+    return Collected(storage.seal(Manifest(entries, deleted=deleted, as_of_ns=workspace.as_of_ns)), cut)
+
+
+def _has_changed(path: str, stamp: Stamp, workspace: Workspace) -> bool:
+    """Not if it was only read, linked to, or given the mode that it had. Written again, it has."""
+    before, given = workspace.baseline.get(path), workspace.given.get(path)
+    if before == stamp:
+        return False
+    if before is None or given is None or dataclasses.replace(before, changed_ns=stamp.changed_ns) != stamp:
+        return True
+    try:
+        return stat.S_ISREG(stamp.mode) and file_digest(f"{workspace.copy}/{path}") != given.digest
+    except OSError:
+        return True
+
+
+def _store(
+    changed: Listing, workspace: Workspace, storage: Storage, limit_bytes: int
+) -> tuple[list[Entry], str]:
+    """Also says what was left out."""
+    paths, cut = _within_limits(changed, limit_bytes)
+    entries = []
+    unreadable = []
+    for path in paths:
+        try:
+            if entry := describe(workspace.copy, path, changed[path], storage.take_file, workspace.shift):
+                entries.append(entry)
+        except OSError as error:
+            unreadable.append(f"{path!r:.200}: {error.strerror}")
+    if unreadable:
+        cut = "; ".join(filter(None, [cut, f"{len(unreadable)} of its outputs were lost ({unreadable[0]})"]))
+    return entries, cut
+
+
+def _within_limits(changed: Listing, limit_bytes: int) -> tuple[list[str], str]:
+    """Keeps as many as it can, smallest first."""
+    sizes = {path: stamp.size if stat.S_ISREG(stamp.mode) else 0 for path, stamp in changed.items()}
+    paths = sorted(sizes, key=lambda path: (sizes[path], path))
+    total_bytes = 0
+    for count, path in enumerate(paths):
+        total_bytes += sizes[path]
+        if total_bytes > limit_bytes or count == MAX_ENTRIES:
+            limit = f"{MAX_ENTRIES:,} files" if count == MAX_ENTRIES else describe_bytes(limit_bytes)
+            largest = f"{paths[-1]!r:.200}, {describe_bytes(sizes[paths[-1]])}"
+            cut = f"{len(paths) - count} of its outputs (the largest: {largest}) were left out"
+            return paths[:count], f"{cut}, as the limit is {limit}"
+    return paths, ""

@@ -1,0 +1,1 @@
+"""The machine itself: its processes, GPUs, packages and lease."""

@@ -1,0 +1,170 @@
+"""Keeps track of all of an attempt's processes, and ends them. Only ever used on the event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from tidemill.agent.system.process_table import Census, Process
+from tidemill.agent.system.spawning import Child, PopenChild, Spawner
+
+# A process that outlasts SIGKILL this long is stuck in the kernel or belongs to another user.
+UNKILLABLE_AFTER_S = 20.0
+UNKILLABLE_POLL_S = 1.0
+FIRST_POLL_S = 0.005
+MAX_POLL_S = 0.2
+# Pids cannot wrap around in so short a time.
+SHORT_LIFE_S = 0.5
+
+
+def _has_members(group: int) -> bool:
+    try:
+        os.killpg(group, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
+
+
+def new_mark() -> int:
+    return int.from_bytes(os.urandom(7), "big") | 1 << 56
+
+
+class Tree:
+    """All processes of one attempt: those with its mark, and whatever descends from them."""
+
+    def __init__(self, spawner: Spawner, mark: int) -> None:
+        self._spawner = spawner
+        self._system = spawner.system
+        self._mark = mark
+        self._groups: set[int] = set()
+        self._seen: set[Process] = set()
+        self._first_pid = 0
+        self._first_spawned_at = 0.0
+        self.kill_at = float("inf")
+        self.before_terminate: Callable[[], Awaitable[None]] | None = None
+        self.before_kill: Callable[[], Awaitable[None]] | None = None
+
+    @property
+    def has_spawned(self) -> bool:
+        return bool(self._first_pid)
+
+    def spawn(self, argv: Sequence[str], *, env: dict[str, str], **options: Any) -> PopenChild:
+        with self._system.marking(self._mark, env) as marked_env:
+            child = self._spawner.spawn(argv, env=marked_env, **options)
+        self._note(child)
+        return child
+
+    def spawn_command(
+        self,
+        argv: Sequence[str],
+        env: dict[str, str],
+        cwd: str,
+        stdout: int,
+        stderr: int,
+        umask: int | None = None,
+    ) -> Child:
+        with self._system.marking(self._mark, env) as marked_env:
+            child = self._spawner.spawn_command(argv, marked_env, cwd, stdout, stderr, umask)
+        self._note(child)
+        return child
+
+    def _note(self, child: Child) -> None:
+        self._groups.add(child.pid)
+        if not self._first_pid:
+            self._first_pid, self._first_spawned_at = child.pid, time.monotonic()
+
+    def adopt(self, pid: int) -> None:
+        """Counts in a process that another program started for the attempt, such as a container's first."""
+        if process := self._system.census().by_pid.get(pid):
+            self._seen.add(process)
+            self._first_pid = self._first_pid or pid
+
+    def pids(self, census: Census | None = None) -> list[int]:
+        census = census or self._system.census()
+        self._groups &= census.by_group.keys()  # an empty group's number may go to a stranger
+        waiting = [*census.by_mark.get(self._mark, ())]
+        waiting += [process for group in self._groups for process in census.by_group[group]]
+        for earlier in self._seen:
+            process = census.by_pid.get(earlier.pid)
+            waiting += [process] if process and process.started == earlier.started else []
+        self._seen = set()
+        while waiting:
+            process = waiting.pop()
+            if process not in self._seen and process.pid != os.getpid():
+                self._seen.add(process)
+                waiting += [c for c in census.by_parent.get(process.pid, ()) if c.started >= process.started]
+        return [process.pid for process in self._seen]
+
+    def _living(self) -> list[int]:
+        # One census can miss a process that forks and exits while it is taken.
+        for _ in range(2):
+            if living := [pid for pid in self.pids() if self._system.is_alive(pid)]:
+                return living
+        return []
+
+    def is_surely_gone_with(self, child: Child) -> bool:
+        """Cheap. Whether the tree's first process has exited, and has left nothing behind."""
+        return (
+            child.pid == self._first_pid
+            and child.exited.is_set()
+            and time.monotonic() - self._first_spawned_at < SHORT_LIFE_S
+            and not _has_members(child.pid)  # sudo takes the mark off, but leaves the group
+            and self._system.surely_none_since(child.pid, self._mark)
+        )
+
+    def hasten(self, grace_s: float) -> None:
+        self.kill_at = min(self.kill_at, time.monotonic() + grace_s)
+
+    async def announce_kill(self) -> None:
+        hook, self.before_kill = self.before_kill, None
+        if hook:
+            await hook()
+
+    async def end(self, grace_s: float, linger_s: float = 0.0) -> list[int]:
+        """Lets them linger, sends SIGTERM, and SIGKILL after the grace. Returns any that would not die."""
+        terminate_at: float | None = time.monotonic() + linger_s
+        self.hasten(linger_s + grace_s)
+        give_up_at = None
+        poll_s = FIRST_POLL_S
+        while living := self._living():
+            now = time.monotonic()
+            if now >= self.kill_at:
+                if give_up_at is None:
+                    give_up_at, poll_s = now + UNKILLABLE_AFTER_S, FIRST_POLL_S
+                    await self.announce_kill()
+                elif now >= give_up_at:
+                    break
+                await self._signal(living, signal.SIGKILL)
+            elif terminate_at is not None and now >= terminate_at:
+                terminate_at, poll_s = None, FIRST_POLL_S
+                if self.before_terminate:
+                    await self.before_terminate()
+                await self._signal(living, signal.SIGTERM)
+                await self._signal(living, signal.SIGCONT)
+            await asyncio.sleep(poll_s)
+            poll_s = min(poll_s * 1.5, MAX_POLL_S)
+        self._spawner.reap()
+        return living
+
+    async def outlast(self) -> None:
+        """After `end` has left survivors. Has no time limit, since a rerun must not start beside them."""
+        while living := self._living():
+            await self._signal(living, signal.SIGKILL)
+            await asyncio.sleep(UNKILLABLE_POLL_S)
+        self._spawner.reap()
+
+    async def _signal(self, pids: list[int], number: signal.Signals) -> None:
+        denied = []
+        for pid in sorted(pids):  # parents first, mostly, so that a shell does not go on to its next command
+            try:
+                os.kill(pid, number)
+            except ProcessLookupError:
+                pass
+            except PermissionError:
+                denied.append(str(pid))
+        if denied and self._spawner.may_sudo:
+            await self._spawner.ask(["sudo", "-n", "kill", "-s", number.name[3:], *denied])

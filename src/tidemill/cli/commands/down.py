@@ -1,0 +1,110 @@
+"""`tidemill down`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+
+import click
+
+from tidemill.cli import wording
+from tidemill.cli.output import counted, json_option, note, print_json, say
+from tidemill.cli.slow_steps import showing_progress
+from tidemill.client.connection import Connection
+from tidemill.client.local_controller import starting
+from tidemill.client.local_controller.stopping import ask_down
+from tidemill.model.errors import InputError, TidemillError
+from tidemill.schema.views import DownReport
+
+PROGRESS_TIMEOUT_S = 3.0
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  tidemill down --yes
+  tidemill down --home-id ID --region us-east-1    # `tidemill doctor` finds such ids"""
+)
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@click.option("--home-id", metavar="ID", help="Instead, clean up after a home that was deleted.")
+@click.option("--region", "regions", multiple=True, metavar="NAME", help="Look in this region too. Repeats.")
+@json_option
+def down(yes: bool, home_id: str | None, regions: tuple[str, ...], as_json: bool) -> None:
+    """Cancel all jobs, terminate every machine of this home, and stop the controller.
+
+    The history is kept. Exits 1 unless the provider has confirmed that every machine is gone.
+    """
+    connection = Connection(autostart=False)
+    if home_id is not None and not home_id.strip():
+        raise InputError("--home-id is empty. Give the id, or leave the option out to take this home down.")
+    if not yes:
+        _confirm(f"home {home_id}" if home_id else connection.url or str(connection.home.path))
+    report = _take_down(connection, home_id, regions)
+    if as_json:
+        print_json(report)
+    else:
+        machines = f": {wording.some_of(report.terminated)}" if report.terminated else "."
+        say(
+            f"Cancelled {counted(report.cancelled_jobs, 'job')} and terminated "
+            f"{counted(len(report.terminated), 'machine')}{machines}"
+        )
+    if home_id and not (report.terminated or report.unconfirmed):
+        note(f"no machine has the home id {home_id}; `tidemill doctor` lists the ids that have some")
+    for doubt in report.unconfirmed:
+        note(f"unconfirmed: {doubt}")
+    if report.unconfirmed:
+        raise TidemillError("Machines may still be running. Mend the cause, and run `tidemill down` again.")
+
+
+def _confirm(subject: str) -> None:
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise InputError(
+            f"This cancels all jobs and terminates every machine of {subject}. Add --yes to confirm."
+        )
+    if not click.confirm(f"Cancel all jobs and terminate every machine of {subject}?", err=True):
+        note("nothing was changed")
+        sys.exit(1)
+
+
+def _ask_controller(connection: Connection) -> DownReport:
+    watcher = Connection(autostart=False)
+
+    def describe() -> str:
+        with contextlib.suppress(TidemillError, OSError):
+            return str(
+                watcher.call("GET", "/down", timeout_s=PROGRESS_TIMEOUT_S, resend=False)["waiting_for"]
+            )
+        return "waiting for the controller"
+
+    with contextlib.closing(watcher), showing_progress(describe):
+        return ask_down(connection)
+
+
+def _take_down(connection: Connection, home_id: str | None, regions: tuple[str, ...]) -> DownReport:
+    if connection.url and not home_id:
+        # No falling back: this machine's home is not the server's.
+        if regions:
+            raise InputError(
+                "--region does not apply to a server. Run the command there, without TIDEMILL_URL."
+            )
+        return _ask_controller(connection)
+    report = DownReport()
+    if not home_id and starting.is_running(connection.home):
+        try:
+            report = _ask_controller(connection)
+            if not regions:
+                return report
+        except TidemillError as error:
+            note(f"the controller did not do it ({error}); going on without it")
+
+    from tidemill.controller.down.down_progress import DownProgress
+    from tidemill.controller.down.teardown import tear_down
+
+    if not home_id:
+        starting.mark_down(connection.home)
+    progress = DownProgress()
+    with showing_progress(progress.describe):
+        rest = tear_down(connection.home, home_id=home_id, regions=regions, progress=progress)
+    return DownReport(
+        report.cancelled_jobs + rest.cancelled_jobs, report.terminated + rest.terminated, rest.unconfirmed
+    )

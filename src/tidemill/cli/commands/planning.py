@@ -1,0 +1,342 @@
+"""`plan` and `simulate`. They rent nothing, and need neither a controller nor AWS."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tidemill.cli.output import (
+    counted,
+    dollars,
+    duration,
+    json_option,
+    note,
+    print_fields,
+    print_json,
+    print_table,
+    printable,
+    say,
+)
+from tidemill.model.errors import InputError, TidemillError
+
+if TYPE_CHECKING:
+    from tidemill.sim.replay.jobs import TraceJob
+    from tidemill.sim.replay.results import Result
+    from tidemill.sim.replay.scenario import Scenario
+    from tidemill.sim.replay.snapshot import Snapshot
+
+MAX_SCENARIOS = 16
+USUAL_SPOT_LIFETIME = "1d"
+_SHOWN_ROWS = 8
+_SHOWN_TYPES = 5
+
+_format_option = click.option(
+    "--format",
+    "format_name",
+    type=click.Choice(["csv", "swf", "sacct"], case_sensitive=False),
+    help="The trace's format. Default: told from its text.",
+)
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  tidemill plan
+  tidemill plan --trace jobs.csv --config bigger.yaml"""
+)
+@click.option("--trace", metavar="FILE", help="Take every row of this trace as waiting now.")
+@_format_option
+@click.option("--config", "config_path", metavar="FILE", help="Use this config instead of the home's.")
+@json_option
+def plan(trace: str | None, format_name: str | None, config_path: str | None, as_json: bool) -> None:
+    """Show what an empty fleet would rent for the jobs that are queued now, or for those of a trace."""
+    from tidemill.sim.replay.snapshot import plan_now
+
+    scenario = _load_scenario(config_path)
+    jobs, ids = _queued_jobs() if trace is None else (_read_jobs(trace, format_name, timed=False), None)
+    snapshot = plan_now(scenario, jobs)
+
+    def named(rows: list[int]) -> Sequence[int | str]:
+        return rows if ids is None else [ids[row] for row in rows]
+
+    if as_json:
+        nodes = [{**vars(node), "jobs": named(node.jobs)} for node in snapshot.nodes]
+        lists = {"nodes": nodes, "unplaced": named(snapshot.unplaced), "too_large": named(snapshot.too_large)}
+        print_json({**vars(snapshot), **lists})
+        return
+    _print_plan(snapshot)
+    held_back = sorted({*snapshot.unplaced} - {*snapshot.too_large})
+    _say_left_out(named(snapshot.too_large), "no pool has machines that are large or many enough")
+    _say_left_out(named(held_back), "they must wait, because of max_nodes or the budget")
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  tidemill jobs --trace > history.csv
+  tidemill simulate history.csv --schedule schedule.json
+  tidemill simulate history.csv --idle-timeout 1m,5m,30m --plot out.svg
+  tidemill simulate history.csv --config now.yaml --config spot.yaml --seed 1"""
+)
+@click.argument("trace", metavar="FILE")
+@_format_option
+@click.option(
+    "--boot", default="45s", show_default=True, metavar="TIME", help="How long a machine takes to start."
+)
+@click.option(
+    "--config",
+    "config_paths",
+    multiple=True,
+    metavar="FILE",
+    help="Instead of the home's. Repeat to compare.",
+)
+@click.option(
+    "--idle-timeout",
+    "idle_timeouts",
+    multiple=True,
+    metavar="TIME",
+    help="For every pool. Repeat to compare.",
+)
+@click.option(
+    "--seed", type=click.IntRange(min=0), help="Reclaim spot machines at random times, from this seed."
+)
+@click.option(
+    "--spot-lifetime",
+    metavar="TIME",
+    help=f"Reclaim spot machines after this long, on average. Default with --seed: {USUAL_SPOT_LIFETIME}.",
+)
+@click.option("--schedule", metavar="OUT.json", help="Write every node and placement, for an audit.")
+@click.option("--plot", metavar="OUT.svg", help="Draw nodes, cost and waiting jobs over time.")
+@json_option
+def simulate(
+    trace: str,
+    format_name: str | None,
+    boot: str,
+    config_paths: tuple[str, ...],
+    idle_timeouts: tuple[str, ...],
+    seed: int | None,
+    spot_lifetime: str | None,
+    schedule: str | None,
+    plot: str | None,
+    as_json: bool,
+) -> None:
+    """Show what a workload would cost, by replaying it through the real scheduler.
+
+    FILE is a CSV with submit_s,duration_s,cpus,memory_gib,gpus,nodes, a log in the Standard Workload Format,
+    or the output of Slurm's `sacct --parsable2`.
+    """
+    from tidemill.config.units import parse_duration
+    from tidemill.sim.replay import chart
+    from tidemill.sim.replay.running import replay
+    from tidemill.sim.replay.world import Conditions
+
+    lifetime = spot_lifetime or (None if seed is None else USUAL_SPOT_LIFETIME)
+    lifetime_s = None if lifetime is None else parse_duration(lifetime, "--spot-lifetime")
+    if lifetime_s is not None and lifetime_s < 60:
+        raise InputError("--spot-lifetime is under a minute, so no job could start. Give a time such as 12h.")
+    conditions = Conditions(parse_duration(boot, "--boot"), lifetime_s, seed or 0)
+    scenarios = _scenarios(config_paths, idle_timeouts)
+    _check_outputs({"--schedule": schedule, "--plot": plot}, [trace, *config_paths])
+    if schedule and len(scenarios) > 1:
+        raise InputError("--schedule holds one replay. Give only one --config and --idle-timeout with it.")
+    if plot and os.path.splitext(plot)[1].lower() not in ("", ".svg"):
+        raise InputError("--plot draws an SVG. Give a name that ends in .svg.")
+    jobs = _read_jobs(trace, format_name, timed=True)
+    results = []
+    for scenario in scenarios:
+        with _progress(scenario.label, len(jobs)) as report:
+            results.append(replay(scenario, jobs, conditions, report))
+    if schedule:
+        _write(schedule, json.dumps(results[0].schedule()) + "\n")
+    if plot:
+        _write(plot, chart.draw(results))
+    if lifetime is None and any(rental.offer.market == "spot" for r in results for rental in r.rentals):
+        note("No spot machine was reclaimed in this replay. Add --seed or --spot-lifetime to model that.")
+    _print_results(results, as_json)
+
+
+def _load_scenario(path: str | None) -> Scenario:
+    from tidemill.config.home import Home
+    from tidemill.config.loader import load_config, load_config_file
+    from tidemill.sim.replay.scenario import Scenario
+
+    config = load_config(Home.from_env()) if path is None else load_config_file(path)
+    if all(pool.is_local for pool in config.pools.values()):
+        note("The config has only local pools, which cost nothing. `tidemill init ec2` adds one that rents.")
+    elif config.prices is None:
+        note("Using the built-in prices of us-east-1. For others, set `prices:` in the config.")
+    return Scenario.of(config, path or "config.yaml")
+
+
+def _scenarios(config_paths: Sequence[str], idle_timeouts: Sequence[str]) -> list[Scenario]:
+    from tidemill.config.units import describe_duration, parse_duration
+
+    timeouts_s = [
+        parse_duration(part, "--idle-timeout") for text in idle_timeouts for part in text.split(",")
+    ]
+    if max(1, len(config_paths)) * max(1, len(timeouts_s)) > MAX_SCENARIOS:
+        raise InputError(f"That is more than {MAX_SCENARIOS} replays. Give fewer configs or idle timeouts.")
+    bases = [_load_scenario(path) for path in config_paths] or [_load_scenario(None)]
+    varied = [
+        base.with_idle_timeout(seconds, f"{base.label}, idle {describe_duration(seconds)}")
+        for base in bases
+        for seconds in timeouts_s
+    ]
+    return varied or bases
+
+
+def _read_jobs(path: str, format_name: str | None, *, timed: bool) -> list[TraceJob]:
+    from tidemill.sim.replay.traces import read_trace
+
+    trace = read_trace(path, format_name, timed=timed)
+    if trace.skipped:
+        note(f"Skipped {counted(trace.skipped, 'record')} of jobs that never ran, or have not ended.")
+    return trace.jobs
+
+
+def _queued_jobs() -> tuple[list[TraceJob], list[str]]:
+    from tidemill.client.connection import Connection
+    from tidemill.client.listing import job_rows
+    from tidemill.client.local_controller.starting import StoppedError
+    from tidemill.model.resources import GIB
+    from tidemill.sim.replay.jobs import TraceJob, need_of
+
+    connection = Connection(autostart=False)
+    try:
+        rows = list(job_rows(connection, states=["queued"]))
+    except StoppedError:
+        note("No controller is running, so no queue was read. To plan for a file of jobs, give --trace FILE.")
+        rows = []
+    if connection.url:
+        note("The queue is the server's, but the config is this machine's. Give the server's with --config.")
+    jobs = []
+    for index, row in enumerate(rows):
+        need = need_of(row["cpus"], row["memory_bytes"] / GIB, row["gpus"])
+        need = need._replace(
+            gpu_model=row["gpu_model"] or "", gpu_memory_bytes=row.get("gpu_memory_bytes") or 0
+        )
+        narrowing = (row["pool"] or "", row["market"] or "", row["instance_type"] or "")
+        jobs.append(TraceJob(index, 0.0, 0.0, need, row["ranks"], row["queue"], row["priority"], *narrowing))
+    return jobs, [row["id"] for row in rows]
+
+
+def _check_outputs(outputs: dict[str, str | None], inputs: Sequence[str]) -> None:
+    """Before the replay, which may take a while."""
+    taken = {os.path.realpath(path) for path in inputs}
+    for option, path in outputs.items():
+        if path is None:
+            continue
+        real = os.path.realpath(path)
+        if real in taken:
+            raise InputError(
+                f"{option} would overwrite {path}, which this command also uses. Give another name."
+            )
+        if os.path.isdir(real) or not os.path.isdir(os.path.dirname(real)):
+            raise InputError(f"{option}: cannot write {path}. Give a file's name, in a folder that exists.")
+        taken.add(real)
+
+
+def _write(path: str, text: str) -> None:
+    try:
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise TidemillError(f"Cannot write {path}: {error.strerror}. Give another path.") from None
+
+
+@contextmanager
+def _progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    with click.progressbar(length=total, label=printable(label), show_pos=True, file=sys.stderr) as bar:
+        yield lambda done: bar.update(done - bar.pos)
+
+
+def _print_plan(snapshot: Snapshot) -> None:
+    if not snapshot.nodes:
+        say("Nothing would be rented.")
+        return
+    nodes: Counter[tuple[str, str, str, float]] = Counter()
+    jobs: dict[tuple[str, str, str, float], set[int]] = {}
+    for node in snapshot.nodes:
+        kind = (node.pool, node.instance_type, node.market, node.hourly_usd)
+        nodes[kind] += 1
+        jobs.setdefault(kind, set()).update(node.jobs)
+    header = ["POOL", "TYPE", "MARKET", "NODES", "JOBS", "AN HOUR"]
+    kinds = sorted(nodes, key=lambda kind: -nodes[kind] * kind[3])
+    rows = ([*kind[:3], nodes[kind], len(jobs[kind]), dollars(nodes[kind] * kind[3])] for kind in kinds)
+    print_table(header, rows, right=header[3:])
+    extras = f", and {dollars(snapshot.extras_hourly_usd)} for disks and addresses" * bool(
+        snapshot.extras_hourly_usd
+    )
+    say(f"\n{dollars(snapshot.hourly_usd)} an hour for {counted(len(snapshot.nodes), 'node')}{extras}.")
+
+
+def _print_results(results: Sequence[Result], as_json: bool) -> None:
+    summaries = [{"label": result.scenario.label, **result.summary()} for result in results]
+    if as_json:
+        print_json(summaries[0] if len(summaries) == 1 else summaries)
+    elif len(summaries) == 1:
+        _print_summary(summaries[0], results[0].too_large)
+    else:
+        header = [
+            "REPLAY",
+            "MACHINES",
+            "EXTRAS",
+            "MEAN WAIT",
+            "P95 WAIT",
+            "PEAK NODES",
+            "FINISHED",
+            "LEFT OUT",
+        ]
+        print_table(header, map(_comparison_row, summaries), right=header[1:])
+
+
+def _comparison_row(summary: dict[str, Any]) -> list[object]:
+    return [
+        summary["label"],
+        dollars(summary["cost_usd"]),
+        dollars(summary["extras_usd"]),
+        duration(summary["mean_wait_s"]),
+        duration(summary["p95_wait_s"]),
+        summary["peak_nodes"],
+        summary["finished"],
+        len(summary["unplaced"]) + len(summary["unfinished"]),
+    ]
+
+
+def _print_summary(summary: dict[str, Any], too_large: list[int]) -> None:
+    dearest = list(summary["cost_by_type_usd"].items())[:_SHOWN_TYPES]
+    print_fields(
+        [
+            ("Machines", dollars(summary["cost_usd"])),
+            ("Disks and addresses", dollars(summary["extras_usd"])),
+            ("Finished", counted(summary["finished"], "job")),
+            ("Cut short", counted(summary["interrupted"], "attempt") if summary["interrupted"] else None),
+            (
+                "Wait",
+                f"{duration(summary['mean_wait_s'])} on average, {duration(summary['p95_wait_s'])} at p95",
+            ),
+            ("Nodes", f"{summary['launches']:,} started, {summary['peak_nodes']:,} at most at one time"),
+            ("Dearest types", "\n".join(f"{name}  {dollars(usd)}" for name, usd in dearest if usd)),
+        ]
+    )
+    _say_left_out(too_large, "no pool has machines that are large or many enough")
+    _say_left_out(
+        sorted({*summary["unplaced"]} - {*too_large}), "max_nodes or the budget never let them start"
+    )
+    _say_left_out(summary["unfinished"], "the budget stopped them, or they were interrupted too often")
+
+
+def _say_left_out(jobs: Sequence[int | str], why: str) -> None:
+    if jobs:
+        shown = ", ".join(map(str, jobs[:_SHOWN_ROWS])) + (", ..." if len(jobs) > _SHOWN_ROWS else "")
+        say(f"{counted(len(jobs), 'job')} left out ({shown}): {why}.")

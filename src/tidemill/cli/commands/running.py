@@ -1,0 +1,240 @@
+"""`tidemill run`."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tidemill.cli import wording
+from tidemill.cli.commands.submitting import NO_SNAPSHOT, lacks_snapshot, print_dry_run, upload
+from tidemill.cli.console import Console, jobs_progress
+from tidemill.cli.failures import EXIT_CLOSED_PIPE, EXIT_RUN_FAILED
+from tidemill.cli.job_options import JobCommand, parse_job
+from tidemill.cli.output import json_option, print_json
+from tidemill.client.connection import Connection
+from tidemill.client.following import LIVE_STATES, MAX_FOLLOWED_RANKS, Follower, look_up, poll
+from tidemill.client.listing import job_rows
+from tidemill.client.outputs import fetch_outputs
+from tidemill.client.submitting import Submission
+from tidemill.client.surroundings import STDIN_NOTE, has_unread_stdin
+from tidemill.config.jobs.options import JobOptions
+from tidemill.model.errors import InputError, TidemillError
+from tidemill.schema.views import BROKEN_CONFIG, JobView, Receipt
+
+EXPLAIN_WAIT_AFTER_S = 3.0
+BAR_POLL_S = 0.25
+_SIGNAL_EXIT_BASE = 128
+_MAX_EXIT_CODE = 255
+
+
+@click.command(
+    cls=JobCommand,
+    epilog="""\b
+Examples:
+  tidemill run -- python train.py
+  tidemill run --gpus A10G:1 --timeout 2h -- python train.py --epochs 3
+  tidemill run --nodes 2 -- torchrun train.py
+  tidemill run 'make data && python train.py > report.txt'""",
+)
+@json_option
+def run(command: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Run a job as if it ran here: stream its log, bring its outputs back, and exit with its code.
+
+    Ctrl-C cancels the job; if the terminal hangs up, the job goes on. The code is 128+N for a signal, 127
+    for a command not found, 124 for a timeout and 125 if Tidemill failed. With --json, the job's stdout
+    goes to stderr, and stdout gets the ended job.
+    """
+    job, connection, console = parse_job(command, options), Connection(), Console()
+    submission = Submission(connection, [job])
+    if job.dry_run:
+        print_dry_run(submission, as_json)
+        return
+    upload(submission, console)
+    hints = [NO_SNAPSHOT] if lacks_snapshot(job, options) else []
+    sys.exit(_Run(connection, console, job, as_json).attend(submission, hints))
+
+
+class _HungUp(BaseException):
+    """The terminal is gone."""
+
+
+class _Run:
+    def __init__(self, connection: Connection, console: Console, job: JobOptions, as_json: bool) -> None:
+        self._connection = connection.follower()
+        self._console = console
+        self._options = job
+        self._as_json = as_json
+        self._id = ""
+        self._cancelled_by = 0  # a signal
+        self._cancelling = threading.Thread(target=self._cancel, daemon=True)
+        self._submitted = threading.Event()
+        self._active_at = time.monotonic()
+        self._explained = ""
+
+    def attend(self, submission: Submission, hints: list[str]) -> int:
+        """Returns the exit code. `hints` are for a person who watches, or to explain a failure."""
+        # Before the submit, so that no signal can come between a job's acceptance and its handling.
+        signal.signal(signal.SIGINT, self._interrupt)
+        signal.signal(signal.SIGTERM, self._interrupt)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            signal.signal(signal.SIGHUP, self._hang_up)
+        try:
+            receipt = submission.send()
+            self._id = receipt.ids[0]
+            self._submitted.set()
+            job = self._watch(submission, receipt)
+            for hint in hints if self._console.is_terminal or job.state == "failed" else ():
+                self._console.note(hint)
+            return self._conclude(job)
+        except _HungUp:
+            return self._detach(_SIGNAL_EXIT_BASE + signal.SIGHUP)
+        except KeyboardInterrupt:
+            if self._id:
+                self._cancelling.join(EXPLAIN_WAIT_AFTER_S)
+            return _SIGNAL_EXIT_BASE + self._cancelled_by
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                self._detach(EXIT_RUN_FAILED)
+                raise
+            return self._detach(
+                EXIT_CLOSED_PIPE if error.errno == errno.EPIPE else _SIGNAL_EXIT_BASE + signal.SIGHUP
+            )
+        except InputError as error:
+            raise (TidemillError(f"Job {self._id}: {error}") if self._id else error) from None
+        finally:
+            self._console.clear()
+
+    def _watch(self, submission: Submission, receipt: Receipt) -> JobView:
+        # The receipt's other notes are for someone who does not stay to watch.
+        notes = [text for text in receipt.notes if text.startswith(BROKEN_CONFIG)]
+        had_stdin = has_unread_stdin()
+        for text in (*notes, *submission.variable_notes(receipt), *[STDIN_NOTE] * had_stdin):
+            self._console.note(text)
+        job = self._follow_array() if self._options.spec.array else self._follow()
+        if not had_stdin and has_unread_stdin():  # the program before the pipe was slow to write
+            self._console.note(STDIN_NOTE)
+        return job
+
+    def _interrupt(self, number: int, _frame: object) -> None:
+        if self._cancelled_by:
+            raise KeyboardInterrupt
+        self._cancelled_by = number
+        self._cancelling.start()
+
+    def _hang_up(self, _number: int, _frame: object) -> None:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        raise _HungUp
+
+    def _cancel(self) -> None:
+        self._submitted.wait()
+        try:
+            if self._connection.post("/cancellations", {"jobs": [self._id]})["ids"]:
+                self._console.note(f"cancelling job {self._id}; Ctrl-C again to stop waiting for it")
+        except TidemillError as error:
+            self._console.note(f"job {self._id} was not cancelled: {error}")
+
+    def _detach(self, exit_code: int) -> int:
+        if self._id:
+            self._console.note(
+                f"detached; see `tidemill logs -f {self._id}`, or `tidemill cancel {self._id}`"
+            )
+        return exit_code
+
+    def _follower(self) -> Follower:
+        return Follower(
+            self._connection,
+            (lambda _, chunk: self._console.write("stderr", chunk)) if self._as_json else self._console.write,
+            on_poll=self._explain_wait,
+            on_rerun=lambda job, attempt: self._console.note(wording.rerun(job, attempt)),
+        )
+
+    def _follow(self) -> JobView:
+        if self._options.spec.nodes > MAX_FOLLOWED_RANKS:
+            self._console.note(
+                f"showing the first {MAX_FOLLOWED_RANKS} ranks; `tidemill logs --rank` has the others"
+            )
+        return self._follower().follow(self._id)
+
+    def _follow_array(self) -> JobView:
+        """Prints the members' logs whole and in order, so that the output does not depend on timing."""
+        ended = threading.Event()
+        drawing = threading.Thread(target=self._draw_bar, args=(ended,), daemon=True)
+        if self._console.is_terminal:
+            drawing.start()
+        try:
+            follower = self._follower()
+            for index in range(self._options.spec.array):
+                member = follower.follow(f"{self._id}.{index}")
+                self._active_at = time.monotonic()
+                if (
+                    member.state == "cancelled"
+                    and look_up(self._connection, self._id).state not in LIVE_STATES
+                ):
+                    self._finish_array(follower, index)
+                    break
+        finally:
+            ended.set()
+        if self._console.is_terminal:
+            drawing.join()
+        return look_up(self._connection, self._id)
+
+    def _finish_array(self, follower: Follower, after_index: int) -> None:
+        """Of a cancelled array, most members never ran."""
+        for row in job_rows(self._connection, array_id=self._id):
+            if row["attempts"] and int(row["id"].rpartition(".")[2]) > after_index:
+                follower.follow(row["id"])
+
+    def _draw_bar(self, ended: threading.Event) -> None:
+        started = time.monotonic()
+        with contextlib.suppress(TidemillError):  # the main thread meets it too
+            while (
+                not ended.is_set()
+                and (array := poll(self._connection, self._id, BAR_POLL_S)).state in LIVE_STATES
+            ):
+                self._console.progress(jobs_progress([array], time.monotonic() - started))
+
+    def _explain_wait(self, job: JobView) -> None:
+        if job.state != "queued" and (not job.reason or self._cancelled_by):
+            self._active_at = time.monotonic()
+            return
+        reason = job.reason or "it is queued"
+        if time.monotonic() - self._active_at > EXPLAIN_WAIT_AFTER_S and reason != self._explained:
+            self._explained, self._active_at = reason, time.monotonic()
+            self._console.note(f"job {job.id}: {reason}")
+
+    def _conclude(self, job: JobView) -> int:
+        if job.state != "succeeded" and (self._console.is_terminal or not _exited_by_itself(job)):
+            self._console.note(wording.ending(job))
+        spec = self._options.spec
+        if (job.attempts or job.members) and not spec.in_place:
+            fetched = fetch_outputs(self._connection, job, Path(spec.workdir or "."))
+            if fetched.written and self._console.is_terminal:
+                self._console.note(f"outputs: {wording.some_of(fetched.written)}")
+            found = fetched.written or fetched.unchanged or fetched.conflicts or fetched.refused
+            if spec.outputs and job.state == "succeeded" and not found:
+                self._console.note(f"job {job.id} made no file that --output matches, so none came back")
+            for warning in wording.fetch_warnings(fetched):
+                self._console.note(warning)
+        if self._as_json:
+            print_json(job)
+        if job.state == "succeeded":
+            return 0
+        if self._cancelled_by:
+            return _SIGNAL_EXIT_BASE + self._cancelled_by
+        return job.exit_code if job.exit_code and 0 < job.exit_code <= _MAX_EXIT_CODE else EXIT_RUN_FAILED
+
+
+def _exited_by_itself(job: JobView) -> bool:
+    """Then its own stderr and its code say all, as they would at the prompt."""
+    last = job.history[-1] if job.state == "failed" and job.ranks == 1 and job.history else None
+    return (
+        last is not None and last.outcome == "exited" and not last.detail and last.exit_code == job.exit_code
+    )

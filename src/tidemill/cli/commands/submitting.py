@@ -1,0 +1,117 @@
+"""`tidemill submit`, and the steps that `run` shares with it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from tidemill.cli.console import Console, bar
+from tidemill.cli.job_options import JobCommand, given, parse_job
+from tidemill.cli.output import counted, dollars, json_option, note, print_fields, print_json, say
+from tidemill.client.connection import Connection
+from tidemill.client.submitting import DryRun, Submission
+from tidemill.client.surroundings import STDIN_NOTE, has_unread_stdin
+from tidemill.config.jobs.options import JobOptions
+from tidemill.model.errors import InputError
+from tidemill.model.resources import describe_bytes
+
+NO_SNAPSHOT = "no files were sent, as this folder is your home or /; work in another, or give --workdir"
+
+
+@click.command(
+    cls=JobCommand,
+    epilog="""\b
+Examples:
+  tidemill submit --name train --gpus 1 -- python train.py
+  tidemill submit --after train -- python evaluate.py
+  tidemill submit --each grid.csv -- python train.py --lr '{lr}'
+  tidemill submit -f jobs.yaml""",
+)
+@click.option(
+    "--file",
+    "-f",
+    type=click.Path(readable=False),
+    metavar="FILE",
+    help="Submit a jobs.yaml, whole or not at all.",
+)
+@json_option
+def submit(command: tuple[str, ...], file: str | None, as_json: bool, **options: Any) -> None:
+    """Queue a job and print its id, once it is durable.
+
+    The arguments reach the program unchanged; a command that is one single string is a shell line.
+    """
+    jobs = [parse_job(command, options)] if file is None else _read_file(file, command, options)
+    submission = Submission(Connection(), jobs)
+    if options["dry_run"]:
+        print_dry_run(submission, as_json, as_list=file is not None)
+        return
+    upload(submission, Console())
+    receipt = submission.send()
+    if as_json:
+        print_json({"id": receipt.ids[0], "ids": receipt.ids, "notes": receipt.notes})
+    else:
+        print("\n".join(receipt.ids), flush=True)
+    if file is None and lacks_snapshot(jobs[0], options):
+        note(NO_SNAPSHOT)
+    for text in (*receipt.notes, *submission.variable_notes(receipt)):
+        note(text)
+    if file is None and has_unread_stdin():
+        note(STDIN_NOTE)
+
+
+def _read_file(file: str, command: Sequence[str], options: dict[str, Any]) -> list[JobOptions]:
+    from tidemill.config.jobs.jobs_file import read_jobs_file
+
+    if extra := ["a command"] * bool(command) + [
+        f"--{n.replace('_', '-')}" for n in given(options) if n != "dry_run"
+    ]:
+        raise InputError(f"With -f, {extra[0]} belongs in the file's entries. Move it there.")
+    return read_jobs_file(file)
+
+
+def lacks_snapshot(job: JobOptions, options: dict[str, Any]) -> bool:
+    """Though the user did not ask for that."""
+    return not job.spec.workdir and not options["no_workdir"]
+
+
+def upload(submission: Submission, console: Console) -> None:
+    def show(sent_bytes: int, total_bytes: int) -> None:
+        console.progress(f"{bar(sent_bytes, total_bytes)} uploading {describe_bytes(total_bytes)}")
+
+    try:
+        submission.upload(show, lambda source: console.progress(f"resolving {source}"))
+    finally:
+        console.clear()
+    _print_file_notes(submission)
+
+
+def _print_file_notes(submission: Submission) -> None:
+    for text in (*submission.file_notes(), *submission.environment_notes):
+        note(text)
+
+
+def print_dry_run(submission: Submission, as_json: bool, *, as_list: bool = False) -> None:
+    results = submission.dry_run()
+    _print_file_notes(submission)
+    if as_json:
+        print_json(results if as_list else results[0])
+        return
+    for result in results:
+        if result is not results[0]:
+            say()
+        print_fields(_describe(result))
+
+
+def _describe(result: DryRun) -> list[tuple[str, object]]:
+    machine = ", ".join(dict.fromkeys(filter(None, [result.instance_type, result.market, result.zone])))
+    each = f" for each of {result.nodes} nodes" if result.nodes > 1 else ""
+    snapshot = f"{counted(result.files, 'file')}, {describe_bytes(result.snapshot_bytes)} in all"
+    return [
+        ("Job", result.name),
+        ("Pool", result.pool),
+        ("Machine", f"{machine} ({f'node {result.existing_node}' if result.existing_node else 'new'})"),
+        ("Price", f"{dollars(result.hourly_usd)} an hour{each}"),
+        ("Upload", f"{describe_bytes(result.upload_bytes)} (of {snapshot})"),
+    ]

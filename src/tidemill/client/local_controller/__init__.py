@@ -1,0 +1,1 @@
+"""Starts, stops and replaces the controller of a home on this machine."""

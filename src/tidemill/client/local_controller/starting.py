@@ -1,0 +1,180 @@
+"""Starts a home's controller in the background."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+
+from tidemill.config.home import Home
+from tidemill.model.errors import InputError, TidemillError, UnavailableError
+
+START_TIMEOUT_S = 90.0
+EXIT_BAD_CONFIG = 2
+EXIT_HOME_IS_TAKEN = 3
+_POLL_S = 0.02
+_RESPAWN_PAUSE_S = 0.3
+_MAX_CAUSE_BYTES = 4000
+# These name files, and the controller runs in another folder.
+_PATH_VARIABLES = ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CA_BUNDLE", "SSL_CERT_FILE")
+
+
+class StoppedError(UnavailableError):
+    """The controller was stopped on purpose while this client was waiting on it."""
+
+
+def dial(home: Home, timeout_s: float) -> socket.socket | None:
+    """A connection to the home's controller, or None if nothing listens."""
+    sock = socket.socket(socket.AF_UNIX)
+    try:
+        sock.settimeout(timeout_s)
+        sock.connect(os.fspath(home.socket_path))
+    except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
+        sock.close()
+        return None
+    except PermissionError:
+        sock.close()
+        raise InputError(f"{home.path} is not yours. Set TIDEMILL_HOME to a folder that you own.") from None
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+def is_running(home: Home) -> bool:
+    try:
+        sock = dial(home, 1.0)
+    except (BlockingIOError, TimeoutError):  # it listens, but its backlog is full
+        return True
+    if sock is not None:
+        sock.close()
+    return sock is not None
+
+
+def mark_down(home: Home) -> None:
+    """Tells the commands that are waiting on this home not to start its controller again."""
+    with contextlib.suppress(OSError):
+        _down_marker(home).touch()
+
+
+def refuse_if_down(home: Home, since: float) -> None:
+    try:
+        stopped = _down_marker(home).stat().st_mtime > since
+    except OSError:
+        stopped = False
+    if stopped:
+        raise StoppedError("`tidemill down` cancelled all jobs and stopped the controller.")
+
+
+def _down_marker(home: Home) -> Path:
+    return home.path / "last-down"
+
+
+def start_controller(home: Home, hidden_variables: Collection[str] = ()) -> None:
+    """Returns once a controller listens. Of many callers, one starts it while the others wait."""
+    if not is_running(home):
+        with turn_to_start(home, unless=lambda: is_running(home)):
+            spawn_controller(home, hidden_variables)
+
+
+@contextlib.contextmanager
+def turn_to_start(home: Home, unless: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """Meanwhile no other command starts a controller. `unless` ends the wait for that early."""
+    deadline = time.monotonic() + START_TIMEOUT_S
+    with open(home.ensure().path / "start.lock", "ab") as turn:
+        while not unless():
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            _check_deadline(home, deadline)
+            time.sleep(_POLL_S)
+        yield
+
+
+def spawn_controller(
+    home: Home, hidden_variables: Collection[str], environment: Mapping[str, str] = os.environ
+) -> None:
+    """Call it in your turn. It does nothing if a controller listens."""
+    deadline = time.monotonic() + START_TIMEOUT_S
+    while not is_running(home):
+        _check_deadline(home, deadline)
+        _spawn(home, _environment(home, hidden_variables, environment), deadline)
+
+
+def _check_deadline(home: Home, deadline: float) -> None:
+    if time.monotonic() > deadline:
+        raise TidemillError(
+            f"No controller answered within {START_TIMEOUT_S:g} s. See {home.controller_log}."
+        )
+
+
+def _spawn(home: Home, environment: Mapping[str, str], deadline: float) -> None:
+    import subprocess
+
+    with open(home.controller_log, "ab") as log:
+        log_start = log.tell()
+        process = subprocess.Popen(
+            [sys.executable, "-m", "tidemill", "serve", "--background"],
+            cwd=home.path,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    while process.poll() is None:
+        if is_running(home) or time.monotonic() > deadline:
+            threading.Thread(target=process.wait, daemon=True).start()  # so that it leaves no zombie
+            return
+        time.sleep(_POLL_S)
+    if process.returncode == EXIT_HOME_IS_TAKEN:  # by one that is still starting, or stopping
+        time.sleep(_RESPAWN_PAUSE_S)
+        return
+    if process.returncode != EXIT_BAD_CONFIG:
+        _refuse_if_full(home)
+    cause = _last_words(home, log_start) or f"it exited with {process.returncode}"
+    if process.returncode == EXIT_BAD_CONFIG:
+        raise InputError(cause)
+    raise TidemillError(f"The controller could not start: {cause}\nIts log is {home.controller_log}.")
+
+
+def _refuse_if_full(home: Home) -> None:
+    """On a full disk the controller cannot even log why it ended."""
+    from tidemill.files.disk import is_disk_full
+
+    if is_disk_full(home.path):
+        raise TidemillError(
+            f"The controller could not start: the disk of {home.path} is full. Free some space on that disk; "
+            "nothing that was accepted is lost, and `tidemill down` works meanwhile."
+        )
+
+
+def _environment(home: Home, hidden_variables: Collection[str], given: Mapping[str, str]) -> dict[str, str]:
+    # AWS's variables stay: they are the controller's own credentials too.
+    hidden = {name for name in hidden_variables if not name.startswith("AWS_")}
+    hidden |= {"TIDEMILL_URL", "TIDEMILL_TOKEN", "TIDEMILL_DEBUG"}
+    env = {name: value for name, value in given.items() if name not in hidden}
+    env["TIDEMILL_HOME"] = str(home.path)
+    for name in _PATH_VARIABLES:
+        if env.get(name):
+            env[name] = os.path.abspath(os.path.expanduser(env[name]))
+    # The user's folder may hold a module named like one that the controller needs.
+    own_root = str(Path(__file__).resolve().parents[3])
+    folders = [os.path.realpath(entry) for entry in env.pop("PYTHONPATH", "").split(os.pathsep) if entry]
+    if kept := [folder for folder in folders if folder == own_root or folder != os.getcwd()]:
+        env["PYTHONPATH"] = os.pathsep.join(kept)
+    return env
+
+
+def _last_words(home: Home, log_start: int) -> str:
+    with open(home.controller_log, "rb") as log:
+        log.seek(max(log_start, log.seek(0, os.SEEK_END) - _MAX_CAUSE_BYTES))
+        text = log.read().decode(errors="replace").strip()
+    _, found, message = text.rpartition("tidemill: error: ")
+    return message if found else text.rpartition("\n")[2]

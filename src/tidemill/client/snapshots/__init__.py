@@ -1,0 +1,1 @@
+"""Turns a workdir into the snapshot that a job runs in."""

@@ -1,0 +1,151 @@
+"""Turns a workdir into a manifest, and sends the controller the content that it lacks."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import stat
+import time
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from tidemill.client import blobs
+from tidemill.client.connection import Connection
+from tidemill.client.memos import Memo
+from tidemill.client.snapshots.symlinks import Link, read_link
+from tidemill.client.snapshots.walking import Listing, list_workdir, unreadable
+from tidemill.config.home import Home
+from tidemill.files.blobs import CHUNK_BYTES
+from tidemill.files.manifest import FILE, FOLDER, SYMLINK, Entry, Manifest, ManifestError
+from tidemill.model.errors import InputError
+
+# A file this fresh could change again without its times changing, so its digest is not remembered.
+SETTLED_AFTER_NS = 2_000_000_000
+_DEPENDENCY_FILE = (
+    r"(.*/)?([^/]*(requirements|constraints)[^/]*\.(txt|in)|requirements/[^/]+|[^/]+\.lock|[^/]+-lock\.[a-z]+"
+    r"|pylock[^/]*\.toml|pyproject\.toml|setup\.(py|cfg)|Pipfile|environment\.ya?ml|package\.json|go\.sum)"
+)
+
+
+class ChangedError(InputError):
+    """A file no longer holds what it held when the snapshot was taken."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    folder: Path
+    manifest: Manifest
+    listing: bytes  # the manifest, as it is stored
+    digest: str
+    found: Listing  # what the walk saw, and left out
+    links: dict[str, Link]
+
+    @property
+    def large_skipped(self) -> list[str]:
+        return self.found.large_skipped
+
+    def missing(self, connection: Connection) -> list[blobs.Upload]:
+        """What the controller lacks of it."""
+        files = {entry.digest: entry for entry in self.manifest.entries if entry.kind == FILE}
+        return [
+            blobs.Upload(digest, files[digest].size, partial(self._content, files[digest]))
+            if digest in files
+            else blobs.Upload(digest, len(self.listing), lambda: [self.listing])
+            for digest in blobs.missing(connection, [*files, self.digest])
+        ]
+
+    def _content(self, entry: Entry) -> Iterator[bytes]:
+        """Holds the last piece back until the whole has proved unchanged."""
+        hasher, held = hashlib.sha256(), b""
+        for chunk in _first_bytes(self.folder / entry.path, entry.size):
+            if held:
+                yield held
+            hasher.update(held := chunk)
+        if hasher.hexdigest() != entry.digest:
+            raise _changed(self.folder / entry.path)
+        yield held
+
+    @cached_property
+    def setup_key(self) -> str:
+        """A digest of the files that list dependencies."""
+        entries = [entry for entry in self.manifest.entries if lists_dependencies(entry.path)]
+        return _digest(repr((e.path, e.digest, e.target)).encode() for e in entries if e.kind != FOLDER)
+
+
+def take_snapshot(folder: Path, home: Home, secret_files: Collection[Path] = ()) -> Snapshot:
+    """`secret_files` stay behind, unless git tracks them or .tidemillignore sends them."""
+    folder = folder.resolve()
+    listing = list_workdir(folder, home, secret_files)
+    memo = Memo(home, "digests", folder)
+    known = memo.load()
+    settled: dict[str, list[Any]] = {}
+    settled_before_ns = time.time_ns() - SETTLED_AFTER_NS
+    entries = []
+    links = {}
+    for path, status in listing.found.items():
+        mode = stat.S_IMODE(status.st_mode)
+        if stat.S_ISDIR(status.st_mode):
+            entries.append(Entry(path, FOLDER, mode, modified_ns=status.st_mtime_ns))
+        elif stat.S_ISLNK(status.st_mode):
+            links[path] = read_link(folder, path)
+            entries.append(Entry(path, SYMLINK, target=links[path].target, modified_ns=status.st_mtime_ns))
+        else:
+            stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+            row = known.get(path, [])
+            digest = (
+                row[-1] if row[:-1] == stamp else _digest(_first_bytes(f"{folder}/{path}", status.st_size))
+            )
+            if status.st_ctime_ns < settled_before_ns:
+                settled[path] = [*stamp, digest]
+            entries.append(Entry(path, FILE, mode, status.st_size, digest, modified_ns=status.st_mtime_ns))
+    if settled != known:
+        memo.save(settled)
+    try:
+        manifest = Manifest(entries)
+        data = manifest.to_bytes()
+    except ManifestError as error:
+        raise InputError(f"Cannot take a snapshot of {folder}: {error}.") from None
+    return Snapshot(folder, manifest, data, _digest([data]), listing, dict(sorted(links.items())))
+
+
+def lists_dependencies(path: str) -> bool:
+    return re.fullmatch(_DEPENDENCY_FILE, path) is not None
+
+
+def key_of_files(paths: Iterable[Path]) -> str:
+    """A digest of these files' contents."""
+    try:
+        return _digest(_digest(_first_bytes(path, path.stat().st_size)).encode() for path in paths)
+    except OSError as error:
+        raise InputError(f"Cannot read the setup key {error.filename}: {error.strerror}.") from None
+
+
+def _digest(chunks: Iterable[bytes]) -> str:
+    hasher = hashlib.sha256()
+    for chunk in chunks:
+        hasher.update(chunk)
+    return hasher.hexdigest()
+
+
+def _first_bytes(path: str | Path, size_bytes: int) -> Iterator[bytes]:
+    """A file that only grows, such as a log, thus reads the same each time."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            while size_bytes:
+                if not (chunk := file.read(min(size_bytes, CHUNK_BYTES))):
+                    raise _changed(path)
+                size_bytes -= len(chunk)
+                yield chunk
+    except FileNotFoundError:
+        raise _changed(path) from None
+    except OSError as error:
+        error.filename = os.fspath(path)
+        raise unreadable(error) from None
+
+
+def _changed(path: str | Path) -> ChangedError:
+    return ChangedError(f"{path} keeps changing while it is read. Wait, or list it in .tidemillignore.")

@@ -1,0 +1,196 @@
+"""The rules that span a job's options, and the server's own check of what a client sent."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tidemill.config import limits
+from tidemill.config.jobs.job_keys import ARGUMENT, JOB_OPTIONS, PATH
+from tidemill.config.kinds import Problem, list_of, name, record, whole
+from tidemill.inputs.names import shown
+from tidemill.model.errors import InputError
+from tidemill.model.resources import MILLI
+from tidemill.model.spec import JobRequest, JobSpec
+
+_OPTIONS = record(JOB_OPTIONS)
+_DIGEST = name("a digest", r"[\w:\-]*")
+_COMMIT = name("a commit's hash", "[0-9a-f]*")
+_UMASK = whole(0, 0o777)
+_ARCHS = list_of(name("a processor such as x86_64", r"\w+"))
+_BYTES_PER_CHAR = 4
+# Reading these trims them or changes their case, and the rest of Tidemill compares them exactly.
+_TIDIED = ("name", "queue", "pool", "market", "instance_type", "engine", "image", "hold")
+
+
+def check_job(spec: JobSpec, rows: Sequence[Sequence[str]]) -> None:
+    """Raises Problem."""
+    _check_command(spec)
+    if spec.max_nodes and not spec.engine:
+        raise Problem("only a job with an engine can grow. Give one number, or add `engine`.", "nodes")
+    if spec.need.gpu_memory_bytes and not spec.need.milligpus:
+        raise Problem("the job asks for no GPU. Ask for one with `gpus`, or leave this out.", "gpu_memory")
+    if spec.max_parallel and not spec.array:
+        raise Problem("it limits the members of an array. Add `array` or `each`.", "max_parallel")
+    if spec.array and "/" in spec.name:
+        raise Problem("an array's name also names its output folders. Leave out the '/'.", "name")
+    if spec.array * max(spec.nodes, spec.max_nodes) > limits.MAX_ARRAY_RANKS:
+        raise Problem(
+            f"members times nodes is over the limit of {limits.MAX_ARRAY_RANKS:,}. Split it.", "nodes"
+        )
+    if spec.idle_expiry_s is not None and not spec.hold:
+        raise Problem("it is for holds. To end a job, use `timeout`.", "idle_expiry")
+    if spec.in_place and not spec.workdir.startswith("/"):
+        raise Problem("it needs the full path of a workdir. Name one.", "in_place")
+    for variable in spec.secrets:
+        if variable in spec.env:
+            raise Problem(
+                f"{shown(variable)} is also given with `env`, where it would show. Keep one.", "secret"
+            )
+    _check_rows(spec, rows)
+    if spec.columns:
+        from tidemill.config.jobs.placeholders import check_sweep
+
+        check_sweep(spec, rows)
+
+
+def check_request(request: JobRequest) -> None:
+    """Holds a request from any client to the bounds that parse_options keeps. Raises InputError."""
+    spec = request.spec
+    try:
+        _check_options(spec)
+        for word in spec.command[: limits.MAX_ARGUMENTS + 1]:
+            ARGUMENT.read_at("command", word)
+        _DIGEST.read_at("snapshot", spec.snapshot)
+        _DIGEST.read_at("setup_key", spec.setup_key)
+        _ARCHS.read_at("archs", spec.archs)
+        PATH.read_at("workdir", spec.workdir or "/")
+        ARGUMENT.read_at("local_path", spec.local_path)
+        _check_origin(spec)
+        check_job(spec, request.rows)
+        _check_secrets(request)
+    except Problem as problem:
+        raise InputError(str(problem)) from None
+
+
+def check_inherited(variables: Mapping[str, str]) -> None:
+    """The submitter's whole environment, in which names are not all identifiers. Raises InputError."""
+    if any(not name or "=" in name or "\0" in name + value for name, value in variables.items()):
+        raise InputError("inherited: a name is empty or has '=', or there is a NUL byte. Leave that one out.")
+    if sum(_size_bytes(name + value) for name, value in variables.items()) > limits.MAX_INHERITED_BYTES:
+        raise InputError(
+            f"Your variables are over the limit of {limits.MAX_INHERITED_BYTES:,} bytes. Unset the largest."
+        )
+    try:
+        for text in (*variables, *variables.values()):
+            ARGUMENT.read_at("inherited", text)
+    except Problem as problem:
+        raise InputError(str(problem)) from None
+
+
+def _check_origin(spec: JobSpec) -> None:
+    _COMMIT.read_at("git_commit", spec.git_commit)
+    if spec.umask is not None:
+        _UMASK.read_at("umask", spec.umask)
+    if len(spec.options) > limits.MAX_OPTIONS_CHARS:
+        raise Problem(f"they are over the limit of {limits.MAX_OPTIONS_CHARS:,} characters.", "options")
+    try:
+        options = json.loads(spec.options or "{}")
+        json.dumps(options, allow_nan=False)
+    except (ValueError, RecursionError):
+        options = None
+    if not isinstance(options, dict):
+        raise Problem("it must be the text of a JSON object.", "options")
+
+
+def _check_options(spec: JobSpec) -> None:
+    checked = _OPTIONS.read(as_options(spec))
+    sent = {key: getattr(spec, key) for key in _TIDIED if key in checked}
+    sent["gpus"] = (spec.need.milligpus, spec.need.gpu_model)
+    for key, value in sent.items():
+        if value != checked[key]:
+            raise Problem(f"it must be sent as {shown(checked[key])}.", key)
+    if not spec.queue:
+        raise Problem("it is empty. Name a queue.", "queue")
+
+
+def as_options(spec: JobSpec) -> dict[str, Any]:
+    """The options that would give this spec."""
+    need = spec.need
+    gpus = need.milligpus / MILLI if abs(need.milligpus) < 1 << 63 else -1
+    options: dict[str, Any] = {
+        "cpus": need.millicpus / MILLI if abs(need.millicpus) < 1 << 63 else -1,
+        "memory": need.memory_bytes,
+        "scratch": need.scratch_bytes,
+        "gpus": f"{need.gpu_model}:{gpus}" if need.gpu_model else gpus,
+        "gpu_memory": need.gpu_memory_bytes or None,
+        "nodes": (spec.nodes, spec.max_nodes or spec.nodes),
+        "array": spec.array or None,
+    }
+    for option in JOB_OPTIONS:
+        value = getattr(spec, option.attribute or option.name, None)
+        if option.name not in options and option.name != "workdir" and value != "":
+            options[option.name] = value
+    return options
+
+
+def _check_command(spec: JobSpec) -> None:
+    if spec.hold:
+        if spec.command or spec.array or spec.engine:
+            raise Problem("a hold takes no command, array or engine. Leave them out.", "hold")
+    elif not spec.command or not spec.command[0].strip():
+        raise Problem("it is missing. Give one, as in `tidemill run -- python train.py`.", "command")
+    if spec.shell and len(spec.command) > 1:
+        raise Problem("a shell line is one single string.", "command")
+    words = [*spec.command, *spec.env, *spec.env.values()]
+    if len(spec.command) > limits.MAX_ARGUMENTS or sum(map(_size_bytes, words)) > limits.MAX_COMMAND_BYTES:
+        limit = f"{limits.MAX_ARGUMENTS:,} arguments or {limits.MAX_COMMAND_BYTES:,} bytes"
+        raise Problem(
+            f"with its variables it is over the limit of {limit}. Put the data in a file.", "command"
+        )
+
+
+def _check_rows(spec: JobSpec, rows: Sequence[Sequence[str]]) -> None:
+    width = len(spec.columns)
+    if len(rows) != (spec.array if width else 0) or (width and not rows):
+        raise Problem("a table needs a header, and one row for each member.", "each")
+    if len(set(spec.columns)) < width:
+        raise Problem("a column's name is a duplicate. Rename one.", "each")
+    if width * len(rows) > limits.MAX_EACH_CELLS:
+        raise Problem(f"the table is over the limit of {limits.MAX_EACH_CELLS:,} values. Split it.", "each")
+    for column in spec.columns:
+        ARGUMENT.read_at("each", column)
+    total_chars = 0
+    for index, row in enumerate(rows):
+        whole_row = "".join(row)
+        total_chars += len(whole_row)
+        if len(row) != width:
+            raise Problem(f"row {index} has {len(row)} values, but the header has {width}.", "each")
+        if len(whole_row) * _BYTES_PER_CHAR > limits.MAX_ARGUMENT_BYTES or not whole_row.isprintable():
+            _check_cells(index, row)
+    if total_chars > limits.MAX_EACH_BYTES:
+        raise Problem(f"the table is over the limit of {limits.MAX_EACH_BYTES:,} bytes. Split it.", "each")
+
+
+def _check_cells(index: int, row: Sequence[str]) -> None:
+    try:
+        for cell in row:
+            ARGUMENT.read(cell)
+    except Problem as problem:
+        raise Problem(f"a value in row {index}: {problem.message}", "each") from None
+
+
+def _check_secrets(request: JobRequest) -> None:
+    for variable in request.spec.secrets:
+        if variable not in request.secret_values:
+            raise Problem(f"{shown(variable)} has no value. Export it before you submit.", "secret")
+        ARGUMENT.read_at(variable, request.secret_values[variable])
+    if len(request.secret_values) > len(set(request.spec.secrets)):
+        raise Problem("a value was sent for a secret that the job does not name.", "secret")
+    if sum(map(_size_bytes, request.secret_values.values())) > limits.MAX_COMMAND_BYTES:
+        raise Problem(f"together they are over the limit of {limits.MAX_COMMAND_BYTES:,} bytes.", "secret")
+
+
+def _size_bytes(word: str) -> int:
+    return len(word.encode("utf-8", "replace")) + 1

@@ -1,0 +1,96 @@
+"""Reads jobs.yaml: several jobs, accepted whole or not at all."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+from tidemill.config import limits
+from tidemill.config.jobs.job_keys import ARGUMENT, JOB_OPTIONS, SCRIPT
+from tidemill.config.jobs.options import JobOptions, build_job
+from tidemill.config.kinds import Field, Kind, Problem, expected, record, spelling
+from tidemill.inputs.names import shown
+from tidemill.inputs.text import CodePage, FilePath
+from tidemill.inputs.yaml_text import read_yaml
+
+_ARGUMENTS = {"type": "array", "items": ARGUMENT.schema, "minItems": 1, "maxItems": limits.MAX_ARGUMENTS}
+_COMMAND = Field(
+    "command",
+    Kind(lambda command: command, {"anyOf": [_ARGUMENTS, SCRIPT.schema]}),
+    "A list of arguments, or one line for sh -c.",
+    required=True,
+)
+# A dry run is asked for on the command line, and a hold is of use only to the program that made it.
+_NOT_IN_FILES = ("dry_run", "hold", "idle_expiry")
+_ENTRY = record([_COMMAND, *(option for option in JOB_OPTIONS if option.name not in _NOT_IN_FILES)])
+
+
+def _read_entries(entries: object) -> Sequence[Any]:
+    if not isinstance(entries, list) or not entries:
+        raise expected("at least one job, each beginning with '- command:'", entries or None)
+    if len(entries) > limits.MAX_FILE_JOBS:
+        raise Problem(f"there are more than the limit of {limits.MAX_FILE_JOBS:,}. Use `each` or `array`.")
+    return entries
+
+
+_ENTRIES = {"type": "array", "items": _ENTRY.schema, "minItems": 1, "maxItems": limits.MAX_FILE_JOBS}
+JOBS_FILE = record(
+    [Field("jobs", Kind(_read_entries, _ENTRIES), "The list of jobs.", required=True)], spare_prefix="x-"
+)
+
+
+def read_jobs_file(path: FilePath) -> list[JobOptions]:
+    """In the file's order. `after` may name a later entry, or a job that was submitted before."""
+    document = read_yaml(path, code_page=CodePage.WARN)
+    data = {} if document.data is None else document.data
+    try:
+        entries = JOBS_FILE.read(data)["jobs"]
+        try:
+            jobs = _build_all(entries, Path(path).parent)
+            _check_references(jobs)
+        except Problem as problem:
+            index, option, *rest = (*problem.path, "")
+            entry = entries[int(index)]
+            keys = [spelling(entry, str(option))] if option else []
+            raise Problem(problem.message, spelling(data, "jobs"), index, *keys, *rest[:-1]) from None
+    except Problem as problem:
+        raise document.error(problem.path, str(problem)) from None
+    return jobs
+
+
+def _build_all(entries: Sequence[Any], folder: Path) -> list[JobOptions]:
+    def build(entry: object) -> JobOptions:
+        _ENTRY.read(entry)
+        assert isinstance(entry, Mapping)
+        options = dict(entry)
+        return build_job(options.pop(spelling(entry, "command")), options, folder)
+
+    jobs, members = [], 0
+    for index, entry in enumerate(entries):
+        jobs.append(Kind(build, _ENTRY.schema).read_at(index, entry))
+        members += jobs[-1].spec.array or 1
+        if members > limits.MAX_ARRAY_SIZE:
+            raise Problem(f"the file passes the limit of {limits.MAX_ARRAY_SIZE:,} members. Split it.", index)
+    return jobs
+
+
+def _check_references(jobs: Sequence[JobOptions]) -> None:
+    indexes: dict[str, list[int]] = {}
+    for index, job in enumerate(jobs):
+        indexes.setdefault(job.spec.name, []).append(index)
+    order: TopologicalSorter[int] = TopologicalSorter()
+    for index, job in enumerate(jobs):
+        for name in (*job.spec.after, *job.spec.after_any):
+            if len(indexes.get(name, ())) > 1:
+                raise Problem(f"several entries are named {shown(name)}. Rename all but one.", index, "after")
+            order.add(index, *indexes.get(name, ()))
+    try:
+        order.prepare()
+    except CycleError as error:
+        cycle = error.args[1]
+        names = " -> ".join(jobs[index].spec.name for index in cycle[:20])
+        raise Problem(
+            f"these jobs wait for each other in a cycle: {names}. Break it.", cycle[0], "after"
+        ) from None

@@ -1,0 +1,63 @@
+"""The options that a job was given, by name, for `show`. No secret's value is among them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tidemill.config.jobs.job_checks import as_options
+from tidemill.config.jobs.job_keys import JOB_OPTIONS
+from tidemill.config.kinds import Problem, as_number
+from tidemill.inputs.names import fold
+from tidemill.inputs.scalars import is_null
+from tidemill.model.resources import MILLI
+from tidemill.model.spec import JobSpec
+
+_BY_SPELLING = {fold(word): each for each in JOB_OPTIONS for word in (each.name, *each.aliases)}
+# Their checked values are in base units, which nobody would know again.
+_AS_TYPED = (
+    *("cpus", "memory", "scratch", "gpus", "gpu_memory", "nodes"),
+    *("timeout", "queue_timeout", "grace", "checkpoint_every", "idle_expiry"),
+)
+
+
+def describe_options(typed: Mapping[str, object], checked: Mapping[str, Any]) -> dict[str, Any]:
+    """`checked` is what reading `typed` gave."""
+    described = {}
+    for key, value in typed.items():
+        option = _BY_SPELLING[fold(str(key))]
+        if is_null(value) or option.name == "dry_run":
+            continue
+        if option.name in _AS_TYPED:
+            described[option.name] = _plain(value)
+        elif option.name == "each":
+            described["each"] = (
+                str(value) if isinstance(value, str) or hasattr(value, "__fspath__") else "rows"
+            )
+        else:
+            described[option.name] = checked[option.attribute or option.name]
+    return described
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return ":".join(map(str, value))
+    with contextlib.suppress(Problem):
+        number = as_number(value)
+        return int(number) if number.is_integer() else number
+    return str(value)
+
+
+def options_of(spec: JobSpec) -> dict[str, Any]:
+    """For a job from a client that kept no record: those that differ from their defaults, in base units."""
+    if spec.options:
+        return dict(json.loads(spec.options))
+    usual = as_options(JobSpec(()))
+    options = {name: value for name, value in as_options(spec).items() if value != usual.get(name)}
+    if spec.need.millicpus != MILLI:
+        options["cpus"] = _plain(options["cpus"])
+    if "nodes" in options:
+        options["nodes"] = _plain(options["nodes"]) if spec.max_nodes else spec.nodes
+    return dict(json.loads(json.dumps(options)))

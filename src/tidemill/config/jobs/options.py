@@ -1,0 +1,237 @@
+"""Turns a command and its options into a checked job. Every `tidemill run` imports this: keep it light."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tidemill.config import limits
+from tidemill.config.jobs.job_checks import check_job, check_request
+from tidemill.config.jobs.job_keys import ARGUMENT, JOB_OPTIONS, SCRIPT
+from tidemill.config.jobs.option_record import describe_options
+from tidemill.config.jobs.project_defaults import ProjectDefaults, read_defaults
+from tidemill.config.jobs.variables import Variables, find_file
+from tidemill.config.kinds import Problem, expected, record
+from tidemill.model.errors import InputError
+from tidemill.model.resources import GIB, MILLI, Resources
+from tidemill.model.spec import JobSpec
+
+__all__ = ["JOB_OPTIONS", "JobOptions", "build_job", "check_request", "parse_options"]
+
+_OPTIONS = record(JOB_OPTIONS)
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    """A checked job. Its spec's snapshot, setup_key and local_path are left for the client to fill."""
+
+    spec: JobSpec
+    rows: tuple[tuple[str, ...], ...] = field(default=(), repr=False)
+    workdir: Path | None = None  # the folder to take a snapshot of; None also for an in-place job
+    setup_key_files: tuple[Path, ...] = ()  # empty for the snapshot's requirements and lock files
+    dry_run: bool = False
+    secret_values: Mapping[str, str] = field(default_factory=dict, repr=False)  # those from dotenv files
+    secret_files: tuple[Path, ...] = ()  # those files
+
+
+def parse_options(command: object, options: Mapping[str, object], *, defaults: bool = True) -> JobOptions:
+    """`command` is a list of arguments; a single string, alone or in a list, is a shell line.
+
+    Options may be text or Python values, with - or _ in their names. None means not given.
+    `defaults` says whether the project's default options apply.
+    """
+    if isinstance(command, list | tuple) and len(command) == 1 and isinstance(command[0], str):
+        command = command[0]
+    try:
+        return build_job(command, options, Path(), defaults=defaults)
+    except Problem as problem:
+        option, *rest = problem.path or ("",)
+        option = str(option)
+        flag = option if option in ("", "command") else "--" + option.replace("_", "-")
+        within = [step for step in rest if option == "command" or not isinstance(step, int)]
+        message = str(Problem(problem.message, *filter(None, [flag]), *within))
+        raise InputError(message.replace("unknown key.", "unknown option.")) from None
+
+
+def build_job(
+    command: object, options: Mapping[str, object], folder: Path, *, defaults: bool = True
+) -> JobOptions:
+    """As parse_options, but a list is never a shell line, paths start at `folder`, and it raises Problem."""
+    values: dict[str, Any] = _OPTIONS.read(options)
+    described = own = describe_options(options, values)
+    values["command"], values["shell"] = _command(command)
+    workdir = _workdir(values, folder)
+    project = read_defaults(workdir) if defaults and workdir and not values.get("hold") else None
+    variables = Variables()
+    if project:
+        described = {**_add_defaults(values, project, variables), **described}
+    try:
+        return _assemble(values, described, variables, folder, workdir)
+    except Problem as problem:
+        option = str(problem.path[0]) if problem.path else ""
+        if project and option in described and option not in own:
+            raise InputError(f"{project.path}: {problem}") from None
+        raise
+
+
+def _assemble(
+    values: dict[str, Any],
+    described: dict[str, Any],
+    variables: Variables,
+    folder: Path,
+    workdir: Path | None,
+) -> JobOptions:
+    variables.take(values, (folder, workdir or folder))
+    if variables.env:
+        described["env"] = variables.env
+    if named := [name for name, value in variables.secrets.items() if value is None]:
+        described["secret"] = named
+    values["cpus_stated"] = "cpus" in values
+    values["need"] = _need(values)
+    least, most = values.pop("nodes", (1, 1))
+    values.update(nodes=least, max_nodes=most if most > least else 0)
+    _settle_after(values)
+    rows = _rows(values, folder)
+    key_files = _setup_key_files(values, folder, workdir)
+    dry_run = values.pop("dry_run", False)
+    spec = JobSpec(
+        **values,
+        workdir=str(workdir or ""),
+        env=variables.env,
+        secrets=tuple(variables.secrets),
+        options=json.dumps(described),
+    )
+    check_job(spec, rows)
+    _refuse_placeholders_in_paths(spec)
+    from_files = {name: value for name, value in variables.secrets.items() if value is not None}
+    sent = None if spec.in_place else workdir
+    return JobOptions(spec, rows, sent, key_files, dry_run, from_files, tuple(variables.files))
+
+
+def _refuse_placeholders_in_paths(spec: JobSpec) -> None:
+    """They would match nothing, and the files would be lost."""
+    for option, paths, cure in (
+        ("output", spec.outputs, "Write * in its place."),
+        ("checkpoint", spec.checkpoints, "Name the folder above it: each member has its own copy."),
+    ):
+        for placeholder in (f"{{{column}}}" for column in spec.columns):
+            if any(placeholder in path for path in paths):
+                raise Problem(f"{placeholder} is filled in only in the command. {cure}", option)
+
+
+def _add_defaults(values: dict[str, Any], project: ProjectDefaults, variables: Variables) -> dict[str, Any]:
+    """Fills in what the job's own options leave open, and describes what it took."""
+    defaults: dict[str, Any] = _OPTIONS.read(project.options)
+    described = describe_options(project.options, defaults)
+    # Defaults that only qualify another option lapse where the job does without that one.
+    lapsed = {
+        "max_parallel": "array" not in values and "each" not in values,
+        "gpu_memory": "gpus" in values and not values["gpus"][0],
+        "env_file": "env_file" in values,
+    }
+    for name in (name for name, has_lapsed in lapsed.items() if has_lapsed):
+        defaults.pop(name, None)
+        described.pop(name, None)
+    try:
+        variables.take(defaults, [project.path.parent])
+        if "setup_key_files" in defaults and "setup_key_files" not in values:
+            paths = (
+                find_file(each, [project.path.parent], "setup_key") for each in defaults["setup_key_files"]
+            )
+            defaults["setup_key_files"] = tuple(map(str, paths))
+    except Problem as problem:
+        raise InputError(f"{project.path}: {problem}") from None
+    for name, value in defaults.items():
+        values.setdefault(name, value)
+    return {name: value for name, value in described.items() if name not in ("env", "secret")}
+
+
+def _command(command: object) -> tuple[tuple[str, ...], bool]:
+    if command is None:
+        return (), False
+    if isinstance(command, str):
+        return (SCRIPT.read_at("command", command),), True
+    if isinstance(command, os.PathLike):
+        command = [command]
+    if not isinstance(command, Sequence) or isinstance(command, bytes):
+        cure = " In YAML, quote a line that has ': '." if isinstance(command, Mapping) else ""
+        raise Problem(expected("a list of arguments, or one shell line", command).message + cure, "command")
+    if len(command) > limits.MAX_ARGUMENTS:
+        raise Problem(
+            f"it has more arguments than the limit of {limits.MAX_ARGUMENTS:,}. Use a file.", "command"
+        )
+    try:
+        return tuple(ARGUMENT.read_at(index, word) for index, word in enumerate(command)), False
+    except Problem as problem:
+        raise Problem(problem.message, "command", *problem.path) from None
+
+
+def _need(values: dict[str, Any]) -> Resources:
+    millicpus = round(values.pop("cpus", 1) * MILLI)
+    gpu_memory_bytes = values.pop("gpu_memory", 0)
+    milligpus, gpu_model = values.pop("gpus", (MILLI if gpu_memory_bytes else 0, ""))
+    memory_bytes = values.pop("memory", millicpus * GIB // MILLI)
+    return Resources(
+        millicpus, memory_bytes, milligpus, values.pop("scratch", 0), gpu_model, gpu_memory_bytes
+    )
+
+
+def _settle_after(values: dict[str, Any]) -> None:
+    lenient = values.pop("after_any", False)
+    if lenient is True:
+        if not values.get("after"):
+            raise Problem("there is no job to wait for. Name one here, or with `after`.", "after_any")
+        values["after_any"] = values.pop("after")
+    elif lenient:
+        values["after_any"] = tuple(job for job in lenient if job not in values.get("after", ()))
+
+
+def _rows(values: dict[str, Any], folder: Path) -> tuple[tuple[str, ...], ...]:
+    if "each" not in values:
+        return ()
+    if "array" in values:
+        raise Problem("`each` already makes one member for each row. Give only one of the two.", "array")
+    from tidemill.config.jobs.each import read_each
+
+    try:
+        values["columns"], rows = read_each(values.pop("each"), values["command"], folder)
+    except Problem as problem:
+        raise Problem(problem.message, "each", *problem.path) from None
+    values["array"] = len(rows)
+    return rows
+
+
+def _workdir(values: dict[str, Any], folder: Path) -> Path | None:
+    given = values.pop("workdir", None)
+    if values.pop("no_workdir", False) or given is False:
+        if given or values.get("in_place"):
+            other = "`workdir`" if given else "`in_place`"
+            raise Problem(f"it contradicts {other}. Give only one of the two.", "no_workdir")
+        return None
+    if isinstance(given, str):
+        workdir = Path(os.path.realpath(folder / os.path.expanduser(given)))
+        if not os.path.isdir(workdir):
+            raise Problem(f"there is no folder {workdir}. Check the path.", "workdir")
+        return workdir
+    try:
+        current = Path.cwd()
+    except OSError:
+        raise Problem(
+            "the current folder no longer exists. Change to another, or name one.", "workdir"
+        ) from None
+    is_too_much = str(current) in ("/", os.path.realpath(os.path.expanduser("~")))
+    is_asked_for = given or values.get("in_place")
+    return current if is_asked_for or not (is_too_much or values.get("hold")) else None
+
+
+def _setup_key_files(values: dict[str, Any], folder: Path, workdir: Path | None) -> tuple[Path, ...]:
+    paths = []
+    for typed in values.pop("setup_key_files", ()):
+        if not values.get("setup"):
+            raise Problem("there is no setup to run again. Give `setup` too.", "setup_key")
+        paths.append(find_file(typed, (folder, workdir or folder), "setup_key").absolute())
+    return tuple(paths)

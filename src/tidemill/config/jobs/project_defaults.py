@@ -1,0 +1,122 @@
+"""A project's default job options: [tool.tidemill] in its pyproject.toml, or its tidemill.toml."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tidemill.config.jobs.job_keys import JOB_OPTIONS
+from tidemill.config.kinds import Field, Kind, Problem, record
+from tidemill.inputs.names import fold
+from tidemill.inputs.text import error_at, read_text
+from tidemill.model.errors import InputError
+from tidemill.model.resources import MIB
+
+PYPROJECT = "pyproject.toml"
+OWN_FILE = "tidemill.toml"
+MAX_FILE_BYTES = 4 * MIB
+_OF_ONE_JOB = (
+    "after",
+    "after_any",
+    "array",
+    "each",
+    "dry_run",
+    "workdir",
+    "no_workdir",
+    "hold",
+    "idle_expiry",
+)
+
+
+def _refuse(_: object) -> None:
+    raise Problem("this belongs to one job, not to the project. Give it on the command line.")
+
+
+_DEFAULTS = record(
+    [
+        *(
+            Field(each.name, Kind(_refuse, {}), "") if each.name in _OF_ONE_JOB else each
+            for each in JOB_OPTIONS
+        ),
+        Field("command", Kind(_refuse, {}), ""),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class ProjectDefaults:
+    path: Path
+    options: Mapping[str, object]  # as typed, and each one checked
+
+
+def read_defaults(folder: Path) -> ProjectDefaults | None:
+    found = [each for name in (OWN_FILE, PYPROJECT) if (each := _read(folder / name))]
+    if len(found) > 1:
+        raise InputError(f"Both {found[0].path} and [tool.tidemill] in {PYPROJECT} give defaults. Keep one.")
+    return found[0] if found else None
+
+
+def _read(path: Path) -> ProjectDefaults | None:
+    if not path.is_file():
+        return None
+    # A pyproject.toml that says nothing to Tidemill cannot stop a job, whatever is wrong with it.
+    if path.name == PYPROJECT and not _mentions_tidemill(path):
+        return None
+    document = _parse(path)
+    table, keys = _table_in(document, path)
+    if table is None:
+        return None
+    _respell_switches(table)
+    try:
+        _DEFAULTS.read(table)
+    except Problem as problem:
+        raise error_at(path, None, str(Problem(problem.message, *keys, *problem.path))) from None
+    return ProjectDefaults(path, table)
+
+
+def _respell_switches(table: object) -> None:
+    """A variable that is written as true is "true" in the job, and not Python's "True"."""
+    for key, variables in table.items() if isinstance(table, dict) else ():
+        if fold(key) == "env" and isinstance(variables, dict):
+            variables.update({n: str(v).lower() for n, v in variables.items() if isinstance(v, bool)})
+
+
+def _mentions_tidemill(path: Path) -> bool:
+    try:
+        with open(path, "rb") as file:
+            return b"tidemill" in file.read(MAX_FILE_BYTES).replace(b"\0", b"").lower()  # in UTF-16 too
+    except OSError:
+        return True  # reading it will name the cause
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        # As text, so that a variable's 3.10 does not become 3.1.
+        return dict(tomllib.loads(read_text(path, MAX_FILE_BYTES), parse_float=str))
+    except tomllib.TOMLDecodeError as error:
+        cure = 'Text needs straight quotes, as in memory = "8GiB", and a key may stand only once.'
+        raise error_at(path, None, f"this is not valid TOML: {error}. {cure}") from None
+
+
+def _table_in(document: dict[str, Any], path: Path) -> tuple[Any, tuple[str, ...]]:
+    """The options, and the keys that lead to them. tidemill.toml may have pyproject.toml's heading."""
+    tools = document.get("tool")
+    headed = {
+        (*above, key): table
+        for above, tables in (((), document), (("tool",), tools if isinstance(tools, dict) else {}))
+        for key, table in tables.items()
+        if fold(key) == "tidemill"
+    }
+    if path.name == OWN_FILE and not headed:
+        return document, ()
+    if len(headed) > 1 or (path.name == OWN_FILE and len(document) > 1):
+        raise error_at(path, None, "options stand in more than one place. Put them all under one heading.")
+    return next(((table, keys) for keys, table in headed.items()), (None, ()))

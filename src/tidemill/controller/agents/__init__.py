@@ -1,0 +1,1 @@
+"""What the controller says to agents, and what it makes of their answers."""

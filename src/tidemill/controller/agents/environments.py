@@ -1,0 +1,123 @@
+"""Gives each start the recipe that suits its node, and the uv that builds it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from tidemill.controller.context import Context
+from tidemill.controller.threads import in_thread
+from tidemill.core.scheduling.waiting_jobs import Wish
+from tidemill.core.state import Node
+from tidemill.files.blobs import BlobStore
+from tidemill.files.manifest import Entry, Manifest
+from tidemill.model.errors import InputError, StoreError
+from tidemill.model.jobs import Job
+from tidemill.model.spec import Caller, JobSpec
+from tidemill.protocol import recipes
+from tidemill.protocol.messages import Overlay, Start
+from tidemill.schema.environments import PoolEnvironment, PoolEnvironments
+
+ARCHS = ("x86_64", "arm64")
+
+_uv_digests: list[str] = []  # of the program and of its manifest, once they have been stored
+
+
+def pool_environments(context: Context, caller: Caller, spec: JobSpec) -> PoolEnvironments:
+    """Of the pools that a job could run on."""
+    found = []
+    for name in Wish.of(spec, caller.user, caller.remote).pools(context.state.policy):
+        pool = context.config.pools[name]
+        platforms = [recipes.platform_name("linux", arch) for arch in ((pool.arch,) if pool.arch else ARCHS)]
+        platforms = [recipes.this_platform()] if pool.is_local else platforms
+        found.append(PoolEnvironment(name, pool.environment, pool.is_local, platforms))
+    return PoolEnvironments(found, recipes.this_platform())
+
+
+async def check_plan(context: Context, spec: JobSpec) -> list[str]:
+    """Returns the manifests that it needs. Also has uv ready, which would otherwise hold up a start."""
+    try:
+        plan = recipes.load_plan(spec.environment_plan)
+        manifests = sorted(recipes.plan_manifests(spec.environment_plan))
+    except ValueError:
+        raise InputError("Its environment_plan is not valid. Leave that to the client.") from None
+    if not plan and spec.environment not in ("", "auto", "none"):
+        raise InputError(
+            "Only the client can read an environment's file. Submit it with `tidemill` or Client."
+        )
+    if any(recipe.key and not (recipe.uv or recipe.is_local) for recipe in plan.values()):
+        await in_thread(lambda: store_uv(context.blobs))
+    return manifests
+
+
+def with_environment(context: Context, start: Start, job: Job, node: Node) -> Start:
+    if not job.spec.environment_plan:
+        return start
+    plan = recipes.load_plan(job.spec.environment_plan)
+    pool = context.config.pools.get(node.pool)
+    # A plan that serves no pool's default any more was still announced at the submit.
+    is_wanted = (
+        job.spec.environment or pool is None or pool.environment == "auto" or _none_builds(context, job)
+    )
+    is_submitters = node.is_local and not job.submission.remote and not start.image
+    if is_submitters:
+        recipe = plan.get(recipes.LOCAL, recipes.Recipe())
+        if not is_wanted:
+            recipe = recipe.without_build()
+    elif is_wanted and plan.keys() - {recipes.LOCAL}:
+        platform = (
+            recipes.this_platform() if node.is_local else recipes.platform_name("linux", node.offer.arch)
+        )
+        recipe = _for_platform(plan, recipes.container_platform(platform) if start.image else platform)
+    else:
+        recipe = recipes.Recipe()
+    if not recipe.key:
+        secrets = {name: value for name, value in start.secrets.items() if name != recipes.CREDENTIALS}
+        start = replace(start, secrets=secrets)
+    elif not recipe.uv:
+        recipe = replace(
+            recipe, uv=_uv_path() if node.is_local and not start.image else store_uv(context.blobs)
+        )
+    if not (recipe.key or recipe.workdir):
+        return start
+    ignored = [Overlay(recipe.ignored_files)] if recipe.ignored_files and not recipe.key else []
+    return replace(
+        start,
+        argv=[*recipe.launcher, *start.argv[recipe.launcher_words :]],
+        environment=recipe.to_json(),
+        tools=[*start.tools, *recipe.manifests()],
+        overlays=[*ignored, *start.overlays],
+    )
+
+
+def _none_builds(context: Context, job: Job) -> bool:
+    """Whether the config was edited since the submit, so that none of the job's pools builds by default."""
+    if not any(recipe.key for recipe in recipes.load_plan(job.spec.environment_plan).values()):
+        return False
+    caller = Caller(job.submission.user, job.submission.remote)
+    return all(pool.environment != "auto" for pool in pool_environments(context, caller, job.spec).pools)
+
+
+def _for_platform(plan: dict[str, recipes.Recipe], platform: str) -> recipes.Recipe:
+    if platform not in plan:
+        resolved = ", ".join(sorted(plan.keys() - {recipes.LOCAL}))
+        raise StoreError(
+            f"its environment was resolved for {resolved}, but its node is {platform}; "
+            "set the pool's `arch`, and submit it again"
+        )
+    return plan[platform]
+
+
+def _uv_path() -> str:
+    import uv
+
+    return uv.find_uv_bin()
+
+
+def store_uv(blobs: BlobStore) -> str:
+    """The manifest of this machine's uv. Slow the first time, and after the blobs were pruned."""
+    if not _uv_digests or blobs.missing(_uv_digests):
+        program = blobs.add_file(_uv_path())
+        entry = Entry("uv", mode=0o755, size=os.path.getsize(_uv_path()), digest=program)
+        _uv_digests[:] = program, blobs.add_bytes(Manifest([entry]).to_bytes())
+    return _uv_digests[-1]

@@ -1,0 +1,276 @@
+"""Performs the effects that talk to agents, and posts what agents say as events."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from typing import TYPE_CHECKING
+
+from tidemill.config.types import PoolConfig
+from tidemill.controller.agents.funding_messages import funding_message
+from tidemill.controller.agents.node_fitness import node_problem
+from tidemill.controller.agents.registry_logins import with_registry_login
+from tidemill.controller.agents.starts import start_message
+from tidemill.controller.context import Context, RecordedCheckpoint
+from tidemill.controller.provider_calls import ProviderCalls, as_failure
+from tidemill.core import effects, events
+from tidemill.files.manifest import read_manifest
+from tidemill.links import NodeLink, log_path
+from tidemill.links.interface import LocalTarget, NodeSettings, SshTarget, Stream
+from tidemill.links.room_waits import RoomWait
+from tidemill.model.errors import StoreError, UnavailableError
+from tidemill.model.jobs import AttemptKey, Ending, Outcome, Slot
+from tidemill.model.nodes import NodeRecord
+from tidemill.model.offers import SPOT
+from tidemill.protocol import messages
+from tidemill.protocol.messages import Key
+from tidemill.protocol.wire import STREAMS
+from tidemill.providers.local import mark_outdated
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+MAX_HANDSHAKES_AT_ONCE = 32
+_RECONNECT_WAIT_S = 5.0
+
+
+class NodeLinks:
+    def __init__(self, context: Context, calls: ProviderCalls) -> None:
+        self._context, self._calls = context, calls
+        self._links: dict[str, NodeLink] = {}
+        self._opening: dict[str, asyncio.Task[None]] = {}
+        self._handshakes = asyncio.Semaphore(MAX_HANDSHAKES_AT_ONCE)
+        self._funding: effects.Fund | None = None
+        self._controller_id = secrets.token_hex(8)
+        self.outdated: set[str] = set()  # the nodes whose agent would skip options that it does not know
+
+    def connect(self, node: NodeRecord, after_s: float = 0.0) -> None:
+        self.disconnect(node.id)
+        self._opening[node.id] = self._context.spawn(self._open(node, after_s))
+
+    def disconnect(self, node_id: str) -> None:
+        self.outdated.discard(node_id)
+        if opening := self._opening.pop(node_id, None):
+            opening.cancel()
+        if link := self._links.pop(node_id, None):
+            link.close()
+
+    def close(self) -> None:
+        for node_id in [*self._opening, *self._links]:
+            self.disconnect(node_id)
+        self._funding = None
+
+    def start(self, effect: effects.StartAttempt) -> None:
+        node = self._context.state.nodes.get(effect.slot.node_id)
+        if node is None or node.id not in self._links or node.id in self.outdated:
+            return
+        self._clear_logs(Key(*effect.slot.key))
+        if effect.job.spec.hold and not node.is_local:
+            name = f"{effect.slot.rank}.{effect.job.spec.name or effect.job.spec.hold}"
+            self._context.spawn(self._calls.set_name(node.site, node.instance_id, name))
+        try:
+            start = start_message(self._context, effect, node)
+            if start.image and not node.is_local:
+                self._context.spawn(self._log_in_and_start(node.site, effect.slot, start))
+            else:
+                self._links[node.id].send(start)
+        except Exception as error:  # or else the rank would count as running for ever
+            if not isinstance(error, StoreError):
+                log.exception("Job %s could not be started.", effect.job.id)
+            ending = Ending(Outcome.ERROR, None, time.time(), str(error))
+            self._context.post(events.AttemptEnded(node.id, effect.slot.key, ending))
+
+    def _clear_logs(self, key: Key) -> None:
+        """A home that was set back may hold a log of this name, which the new one would only continue."""
+        for stream in STREAMS:
+            with contextlib.suppress(OSError):
+                log_path(self._context.home.logs_dir, key, stream).unlink()
+
+    async def _log_in_and_start(self, site: str, slot: Slot, start: messages.Start) -> None:
+        start = await with_registry_login(self._calls, site, start)
+        if (link := self._links.get(slot.node_id)) and not (slot.stop_asked or slot.ending):
+            link.send(start)
+
+    def send(self, node_id: str, message: messages.Stop | messages.Release | messages.Funding) -> None:
+        if link := self._links.get(node_id):
+            link.send(message)
+
+    def fund(self, effect: effects.Fund) -> None:
+        self._funding = effect
+        for node_id in self._links:
+            self.tell_funding(node_id)
+
+    def tell_funding(self, node_id: str) -> None:
+        node, funding, now = self._context.state.nodes.get(node_id), self._funding, time.time()
+        if node and funding and not node.is_local:
+            self.send(node_id, funding_message(self._context.state, funding, node, now))
+
+    async def open_session(self, node_id: str, key: AttemptKey | None) -> Stream:
+        if node_id not in self._links:
+            raise UnavailableError(f"{node_id} is not connected yet. Try again shortly.")
+        try:
+            return await self._links[node_id].open_session(Key(*key) if key else None)
+        except OSError as error:
+            raise UnavailableError(f"{node_id} cannot be reached ({error}). Try again shortly.") from error
+
+    def pinned_key_file(self, node: NodeRecord) -> Path:
+        return self._context.home.path / "host-keys" / node.instance_id
+
+    async def _open(self, node: NodeRecord, after_s: float) -> None:
+        await asyncio.sleep(after_s)
+        context = self._context
+        try:
+            launched = context.store.node_settings(node.launch_id)
+            target = await self._target(
+                node, PoolConfig(node.pool, launched["provider"], ssh_user=launched["ssh_user"])
+            )
+        except Exception as error:
+            context.post(events.LinkLost(node.id, as_failure(error).message))
+            del self._opening[node.id]
+            self.connect(node, _RECONNECT_WAIT_S)
+            return
+        settings = NodeSettings(
+            node_id=node.id,
+            capacity_memory_bytes=node.memory_bytes or node.offer.capacity.memory_bytes,
+            setup=launched["setup"] or "",
+            is_spot=node.offer.market == SPOT,
+            lease_s=None if node.is_local else launched["lease_s"],
+            hold_results_s=launched["hold_results_s"],
+            max_log_bytes=context.config.max_log_bytes,
+            max_output_bytes=context.config.max_output_bytes,
+            epoch=context.state.reconciliation.restore.epoch,
+            controller_id=self._controller_id,
+        )
+        listener = _Listener(context, self, node)
+        link = NodeLink(
+            target, settings, context.blobs, context.home.logs_dir, listener, self._handshakes, context.space
+        )
+        del self._opening[node.id]
+        self._links[node.id] = link
+        link.start()
+
+    async def _target(self, node: NodeRecord, pool: PoolConfig) -> LocalTarget | SshTarget:
+        access = await self._calls.call(node.site, lambda provider: provider.access(pool, node.instance_id))
+        if access.local_directory:
+            return LocalTarget(access.local_directory)
+
+        async def console_host_keys() -> list[str]:
+            return (await self._calls.console(node.site, node.instance_id)).host_keys
+
+        assert access.ssh_key
+        pinned = self.pinned_key_file(node)
+        pinned.parent.mkdir(exist_ok=True)
+        return SshTarget(
+            node.address,
+            access.ssh_port,
+            access.ssh_user,
+            access.ssh_key,
+            pinned,
+            console_host_keys,
+            node.proof,
+        )
+
+
+class _Listener:
+    def __init__(self, context: Context, links: NodeLinks, node: NodeRecord) -> None:
+        self._context, self._links, self._node = context, links, node
+
+    def preparing(self) -> None:
+        self._context.post(events.AgentPreparing(self._node.id))
+
+    def ready(self, hello: messages.Hello) -> None:
+        outdated = hello.protocol_version != messages.PROTOCOL_VERSION
+        (self._links.outdated.add if outdated else self._links.outdated.discard)(self._node.id)
+        if outdated and self._node.is_local and not (self._node.held_by or self._node.doomed):
+            mark_outdated(self._context.home.path, self._node.instance_id)
+        self._links.tell_funding(self._node.id)
+        known = [_attempt_key(key) for key in hello.known]
+        now, ages_s = time.time(), zip(known, hello.ended_ages_s, strict=False)
+        ready = events.AgentReady(
+            self._node.id,
+            hello.memory_bytes,
+            known,
+            outdated,
+            node_problem(self._context.state.nodes.get(self._node.id), hello),
+            ended_at={key: now - age_s for key, age_s in ages_s if age_s is not None},
+            power_offs=[now - age_s for age_s in hello.power_off_ages_s],
+        )
+        self._context.post(ready)
+
+    def failed(self, detail: str) -> None:
+        self._context.post(events.AgentFailed(self._node.id, detail))
+
+    def superseded(self) -> None:
+        self._context.post(events.Superseded(self._node.id))
+
+    def lost(self, detail: str) -> None:
+        self._context.post(events.LinkLost(self._node.id, detail))
+
+    def log_grew(self, key: Key) -> None:
+        self._context.log_changes.fire(key.job_id)
+
+    def ended(self, message: messages.Ended) -> None:
+        key = _attempt_key(message.key)
+        if not (self._is_whole(key, message.outputs) and self._keep_checkpoint(key, message.checkpoint)):
+            self._collect_again()
+            return
+        ended_at = time.time() - message.age_s
+        ending = Ending(
+            Outcome(message.outcome), message.exit_code, ended_at, message.detail, message.outputs
+        )
+        self._context.post(events.AttemptEnded(self._node.id, key, ending))
+
+    def checkpointed(self, message: messages.Checkpointed) -> None:
+        self._keep_checkpoint(_attempt_key(message.key), message.manifest)
+
+    def waits_for_room(self, wait: RoomWait) -> None:
+        key = _attempt_key(wait.key)
+        self._context.post(events.DiskWaitChanged(self._node.id, key, wait.what, wait.size_bytes))
+
+    def scale_wanted(self, message: messages.ScaleWanted) -> None:
+        self._context.post(events.ScaleAsked(_attempt_key(message.key), message.ranks))
+
+    def spot_notice(self, message: messages.SpotNotice) -> None:
+        self._context.post(events.SpotNoticed(self._node.id))
+
+    def _started_at(self, key: AttemptKey) -> float | None:
+        """None unless the rank runs on this node: a node speaks only for its own."""
+        job = self._context.state.jobs.get(key.job_id)
+        ours = (
+            (slot for slot in job.slots if slot.node_id == self._node.id and not slot.ending) if job else ()
+        )
+        return next((slot.started_at for slot in ours if slot.key == key), None)
+
+    def _is_whole(self, key: AttemptKey, manifest: str) -> bool:
+        """During a very long transfer, its first blobs could have been pruned as unused."""
+        started_at = self._started_at(key) if manifest else None
+        if started_at is None or self._context.blobs_pruned_at < started_at:
+            return True
+        blobs = self._context.blobs
+        return not (blobs.missing([manifest]) or blobs.missing(read_manifest(blobs, manifest).digests()))
+
+    def _keep_checkpoint(self, key: AttemptKey, manifest: str) -> bool:
+        if not manifest or self._started_at(key) is None:
+            return True
+        try:
+            if not self._is_whole(key, manifest):
+                return False
+            self._context.store.save_checkpoint(key, manifest)
+            self._context.recorded_checkpoints.append(RecordedCheckpoint(key, manifest, time.time()))
+        except StoreError as error:
+            log.warning("Cannot record a checkpoint of job %s: %s", key.job_id, error)
+            return False
+        return True
+
+    def _collect_again(self) -> None:
+        self.lost("its results are collected again")
+        asyncio.get_running_loop().call_soon(self._links.connect, self._node, _RECONNECT_WAIT_S)
+
+
+def _attempt_key(key: Key) -> AttemptKey:
+    return AttemptKey(key.job_id, key.attempt, key.rank)

@@ -1,0 +1,115 @@
+"""Turns a placed rank into the message that starts it."""
+
+from __future__ import annotations
+
+from tidemill.config.jobs.placeholders import fill_command
+from tidemill.controller.agents.environments import with_environment
+from tidemill.controller.context import Context
+from tidemill.controller.jobs import inherited_variables
+from tidemill.controller.jobs.outputs import outputs_of
+from tidemill.core.effects import StartAttempt
+from tidemill.core.state import Node
+from tidemill.model.errors import StoreError
+from tidemill.model.resources import MILLI
+from tidemill.model.threads import thread_variables
+from tidemill.protocol.messages import Key, Overlay, Start
+
+
+def start_message(context: Context, effect: StartAttempt, node: Node) -> Start:
+    job, slot, granted = effect.job, effect.slot, effect.granted
+    spec, store = job.spec, context.store
+    row = store.history.table_row(job.submission.number, job.index) if spec.columns else ()
+    argv, row_variables = fill_command(spec, row)
+    earlier = (output for target in (*spec.after, *spec.after_any) for output in outputs_of(store, target))
+    inherited = inherited_variables.variables_for(context, job.submission) if node.is_local else {}
+    secrets = _secrets(context, effect)
+    threads = _threads(effect, argv, {*spec.env, *secrets, *(() if spec.image else inherited)})
+    start = Start(
+        key=Key(*slot.key),
+        argv=argv,
+        env={**_rendezvous(effect), **threads, **spec.env, **row_variables, **_facts(effect, node)},
+        secrets=secrets,
+        inherited=inherited,
+        umask=spec.umask,
+        path=spec.local_path if node.is_local and not job.submission.remote else "",
+        millicpus=granted.millicpus,
+        memory_bytes=granted.memory_bytes,
+        scratch_bytes=spec.need.scratch_bytes,
+        gpu_devices=list(slot.devices),
+        snapshot=spec.snapshot,
+        overlays=[Overlay(output.manifest, output.prefix) for output in earlier],
+        in_place=spec.workdir if spec.in_place else "",
+        outputs=list(spec.outputs),
+        checkpoint=store.checkpoint(job.id, slot.rank) if slot.attempt > 1 else "",
+        checkpoint_paths=list(spec.checkpoints),
+        checkpoint_every_s=spec.checkpoint_every_s,
+        timeout_s=spec.timeout_s,
+        grace_s=spec.grace_s,
+        setup=spec.setup,
+        setup_key=spec.setup_key,
+        image=spec.image,
+        engine=spec.engine,
+        hold=spec.hold,
+        idle_expiry_s=spec.idle_expiry_s,
+        user=job.submission.user,
+    )
+    return with_environment(context, start, job, node)
+
+
+def _rendezvous(effect: StartAttempt) -> dict[str, str]:
+    """What torch.distributed and torchrun read. The user's --env may override it."""
+    job = effect.job
+    return {
+        "MASTER_ADDR": job.hosts[0],
+        "MASTER_PORT": str(job.master_port),
+        "PET_MASTER_ADDR": job.hosts[0],
+        "PET_MASTER_PORT": str(job.master_port),
+        "PET_NNODES": str(job.spec.nodes),
+        "PET_NODE_RANK": str(effect.slot.rank),
+        "PET_NPROC_PER_NODE": str(max(1, len(effect.slot.devices))),
+    }
+
+
+def _threads(effect: StartAttempt, argv: list[str], users_own: set[str]) -> dict[str, str]:
+    """An engine holds each of its workers to that worker's share by itself."""
+    spec = effect.job.spec
+    if spec.engine or not (spec.cpus_stated or spec.array):
+        return {}
+    return thread_variables(effect.granted.millicpus, argv, len(effect.slot.devices), users_own)
+
+
+def _facts(effect: StartAttempt, node: Node) -> dict[str, str]:
+    job, granted = effect.job, effect.granted
+    return {
+        "TIDEMILL_JOB_ID": job.id,
+        "TIDEMILL_ATTEMPT": str(effect.slot.attempt),
+        "TIDEMILL_INDEX": str(job.index),
+        "TIDEMILL_RANK": str(effect.slot.rank),
+        "TIDEMILL_NODES": str(job.spec.nodes),
+        "TIDEMILL_MAX_NODES": str(job.spec.max_nodes or job.spec.nodes),
+        "TIDEMILL_HOSTS": ",".join(job.hosts),
+        "TIDEMILL_ADDRESS": node.private_address or node.address,
+        "TIDEMILL_INSTANCE_ID": node.instance_id,
+        "TIDEMILL_CPUS": f"{granted.millicpus / MILLI:g}",
+        "TIDEMILL_GPUS": f"{granted.milligpus / MILLI:g}",
+        "TIDEMILL_MEMORY_BYTES": str(granted.memory_bytes),
+        **({"TIDEMILL_GIT_COMMIT": job.spec.git_commit} if job.spec.git_commit else {}),
+    }
+
+
+def _secrets(context: Context, effect: StartAttempt) -> dict[str, str]:
+    job, secrets = effect.job, {}
+    if job.spec.secrets:
+        sealed = context.store.sealed_secrets(job.submission.number)
+        if sealed is None:
+            raise StoreError("its secrets are no longer kept; submit it again")
+        secrets = context.identity.unseal(sealed)
+    if job.spec.engine:
+        # Shared by the ranks of one attempt, so that nobody else can join or use their engine.
+        secrets["TIDEMILL_JOB_TOKEN"] = context.identity.derive(f"engine/{job.id}/{effect.slot.attempt}")
+    if job.spec.engine == "dask":
+        from tidemill.controller.agents.engine_keys import key_and_certificate
+
+        seed = context.identity.derive(f"engine-key/{job.id}/{effect.slot.attempt}")
+        secrets["TIDEMILL_JOB_KEY"] = key_and_certificate(bytes.fromhex(seed))
+    return secrets

@@ -1,0 +1,1 @@
+"""`tidemill down`: ending every machine of a home."""

@@ -1,0 +1,1 @@
+"""Accepting jobs, and finding their logs and outputs."""

@@ -1,0 +1,48 @@
+"""The submitter's variables, which a job has only on the machine that it was submitted from."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+
+from tidemill.controller.context import Context
+from tidemill.controller.home.identity import Identity
+from tidemill.core.scheduling.waiting_jobs import Wish
+from tidemill.model.jobs import Submission
+from tidemill.model.policy import PoolPolicy
+from tidemill.store.inherited import SealedVariables, sealed_for
+
+_MAX_KEPT_UNSEALED = 16
+
+
+def sealed(
+    context: Context, variables: Mapping[str, str], submissions: Sequence[Submission]
+) -> SealedVariables | None:
+    """None where no job of the submission can run on this machine, so that nothing is kept needlessly."""
+    if not variables or not any(pool.is_local for each in submissions for pool in _pools(context, each)):
+        return None
+    fingerprint = context.identity.derive("variables/" + json.dumps(sorted(variables.items())))
+    return SealedVariables(fingerprint, context.identity.seal(variables))
+
+
+def is_certain(context: Context, submission: Submission) -> bool:
+    return not submission.spec.image and all(pool.is_local for pool in _pools(context, submission))
+
+
+def variables_for(context: Context, submission: Submission) -> dict[str, str]:
+    found = sealed_for(context.store.database, submission.number)
+    return dict(_unseal(context.identity, found)) if found else {}
+
+
+@functools.lru_cache(_MAX_KEPT_UNSEALED)
+def _unseal(identity: Identity, found: bytes) -> Mapping[str, str]:
+    return identity.unseal(found)
+
+
+def _pools(context: Context, submission: Submission) -> list[PoolPolicy]:
+    policy = context.state.policy
+    return [
+        policy.pools[name]
+        for name in Wish.of(submission.spec, submission.user, submission.remote).pools(policy)
+    ]

@@ -1,0 +1,370 @@
+"""Accepting work. All that could refuse it is checked first, so that it is taken whole or not at all."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import graphlib
+import time
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
+
+from tidemill.config.jobs.job_checks import check_inherited
+from tidemill.config.jobs.options import check_request
+from tidemill.config.limits import MAX_ARRAY_SIZE
+from tidemill.controller.agents.environments import check_plan
+from tidemill.controller.jobs import inherited_variables, large_arrays
+from tidemill.controller.stepper import Stepper
+from tidemill.controller.threads import in_thread
+from tidemill.controller.views.job_views import resolve
+from tidemill.core import events
+from tidemill.core.cloud import limits
+from tidemill.core.jobs import admission
+from tidemill.core.scheduling.waiting_jobs import Wish
+from tidemill.core.state import Pool
+from tidemill.files.manifest import read_manifest
+from tidemill.model.errors import ConflictError, ForbiddenError, InputError, NotFoundError, UnavailableError
+from tidemill.model.jobs import Job, JobState, Submission, split_id
+from tidemill.model.machines import Fault
+from tidemill.model.offers import Offer
+from tidemill.model.spec import Caller, JobRequest, JobSpec
+from tidemill.schema import views
+from tidemill.store import restores, staging
+from tidemill.store.store import Paperwork
+
+MAX_LIVE_JOBS = 1_000_000
+OFFERS_WAIT_S = 20.0  # then the price table decides whether a job could ever run
+_INLINE_MANIFEST_BYTES = 32 << 10
+_AWAKE_NOTE = (
+    "Queued jobs start only while the controller is awake. "
+    "If this machine sleeps, running jobs on EC2 go on, and the rest wait."
+)
+
+
+class Intake:
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper, self._context = stepper, stepper.context
+        self._staging = asyncio.Lock()
+        database = self._context.store.database
+        large_arrays.discard(database, staging.abandoned(database))
+
+    async def submit(
+        self,
+        caller: Caller,
+        requests: Sequence[JobRequest],
+        idempotency_key: str,
+        inherited: Mapping[str, str] | None = None,
+    ) -> views.Receipt:
+        store = self._context.store
+        if not requests:
+            raise InputError("There is no job to submit.")
+        if idempotency_key and (ids := store.receipt(idempotency_key)):
+            return views.Receipt(ids, [])
+        inherited = {} if caller.remote else inherited or {}
+        check_inherited(inherited)
+        await self._check(caller, requests)
+        jobs = sum(request.spec.array or 1 for request in requests)
+        is_large = jobs - len(requests) > large_arrays.BATCH_JOBS
+        async with self._staging if is_large else contextlib.nullcontext():
+            self._open_for_work(jobs)
+            if idempotency_key and (ids := store.receipt(idempotency_key)):
+                return views.Receipt(ids, [])
+            submissions = self._number(caller, [request.spec for request in requests])
+            try:
+                stored = await self._stage(submissions, requests) if is_large else {}
+                # Nothing waits from here on, so what is read stays true until the commit.
+                self._check_holds(caller, submissions)
+                paperwork = self._paperwork(submissions, requests, idempotency_key, inherited, stored)
+                ended = store.ended_dependencies(submissions)
+                self._stepper.apply([events.Submitted(submissions, ended, stored)], paperwork)
+            finally:
+                if is_large:
+                    large_arrays.discard(store.database, [each.number for each in submissions])
+        inherits = bool(inherited) and all(
+            inherited_variables.is_certain(self._context, each) for each in submissions
+        )
+        return views.Receipt([each.id for each in submissions], self._notes(submissions), inherits)
+
+    async def _stage(
+        self, submissions: Sequence[Submission], requests: Sequence[JobRequest]
+    ) -> dict[str, dict[str, Job]]:
+        """Takes a while, so it checks again whatever can have changed meanwhile."""
+        database = self._context.store.database
+        stored = await large_arrays.stage(database, submissions, [request.rows for request in requests])
+        for digest in {each.spec.snapshot for each in submissions} - {""}:
+            await self._check_snapshot(digest)
+        self._open_for_work(sum(each.spec.array or 1 for each in submissions))
+        for target in {target for each in submissions for target in (*each.spec.after, *each.spec.after_any)}:
+            self._refuse_if_pruned(target)
+        if submissions[0].number < restores.last_restore(database).first_job:
+            raise ConflictError("This home has just been found to be older than its nodes. Submit again.")
+        return stored
+
+    def _paperwork(
+        self,
+        submissions: Sequence[Submission],
+        requests: Sequence[JobRequest],
+        idempotency_key: str,
+        inherited: Mapping[str, str],
+        stored_ids: Container[str],
+    ) -> Paperwork:
+        pairs = list(zip(submissions, requests, strict=True))
+        seal = self._context.identity.seal
+        return Paperwork(
+            idempotency_key,
+            {
+                each.number: request.rows
+                for each, request in pairs
+                if request.rows and each.id not in stored_ids
+            },
+            {each.number: seal(request.secret_values) for each, request in pairs if request.secret_values},
+            inherited_variables.sealed(self._context, inherited, submissions),
+        )
+
+    async def place(self, caller: Caller, request: JobRequest) -> views.PlacementView:
+        check_request(request)
+        wish = self._wish(caller, request.spec)
+        pools = await self._pools_that_hold(wish, every=True)
+        self._number(caller, [request.spec])
+        found = admission.forecast(self._context.state, pools, wish)
+        if found is None:
+            problem = next(
+                (pool.offers_problem for pool in pools if pool.offers_problem), "all that fits is sold out"
+            )
+            raise UnavailableError(f"There is no placement to show just now: {problem}")
+        pool, offer, node = found
+        place = (pool.name, offer.instance_type, offer.market, offer.zone or None)
+        return views.PlacementView(*place, offer.hourly_usd, wish.nodes, node.id if node else None)
+
+    async def retry(self, ids: Sequence[str]) -> list[str]:
+        database, queued = self._context.store.database, []
+        sql = "SELECT member FROM jobs WHERE state IN ('failed', 'cancelled') AND number = ? ORDER BY member"
+        for number in [int(job_id) for job_id in ids if split_id(job_id)[1] is None]:
+            if self._context.store.history.submission(number).spec.array <= large_arrays.BATCH_JOBS:
+                continue
+            async for members in large_arrays.batches(database.rows(sql, [number])):
+                queued += self._retry([f"{number}.{member}" for (member,) in members])
+            ids = [job_id for job_id in ids if job_id != str(number)]
+        return queued + self._retry(ids)
+
+    def _retry(self, ids: Sequence[str]) -> list[str]:
+        self._open_for_work(0)
+        store = self._context.store
+        jobs = {job.id: job for job_id in ids for job in self._unsuccessful(job_id)}
+        if not jobs:
+            return []  # so that it does not end the time after `down`
+        frontier = list(jobs.values())
+        while frontier:
+            culprits = dict.fromkeys(each for job in frontier for each in (job.id, job.submission.id))
+            frontier = [job for each in culprits for job in self._cancelled_by(each) if job.id not in jobs]
+            jobs.update((job.id, job) for job in frontier)
+        # One object for each submission, however its members were found.
+        submissions = {job.submission.number: job.submission for job in jobs.values()}
+        for job in jobs.values():
+            job.submission = submissions[job.submission.number]
+        for each in submissions.values():
+            for target in (each.id, *each.spec.after, *each.spec.after_any):
+                self._refuse_if_pruned(target)
+        self._check_holds(None, list(submissions.values()))
+        ordered = sorted(jobs.values(), key=lambda job: (job.submission.number, job.index))
+        formerly = [job.state.value for job in ordered]
+        ended = store.ended_dependencies(submissions.values())
+        groups = self._context.state.groups  # which keep their own count
+        unsuccessful = store.unsuccessful_members(job for job in ordered if job.submission.id not in groups)
+        self._stepper.apply([events.Retried(ordered, ended, unsuccessful)])
+        self._stepper.ended_counts.subtract(formerly)
+        return [job.id for job in ordered if job.id in self._context.state.jobs]
+
+    def _open_for_work(self, new_jobs: int) -> None:
+        self._stepper.ensure_running()
+        self._stepper.flush()
+        state = self._context.state
+        if state.closing:
+            raise ConflictError("`tidemill down` is under way. Submit again when it has ended.")
+        if len(state.jobs) + new_jobs > MAX_LIVE_JOBS:
+            raise ConflictError(
+                f"At most {MAX_LIVE_JOBS:,} jobs may be queued. Submit these when some have ended."
+            )
+
+    async def _check(self, caller: Caller, requests: Sequence[JobRequest]) -> None:
+        seen: set[Wish | str] = {""}
+        for number, request in enumerate(requests, 1):
+            try:
+                if len(request.rows) > large_arrays.BATCH_JOBS:
+                    await in_thread(functools.partial(check_request, request))
+                else:
+                    check_request(request)
+                wish = self._wish(caller, request.spec)
+                if wish not in seen:
+                    await self._pools_that_hold(wish, every=False)
+                for digest in (request.spec.snapshot, *await check_plan(self._context, request.spec)):
+                    if digest not in seen:
+                        await self._check_snapshot(digest)
+                    seen.add(digest)
+            except InputError as error:
+                if len(requests) == 1:
+                    raise
+                raise InputError(f"Job {request.spec.name or number} of the submission: {error}") from None
+            seen.add(wish)
+
+    def _wish(self, caller: Caller, spec: JobSpec) -> Wish:
+        policy = self._context.state.policy
+        wish = Wish.of(spec, caller.user, caller.remote).fitted_to(policy)
+        if problem := admission.routing_problem(policy, wish):
+            raise InputError(problem)
+        return wish
+
+    async def _pools_that_hold(self, wish: Wish, *, every: bool) -> list[Pool]:
+        """Raises if there is none. Unless `every`, stops at the first, so that a local job asks no cloud."""
+        found, objections = [], {}
+        for settings in wish.named_pools(self._context.state.policy):
+            offers = [] if wish.objection(settings) else await self._offers(settings.name)
+            state = self._context.state
+            if settings.name not in state.pools:
+                continue
+            if objection := admission.find_objection(state, state.pools[settings.name], wish, offers):
+                objections[settings.name] = objection
+            else:
+                found.append(state.pools[settings.name])
+                if not every:
+                    break
+        if found:
+            return found
+        raise InputError(admission.refusal(self._context.state.policy, wish, objections))
+
+    async def _offers(self, name: str) -> Sequence[Offer]:
+        context = self._context
+        pool, config = context.state.pools.get(name), context.config
+        if pool is None or pool.offers is not None:
+            return pool.offers or () if pool else ()
+        if not pool.offers_problem:
+            fetch = self._stepper.calls.fetch_offers(name)
+            await asyncio.wait([fetch], timeout=OFFERS_WAIT_S)
+            self._stepper.flush()
+            if fetch.done() and not fetch.cancelled():
+                failure = fetch.result().failure
+                if failure is None:
+                    return fetch.result().offers
+                if failure.fault is Fault.INVALID or pool.policy.is_local:
+                    raise InputError(failure.message)
+        if pool.policy.is_local:
+            raise UnavailableError(f"The pool {name} is not ready: {pool.offers_problem or 'try again'}.")
+        from tidemill.catalog.offers import offline_offers
+
+        return await in_thread(lambda: offline_offers(config, config.pools[name]))
+
+    async def _check_snapshot(self, digest: str) -> None:
+        blobs = self._context.blobs
+
+        def check() -> None:
+            if blobs.missing([digest]) or blobs.missing(read_manifest(blobs, digest).digests()):
+                raise ConflictError("Some files of its snapshot were not uploaded. Submit it again.")
+            blobs.sync()
+
+        try:
+            if blobs.has(digest) and blobs.path(digest).stat().st_size > _INLINE_MANIFEST_BYTES:
+                await in_thread(check)
+            else:
+                check()
+        except ValueError as error:
+            raise InputError(f"Its snapshot cannot be used: {error}") from None
+
+    def _number(self, caller: Caller, specs: Sequence[JobSpec]) -> list[Submission]:
+        """Gives each entry its id, and turns the names in `after` into ids."""
+        first, now = self._context.store.next_number(), time.time()
+        by_name: dict[str, list[str]] = {}
+        for number, spec in enumerate(specs, first):
+            by_name.setdefault(spec.name, []).append(str(number))
+
+        def ids(refs: Sequence[str], own_id: str) -> tuple[str, ...]:
+            found: list[str] = []
+            for ref in refs:
+                entries = [each for each in by_name.get(ref, ()) if each != own_id] if ref else []
+                found += entries or [self._earlier_job(caller, ref)]
+            return tuple(dict.fromkeys(found))
+
+        submissions = []
+        for number, spec in enumerate(specs, first):
+            if spec.after or spec.after_any:
+                spec = replace(
+                    spec, after=ids(spec.after, str(number)), after_any=ids(spec.after_any, str(number))
+                )
+            submissions.append(Submission(number, spec, caller.user, caller.remote, now))
+        _refuse_cycles(submissions)
+        return submissions
+
+    def _earlier_job(self, caller: Caller, ref: str) -> str:
+        try:
+            job_id = resolve(self._context, ref, caller.user)[1]
+        except NotFoundError:
+            raise NotFoundError(
+                f"There is no job {ref!r:.200} to come after. `tidemill jobs` lists them."
+            ) from None
+        self._refuse_if_pruned(job_id)
+        return job_id
+
+    def _refuse_if_pruned(self, job_id: str) -> None:
+        if self._context.store.history.is_pruned(split_id(job_id)[0]):
+            raise ConflictError(
+                f"The files of job {job_id} are past the config's retention. Submit it afresh."
+            )
+
+    def _check_holds(self, caller: Caller | None, submissions: Sequence[Submission]) -> None:
+        state, history = self._context.state, self._context.store.history
+        names = [each.spec.hold for each in submissions if each.spec.hold]
+        for name in names:
+            if name in state.holds or names.count(name) > 1:
+                raise ConflictError(f"The hold {name} is already in use. Attach to it, or release it first.")
+            former = history.newest_hold(name) if name in state.held else None
+            if former and caller and not caller.admin and history.submission(former).user != caller.user:
+                raise ForbiddenError(
+                    f"The machines of the hold {name} are someone else's. Choose another name."
+                )
+
+    def _unsuccessful(self, job_id: str) -> list[Job]:
+        number, member = split_id(job_id)
+        members = (0, MAX_ARRAY_SIZE) if member is None else (member, member)
+        condition = "state IN ('failed', 'cancelled') AND number = ? AND member BETWEEN ? AND ?"
+        return self._context.store.read_jobs(condition, [number, *members])
+
+    def _cancelled_by(self, job_id: str) -> list[Job]:
+        dependents = "SELECT number FROM dependencies WHERE target = ?1"
+        condition = f"state = 'cancelled' AND cancelled_by = ?1 AND number IN ({dependents})"
+        return self._context.store.read_jobs(condition, [job_id])
+
+    def _notes(self, submissions: Sequence[Submission]) -> list[str]:
+        state = self._context.state
+        notes = [self._context.problems.get("config", "")]
+        for each in submissions:
+            group = state.groups.get(each.id)
+            if group is None:
+                first = self._context.store.read_jobs("number = ? AND member = 0", [each.number])[0]
+                notes.append(f"Job {each.id} is {first.state.value} already: {first.reason}.")
+                continue
+            paid = [
+                state.pools[name]
+                for name in group.wish.pools(state.policy)
+                if not state.pools[name].policy.is_local
+            ]
+            last = next(reversed(group.jobs.values()))
+            if paid and last.state is JobState.QUEUED and not each.remote:
+                notes.append(_AWAKE_NOTE)
+            notes += [limits.out_of_money(state, pool, each.user) for pool in paid]
+        wishes = dict.fromkeys(state.groups[each.id].wish for each in submissions if each.id in state.groups)
+        notes += [admission.beyond_budget(state, wish) for wish in wishes]
+        return [note for note in dict.fromkeys(notes) if note]
+
+
+def _refuse_cycles(submissions: Sequence[Submission]) -> None:
+    if len(submissions) < 2:
+        return
+    graph = {each.id: (*each.spec.after, *each.spec.after_any) for each in submissions}
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        names = {each.id: each.spec.name for each in submissions}
+        cycle = " -> ".join(names[job_id] for job_id in error.args[1])
+        raise InputError(
+            f"These jobs come after each other in a cycle: {cycle}. Remove one `after`."
+        ) from None

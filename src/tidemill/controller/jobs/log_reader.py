@@ -1,0 +1,80 @@
+"""Reads and follows the logs that links mirror into the home."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from tidemill.controller.context import Context
+from tidemill.controller.views.job_views import is_array, resolve
+from tidemill.links import log_path
+from tidemill.model.errors import InputError, NotFoundError
+from tidemill.model.jobs import AttemptKey, JobState, split_id
+from tidemill.protocol.messages import Key
+
+CHUNK_BYTES = 256 << 10
+STREAMS = ("stdout", "stderr")
+_LOOK_AGAIN_S = 5.0  # a backstop; signals wake a follower at once
+
+
+def find_attempt(context: Context, ref: str, attempt: int | None, rank: int, *, may_come: bool) -> AttemptKey:
+    submission, job_id = resolve(context, ref)
+    spec, history = submission.spec, context.store.history
+    if is_array(submission, job_id):
+        raise InputError(f"Job {job_id} is an array. Name a member: {job_id}.0 to {job_id}.{spec.array - 1}.")
+    if history.is_pruned(submission.number):
+        raise NotFoundError(f"The logs of job {job_id} are past the config's retention, and were deleted.")
+    rows = history.attempts(submission.number, split_id(job_id)[1] or 0)
+    ranks = max([spec.nodes, spec.max_nodes, *(row.rank + 1 for row in rows)])
+    if not 0 <= rank < ranks:
+        raise NotFoundError(f"Job {job_id} has no rank {rank}. Its ranks are 0 to {ranks - 1}.")
+    latest = max((row.attempt for row in rows), default=0)
+    if attempt is None:
+        attempt = max((row.attempt for row in rows if row.rank == rank), default=max(latest, 1))
+    elif attempt < 1 or (attempt > max(latest, 1) and not may_come):
+        raise NotFoundError(f"Job {job_id} has no attempt {attempt}. It has had {latest}, counted from 1.")
+    return AttemptKey(job_id, attempt, rank)
+
+
+async def read(
+    context: Context, key: AttemptKey, stream: str, offset: int, follow: bool
+) -> AsyncIterator[bytes]:
+    """A negative offset counts back from the present end."""
+    path = log_path(context.home.logs_dir, Key(*key), stream)
+    if offset < 0:
+        offset = max(0, (path.stat().st_size if path.exists() else 0) + offset)
+    has_begun = False
+    while True:
+        # Asked before reading: a rank is over only once all of its log is here.
+        is_over = not follow or _is_over(context, key)
+        chunk = b""
+        # Until then, a file of that name is from a run that a restore has forgotten.
+        if has_begun := has_begun or _has_begun(context, key):
+            with contextlib.suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
+                file.seek(offset)
+                chunk = file.read(CHUNK_BYTES)
+        if chunk:
+            offset += len(chunk)
+            yield chunk
+            await asyncio.sleep(0)
+        elif is_over:
+            return
+        else:
+            await context.log_changes.wait(key.job_id, _LOOK_AGAIN_S)
+
+
+def _has_begun(context: Context, key: AttemptKey) -> bool:
+    number, member = split_id(key.job_id)
+    rows = context.store.history.attempts(number, member or 0)
+    return any((row.attempt, row.rank) == (key.attempt, key.rank) for row in rows)
+
+
+def _is_over(context: Context, key: AttemptKey) -> bool:
+    job = context.state.jobs.get(key.job_id)
+    if job is None:
+        return True
+    for slot in job.slots:
+        if slot.key == key:
+            return slot.ending is not None
+    return key.attempt < job.attempts or (key.attempt == job.attempts and job.state is JobState.QUEUED)

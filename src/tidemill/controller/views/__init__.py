@@ -1,0 +1,1 @@
+"""Jobs, nodes and costs as the API shows them."""

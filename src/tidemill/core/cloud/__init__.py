@@ -1,0 +1,1 @@
+"""Calls to providers: launches, listings and power, and what may be bought."""

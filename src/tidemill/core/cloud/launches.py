@@ -1,0 +1,229 @@
+"""Renting machines: a launch is recorded with its token, then sent, and repeated until it is settled."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tidemill.core.cloud import market
+from tidemill.core.effects import Launch
+from tidemill.core.events import Launched
+from tidemill.core.money import billing, estimates
+from tidemill.core.nodes import fleet, node_lifecycle, pool_health
+from tidemill.core.state import LOCAL_SITE, Node, PendingLaunch, Pool, Refusal, Site, State
+from tidemill.core.timers import Alarm
+from tidemill.model.machines import Failure, Fault, LaunchOrder, Machine
+from tidemill.model.nodes import LaunchRecord, NodeState
+from tidemill.model.offers import Offer
+from tidemill.model.resources import MILLI
+from tidemill.model.restores import make_launch_id
+
+MAX_MACHINES_PER_LAUNCH = 500
+# Few, so that a refusal is heard before many more launches have met the same one.
+_MAX_LAUNCHES_IN_FLIGHT = 4
+
+
+def order(
+    state: State, pool: Pool, offer: Offer, count: int, owner: str, *, all_or_none: bool = False
+) -> list[Node]:
+    """Returns the nodes, which count as capacity from this moment."""
+    ordered: list[Node] = []
+    step = count if all_or_none else MAX_MACHINES_PER_LAUNCH
+    for done in range(0, count, step):
+        size = min(step, count - done)
+        launch_id = make_launch_id(state.reconciliation.restore.epoch, state.new_token())
+        token, proof = state.new_token(), state.new_token()
+        state.reconciliation.launch_ids.add(launch_id)
+        request = LaunchOrder(
+            launch_id, token, proof, pool.name, offer, size if all_or_none else 1, size, owner
+        )
+        batch = [_new_node(state, pool, request) for _ in range(size)]
+        record = LaunchRecord(request, pool.policy.site, [node.id for node in batch], state.now)
+        state.changes.launches.append(record)
+        track(state, record)
+        ordered += batch
+    return ordered
+
+
+def track(state: State, record: LaunchRecord) -> PendingLaunch:
+    site = state.touched_sites[record.site] = state.site(record.site)
+    launch = site.launches[record.order.launch_id] = PendingLaunch(record, site.clock_s(state.now))
+    return launch
+
+
+def send_due(state: State, site: Site) -> float:
+    """Sends what the pace allows, and returns when to come back."""
+    due_at = float("inf")
+    in_flight = sum(launch.in_flight for launch in site.launches.values())
+    for launch in list(site.launches.values()):
+        request = launch.record.order
+        if launch.in_flight or in_flight >= _MAX_LAUNCHES_IN_FLIGHT or site.blind:
+            continue
+        if not launch.uncertain and (why := _pointless(state, site, launch)):
+            settle(state, site, launch, why)
+            continue
+        machines = min(request.count, site.instance_pace.burst)
+        ready_at = max(launch.backoff.until, site.launch_backoff.until)
+        if site.name != LOCAL_SITE:
+            ready_at = max(ready_at, site.launch_pace.ready_at(), site.instance_pace.ready_at(machines))
+        if ready_at > state.now:
+            due_at = min(due_at, ready_at)
+            continue
+        site.launch_pace.take(state.now)
+        site.instance_pace.take(state.now, machines)
+        launch.in_flight = True
+        launch.sent_at = launch.sent_at if launch.uncertain else state.now
+        in_flight += 1
+        state.effects.append(Launch(site.name, request))
+    return due_at
+
+
+def on_launched(state: State, event: Launched) -> None:
+    site = next((site for site in state.sites.values() if event.launch_id in site.launches), None)
+    if site is None:
+        return  # a listing settled it first
+    launch = site.launches[event.launch_id]
+    launch.in_flight = False
+    state.touched_sites[site.name] = site
+    if event.failure is None:
+        site.launch_backoff.reset()
+        adopt(state, site, launch, event.machines)
+        if event.launch_id in site.launches:
+            settle(state, site, launch, "the provider launched fewer machines than were asked for")
+        return
+    site.instance_pace.take(state.now, -min(launch.record.order.count, site.instance_pace.burst))
+    fault = event.failure.fault
+    # Being refused at the door says nothing of what an earlier, unanswered try did.
+    if fault in (Fault.THROTTLED, Fault.UNKNOWN) or (launch.uncertain and fault is Fault.DENIED):
+        launch.uncertain = launch.uncertain or fault is Fault.UNKNOWN
+        launch.problem = event.failure.message
+        state.back_off(site.launch_backoff if fault is Fault.THROTTLED else launch.backoff)
+        site.list_at = min(site.list_at, state.now + state.timings.poll_longest_s)
+        return
+    settle(state, site, launch, event.failure.message, did_launch=fault is Fault.SPENT_TOKEN)
+    _learn(state, site, launch.record.order, event.failure)
+
+
+def adopt(state: State, site: Site, launch: PendingLaunch, machines: Sequence[Machine]) -> None:
+    """Gives the launch's waiting nodes their machines, from its reply or from a listing."""
+    waiting = _waiting_nodes(state, launch)
+    fresh = [machine for machine in machines if machine.instance_id not in site.nodes]
+    for node, machine in zip(waiting, fresh, strict=False):
+        sent_at = launch.sent_at or launch.record.created_at  # a later try may be the one that launched it
+        started_at = max(sent_at, min(machine.started_at or sent_at, state.now))
+        node.usage_since = min(node.usage_since, started_at)  # a restart has moved it on
+        with fleet.retallied(state, node):
+            billing.power_on(state, node, started_at)
+            node.instance_id = machine.instance_id
+        node.address, node.private_address = machine.address, machine.private_address
+        node.answered_at = state.now
+        site.nodes[machine.instance_id] = node
+        fleet.move(state, node, NodeState.BOOTING, node.reason)
+        fleet.connect(state, node)
+    if launched := min(len(waiting), len(fresh)):
+        offer, pool = launch.record.order.offer, state.pool_of(waiting[0])
+        if site.name != LOCAL_SITE:
+            what = f"{launched} x {offer.instance_type}, {offer.market} in {offer.zone}"
+            state.note("launch", pool.name, f"{what}, at ${offer.hourly_usd:g} an hour each")
+        if not pool.failed_rounds:
+            pool_health.recovered(pool)
+        state.list_soon(site)
+    if len(fresh) >= len(waiting):
+        settle(state, site, launch, "")
+
+
+def give_up_overdue(state: State, site: Site) -> None:
+    """After a listing. Should one of these have launched after all, the sweep ends its machines."""
+    for launch in list(site.launches.values()):
+        if (
+            not launch.in_flight
+            and site.connected_s - launch.waiting_mark_s > state.timings.launch_deadline_s
+        ):
+            problem = f"a launch went unanswered for too long: {launch.problem}"
+            settle(state, site, launch, problem)
+            if pool := state.pools.get(launch.record.order.pool):
+                pool_health.pause(state, pool, state.timings.denied_pause_s, problem)
+
+
+def _new_node(state: State, pool: Pool, request: LaunchOrder) -> Node:
+    state.nodes_ever += 1
+    node = Node(
+        id=f"node-{state.nodes_ever}",
+        pool=pool.name,
+        site=pool.policy.site,
+        offer=request.offer,
+        launch_id=request.launch_id,
+        proof=request.proof,
+        config_hash=pool.policy.config_hash,
+        created_at=state.now,
+        is_local=pool.policy.is_local,
+        cap_pool=pool.cap_pool,
+        state_since=state.now,
+        billed_to=state.now,
+        usage_since=state.now,
+    )
+    fleet.add(state, node)
+    state.save_node(node)
+    return node
+
+
+def _waiting_nodes(state: State, launch: PendingLaunch) -> list[Node]:
+    live = (state.nodes.get(node_id) for node_id in launch.record.node_ids)
+    return [node for node in live if node and node.state is NodeState.REQUESTED]
+
+
+def _pointless(state: State, site: Site, launch: PendingLaunch) -> str:
+    """Why a launch that has certainly rented nothing should not be sent after all."""
+    request, waiting = launch.record.order, _waiting_nodes(state, launch)
+    if refused := market.refusal(site, request.offer):
+        return refused.message
+    pool = state.pool_of(waiting[0])
+    if pool_health.is_paused(state, pool):
+        return pool.problem
+    quota = site.quotas.get((request.offer.market, request.offer.quota_group))
+    if quota and site.used_millicpus[request.offer.market, request.offer.quota_group] > quota.millicpus:
+        return quota.message
+    # A local node is free, and is ordered before anyone knows whether a gang will fit.
+    warm = node_lifecycle.warm_nodes(pool)
+    wanted = any(node.slots or node.is_local or node in warm for node in waiting)
+    return "" if wanted and not any(node.doomed for node in waiting) else "it is not wanted any more"
+
+
+def settle(
+    state: State, site: Site, launch: PendingLaunch, shortfall: str, *, did_launch: bool = False
+) -> None:
+    for node in _waiting_nodes(state, launch):
+        if launch.uncertain:
+            sent_at = launch.sent_at or launch.record.created_at
+            estimates.launch_unanswered(state, node, sent_at, did_launch=did_launch)
+        node_lifecycle.gone(state, node, shortfall)
+    del site.launches[launch.record.order.launch_id]
+    state.changes.settled_launches.append(launch.record.order.launch_id)
+
+
+def _learn(state: State, site: Site, request: LaunchOrder, failure: Failure) -> None:
+    timings, offer = state.timings, request.offer
+    state.note("refusal", request.pool, failure.message)
+    if failure.fault is Fault.SOLD_OUT:
+        market.set_aside(state, site, offer, timings.sold_out_s, failure.message)
+    elif failure.fault is Fault.UNSUPPORTED:
+        market.set_aside(state, site, offer, timings.unsupported_s, failure.message)
+    elif failure.fault is Fault.SUBNET_FULL:
+        market.set_aside(state, site, offer, timings.sold_out_s, failure.message, subnet=True)
+    elif failure.fault is Fault.QUOTA:
+        learn_quota(state, site, offer, request.min_count, failure)
+    elif failure.fault is Fault.SPENT_TOKEN:
+        state.back_off(site.launch_backoff)
+    elif pool := state.pools.get(request.pool):
+        for_s = timings.denied_pause_s if failure.fault is Fault.DENIED else timings.long_pause_s
+        pool_health.pause(state, pool, for_s, failure.message)
+
+
+def learn_quota(state: State, site: Site, offer: Offer, machines: int, failure: Failure) -> None:
+    """Others may use the account too, so what is left for us can be less than the limit that EC2 names."""
+    key = (offer.market, offer.quota_group)
+    limits = [site.used_millicpus[key] + machines * offer.capacity.millicpus - MILLI]
+    limits += [failure.quota_vcpus * MILLI] if failure.quota_vcpus is not None else []
+    limits += [site.quotas[key].millicpus] if key in site.quotas else []
+    until = state.now + state.timings.quota_memory_s
+    site.quotas[key] = Refusal(until, failure.message, min(limits))
+    state.timers.set_no_later(Alarm.SUPPLY, "", until)

@@ -1,0 +1,93 @@
+"""How much more may be rented: max_nodes, the hourly budgets and the vCPU quotas."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from tidemill.core.money.billing import FLEET
+from tidemill.core.nodes import pool_health
+from tidemill.core.scheduling.waiting_jobs import Wish
+from tidemill.core.state import Node, Pool, State
+from tidemill.model.nodes import NodeState
+from tidemill.model.offers import Offer
+from tidemill.planner.types import Headroom
+
+_ROUNDING_USD = 1e-9
+_UNLIMITED = float("inf")
+
+
+def max_nodes(state: State, pool: Pool) -> int:
+    return state.policy.pools.get(pool.cap_pool, pool.policy).max_nodes
+
+
+def fleet_hourly_left_usd(state: State) -> float:
+    cap = state.policy.budget.fleet.hourly_usd
+    return _UNLIMITED if cap is None else cap - state.purse.committed_hourly_usd + _ROUNDING_USD
+
+
+def user_hourly_left_usd(state: State, user: str) -> float:
+    cap = state.policy.budget.per_user.hourly_usd
+    return _UNLIMITED if cap is None or not user else cap - state.purse.rates.get(user, 0.0) + _ROUNDING_USD
+
+
+def headroom(state: State, pool: Pool, user: str) -> Headroom:
+    site = state.site(pool.policy.site)
+    return Headroom(
+        max(0, max_nodes(state, pool) - state.node_counts[pool.cap_pool]),
+        max(0.0, min(fleet_hourly_left_usd(state), user_hourly_left_usd(state, user))),
+        {key: max(0, quota.millicpus - site.used_millicpus[key]) for key, quota in site.quotas.items()},
+    )
+
+
+def affords(state: State, pool: Pool, user: str, new: Sequence[Offer], reused: Sequence[Node] = ()) -> bool:
+    """Whether these machines may be launched, and those among `reused` that are stopped resumed."""
+    resumed = [node.offer for node in reused if node.state is NodeState.STOPPED]
+    if not new and not resumed:
+        return True
+    left = headroom(state, pool, user)
+    hourly_usd = sum(offer.total_hourly_usd for offer in new)
+    hourly_usd += sum(offer.total_hourly_usd - offer.disk_hourly_usd for offer in resumed)
+    millicpus: Counter[tuple[str, str]] = Counter()
+    for offer in (*new, *resumed):
+        millicpus[offer.market, offer.quota_group] += offer.capacity.millicpus
+    within_quotas = all(used <= left.millicpus.get(key, used) for key, used in millicpus.items())
+    return len(new) <= left.nodes and hourly_usd <= left.hourly_usd and within_quotas
+
+
+def may_use(state: State, pool: Pool, node: Node, wish: Wish) -> bool:
+    """Whether one more job may go on a node that has room for it."""
+    if node.state is NodeState.STOPPED:
+        return not pool_health.is_paused(state, pool) and affords(state, pool, wish.user, (), [node])
+    left_usd = user_hourly_left_usd(state, wish.user)
+    if left_usd == _UNLIMITED or node.is_local:
+        return True
+    # Alone on a node a user pays for all of it, and otherwise for no more than what others now pay.
+    return node.offer.total_hourly_usd - node.user_rates.get(wish.user, 0.0) <= left_usd or (
+        bool(node.slots) and wish.need.share_of(node.capacity) * node.offer.total_hourly_usd <= left_usd
+    )
+
+
+def may_rent(state: State, pool: Pool) -> bool:
+    return not (
+        state.closing
+        or pool.offers is None
+        or state.node_counts[pool.cap_pool] >= max_nodes(state, pool)
+        or pool_health.is_paused(state, pool)
+        or (pool_health.is_probing(pool) and pool.coming)
+    )
+
+
+def out_of_money(state: State, pool: Pool, user: str) -> str:
+    """Why the daily or monthly budget keeps this user off this pool; empty if it does not."""
+    exhausted = state.purse.exhausted
+    return "" if pool.policy.is_local else exhausted.get(FLEET) or exhausted.get(user, "")
+
+
+def spend(left: Headroom, offer: Offer) -> Headroom | None:
+    """What is left after one more machine, or None if there is not enough."""
+    key, millicpus = (offer.market, offer.quota_group), dict(left.millicpus)
+    if key in millicpus:
+        millicpus[key] -= offer.capacity.millicpus
+    after = Headroom(left.nodes - 1, left.hourly_usd - offer.total_hourly_usd, millicpus)
+    return after if after.nodes >= 0 and after.hourly_usd >= 0 and millicpus.get(key, 0) >= 0 else None

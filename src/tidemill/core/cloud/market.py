@@ -1,0 +1,189 @@
+"""What each pool can buy just now: its offers, less those that were lately refused."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tidemill.core.effects import FetchOffers
+from tidemill.core.events import OffersFetched
+from tidemill.core.scheduling.waiting_jobs import TypeFilter, Wish
+from tidemill.core.state import Node, Pool, Refusal, Site, State
+from tidemill.core.timers import Alarm
+from tidemill.model.offers import ON_DEMAND, SPOT, Offer
+from tidemill.model.spec import JobSpec
+from tidemill.planner import OfferBook
+
+# Under spot-first, on-demand goes first once the cheapest spot that is left costs this many times as much.
+_SPOT_PRICE_RATIO = 2.0
+_WARM_FALLBACK_RATIO = 4.0
+_MAX_BOOKS = 64  # for each pool
+_ANY_TYPE = TypeFilter()
+_SMALLEST_JOB = Wish.of(JobSpec(()), "", False)
+
+
+def want_offers(state: State, pool: Pool) -> None:
+    if pool.fetching:
+        return
+    if state.now >= pool.offers_due_at:
+        pool.fetching = True
+        state.effects.append(FetchOffers(pool.name))
+    elif pool.offers is None:
+        state.reschedule_at(pool.offers_due_at)
+
+
+def on_offers_fetched(state: State, event: OffersFetched) -> None:
+    pool = state.pools.get(event.pool)
+    if pool is None:
+        return
+    pool.fetching = False
+    if event.failure:
+        if event.failure.message != pool.offers_problem:
+            state.note("refusal", pool.name, event.failure.message)
+        pool.offers_problem = event.failure.message
+        pool.offers_due_at = state.now + state.timings.offers_retry_s
+    else:
+        pool.offers, pool.offers_problem = list(event.offers), ""
+        pool.offers_due_at = state.now + state.timings.offers_fresh_s
+        pool.books.clear()
+    state.supply_grew()
+
+
+def book(
+    state: State, pool: Pool, market: str, types: TypeFilter = _ANY_TYPE, *, nominal: bool = False
+) -> OfferBook:
+    """The cheapest place for each type. A nominal book also has those that are set aside."""
+    key = (market, types, nominal)
+    if key not in pool.books:
+        if len(pool.books) >= _MAX_BOOKS:
+            pool.books.clear()
+        best: dict[str, Offer] = {}
+        site = state.site(pool.policy.site)
+        for offer in pool.offers or ():
+            if offer.market != market or not types.admits(offer):
+                continue
+            rival = best.get(offer.instance_type)
+            if (rival is None or offer.hourly_usd < rival.hourly_usd) and (
+                nominal or not refusal(site, offer)
+            ):
+                best[offer.instance_type] = offer
+        pool.books[key] = OfferBook([_as_found(pool, offer) for offer in best.values()])
+    return pool.books[key]
+
+
+def markets_for(state: State, pool: Pool, wish: Wish) -> list[str]:
+    """The markets that have a machine for the wish, in the order in which to try them."""
+    found = [
+        (market, offer.hourly_usd)
+        for market in wish.markets(pool.policy)
+        if (offer := book(state, pool, market, wish.types).cheapest(wish.need))
+    ]
+    if len(found) > 1 and found[0][1] > _SPOT_PRICE_RATIO * found[1][1]:
+        found.reverse()
+    return [market for market, _ in found]
+
+
+def local_offer(state: State, pool: Pool, wish: Wish | None = None) -> Offer | None:
+    site = state.site(pool.policy.site)
+    on_sale = (offer for offer in pool.offers or () if not refusal(site, offer))
+    return next((offer for offer in on_sale if wish is None or offer.capacity.holds(wish.need)), None)
+
+
+def cheapest(state: State, pool: Pool, wish: Wish) -> Offer | None:
+    if pool.policy.is_local:
+        return local_offer(state, pool, wish)
+    markets = markets_for(state, pool, wish)
+    return book(state, pool, markets[0], wish.types).cheapest(wish.need) if markets else None
+
+
+def warm_offer(state: State, pool: Pool) -> Offer | None:
+    if pool.policy.is_local:
+        return local_offer(state, pool)
+    offer = cheapest(state, pool, _SMALLEST_JOB)
+    # An idle node is not worth any price, should the cheap types be sold out.
+    usual = book(state, pool, ON_DEMAND if pool.policy.market == ON_DEMAND else SPOT, nominal=True)
+    usual_offer = usual.cheapest(_SMALLEST_JOB.need)
+    too_dear = offer and usual_offer and offer.hourly_usd > _WARM_FALLBACK_RATIO * usual_offer.hourly_usd
+    return None if too_dear else offer
+
+
+def offer_in_zone(state: State, pool: Pool, like: Offer, zone: str) -> Offer | None:
+    site = state.site(pool.policy.site)
+    wanted = (like.instance_type, like.market, zone)
+    for offer in pool.offers or ():
+        if (offer.instance_type, offer.market, offer.zone) == wanted and not refusal(site, offer):
+            return _as_found(pool, offer)
+    return None
+
+
+def refusal(site: Site, offer: Offer) -> Refusal | None:
+    if not site.set_aside:
+        return None
+    return site.set_aside.get(_kind(offer)) or site.set_aside.get((offer.subnet,))
+
+
+def set_aside(
+    state: State, site: Site, offer: Offer, for_s: float, why: str, *, subnet: bool = False
+) -> None:
+    site.set_aside[(offer.subnet,) if subnet else _kind(offer)] = Refusal(state.now + for_s, why)
+    state.timers.set_no_later(Alarm.SUPPLY, "", state.now + for_s)
+    _reopen_books(state, site)
+
+
+def set_aside_reclaimed(state: State, node: Node) -> None:
+    """Sends the rerun elsewhere, if there is an elsewhere: where one was reclaimed, the next may be."""
+    site, offer = state.site(node.site), node.offer
+    elsewhere = (
+        other
+        for other in state.pool_of(node).offers or ()
+        if (other.instance_type, other.market) == (offer.instance_type, offer.market)
+        and other.zone != offer.zone
+    )
+    if any(not refusal(site, other) for other in elsewhere):
+        set_aside(state, site, offer, state.timings.sold_out_s, "a spot machine was just reclaimed there")
+
+
+def learn_memory(state: State, pool: Pool, instance_type: str, found_bytes: int) -> None:
+    pool.memory_found[instance_type] = found_bytes
+    pool.books.clear()
+    state.supply_grew()
+
+
+def forget_refusals(state: State) -> None:
+    """Drops those that have run out, so that the offers and quotas behind them are tried again."""
+    upcoming = [pool.paused_until for pool in state.pools.values() if state.now < pool.paused_until]
+    for site in state.sites.values():
+        kept = {key: entry for key, entry in site.set_aside.items() if entry.until > state.now}
+        if len(kept) < len(site.set_aside):
+            site.set_aside = kept
+            _reopen_books(state, site)
+        site.quotas = {key: entry for key, entry in site.quotas.items() if entry.until > state.now}
+        upcoming += [entry.until for entry in (*kept.values(), *site.quotas.values())]
+    if upcoming:
+        state.timers.set_no_later(Alarm.SUPPLY, "", min(upcoming))
+    state.supply_grew()
+
+
+def forgive(state: State, site_name: str) -> None:
+    """What was refused with a pool's former settings may work with the new."""
+    if site := state.sites.get(site_name):
+        site.set_aside = {}
+        _reopen_books(state, site)
+
+
+def _kind(offer: Offer) -> tuple[object, ...]:
+    """Local pools share a type, and are refused only for want of GPUs."""
+    return offer.instance_type, offer.zone, offer.market, offer.capacity.milligpus
+
+
+def _reopen_books(state: State, site: Site) -> None:
+    for pool in state.pools.values():
+        if pool.policy.site == site.name:
+            pool.books = {key: kept for key, kept in pool.books.items() if key[2]}
+    state.supply_grew()
+
+
+def _as_found(pool: Pool, offer: Offer) -> Offer:
+    found_bytes = pool.memory_found.get(offer.instance_type)
+    return (
+        replace(offer, capacity=offer.capacity._replace(memory_bytes=found_bytes)) if found_bytes else offer
+    )

@@ -1,0 +1,113 @@
+"""Stopping, starting and terminating machines, many to a call."""
+
+from __future__ import annotations
+
+from itertools import islice
+
+from tidemill.core.cloud import launches
+from tidemill.core.effects import START, Power
+from tidemill.core.events import PowerAnswered
+from tidemill.core.money import billing
+from tidemill.core.nodes import fleet, node_lifecycle, pool_health
+from tidemill.core.scheduling import reservations
+from tidemill.core.state import LOCAL_SITE, Node, Site, State
+from tidemill.model.machines import Failure, Fault
+from tidemill.model.nodes import NodeState
+
+MAX_MACHINES_PER_CALL = 1000
+_PASSING_FAULTS = (Fault.THROTTLED, Fault.UNKNOWN, Fault.DENIED)
+
+
+def send_due(state: State, site: Site) -> float:
+    """Sends what the pace allows, and returns when to come back."""
+    due_at = float("inf")
+    for action, line in site.power.items():
+        # After an absence the listing goes first, as a call would overwrite when a machine stopped.
+        if line.in_flight or not line.waiting or site.blind:
+            continue
+        ready_at = max(line.backoff.until, line.pace.ready_at() if site.name != LOCAL_SITE else 0.0)
+        if ready_at > state.now:
+            due_at = min(due_at, ready_at)
+            continue
+        instance_ids = list(islice(line.waiting, MAX_MACHINES_PER_CALL))
+        if action == START:
+            # One sold-out type would fail the start of all the others.
+            offer = site.nodes[instance_ids[0]].offer
+            instance_ids = [each for each in instance_ids if site.nodes[each].offer == offer]
+        for instance_id in instance_ids:
+            del line.waiting[instance_id]
+        line.pace.take(state.now)
+        line.in_flight = True
+        state.effects.append(Power(site.name, action, instance_ids))
+    return due_at
+
+
+def on_answered(state: State, event: PowerAnswered) -> None:
+    site = state.touched_sites[event.site] = state.site(event.site)
+    line = site.power[event.action]
+    line.in_flight = False
+    asked = (site.nodes.get(instance_id) for instance_id in event.instance_ids)
+    waiting = [node for node in asked if node and fleet.POWER_ACTIONS.get(node.state) == event.action]
+    if event.failure is None:
+        line.backoff.reset()
+        site.power_problem = ""
+        if _is_awaited(state, site, event.action, waiting):
+            state.list_soon(site)
+        for node in waiting:
+            if event.action == START:
+                started(state, node)
+            elif _may_be_unknown(state, node):
+                node.answered_at = node.answered_at or state.now  # a listing must show that it is off
+            else:
+                fleet.power_answered(state, node)
+        return
+    state.back_off(line.backoff)
+    site.power_problem = f"cannot {event.action} machines: {event.failure.message}"
+    site.list_at = min(site.list_at, state.now + state.timings.poll_longest_s)
+    for node in waiting:
+        if event.action == START:
+            _start_failed(state, site, node, event.failure)
+        elif node.answered_at is None:
+            fleet.ask_for_power(state, node)
+
+
+def _may_be_unknown(state: State, node: Node) -> bool:
+    """A call passes over a machine that is too new for the provider to find, and still succeeds."""
+    since = node.powered_since
+    return not node.is_local and since is not None and state.now - since < state.timings.visibility_s
+
+
+def _is_awaited(state: State, site: Site, action: str, asked: list[Node]) -> bool:
+    """If no job waits for these machines, the listings that watch an earlier batch can serve this one too."""
+    if action == START or state.lanes or any(node.slots for node in asked):
+        return True
+    return not any(node.state in fleet.POWER_ACTIONS and node.answered_at for node in site.nodes.values())
+
+
+def started(state: State, node: Node) -> None:
+    if node.powered_since is None:
+        with fleet.retallied(state, node):
+            billing.power_on(state, node, state.now)
+    node.address, node.answered_at = "", state.now  # it comes back with another public address
+    fleet.move(state, node, NodeState.BOOTING, node.reason)
+
+
+def _start_failed(state: State, site: Site, node: Node, failure: Failure) -> None:
+    precious = node.has_attempts or bool(node.held_by)
+    patience_s = state.timings.resume_deadline_s if precious else state.timings.launch_deadline_s
+    overdue = site.clock_s(state.now) - node.waiting_mark_s > patience_s
+    if (precious or failure.fault in _PASSING_FAULTS) and not overdue and node.slots:
+        node.reason = f"it cannot be started yet: {failure.message}"
+        fleet.ask_for_power(state, node)
+        return
+    state.note("refusal", node.id, failure.message)
+    if node.held_by and not node.has_attempts:
+        evicted = reservations.evict(state, node)
+        fleet.move(state, node, NodeState.STOPPED, failure.message)
+        if evicted:
+            pool_health.boot_failed(state, node, failure.message, evicted)
+        return
+    # A fresh launch takes its place, and may find another zone or type.
+    node_lifecycle.terminate(state, node, f"it could not be started: {failure.message}")
+    if failure.fault is Fault.QUOTA:
+        launches.learn_quota(state, site, node.offer, 0, failure)

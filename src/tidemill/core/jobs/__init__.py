@@ -1,0 +1,1 @@
+"""Jobs and their attempts, from admission to their end."""

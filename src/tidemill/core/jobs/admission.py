@@ -1,0 +1,157 @@
+"""Whether a job could ever run, and where it would run now. Changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tidemill.core.cloud import limits, market
+from tidemill.core.scheduling.waiting_jobs import Wish
+from tidemill.core.state import Node, Pool, State
+from tidemill.model.offers import Offer
+from tidemill.model.policy import Policy
+from tidemill.model.resources import MILLI, Resources, describe_bytes
+from tidemill.planner.geometry import copies_on
+
+_BURSTABLE = ("t2.", "t3.", "t3a.", "t4g.")
+
+
+def routing_problem(policy: Policy, wish: Wish) -> str:
+    if wish.queue not in policy.queues:
+        return f"There is no queue {wish.queue!r}. The config has: {', '.join(policy.queues)}."
+    if wish.pool and wish.pool not in policy.pools:
+        return f"There is no pool {wish.pool!r}. The config has: {', '.join(policy.pools)}."
+    homes = [queue for queue, pools in policy.queues.items() if wish.pool in pools]
+    if homes and wish.queue not in homes:
+        return f"The pool {wish.pool!r} is not in the queue {wish.queue!r}. Add --queue {homes[0]}."
+    return ""
+
+
+class Objection(NamedTuple):
+    reason: str
+    is_size: bool = True  # a smaller request would do
+
+
+def objection(state: State, pool: Pool, wish: Wish, offers: Sequence[Offer]) -> str:
+    """Why the pool could never hold the job; empty if it could."""
+    found = find_objection(state, pool, wish, offers)
+    return found.reason if found else ""
+
+
+def find_objection(state: State, pool: Pool, wish: Wish, offers: Sequence[Offer]) -> Objection | None:
+    if reason := wish.objection(pool.policy):
+        return Objection(reason, is_size=False)
+    max_nodes = limits.max_nodes(state, pool)
+    holder = next((o for o in offers if o.capacity.holds(wish.need) and wish.accepts(o, pool.policy)), None)
+    if holder is None:
+        accepted = [offer for offer in offers if wish.accepts(offer, pool.policy)]
+        if reason := _nothing_of_its_kind(wish, accepted):
+            return Objection(reason, is_size=False)
+        return Objection(_shortfall(wish.need, accepted))
+    if not max_nodes:
+        return Objection("its max_nodes is 0", is_size=False)
+    if not pool.policy.is_local:
+        return Objection(f"its max_nodes is {max_nodes}") if wish.nodes > max_nodes else None
+    ranks = max_nodes * min(copies_on(holder.capacity, wish.need), wish.nodes)
+    if ranks < wish.nodes:
+        return Objection(f"it has room for {ranks} such ranks, with max_nodes {max_nodes}")
+    return None
+
+
+def refusal(policy: Policy, wish: Wish, objections: Mapping[str, Objection]) -> str:
+    """For a job that every pool of its queue objects to. Its size is blamed only where that is a cause."""
+    reasons = " ".join(f"Pool {name}: {each.reason}." for name, each in objections.items())
+    has_cloud = any(not pool.is_local for pool in policy.pools.values())
+    other_cure = "change the config" if has_cloud else "run `tidemill init ec2`"
+    if all(each.is_size for each in objections.values()):
+        return f"No pool can hold {describe_need(wish)}. {reasons} Ask for less, or {other_cure}."
+    stated = {
+        f"--market {wish.market}": wish.market,
+        f"--instance-type {wish.instance_type}": wish.instance_type,
+        "--in-place": wish.in_place,
+        f"--pool {wish.pool}": wish.pool,
+    }
+    options = " ".join(option for option, is_stated in stated.items() if is_stated)
+    if wish.need.milligpus or any(each.is_size for each in objections.values()):
+        opening = f"No pool can hold {describe_need(wish)}" + (f" with {options}" if options else "")
+    else:
+        opening = f"No pool allows a job with {options}" if options else "No pool can take this job"
+    if options or wish.need.milligpus:
+        return f"{opening}. {reasons} Change the job's options, or {other_cure}."
+    return f"{opening}. {reasons} Change that in the config."
+
+
+def beyond_budget(state: State, wish: Wish) -> str:
+    """Says so if the job alone costs more than the hourly budget, wherever it may run."""
+    cap_usd = state.policy.budget.fleet.hourly_usd
+    pools = [state.pools[name] for name in wish.pools(state.policy)]
+    if cap_usd is None or any(pool.offers is None or pool.policy.is_local for pool in pools):
+        return ""
+    offers = [offer for pool in pools if (offer := market.cheapest(state, pool, wish))]
+    least_usd = wish.nodes * min((offer.total_hourly_usd for offer in offers), default=0.0)
+    if least_usd <= cap_usd:
+        return ""
+    return (
+        f"{describe_need(wish)} costs ${least_usd:.2f} an hour at present, and the budget is ${cap_usd:g}. "
+        "The job waits until you raise budget.hourly_usd in the config."
+    )
+
+
+def describe_need(wish: Wish) -> str:
+    return wish.need.describe() + (f" on each of {wish.nodes} nodes" if wish.nodes > 1 else "")
+
+
+def forecast(state: State, pools: Sequence[Pool], wish: Wish) -> tuple[Pool, Offer, Node | None] | None:
+    """Among pools that could hold the job: the first that has or may rent a place, or else the first."""
+    places = [(pool, offer) for pool in pools if (offer := market.cheapest(state, pool, wish))]
+    for pool, offer in places:
+        for node in pool.open.values() if wish.is_plain else ():
+            no_dearer = node.offer.hourly_usd <= offer.hourly_usd or not limits.may_rent(state, pool)
+            if no_dearer and node.room.fits(wish.need) and wish.accepts(node.offer, pool.policy):
+                return pool, node.offer, node
+        if limits.may_rent(state, pool) or (pool.policy.is_local and not state.running):
+            return pool, offer, None
+    return (*places[0], None) if places else None
+
+
+def _nothing_of_its_kind(wish: Wish, offers: Sequence[Offer]) -> str:
+    if not offers:
+        wanted = " ".join(filter(None, [wish.market, wish.instance_type])) or "machine"
+        if wish.archs:
+            wanted += f" for {' or '.join(wish.archs)}, which the job's packages need,"
+        hint = " (burstable types must be named there)" * wish.instance_type.startswith(_BURSTABLE)
+        return f"it has no {wanted} on offer; see its instance_types{hint}, zones and max_price"
+    need, sizes = wish.need, [offer.capacity for offer in offers]
+    models = sorted({size.gpu_model for size in sizes if size.milligpus})
+    if need.milligpus and not models:
+        return "it has no GPUs"
+    if not any(size.has_gpus_for(Resources(gpu_model=need.gpu_model)) for size in sizes):
+        found = f", only {', '.join(models)}" if any(models) else ""
+        return f"it has no {need.gpu_model.replace(',', ' or ')} GPUs{found}"
+    return ""
+
+
+def _shortfall(need: Resources, offers: Sequence[Offer]) -> str:
+    sizes = [offer.capacity for offer in offers]
+    sizes = [size for size in sizes if size.has_gpus_for(Resources(gpu_model=need.gpu_model))]
+    most_gpu_bytes = max(size.gpu_memory_bytes for size in sizes)
+    if need.gpu_memory_bytes > most_gpu_bytes:
+        if not most_gpu_bytes:
+            return "the memory of its GPUs is not known"
+        return (
+            f"{'such' if need.gpu_model else 'its'} GPUs have at most {describe_bytes(most_gpu_bytes)} each"
+        )
+    sizes = [size for size in sizes if size.has_gpus_for(need)]
+    most_milligpus = max(size.milligpus for size in sizes)
+    most_millicpus = max(size.millicpus for size in sizes)
+    most_memory_bytes = max(size.memory_bytes for size in sizes)
+    most_scratch_bytes = max(size.scratch_bytes for size in sizes)
+    for is_short, most in (
+        (need.milligpus > most_milligpus, f"{most_milligpus / MILLI:g} GPUs"),
+        (need.millicpus > most_millicpus, f"{most_millicpus / MILLI:g} cpus"),
+        (need.memory_bytes > most_memory_bytes, f"{describe_bytes(most_memory_bytes)} of memory for jobs"),
+        (need.scratch_bytes > most_scratch_bytes, f"{describe_bytes(most_scratch_bytes)} of scratch space"),
+    ):
+        if is_short:
+            return f"its machines have at most {most}"
+    return "none of its machines has all of that at once"

@@ -1,0 +1,230 @@
+"""Starting a job's ranks, and judging how they ended."""
+
+from __future__ import annotations
+
+from tidemill.core import reconciliation
+from tidemill.core.effects import ReleaseAttempt, StartAttempt, StopAttempt
+from tidemill.core.events import AgentReady, AttemptEnded, ScaleAsked
+from tidemill.core.jobs import job_lifecycle
+from tidemill.core.money import billing, funding
+from tidemill.core.nodes import fleet, upgrades
+from tidemill.core.scheduling import reservations
+from tidemill.core.state import Node, State
+from tidemill.model.jobs import EXIT_TIDEMILL_FAILED, EXIT_TIMED_OUT, Ending, Job, JobState, Outcome, Slot
+
+MAX_INTERRUPTIONS = 10
+MAX_WORKERS_LOST = 100  # an engine job's, in one attempt; no more are replaced
+MAX_RANKS_EVER = 10_000
+# Below the ephemeral ports, and above those of Ray's workers.
+_MASTER_PORTS = range(20_000, 30_000)
+_PORT_TRIES = 16
+_EXIT_NOT_FOUND = 127
+_NOT_ITS_FAULT = (Outcome.LOST, Outcome.INTERRUPTED, Outcome.NODE_FULL)
+_CAUSES = {
+    Outcome.TIMED_OUT: "it ran past its timeout",
+    Outcome.OUT_OF_MEMORY: "it was killed for using too much memory",
+    Outcome.OUT_OF_DISK: "it ran out of disk space",
+    Outcome.NODE_FULL: "its node's disk was full",
+    Outcome.SETUP_FAILED: "its setup failed",
+    Outcome.ERROR: "Tidemill could not run it",
+    Outcome.STOPPED: "it was stopped",
+    Outcome.EXPIRED: "it was left idle, and expired",
+    Outcome.UNFUNDED: "the budget ran out",
+    Outcome.INTERRUPTED: "its spot machine was reclaimed",
+    Outcome.LOST: "its node was lost",
+}
+
+
+def start_ready(state: State) -> None:
+    """Starts each job whose reserved nodes all serve: a gang starts together or not at all."""
+    startable, state.startable, state.deferred = state.deferred | state.startable, {}, {}
+    for job in startable.values():
+        reserved = [slot for slot in job.slots if not slot.attempt]
+        ready = [slot for slot in reserved if state.nodes[slot.node_id].is_serving]
+        if ready and reconciliation.site_blocking(state, job, state.nodes[ready[0].node_id].site):
+            continue
+        if upgrades.node_in_the_way(state, job, ready):
+            state.deferred[job.id] = job
+            continue
+        if job.state is JobState.QUEUED and ready and len(ready) == len(reserved):
+            _begin(state, job)
+        elif job.state is not JobState.RUNNING or not ready:
+            continue
+        elif job.spec.hold:
+            job.attempts += 1  # a rank that comes back must not share its key with its former self
+        for slot in ready:
+            _start_rank(state, job, slot)
+
+
+def on_attempt_ended(state: State, event: AttemptEnded) -> None:
+    job = state.jobs.get(event.key.job_id)
+    for slot in job.slots if job else ():
+        if slot.key == event.key and slot.node_id == event.node_id and slot.ending is None:
+            end_rank(state, slot, event.ending)
+            break
+    state.effects.append(ReleaseAttempt(event.node_id, event.key))
+
+
+def on_scale_asked(state: State, event: ScaleAsked) -> None:
+    job = state.jobs.get(event.key.job_id)
+    if (
+        job
+        and job.spec.engine
+        and any(s.key == event.key and not (s.ending or s.stop_asked) for s in job.slots)
+    ):
+        job.target_ranks = max(job.spec.nodes, min(event.ranks, job.spec.max_nodes))
+        _resize(state, job)
+
+
+def catch_up(state: State, node: Node, event: AgentReady) -> None:
+    """Repeats what a broken link or a crash may have swallowed. Both messages are safe to repeat."""
+    known = set(event.known)
+    for slot, tenancy in list(node.slots.items()):
+        if not slot.attempt:
+            state.startable[slot.job_id] = tenancy.job
+        elif slot.key not in known and event.outdated:
+            end_rank(state, slot, Ending(Outcome.LOST, None, state.now, "its node's agent is being replaced"))
+        elif slot.key not in known and reconciliation.predates_restore(state, slot):
+            detail = "it ended after the backup was made, and its result was not in it"
+            end_rank(state, slot, Ending(Outcome.LOST, None, state.now, detail))
+        elif slot.stop_asked:
+            state.effects.append(StopAttempt(node.id, slot.key))
+        elif slot.key not in known:
+            state.effects.append(StartAttempt(tenancy.job, slot, tenancy.granted))
+    ours = {slot.key for slot in node.slots}
+    state.effects += [StopAttempt(node.id, key) for key in event.known if key not in ours]
+
+
+def add_rank(state: State, job: Job, rank: int) -> None:
+    job.wanted_ranks += (rank,)
+    state.save_job(job)
+    reservations.enqueue(state, job, rank)
+
+
+def end_rank(state: State, slot: Slot, ending: Ending) -> None:
+    """Only for a rank whose processes are known to be dead."""
+    job, node = state.jobs[slot.job_id], state.nodes[slot.node_id]
+    ended_at = max(min(ending.ended_at, state.now), slot.started_at or 0.0)
+    slot.ending = Ending(ending.outcome, ending.exit_code, ended_at, ending.detail, ending.outputs)
+    billing.attempt_ended(state, node, slot, ended_at)
+    reservations.vacate(state, slot)
+    state.pool_of(node).last_ending_at = state.now
+    state.changes.attempts.append(slot)
+    state.save_job(job)
+    if all(other.ending or not other.attempt for other in job.slots):
+        job_lifecycle.stop_ranks(state, job)
+        _conclude(state, job)
+    elif job.spec.engine and slot.rank > 0:
+        _worker_left(state, job, slot)
+    elif job.spec.engine or not (job.spec.hold or _succeeded(ending)):
+        job_lifecycle.stop_ranks(state, job)
+
+
+def _begin(state: State, job: Job) -> None:
+    job_lifecycle.move(state, job, JobState.RUNNING)
+    job.attempts += 1
+    job.started_at = state.now if job.started_at is None else job.started_at
+    job.target_ranks, job.workers_lost, job.boot_failures = job.spec.nodes, 0, 0
+    nodes = [state.nodes[slot.node_id] for slot in job.slots]
+    job.hosts = tuple(node.private_address or node.address for node in nodes)
+    taken = {tenancy.job.master_port for tenancy in nodes[0].slots.values()}
+    ports = (state.random.choice(_MASTER_PORTS) for _ in range(_PORT_TRIES))
+    job.master_port = next((port for port in ports if port not in taken), _MASTER_PORTS[0])
+
+
+def _start_rank(state: State, job: Job, slot: Slot) -> None:
+    node = state.nodes[slot.node_id]
+    slot.attempt, slot.started_at = job.attempts, state.now
+    job.wanted_ranks = tuple(rank for rank in job.wanted_ranks if rank != slot.rank)
+    if job.spec.hold:
+        job.slots = [other for other in job.slots if other is slot or other.rank != slot.rank]
+        if not node.is_local:
+            fleet.set_holder(state, node, job.spec.hold, slot.rank)
+    billing.attempt_started(state, node, slot)
+    state.save_job(job)
+    state.changes.attempts.append(slot)
+    state.effects.append(StartAttempt(job, slot, node.slots[slot].granted))
+
+
+def _worker_left(state: State, job: Job, slot: Slot) -> None:
+    """An engine outlives its workers: one that was drained stays away, and one that was lost is replaced."""
+    if job.slots[0].ending or job.slots[0].stop_asked:
+        return
+    if slot.ending and _succeeded(slot.ending):
+        job.target_ranks = max(job.spec.nodes, min(job.target_ranks, _ranks_in_hand(job)))
+    if _ranks_in_hand(job) < job.target_ranks:
+        job.workers_lost += 1
+    _resize(state, job)
+
+
+def _ranks_in_hand(job: Job) -> int:
+    return sum(1 for slot in job.slots if slot.attempt and not slot.ending) + len(job.wanted_ranks)
+
+
+def _resize(state: State, job: Job) -> None:
+    while job.wanted_ranks and _ranks_in_hand(job) > job.target_ranks:
+        reservations.withdraw(state, job, job.wanted_ranks[-1])
+        job.wanted_ranks = job.wanted_ranks[:-1]
+    first = max([slot.rank for slot in job.slots] + list(job.wanted_ranks)) + 1
+    if job.workers_lost <= MAX_WORKERS_LOST:
+        for rank in range(first, min(first + job.target_ranks - _ranks_in_hand(job), MAX_RANKS_EVER)):
+            add_rank(state, job, rank)
+    state.save_job(job)
+
+
+def _succeeded(ending: Ending) -> bool:
+    return ending.outcome is Outcome.EXITED and ending.exit_code == 0
+
+
+def _conclude(state: State, job: Job) -> None:
+    endings = [(slot.ending, slot.rank) for slot in job.slots if slot.ending]
+    at = max(ending.ended_at for ending, _ in endings)
+    bad = [pair for pair in (endings[:1] if job.spec.engine else endings) if not _succeeded(pair[0])]
+    if not bad:
+        job_lifecycle.finish(state, job, JobState.SUCCEEDED, "", 0, at)
+        return
+    # A lost rank is the cause even if its peers noticed first; one that we stopped never is.
+    ending, rank = min(
+        bad,
+        key=lambda p: (p[0].outcome not in _NOT_ITS_FAULT, p[0].outcome is Outcome.STOPPED, p[0].ended_at),
+    )
+    cause = describe(ending) if len(endings) == 1 else f"rank {rank}: {describe(ending)}"
+    if job.cancelling:
+        job_lifecycle.finish(state, job, JobState.CANCELLED, job.reason, ending.exit_code, at)
+    elif ending.outcome is Outcome.UNFUNDED and funding.ended_too_soon(state, job, at):
+        _rerun(state, job, "its node took the budget for spent, and it was not", at)
+    elif ending.outcome in (Outcome.UNFUNDED, Outcome.EXPIRED):
+        job_lifecycle.finish(state, job, JobState.CANCELLED, cause, ending.exit_code, at)
+    elif ending.outcome in _NOT_ITS_FAULT and not job.spec.hold:
+        _rerun(state, job, cause, at)
+    elif job.failures < job.spec.retries:
+        job.failures += 1
+        job_lifecycle.requeue(state, job, f"retry {job.failures} of {job.spec.retries}, since {cause}")
+    else:
+        job_lifecycle.finish(state, job, JobState.FAILED, cause, _exit_code(ending), at)
+
+
+def _rerun(state: State, job: Job, cause: str, at: float) -> None:
+    job.interruptions += 1
+    if job.interruptions <= MAX_INTERRUPTIONS:
+        job_lifecycle.requeue(state, job, f"it runs again, since {cause}")
+    else:
+        reason = f"it was interrupted {job.interruptions} times; the last time, {cause}"
+        job_lifecycle.finish(state, job, JobState.FAILED, reason, EXIT_TIDEMILL_FAILED, at)
+
+
+def _exit_code(ending: Ending) -> int:
+    if ending.outcome is Outcome.TIMED_OUT:
+        return EXIT_TIMED_OUT
+    if ending.outcome in (Outcome.ERROR, *_NOT_ITS_FAULT):
+        return EXIT_TIDEMILL_FAILED
+    return ending.exit_code or EXIT_TIDEMILL_FAILED
+
+
+def describe(ending: Ending) -> str:
+    cause = _CAUSES.get(ending.outcome, f"it exited with code {ending.exit_code}")
+    if not ending.detail:
+        is_missing = ending.outcome is Outcome.EXITED and ending.exit_code == _EXIT_NOT_FOUND
+        return f"{cause}, which means that a command was not found" if is_missing else cause
+    says_it_all = ending.outcome is Outcome.TIMED_OUT or ending.detail.startswith(cause)
+    return ending.detail if says_it_all else f"{cause}: {ending.detail}"

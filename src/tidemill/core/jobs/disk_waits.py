@@ -1,0 +1,112 @@
+"""Ranks that wait for room on a disk: what people are told, and when their machine may stop meanwhile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tidemill.core.events import DiskWaitChanged
+from tidemill.core.money.billing import FLEET
+from tidemill.core.state import ASLEEP, Node, State
+from tidemill.model.disks import DiskWait, Waiting
+from tidemill.model.jobs import AttemptKey, Job, Slot
+from tidemill.model.resources import describe_bytes
+
+# Room often comes within moments, and a stop and a start take minutes.
+MIN_WAIT_BEFORE_STOP_S = 30.0
+
+
+def on_changed(state: State, event: DiskWaitChanged) -> None:
+    node = state.nodes.get(event.node_id)
+    if node is None:
+        return
+    slot = next((slot for slot in node.slots if slot.key == event.key), None)
+    if slot is None:
+        return
+    if event.what is None:
+        node.disk_waits.pop(event.key, None)
+    else:
+        node.disk_waits[event.key] = DiskWait(event.what, event.size_bytes, state.now)
+    state.touched_nodes[node.id] = node
+    # Stored only for a node that may be stopped, and then cannot say it again.
+    waiting_bytes = event.size_bytes if event.what is Waiting.RESULTS and not node.is_local else 0
+    if waiting_bytes != slot.waiting_bytes:
+        slot.waiting_bytes = waiting_bytes
+        state.save_job(node.slots[slot].job)
+
+
+def take_up(state: State, node: Node, slot: Slot) -> None:
+    """At a start, so that a stopped machine is not resumed for results that still do not fit."""
+    if slot.waiting_bytes:
+        node.disk_waits[slot.key] = DiskWait(Waiting.RESULTS, slot.waiting_bytes, state.now)
+
+
+def has_waiting_results(node: Node, slot: Slot) -> bool:
+    wait = node.disk_waits.get(slot.key)
+    return wait is not None and wait.what is Waiting.RESULTS
+
+
+def holds_only_waiting_results(node: Node) -> bool:
+    """Then it has nothing to do until the home has room. A rank that is being stopped waits no longer."""
+    return bool(node.disk_waits and node.slots) and all(
+        has_waiting_results(node, slot) and not slot.stop_asked for slot in node.slots
+    )
+
+
+def stop_due_at(state: State, node: Node) -> float:
+    since = max(wait.since for wait in node.disk_waits.values())
+    idle_s = 0.0 if FLEET in state.purse.exhausted else state.pool_of(node).policy.idle_timeout_s
+    return since + max(idle_s, MIN_WAIT_BEFORE_STOP_S)
+
+
+def reasons(state: State, job: Job) -> Iterator[str]:
+    for slot in job.slots:
+        node = state.nodes.get(slot.node_id)
+        if node and (wait := node.disk_waits.get(slot.key)):
+            yield _describe(node, wait)
+
+
+def _describe(node: Node, wait: DiskWait) -> str:
+    size = describe_bytes(wait.size_bytes)
+    if wait.what is Waiting.START:
+        return f"it waits for {size} of free space on the disk of {node.id}"
+    subject = (
+        "it has ended, and its results wait"
+        if wait.what is Waiting.RESULTS
+        else "its log or checkpoint waits"
+    )
+    cure = "free some space there, since a cancel gives up what does not fit"
+    return f"{subject} on {node.id}: the home's disk has no room for {size}; {cure}"
+
+
+def warnings(state: State) -> list[str]:
+    waits = [(node, key, wait) for node in state.nodes.values() for key, wait in node.disk_waits.items()]
+    found = []
+    if for_home := [each for each in waits if each[2].what is not Waiting.START]:
+        nodes, keys, details = zip(*for_home, strict=True)
+        size = describe_bytes(sum(wait.size_bytes for wait in details))
+        is_paid_for = any(not node.is_local and node.state not in ASLEEP for node in nodes)
+        found.append(
+            f"The home's disk has no room for {size} from {_name_jobs(keys)}, so the files wait on "
+            f"{_name_nodes(nodes)}{', at the usual hourly cost' if is_paid_for else ''}. "
+            "Free some space on that disk, or cancel a job to give its files up."
+        )
+    if starts := [each for each in waits if each[2].what is Waiting.START]:
+        nodes, keys, _ = zip(*starts, strict=True)
+        found.append(
+            f"There is no room on the disk of {_name_nodes(nodes)} to start {_name_jobs(keys)}. "
+            "That ends when other jobs have ended, or when you free some space there."
+        )
+    return found
+
+
+def _name_jobs(keys: Sequence[AttemptKey]) -> str:
+    return f"job {_first_and_count([key.job_id for key in keys])}"
+
+
+def _name_nodes(nodes: Sequence[Node]) -> str:
+    return _first_and_count([node.id for node in nodes])
+
+
+def _first_and_count(names: list[str]) -> str:
+    others = len(set(names)) - 1
+    return names[0] + (f" and {others} more" if others else "")

@@ -1,0 +1,28 @@
+"""Machines held by name. A hold is a job that runs no command, and whose cloud machines wait for it."""
+
+from __future__ import annotations
+
+from tidemill.core.events import HoldReleased, HoldRevived
+from tidemill.core.jobs import attempts, job_lifecycle
+from tidemill.core.nodes import fleet, node_lifecycle
+from tidemill.core.state import State
+from tidemill.model.jobs import JobState
+
+
+def on_released(state: State, event: HoldReleased) -> None:
+    machines = list(state.held.get(event.name, {}).values())
+    if job := state.holds.get(event.name):
+        machines += [state.nodes[slot.node_id] for slot in job.slots if not slot.ending]
+        job_lifecycle.cancel(state, job, "it was released")
+    for node in machines:
+        if not node.is_local:
+            fleet.set_holder(state, node, "")
+            node_lifecycle.doom(state, node, f"the hold {event.name} was released")
+
+
+def on_revived(state: State, event: HoldRevived) -> None:
+    job = state.holds.get(event.name)
+    if job is None or job.state is not JobState.RUNNING or job.cancelling:
+        return
+    for rank in [slot.rank for slot in job.slots if slot.ending and slot.rank not in job.wanted_ranks]:
+        attempts.add_rank(state, job, rank)

@@ -1,0 +1,77 @@
+"""Daily and monthly budgets. (The hourly one is a limit on purchases.)"""
+
+from __future__ import annotations
+
+from tidemill.core.effects import Cost, Notify
+from tidemill.core.jobs import disk_waits, job_lifecycle
+from tidemill.core.money import billing, funding
+from tidemill.core.money.billing import FLEET
+from tidemill.core.nodes import node_lifecycle
+from tidemill.core.scheduling import reservations
+from tidemill.core.state import State
+from tidemill.core.timers import Alarm
+
+_NEVER = float("inf")
+_ROUNDING_USD = 1e-9
+_LEAST_REVIEW_GAP_S = 0.25
+
+
+def review(state: State) -> None:
+    purse = state.purse
+    if purse.needs_closing:
+        billing.close_ledger(state)
+    billing.keep_closing(state)
+    # Until the fleet has been looked at, the ledger holds only what the leases suggest.
+    if state.is_blind:
+        return
+    exhausted = exhausted_now(state)
+    if exhausted.keys() - purse.exhausted.keys():
+        billing.close_ledger(state)  # act on the ledger, never on the estimate
+        exhausted = exhausted_now(state)
+    former, purse.exhausted = purse.exhausted, exhausted
+    for who, reason in exhausted.items():
+        if who not in former:
+            state.note("budget", who or "fleet", reason)
+            state.effects.append(Notify("budget_reached", who or "fleet", reason))
+            enforce(state, who, reason)
+    if former.keys() - exhausted.keys():
+        state.supply_grew()
+    rates = [(who, hourly_usd) for who, hourly_usd in purse.rates.items() if who not in exhausted]
+    upcoming = min(
+        (funding.runs_out_at(state, who, [Cost(_NEVER, usd)]) for who, usd in rates), default=_NEVER
+    )
+    if upcoming < _NEVER:
+        state.timers.set(Alarm.BUDGET, "", max(upcoming, state.now + _LEAST_REVIEW_GAP_S))
+    funding.tell_agents(state)
+    purse.needs_review = False
+
+
+def enforce(state: State, who: str, reason: str) -> None:
+    for node in [node for node in state.nodes.values() if not node.is_local]:
+        state.touched_nodes[node.id] = node
+        for slot, tenancy in list(node.slots.items()):
+            if slot not in node.slots or who not in (FLEET, tenancy.job.submission.user):
+                continue
+            if not slot.attempt:
+                reservations.send_back(state, slot)
+            elif node_lifecycle.can_stop(node) and disk_waits.has_waiting_results(node, slot):
+                continue  # a cancel would give its results up, and its machine is stopped instead
+            elif state.policy.budget.on_exceed == "stop":
+                job_lifecycle.cancel(state, tenancy.job, reason)
+
+
+def exhausted_now(state: State) -> dict[str, str]:
+    reasons = {}
+    for who in dict.fromkeys((FLEET, *state.purse.closed, *state.purse.rates)):
+        limits, (today_usd, month_usd) = funding.limits_of(state, who), funding.counted_usd(state, who)
+        whose, key = (f"{who}'s", "budget.per_user") if who else ("the", "budget")
+        for period, cap_usd, spent_usd, renewal in (
+            ("daily", limits.daily_usd, today_usd, "midnight UTC"),
+            ("monthly", limits.monthly_usd, month_usd, "the next month"),
+        ):
+            if cap_usd is not None and spent_usd >= cap_usd - _ROUNDING_USD:
+                reasons[who] = (
+                    f"{whose} {period} budget of ${cap_usd:g} is spent; "
+                    f"raise {key}.{period}_usd, or wait for {renewal}"
+                )
+    return reasons

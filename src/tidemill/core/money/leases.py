@@ -1,0 +1,149 @@
+"""Billing a node while its agent is out of touch.
+
+It counts as running only for as long as its lease or a listing shows that it was, and that cost is idle. When
+the agent answers again, it says when its jobs ended and when the machine powered off, and both are put right.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from tidemill.core.events import AgentReady, AttemptEnded, Event, LinkLost, Woke
+from tidemill.core.money import billing, estimates
+from tidemill.core.state import LINKED, Node, State
+from tidemill.core.timers import Alarm
+from tidemill.model.jobs import AttemptKey
+from tidemill.model.machines import Machine, MachineState
+from tidemill.model.nodes import NodeState
+from tidemill.model.offers import SPOT
+
+# A machine that is listed as running counts as such for this long, which reaches the next listing.
+_LISTING_HOLDS_S = 60.0
+_LEAST_HEARTBEAT_S = 1.0
+# By then a dead link has been noticed, so a message that is older has arrived.
+_DELIVERED_S = 60.0
+
+
+def observe(state: State, event: Event) -> None:
+    """Comes before anything else is done about the event."""
+    if isinstance(event, AgentReady):
+        _on_agent_ready(state, event)
+    elif isinstance(event, LinkLost):
+        on_link_lost(state, event.node_id)
+    elif isinstance(event, Woke):
+        for each in state.nodes.values():
+            _doubt_last_dial(state, each)
+    elif isinstance(event, AttemptEnded) and (node := state.nodes.get(event.node_id)):
+        _expect_release(state, node)
+
+
+def _expect_release(state: State, node: Node) -> None:
+    """A spot machine stays up for a result until it hears that the controller has it."""
+    if node.offer.market == SPOT:
+        node.released_at = state.now
+        state.save_node(node)
+
+
+def take_up(state: State, node: Node) -> None:
+    """For a new node, and for one that is read from the store."""
+    if node.lease_s is None:
+        policy = state.pool_of(node).policy
+        node.lease_s, node.hold_results_s = policy.lease_s, policy.hold_results_s
+        node.jobs_changed_at = node.listed_at = node.billed_to
+        if node.powered_since is None:
+            node.powered_off_at = node.attempts_died_at = node.billed_to
+    _doubt_last_dial(state, node)
+    lose_touch(state, node)
+
+
+def _doubt_last_dial(state: State, node: Node) -> None:
+    """The controller left while it was dialling the node, and may have got through at the last moment."""
+    if node.shared_to is None or node.state not in LINKED:
+        return
+    # No connection revives a machine whose lease had ended.
+    if node.billed_to <= max(node.heard_at, node.renewed_by) + (node.lease_s or 0.0) + _DELIVERED_S:
+        node.renewed_by = min(state.now, node.billed_to + state.timings.ledger_s)
+        state.save_node(node)
+
+
+def lose_touch(state: State, node: Node) -> None:
+    """As of `billed_to`, which is the last moment at which the link is known to have worked."""
+    if node.shared_to is None and node.offer.total_hourly_usd:
+        node.shared_to = node.heard_at = min(node.billed_to, state.now)
+        if node.released_at is not None and node.heard_at - node.released_at > _DELIVERED_S:
+            node.released_at = None
+        if not node.slots and state.now - node.heard_at > (period_s := _heartbeat_s(state, node)):
+            node.heard_at += period_s / 2
+        node.running_until = billing.lease_end(node)
+        state.save_node(node)
+
+
+def on_link_lost(state: State, node_id: str) -> None:
+    if (node := state.nodes.get(node_id)) and node.shared_to is None:
+        billing.advance(state, node, state.now)
+        lose_touch(state, node)
+
+
+def on_listed_up(state: State, node: Node, machine: Machine, at: float) -> None:
+    if node.powered_since is None:
+        return
+    if machine.state is MachineState.RUNNING:
+        node.listed_at = at
+    if node.shared_to is not None:
+        if node.state is NodeState.PREPARING:
+            node.heard_at = at  # its link is up, though its agent has not reported yet
+        until = at + min(_LISTING_HOLDS_S, node.lease_s or 0.0)
+        billing.bill_as_running_until(state, node, max(node.running_until, billing.lease_end(node), until))
+        state.save_node(node)
+
+
+def _on_agent_ready(state: State, event: AgentReady) -> None:
+    node = state.nodes.get(event.node_id)
+    # News that arrives with a Woke may be from before the sleep, and the agent is asked again.
+    if node is None or node.state not in LINKED or state.now == state.purse.woke_at:
+        return
+    on_link_lost(state, node.id)
+    if node.shared_to is None:
+        return
+    estimates.correct(state, node, event.power_offs, max(event.ended_at.values(), default=None))
+    billing.bill_as_running_until(state, node, state.now)
+    billing.advance(state, node, state.now)
+    _share_by_report(state, node, dict.fromkeys(event.known, math.inf) | dict(event.ended_at))
+    node.finished = [
+        billing.label(slot) for slot in node.slots if slot.attempt and slot.key in event.ended_at
+    ]
+    billing.resume_sharing(state, node)
+    node.released_at = state.now if event.ended_at and node.offer.market == SPOT else None
+    watch(state, node)
+
+
+def _share_by_report(state: State, node: Node, ends: Mapping[AttemptKey, float]) -> None:
+    """An attempt that the agent does not know never reached it."""
+    since = node.shared_to or 0.0
+    ended_at = {slot: ends.get(slot.key, since) for slot in billing.paying_slots(node)}
+    for at in sorted({*ended_at.values()}):
+        billing.share_until(state, node, at)
+        node.finished += [billing.label(slot) for slot, end in ended_at.items() if end == at]
+        node.jobs_changed_at = node.shared_to or 0.0
+
+
+def watch(state: State, node: Node) -> None:
+    """An idle node's lease runs from when the controller left, so the store must know that time."""
+    if node.shared_to is None and node.offer.total_hourly_usd and not node.has_attempts:
+        period_s = _heartbeat_s(state, node)
+        if period_s < state.timings.ledger_s:
+            # On a common grid, so that nodes share a commit.
+            state.timers.set_no_later(Alarm.HEARTBEAT, node.id, (state.now // period_s + 1) * period_s)
+
+
+def on_heartbeat(state: State, node_id: str) -> None:
+    if (node := state.nodes.get(node_id)) and node.shared_to is None:
+        billing.advance(state, node, state.now)
+        watch(state, node)
+
+
+def _heartbeat_s(state: State, node: Node) -> float:
+    run_s = node.billed_to - (node.powered_since or node.billed_to) + (node.lease_s or 0.0)
+    wanted_s = max(state.timings.heartbeat_share * run_s, _LEAST_HEARTBEAT_S)
+    return state.timings.ledger_s if wanted_s >= state.timings.ledger_s else 2.0 ** int(math.log2(wanted_s))

@@ -1,0 +1,1 @@
+"""Nodes and their agents, from boot to retirement."""

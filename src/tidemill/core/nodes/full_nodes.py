@@ -1,0 +1,34 @@
+"""Retiring a node whose disk has filled up. Its jobs run again elsewhere, and use no retry for that."""
+
+from __future__ import annotations
+
+from tidemill.core.events import AttemptEnded
+from tidemill.core.nodes import node_lifecycle
+from tidemill.core.state import Node, State
+from tidemill.model.jobs import Job, Outcome
+
+# A job that meets a full node again books this many times its share of the disk, so that fewer run together.
+SCRATCH_GROWTH = 4
+
+
+def on_attempt_ended(state: State, event: AttemptEnded) -> None:
+    """Comes before the ending is taken in, so that the job is not placed on the same node again."""
+    node = state.nodes.get(event.node_id)
+    if node is None or event.ending.outcome is not Outcome.NODE_FULL:
+        return
+    job = next((tenancy.job for slot, tenancy in node.slots.items() if slot.key == event.key), None)
+    if job is None:
+        return
+    if job.interruptions and job.spec.nodes == 1 and not job.spec.engine:
+        _book_more_scratch(job, node)
+    is_busy = any(slot.key != event.key and slot.key not in node.disk_waits for slot in node.slots)
+    # The next local node is on the same disk, so draining a busy one would only hold up the queue.
+    if not (node.doomed or node.held_by or (node.is_local and is_busy)):
+        state.note("node", node.id, "its disk is full, so it is retired")
+        node_lifecycle.doom(state, node, "its disk is full")
+
+
+def _book_more_scratch(job: Job, node: Node) -> None:
+    whole_bytes = node.capacity.scratch_bytes
+    share_bytes = max(job.least_scratch_bytes, int(job.spec.need.share_of(node.capacity) * whole_bytes))
+    job.least_scratch_bytes = min(SCRATCH_GROWTH * share_bytes, whole_bytes)

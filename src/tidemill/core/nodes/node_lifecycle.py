@@ -1,0 +1,309 @@
+"""A node's life: what its agent reports, and when it is kept, stopped or given up."""
+
+from __future__ import annotations
+
+from tidemill.core.cloud import limits, market
+from tidemill.core.effects import ReadConsole, RefreshAccess
+from tidemill.core.events import AgentFailed, AgentPreparing, AgentReady, ConsoleRead, LinkLost, SpotNoticed
+from tidemill.core.jobs import attempts, disk_waits
+from tidemill.core.money.billing import FLEET
+from tidemill.core.nodes import fleet, pool_health, upgrades
+from tidemill.core.scheduling import reservations
+from tidemill.core.state import ASLEEP, LINKED, LOCAL_SITE, Node, Pool, Site, State
+from tidemill.core.timers import Alarm
+from tidemill.model.jobs import Ending, Job, JobState, Outcome
+from tidemill.model.nodes import NodeState
+from tidemill.model.offers import ON_DEMAND
+from tidemill.model.resources import Room, describe_bytes
+
+MAX_REVIVALS = 5  # of a node that holds results, and keeps going down before they are collected
+CONSOLE_TAIL_CHARS = 4000
+# A node is kept for min_nodes only while it costs at most this many times the cheapest that could be.
+_WARM_PRICE_RATIO = 2.0
+
+
+def on_preparing(state: State, event: AgentPreparing) -> None:
+    node = state.nodes.get(event.node_id)
+    if node and node.state is NodeState.BOOTING:
+        fleet.move(state, node, NodeState.PREPARING)
+
+
+def on_ready(state: State, event: AgentReady) -> None:
+    node = state.nodes.get(event.node_id)
+    if node is None or node.state not in LINKED:
+        return
+    node.linked, node.link_problem, node.silent_since = True, "", None
+    node.written_off, node.revivals = False, 0
+    node.disk_waits.clear()  # each connection reports its own
+    first_time = not node.has_been_ready
+    if node.is_booting:
+        node.has_been_ready = True
+        fleet.move(state, node, NodeState.READY, node.reason if node.doomed else "")
+        if first_time and not event.problem and _has_promised_memory(state, node, event.memory_bytes):
+            pool_health.recovered(state.pool_of(node))
+        _yield_to_higher_priority(state, node)
+    if event.problem and not node.doomed:
+        _refuse(state, node, event.problem, is_new=first_time)
+    if event.outdated and not node.held_by:  # a hold keeps its disk, and its agent is replaced in place
+        with fleet.retallied(state, node):
+            doom(state, node, upgrades.OUTDATED)
+        state.supply_grew()
+    fleet.index(state, node, gained_room=True)
+    attempts.catch_up(state, node, event)
+
+
+def on_failed(state: State, event: AgentFailed) -> None:
+    node = state.nodes.get(event.node_id)
+    if node and node.state in LINKED:
+        fail(state, node, event.detail)
+
+
+def on_link_lost(state: State, event: LinkLost) -> None:
+    node = state.nodes.get(event.node_id)
+    if node is None or node.state not in LINKED:
+        return
+    node.linked, node.link_problem = False, event.detail
+    site = state.site(node.site)
+    if not node.is_booting and node.silent_since is None:
+        fall_silent(state, node)
+        state.list_soon(site)
+    # Refused connections are normal early in a boot; later, our own address is the first suspect.
+    if not node.is_booting or state.now - node.state_since > state.timings.access_refresh_s:
+        refresh_access(state, site)
+
+
+def on_spot_noticed(state: State, event: SpotNoticed) -> None:
+    node = state.nodes.get(event.node_id)
+    if node and node.state in LINKED and not node.doomed:
+        state.note("reclaim", node.id, f"{node.offer.instance_type} in {node.offer.zone} got a spot notice")
+        market.set_aside_reclaimed(state, node)
+        fleet.set_holder(state, node, "")
+        doom(state, node, "EC2 is reclaiming this spot machine")
+
+
+def on_console_read(state: State, event: ConsoleRead) -> None:
+    if event.text.strip():
+        state.note("console", event.node_id, event.text[-CONSOLE_TAIL_CHARS:])
+
+
+def fall_silent(state: State, node: Node) -> None:
+    node.silent_since = state.now
+    node.waiting_mark_s = state.site(node.site).clock_s(state.now)
+    fleet.index(state, node)
+
+
+def refresh_access(state: State, site: Site) -> None:
+    if site.name != LOCAL_SITE and state.now - site.access_refreshed_at >= state.timings.access_refresh_s:
+        site.access_refreshed_at = state.now
+        state.effects.append(RefreshAccess(site.name))
+
+
+def doom(state: State, node: Node, reason: str) -> None:
+    """The node takes no more jobs, and is terminated once it is empty."""
+    if not node.doomed:
+        node.doomed, node.reason = True, reason
+        state.save_node(node)
+    reservations.evict(state, node)
+    fleet.index(state, node)
+
+
+def terminate(state: State, node: Node, reason: str) -> list[Job]:
+    """Its attempts stay its own until the provider says that it is gone. Returns the jobs sent back."""
+    evicted = reservations.evict(state, node)
+    if node.state is not NodeState.TERMINATING:
+        fleet.set_holder(state, node, "")
+        fleet.move(state, node, NodeState.TERMINATING, reason)
+    return evicted
+
+
+def fail(state: State, node: Node, problem: str) -> None:
+    """Gives up a node that did not come up. One that holds results or a hold's disk is restarted first."""
+    state.note("node", node.id, problem)
+    if not node.is_local:
+        state.effects.append(ReadConsole(node.site, node.id, node.instance_id))
+    if (node.has_attempts or node.held_by) and can_stop(node) and node.revivals < MAX_REVIVALS:
+        fleet.move(state, node, NodeState.STOPPING, problem)
+    else:
+        pool_health.boot_failed(state, node, problem, terminate(state, node, problem))
+
+
+def gone(state: State, node: Node, reason: str, *, reclaimed: bool = False) -> None:
+    reservations.evict(state, node)
+    outcome = Outcome.INTERRUPTED if reclaimed else Outcome.LOST
+    ended_at = state.now if node.powered_since is not None else node.usage_since
+    for slot in list(node.slots):
+        attempts.end_rank(state, slot, Ending(outcome, None, ended_at, reason))
+    fleet.power_off(state, node)
+    fleet.move(state, node, NodeState.GONE, reason)
+
+
+def resume_if_affordable(state: State, pool: Pool, node: Node) -> bool:
+    """Returns whether the node is, or will shortly be, on its way up."""
+    if node.state is NodeState.STOPPED:
+        if not limits.affords(state, pool, "", (), [node]):
+            return False
+        fleet.move(state, node, NodeState.RESUMING)
+    return True
+
+
+def can_stop(node: Node) -> bool:
+    return not node.is_local and node.offer.market == ON_DEMAND
+
+
+def warm_nodes(pool: Pool) -> list[Node]:
+    """The nodes that make up min_nodes: the cheapest of those that are up or coming."""
+    if not pool.policy.min_nodes:
+        return []
+    awake = [node for node in pool.nodes.values() if node.takes_jobs and node.state not in ASLEEP]
+    return sorted(awake, key=lambda node: node.offer.hourly_usd)[: pool.policy.min_nodes]
+
+
+def review(state: State, node: Node) -> None:
+    """Decides what becomes of a node, once waiting jobs have had their chance at it."""
+    if node.silent_since is not None and not node.written_off:
+        _review_silent(state, node, node.silent_since)
+    if node.state in ASLEEP:
+        _review_asleep(state, node)
+    elif node.slots:
+        if node.doomed and node.state is NodeState.READY:
+            fleet.move(state, node, NodeState.DRAINING, node.reason)
+        if disk_waits.holds_only_waiting_results(node):
+            _stop_until_home_has_room(state, node)
+    elif node.state in LINKED:
+        _review_empty(state, node)
+    elif node.state is NodeState.RESUMING and node.doomed:
+        terminate(state, node, node.reason)
+
+
+def _review_silent(state: State, node: Node, silent_since: float) -> None:
+    due_at = silent_since + state.timings.reconnect_grace_s
+    if state.now < due_at:
+        state.timers.set_no_later(Alarm.NODE, node.id, due_at)
+        return
+    node.written_off = True
+    if not node.held_by:
+        reservations.evict(state, node)
+    fleet.index(state, node)
+    state.reschedule = True
+
+
+def _stop_until_home_has_room(state: State, node: Node) -> None:
+    is_kept = node.held_by or (FLEET not in state.purse.exhausted and node in warm_nodes(state.pool_of(node)))
+    if node.linked and can_stop(node) and not is_kept:
+        due_at = disk_waits.stop_due_at(state, node)
+        if state.now < due_at:
+            state.timers.set_no_later(Alarm.NODE, node.id, due_at)
+        else:
+            fleet.move(state, node, NodeState.STOPPING, "its results wait for room in the home")
+
+
+def _review_asleep(state: State, node: Node) -> None:
+    keep_s = state.pool_of(node).policy.keep_stopped_s
+    if disk_waits.holds_only_waiting_results(node):
+        # A cancel ends the wait, and does not touch the node.
+        state.timers.set_no_later(Alarm.NODE, node.id, state.now + state.timings.poll_longest_s)
+    elif node.slots:
+        if node.state is NodeState.STOPPED and not state.closing:
+            _revive(state, node)
+    elif node.doomed or not (node.held_by or keep_s):
+        terminate(state, node, node.reason or "it is not wanted any more")
+    elif node.state is NodeState.STOPPED and not node.held_by:
+        if state.now >= node.state_since + keep_s:
+            terminate(state, node, "it stayed stopped for keep_stopped")
+        else:
+            state.timers.set_no_later(Alarm.NODE, node.id, node.state_since + keep_s)
+
+
+def _revive(state: State, node: Node) -> None:
+    node.revivals += 1
+    if node.revivals > MAX_REVIVALS:
+        terminate(state, node, f"it went down {MAX_REVIVALS} times before its agent answered")
+    else:
+        reason = "it is started again to collect its results" if node.has_attempts else ""
+        fleet.move(state, node, NodeState.RESUMING, reason)
+
+
+def _review_empty(state: State, node: Node) -> None:
+    pool = state.pool_of(node)
+    out_of_money = FLEET in state.purse.exhausted and not node.is_local
+    if node.doomed:
+        terminate(state, node, node.reason)
+    elif node.held_by:
+        _retire(state, node, f"the hold {node.held_by} is not running", keep=True)
+    elif out_of_money:
+        _retire(state, node, state.purse.exhausted[FLEET], keep=False)
+    elif node.state is NodeState.READY:
+        if node.idle_since is None:
+            node.idle_since = state.now
+            state.save_node(node)
+        due_at = node.idle_since + pool.policy.idle_timeout_s
+        if state.now < due_at:
+            state.timers.set_no_later(Alarm.NODE, node.id, due_at)
+        elif node.silent_since is not None and not node.written_off:
+            pass  # as after a sleep: it is worth keeping if it answers, and is reviewed again either way
+        elif node.is_local and any(pool.name in lane.pools for lane in state.lanes.values()):
+            # It costs nothing, and a gang that waits for the other nodes would only start it again.
+            state.timers.set_no_later(Alarm.NODE, node.id, state.now + state.timings.poll_longest_s)
+        elif not _is_kept_warm(state, pool, node):
+            _retire(state, node, "it was idle", keep=pool.policy.keep_stopped_s > 0 and node.linked)
+
+
+def _is_kept_warm(state: State, pool: Pool, node: Node) -> bool:
+    if node not in warm_nodes(pool):
+        return False
+    # A cheaper node may take its place among the warm ones, so it is looked at again.
+    state.timers.set_no_later(Alarm.NODE, node.id, state.now + state.timings.sweep_s)
+    cheapest = market.warm_offer(state, pool)
+    return cheapest is None or node.offer.hourly_usd <= _WARM_PRICE_RATIO * cheapest.hourly_usd
+
+
+def _retire(state: State, node: Node, reason: str, *, keep: bool) -> None:
+    if keep and can_stop(node):
+        fleet.move(state, node, NodeState.STOPPING, reason)
+    else:
+        terminate(state, node, reason)
+    state.reschedule = True
+
+
+def _has_promised_memory(state: State, node: Node, found_bytes: int) -> bool:
+    """Shrinks a node that has less than its type promised. False if that leaves it useless to its jobs."""
+    if node.is_local or not 0 < found_bytes < node.capacity.memory_bytes:
+        return True
+    market.learn_memory(state, state.pool_of(node), node.offer.instance_type, found_bytes)
+    evicted = reservations.evict(state, node)
+    node.memory_bytes = found_bytes
+    node.room = Room(node.capacity)
+    state.save_node(node)
+    if not evicted or any(node.room.fits(job.spec.need) for job in evicted):
+        return True
+    problem = (
+        f"{node.offer.instance_type} came up with {describe_bytes(found_bytes)} of memory, "
+        f"less than the {describe_bytes(evicted[0].spec.need.memory_bytes)} that the job needs"
+    )
+    state.note("node", node.id, problem)
+    doom(state, node, problem)
+    pool_health.boot_failed(state, node, problem, evicted)
+    return False
+
+
+def _refuse(state: State, node: Node, problem: str, *, is_new: bool) -> None:
+    """Its results are still collected. A hold keeps its node, since its files are there."""
+    state.note("node", node.id, problem)
+    if not node.held_by:
+        evicted = reservations.evict(state, node)
+        doom(state, node, problem)
+        if is_new:  # what a restart undid on an old machine says nothing of the next one
+            pool_health.boot_failed(state, node, problem, evicted)
+
+
+def _yield_to_higher_priority(state: State, node: Node) -> None:
+    """A reservation does not hold against a more urgent job that came during the boot and found no place."""
+    rivals = [
+        lane.wish.priority
+        for lane in state.lanes.values()
+        if lane.stuck and node.pool in lane.pools and node.capacity.holds(lane.wish.need)
+    ]
+    for slot, tenancy in list(node.slots.items()) if rivals else ():
+        job = tenancy.job
+        if slot in node.slots and job.state is JobState.QUEUED and job.spec.priority < max(rivals):
+            reservations.send_back(state, slot)

@@ -1,0 +1,1 @@
+"""Which waiting job goes on which node, and which nodes are bought."""

@@ -1,0 +1,237 @@
+"""Backfill without starvation, with no knowledge of how long jobs run.
+
+Later jobs may pass a blocked one for as long as earlier jobs are in its way too. Once only later jobs are in
+its way, the nodes that it could use are fenced off, so it waits for one round of them at the most. A gang
+may wait a second round, if one of its nodes idles out while the others drain.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from tidemill.core.cloud import limits, market
+from tidemill.core.nodes import fleet, node_lifecycle, pool_health
+from tidemill.core.scheduling.waiting_jobs import Lane, Ticket
+from tidemill.core.state import ASLEEP, Claim, Node, Pool, State
+from tidemill.model.nodes import NodeState
+from tidemill.model.offers import Offer
+from tidemill.planner.geometry import copies_in
+
+MAX_PROTECTED_LANES = 8  # in each pool; the others get their turn as these move
+_MAX_OFFERS_TRIED = 16
+
+
+class Fence:
+    """The nodes of one pool that are owed to blocked jobs, during one round."""
+
+    def __init__(self, state: State, pool: Pool) -> None:
+        self._pool = pool
+        self._protected: list[Lane] = []
+        self._claims = live_claims(state)
+        self._users_are_capped = state.policy.budget.per_user.hourly_usd is not None
+        self._gang_nodes: dict[Lane, set[str]] = {}
+
+    def protect(self, lane: Lane) -> None:
+        if len(self._protected) < MAX_PROTECTED_LANES and lane not in self._protected:
+            self._protected.append(lane)
+
+    def allows(self, node: Node, ticket: Ticket) -> bool:
+        if any(claim.ticket < ticket and self._would_undo(claim, node, ticket) for claim in self._claims):
+            return False
+        return not any(
+            lane.tickets and lane.head < ticket and self._owes(node, lane) for lane in self._protected
+        )
+
+    def allows_buying(self, lane: Lane) -> bool:
+        return not any(
+            claim.ticket < lane.head
+            and (self._pool.name in claim.pools or self._shares_cap(claim, lane.head))
+            for claim in self._claims
+        )
+
+    def _would_undo(self, claim: Claim, node: Node, ticket: Ticket) -> bool:
+        return node.id in claim.victims or (not node.is_local and self._shares_cap(claim, ticket))
+
+    def _shares_cap(self, claim: Claim, ticket: Ticket) -> bool:
+        """On any rented node, a user's later job would spend the hourly budget that is being freed."""
+        return self._users_are_capped and ticket.job.submission.user == claim.lane.wish.user
+
+    def _owes(self, node: Node, lane: Lane) -> bool:
+        if lane.wish.nodes == 1:
+            return _ranks_owed(self._pool, node, lane) > 0
+        if lane not in self._gang_nodes:
+            self._gang_nodes[lane] = _nodes_owed_to_gang(self._pool, lane)
+        return node.id in self._gang_nodes[lane]
+
+
+def live_claims(state: State) -> list[Claim]:
+    return [
+        claim for pool in state.pools.values() if (claim := pool.claim) and claim.ticket in claim.lane.tickets
+    ]
+
+
+def make_room(state: State, pool: Pool, stuck: Sequence[Lane]) -> None:
+    """Where a cap keeps the first stuck job from the machines that it needs, gives up others for it."""
+    former, pool.claim = pool.claim, None
+    if not pool.policy.is_local and not pool_health.is_paused(state, pool):
+        for lane in _claimants(state, pool, stuck, former):
+            if offer := _attainable_offer(state, pool, lane):
+                pool.claim = _claim(state, pool, lane, offer, former)
+                break
+    if former and (pool.claim is None or former.victims - pool.claim.victims):
+        state.reschedule = True
+
+
+def _claimants(state: State, pool: Pool, stuck: Sequence[Lane], former: Claim | None) -> Sequence[Lane]:
+    """A lane is not stuck while it tries to buy with part of the room, and must not lose the rest then."""
+    if former is None or former.ticket not in former.lane.tickets:
+        return stuck
+    lane = former.lane
+    if pool.name not in lane.pools or limits.out_of_money(state, pool, lane.wish.user):
+        return stuck
+    return sorted({*stuck, lane}, key=lambda each: each.head)
+
+
+def _ranks_owed(pool: Pool, node: Node, lane: Lane) -> int:
+    """How many of the lane's ranks would fit on the node, but for later jobs."""
+    wish, head = lane.wish, lane.head
+    if not (node.takes_jobs and node.capacity.holds(wish.need) and wish.accepts(node.offer, pool.policy)):
+        return 0
+    if wish.exclusive and not node.is_local:
+        return int(_has_only_later_jobs(node, head))
+    room = node.room.copy()
+    for slot, tenancy in node.slots.items():
+        if Ticket.of(tenancy.job)[:3] > head[:3]:
+            room.give_back(tenancy.granted, slot.devices)
+    return min(copies_in(room, wish.need), wish.nodes if node.is_local else 1)
+
+
+def _has_only_later_jobs(node: Node, ticket: Ticket) -> bool:
+    return all(Ticket.of(tenancy.job)[:3] > ticket[:3] for tenancy in node.slots.values())
+
+
+def _nodes_owed_to_gang(pool: Pool, lane: Lane) -> set[str]:
+    chosen: dict[tuple[str, str], set[str]] = {}
+    ranks: Counter[tuple[str, str]] = Counter()
+    for node in sorted(pool.nodes.values(), key=lambda node: len(node.slots)):
+        if owed := _ranks_owed(pool, node, lane):
+            kind = (node.offer.instance_type, node.offer.zone)
+            chosen.setdefault(kind, set()).add(node.id)
+            ranks[kind] += owed
+            if ranks[kind] >= lane.wish.nodes:
+                return chosen[kind]
+    return set()
+
+
+def _attainable_offer(state: State, pool: Pool, lane: Lane) -> Offer | None:
+    """What the job could have if nothing else ran. One that can have nothing must hold nobody up."""
+    wish, budget = lane.wish, state.policy.budget
+    caps = [cap for cap in (budget.fleet.hourly_usd, budget.per_user.hourly_usd) if cap is not None]
+    quotas = state.site(pool.policy.site).quotas
+    if wish.nodes > limits.max_nodes(state, pool):
+        return None
+    for name in market.markets_for(state, pool, wish):
+        for offer in market.book(state, pool, name, wish.types).holding(wish.need)[:_MAX_OFFERS_TRIED]:
+            quota = quotas.get((offer.market, offer.quota_group))
+            within_quota = quota is None or wish.nodes * offer.capacity.millicpus <= quota.millicpus
+            if within_quota and all(wish.nodes * offer.total_hourly_usd <= cap for cap in caps):
+                return offer
+    return None
+
+
+class _Shortfall:
+    """What must be given up before some machines can be bought."""
+
+    def __init__(self, state: State, pool: Pool, offer: Offer, count: int, user: str) -> None:
+        self._cap_pool, self._site = pool.cap_pool, state.site(pool.policy.site)
+        self._quota_key = (offer.market, offer.quota_group)
+        quota = self._site.quotas.get(self._quota_key)
+        self.nodes = state.node_counts[pool.cap_pool] + count - limits.max_nodes(state, pool)
+        self.hourly_usd = count * offer.total_hourly_usd - limits.fleet_hourly_left_usd(state)
+        self._user = user
+        self.user_usd = count * offer.total_hourly_usd - limits.user_hourly_left_usd(state, user)
+        wanted_millicpus = self._site.used_millicpus[self._quota_key] + count * offer.capacity.millicpus
+        self.millicpus = wanted_millicpus - quota.millicpus if quota else 0
+
+    def __bool__(self) -> bool:
+        return self.nodes > 0 or self.hourly_usd > 0 or self.user_usd > 0 or self.millicpus > 0
+
+    def pools(self, state: State) -> frozenset[str]:
+        return frozenset(
+            pool.name
+            for pool in state.pools.values()
+            if (self.nodes > 0 and pool.cap_pool == self._cap_pool)
+            or (self.hourly_usd > 0 and not pool.policy.is_local)
+            or (self.millicpus > 0 and pool.policy.site == self._site.name)
+        )
+
+    def ease(self, node: Node) -> bool:
+        """Counts the node as gone, if that helps."""
+        offer, stopped = node.offer, node.state is NodeState.STOPPED
+        count = int(node.cap_pool == self._cap_pool)
+        hourly_usd = offer.disk_hourly_usd if stopped else offer.total_hourly_usd
+        same_quota = node.site == self._site.name and (offer.market, offer.quota_group) == self._quota_key
+        millicpus = offer.capacity.millicpus if same_quota and not stopped else 0
+        user_usd = node.user_rates.get(self._user, 0.0)
+        gains = [(self.nodes, count), (self.hourly_usd, hourly_usd), (self.millicpus, millicpus)]
+        gains.append((self.user_usd, user_usd))
+        if not any(short > 0 and gain > 0 for short, gain in gains):
+            return False
+        self.nodes -= count
+        self.hourly_usd -= hourly_usd
+        self.user_usd -= user_usd
+        self.millicpus -= millicpus
+        return True
+
+
+def _claim(state: State, pool: Pool, lane: Lane, offer: Offer, former: Claim | None) -> Claim | None:
+    wish, ticket = lane.wish, lane.head
+    shortfall = _Shortfall(state, pool, offer, wish.nodes, wish.user)
+    if not shortfall or wish.hold in state.held:
+        return None
+    pools = shortfall.pools(state)
+    # Busy nodes are drained only for a job that waiting for present nodes would never serve.
+    drain = not _could_run_on_present_nodes(pool, lane) or _loses_its_nodes(pool, lane, former)
+    candidates = [
+        node
+        for node in state.nodes.values()
+        if (not node.slots or (drain and _has_only_later_jobs(node, ticket)))
+        and not (node.held_by or node.is_local)
+        and fleet.is_counted(node)
+        and (drain or not _ranks_owed(pool, node, lane) or node.state is NodeState.STOPPED)
+    ]
+    candidates.sort(key=lambda n: (n.state is not NodeState.TERMINATING, len(n.slots), n.state not in ASLEEP))
+    victims = [node for node in candidates if shortfall and shortfall.ease(node)]
+    if shortfall:
+        return None
+    for node in victims:
+        if not node.slots and node.state is not NodeState.TERMINATING:
+            node_lifecycle.doom(state, node, f"it makes room for job {ticket.job.id}")
+    state.claimed_at = state.now
+    return Claim(lane, ticket, frozenset(node.id for node in victims), pools)
+
+
+def _loses_its_nodes(pool: Pool, lane: Lane, former: Claim | None) -> bool:
+    """A gang's nodes may each idle out before the next has drained, and later jobs would buy that room."""
+    wish = lane.wish
+    if wish.nodes == 1:
+        return False
+    if former and former.ticket == lane.head:
+        return True
+    return any(
+        node.state is NodeState.TERMINATING and node.capacity.holds(wish.need) for node in pool.nodes.values()
+    )
+
+
+def _could_run_on_present_nodes(pool: Pool, lane: Lane) -> bool:
+    wish = lane.wish
+    kinds: Counter[tuple[str, str]] = Counter()
+    for node in pool.nodes.values():
+        usable = node.takes_jobs and node.state is not NodeState.STOPPED
+        if usable and node.capacity.holds(wish.need) and wish.accepts(node.offer, pool.policy):
+            kind = (node.offer.instance_type, node.offer.zone)
+            kinds[kind] += 1
+            if kinds[kind] >= wish.nodes:
+                return True
+    return False

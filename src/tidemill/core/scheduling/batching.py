@@ -1,0 +1,27 @@
+"""When to buy. A burst is gathered into one plan, and jobs that are just ending get a moment to make room."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tidemill.core.scheduling.waiting_jobs import Lane
+from tidemill.core.state import Pool, State
+
+
+def should_wait(state: State, pool: Pool, lanes: Sequence[Lane]) -> bool:
+    timings = state.timings
+    if pool.batch_opened_at is None:
+        pool.batch_opened_at = state.now
+    latest = float("-inf")
+    if state.last_arrival_at - state.previous_arrival_at < timings.batch_quiet_s:
+        latest = state.last_arrival_at
+    if any(
+        node.is_serving and node.slots and node.capacity.holds(lanes[0].wish.need)
+        for node in pool.nodes.values()
+    ):
+        latest = max(state.last_arrival_at, pool.last_ending_at)
+    until = min(latest + timings.batch_quiet_s, pool.batch_opened_at + timings.batch_longest_s)
+    if until <= state.now:
+        return False
+    state.reschedule_at(until)
+    return True

@@ -1,0 +1,114 @@
+"""Whole sets of nodes, of one type and zone: for gangs, exclusive jobs and holds. All of a set, or none."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from tidemill.core.cloud import launches, limits, market
+from tidemill.core.scheduling import reservations
+from tidemill.core.scheduling.backfill import Fence
+from tidemill.core.scheduling.waiting_jobs import Lane
+from tidemill.core.state import ASLEEP, Node, Pool, State
+from tidemill.model.offers import Offer
+from tidemill.planner.geometry import copies_in
+
+# A whole set that is already there is used, unless it costs this many times as much as a new one.
+_REUSE_PRICE_RATIO = 1.25
+# Past the cheapest type that is on sale, a limit is not dodged by paying more than this many times as much.
+_FALLBACK_PRICE_RATIO = 2.0
+
+
+def place_on_present_nodes(state: State, pool: Pool, lane: Lane, fence: Fence, max_hourly_usd: float) -> bool:
+    """Reserves nodes for the lane's first ticket, if there are enough."""
+    wish = lane.wish
+    if pool.policy.is_local:
+        return _place_locally(state, pool, lane, fence)
+    held = _held_nodes(state, lane)
+    sets = sorted(_free_sets(state, pool, lane, fence).values(), key=lambda found: found[0].offer.hourly_usd)
+    for found in [[], *sets]:
+        affordable = not found or found[0].offer.hourly_usd <= max_hourly_usd
+        chosen = found[: wish.nodes - len(held)]
+        # A hold's own machines are taken as they are: one may have been replaced by another kind.
+        alike = _alike([*list(held.values())[:1], *chosen])
+        if affordable and len(held) + len(chosen) == wish.nodes and alike:
+            if not limits.affords(state, pool, wish.user, (), [*held.values(), *chosen]):
+                continue
+            _reserve(state, lane, held, chosen)
+            return True
+    return False
+
+
+def place_or_buy(state: State, pool: Pool, lane: Lane, fence: Fence, market_name: str) -> bool:
+    wish = lane.wish
+    offers = market.book(state, pool, market_name, wish.types).holding(wish.need)
+    if offers and place_on_present_nodes(state, pool, lane, fence, offers[0].hourly_usd * _REUSE_PRICE_RATIO):
+        return True
+    held = _held_nodes(state, lane)
+    sets = _free_sets(state, pool, lane, fence)
+    for offer in offers:
+        if not held and offer.hourly_usd > _FALLBACK_PRICE_RATIO * offers[0].hourly_usd:
+            break
+        for top_up, reused in _ways_to_complete(state, pool, offer, list(held.values()), sets.values()):
+            reused = reused[: max(0, wish.nodes - len(held) - 1)]
+            count = wish.nodes - len(held) - len(reused)
+            if count and limits.affords(state, pool, wish.user, [top_up] * count, [*held.values(), *reused]):
+                bought = launches.order(state, pool, top_up, count, wish.user, all_or_none=True)
+                _reserve(state, lane, held, [*reused, *bought])
+                return True
+    return False
+
+
+def _ways_to_complete(
+    state: State, pool: Pool, offer: Offer, held: Sequence[Node], sets: Iterable[list[Node]]
+) -> list[tuple[Offer, list[Node]]]:
+    """What to buy of this type, and the present nodes to go with it; the most reuse first."""
+    if held:
+        same_type = held[0].offer.instance_type == offer.instance_type
+        top_up = market.offer_in_zone(state, pool, offer, held[0].offer.zone) if same_type else None
+        return [(top_up, [])] if top_up else []
+    partial = [found for found in sets if found[0].offer.instance_type == offer.instance_type]
+    ways = [(market.offer_in_zone(state, pool, offer, found[0].offer.zone), found) for found in partial]
+    return [*sorted(((o, found) for o, found in ways if o), key=lambda way: -len(way[1])), (offer, [])]
+
+
+def _held_nodes(state: State, lane: Lane) -> dict[int, Node]:
+    held = state.held.get(lane.wish.hold, {})
+    return {rank: held[rank] for rank in lane.head.ranks if rank in held and not held[rank].slots}
+
+
+def _free_sets(state: State, pool: Pool, lane: Lane, fence: Fence) -> dict[tuple[str, str], list[Node]]:
+    wish = lane.wish
+    sets: dict[tuple[str, str], list[Node]] = {}
+    for node in pool.open.values():
+        if (
+            node.room.fits(wish.need)
+            and not (wish.exclusive and node.slots)
+            and wish.accepts(node.offer, pool.policy)
+            and limits.may_use(state, pool, node, wish)
+            and fence.allows(node, lane.head)
+        ):
+            sets.setdefault((node.offer.instance_type, node.offer.zone), []).append(node)
+    for found in sets.values():
+        found.sort(key=lambda node: (node.state in ASLEEP, not node.is_serving, -len(node.slots)))
+    return sets
+
+
+def _alike(chosen: Sequence[Node]) -> bool:
+    return len({(node.offer.instance_type, node.offer.zone) for node in chosen}) == 1
+
+
+def _reserve(state: State, lane: Lane, held: dict[int, Node], others: Sequence[Node]) -> None:
+    rest = iter(others)
+    reservations.reserve(state, lane, [held.get(rank) or next(rest) for rank in lane.head.ranks])
+
+
+def _place_locally(state: State, pool: Pool, lane: Lane, fence: Fence) -> bool:
+    """Ranks may share a local node."""
+    chosen: list[Node] = []
+    for node in pool.open.values():
+        if node.room.fits(lane.wish.need) and fence.allows(node, lane.head):
+            chosen += [node] * min(copies_in(node.room, lane.wish.need), lane.wish.nodes - len(chosen))
+    if len(chosen) < lane.wish.nodes:
+        return False
+    reservations.reserve(state, lane, chosen)
+    return True

@@ -1,0 +1,67 @@
+"""A pool that reached max_nodes on small machines trades them for larger ones while a backlog lasts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tidemill.core.cloud import limits, market
+from tidemill.core.nodes import node_lifecycle
+from tidemill.core.scheduling.waiting_jobs import Lane
+from tidemill.core.state import Node, Pool, State
+from tidemill.model.nodes import NodeState
+from tidemill.planner.geometry import copies_on
+from tidemill.planner.rationing import MAX_PREMIUM
+from tidemill.planner.types import Headroom
+
+BACKLOG_AGE_S = 600.0
+CHECK_EVERY_S = 60.0  # it looks at every running job, which is too much for each step
+LEAST_GROWTH = 4  # a node is traded only for one that holds this many times the jobs
+BACKLOG_ROUNDS = 2  # and only if the backlog would fill the present nodes this many times over
+
+
+def trade_up(state: State, pool: Pool, stuck: Sequence[Lane]) -> None:
+    """Drains the smallest node, one at a time. The planner then sizes its successor for the backlog."""
+    lane = stuck[0] if stuck else None
+    if (
+        lane is None
+        or pool.policy.is_local
+        or pool.claim
+        or not lane.wish.is_plain
+        or state.now - lane.head.job.queued_at < BACKLOG_AGE_S
+        or state.node_counts[pool.cap_pool] != limits.max_nodes(state, pool)
+        or 0 <= state.now - pool.outgrown_check_at < CHECK_EVERY_S
+    ):
+        return
+    pool.outgrown_check_at = state.now
+    if any(node.doomed for node in pool.nodes.values()):
+        return
+    need = lane.wish.need
+    # Nodes with other work on them are left alone: it may be a service that never ends.
+    alike = [
+        node
+        for node in pool.nodes.values()
+        if node.state is NodeState.READY
+        and node.slots
+        and all(tenancy.granted == need and tenancy.job.spec.nodes == 1 for tenancy in node.slots.values())
+    ]
+    if not alike or len(lane.tickets) < BACKLOG_ROUNDS * sum(len(node.slots) for node in alike):
+        return
+    smallest = min(
+        alike, key=lambda node: (node.offer.hourly_usd, -min(t.since for t in node.slots.values()))
+    )
+    if _has_larger_successor(state, pool, lane, smallest):
+        node_lifecycle.doom(state, smallest, "a larger machine takes its place, as the pool is at max_nodes")
+
+
+def _has_larger_successor(state: State, pool: Pool, lane: Lane, node: Node) -> bool:
+    wish = lane.wish
+    least_jobs = LEAST_GROWTH * copies_on(node.capacity, wish.need)
+    left = limits.headroom(state, pool, wish.user)
+    with_its_place = Headroom(1, left.hourly_usd, left.millicpus)
+    for name in market.markets_for(state, pool, wish)[:1]:
+        book = market.book(state, pool, name, wish.types)
+        fair_usd = MAX_PREMIUM * book.unit_hourly_usd(wish.need)
+        for jobs, offer in book.ladder(wish.need):
+            if least_jobs <= jobs <= len(lane.tickets) and offer.total_hourly_usd <= fair_usd * jobs:
+                return limits.spend(with_its_place, offer) is not None
+    return False

@@ -1,0 +1,200 @@
+"""The core's one entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from tidemill.core import after_down, events, reconciliation, recovery, shutdown
+from tidemill.core.cloud import launches, listing, market, power
+from tidemill.core.effects import Effect
+from tidemill.core.jobs import attempts, disk_waits, holds, job_lifecycle
+from tidemill.core.money import billing, budget, funding, leases
+from tidemill.core.nodes import full_nodes, node_lifecycle, pool_health
+from tidemill.core.scheduling import purchasing, scheduler
+from tidemill.core.state import State
+from tidemill.core.timers import Alarm
+from tidemill.core.timings import Timings
+from tidemill.model.changes import Changes, Stored
+from tidemill.model.nodes import NodeState
+from tidemill.model.policy import Policy
+
+# Each decision may call for another. Any that is left after this many waits for the next step.
+MAX_ROUNDS_PER_STEP = 8
+MAX_PASSES_PER_ROUND = 8
+_CARRY_OVER_S = 0.05
+
+
+class Step(NamedTuple):
+    changes: Changes  # to commit first; they refer to live objects, so do it before the next step
+    effects: list[Effect]
+    wake_at: float | None
+
+
+class Core:
+    """Synchronous, and free of I/O. The same seed and events always give the same steps."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        now: float,
+        seed: int,
+        timings: Timings | None = None,
+        stored: Stored | None = None,
+    ) -> None:
+        """`seed` must be new at each start, and secret: launch tokens and proofs are made from it."""
+        self.state = State(now, seed, timings or Timings())
+        recovery.configure(self.state, policy)
+        if stored:
+            recovery.restore(self.state, stored)
+            recovery.review_nodes(self.state)
+
+    def step(self, happened: Iterable[events.Event], now: float) -> Step:
+        state = self.state
+        state.now = now
+        billing.meter(state)
+        if state.admitting:
+            job_lifecycle.admit_more(state)
+        for event in happened:
+            leases.observe(state, event)
+            if not funding.defer(state, event):
+                _HANDLERS[type(event)](state, event)
+        for alarm, subject in state.timers.take_due(now):
+            _ALARMS[alarm](state, subject)
+        for event in funding.take_deferred(state):
+            _HANDLERS[type(event)](state, event)
+        for _ in range(MAX_ROUNDS_PER_STEP):
+            if not _decide(state):
+                break
+        else:
+            state.reschedule_at(now + _CARRY_OVER_S)
+        if state.admitting:
+            state.reschedule_at(now + _CARRY_OVER_S)
+        step = Step(state.changes, state.effects, state.timers.next_at())
+        state.changes, state.effects = Changes(), []
+        return step
+
+
+def _decide(state: State) -> bool:
+    """Does what the step's events have left to do. Returns whether that left more."""
+    reconciliation.review(state)
+    if state.purse.needs_review or state.purse.needs_closing:
+        budget.review(state)
+    # Waiting jobs get their chance at a node before it is judged idle.
+    for _ in range(MAX_PASSES_PER_ROUND):
+        if not state.reschedule:
+            break
+        scheduler.run_pass(state)
+    attempts.start_ready(state)
+    touched_nodes, state.touched_nodes = state.touched_nodes, {}
+    for node in touched_nodes.values():
+        if node.state is not NodeState.GONE:
+            node_lifecycle.review(state, node)
+    touched_sites, state.touched_sites = state.touched_sites, {}
+    for site in touched_sites.values() if not state.closing else ():
+        due_at = min(
+            launches.send_due(state, site), power.send_due(state, site), listing.send_due(state, site)
+        )
+        if due_at < float("inf"):
+            state.timers.set(Alarm.SITE, site.name, due_at)
+    if state.purse.needs_review:
+        budget.review(state)
+    return bool(state.reschedule or state.startable or state.touched_nodes or state.touched_sites)
+
+
+def _on_submitted(state: State, event: events.Submitted) -> None:
+    job_lifecycle.on_submitted(state, event)
+    reconciliation.on_submitted(state, event)
+    pool_health.try_again(state)
+
+
+def _on_retried(state: State, event: events.Retried) -> None:
+    job_lifecycle.on_retried(state, event)
+    pool_health.try_again(state)
+
+
+def _on_offers_fetched(state: State, event: events.OffersFetched) -> None:
+    market.on_offers_fetched(state, event)
+    if pool := state.pools.get(event.pool):
+        recovery.review_offers(state, pool)
+
+
+def _on_listed(state: State, event: events.Listed) -> None:
+    site = state.site(event.site)
+    is_news, watched_s = not (site.stale_listing or event.failure), site.connected_s
+    listing.on_listed(state, event)
+    if is_news:
+        reconciliation.on_listed(state, site, event.machines, watched_s)
+
+
+def _on_site_cleared(state: State, event: events.SiteCleared) -> None:
+    shutdown.on_site_cleared(state, event)
+    reconciliation.on_site_cleared(state, event.site)
+
+
+def _on_agent_ready(state: State, event: events.AgentReady) -> None:
+    reconciliation.on_agent_ready(state, event)
+    node_lifecycle.on_ready(state, event)
+
+
+def _on_attempt_ended(state: State, event: events.AttemptEnded) -> None:
+    full_nodes.on_attempt_ended(state, event)
+    attempts.on_attempt_ended(state, event)
+    reconciliation.on_attempt_ended(state, event)
+
+
+def _touch_node(state: State, node_id: str) -> None:
+    if node := state.nodes.get(node_id):
+        state.touched_nodes[node_id] = node
+
+
+def _touch_site(state: State, name: str) -> None:
+    state.touched_sites[name] = state.site(name)
+
+
+def _reschedule(state: State, _: str) -> None:
+    state.reschedule = True
+
+
+def _close_ledger(state: State, _: object) -> None:
+    state.purse.needs_closing = True
+
+
+_HANDLERS: dict[type, Callable[[State, Any], None]] = {
+    events.Configured: lambda state, event: recovery.configure(state, event.policy),
+    events.OffersFetched: _on_offers_fetched,
+    events.Woke: lambda state, _: recovery.wake(state),
+    events.Submitted: _on_submitted,
+    events.Retried: _on_retried,
+    events.CancelAsked: job_lifecycle.on_cancel_asked,
+    events.HoldReleased: holds.on_released,
+    events.HoldRevived: holds.on_revived,
+    events.DownAsked: shutdown.on_down_asked,
+    events.Reopened: after_down.on_reopened,
+    events.SiteCleared: _on_site_cleared,
+    events.CostAsked: _close_ledger,
+    events.Planned: purchasing.on_planned,
+    events.Launched: launches.on_launched,
+    events.Listed: _on_listed,
+    events.PowerAnswered: power.on_answered,
+    events.ConsoleRead: node_lifecycle.on_console_read,
+    events.AgentPreparing: node_lifecycle.on_preparing,
+    events.AgentReady: _on_agent_ready,
+    events.Superseded: reconciliation.on_superseded,
+    events.AgentFailed: node_lifecycle.on_failed,
+    events.LinkLost: node_lifecycle.on_link_lost,
+    events.AttemptEnded: _on_attempt_ended,
+    events.DiskWaitChanged: disk_waits.on_changed,
+    events.ScaleAsked: attempts.on_scale_asked,
+    events.SpotNoticed: node_lifecycle.on_spot_noticed,
+}
+_ALARMS: dict[Alarm, Callable[[State, str], None]] = {
+    Alarm.NODE: _touch_node,
+    Alarm.SITE: _touch_site,
+    Alarm.SCHEDULE: _reschedule,
+    Alarm.SUPPLY: lambda state, _: market.forget_refusals(state),
+    Alarm.QUEUE_TIMEOUT: job_lifecycle.on_queue_timeout,
+    Alarm.LEDGER: _close_ledger,
+    Alarm.BUDGET: _close_ledger,
+    Alarm.HEARTBEAT: leases.on_heartbeat,
+}
