@@ -19,7 +19,8 @@ def using(mib, then="time.sleep(60)"):
 def test_the_job_most_above_its_request_is_killed_only_under_pressure(tmp_path, system):
     with NodeRig(tmp_path, capacity_memory_bytes=300 * MIB) as node:
         node.start_altered_agent(
-            f"process_table.PortableSystem.census_interval_s = 0.2; daemon.this_system = process_table.{system}"
+            "process_table.PortableSystem.census_interval_s = 0.2; "
+            f"daemon.this_system = process_table.{system}"
         )
         node.connect()
         assert node.run(using(100, "time.sleep(0.6)"), memory_bytes=10 * MIB).exit_code == 0

@@ -191,7 +191,7 @@ def test_with_expired_credentials_the_sum_is_an_estimate_that_spends_no_budget(s
     world.run(HOUR_S)
     assert margin(world)
     assert_within_margin(world)
-    assert not world.state.purse.exhausted
+    assert not world.state.spend.exhausted
     world.cloud.refusing = None
     assert world.finish() == {"succeeded": 1}
     assert_settled(world)

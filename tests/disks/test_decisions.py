@@ -66,7 +66,7 @@ def test_a_new_controller_resumes_no_machine_whose_results_still_wait(before_s):
 def test_a_spent_budget_stops_the_machine_and_keeps_the_results_that_wait(min_nodes):
     budget = Budget(Limits(monthly_usd=0.02), on_exceed="stop")
     world, job_id, slot = with_waiting_results(idle_timeout_s=HOUR_S, min_nodes=min_nodes, budget=budget)
-    assert world.run(HOUR_S, lambda: world.state.purse.exhausted)
+    assert world.run(HOUR_S, lambda: world.state.spend.exhausted)
     world.run(300)
     assert not world.state.jobs[job_id].cancelling
     assert world.state.nodes[slot.node_id].state is NodeState.STOPPED

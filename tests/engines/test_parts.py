@@ -6,12 +6,12 @@ import socket
 import pytest
 
 from tests.support import eventually
+from tidemill.controller.agents.engine_keys import key_and_certificate
 from tidemill.engines import meeting, ray_engine
 from tidemill.engines.packing import Request, nodes_to_add
 from tidemill.engines.ray_demand import RANK_LABEL, read_load
 from tidemill.engines.scaling import Load, Range, Scaler
 from tidemill.engines.settings import EngineError, Pace, module_folders
-from tidemill.controller.agents.engine_keys import key_and_certificate
 
 PACE = Pace(grow_after_s=5, idle_s=60, backlog_s=30)
 BUSY = None

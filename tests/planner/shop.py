@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from tidemill.model.offers import ON_DEMAND, Offer
 from tidemill.model.resources import GIB, USABLE_MEMORY_FRACTION, Resources, Room
-from tidemill.planner import History, OfferBook
+from tidemill.planner import History, OfferIndex
 from tidemill.planner.types import Headroom
 
 PLENTY = Headroom(1_000_000)
@@ -32,25 +32,25 @@ OFFERS = [
     offer("l4.1", 8, 32, 1.0, 1, "L4"),
     offer("l4.8", 192, 768, 13.0, 8, "L4"),
 ]
-BOOK = OfferBook(OFFERS)
+BOOK = OfferIndex(OFFERS)
 BY_NAME = {each.instance_type: each for each in OFFERS}
 
 
 @dataclass
 class Node:
     offer: Offer
-    tenants: list = field(default_factory=list)
+    allocations: list = field(default_factory=list)
     is_booting: bool = False
     idle_since: float | None = None
 
     def __post_init__(self):
         self.room = Room(self.offer.capacity)
-        for tenant, _ in self.tenants:
-            self.room.take(tenant)
+        for allocation, _ in self.allocations:
+            self.room.take(allocation)
 
 
-def node(name, *tenants, **settings):
-    return Node(BY_NAME[name], list(tenants), **settings)
+def node(name, *allocations, **settings):
+    return Node(BY_NAME[name], list(allocations), **settings)
 
 
 def take_all(room, wanted, jobs):

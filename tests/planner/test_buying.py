@@ -18,14 +18,14 @@ from tests.planner.shop import (
     types_of,
 )
 from tidemill.model.offers import ON_DEMAND
-from tidemill.planner import OfferBook, buy
+from tidemill.planner import OfferIndex, buy
 from tidemill.planner.types import Demand, Headroom
 
 STANDARD = (ON_DEMAND, "standard")
 
 
-def buy_all(demands, forecast=None, book=BOOK):
-    purchases = buy(book, demands, PLENTY, forecast)
+def buy_all(demands, forecast=None, offer_index=BOOK):
+    purchases = buy(offer_index, demands, PLENTY, forecast)
     assert served(demands, purchases) == [demand.jobs for demand in demands]
     return purchases
 
@@ -48,9 +48,9 @@ def test_one_job_gets_the_cheapest_type_that_holds_it(wanted, name):
 
 def test_ties_go_to_the_earlier_offer_and_disks_count():
     first, second = offer("first", 2, 4, 0.1), offer("second", 4, 8, 0.1)
-    assert OfferBook([first, second]).cheapest(need()) is first
-    assert OfferBook([second, first]).cheapest(need()) is second
-    assert OfferBook([replace(first, disk_hourly_usd=0.01), second]).cheapest(need()) is second
+    assert OfferIndex([first, second]).cheapest(need()) is first
+    assert OfferIndex([second, first]).cheapest(need()) is second
+    assert OfferIndex([replace(first, disk_hourly_usd=0.01), second]).cheapest(need()) is second
 
 
 def test_a_flood_gets_a_good_unit_price_and_not_each_jobs_cheapest_type():
@@ -67,9 +67,11 @@ def test_shapes_that_complement_each_other_share_nodes():
 
 
 def test_a_gpu_share_never_spans_two_devices():
-    book = OfferBook([BY_NAME["t4.4"]])
-    assert len(buy_all([Demand(need(gpus=0.6), 6)], book=book)) == 2
-    assert len(buy_all([Demand(need(gpus=0.4), 40), Demand(need(gpus=0.6), 40)], book=book)) == 10
+    offer_index = OfferIndex([BY_NAME["t4.4"]])
+    assert len(buy_all([Demand(need(gpus=0.6), 6)], offer_index=offer_index)) == 2
+    assert (
+        len(buy_all([Demand(need(gpus=0.4), 40), Demand(need(gpus=0.6), 40)], offer_index=offer_index)) == 10
+    )
 
 
 @pytest.mark.parametrize(("shapes", "most_above"), [(30, 1.02), (600, 1.04)])
@@ -117,12 +119,12 @@ def test_the_last_node_is_sized_for_the_first_demand():
 
 
 def test_free_offers_and_empty_requests_are_no_trouble():
-    free = OfferBook([replace(each, hourly_usd=0.0) for each in OFFERS])
+    free = OfferIndex([replace(each, hourly_usd=0.0) for each in OFFERS])
     demands = [Demand(need(), 2000), Demand(need(3), 0), Demand(need(2), 70)]
-    buy_all(demands, book=free)
+    buy_all(demands, offer_index=free)
     assert len(buy(free, demands, Headroom(1, 0.0))) == 1
     assert (
-        buy(BOOK, [], PLENTY) == buy(OfferBook([]), demands, PLENTY) == buy(BOOK, demands, Headroom(0)) == []
+        buy(BOOK, [], PLENTY) == buy(OfferIndex([]), demands, PLENTY) == buy(BOOK, demands, Headroom(0)) == []
     )
 
 
@@ -152,11 +154,11 @@ def test_small_requests_import_no_solver():
         import sys
         from tidemill.model.offers import Offer
         from tidemill.model.resources import Resources
-        from tidemill.planner import OfferBook, buy
+        from tidemill.planner import OfferIndex, buy
         from tidemill.planner.types import Demand, Headroom
-        book = OfferBook([Offer("a", "on-demand", Resources(8000, 100), 1.0)])
-        assert buy(book, [Demand(Resources(1000, 1), 5000)], Headroom(20))
-        assert buy(book, [Demand(Resources(1000, size), 2) for size in (1, 2, 3)], Headroom(20))
+        index = OfferIndex([Offer("a", "on-demand", Resources(8000, 100), 1.0)])
+        assert buy(index, [Demand(Resources(1000, 1), 5000)], Headroom(20))
+        assert buy(index, [Demand(Resources(1000, size), 2) for size in (1, 2, 3)], Headroom(20))
         assert not {"numpy", "highspy"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,5 +1,5 @@
 from tests.planner.shop import BOOK, history_of, need, node
-from tidemill.planner import Forecast, History, OfferBook, fill
+from tidemill.planner import Forecast, History, OfferIndex, fill
 from tidemill.planner.history import MAX_SHAPES
 from tidemill.planner.types import Demand, Fill
 
@@ -30,7 +30,7 @@ def test_a_job_rides_beside_one_that_will_outlast_it_and_not_beside_one_that_wil
     assert fill(BOOK, demands, hosts[:1], NOW, forecast) == []
 
 
-def test_with_no_history_an_old_tenant_is_expected_to_stay_longest():
+def test_with_no_history_an_old_allocation_is_expected_to_stay_longest():
     hosts = [node("c.2", (need(), NOW - age_s)) for age_s in (600, 20 * DAY_S, 7200)]
     assert fill(BOOK, ONE, hosts, NOW) == [Fill(1, 0, 1)]
 
@@ -64,23 +64,23 @@ def test_every_suitable_node_of_a_large_fleet_is_found():
 
 
 def test_a_job_that_no_offer_holds_takes_any_node_with_room():
-    assert fill(OfferBook([]), ONE, [node("l4.8", idle_since=NOW)], NOW) == [Fill(0, 0, 1)]
+    assert fill(OfferIndex([]), ONE, [node("l4.8", idle_since=NOW)], NOW) == [Fill(0, 0, 1)]
 
 
 def test_the_forecast_learns_from_endings_and_from_jobs_that_go_on():
     quick, lasting = need(1), need(2)
     spans = [(quick, n * 1000.0, 100) for n in range(100)] + [(lasting, n * 1000.0, 1e9) for n in range(100)]
-    habits = history_of(spans, 1e6).forecast(1e6).habits
-    unknown_s = Forecast.blank(1e6).habits.mean_s(lasting)
-    assert habits.mean_s(lasting) > max(1e6, 50 * habits.mean_s(quick), 50 * unknown_s)
-    assert history_of(spans[:100], 1e6).forecast(1e6).habits.mean_s(quick) < unknown_s / 10
+    durations = history_of(spans, 1e6).forecast(1e6).durations
+    unknown_s = Forecast.blank(1e6).durations.mean_s(lasting)
+    assert durations.mean_s(lasting) > max(1e6, 50 * durations.mean_s(quick), 50 * unknown_s)
+    assert history_of(spans[:100], 1e6).forecast(1e6).durations.mean_s(quick) < unknown_s / 10
 
 
 def test_an_interrupted_job_is_not_taken_for_a_short_one():
     history = History()
     history.placed(need(), 0.0)
     history.left(need(), 0.0, 5.0, ended=False)
-    assert not history.forecast(6.0).habits.has_seen_endings
+    assert not history.forecast(6.0).durations.has_seen_endings
 
 
 def test_a_forecast_does_not_change_with_its_history():
@@ -89,7 +89,7 @@ def test_a_forecast_does_not_change_with_its_history():
     for _ in range(50):
         history.placed(need(), 100.0)
         history.left(need(), 100.0, 9e5, ended=True)
-    assert forecast.habits.mean_s(need()) == twin.forecast(100.0).habits.mean_s(need())
+    assert forecast.durations.mean_s(need()) == twin.forecast(100.0).durations.mean_s(need())
 
 
 def test_the_history_stays_small_and_bears_a_clock_that_goes_back():
@@ -98,4 +98,4 @@ def test_the_history_stays_small_and_bears_a_clock_that_goes_back():
         history.placed(need(1, number), 1e6 - number)
         history.left(need(1, number), 1e6 - number, 5e5, ended=True)
     assert max(len(part) for part in vars(history).values() if isinstance(part, dict)) == MAX_SHAPES
-    assert history.forecast(0.0).habits.mean_s(need()) > 0
+    assert history.forecast(0.0).durations.mean_s(need()) > 0

@@ -8,7 +8,7 @@ import pytest
 from tests.planner.shop import PLENTY, need, offer, served, types_of
 from tidemill.catalog.prices import built_in_prices, read_prices
 from tidemill.model.resources import GIB, MIB, gpu_memory_as_sold
-from tidemill.planner import OfferBook, buy
+from tidemill.planner import OfferIndex, buy
 from tidemill.planner.types import Demand
 
 CARDS = [("T4", 16, 0.5), ("L4", 24, 0.8), ("A10G", 24, 1.0), ("A100", 40, 2.7), ("A100", 80, 3.4)]
@@ -23,7 +23,7 @@ def machine(model, gib, hourly_usd, count):
     return replace(plain, capacity=plain.capacity._replace(gpu_memory_bytes=gib * GIB))
 
 
-BOOK = OfferBook([machine(*card, count) for card in CARDS for count in (1, 4)])
+BOOK = OfferIndex([machine(*card, count) for card in CARDS for count in (1, 4)])
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from tests.planner.shop import BOOK, OFFERS, PLENTY, Node, history_of, hourly_usd, need, served, take_all
 from tidemill.model.offers import ON_DEMAND
 from tidemill.model.resources import Room
-from tidemill.planner import OfferBook, buy, fill
+from tidemill.planner import OfferIndex, buy, fill
 from tidemill.planner.geometry import copies_in, copies_on, footprint
 from tidemill.planner.types import Demand, Headroom
 
@@ -44,7 +44,7 @@ def test_with_no_limit_every_job_is_served_for_no_more_than_a_node_each(seed):
         BOOK.holding(shape)[0].hourly_usd * jobs for shape, jobs in demands if BOOK.holding(shape)
     )
     assert hourly_usd(purchases) <= alone_usd + 1e-9
-    assert buy(OfferBook(OFFERS), demands, PLENTY) == purchases
+    assert buy(OfferIndex(OFFERS), demands, PLENTY) == purchases
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -88,12 +88,12 @@ def test_fills_fit_repeat_and_leave_the_hosts_as_they_were(seed):
     random = Random(seed)
     demands, hosts = random_demands(random), []
     for offer in random.choices(OFFERS, k=random.choice([3, 90])):
-        tenants = [
+        allocations = [
             (shape, NOW - random.uniform(0, 1e5))
             for shape in [random_need(random)]
             if offer.capacity.holds(shape)
         ]
-        hosts.append(Node(offer, tenants, idle_since=None if tenants else NOW - 9))
+        hosts.append(Node(offer, allocations, idle_since=None if allocations else NOW - 9))
     forecast = random_forecast(random, demands)
     fills = fill(BOOK, demands, hosts, NOW, forecast)
     assert fills == fill(BOOK, demands, hosts, NOW, forecast)

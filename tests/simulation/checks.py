@@ -137,7 +137,7 @@ def check_memory(world):
         for key in sorted({*kept, *known}) if kept != known else ():
             pair = kept.get(key), known.get(key)
             world.require(pair[0] == pair[1], Rule.STORE_IS_WHOLE, f"{kind}, {key}: {pair}")
-    in_line = {ticket.job.id for lane in state.lanes.values() for ticket in lane.tickets}
+    in_line = {entry.job.id for job_class in state.job_classes.values() for entry in job_class.entries}
     for job in state.jobs.values():
         places = (job.id in in_line, job.id in state.held_back, bool(job.slots))
         world.require(sum(places) == 1 or job.wanted_ranks, Rule.NO_JOB_LOST, f"{job.id} is in {places}")

@@ -203,9 +203,9 @@ class Shell:
         self._set_policy(policy)
         self._tick()
 
-    def apply(self, happened, paperwork=None):
+    def apply(self, happened, extras=None):
         """Raises StoreError if the step could not be committed."""
-        self.process.call(self.stepper.apply, happened, paperwork)
+        self.process.call(self.stepper.apply, happened, extras)
         self.agenda.raise_failure()
 
     def ask(self, work, on_answer):

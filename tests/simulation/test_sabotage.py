@@ -142,7 +142,7 @@ def every_job_is_told_to_use_the_first_gpus(patch):
 
 @breaks(Rule.NO_STARVATION)
 def no_node_is_kept_for_a_blocked_job(patch):
-    patch.set(backfill.Fence, "protect", lambda fence, lane: None)
+    patch.set(backfill.BackfillLimit, "protect", lambda fence, job_class: None)
 
 
 @breaks(Rule.NO_STARVATION)

@@ -19,7 +19,7 @@ from tidemill.model.policy import Budget, Policy, PoolPolicy
 from tidemill.model.resources import GIB, MILLI, USABLE_MEMORY_FRACTION, Resources
 from tidemill.model.spec import JobSpec
 from tidemill.store import codec, ledger
-from tidemill.store.store import Paperwork
+from tidemill.store.store import SubmissionExtras
 
 OTHER_SITE = "other region"
 HOUR_S = 3600.0
@@ -118,7 +118,9 @@ class World:
         made = [
             Submission(number, spec, user, False, self.shell.now) for number, spec in enumerate(specs, first)
         ]
-        self.shell.apply([events.Submitted(made, store.ended_dependencies(made))], Paperwork(f"key-{first}"))
+        self.shell.apply(
+            [events.Submitted(made, store.ended_dependencies(made))], SubmissionExtras(f"key-{first}")
+        )
         return store.receipt(f"key-{first}")
 
     def tell(self, event):

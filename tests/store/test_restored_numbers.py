@@ -4,7 +4,7 @@ import itertools
 
 from tests.simulation.agenda import START_S
 from tidemill.model.changes import Changes
-from tidemill.model.jobs import Job, Submission
+from tidemill.model.jobs import JobRecord, Submission
 from tidemill.model.restores import SKIPPED_NUMBERS
 from tidemill.model.spec import JobSpec
 from tidemill.store import restores
@@ -14,7 +14,7 @@ from tidemill.store.store import Store
 def first_number(last_job_at, restored_at):
     store = Store(None)
     submission = Submission(1, JobSpec(("true",)), "ada", False, last_job_at)
-    store.commit(Changes([submission], {"1": Job("1", submission, 0, last_job_at)}))
+    store.commit(Changes([submission], {"1": JobRecord("1", submission, 0, last_job_at)}))
     restores.mark_restored(store.database, restored_at, raise_epoch=True)
     number = store.next_number()
     store.close()

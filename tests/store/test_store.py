@@ -9,7 +9,7 @@ from tests.simulation.agenda import START_S
 from tests.simulation.world import World, job
 from tidemill.model.changes import Changes
 from tidemill.model.errors import StoreError
-from tidemill.model.jobs import Job, Submission
+from tidemill.model.jobs import JobRecord, Submission
 from tidemill.model.resources import Resources
 from tidemill.model.spec import JobSpec
 from tidemill.store import codec, ledger, migrations
@@ -28,7 +28,7 @@ def restored(path, version):
 
 def submit(store, spec, user="ada"):
     submission = Submission(store.next_number(), spec, user, False, START_S)
-    members = [Job(submission.job_id(n), submission, n, START_S) for n in range(spec.array or 1)]
+    members = [JobRecord(submission.job_id(n), submission, n, START_S) for n in range(spec.array or 1)]
     store.commit(Changes([submission], {each.id: each for each in members}))
 
 

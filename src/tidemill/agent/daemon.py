@@ -10,7 +10,7 @@ import signal
 import socket
 import time
 
-from tidemill.agent.attempts.attempt_table import Node
+from tidemill.agent.attempts.attempt_table import AttemptTable
 from tidemill.agent.attempts.survivors import STUCK_NODE
 from tidemill.agent.context import Context
 from tidemill.agent.layout import Layout, remove_tree
@@ -37,7 +37,7 @@ class Daemon:
         self._socket_path = f"{layout.directory}/{SOCKET_NAME}"
         self._inodes = {path: os.stat(path).st_ino for path in (layout.lock, self._socket_path)}
         self._context = Context(layout, this_system())
-        self._node = Node(self._context)
+        self._node = AttemptTable(self._context)
         self._server = Server(self._node, code, self._leave)
         self._eviction = Eviction(self._node)
         self._leaving = asyncio.Event()
@@ -123,6 +123,6 @@ class Daemon:
 async def end_leftovers(layout: Layout) -> None:
     """Ends all processes that a daemon left, servers from the pool's setup included."""
     context = Context(layout, this_system())
-    await Node(context).recover()
+    await AttemptTable(context).recover()
     context.short_paths.remove()
     await context.own_tree.end(grace_s=0.0)

@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tidemill.api.calls import Call, Site, authorise
+from tidemill.api.calls import AppState, Call, authorise
 from tidemill.api.replies import refusal, reply
 from tidemill.api.routes import GROUPS, sessions
 from tidemill.model.errors import InputError, NotFoundError, StoreError, TidemillError
@@ -65,14 +65,14 @@ async def _crashed(request: Request, error: Exception) -> Response:
     return refusal(TidemillError("The controller met a fault of its own. Its log has the details."))
 
 
-def create_app(site: Site) -> FastAPI:
+def create_app(app_state: AppState) -> FastAPI:
     register_url_convertor("quoted", _Quoted())
     app = FastAPI(
         openapi_url=None,
         redirect_slashes=False,
         exception_handlers={HTTPException: _no_route, Exception: _crashed},
     )
-    app.state.site = site
+    app.state.app_state = app_state
     for group in GROUPS:
         for rule in group.rules:
             app.router.add_api_route(

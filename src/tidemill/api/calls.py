@@ -33,7 +33,7 @@ class BodyTooLargeError(wire.TooLargeError):
 
 
 @dataclass(frozen=True)
-class Site:
+class AppState:
     """What all requests share."""
 
     controller: Controller
@@ -80,8 +80,8 @@ class Routes:
         return register
 
 
-def site_of(connection: HTTPConnection) -> Site:
-    return typing.cast(Site, connection.app.state.site)
+def app_state_of(connection: HTTPConnection) -> AppState:
+    return typing.cast(AppState, connection.app.state.app_state)
 
 
 def authorise(connection: HTTPConnection, role: str, *, browser: bool = False) -> Identity:
@@ -97,12 +97,12 @@ def authorise(connection: HTTPConnection, role: str, *, browser: bool = False) -
 
 class Call(Request):
     @property
-    def site(self) -> Site:
-        return site_of(self)
+    def app_state(self) -> AppState:
+        return app_state_of(self)
 
     @property
     def service(self) -> Service:
-        return self.site.controller.service
+        return self.app_state.controller.service
 
     @property
     def identity(self) -> Identity:

@@ -10,22 +10,22 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tidemill.api.calls import Site
+from tidemill.api.calls import AppState
 from tidemill.controller.metrics import Histogram
 from tidemill.model.nodes import NodeState
 from tidemill.providers import calls
 from tidemill.schema.views import StatusView
 
 
-def exposition(site: Site) -> bytes:
+def exposition(app_state: AppState) -> bytes:
     registry = CollectorRegistry(auto_describe=False)
-    registry.register(_SiteCollector(site))
+    registry.register(_Collector(app_state))
     return generate_latest(registry)
 
 
-class _SiteCollector(Collector):
-    def __init__(self, site: Site) -> None:
-        self._site = site
+class _Collector(Collector):
+    def __init__(self, app_state: AppState) -> None:
+        self._site = app_state
 
     def collect(self) -> Iterator[Metric]:
         controller, gate = self._site.controller, self._site.gate

@@ -9,7 +9,7 @@ import socket
 
 from tidemill.api.access import Access
 from tidemill.api.app import create_app
-from tidemill.api.calls import Site
+from tidemill.api.calls import AppState
 from tidemill.api.endpoint import LOOPBACK, Endpoint
 from tidemill.api.gate import Gate
 from tidemill.api.listeners import Listeners, bind_private
@@ -36,7 +36,7 @@ class Server:
         self._opening = asyncio.Lock()
         access = Access(TokenFile(home.path), endpoint.names if endpoint else ())
         self._gate = Gate(access, requests_per_s)
-        self.app = create_app(Site(controller, access, self._gate, self._dashboard_url))
+        self.app = create_app(AppState(controller, access, self._gate, self._dashboard_url))
 
     async def run(self, *, until_idle: bool) -> DownReport | None:
         """Returns the report of its own `down`, if it ran until it was idle. A signal hides a clean one."""

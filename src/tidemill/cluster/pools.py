@@ -34,7 +34,7 @@ def choose_pool(
 
 def _first_that_suits(client: Client, settings: Settings, options: Mapping[str, Any]) -> str:
     # Naming any type passes over the local pools, unless the queue has no other.
-    wish = {"instance_type": "*", **options} if settings.asks_for_cloud else options
-    request = wire.request_to_json(JobRequest(parse_options(None, {**wish, "secret": None}).spec))
+    wanted = {"instance_type": "*", **options} if settings.asks_for_cloud else options
+    request = wire.request_to_json(JobRequest(parse_options(None, {**wanted, "secret": None}).spec))
     client.status()  # the next call is not repeated, so the controller must be there
     return str(client.connection.call("POST", "/placements", request, resend=False)["pool"])

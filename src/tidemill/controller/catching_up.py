@@ -15,7 +15,7 @@ _POLL_S = 0.05
 
 async def until_caught_up(context: Context) -> None:
     for _ in range(round(MAX_WAIT_S / _POLL_S)):
-        if time.time() > context.state.purse.woke_at + MAX_WAIT_S or not _expects_news(context.state):
+        if time.time() > context.state.spend.woke_at + MAX_WAIT_S or not _expects_news(context.state):
             return
         await asyncio.sleep(_POLL_S)
 

@@ -34,7 +34,7 @@ from tidemill.model.errors import StoreError, TidemillError, UnavailableError
 from tidemill.model.jobs import LIVE_STATES
 from tidemill.model.policy import Policy
 from tidemill.protocol import messages
-from tidemill.store.store import Paperwork, Store
+from tidemill.store.store import Store, SubmissionExtras
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ class Stepper:
                 self._drain_due = True
                 asyncio.get_running_loop().call_soon(self._drain)
 
-    def apply(self, happened: Sequence[events.Event], paperwork: Paperwork | None = None) -> None:
+    def apply(self, happened: Sequence[events.Event], extras: SubmissionExtras | None = None) -> None:
         """Returns once the events' consequences are durable. Raises if they are not, with nothing changed."""
         self.ensure_running()
         if any(isinstance(event, (events.Submitted, events.Retried)) for event in happened):
@@ -99,7 +99,7 @@ class Stepper:
         woke = [events.Woke()] if self._read_clock() else []
         try:
             step = context.core.step([*woke, *inbox, *happened], self._clock)
-            context.store.commit(step.changes, paperwork)
+            context.store.commit(step.changes, extras)
         except Exception as error:
             raise self._recover(error) from error
         self._publish(step)
@@ -262,7 +262,7 @@ class Stepper:
     async def _plan(self, effect: effects.PlanPurchases) -> None:
         try:
             purchases = await in_thread(
-                lambda: planner.buy(effect.book, effect.demands, effect.headroom, effect.forecast)
+                lambda: planner.buy(effect.offer_index, effect.demands, effect.headroom, effect.forecast)
             )
         except Exception:
             log.exception("The planner failed.")

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tidemill.model.jobs import AttemptKey, Job, Slot
+from tidemill.model.jobs import AttemptKey, JobRecord, Slot
 from tidemill.model.machines import LaunchOrder
 from tidemill.model.nodes import NodeRecord
 from tidemill.model.resources import Resources
-from tidemill.planner import Forecast, OfferBook
+from tidemill.planner import Forecast, OfferIndex
 from tidemill.planner.types import Demand, Headroom
 
 STOP, START, TERMINATE = "stop", "start", "terminate"
@@ -28,7 +28,7 @@ class PlanPurchases:
     """A plan too large for the loop. Answered by Planned, with what `planner.buy` makes of these."""
 
     request_id: int
-    book: OfferBook
+    offer_index: OfferIndex
     demands: Sequence[Demand]
     headroom: Headroom
     forecast: Forecast | None = None
@@ -90,7 +90,7 @@ class Disconnect:
 class StartAttempt:
     """Dropped if the link is down, like the next two: the core asks again after AgentReady."""
 
-    job: Job
+    job: JobRecord
     slot: Slot
     granted: Resources
 

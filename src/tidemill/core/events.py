@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tidemill.model.disks import Waiting
-from tidemill.model.jobs import AttemptKey, Ending, Job, JobState, Submission
+from tidemill.model.jobs import AttemptKey, Ending, JobRecord, JobState, Submission
 from tidemill.model.machines import Failure, Machine
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy
@@ -36,14 +36,14 @@ class Submitted:
 
     submissions: Sequence[Submission]
     ended: Mapping[str, JobState] = field(default_factory=dict)
-    stored: Mapping[str, dict[str, Job]] = field(default_factory=dict)  # jobs written beforehand
+    stored: Mapping[str, dict[str, JobRecord]] = field(default_factory=dict)  # jobs written beforehand
 
 
 @dataclass(frozen=True, slots=True)
 class Retried:
     """Failed or cancelled jobs, read back from the store, to be queued again."""
 
-    jobs: Sequence[Job]
+    jobs: Sequence[JobRecord]
     ended: Mapping[str, JobState] = field(default_factory=dict)
     unsuccessful: Mapping[str, int] = field(default_factory=dict)  # by submission: members that stay so
 

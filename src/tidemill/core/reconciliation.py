@@ -14,7 +14,7 @@ from tidemill.core.effects import TERMINATE, StandDown
 from tidemill.core.events import AgentReady, AttemptEnded, Submitted, Superseded
 from tidemill.core.state import LOCAL_SITE, Node, Site, State
 from tidemill.model.changes import Stored
-from tidemill.model.jobs import AttemptKey, Job, Slot
+from tidemill.model.jobs import AttemptKey, JobRecord, Slot
 from tidemill.model.machines import Machine, MachineState
 from tidemill.model.restores import SKIPPED_NUMBERS, epoch_of
 
@@ -43,10 +43,12 @@ def blocking_site(state: State, site_name: str, pools: Iterable[str] = ()) -> st
     return next((name for name in others if name in memory.sites), "")
 
 
-def site_blocking(state: State, job: Job, site_name: str) -> str:
+def site_blocking(state: State, job: JobRecord, site_name: str) -> str:
     """Likewise, for a job that has its place."""
-    wish = state.groups[job.submission.id].wish
-    return blocking_site(state, site_name, wish.pools(state.policy) if state.reconciliation.sites else ())
+    requirements = state.groups[job.submission.id].requirements
+    return blocking_site(
+        state, site_name, requirements.pools(state.policy) if state.reconciliation.sites else ()
+    )
 
 
 def describe_wait(state: State, site_name: str) -> str:

@@ -11,7 +11,7 @@ from tidemill.core.jobs import disk_waits, job_lifecycle
 from tidemill.core.money import billing, budget
 from tidemill.core.nodes import fleet, node_lifecycle, pool_health
 from tidemill.core.scheduling import reservations
-from tidemill.core.state import ASLEEP, LINKED, Node, Pool, Site, State, Tenancy
+from tidemill.core.state import ASLEEP, LINKED, Allocation, Node, Pool, Site, State
 from tidemill.core.timers import Timers
 from tidemill.model.changes import Stored
 from tidemill.model.jobs import JobState
@@ -21,8 +21,8 @@ from tidemill.model.policy import Policy, PoolPolicy
 
 def restore(state: State, stored: Stored) -> None:
     state.nodes_ever = stored.nodes_ever
-    state.purse.ledger = dict(stored.spent)
-    state.purse.closed = billing.totals(state, state.now)  # on a full disk, no step may follow
+    state.spend.ledger = dict(stored.spent)
+    state.spend.closed = billing.totals(state, state.now)  # on a full disk, no step may follow
     for name in stored.sites:
         state.site(name)
     for record in stored.nodes:
@@ -57,14 +57,14 @@ def _restore_places(state: State, job_id: str) -> None:
     for slot in job.slots:
         if slot.ending is None:
             node = state.nodes[slot.node_id]
-            granted = reservations.granted_on(node, reservations.wish_of(state, job))
+            granted = reservations.granted_on(node, reservations.requirements_of(state, job))
             node.room.take(granted, slot.devices)
-            tenancy = Tenancy(job, granted, slot.started_at or state.now)
-            reservations.occupy(state, node, slot, tenancy)
+            allocation = Allocation(job, granted, slot.started_at or state.now)
+            reservations.occupy(state, node, slot, allocation)
             disk_waits.take_up(state, node, slot)
             if slot.attempt:
-                node.busy_share += billing.share(node, tenancy)
-                node.usage_since = max(node.usage_since, tenancy.since)
+                node.busy_share += billing.share(node, allocation)
+                node.usage_since = max(node.usage_since, allocation.since)
     for rank in job.wanted_ranks:
         if not any(slot.rank == rank and not slot.attempt for slot in job.slots):
             reservations.enqueue(state, job, rank)
@@ -74,11 +74,11 @@ def wake(state: State) -> None:
     """Nothing that was timed before now can be trusted: time may have jumped either way."""
     state.timers = Timers()
     state.last_arrival_at = state.previous_arrival_at = state.claimed_at = float("-inf")
-    state.purse.funding, state.purse.needs_closing, state.purse.woke_at = None, True, state.now
+    state.spend.funding, state.spend.needs_closing, state.spend.woke_at = None, True, state.now
     for site in state.sites.values():
         _wake_site(state, site)
     for pool in state.pools.values():
-        pool.books.clear()
+        pool.offer_indexes.clear()
         pool.batch_opened_at, pool.last_ending_at = None, float("-inf")
         pool.offers_due_at, pool.failed_at = 0.0, min(pool.failed_at, state.now)
         pool.paused_until = min(pool.paused_until, state.now)
@@ -139,16 +139,16 @@ def configure(state: State, policy: Policy) -> None:
             "",
             None,
         )
-        pool.books.clear()
+        pool.offer_indexes.clear()
         pool_health.recovered(pool)
-    for lane in state.lanes.values():
-        lane.pools, lane.stuck = lane.wish.pools(policy), False
-        lane.packed_in_round.clear()
+    for job_class in state.job_classes.values():
+        job_class.pools, job_class.stuck = job_class.requirements.pools(policy), False
+        job_class.packed_in_round.clear()
     review_nodes(state)
-    for who, reason in state.purse.exhausted.items():
+    for who, reason in state.spend.exhausted.items():
         if who in budget.exhausted_now(state):
             budget.enforce(state, who, reason)
-    state.purse.needs_review = True
+    state.spend.needs_review = True
     state.supply_grew()
 
 
@@ -182,7 +182,7 @@ def _shed_excess(state: State) -> None:
     """Drains what a lowered cap has no room for, the least busy first; a backlog would keep it for ever."""
     staying = [n for n in state.nodes.values() if not n.doomed and n.state is not NodeState.TERMINATING]
     counts: Counter[str] = Counter()
-    left_usd = limits.fleet_hourly_left_usd(state) + state.purse.committed_hourly_usd
+    left_usd = limits.fleet_hourly_left_usd(state) + state.spend.committed_hourly_usd
     for node in sorted(staying, key=lambda n: (not n.held_by, -len(n.slots), n.state in ASLEEP)):
         hourly_usd = fleet.committed_hourly_usd(node)
         if not node.held_by and counts[node.cap_pool] >= limits.max_nodes(state, state.pool_of(node)):

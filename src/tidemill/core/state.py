@@ -11,17 +11,17 @@ from typing import NamedTuple
 from tidemill.core.effects import START, STOP, TERMINATE, Effect, Fund
 from tidemill.core.events import AttemptEnded
 from tidemill.core.reconciliation_state import Reconciliation
-from tidemill.core.scheduling.waiting_jobs import Lane, Ticket, TypeFilter, Wish
+from tidemill.core.scheduling.waiting_jobs import JobClass, JobRequirements, QueueEntry, TypeFilter
 from tidemill.core.timers import Alarm, Backoff, Bucket, Timers
 from tidemill.core.timings import Timings
 from tidemill.model.changes import Changes, Note
 from tidemill.model.disks import DiskWait
-from tidemill.model.jobs import AttemptKey, Job, Slot, Submission
+from tidemill.model.jobs import AttemptKey, JobRecord, Slot, Submission
 from tidemill.model.nodes import LaunchRecord, NodeRecord, NodeState
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy, PoolPolicy
 from tidemill.model.resources import Resources, Room
-from tidemill.planner import History, OfferBook
+from tidemill.planner import History, OfferIndex
 
 LOCAL_SITE = "local"
 COMING_UP = (NodeState.REQUESTED, NodeState.BOOTING, NodeState.PREPARING, NodeState.RESUMING)
@@ -29,8 +29,8 @@ LINKED = (NodeState.BOOTING, NodeState.PREPARING, NodeState.READY, NodeState.DRA
 ASLEEP = (NodeState.STOPPING, NodeState.STOPPED)
 
 
-class Tenancy(NamedTuple):
-    job: Job
+class Allocation(NamedTuple):
+    job: JobRecord
     granted: Resources
     since: float
 
@@ -38,7 +38,7 @@ class Tenancy(NamedTuple):
 @dataclass(slots=True, eq=False)
 class Node(NodeRecord):
     room: Room = field(init=False)
-    slots: dict[Slot, Tenancy] = field(default_factory=dict)  # reserved or running
+    slots: dict[Slot, Allocation] = field(default_factory=dict)  # reserved or running
     linked: bool = False  # its agent has answered on the present connection
     link_problem: str = ""
     silent_since: float | None = None
@@ -79,8 +79,8 @@ class Node(NodeRecord):
         return any(slot.attempt for slot in self.slots)
 
     @property
-    def tenants(self) -> list[tuple[Resources, float]]:
-        return [(tenancy.granted, tenancy.since) for tenancy in self.slots.values()]
+    def allocations(self) -> list[tuple[Resources, float]]:
+        return [(allocation.granted, allocation.since) for allocation in self.slots.values()]
 
 
 @dataclass(slots=True, eq=False)
@@ -88,26 +88,26 @@ class Group:
     """A submission with members that have not ended."""
 
     submission: Submission
-    wish: Wish
-    jobs: dict[str, Job] = field(default_factory=dict)
+    requirements: JobRequirements
+    jobs: dict[str, JobRecord] = field(default_factory=dict)
     unsuccessful: int = 0
     awaited: set[str] = field(default_factory=set)
-    backlog: deque[Job] | None = None  # held back by `awaited` or by max_parallel
+    backlog: deque[JobRecord] | None = None  # held back by `awaited` or by max_parallel
     admitted: int = 0
 
 
 class PendingPlan(NamedTuple):
     request_id: int
     market: str
-    lanes: list[Lane]
+    job_classes: list[JobClass]
     supply: int
 
 
 class Claim(NamedTuple):
     """Room that is being made for a job, which later jobs must leave alone."""
 
-    lane: Lane
-    ticket: Ticket
+    job_class: JobClass
+    entry: QueueEntry
     victims: frozenset[str]
     pools: frozenset[str]  # where later jobs may not buy
 
@@ -124,7 +124,7 @@ class Pool:
     offers_due_at: float = 0.0
     fetching: bool = False
     offers_problem: str = ""
-    books: dict[tuple[str, TypeFilter, bool], OfferBook] = field(default_factory=dict)
+    offer_indexes: dict[tuple[str, TypeFilter, bool], OfferIndex] = field(default_factory=dict)
     memory_found: dict[str, int] = field(default_factory=dict)  # by type, where less than promised
     problem: str = ""
     paused_at: float = 0.0
@@ -216,7 +216,7 @@ class Site:
 
 
 @dataclass(slots=True, eq=False)
-class Purse:
+class Spend:
     """Spending, by user; the empty name stands for the whole fleet."""
 
     committed_hourly_usd: float = 0.0  # with the nodes that are on their way up
@@ -246,11 +246,11 @@ class State:
         self.changes = Changes()
         self.effects: list[Effect] = []
 
-        self.jobs: dict[str, Job] = {}
+        self.jobs: dict[str, JobRecord] = {}
         self.groups: dict[str, Group] = {}
         self.dependents: dict[str, dict[str, Group]] = {}
-        self.holds: dict[str, Job] = {}
-        self.lanes: dict[Wish, Lane] = {}
+        self.holds: dict[str, JobRecord] = {}
+        self.job_classes: dict[JobRequirements, JobClass] = {}
         self.held_back: set[str] = set()  # the jobs in backlogs
         self.admitting: dict[str, bool] = {}  # arrays with more to admit, and whether they awaited a job
         self.running = 0
@@ -261,19 +261,19 @@ class State:
         self.held: dict[str, dict[int, Node]] = {}
         self.node_counts: Counter[str] = Counter()  # by the pool whose cap they count against
         self.nodes_ever = 0
-        self.purse = Purse(metered_to=now)
+        self.spend = Spend(metered_to=now)
         self.supply = 0  # grows whenever a purchase that was refused might now be possible
         self.plans_asked = 0
         self.claimed_at = float("-inf")  # when room was last being made for a job
         self.last_arrival_at = self.previous_arrival_at = float("-inf")
         self.closing = False
         self.reconciliation = Reconciliation()
-        self.deferred: dict[str, Job] = {}  # placed, but an outdated node's jobs use the room
+        self.deferred: dict[str, JobRecord] = {}  # placed, but an outdated node's jobs use the room
         self.is_down = False  # from `down` until the next job
 
         # Left for the end of the step.
         self.reschedule = False
-        self.startable: dict[str, Job] = {}
+        self.startable: dict[str, JobRecord] = {}
         self.touched_nodes: dict[str, Node] = {}
         self.touched_sites: dict[str, Site] = {}
 
@@ -298,7 +298,7 @@ class State:
             self.pools[node.pool] = Pool(PoolPolicy(node.pool, node.site, node.is_local, max_nodes=0))
         return self.pools[node.pool]
 
-    def save_job(self, job: Job) -> None:
+    def save_job(self, job: JobRecord) -> None:
         self.changes.jobs[job.id] = job
 
     def save_node(self, node: Node) -> None:

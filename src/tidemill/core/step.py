@@ -78,7 +78,7 @@ class Core:
 def _decide(state: State) -> bool:
     """Does what the step's events have left to do. Returns whether that left more."""
     reconciliation.review(state)
-    if state.purse.needs_review or state.purse.needs_closing:
+    if state.spend.needs_review or state.spend.needs_closing:
         budget.review(state)
     # Waiting jobs get their chance at a node before it is judged idle.
     for _ in range(MAX_PASSES_PER_ROUND):
@@ -97,7 +97,7 @@ def _decide(state: State) -> bool:
         )
         if due_at < float("inf"):
             state.timers.set(Alarm.SITE, site.name, due_at)
-    if state.purse.needs_review:
+    if state.spend.needs_review:
         budget.review(state)
     return bool(state.reschedule or state.startable or state.touched_nodes or state.touched_sites)
 
@@ -157,7 +157,7 @@ def _reschedule(state: State, _: str) -> None:
 
 
 def _close_ledger(state: State, _: object) -> None:
-    state.purse.needs_closing = True
+    state.spend.needs_closing = True
 
 
 _HANDLERS: dict[type, Callable[[State, Any], None]] = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tidemill.model.jobs import Job, JobState, Slot, Submission
+from tidemill.model.jobs import JobRecord, JobState, Slot, Submission
 from tidemill.model.nodes import LaunchRecord, NodeRecord
 from tidemill.model.restores import LastRestore
 
@@ -36,7 +36,7 @@ class Changes:
     """Committed together or not at all."""
 
     submissions: list[Submission] = field(default_factory=list)
-    jobs: dict[str, Job] = field(default_factory=dict)
+    jobs: dict[str, JobRecord] = field(default_factory=dict)
     attempts: list[Slot] = field(default_factory=list)  # that started or ended
     nodes: dict[str, NodeRecord] = field(default_factory=dict)
     launches: list[LaunchRecord] = field(default_factory=list)
@@ -55,7 +55,7 @@ class Changes:
 class Stored:
     """All that is still live, and the few totals that decisions need."""
 
-    jobs: list[Job] = field(default_factory=list)  # oldest first
+    jobs: list[JobRecord] = field(default_factory=list)  # oldest first
     unsuccessful: dict[str, int] = field(default_factory=dict)  # by live submission: members that ended so
     ended: dict[str, JobState] = field(default_factory=dict)  # the ended ones that live jobs come after
     nodes: list[NodeRecord] = field(default_factory=list)

@@ -109,7 +109,7 @@ def split_id(job_id: str) -> tuple[int, int | None]:
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class JobRecord:
     """A plain job, or one member of an array."""
 
     id: str

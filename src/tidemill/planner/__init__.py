@@ -4,6 +4,6 @@ from tidemill.planner.buying import buy
 from tidemill.planner.filling import fill
 from tidemill.planner.forecast import Forecast
 from tidemill.planner.history import History
-from tidemill.planner.offer_index import OfferBook
+from tidemill.planner.offer_index import OfferIndex
 
-__all__ = ["Forecast", "History", "OfferBook", "buy", "fill"]
+__all__ = ["Forecast", "History", "OfferIndex", "buy", "fill"]

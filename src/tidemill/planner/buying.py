@@ -10,7 +10,7 @@ from tidemill.model.offers import Offer
 from tidemill.model.resources import Resources
 from tidemill.planner.allowance import affordable, after, spent
 from tidemill.planner.forecast import Forecast, Jobs, size_of
-from tidemill.planner.offer_index import OfferBook
+from tidemill.planner.offer_index import OfferIndex
 from tidemill.planner.oversizing import roomier_offer
 from tidemill.planner.packing.problem import Plan, Problem, Stretch, packing_order
 from tidemill.planner.packing.solve import solve
@@ -22,12 +22,12 @@ NODE_SURCHARGES = (0.01, 0.1, 1.0)
 
 
 def buy(
-    book: OfferBook, demands: Sequence[Demand], headroom: Headroom, forecast: Forecast | None = None
+    offer_index: OfferIndex, demands: Sequence[Demand], headroom: Headroom, forecast: Forecast | None = None
 ) -> list[Purchase]:
     """With no forecast, or before any job has ended, it seeks the fewest dollars an hour."""
     if headroom.nodes <= 0:
         return []
-    frontier = book.frontier((demand.need for demand in demands), by_quota=bool(headroom.millicpus))
+    frontier = offer_index.frontier((demand.need for demand in demands), by_quota=bool(headroom.millicpus))
     offers = [offer for offer in frontier if affordable(headroom, offer)]
     indexes = [
         index
@@ -39,9 +39,9 @@ def buy(
     served = [demands[index] for index in indexes]
     purchases = _serve_all(offers, served, headroom, forecast)
     if purchases is None:
-        purchases = ration(book, served, headroom)
+        purchases = ration(offer_index, served, headroom)
     elif forecast:
-        _buy_ahead(book, served, headroom, forecast, purchases)
+        _buy_ahead(offer_index, served, headroom, forecast, purchases)
     if len(served) == len(demands):
         return purchases
     return [
@@ -89,13 +89,13 @@ def _is_hopeless(offers: Sequence[Offer], totals: Counter[Resources], headroom: 
 
 
 def _stretch(forecast: Forecast | None, totals: Counter[Resources]) -> Stretch | None:
-    if forecast is None or not forecast.habits.has_seen_endings:
+    if forecast is None or not forecast.durations.has_seen_endings:
         return None
-    habits, total_size = forecast.habits, sum(size_of(need) * jobs for need, jobs in totals.items())
+    durations, total_size = forecast.durations, sum(size_of(need) * jobs for need, jobs in totals.items())
 
     def stretch(jobs: Jobs) -> float:
         others_size = max(0.0, total_size - sum(size_of(need) * count for need, count in jobs))
-        life_s, together_s = habits.node_life_s(jobs, others_size)
+        life_s, together_s = durations.node_life_s(jobs, others_size)
         return life_s / together_s
 
     return stretch
@@ -128,7 +128,7 @@ def _hand_out(problem: Problem, plan: Plan, demands: Sequence[Demand]) -> list[P
 
 
 def _buy_ahead(
-    book: OfferBook,
+    offer_index: OfferIndex,
     demands: Sequence[Demand],
     headroom: Headroom,
     forecast: Forecast,
@@ -137,7 +137,9 @@ def _buy_ahead(
     """Makes the smallest node larger, if that should pay and the headroom allows it."""
     position = min(range(len(purchases)), key=lambda at: purchases[at].offer.total_hourly_usd)
     offer, contents = purchases[position]
-    larger = roomier_offer(book, forecast, [(demands[index].need, jobs) for index, jobs in contents], offer)
+    larger = roomier_offer(
+        offer_index, forecast, [(demands[index].need, jobs) for index, jobs in contents], offer
+    )
     if larger is not offer:
         left = after(spent(headroom, offer, -1), Counter(purchase.offer for purchase in purchases).items())
         if left and affordable(left, larger):

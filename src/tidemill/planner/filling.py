@@ -10,10 +10,10 @@ import math
 from collections.abc import Sequence
 
 from tidemill.model.resources import Resources, Room
-from tidemill.planner.forecast import Cohorts, Forecast, Habits, cohorts_of, size_of
+from tidemill.planner.forecast import Cohorts, DurationModel, Forecast, cohorts_of, size_of
 from tidemill.planner.geometry import copies_in, take_many
 from tidemill.planner.lifetimes import Curve
-from tidemill.planner.offer_index import OfferBook
+from tidemill.planner.offer_index import OfferIndex
 from tidemill.planner.oversizing import MAX_PRICE_RATIO, roomier_offer
 from tidemill.planner.types import Demand, Fill, Host
 
@@ -28,7 +28,7 @@ LONGEST_IDLE_S = 300.0  # counted against an idle node, whose idle timeout would
 WELL_USED_PRICE_RATIO = 1.15  # an empty node is always reused at this ratio to its new jobs' unit prices
 
 
-class _Berth:
+class _Candidate:
     """A host, with the jobs that this call has given it."""
 
     __slots__ = ("_cohorts", "_emptying", "host", "index", "is_untouched", "price", "room")
@@ -41,74 +41,85 @@ class _Berth:
         self._cohorts: Cohorts | None = None
         self._emptying: Curve | None = None
 
-    def extension_s(self, habits: Habits, need: Resources, jobs: int, now: float) -> float:
+    def extension_s(self, durations: DurationModel, need: Resources, jobs: int, now: float) -> float:
         """How much longer the node is expected to live with these jobs on it."""
-        cohorts = self._tenants(now)
-        self._emptying = self._emptying or habits.emptying(cohorts)
-        return habits.extension_s(self._emptying, need, cohorts.get((need, 0), 0), jobs)
+        cohorts = self._allocations(now)
+        self._emptying = self._emptying or durations.emptying(cohorts)
+        return durations.extension_s(self._emptying, need, cohorts.get((need, 0), 0), jobs)
 
     def take(self, need: Resources, jobs: int, now: float) -> None:
         if self.is_untouched:
             self.room, self.is_untouched = self.room.copy(), False
         take_many(self.room, need, jobs)
-        cohorts = self._tenants(now)
+        cohorts = self._allocations(now)
         cohorts[need, 0] = cohorts.get((need, 0), 0) + jobs
         self._emptying = None
 
-    def _tenants(self, now: float) -> Cohorts:
+    def _allocations(self, now: float) -> Cohorts:
         if self._cohorts is None:
-            self._cohorts = cohorts_of(self.host.tenants, now)
+            self._cohorts = cohorts_of(self.host.allocations, now)
         return self._cohorts
 
 
 def fill(
-    book: OfferBook,
+    offer_index: OfferIndex,
     demands: Sequence[Demand],
     hosts: Sequence[Host],
     now: float,
     forecast: Forecast | None = None,
 ) -> list[Fill]:
-    filler = _Filler(book, demands, now, forecast or Forecast.blank(now))
-    berths = [_Berth(index, host) for index, host in enumerate(hosts)]
-    if len(berths) > HOSTS_PER_ROUND:
-        berths.sort(key=lambda berth: (_free_part(berth.room), berth.price))
+    filler = _Filler(offer_index, demands, now, forecast or Forecast.blank(now))
+    candidates = [_Candidate(index, host) for index, host in enumerate(hosts)]
+    if len(candidates) > HOSTS_PER_ROUND:
+        candidates.sort(key=lambda candidate: (_free_part(candidate.room), candidate.price))
     for index, demand in enumerate(demands):
         if demand.jobs > 0:
-            filler.place(index, berths)
+            filler.place(index, candidates)
     if len(demands) > 1:
-        for berth in berths:
-            if berth.is_untouched and berth.room.millicpus == berth.room.capacity.millicpus:
-                filler.place_mixture(berth)
+        for candidate in candidates:
+            if candidate.is_untouched and candidate.room.millicpus == candidate.room.capacity.millicpus:
+                filler.place_mixture(candidate)
     return filler.fills
 
 
 class _Filler:
-    def __init__(self, book: OfferBook, demands: Sequence[Demand], now: float, forecast: Forecast) -> None:
+    def __init__(
+        self, offer_index: OfferIndex, demands: Sequence[Demand], now: float, forecast: Forecast
+    ) -> None:
         self.fills: list[Fill] = []
-        self._book, self._now, self._forecast, self._habits = book, now, forecast, forecast.habits
+        self._book, self._now, self._forecast, self._durations = (
+            offer_index,
+            now,
+            forecast,
+            forecast.durations,
+        )
         self._needs = [demand.need for demand in demands]
         self._left = {index: demand.jobs for index, demand in enumerate(demands) if demand.jobs > 0}
         self._weighings = 0
         self._roomier_usd: dict[Resources, float] = {}
 
-    def place(self, index: int, berths: list[_Berth]) -> None:
+    def place(self, index: int, candidates: list[_Candidate]) -> None:
         need = self._needs[index]
         cheapest = self._book.cheapest(need)
         if cheapest and self._weighings < MAX_WEIGHINGS:
-            berths = self._place_in_rounds(index, [berth for berth in berths if berth.room.fits(need)])
-        if not berths or index not in self._left:
+            candidates = self._place_in_rounds(
+                index, [candidate for candidate in candidates if candidate.room.fits(need)]
+            )
+        if not candidates or index not in self._left:
             return
         most_usd = math.inf  # above this price no node can be sure
         if cheapest:
             full_usd = WELL_USED_PRICE_RATIO * self._left[index] * self._book.unit_hourly_usd(need)
             most_usd = max(MAX_PRICE_RATIO * cheapest.total_hourly_usd, full_usd)
-        for berth in [berth for berth in berths if berth.price <= most_usd and berth.room.fits(need)]:
-            if index in self._left and (cheapest is None or self._is_sure(index, berth)):
-                self._put(index, berth)
+        for candidate in [
+            candidate for candidate in candidates if candidate.price <= most_usd and candidate.room.fits(need)
+        ]:
+            if index in self._left and (cheapest is None or self._is_sure(index, candidate)):
+                self._put(index, candidate)
 
-    def place_mixture(self, berth: _Berth) -> None:
+    def place_mixture(self, candidate: _Candidate) -> None:
         """An empty node that is too large for any one shape may suit several together."""
-        room, contents = berth.room.copy(), {}
+        room, contents = candidate.room.copy(), {}
         for index, left in self._left.items():
             if jobs := min(left, copies_in(room, self._needs[index])):
                 take_many(room, self._needs[index], jobs)
@@ -117,53 +128,57 @@ class _Filler:
             return
         load = [(self._needs[index], jobs) for index, jobs in contents.items()]
         worth = sum(self._book.unit_hourly_usd(need) * jobs for need, jobs in load)
-        if berth.price > WELL_USED_PRICE_RATIO * worth:
+        if candidate.price > WELL_USED_PRICE_RATIO * worth:
             buying = sum(self._buying_cost(index) * jobs for index, jobs in contents.items())
-            if berth.price * self._habits.node_life_s(load)[0] > buying:
+            if candidate.price * self._durations.node_life_s(load)[0] > buying:
                 return
         for index in contents:
-            self._put(index, berth)
+            self._put(index, candidate)
 
-    def _place_in_rounds(self, index: int, berths: list[_Berth]) -> list[_Berth]:
-        """Goes on for as long as each round finds a use. Returns the berths that were not weighed."""
-        while berths and index in self._left and self._weighings < MAX_WEIGHINGS:
-            handful, berths = berths[:HOSTS_PER_ROUND], berths[HOSTS_PER_ROUND:]
+    def _place_in_rounds(self, index: int, candidates: list[_Candidate]) -> list[_Candidate]:
+        """Goes on for as long as each round finds a use. Returns the candidates that were not weighed."""
+        while candidates and index in self._left and self._weighings < MAX_WEIGHINGS:
+            handful, candidates = candidates[:HOSTS_PER_ROUND], candidates[HOSTS_PER_ROUND:]
             if not self._place_by_cost(index, handful):
                 break
-        return berths
+        return candidates
 
-    def _place_by_cost(self, index: int, berths: list[_Berth]) -> bool:
+    def _place_by_cost(self, index: int, candidates: list[_Candidate]) -> bool:
         """Returns whether any of them was worth using."""
-        self._weighings += len(berths)
+        self._weighings += len(candidates)
         fills_before, left_before = len(self.fills), self._left[index]
         buying_cost = self._buying_cost(index)
-        for cost, position in sorted((self._cost(index, berth), at) for at, berth in enumerate(berths)):
-            berth = berths[position]
+        for cost, position in sorted(
+            (self._cost(index, candidate), at) for at, candidate in enumerate(candidates)
+        ):
+            candidate = candidates[position]
             if index not in self._left:
                 break
             if self._left[index] < left_before:
-                cost, buying_cost = self._cost(index, berth), self._buying_cost(index)
-            if cost <= buying_cost or self._is_sure(index, berth):
-                self._put(index, berth)
+                cost, buying_cost = self._cost(index, candidate), self._buying_cost(index)
+            if cost <= buying_cost or self._is_sure(index, candidate):
+                self._put(index, candidate)
         return len(self.fills) > fills_before
 
-    def _cost(self, index: int, berth: _Berth) -> float:
-        """For each job, if the berth takes as many as it can."""
-        need, left, habits = self._needs[index], self._left[index], self._habits
-        jobs = self._jobs_for(index, berth)
-        mean_s, unit_price = habits.mean_s(need), self._book.unit_hourly_usd(need)
-        extension_s = berth.extension_s(habits, need, 1, self._now)
+    def _cost(self, index: int, candidate: _Candidate) -> float:
+        """For each job, if the candidate takes as many as it can."""
+        need, left, durations = self._needs[index], self._left[index], self._durations
+        jobs = self._jobs_for(index, candidate)
+        mean_s, unit_price = durations.mean_s(need), self._book.unit_hourly_usd(need)
+        extension_s = candidate.extension_s(durations, need, 1, self._now)
         if jobs > 1:
-            stragglers_s = berth.extension_s(habits, need, jobs, self._now) - extension_s
-            extension_s += stragglers_s * (1 - habits.refill(need, size_of(need) * left))
+            stragglers_s = candidate.extension_s(durations, need, jobs, self._now) - extension_s
+            extension_s += stragglers_s * (1 - durations.refill(need, size_of(need) * left))
         alone_s = min(extension_s, mean_s)
-        shared = SHARED_EXTENSION + SHARED_PER_REFILL * habits.refill(need, size_of(berth.room.capacity))
-        cost = (1 - shared) * berth.price * extension_s / jobs + shared * unit_price * alone_s
+        shared = SHARED_EXTENSION + SHARED_PER_REFILL * durations.refill(
+            need, size_of(candidate.room.capacity)
+        )
+        cost = (1 - shared) * candidate.price * extension_s / jobs + shared * unit_price * alone_s
         cost += ROOM_RENT * unit_price * (mean_s - alone_s)
-        if berth.host.is_booting:
+        if candidate.host.is_booting:
             cost += unit_price * BOOT_S
-        elif berth.host.idle_since is not None:
-            cost += berth.price * min(LONGEST_IDLE_S, self._now - berth.host.idle_since) / jobs
+        elif candidate.host.idle_since is not None:
+            cost += candidate.price * min(LONGEST_IDLE_S, self._now - candidate.host.idle_since) / jobs
         return cost
 
     def _buying_cost(self, index: int) -> float:
@@ -171,24 +186,24 @@ class _Filler:
         need, left, cost = self._needs[index], self._left[index], math.inf
         for jobs, offer in self._book.ladder(need):
             jobs = min(jobs, left)
-            life_s = self._habits.node_life_s([(need, jobs)], size_of(need) * (left - jobs))[0]
+            life_s = self._durations.node_life_s([(need, jobs)], size_of(need) * (left - jobs))[0]
             cost = min(cost, offer.total_hourly_usd * life_s / jobs)
             if jobs == left:
                 break
         return cost
 
-    def _is_sure(self, index: int, berth: _Berth) -> bool:
+    def _is_sure(self, index: int, candidate: _Candidate) -> bool:
         """Whether the node is as good as one that would be bought for these jobs anyway."""
-        need, book = self._needs[index], self._book
-        jobs = self._jobs_for(index, berth)
-        least = book.ladder(need)[0].offer
-        if berth.price <= max(
-            least.total_hourly_usd, WELL_USED_PRICE_RATIO * jobs * book.unit_hourly_usd(need)
+        need, offer_index = self._needs[index], self._book
+        jobs = self._jobs_for(index, candidate)
+        least = offer_index.ladder(need)[0].offer
+        if candidate.price <= max(
+            least.total_hourly_usd, WELL_USED_PRICE_RATIO * jobs * offer_index.unit_hourly_usd(need)
         ):
             return True
-        if berth.price > MAX_PRICE_RATIO * least.total_hourly_usd:
+        if candidate.price > MAX_PRICE_RATIO * least.total_hourly_usd:
             return False
-        return berth.price <= self._would_buy_usd(need)
+        return candidate.price <= self._would_buy_usd(need)
 
     def _would_buy_usd(self, need: Resources) -> float:
         if need not in self._roomier_usd:
@@ -198,14 +213,14 @@ class _Filler:
             ).total_hourly_usd
         return self._roomier_usd[need]
 
-    def _jobs_for(self, index: int, berth: _Berth) -> int:
+    def _jobs_for(self, index: int, candidate: _Candidate) -> int:
         left = self._left[index]
-        return 1 if left == 1 else min(left, copies_in(berth.room, self._needs[index]))
+        return 1 if left == 1 else min(left, copies_in(candidate.room, self._needs[index]))
 
-    def _put(self, index: int, berth: _Berth) -> None:
-        jobs = self._jobs_for(index, berth)
-        berth.take(self._needs[index], jobs, self._now)
-        self.fills.append(Fill(berth.index, index, jobs))
+    def _put(self, index: int, candidate: _Candidate) -> None:
+        jobs = self._jobs_for(index, candidate)
+        candidate.take(self._needs[index], jobs, self._now)
+        self.fills.append(Fill(candidate.index, index, jobs))
         self._left[index] -= jobs
         if not self._left[index]:
             del self._left[index]

@@ -69,15 +69,15 @@ def size_class(need: Resources) -> tuple[bool, int]:
     return need.milligpus > 0, round(math.log2(size_of(need)))
 
 
-def cohorts_of(tenants: Iterable[tuple[Resources, float]], now: float) -> Cohorts:
+def cohorts_of(allocations: Iterable[tuple[Resources, float]], now: float) -> Cohorts:
     cohorts: Cohorts = {}
-    for need, since in tenants:
+    for need, since in allocations:
         key = (need, bisect_right(AGE_STEP_LIMITS_S, now - since))
         cohorts[key] = cohorts.get(key, 0) + 1
     return cohorts
 
 
-class Habits:
+class DurationModel:
     """How the pool's jobs behave, as known at one moment. Safe to share between threads."""
 
     def __init__(
@@ -176,9 +176,9 @@ class Habits:
 
 
 class Forecast(NamedTuple):
-    habits: Habits
+    durations: DurationModel
     arrivals: Sequence[tuple[Resources, float]]  # the latest first, with how long ago; as many may follow
 
     @classmethod
     def blank(cls, now: float) -> Forecast:
-        return cls(Habits(now, Evidence(), {}, {}, {}), ())
+        return cls(DurationModel(now, Evidence(), {}, {}, {}), ())

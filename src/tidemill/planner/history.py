@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from tidemill.model.resources import Resources
 from tidemill.planner.forecast import (
     AVERAGING_S,
+    DurationModel,
     Evidence,
     Forecast,
-    Habits,
     Load,
     Spread,
     size_class,
@@ -23,7 +23,7 @@ RECENT_ARRIVALS = 16
 COHORT_S = 120.0  # jobs of one shape that are placed within one such span are taken to be related
 # What is kept of the past at each ending: a shape follows its last 50 jobs or so, and the pool its last 500.
 SHAPE_KEPT, POOL_KEPT = 0.98, 0.998
-# Habits are worked out again after this long, or after this many changes and an eighth of the running jobs.
+# The model is fitted again after this long, or after this many changes and an eighth of the running jobs.
 FRESH_S, FRESH_CHANGES = 7200.0, 12
 # Among unrelated jobs, the longest is about 1 + this x ln(jobs) times the mean.
 _UNRELATED_SPREAD = 0.8
@@ -47,7 +47,7 @@ class History:
         self._cohorts: dict[tuple[Resources, float], _Cohort] = {}
         self._loads: dict[tuple[bool, int], Load] = {}
         self._recent: deque[tuple[Resources, float]] = deque(maxlen=RECENT_ARRIVALS)
-        self._habits: Habits | None = None
+        self._durations: DurationModel | None = None
         self._changes = 0
 
     def placed(self, need: Resources, now: float) -> None:
@@ -75,7 +75,7 @@ class History:
         cohort.total_s += age_s
         cohort.longest_s = max(cohort.longest_s, age_s)
         if not self._shapes:
-            self._habits = None  # the first ending changes how nodes are bought
+            self._durations = None  # the first ending changes how nodes are bought
         self._shapes[need] = _learn(self._shapes.pop(need, Evidence()), age_s, cohort, SHAPE_KEPT)
         self._pool = _learn(self._pool, age_s, cohort, POOL_KEPT)
         if len(self._shapes) > MAX_SHAPES:
@@ -83,16 +83,18 @@ class History:
 
     def forecast(self, now: float) -> Forecast:
         """It does not change with the history, so another thread may use it."""
-        habits = self._habits
+        durations = self._durations
         if (
-            habits is None
-            or not 0 <= now - habits.now <= FRESH_S
+            durations is None
+            or not 0 <= now - durations.now <= FRESH_S
             or self._changes > FRESH_CHANGES + len(self._running) / 8
         ):
             loads = {key: _aged(load, now) for key, load in self._loads.items()}
-            habits = self._habits = Habits(now, self._pool, dict(self._shapes), self._running, loads)
+            durations = self._durations = DurationModel(
+                now, self._pool, dict(self._shapes), self._running, loads
+            )
             self._changes = 0
-        return Forecast(habits, tuple((need, now - at) for need, at in self._recent if at < now))
+        return Forecast(durations, tuple((need, now - at) for need, at in self._recent if at < now))
 
     def _change_load(self, need: Resources, jobs: int, now: float) -> None:
         key = size_class(need)

@@ -27,7 +27,7 @@ class _Concerns(NamedTuple):
     quota: bool
 
 
-class OfferBook:
+class OfferIndex:
     """Safe to share between threads. Of offers that are equally good, the earlier wins."""
 
     def __init__(self, offers: Sequence[Offer]) -> None:

@@ -8,49 +8,51 @@ from tidemill.model.offers import Offer
 from tidemill.model.resources import Resources, Room
 from tidemill.planner.forecast import NODE_OVERHEAD_S, Forecast, Jobs
 from tidemill.planner.geometry import footprint, take_many
-from tidemill.planner.offer_index import OfferBook
+from tidemill.planner.offer_index import OfferIndex
 
 MAX_PRICE_RATIO = 2.2  # to the node that the waiting jobs need
 LEAST_SAVING = 0.05
 LEAST_ARRIVALS = 4  # fewer are no trend
 
 
-def roomier_offer(book: OfferBook, forecast: Forecast, jobs: Jobs, offer: Offer) -> Offer:
+def roomier_offer(offer_index: OfferIndex, forecast: Forecast, jobs: Jobs, offer: Offer) -> Offer:
     """The offer to buy for these jobs, which `offer` holds: it, or a larger one."""
     total = footprint(jobs)
     if total is None or len(forecast.arrivals) < LEAST_ARRIVALS:
         return offer
-    best, best_cost = offer, _cost_with_guests(book, forecast, jobs, offer)
-    for other in book.frontier(need for need, _ in jobs):
+    best, best_cost = offer, _cost_with_guests(offer_index, forecast, jobs, offer)
+    for other in offer_index.frontier(need for need, _ in jobs):
         if other.total_hourly_usd > MAX_PRICE_RATIO * offer.total_hourly_usd:
             break
         if other.total_hourly_usd > offer.total_hourly_usd and other.capacity.holds(total):
-            cost = _cost_with_guests(book, forecast, jobs, other)
+            cost = _cost_with_guests(offer_index, forecast, jobs, other)
             if cost < best_cost * (1 - LEAST_SAVING):
                 best, best_cost = other, cost
     return best
 
 
-def _cost_with_guests(book: OfferBook, forecast: Forecast, jobs: Jobs, offer: Offer) -> float:
+def _cost_with_guests(offer_index: OfferIndex, forecast: Forecast, jobs: Jobs, offer: Offer) -> float:
     """The jobs' part of the node's cost, if the next arrivals mirror the last ones."""
-    habits, room = forecast.habits, Room(offer.capacity)
+    durations, room = forecast.durations, Room(offer.capacity)
 
     def alone_cost(need: Resources) -> float:
-        return (book.cheapest(need) or offer).total_hourly_usd * (habits.mean_s(need) + NODE_OVERHEAD_S)
+        return (offer_index.cheapest(need) or offer).total_hourly_usd * (
+            durations.mean_s(need) + NODE_OVERHEAD_S
+        )
 
     everyone: Counter[Resources] = Counter()
     for need, count in jobs:
         take_many(room, need, count)
         everyone[need] += count
-    life_s, together_s = habits.node_life_s(jobs)
+    life_s, together_s = durations.node_life_s(jobs)
     guests_worth = 0.0
     for need, delay_s in forecast.arrivals:
         if room.fits(need):
             room.take(need)
             everyone[need] += 1
-            guests_worth += alone_cost(need) / (1 + delay_s / min(together_s, habits.mean_s(need)))
+            guests_worth += alone_cost(need) / (1 + delay_s / min(together_s, durations.mean_s(need)))
     if guests_worth:
         own_worth = sum(alone_cost(need) * count for need, count in jobs)
-        shared_s = habits.node_life_s(list(everyone.items()))[0]
+        shared_s = durations.node_life_s(list(everyone.items()))[0]
         life_s = min(life_s, shared_s * own_worth / (own_worth + guests_worth))
     return offer.total_hourly_usd * life_s

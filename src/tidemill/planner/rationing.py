@@ -9,7 +9,7 @@ from tidemill.model.offers import Offer
 from tidemill.model.resources import Room
 from tidemill.planner.allowance import affordable, after, spent
 from tidemill.planner.geometry import copies_in, take_many
-from tidemill.planner.offer_index import OfferBook
+from tidemill.planner.offer_index import OfferIndex
 from tidemill.planner.packing.problem import MIN_HOURLY_USD
 from tidemill.planner.types import Demand, Headroom, Purchase
 
@@ -20,17 +20,17 @@ MAX_PREMIUM = 1.5  # on the best unit price, for a node that serves more jobs
 Contents = list[tuple[int, int]]
 
 
-def ration(book: OfferBook, demands: Sequence[Demand], headroom: Headroom) -> list[Purchase]:
+def ration(offer_index: OfferIndex, demands: Sequence[Demand], headroom: Headroom) -> list[Purchase]:
     """Some offer holds each demand's need."""
-    return _Rationer(book, demands, headroom).run()
+    return _Rationer(offer_index, demands, headroom).run()
 
 
 class _Rationer:
-    def __init__(self, book: OfferBook, demands: Sequence[Demand], headroom: Headroom) -> None:
-        self._book, self._headroom = book, headroom
+    def __init__(self, offer_index: OfferIndex, demands: Sequence[Demand], headroom: Headroom) -> None:
+        self._book, self._headroom = offer_index, headroom
         self._needs = [demand.need for demand in demands]
         self._left = {index: demand.jobs for index, demand in enumerate(demands)}
-        self._offers = book.frontier(self._needs, by_quota=bool(headroom.millicpus))
+        self._offers = offer_index.frontier(self._needs, by_quota=bool(headroom.millicpus))
 
     def run(self) -> list[Purchase]:
         purchases: list[Purchase] = []

@@ -33,7 +33,7 @@ class Host(Protocol):
     def idle_since(self) -> float | None: ...
 
     @property
-    def tenants(self) -> Sequence[tuple[Resources, float]]:
+    def allocations(self) -> Sequence[tuple[Resources, float]]:
         """The need of each job that is on it or reserved for it, and since when."""
 
 

@@ -6,7 +6,7 @@ import json
 from dataclasses import fields
 from typing import Any
 
-from tidemill.model.jobs import Ending, Job, Outcome, Slot
+from tidemill.model.jobs import Ending, JobRecord, Outcome, Slot
 from tidemill.model.machines import LaunchOrder
 from tidemill.model.nodes import LaunchRecord, NodeRecord, NodeState
 from tidemill.model.offers import Offer
@@ -45,7 +45,7 @@ def load_spec(text: str) -> JobSpec:
     return JobSpec(**{**data, "need": Resources(**data["need"])})
 
 
-def dump_progress(job: Job) -> str:
+def dump_progress(job: JobRecord) -> str:
     """What only the core reads of a job. Empty for one that has just been queued."""
     data = {name: value for name in _PROGRESS if (value := getattr(job, name))}
     if job.slots:
@@ -53,7 +53,7 @@ def dump_progress(job: Job) -> str:
     return dumps(data) if data else ""
 
 
-def load_progress(job: Job, text: str) -> None:
+def load_progress(job: JobRecord, text: str) -> None:
     data = json.loads(text) if text else {}
     job.slots = [_slot(job.id, each) for each in data.pop("slots", ())]
     for name, value in _with_tuples(data).items():

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tidemill.model.jobs import Job
+from tidemill.model.jobs import JobRecord
 from tidemill.store import codec
 from tidemill.store.database import Database
 
 _TABLES = ("jobs", "table_rows")
 
 
-def write(database: Database, jobs: Sequence[Job], rows: Sequence[Sequence[str]]) -> None:
+def write(database: Database, jobs: Sequence[JobRecord], rows: Sequence[Sequence[str]]) -> None:
     """`jobs` are new. `rows` are all those of their submission's table, if it has one."""
     with database.transaction() as db:
         db.executemany(

@@ -12,7 +12,7 @@ from typing import Any
 
 from tidemill.model.changes import DAY_S, HOUR_S, Changes, Stored
 from tidemill.model.errors import StoreError
-from tidemill.model.jobs import AttemptKey, Job, JobState, Slot, Submission, split_id
+from tidemill.model.jobs import AttemptKey, JobRecord, JobState, Slot, Submission, split_id
 from tidemill.model.nodes import NodeState
 from tidemill.store import codec, inherited, restores
 from tidemill.store.database import Database, storable
@@ -24,7 +24,7 @@ _SPENDING_DAYS = 32
 
 
 @dataclass(frozen=True)
-class Paperwork:
+class SubmissionExtras:
     """What is committed with a submission, but is no business of the core. By submission number."""
 
     idempotency_key: str = ""
@@ -41,12 +41,12 @@ class Store:
     def close(self) -> None:
         self.database.close()
 
-    def commit(self, changes: Changes, paperwork: Paperwork | None = None) -> None:
+    def commit(self, changes: Changes, extras: SubmissionExtras | None = None) -> None:
         if not changes:
             return
         with self.database.transaction() as db:
             if changes.submissions:
-                _insert_submissions(db, changes.submissions, paperwork or Paperwork())
+                _insert_submissions(db, changes.submissions, extras or SubmissionExtras())
             if changes.jobs:
                 sql = "INSERT OR REPLACE INTO jobs VALUES (?,?,?,?,?,?,?,?,?,?,?,?)"
                 db.executemany(sql, map(_job_row, changes.jobs.values()))
@@ -96,7 +96,7 @@ class Store:
             spent={(day, user): usd for day, user, usd in spent},
         )
 
-    def read_jobs(self, condition: str, parameters: Sequence[object] = ()) -> list[Job]:
+    def read_jobs(self, condition: str, parameters: Sequence[object] = ()) -> list[JobRecord]:
         """`condition` is SQL over the jobs table, and never holds users' text."""
         submissions: dict[int, Submission] = {}
         jobs = []
@@ -108,7 +108,7 @@ class Store:
             jobs.append(_job(submissions[row[0]], row))
         return jobs
 
-    def unsuccessful_members(self, jobs: Iterable[Job]) -> dict[str, int]:
+    def unsuccessful_members(self, jobs: Iterable[JobRecord]) -> dict[str, int]:
         """For the arrays of these jobs: how many of the other members failed or were cancelled."""
         arrays = [job for job in jobs if job.spec.array]
         leaving = Counter(
@@ -182,7 +182,7 @@ def _place(job_id: str) -> tuple[int, int]:
 
 
 def _insert_submissions(
-    db: sqlite3.Connection, submissions: Sequence[Submission], paperwork: Paperwork
+    db: sqlite3.Connection, submissions: Sequence[Submission], extras: SubmissionExtras
 ) -> None:
     for each in submissions:
         spec, number = each.spec, each.number
@@ -195,19 +195,19 @@ def _insert_submissions(
         ]
         db.execute(
             "INSERT INTO submissions VALUES (?,?,?,?,?,?,?,?,?,0)",
-            [number, *texts, spec.snapshot, codec.dump_spec(spec), paperwork.sealed_secrets.get(number)],
+            [number, *texts, spec.snapshot, codec.dump_spec(spec), extras.sealed_secrets.get(number)],
         )
         targets = dict.fromkeys((*spec.after, *spec.after_any))
         db.executemany("INSERT INTO dependencies VALUES (?,?)", [(target, number) for target in targets])
-        rows = enumerate(paperwork.rows.get(number, ()))
+        rows = enumerate(extras.rows.get(number, ()))
         db.executemany(
             "INSERT INTO table_rows VALUES (?,?,?)", ((number, n, codec.dumps(row)) for n, row in rows)
         )
-    if paperwork.inherited:
-        inherited.insert(db, paperwork.inherited, [each.number for each in submissions])
-    if paperwork.idempotency_key:
+    if extras.inherited:
+        inherited.insert(db, extras.inherited, [each.number for each in submissions])
+    if extras.idempotency_key:
         ids = codec.dumps([each.id for each in submissions])
-        receipt = [storable(paperwork.idempotency_key), ids, submissions[0].submitted_at]
+        receipt = [storable(extras.idempotency_key), ids, submissions[0].submitted_at]
         db.execute("INSERT INTO receipts VALUES (?,?,?)", receipt)
 
 
@@ -237,7 +237,7 @@ def _write_fleet(db: sqlite3.Connection, changes: Changes) -> None:
         db.execute("DELETE FROM notes WHERE rowid <= (SELECT max(rowid) FROM notes) - ?", [MAX_NOTES])
 
 
-def _job_row(job: Job) -> tuple[object, ...]:
+def _job_row(job: JobRecord) -> tuple[object, ...]:
     return (
         *(
             job.submission.number,
@@ -258,7 +258,7 @@ def _job_row(job: Job) -> tuple[object, ...]:
     )
 
 
-def _job(submission: Submission, row: Sequence[Any]) -> Job:
+def _job(submission: Submission, row: Sequence[Any]) -> JobRecord:
     (
         _,
         member,
@@ -273,7 +273,7 @@ def _job(submission: Submission, row: Sequence[Any]) -> Job:
         culprit,
         progress,
     ) = row
-    job = Job(
+    job = JobRecord(
         submission.job_id(member), submission, member, queued_at, JobState(state), reason, exit_code, attempts
     )
     job.cost_usd, job.started_at, job.ended_at, job.cancelled_by = cost_usd, started_at, ended_at, culprit

@@ -31,7 +31,7 @@ UNFUNDED_DETAIL = "the budget ran out"
 _log = logging.getLogger(__name__)
 
 
-class Node:
+class AttemptTable:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.records = context.journal.records

@@ -10,8 +10,8 @@ import os
 import time
 from collections.abc import Callable
 
-from tidemill.agent.attempts.attempt_table import Node
-from tidemill.agent.server.fencing import Fence
+from tidemill.agent.attempts.attempt_table import AttemptTable
+from tidemill.agent.server.fencing import ControllerFence
 from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.server.transfers import serve_blobs, serve_logs
 from tidemill.agent.system import lease, pool_setup
@@ -30,13 +30,13 @@ _log = logging.getLogger(__name__)
 
 
 class Server:
-    def __init__(self, node: Node, code: str, leave: Callable[[], None]) -> None:
+    def __init__(self, node: AttemptTable, code: str, leave: Callable[[], None]) -> None:
         self._node = node
         self._context = node.context
         self._code = code
         self._leave = leave
         self._lease = lease.Lease()
-        self._fence = Fence(node.context.layout)
+        self._fence = ControllerFence(node.context.layout)
         self._latest: Channel | None = None  # a control connection, which may still wait for its Hello
         self._readying: asyncio.Task[Readiness] | None = None
         self._is_setting_up = False

@@ -17,7 +17,7 @@ PROOF_OF_LIFE_S = 1.0
 POLL_S = 0.1
 
 
-class Fence:
+class ControllerFence:
     def __init__(self, layout: Layout) -> None:
         self._path = f"{layout.directory}/epoch"
         self._epoch = 0

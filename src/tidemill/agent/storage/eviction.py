@@ -6,7 +6,7 @@ import asyncio
 import logging
 import time
 
-from tidemill.agent.attempts.attempt_table import Node
+from tidemill.agent.attempts.attempt_table import AttemptTable
 
 # Reading every manifest in use takes a while with large snapshots, so it gets at most this share of the time.
 MAX_SHARE_OF_TIME = 0.1
@@ -17,7 +17,7 @@ _log = logging.getLogger(__name__)
 
 
 class Eviction:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: AttemptTable) -> None:
         self._node = node
         self._storage = node.context.storage
         self._task: asyncio.Task[None] | None = None

@@ -27,7 +27,7 @@ async def read_metrics(call: Call) -> Response:
     """For Prometheus."""
     from tidemill.api.metrics import exposition
 
-    return Response(exposition(call.site), media_type=PROMETHEUS_TEXT)
+    return Response(exposition(call.app_state), media_type=PROMETHEUS_TEXT)
 
 
 @routes.add(f"GET {wire.API}/openapi.json", VIEWER, gives=JSON, browser=True)
@@ -50,7 +50,7 @@ async def read_static_file(call: Call, name: str) -> Response:
 
 @routes.add("GET /sign-in", None, gives=HTML)
 async def sign_in(call: Call, code: str | None = None) -> Response:
-    access = call.site.access
+    access = call.app_state.access
     access.check_host(call.headers)
     if code is None:
         return pages.sign_in_page()

@@ -122,4 +122,4 @@ class DownStep:
 @routes.add("GET /down", VIEWER, gives=DownStep)
 async def show_down(call: Call) -> Response:
     """What a `down` that is under way is waiting for, in words; empty if there is none."""
-    return reply(DownStep(call.site.controller.down_progress.describe()))
+    return reply(DownStep(call.app_state.controller.down_progress.describe()))

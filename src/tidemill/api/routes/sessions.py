@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from tidemill.api.calls import authorise, site_of
+from tidemill.api.calls import app_state_of, authorise
 from tidemill.api.replies import race, refusal
 from tidemill.api.tokens import USER
 from tidemill.links.interface import Stream
@@ -41,7 +41,7 @@ async def _open(socket: WebSocket) -> Stream:
     target, rank = socket.query_params.get("target"), socket.query_params.get("rank", "0")
     if not target or not re.fullmatch("[0-9]{1,9}", rank):
         raise InputError("Give `target`, a job or a node, and optionally `rank`, a whole number.")
-    return await site_of(socket).controller.service.open_session(caller, target, int(rank))
+    return await app_state_of(socket).controller.service.open_session(caller, target, int(rank))
 
 
 async def _from_agent(stream: Stream, socket: WebSocket) -> int:

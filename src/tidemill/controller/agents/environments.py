@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from tidemill.controller.context import Context
 from tidemill.controller.threads import in_thread
-from tidemill.core.scheduling.waiting_jobs import Wish
+from tidemill.core.scheduling.waiting_jobs import JobRequirements
 from tidemill.core.state import Node
 from tidemill.files.blobs import BlobStore
 from tidemill.files.manifest import Entry, Manifest
 from tidemill.model.errors import InputError, StoreError
-from tidemill.model.jobs import Job
+from tidemill.model.jobs import JobRecord
 from tidemill.model.spec import Caller, JobSpec
 from tidemill.protocol import recipes
 from tidemill.protocol.messages import Overlay, Start
@@ -26,7 +26,7 @@ _uv_digests: list[str] = []  # of the program and of its manifest, once they hav
 def pool_environments(context: Context, caller: Caller, spec: JobSpec) -> PoolEnvironments:
     """Of the pools that a job could run on."""
     found = []
-    for name in Wish.of(spec, caller.user, caller.remote).pools(context.state.policy):
+    for name in JobRequirements.of(spec, caller.user, caller.remote).pools(context.state.policy):
         pool = context.config.pools[name]
         platforms = [recipes.platform_name("linux", arch) for arch in ((pool.arch,) if pool.arch else ARCHS)]
         platforms = [recipes.this_platform()] if pool.is_local else platforms
@@ -50,7 +50,7 @@ async def check_plan(context: Context, spec: JobSpec) -> list[str]:
     return manifests
 
 
-def with_environment(context: Context, start: Start, job: Job, node: Node) -> Start:
+def with_environment(context: Context, start: Start, job: JobRecord, node: Node) -> Start:
     if not job.spec.environment_plan:
         return start
     plan = recipes.load_plan(job.spec.environment_plan)
@@ -90,7 +90,7 @@ def with_environment(context: Context, start: Start, job: Job, node: Node) -> St
     )
 
 
-def _none_builds(context: Context, job: Job) -> bool:
+def _none_builds(context: Context, job: JobRecord) -> bool:
     """Whether the config was edited since the submit, so that none of the job's pools builds by default."""
     if not any(recipe.key for recipe in recipes.load_plan(job.spec.environment_plan).values()):
         return False

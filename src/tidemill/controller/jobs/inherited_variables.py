@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from tidemill.controller.context import Context
 from tidemill.controller.home.identity import Identity
-from tidemill.core.scheduling.waiting_jobs import Wish
+from tidemill.core.scheduling.waiting_jobs import JobRequirements
 from tidemill.model.jobs import Submission
 from tidemill.model.policy import PoolPolicy
 from tidemill.store.inherited import SealedVariables, sealed_for
@@ -44,5 +44,5 @@ def _pools(context: Context, submission: Submission) -> list[PoolPolicy]:
     policy = context.state.policy
     return [
         policy.pools[name]
-        for name in Wish.of(submission.spec, submission.user, submission.remote).pools(policy)
+        for name in JobRequirements.of(submission.spec, submission.user, submission.remote).pools(policy)
     ]

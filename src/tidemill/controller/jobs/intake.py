@@ -21,17 +21,17 @@ from tidemill.controller.views.job_views import resolve
 from tidemill.core import events
 from tidemill.core.cloud import limits
 from tidemill.core.jobs import admission
-from tidemill.core.scheduling.waiting_jobs import Wish
+from tidemill.core.scheduling.waiting_jobs import JobRequirements
 from tidemill.core.state import Pool
 from tidemill.files.manifest import read_manifest
 from tidemill.model.errors import ConflictError, ForbiddenError, InputError, NotFoundError, UnavailableError
-from tidemill.model.jobs import Job, JobState, Submission, split_id
+from tidemill.model.jobs import JobRecord, JobState, Submission, split_id
 from tidemill.model.machines import Fault
 from tidemill.model.offers import Offer
 from tidemill.model.spec import Caller, JobRequest, JobSpec
 from tidemill.schema import views
 from tidemill.store import restores, staging
-from tidemill.store.store import Paperwork
+from tidemill.store.store import SubmissionExtras
 
 MAX_LIVE_JOBS = 1_000_000
 OFFERS_WAIT_S = 20.0  # then the price table decides whether a job could ever run
@@ -75,9 +75,9 @@ class Intake:
                 stored = await self._stage(submissions, requests) if is_large else {}
                 # Nothing waits from here on, so what is read stays true until the commit.
                 self._check_holds(caller, submissions)
-                paperwork = self._paperwork(submissions, requests, idempotency_key, inherited, stored)
+                extras = self._extras(submissions, requests, idempotency_key, inherited, stored)
                 ended = store.ended_dependencies(submissions)
-                self._stepper.apply([events.Submitted(submissions, ended, stored)], paperwork)
+                self._stepper.apply([events.Submitted(submissions, ended, stored)], extras)
             finally:
                 if is_large:
                     large_arrays.discard(store.database, [each.number for each in submissions])
@@ -88,7 +88,7 @@ class Intake:
 
     async def _stage(
         self, submissions: Sequence[Submission], requests: Sequence[JobRequest]
-    ) -> dict[str, dict[str, Job]]:
+    ) -> dict[str, dict[str, JobRecord]]:
         """Takes a while, so it checks again whatever can have changed meanwhile."""
         database = self._context.store.database
         stored = await large_arrays.stage(database, submissions, [request.rows for request in requests])
@@ -101,17 +101,17 @@ class Intake:
             raise ConflictError("This home has just been found to be older than its nodes. Submit again.")
         return stored
 
-    def _paperwork(
+    def _extras(
         self,
         submissions: Sequence[Submission],
         requests: Sequence[JobRequest],
         idempotency_key: str,
         inherited: Mapping[str, str],
         stored_ids: Container[str],
-    ) -> Paperwork:
+    ) -> SubmissionExtras:
         pairs = list(zip(submissions, requests, strict=True))
         seal = self._context.identity.seal
-        return Paperwork(
+        return SubmissionExtras(
             idempotency_key,
             {
                 each.number: request.rows
@@ -124,10 +124,10 @@ class Intake:
 
     async def place(self, caller: Caller, request: JobRequest) -> views.PlacementView:
         check_request(request)
-        wish = self._wish(caller, request.spec)
-        pools = await self._pools_that_hold(wish, every=True)
+        requirements = self._requirements(caller, request.spec)
+        pools = await self._pools_that_hold(requirements, every=True)
         self._number(caller, [request.spec])
-        found = admission.forecast(self._context.state, pools, wish)
+        found = admission.forecast(self._context.state, pools, requirements)
         if found is None:
             problem = next(
                 (pool.offers_problem for pool in pools if pool.offers_problem), "all that fits is sold out"
@@ -135,7 +135,7 @@ class Intake:
             raise UnavailableError(f"There is no placement to show just now: {problem}")
         pool, offer, node = found
         place = (pool.name, offer.instance_type, offer.market, offer.zone or None)
-        return views.PlacementView(*place, offer.hourly_usd, wish.nodes, node.id if node else None)
+        return views.PlacementView(*place, offer.hourly_usd, requirements.nodes, node.id if node else None)
 
     async def retry(self, ids: Sequence[str]) -> list[str]:
         database, queued = self._context.store.database, []
@@ -188,16 +188,16 @@ class Intake:
             )
 
     async def _check(self, caller: Caller, requests: Sequence[JobRequest]) -> None:
-        seen: set[Wish | str] = {""}
+        seen: set[JobRequirements | str] = {""}
         for number, request in enumerate(requests, 1):
             try:
                 if len(request.rows) > large_arrays.BATCH_JOBS:
                     await in_thread(functools.partial(check_request, request))
                 else:
                     check_request(request)
-                wish = self._wish(caller, request.spec)
-                if wish not in seen:
-                    await self._pools_that_hold(wish, every=False)
+                requirements = self._requirements(caller, request.spec)
+                if requirements not in seen:
+                    await self._pools_that_hold(requirements, every=False)
                 for digest in (request.spec.snapshot, *await check_plan(self._context, request.spec)):
                     if digest not in seen:
                         await self._check_snapshot(digest)
@@ -206,24 +206,24 @@ class Intake:
                 if len(requests) == 1:
                     raise
                 raise InputError(f"Job {request.spec.name or number} of the submission: {error}") from None
-            seen.add(wish)
+            seen.add(requirements)
 
-    def _wish(self, caller: Caller, spec: JobSpec) -> Wish:
+    def _requirements(self, caller: Caller, spec: JobSpec) -> JobRequirements:
         policy = self._context.state.policy
-        wish = Wish.of(spec, caller.user, caller.remote).fitted_to(policy)
-        if problem := admission.routing_problem(policy, wish):
+        requirements = JobRequirements.of(spec, caller.user, caller.remote).fitted_to(policy)
+        if problem := admission.routing_problem(policy, requirements):
             raise InputError(problem)
-        return wish
+        return requirements
 
-    async def _pools_that_hold(self, wish: Wish, *, every: bool) -> list[Pool]:
+    async def _pools_that_hold(self, requirements: JobRequirements, *, every: bool) -> list[Pool]:
         """Raises if there is none. Unless `every`, stops at the first, so that a local job asks no cloud."""
         found, objections = [], {}
-        for settings in wish.named_pools(self._context.state.policy):
-            offers = [] if wish.objection(settings) else await self._offers(settings.name)
+        for settings in requirements.named_pools(self._context.state.policy):
+            offers = [] if requirements.objection(settings) else await self._offers(settings.name)
             state = self._context.state
             if settings.name not in state.pools:
                 continue
-            if objection := admission.find_objection(state, state.pools[settings.name], wish, offers):
+            if objection := admission.find_objection(state, state.pools[settings.name], requirements, offers):
                 objections[settings.name] = objection
             else:
                 found.append(state.pools[settings.name])
@@ -231,7 +231,7 @@ class Intake:
                     break
         if found:
             return found
-        raise InputError(admission.refusal(self._context.state.policy, wish, objections))
+        raise InputError(admission.refusal(self._context.state.policy, requirements, objections))
 
     async def _offers(self, name: str) -> Sequence[Offer]:
         context = self._context
@@ -322,13 +322,13 @@ class Intake:
                     f"The machines of the hold {name} are someone else's. Choose another name."
                 )
 
-    def _unsuccessful(self, job_id: str) -> list[Job]:
+    def _unsuccessful(self, job_id: str) -> list[JobRecord]:
         number, member = split_id(job_id)
         members = (0, MAX_ARRAY_SIZE) if member is None else (member, member)
         condition = "state IN ('failed', 'cancelled') AND number = ? AND member BETWEEN ? AND ?"
         return self._context.store.read_jobs(condition, [number, *members])
 
-    def _cancelled_by(self, job_id: str) -> list[Job]:
+    def _cancelled_by(self, job_id: str) -> list[JobRecord]:
         dependents = "SELECT number FROM dependencies WHERE target = ?1"
         condition = f"state = 'cancelled' AND cancelled_by = ?1 AND number IN ({dependents})"
         return self._context.store.read_jobs(condition, [job_id])
@@ -344,15 +344,17 @@ class Intake:
                 continue
             paid = [
                 state.pools[name]
-                for name in group.wish.pools(state.policy)
+                for name in group.requirements.pools(state.policy)
                 if not state.pools[name].policy.is_local
             ]
             last = next(reversed(group.jobs.values()))
             if paid and last.state is JobState.QUEUED and not each.remote:
                 notes.append(_AWAKE_NOTE)
             notes += [limits.out_of_money(state, pool, each.user) for pool in paid]
-        wishes = dict.fromkeys(state.groups[each.id].wish for each in submissions if each.id in state.groups)
-        notes += [admission.beyond_budget(state, wish) for wish in wishes]
+        distinct = dict.fromkeys(
+            state.groups[each.id].requirements for each in submissions if each.id in state.groups
+        )
+        notes += [admission.beyond_budget(state, requirements) for requirements in distinct]
         return [note for note in dict.fromkeys(notes) if note]
 
 

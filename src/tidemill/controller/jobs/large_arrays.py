@@ -10,7 +10,7 @@ from typing import TypeVar
 from tidemill.controller.stepper import Stepper
 from tidemill.core import events
 from tidemill.model.errors import StoreError
-from tidemill.model.jobs import Job, Submission
+from tidemill.model.jobs import JobRecord, Submission
 from tidemill.store import staging
 from tidemill.store.database import Database
 
@@ -30,16 +30,16 @@ async def batches(items: Sequence[T]) -> AsyncIterator[Sequence[T]]:
 
 async def stage(
     database: Database, submissions: Sequence[Submission], tables: Sequence[Sequence[Sequence[str]]]
-) -> dict[str, dict[str, Job]]:
+) -> dict[str, dict[str, JobRecord]]:
     """Stores the submissions' jobs, and returns them by id. Call it straight after numbering them."""
-    staged: dict[str, dict[str, Job]] = {}
+    staged: dict[str, dict[str, JobRecord]] = {}
     # The highest number goes first, which uses up the others too.
     for each, rows in reversed(list(zip(submissions, tables, strict=True))):
         if staged and not each.spec.array:
             continue
         members = staged[each.id] = {}
         async for indices in batches(range(each.spec.array or 1)):
-            jobs = [Job(each.job_id(index), each, index, each.submitted_at) for index in indices]
+            jobs = [JobRecord(each.job_id(index), each, index, each.submitted_at) for index in indices]
             staging.write(database, jobs, rows)
             members.update((job.id, job) for job in jobs)
         await asyncio.sleep(_PAUSE_S)

@@ -74,7 +74,7 @@ def status(context: Context, ended_counts: Mapping[str, int]) -> views.StatusVie
         pid=os.getpid(),
         jobs=jobs,
         nodes=dict(Counter(node.state.value for node in state.nodes.values())),
-        hourly_usd=state.purse.rates.get(billing.FLEET, 0.0),
+        hourly_usd=state.spend.rates.get(billing.FLEET, 0.0),
         budget=_budget(context),
         pools=pools,
         warnings=[*context.problems.values(), *explain.warnings(state)],
@@ -83,8 +83,8 @@ def status(context: Context, ended_counts: Mapping[str, int]) -> views.StatusVie
 
 def _budget(context: Context) -> views.BudgetView:
     state, budget, now = context.state, context.state.policy.budget, time.time()
-    lately_s = min(max(0.0, now - state.purse.metered_to), state.timings.ledger_s)
-    lately_usd = state.purse.rates.get(billing.FLEET, 0.0) * lately_s / HOUR_S
+    lately_s = min(max(0.0, now - state.spend.metered_to), state.timings.ledger_s)
+    lately_usd = state.spend.rates.get(billing.FLEET, 0.0) * lately_s / HOUR_S
     today_usd, month_usd = (usd + lately_usd for usd in billing.spent_usd(state, billing.FLEET))
     midnight, first_of_month = billing.period_starts(now)
     return views.BudgetView(

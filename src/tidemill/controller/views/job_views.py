@@ -14,7 +14,7 @@ from tidemill.core.jobs.explain import Explainer
 from tidemill.core.money import billing
 from tidemill.links import log_path
 from tidemill.model.errors import InputError, NotFoundError
-from tidemill.model.jobs import Job, JobState, Submission, split_id
+from tidemill.model.jobs import JobRecord, JobState, Submission, split_id
 from tidemill.model.resources import GIB, MILLI
 from tidemill.protocol.messages import Key
 from tidemill.protocol.wire import STREAMS
@@ -179,7 +179,7 @@ class JobViews:
                 size_bytes += log_path(self._context.home.logs_dir, key, stream).stat().st_size
         return size_bytes
 
-    def _unbilled_usd(self, job: Job) -> float:
+    def _unbilled_usd(self, job: JobRecord) -> float:
         nodes, now = self._context.state.nodes, time.time()
         running = (slot for slot in job.slots if slot.attempt and not slot.ending)
         return sum(billing.unbilled_job_usd(nodes[slot.node_id], slot, now) for slot in running)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tidemill.core.money.billing import FLEET
 from tidemill.core.nodes import pool_health
-from tidemill.core.scheduling.waiting_jobs import Wish
+from tidemill.core.scheduling.waiting_jobs import JobRequirements
 from tidemill.core.state import Node, Pool, State
 from tidemill.model.nodes import NodeState
 from tidemill.model.offers import Offer
@@ -23,12 +23,12 @@ def max_nodes(state: State, pool: Pool) -> int:
 
 def fleet_hourly_left_usd(state: State) -> float:
     cap = state.policy.budget.fleet.hourly_usd
-    return _UNLIMITED if cap is None else cap - state.purse.committed_hourly_usd + _ROUNDING_USD
+    return _UNLIMITED if cap is None else cap - state.spend.committed_hourly_usd + _ROUNDING_USD
 
 
 def user_hourly_left_usd(state: State, user: str) -> float:
     cap = state.policy.budget.per_user.hourly_usd
-    return _UNLIMITED if cap is None or not user else cap - state.purse.rates.get(user, 0.0) + _ROUNDING_USD
+    return _UNLIMITED if cap is None or not user else cap - state.spend.rates.get(user, 0.0) + _ROUNDING_USD
 
 
 def headroom(state: State, pool: Pool, user: str) -> Headroom:
@@ -55,16 +55,17 @@ def affords(state: State, pool: Pool, user: str, new: Sequence[Offer], reused: S
     return len(new) <= left.nodes and hourly_usd <= left.hourly_usd and within_quotas
 
 
-def may_use(state: State, pool: Pool, node: Node, wish: Wish) -> bool:
+def may_use(state: State, pool: Pool, node: Node, requirements: JobRequirements) -> bool:
     """Whether one more job may go on a node that has room for it."""
     if node.state is NodeState.STOPPED:
-        return not pool_health.is_paused(state, pool) and affords(state, pool, wish.user, (), [node])
-    left_usd = user_hourly_left_usd(state, wish.user)
+        return not pool_health.is_paused(state, pool) and affords(state, pool, requirements.user, (), [node])
+    left_usd = user_hourly_left_usd(state, requirements.user)
     if left_usd == _UNLIMITED or node.is_local:
         return True
     # Alone on a node a user pays for all of it, and otherwise for no more than what others now pay.
-    return node.offer.total_hourly_usd - node.user_rates.get(wish.user, 0.0) <= left_usd or (
-        bool(node.slots) and wish.need.share_of(node.capacity) * node.offer.total_hourly_usd <= left_usd
+    return node.offer.total_hourly_usd - node.user_rates.get(requirements.user, 0.0) <= left_usd or (
+        bool(node.slots)
+        and requirements.need.share_of(node.capacity) * node.offer.total_hourly_usd <= left_usd
     )
 
 
@@ -80,7 +81,7 @@ def may_rent(state: State, pool: Pool) -> bool:
 
 def out_of_money(state: State, pool: Pool, user: str) -> str:
     """Why the daily or monthly budget keeps this user off this pool; empty if it does not."""
-    exhausted = state.purse.exhausted
+    exhausted = state.spend.exhausted
     return "" if pool.policy.is_local else exhausted.get(FLEET) or exhausted.get(user, "")
 
 

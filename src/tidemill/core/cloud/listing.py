@@ -45,7 +45,7 @@ def on_listed(state: State, event: Listed) -> None:
         return  # from before a sleep: another listing is already due
     if site.blind:
         site.blind = False
-        state.purse.needs_closing = state.reschedule = True
+        state.spend.needs_closing = state.reschedule = True
     if event.failure:
         site.problem, site.listed_at = event.failure.message, None
         state.back_off(site.list_backoff)
@@ -275,7 +275,7 @@ def _enforce_deadline(state: State, site: Site, node: Node, doubting: bool) -> N
 
 def _next_listing_s(state: State, site: Site) -> float:
     timings = state.timings
-    jobs_wait = bool(state.lanes) or any(node.slots and not node.linked for node in site.nodes.values())
+    jobs_wait = bool(state.job_classes) or any(node.slots and not node.linked for node in site.nodes.values())
     growth = _EAGER_POLL_GROWTH if jobs_wait else _LAZY_POLL_GROWTH
     site.poll_s = min(max(growth * site.poll_s, timings.poll_first_s), timings.poll_longest_s)
     if not (site.nodes or site.launches or site.orphans):

@@ -6,19 +6,19 @@ from dataclasses import replace
 
 from tidemill.core.effects import FetchOffers
 from tidemill.core.events import OffersFetched
-from tidemill.core.scheduling.waiting_jobs import TypeFilter, Wish
+from tidemill.core.scheduling.waiting_jobs import JobRequirements, TypeFilter
 from tidemill.core.state import Node, Pool, Refusal, Site, State
 from tidemill.core.timers import Alarm
 from tidemill.model.offers import ON_DEMAND, SPOT, Offer
 from tidemill.model.spec import JobSpec
-from tidemill.planner import OfferBook
+from tidemill.planner import OfferIndex
 
 # Under spot-first, on-demand goes first once the cheapest spot that is left costs this many times as much.
 _SPOT_PRICE_RATIO = 2.0
 _WARM_FALLBACK_RATIO = 4.0
-_MAX_BOOKS = 64  # for each pool
+_MAX_OFFER_INDEXES = 64  # for each pool
 _ANY_TYPE = TypeFilter()
-_SMALLEST_JOB = Wish.of(JobSpec(()), "", False)
+_SMALLEST_JOB = JobRequirements.of(JobSpec(()), "", False)
 
 
 def want_offers(state: State, pool: Pool) -> None:
@@ -44,18 +44,18 @@ def on_offers_fetched(state: State, event: OffersFetched) -> None:
     else:
         pool.offers, pool.offers_problem = list(event.offers), ""
         pool.offers_due_at = state.now + state.timings.offers_fresh_s
-        pool.books.clear()
+        pool.offer_indexes.clear()
     state.supply_grew()
 
 
-def book(
+def offer_index(
     state: State, pool: Pool, market: str, types: TypeFilter = _ANY_TYPE, *, nominal: bool = False
-) -> OfferBook:
-    """The cheapest place for each type. A nominal book also has those that are set aside."""
+) -> OfferIndex:
+    """The cheapest place for each type. A nominal index also has those that are set aside."""
     key = (market, types, nominal)
-    if key not in pool.books:
-        if len(pool.books) >= _MAX_BOOKS:
-            pool.books.clear()
+    if key not in pool.offer_indexes:
+        if len(pool.offer_indexes) >= _MAX_OFFER_INDEXES:
+            pool.offer_indexes.clear()
         best: dict[str, Offer] = {}
         site = state.site(pool.policy.site)
         for offer in pool.offers or ():
@@ -66,33 +66,39 @@ def book(
                 nominal or not refusal(site, offer)
             ):
                 best[offer.instance_type] = offer
-        pool.books[key] = OfferBook([_as_found(pool, offer) for offer in best.values()])
-    return pool.books[key]
+        pool.offer_indexes[key] = OfferIndex([_as_found(pool, offer) for offer in best.values()])
+    return pool.offer_indexes[key]
 
 
-def markets_for(state: State, pool: Pool, wish: Wish) -> list[str]:
-    """The markets that have a machine for the wish, in the order in which to try them."""
+def markets_for(state: State, pool: Pool, requirements: JobRequirements) -> list[str]:
+    """The markets that have a machine for the requirements, in the order in which to try them."""
     found = [
         (market, offer.hourly_usd)
-        for market in wish.markets(pool.policy)
-        if (offer := book(state, pool, market, wish.types).cheapest(wish.need))
+        for market in requirements.markets(pool.policy)
+        if (offer := offer_index(state, pool, market, requirements.types).cheapest(requirements.need))
     ]
     if len(found) > 1 and found[0][1] > _SPOT_PRICE_RATIO * found[1][1]:
         found.reverse()
     return [market for market, _ in found]
 
 
-def local_offer(state: State, pool: Pool, wish: Wish | None = None) -> Offer | None:
+def local_offer(state: State, pool: Pool, requirements: JobRequirements | None = None) -> Offer | None:
     site = state.site(pool.policy.site)
     on_sale = (offer for offer in pool.offers or () if not refusal(site, offer))
-    return next((offer for offer in on_sale if wish is None or offer.capacity.holds(wish.need)), None)
+    return next(
+        (offer for offer in on_sale if requirements is None or offer.capacity.holds(requirements.need)), None
+    )
 
 
-def cheapest(state: State, pool: Pool, wish: Wish) -> Offer | None:
+def cheapest(state: State, pool: Pool, requirements: JobRequirements) -> Offer | None:
     if pool.policy.is_local:
-        return local_offer(state, pool, wish)
-    markets = markets_for(state, pool, wish)
-    return book(state, pool, markets[0], wish.types).cheapest(wish.need) if markets else None
+        return local_offer(state, pool, requirements)
+    markets = markets_for(state, pool, requirements)
+    return (
+        offer_index(state, pool, markets[0], requirements.types).cheapest(requirements.need)
+        if markets
+        else None
+    )
 
 
 def warm_offer(state: State, pool: Pool) -> Offer | None:
@@ -100,7 +106,7 @@ def warm_offer(state: State, pool: Pool) -> Offer | None:
         return local_offer(state, pool)
     offer = cheapest(state, pool, _SMALLEST_JOB)
     # An idle node is not worth any price, should the cheap types be sold out.
-    usual = book(state, pool, ON_DEMAND if pool.policy.market == ON_DEMAND else SPOT, nominal=True)
+    usual = offer_index(state, pool, ON_DEMAND if pool.policy.market == ON_DEMAND else SPOT, nominal=True)
     usual_offer = usual.cheapest(_SMALLEST_JOB.need)
     too_dear = offer and usual_offer and offer.hourly_usd > _WARM_FALLBACK_RATIO * usual_offer.hourly_usd
     return None if too_dear else offer
@@ -144,7 +150,7 @@ def set_aside_reclaimed(state: State, node: Node) -> None:
 
 def learn_memory(state: State, pool: Pool, instance_type: str, found_bytes: int) -> None:
     pool.memory_found[instance_type] = found_bytes
-    pool.books.clear()
+    pool.offer_indexes.clear()
     state.supply_grew()
 
 
@@ -178,7 +184,7 @@ def _kind(offer: Offer) -> tuple[object, ...]:
 def _reopen_books(state: State, site: Site) -> None:
     for pool in state.pools.values():
         if pool.policy.site == site.name:
-            pool.books = {key: kept for key, kept in pool.books.items() if key[2]}
+            pool.offer_indexes = {key: kept for key, kept in pool.offer_indexes.items() if key[2]}
     state.supply_grew()
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tidemill.core.cloud import limits, market
-from tidemill.core.scheduling.waiting_jobs import Wish
+from tidemill.core.scheduling.waiting_jobs import JobRequirements
 from tidemill.core.state import Node, Pool, State
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy
@@ -16,14 +16,15 @@ from tidemill.planner.geometry import copies_on
 _BURSTABLE = ("t2.", "t3.", "t3a.", "t4g.")
 
 
-def routing_problem(policy: Policy, wish: Wish) -> str:
-    if wish.queue not in policy.queues:
-        return f"There is no queue {wish.queue!r}. The config has: {', '.join(policy.queues)}."
-    if wish.pool and wish.pool not in policy.pools:
-        return f"There is no pool {wish.pool!r}. The config has: {', '.join(policy.pools)}."
-    homes = [queue for queue, pools in policy.queues.items() if wish.pool in pools]
-    if homes and wish.queue not in homes:
-        return f"The pool {wish.pool!r} is not in the queue {wish.queue!r}. Add --queue {homes[0]}."
+def routing_problem(policy: Policy, requirements: JobRequirements) -> str:
+    if requirements.queue not in policy.queues:
+        return f"There is no queue {requirements.queue!r}. The config has: {', '.join(policy.queues)}."
+    if requirements.pool and requirements.pool not in policy.pools:
+        return f"There is no pool {requirements.pool!r}. The config has: {', '.join(policy.pools)}."
+    homes = [queue for queue, pools in policy.queues.items() if requirements.pool in pools]
+    if homes and requirements.queue not in homes:
+        pool, queue = requirements.pool, requirements.queue
+        return f"The pool {pool!r} is not in the queue {queue!r}. Add --queue {homes[0]}."
     return ""
 
 
@@ -32,96 +33,110 @@ class Objection(NamedTuple):
     is_size: bool = True  # a smaller request would do
 
 
-def objection(state: State, pool: Pool, wish: Wish, offers: Sequence[Offer]) -> str:
+def objection(state: State, pool: Pool, requirements: JobRequirements, offers: Sequence[Offer]) -> str:
     """Why the pool could never hold the job; empty if it could."""
-    found = find_objection(state, pool, wish, offers)
+    found = find_objection(state, pool, requirements, offers)
     return found.reason if found else ""
 
 
-def find_objection(state: State, pool: Pool, wish: Wish, offers: Sequence[Offer]) -> Objection | None:
-    if reason := wish.objection(pool.policy):
+def find_objection(
+    state: State, pool: Pool, requirements: JobRequirements, offers: Sequence[Offer]
+) -> Objection | None:
+    if reason := requirements.objection(pool.policy):
         return Objection(reason, is_size=False)
     max_nodes = limits.max_nodes(state, pool)
-    holder = next((o for o in offers if o.capacity.holds(wish.need) and wish.accepts(o, pool.policy)), None)
+    holder = next(
+        (o for o in offers if o.capacity.holds(requirements.need) and requirements.accepts(o, pool.policy)),
+        None,
+    )
     if holder is None:
-        accepted = [offer for offer in offers if wish.accepts(offer, pool.policy)]
-        if reason := _nothing_of_its_kind(wish, accepted):
+        accepted = [offer for offer in offers if requirements.accepts(offer, pool.policy)]
+        if reason := _nothing_of_its_kind(requirements, accepted):
             return Objection(reason, is_size=False)
-        return Objection(_shortfall(wish.need, accepted))
+        return Objection(_shortfall(requirements.need, accepted))
     if not max_nodes:
         return Objection("its max_nodes is 0", is_size=False)
     if not pool.policy.is_local:
-        return Objection(f"its max_nodes is {max_nodes}") if wish.nodes > max_nodes else None
-    ranks = max_nodes * min(copies_on(holder.capacity, wish.need), wish.nodes)
-    if ranks < wish.nodes:
+        return Objection(f"its max_nodes is {max_nodes}") if requirements.nodes > max_nodes else None
+    ranks = max_nodes * min(copies_on(holder.capacity, requirements.need), requirements.nodes)
+    if ranks < requirements.nodes:
         return Objection(f"it has room for {ranks} such ranks, with max_nodes {max_nodes}")
     return None
 
 
-def refusal(policy: Policy, wish: Wish, objections: Mapping[str, Objection]) -> str:
+def refusal(policy: Policy, requirements: JobRequirements, objections: Mapping[str, Objection]) -> str:
     """For a job that every pool of its queue objects to. Its size is blamed only where that is a cause."""
     reasons = " ".join(f"Pool {name}: {each.reason}." for name, each in objections.items())
     has_cloud = any(not pool.is_local for pool in policy.pools.values())
     other_cure = "change the config" if has_cloud else "run `tidemill init ec2`"
     if all(each.is_size for each in objections.values()):
-        return f"No pool can hold {describe_need(wish)}. {reasons} Ask for less, or {other_cure}."
+        return f"No pool can hold {describe_need(requirements)}. {reasons} Ask for less, or {other_cure}."
     stated = {
-        f"--market {wish.market}": wish.market,
-        f"--instance-type {wish.instance_type}": wish.instance_type,
-        "--in-place": wish.in_place,
-        f"--pool {wish.pool}": wish.pool,
+        f"--market {requirements.market}": requirements.market,
+        f"--instance-type {requirements.instance_type}": requirements.instance_type,
+        "--in-place": requirements.in_place,
+        f"--pool {requirements.pool}": requirements.pool,
     }
     options = " ".join(option for option, is_stated in stated.items() if is_stated)
-    if wish.need.milligpus or any(each.is_size for each in objections.values()):
-        opening = f"No pool can hold {describe_need(wish)}" + (f" with {options}" if options else "")
+    if requirements.need.milligpus or any(each.is_size for each in objections.values()):
+        opening = f"No pool can hold {describe_need(requirements)}" + (f" with {options}" if options else "")
     else:
         opening = f"No pool allows a job with {options}" if options else "No pool can take this job"
-    if options or wish.need.milligpus:
+    if options or requirements.need.milligpus:
         return f"{opening}. {reasons} Change the job's options, or {other_cure}."
     return f"{opening}. {reasons} Change that in the config."
 
 
-def beyond_budget(state: State, wish: Wish) -> str:
+def beyond_budget(state: State, requirements: JobRequirements) -> str:
     """Says so if the job alone costs more than the hourly budget, wherever it may run."""
     cap_usd = state.policy.budget.fleet.hourly_usd
-    pools = [state.pools[name] for name in wish.pools(state.policy)]
+    pools = [state.pools[name] for name in requirements.pools(state.policy)]
     if cap_usd is None or any(pool.offers is None or pool.policy.is_local for pool in pools):
         return ""
-    offers = [offer for pool in pools if (offer := market.cheapest(state, pool, wish))]
-    least_usd = wish.nodes * min((offer.total_hourly_usd for offer in offers), default=0.0)
+    offers = [offer for pool in pools if (offer := market.cheapest(state, pool, requirements))]
+    least_usd = requirements.nodes * min((offer.total_hourly_usd for offer in offers), default=0.0)
     if least_usd <= cap_usd:
         return ""
     return (
-        f"{describe_need(wish)} costs ${least_usd:.2f} an hour at present, and the budget is ${cap_usd:g}. "
+        f"{describe_need(requirements)} costs ${least_usd:.2f} an hour at present, "
+        f"and the budget is ${cap_usd:g}. "
         "The job waits until you raise budget.hourly_usd in the config."
     )
 
 
-def describe_need(wish: Wish) -> str:
-    return wish.need.describe() + (f" on each of {wish.nodes} nodes" if wish.nodes > 1 else "")
+def describe_need(requirements: JobRequirements) -> str:
+    return requirements.need.describe() + (
+        f" on each of {requirements.nodes} nodes" if requirements.nodes > 1 else ""
+    )
 
 
-def forecast(state: State, pools: Sequence[Pool], wish: Wish) -> tuple[Pool, Offer, Node | None] | None:
+def forecast(
+    state: State, pools: Sequence[Pool], requirements: JobRequirements
+) -> tuple[Pool, Offer, Node | None] | None:
     """Among pools that could hold the job: the first that has or may rent a place, or else the first."""
-    places = [(pool, offer) for pool in pools if (offer := market.cheapest(state, pool, wish))]
+    places = [(pool, offer) for pool in pools if (offer := market.cheapest(state, pool, requirements))]
     for pool, offer in places:
-        for node in pool.open.values() if wish.is_plain else ():
+        for node in pool.open.values() if requirements.is_plain else ():
             no_dearer = node.offer.hourly_usd <= offer.hourly_usd or not limits.may_rent(state, pool)
-            if no_dearer and node.room.fits(wish.need) and wish.accepts(node.offer, pool.policy):
+            if (
+                no_dearer
+                and node.room.fits(requirements.need)
+                and requirements.accepts(node.offer, pool.policy)
+            ):
                 return pool, node.offer, node
         if limits.may_rent(state, pool) or (pool.policy.is_local and not state.running):
             return pool, offer, None
     return (*places[0], None) if places else None
 
 
-def _nothing_of_its_kind(wish: Wish, offers: Sequence[Offer]) -> str:
+def _nothing_of_its_kind(requirements: JobRequirements, offers: Sequence[Offer]) -> str:
     if not offers:
-        wanted = " ".join(filter(None, [wish.market, wish.instance_type])) or "machine"
-        if wish.archs:
-            wanted += f" for {' or '.join(wish.archs)}, which the job's packages need,"
-        hint = " (burstable types must be named there)" * wish.instance_type.startswith(_BURSTABLE)
+        wanted = " ".join(filter(None, [requirements.market, requirements.instance_type])) or "machine"
+        if requirements.archs:
+            wanted += f" for {' or '.join(requirements.archs)}, which the job's packages need,"
+        hint = " (burstable types must be named there)" * requirements.instance_type.startswith(_BURSTABLE)
         return f"it has no {wanted} on offer; see its instance_types{hint}, zones and max_price"
-    need, sizes = wish.need, [offer.capacity for offer in offers]
+    need, sizes = requirements.need, [offer.capacity for offer in offers]
     models = sorted({size.gpu_model for size in sizes if size.milligpus})
     if need.milligpus and not models:
         return "it has no GPUs"

@@ -10,7 +10,15 @@ from tidemill.core.money import billing, funding
 from tidemill.core.nodes import fleet, upgrades
 from tidemill.core.scheduling import reservations
 from tidemill.core.state import Node, State
-from tidemill.model.jobs import EXIT_TIDEMILL_FAILED, EXIT_TIMED_OUT, Ending, Job, JobState, Outcome, Slot
+from tidemill.model.jobs import (
+    EXIT_TIDEMILL_FAILED,
+    EXIT_TIMED_OUT,
+    Ending,
+    JobRecord,
+    JobState,
+    Outcome,
+    Slot,
+)
 
 MAX_INTERRUPTIONS = 10
 MAX_WORKERS_LOST = 100  # an engine job's, in one attempt; no more are replaced
@@ -79,9 +87,9 @@ def on_scale_asked(state: State, event: ScaleAsked) -> None:
 def catch_up(state: State, node: Node, event: AgentReady) -> None:
     """Repeats what a broken link or a crash may have swallowed. Both messages are safe to repeat."""
     known = set(event.known)
-    for slot, tenancy in list(node.slots.items()):
+    for slot, allocation in list(node.slots.items()):
         if not slot.attempt:
-            state.startable[slot.job_id] = tenancy.job
+            state.startable[slot.job_id] = allocation.job
         elif slot.key not in known and event.outdated:
             end_rank(state, slot, Ending(Outcome.LOST, None, state.now, "its node's agent is being replaced"))
         elif slot.key not in known and reconciliation.predates_restore(state, slot):
@@ -90,12 +98,12 @@ def catch_up(state: State, node: Node, event: AgentReady) -> None:
         elif slot.stop_asked:
             state.effects.append(StopAttempt(node.id, slot.key))
         elif slot.key not in known:
-            state.effects.append(StartAttempt(tenancy.job, slot, tenancy.granted))
+            state.effects.append(StartAttempt(allocation.job, slot, allocation.granted))
     ours = {slot.key for slot in node.slots}
     state.effects += [StopAttempt(node.id, key) for key in event.known if key not in ours]
 
 
-def add_rank(state: State, job: Job, rank: int) -> None:
+def add_rank(state: State, job: JobRecord, rank: int) -> None:
     job.wanted_ranks += (rank,)
     state.save_job(job)
     reservations.enqueue(state, job, rank)
@@ -120,19 +128,19 @@ def end_rank(state: State, slot: Slot, ending: Ending) -> None:
         job_lifecycle.stop_ranks(state, job)
 
 
-def _begin(state: State, job: Job) -> None:
+def _begin(state: State, job: JobRecord) -> None:
     job_lifecycle.move(state, job, JobState.RUNNING)
     job.attempts += 1
     job.started_at = state.now if job.started_at is None else job.started_at
     job.target_ranks, job.workers_lost, job.boot_failures = job.spec.nodes, 0, 0
     nodes = [state.nodes[slot.node_id] for slot in job.slots]
     job.hosts = tuple(node.private_address or node.address for node in nodes)
-    taken = {tenancy.job.master_port for tenancy in nodes[0].slots.values()}
+    taken = {allocation.job.master_port for allocation in nodes[0].slots.values()}
     ports = (state.random.choice(_MASTER_PORTS) for _ in range(_PORT_TRIES))
     job.master_port = next((port for port in ports if port not in taken), _MASTER_PORTS[0])
 
 
-def _start_rank(state: State, job: Job, slot: Slot) -> None:
+def _start_rank(state: State, job: JobRecord, slot: Slot) -> None:
     node = state.nodes[slot.node_id]
     slot.attempt, slot.started_at = job.attempts, state.now
     job.wanted_ranks = tuple(rank for rank in job.wanted_ranks if rank != slot.rank)
@@ -146,7 +154,7 @@ def _start_rank(state: State, job: Job, slot: Slot) -> None:
     state.effects.append(StartAttempt(job, slot, node.slots[slot].granted))
 
 
-def _worker_left(state: State, job: Job, slot: Slot) -> None:
+def _worker_left(state: State, job: JobRecord, slot: Slot) -> None:
     """An engine outlives its workers: one that was drained stays away, and one that was lost is replaced."""
     if job.slots[0].ending or job.slots[0].stop_asked:
         return
@@ -157,11 +165,11 @@ def _worker_left(state: State, job: Job, slot: Slot) -> None:
     _resize(state, job)
 
 
-def _ranks_in_hand(job: Job) -> int:
+def _ranks_in_hand(job: JobRecord) -> int:
     return sum(1 for slot in job.slots if slot.attempt and not slot.ending) + len(job.wanted_ranks)
 
 
-def _resize(state: State, job: Job) -> None:
+def _resize(state: State, job: JobRecord) -> None:
     while job.wanted_ranks and _ranks_in_hand(job) > job.target_ranks:
         reservations.withdraw(state, job, job.wanted_ranks[-1])
         job.wanted_ranks = job.wanted_ranks[:-1]
@@ -176,7 +184,7 @@ def _succeeded(ending: Ending) -> bool:
     return ending.outcome is Outcome.EXITED and ending.exit_code == 0
 
 
-def _conclude(state: State, job: Job) -> None:
+def _conclude(state: State, job: JobRecord) -> None:
     endings = [(slot.ending, slot.rank) for slot in job.slots if slot.ending]
     at = max(ending.ended_at for ending, _ in endings)
     bad = [pair for pair in (endings[:1] if job.spec.engine else endings) if not _succeeded(pair[0])]
@@ -204,7 +212,7 @@ def _conclude(state: State, job: Job) -> None:
         job_lifecycle.finish(state, job, JobState.FAILED, cause, _exit_code(ending), at)
 
 
-def _rerun(state: State, job: Job, cause: str, at: float) -> None:
+def _rerun(state: State, job: JobRecord, cause: str, at: float) -> None:
     job.interruptions += 1
     if job.interruptions <= MAX_INTERRUPTIONS:
         job_lifecycle.requeue(state, job, f"it runs again, since {cause}")

@@ -8,7 +8,7 @@ from tidemill.core.events import DiskWaitChanged
 from tidemill.core.money.billing import FLEET
 from tidemill.core.state import ASLEEP, Node, State
 from tidemill.model.disks import DiskWait, Waiting
-from tidemill.model.jobs import AttemptKey, Job, Slot
+from tidemill.model.jobs import AttemptKey, JobRecord, Slot
 from tidemill.model.resources import describe_bytes
 
 # Room often comes within moments, and a stop and a start take minutes.
@@ -54,11 +54,11 @@ def holds_only_waiting_results(node: Node) -> bool:
 
 def stop_due_at(state: State, node: Node) -> float:
     since = max(wait.since for wait in node.disk_waits.values())
-    idle_s = 0.0 if FLEET in state.purse.exhausted else state.pool_of(node).policy.idle_timeout_s
+    idle_s = 0.0 if FLEET in state.spend.exhausted else state.pool_of(node).policy.idle_timeout_s
     return since + max(idle_s, MIN_WAIT_BEFORE_STOP_S)
 
 
-def reasons(state: State, job: Job) -> Iterator[str]:
+def reasons(state: State, job: JobRecord) -> Iterator[str]:
     for slot in job.slots:
         node = state.nodes.get(slot.node_id)
         if node and (wait := node.disk_waits.get(slot.key)):

@@ -6,9 +6,9 @@ from tidemill.core import after_down, reconciliation
 from tidemill.core.cloud import limits, listing, market
 from tidemill.core.jobs import admission, disk_waits
 from tidemill.core.nodes import pool_health, upgrades
-from tidemill.core.scheduling.waiting_jobs import Wish
+from tidemill.core.scheduling.waiting_jobs import JobRequirements
 from tidemill.core.state import Node, Pool, State
-from tidemill.model.jobs import Job, JobState
+from tidemill.model.jobs import JobRecord, JobState
 from tidemill.model.nodes import NodeState
 from tidemill.model.offers import Offer
 
@@ -27,14 +27,14 @@ class Explainer:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._by_wish: dict[Wish, str] = {}
+        self._by_requirements: dict[JobRequirements, str] = {}
 
-    def reason(self, job: Job) -> str:
+    def reason(self, job: JobRecord) -> str:
         if job.state is JobState.RUNNING:
             return self._while_running(job)
         return "; ".join(filter(None, [job.reason, self._while_queued(job)]))
 
-    def _while_running(self, job: Job) -> str:
+    def _while_running(self, job: JobRecord) -> str:
         parts = [f"it is being stopped: {job.reason}"] if job.cancelling else []
         parts += list(disk_waits.reasons(self._state, job))[:1]
         nodes = (self._state.nodes[slot.node_id] for slot in job.slots if slot.attempt and not slot.ending)
@@ -44,7 +44,7 @@ class Explainer:
             parts.append(f"{away.id} is {node_condition(away)}")
         return "; ".join(parts)
 
-    def _while_queued(self, job: Job) -> str:
+    def _while_queued(self, job: JobRecord) -> str:
         state = self._state
         group = state.groups[job.submission.id]
         if job.id in state.held_back and job.submission.id not in state.admitting:
@@ -53,15 +53,17 @@ class Explainer:
             ids = sorted(group.awaited)
             more = f" and {len(ids) - _MAX_IDS_SHOWN} more" if len(ids) > _MAX_IDS_SHOWN else ""
             return f"waiting for job {', '.join(ids[:_MAX_IDS_SHOWN])}{more} to end"
-        if state.reconciliation.sites and (site := _unreconciled_site(state, group.wish)):
+        if state.reconciliation.sites and (site := _unreconciled_site(state, group.requirements)):
             return reconciliation.describe_wait(state, site)
         if late := next((n for slot in job.slots if not (n := state.nodes[slot.node_id]).is_serving), None):
             return _waiting_for_node(state, late)
         if old := upgrades.node_in_the_way(state, job, job.slots):
             return f"waiting for the jobs on {old.id}, which an earlier version of Tidemill started"
-        if group.wish not in self._by_wish:
-            self._by_wish[group.wish] = _waiting_in_line(state, group.wish.fitted_to(state.policy))
-        return self._by_wish[group.wish]
+        if group.requirements not in self._by_requirements:
+            self._by_requirements[group.requirements] = _waiting_in_line(
+                state, group.requirements.fitted_to(state.policy)
+            )
+        return self._by_requirements[group.requirements]
 
 
 def node_condition(node: Node) -> str:
@@ -78,7 +80,7 @@ def pool_problem(state: State, pool: Pool) -> str:
 
 
 def warnings(state: State) -> list[str]:
-    found = list(state.purse.exhausted.values())
+    found = list(state.spend.exhausted.values())
     found += [*disk_waits.warnings(state), *after_down.warnings(state)]
     if sites := sorted(state.reconciliation.sites):
         found.append(f"Jobs wait, since {reconciliation.describe_wait(state, sites[0])}")
@@ -102,8 +104,8 @@ def warnings(state: State) -> list[str]:
     return found
 
 
-def _unreconciled_site(state: State, wish: Wish) -> str:
-    pools = wish.pools(state.policy)
+def _unreconciled_site(state: State, requirements: JobRequirements) -> str:
+    pools = requirements.pools(state.policy)
     sites = (reconciliation.blocking_site(state, state.pools[name].policy.site, pools) for name in pools)
     return next(filter(None, sites), "")
 
@@ -126,33 +128,33 @@ def _waiting_for_node(state: State, node: Node) -> str:
     return text + (f": {problem}" if problem else f"; the one before it failed: {earlier}" if earlier else "")
 
 
-def _waiting_in_line(state: State, wish: Wish) -> str:
-    if problem := admission.routing_problem(state.policy, wish):
+def _waiting_in_line(state: State, requirements: JobRequirements) -> str:
+    if problem := admission.routing_problem(state.policy, requirements):
         return problem
-    pools = [state.pools[settings.name] for settings in wish.named_pools(state.policy)]
-    usable = [pool for pool in pools if not wish.objection(pool.policy)] or pools
-    return "; ".join(f"pool {pool.name}: {_obstacle(state, pool, wish)}" for pool in usable)
+    pools = [state.pools[settings.name] for settings in requirements.named_pools(state.policy)]
+    usable = [pool for pool in pools if not requirements.objection(pool.policy)] or pools
+    return "; ".join(f"pool {pool.name}: {_obstacle(state, pool, requirements)}" for pool in usable)
 
 
-def _obstacle(state: State, pool: Pool, wish: Wish) -> str:
-    if reason := wish.objection(pool.policy) or limits.out_of_money(state, pool, wish.user):
+def _obstacle(state: State, pool: Pool, requirements: JobRequirements) -> str:
+    if reason := requirements.objection(pool.policy) or limits.out_of_money(state, pool, requirements.user):
         return reason
     if pool_health.is_paused(state, pool):
         return f"it is paused: {pool.problem}"
     if pool.offers is None:
         return pool.offers_problem or "looking up its machines and prices"
-    if reason := admission.objection(state, pool, wish, pool.offers):
-        return f"it cannot hold {admission.describe_need(wish)}: {reason}"
+    if reason := admission.objection(state, pool, requirements, pool.offers):
+        return f"it cannot hold {admission.describe_need(requirements)}: {reason}"
     site = state.site(pool.policy.site)
     if pool.policy.is_local:
         refused = market.refusal(site, pool.offers[0])
-        return f"waiting for {admission.describe_need(wish)} to come free" + (
+        return f"waiting for {admission.describe_need(requirements)} to come free" + (
             f": {refused.message}" if refused else _draining(pool)
         )
-    if offer := market.cheapest(state, pool, wish):
-        return _limit_in_the_way(state, pool, wish, offer)
+    if offer := market.cheapest(state, pool, requirements):
+        return _limit_in_the_way(state, pool, requirements, offer)
     for offer in sorted(pool.offers, key=lambda each: each.hourly_usd):
-        suits = offer.capacity.holds(wish.need) and wish.accepts(offer, pool.policy)
+        suits = offer.capacity.holds(requirements.need) and requirements.accepts(offer, pool.policy)
         if suits and (refused := market.refusal(site, offer)):
             return (
                 f"every machine that fits is sold out or refused, and will be tried again: {refused.message}"
@@ -160,18 +162,21 @@ def _obstacle(state: State, pool: Pool, wish: Wish) -> str:
     return pool.problem or "its machines come up with less memory than the job needs"
 
 
-def _limit_in_the_way(state: State, pool: Pool, wish: Wish, offer: Offer) -> str:
-    budget, left = state.policy.budget, limits.headroom(state, pool, wish.user)
-    hourly_usd, key = wish.nodes * offer.total_hourly_usd, (offer.market, offer.quota_group)
+def _limit_in_the_way(state: State, pool: Pool, requirements: JobRequirements, offer: Offer) -> str:
+    budget, left = state.policy.budget, limits.headroom(state, pool, requirements.user)
+    hourly_usd, key = requirements.nodes * offer.total_hourly_usd, (offer.market, offer.quota_group)
     costs = f"{offer.instance_type} would add ${hourly_usd:.3f}/h with its disk and address"
-    if wish.nodes * offer.capacity.millicpus > left.millicpus.get(key, float("inf")):
+    if requirements.nodes * offer.capacity.millicpus > left.millicpus.get(key, float("inf")):
         return f"it is held back by a vCPU quota: {state.site(pool.policy.site).quotas[key].message}"
     if hourly_usd > limits.fleet_hourly_left_usd(state):
         return f"it is held back by the budget of ${budget.fleet.hourly_usd:g} an hour: {costs}"
-    if hourly_usd > limits.user_hourly_left_usd(state, wish.user):
-        return f"it is held back by {wish.user}'s budget of ${budget.per_user.hourly_usd:g} an hour: {costs}"
-    if left.nodes < wish.nodes:
-        held = sorted({node.held_by for node in pool.nodes.values()} - {"", wish.hold})[:_MAX_IDS_SHOWN]
+    if hourly_usd > limits.user_hourly_left_usd(state, requirements.user):
+        cap_usd = budget.per_user.hourly_usd
+        return f"it is held back by {requirements.user}'s budget of ${cap_usd:g} an hour: {costs}"
+    if left.nodes < requirements.nodes:
+        held = sorted({node.held_by for node in pool.nodes.values()} - {"", requirements.hold})[
+            :_MAX_IDS_SHOWN
+        ]
         holders = f"; machines held as {', '.join(held)} count until they are terminated" if held else ""
         most = limits.max_nodes(state, pool)
         return f"waiting for room, as the pool may have {most} nodes (max_nodes){holders}{_draining(pool)}"

@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterable, Mapping
 from tidemill.core.effects import Notify, StopAttempt
 from tidemill.core.events import CancelAsked, Retried, Submitted
 from tidemill.core.scheduling import reservations
-from tidemill.core.scheduling.waiting_jobs import Wish
+from tidemill.core.scheduling.waiting_jobs import JobRequirements
 from tidemill.core.state import Group, State
 from tidemill.core.timers import Alarm
-from tidemill.model.jobs import EXIT_TIMED_OUT, JOB_CHANGES, Job, JobState, Submission
+from tidemill.model.jobs import EXIT_TIMED_OUT, JOB_CHANGES, JobRecord, JobState, Submission
 
 MAX_ADMITTED_PER_STEP = 2500  # of each array, so that a large one makes no step long
 
@@ -31,9 +31,9 @@ def on_submitted(state: State, event: Submitted) -> None:
     _open(state, groups, event.ended)
 
 
-def _new_jobs(state: State, submission: Submission) -> dict[str, Job]:
+def _new_jobs(state: State, submission: Submission) -> dict[str, JobRecord]:
     members = range(submission.spec.array or 1)
-    jobs = [Job(submission.job_id(member), submission, member, state.now) for member in members]
+    jobs = [JobRecord(submission.job_id(member), submission, member, state.now) for member in members]
     for job in jobs:
         state.save_job(job)
     return {job.id: job for job in jobs}
@@ -52,7 +52,7 @@ def on_retried(state: State, event: Retried) -> None:
 
 
 def take_in(
-    state: State, jobs: Iterable[Job], ended: Mapping[str, JobState], unsuccessful: Mapping[str, int]
+    state: State, jobs: Iterable[JobRecord], ended: Mapping[str, JobState], unsuccessful: Mapping[str, int]
 ) -> None:
     """Makes jobs live: retried ones, or those read back at a start."""
     groups: dict[str, Group] = {}
@@ -99,7 +99,7 @@ def on_cancel_asked(state: State, event: CancelAsked) -> None:
             cancel(state, state.jobs[job_id], event.reason)
 
 
-def cancel(state: State, job: Job, reason: str) -> None:
+def cancel(state: State, job: JobRecord, reason: str) -> None:
     if job.state is JobState.QUEUED:
         finish(state, job, JobState.CANCELLED, reason)
     elif job.state is JobState.RUNNING and not job.cancelling:
@@ -107,7 +107,7 @@ def cancel(state: State, job: Job, reason: str) -> None:
         stop_ranks(state, job)
 
 
-def stop_ranks(state: State, job: Job) -> None:
+def stop_ranks(state: State, job: JobRecord) -> None:
     """Asks every running rank to end, and gives up those that are still to come."""
     for rank in job.wanted_ranks:
         reservations.withdraw(state, job, rank)
@@ -119,7 +119,7 @@ def stop_ranks(state: State, job: Job) -> None:
     state.save_job(job)
 
 
-def move(state: State, job: Job, to: JobState, reason: str = "") -> None:
+def move(state: State, job: JobRecord, to: JobState, reason: str = "") -> None:
     if to not in JOB_CHANGES[job.state]:
         raise AssertionError(f"job {job.id} cannot go from {job.state.value} to {to.value}")
     state.running += (to is JobState.RUNNING) - (job.state is JobState.RUNNING)
@@ -127,14 +127,19 @@ def move(state: State, job: Job, to: JobState, reason: str = "") -> None:
     state.save_job(job)
 
 
-def requeue(state: State, job: Job, reason: str) -> None:
+def requeue(state: State, job: JobRecord, reason: str) -> None:
     move(state, job, JobState.QUEUED, reason)
     job.slots, job.queued_at = [], state.now
     _line_up(state, job)
 
 
 def finish(
-    state: State, job: Job, to: JobState, reason: str, exit_code: int | None = None, at: float | None = None
+    state: State,
+    job: JobRecord,
+    to: JobState,
+    reason: str,
+    exit_code: int | None = None,
+    at: float | None = None,
 ) -> None:
     _pass_down(state, _end(state, job, to, reason, exit_code, at))
 
@@ -146,7 +151,7 @@ def on_queue_timeout(state: State, job_id: str) -> None:
         finish(state, job, JobState.FAILED, reason, EXIT_TIMED_OUT)
 
 
-def watch_queue_time(state: State, job: Job) -> None:
+def watch_queue_time(state: State, job: JobRecord) -> None:
     if job.spec.queue_timeout_s is not None:
         state.timers.set(
             Alarm.QUEUE_TIMEOUT, job.id, min(job.queued_at, state.now) + job.spec.queue_timeout_s
@@ -154,11 +159,11 @@ def watch_queue_time(state: State, job: Job) -> None:
 
 
 def _new_group(state: State, submission: Submission, unsuccessful: Mapping[str, int]) -> Group:
-    wish = Wish.of(submission.spec, submission.user, submission.remote)
-    if lane := state.lanes.get(wish):
-        wish = lane.wish  # one copy for the many
+    requirements = JobRequirements.of(submission.spec, submission.user, submission.remote)
+    if job_class := state.job_classes.get(requirements):
+        requirements = job_class.requirements  # one copy for the many
     group = state.groups[submission.id] = Group(
-        submission, wish, unsuccessful=unsuccessful.get(submission.id, 0)
+        submission, requirements, unsuccessful=unsuccessful.get(submission.id, 0)
     )
     return group
 
@@ -194,13 +199,18 @@ def _admit(state: State, group: Group, *, waited: bool = False) -> None:
     group.backlog = group.backlog or None
 
 
-def _line_up(state: State, job: Job) -> None:
+def _line_up(state: State, job: JobRecord) -> None:
     reservations.enqueue(state, job)
     watch_queue_time(state, job)
 
 
 def _end(
-    state: State, job: Job, to: JobState, reason: str, exit_code: int | None = None, at: float | None = None
+    state: State,
+    job: JobRecord,
+    to: JobState,
+    reason: str,
+    exit_code: int | None = None,
+    at: float | None = None,
 ) -> list[tuple[str, JobState]]:
     """Returns the ids that have thereby ended: the job's, and perhaps its array's."""
     group = state.groups[job.submission.id]

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import time
 
-from tidemill.core.state import Node, State, Tenancy
+from tidemill.core.state import Allocation, Node, State
 from tidemill.core.timers import Alarm
 from tidemill.core.timings import Timings
 from tidemill.model.changes import DAY_S, HOUR_S, Account
@@ -44,8 +44,8 @@ def lease_end(node: NodeRecord) -> float:
     return node.heard_at + (node.lease_s or 0.0)
 
 
-def share(node: Node, tenancy: Tenancy) -> int:
-    return max(1, round(tenancy.granted.share_of(node.offer.capacity) * _SHARE_UNITS))
+def share(node: Node, allocation: Allocation) -> int:
+    return max(1, round(allocation.granted.share_of(node.offer.capacity) * _SHARE_UNITS))
 
 
 def label(slot: Slot) -> str:
@@ -95,7 +95,7 @@ def attempt_started(state: State, node: Node, slot: Slot) -> None:
         node.usage_since = node.jobs_changed_at = node.billed_to
     slot.billed_to, slot.billed_usd_per_share = node.billed_to, node.usd_per_share
     node.busy_share += share(node, node.slots[slot])
-    state.purse.needs_review |= budget_stops_jobs(state)
+    state.spend.needs_review |= budget_stops_jobs(state)
 
 
 def attempt_ended(state: State, node: Node, slot: Slot, at: float) -> None:
@@ -113,7 +113,7 @@ def attempt_ended(state: State, node: Node, slot: Slot, at: float) -> None:
         _pass_on(state, node, slot)
         node.usage_since = node.jobs_changed_at = node.billed_to
         node.busy_share -= share(node, node.slots[slot])
-    state.purse.needs_review |= budget_stops_jobs(state)
+    state.spend.needs_review |= budget_stops_jobs(state)
 
 
 def power_on(state: State, node: Node, at: float) -> None:
@@ -129,7 +129,7 @@ def move_power_on(state: State, node: Node, at: float) -> None:
     _set_prepaid(state, node, 0.0)
     node.powered_since = node.powered_on_at = at
     _prepay_minimum(state, node)
-    state.purse.needs_closing = True
+    state.spend.needs_closing = True
 
 
 def power_off(state: State, node: Node, at: float, *, has_run: bool = True) -> None:
@@ -146,7 +146,7 @@ def power_off(state: State, node: Node, at: float, *, has_run: bool = True) -> N
         _charge_minimum(state, node, node.powered_since, at, +1)
     node.powered_since = None
     node.powered_off_at = node.usage_since = at
-    state.purse.needs_closing |= at < state.now
+    state.spend.needs_closing |= at < state.now
 
 
 def move_power_off(state: State, node: Node, estimate: Estimate, at: float) -> None:
@@ -177,7 +177,7 @@ def end_disk(state: State, node: Node, at: float) -> None:
     """Its disk went with it at that time."""
     node.usage_since = min(node.usage_since, at)
     advance(state, node, at)
-    state.purse.needs_closing |= node.billed_to < state.now - state.timings.ledger_s
+    state.spend.needs_closing |= node.billed_to < state.now - state.timings.ledger_s
     node.billed_to = state.now
 
 
@@ -226,32 +226,32 @@ def split_rate(state: State, node: Node) -> None:
     """Keeps each user's hourly rate, counting reserved jobs too. Only a per-user budget needs it."""
     if not node.user_rates and state.policy.budget.per_user == Limits():
         return
-    rates = state.purse.rates
+    rates = state.spend.rates
     for user, hourly_usd in node.user_rates.items():
         rates[user] = max(0.0, rates.get(user, 0.0) - hourly_usd)
-    shares = [(tenancy.job.submission.user, share(node, tenancy)) for tenancy in node.slots.values()]
+    shares = [(allocation.job.submission.user, share(node, allocation)) for allocation in node.slots.values()]
     total = sum(units for _, units in shares)
     node.user_rates = {}
     for user, units in shares:
         hourly_usd = node.offer.total_hourly_usd * units / total
         node.user_rates[user] = node.user_rates.get(user, 0.0) + hourly_usd
         rates[user] = rates.get(user, 0.0) + hourly_usd
-    state.purse.needs_review = True
+    state.spend.needs_review = True
 
 
 def meter(state: State) -> None:
     """Estimates what was spent since the ledger was last closed. Called before any rate changes."""
-    purse = state.purse
-    hours = (state.now - purse.metered_to) / HOUR_S
-    for user, hourly_usd in purse.rates.items():
-        purse.since_closed[user] = purse.since_closed.get(user, 0.0) + hourly_usd * hours
-    purse.metered_to = state.now
+    spend = state.spend
+    hours = (state.now - spend.metered_to) / HOUR_S
+    for user, hourly_usd in spend.rates.items():
+        spend.since_closed[user] = spend.since_closed.get(user, 0.0) + hourly_usd * hours
+    spend.metered_to = state.now
 
 
 def spent_usd(state: State, user: str) -> tuple[float, float]:
     """Today, and this month."""
-    today, month = state.purse.closed.get(user, (0.0, 0.0))
-    lately = state.purse.since_closed.get(user, 0.0)
+    today, month = state.spend.closed.get(user, (0.0, 0.0))
+    lately = state.spend.since_closed.get(user, 0.0)
     return today + lately, month + lately
 
 
@@ -279,7 +279,7 @@ def totals(state: State, at: float) -> dict[str, tuple[float, float]]:
     today, first_of_month = (int(start // DAY_S) for start in period_starts(at))
     last_day = math.inf if at >= state.now else today  # a clock that was set back forgives nothing
     sums: dict[str, tuple[float, float]] = {}
-    for (day, user), usd in state.purse.ledger.items():
+    for (day, user), usd in state.spend.ledger.items():
         for who in {FLEET, user} if first_of_month <= day <= last_day else ():
             day_usd, month_usd = sums.get(who, (0.0, 0.0))
             sums[who] = (day_usd + (usd if day >= today else 0.0), month_usd + usd)
@@ -292,18 +292,18 @@ def close_ledger(state: State) -> None:
         advance(state, node, state.now)
         for slot in paying_slots(node):
             _pass_on(state, node, slot)
-    purse = state.purse
+    spend = state.spend
     first_day = int(state.now // DAY_S) - _LEDGER_DAYS_KEPT
-    purse.ledger = {key: usd for key, usd in purse.ledger.items() if key[0] > first_day}
-    purse.closed, purse.since_closed, purse.closed_at = totals(state, state.now), {}, state.now
-    purse.rates[FLEET] = sum(map(billed_hourly_usd, state.nodes.values()), 0.0)
-    purse.needs_closing = False
-    purse.needs_review = True
+    spend.ledger = {key: usd for key, usd in spend.ledger.items() if key[0] > first_day}
+    spend.closed, spend.since_closed, spend.closed_at = totals(state, state.now), {}, state.now
+    spend.rates[FLEET] = sum(map(billed_hourly_usd, state.nodes.values()), 0.0)
+    spend.needs_closing = False
+    spend.needs_review = True
     keep_closing(state)
 
 
 def keep_closing(state: State) -> None:
-    period_s = state.timings.ledger_s if state.purse.committed_hourly_usd else DAY_S
+    period_s = state.timings.ledger_s if state.spend.committed_hourly_usd else DAY_S
     state.timers.set_no_later(Alarm.LEDGER, "", (state.now // period_s + 1) * period_s)
 
 
@@ -316,7 +316,7 @@ def _disk_lasts_until(node: Node) -> float:
 def _close_soon(state: State) -> None:
     """After a correction. Closing touches every node, so a large fleet's reports must share one."""
     if len(state.nodes) <= _MAX_NODES_CLOSED_AT_ONCE:
-        state.purse.needs_closing = True
+        state.spend.needs_closing = True
     else:
         state.timers.set_no_later(Alarm.LEDGER, "", state.now + _CLOSING_DELAY_S)
 
@@ -366,13 +366,13 @@ def _charge_at(state: State, node: Node, usd: float, at: float) -> None:
     if usd:
         _charge(state, node, "", "", usd, at, at)
         node.cost_usd += usd
-        state.purse.since_closed[FLEET] = state.purse.since_closed.get(FLEET, 0.0) + usd
+        state.spend.since_closed[FLEET] = state.spend.since_closed.get(FLEET, 0.0) + usd
 
 
 def _charge(state: State, node: Node, user: str, job_id: str, usd: float, start: float, end: float) -> None:
     """Spreads the amount evenly over the hours between the two times."""
     start, end = min(start, end), max(start, end)
-    charges, ledger = state.changes.charges, state.purse.ledger
+    charges, ledger = state.changes.charges, state.spend.ledger
     for hour in range(int(start // HOUR_S), int(end // HOUR_S) + 1):
         overlap_s = min(end, (hour + 1) * HOUR_S) - max(start, hour * HOUR_S)
         if part_usd := usd * overlap_s / (end - start) if end > start else usd:

@@ -17,18 +17,18 @@ _LEAST_REVIEW_GAP_S = 0.25
 
 
 def review(state: State) -> None:
-    purse = state.purse
-    if purse.needs_closing:
+    spend = state.spend
+    if spend.needs_closing:
         billing.close_ledger(state)
     billing.keep_closing(state)
     # Until the fleet has been looked at, the ledger holds only what the leases suggest.
     if state.is_blind:
         return
     exhausted = exhausted_now(state)
-    if exhausted.keys() - purse.exhausted.keys():
+    if exhausted.keys() - spend.exhausted.keys():
         billing.close_ledger(state)  # act on the ledger, never on the estimate
         exhausted = exhausted_now(state)
-    former, purse.exhausted = purse.exhausted, exhausted
+    former, spend.exhausted = spend.exhausted, exhausted
     for who, reason in exhausted.items():
         if who not in former:
             state.note("budget", who or "fleet", reason)
@@ -36,33 +36,33 @@ def review(state: State) -> None:
             enforce(state, who, reason)
     if former.keys() - exhausted.keys():
         state.supply_grew()
-    rates = [(who, hourly_usd) for who, hourly_usd in purse.rates.items() if who not in exhausted]
+    rates = [(who, hourly_usd) for who, hourly_usd in spend.rates.items() if who not in exhausted]
     upcoming = min(
         (funding.runs_out_at(state, who, [Cost(_NEVER, usd)]) for who, usd in rates), default=_NEVER
     )
     if upcoming < _NEVER:
         state.timers.set(Alarm.BUDGET, "", max(upcoming, state.now + _LEAST_REVIEW_GAP_S))
     funding.tell_agents(state)
-    purse.needs_review = False
+    spend.needs_review = False
 
 
 def enforce(state: State, who: str, reason: str) -> None:
     for node in [node for node in state.nodes.values() if not node.is_local]:
         state.touched_nodes[node.id] = node
-        for slot, tenancy in list(node.slots.items()):
-            if slot not in node.slots or who not in (FLEET, tenancy.job.submission.user):
+        for slot, allocation in list(node.slots.items()):
+            if slot not in node.slots or who not in (FLEET, allocation.job.submission.user):
                 continue
             if not slot.attempt:
                 reservations.send_back(state, slot)
             elif node_lifecycle.can_stop(node) and disk_waits.has_waiting_results(node, slot):
                 continue  # a cancel would give its results up, and its machine is stopped instead
             elif state.policy.budget.on_exceed == "stop":
-                job_lifecycle.cancel(state, tenancy.job, reason)
+                job_lifecycle.cancel(state, allocation.job, reason)
 
 
 def exhausted_now(state: State) -> dict[str, str]:
     reasons = {}
-    for who in dict.fromkeys((FLEET, *state.purse.closed, *state.purse.rates)):
+    for who in dict.fromkeys((FLEET, *state.spend.closed, *state.spend.rates)):
         limits, (today_usd, month_usd) = funding.limits_of(state, who), funding.counted_usd(state, who)
         whose, key = (f"{who}'s", "budget.per_user") if who else ("the", "budget")
         for period, cap_usd, spent_usd, renewal in (

@@ -196,7 +196,7 @@ def _open_estimate(state: State, node: NodeRecord) -> Iterator[Estimate]:
     if node.powered_since is None or node.shared_to is None:
         return
     seen_at, now = max(node.heard_at, node.listed_at), state.now
-    is_watched = state.site(node.site).listed_at is not None and node.listed_at >= state.purse.woke_at
+    is_watched = state.site(node.site).listed_at is not None and node.listed_at >= state.spend.woke_at
     if now - seen_at > (_negligible_s(now - node.powered_since) if is_watched else 0.0):
         # The ledger is behind if the store cannot be written.
         off_at = min(now, node.running_until, node.billed_to)

@@ -12,9 +12,9 @@ from tidemill.core.effects import Allowance, Cost, Fund
 from tidemill.core.events import AttemptEnded, Event
 from tidemill.core.money import billing, estimates
 from tidemill.core.money.billing import FLEET
-from tidemill.core.state import Node, State, Tenancy
+from tidemill.core.state import Allocation, Node, State
 from tidemill.model.changes import DAY_S, HOUR_S
-from tidemill.model.jobs import Job, Outcome
+from tidemill.model.jobs import JobRecord, Outcome
 from tidemill.model.offers import SPOT
 from tidemill.model.policy import Limits
 
@@ -85,19 +85,19 @@ def tell_agents(state: State) -> None:
         [allowance for who in detailed for allowance in _allowances(state, who)],
         [cost for who in detailed for cost in forecast[who]],
     )
-    if state.purse.funding is None or _differs(state.purse.funding, funding):
-        state.purse.funding = funding
+    if state.spend.funding is None or _differs(state.spend.funding, funding):
+        state.spend.funding = funding
         state.effects.append(funding)
 
 
-def ended_too_soon(state: State, job: Job, at: float) -> bool:
+def ended_too_soon(state: State, job: JobRecord, at: float) -> bool:
     """For a job that its agent ended for lack of money: whether the ledger says otherwise.
 
     A node that is on its own must assume that the others are still as busy as they were.
     """
     if job.spec.hold:
         return False  # what its sessions held is lost, so there is nothing to run again
-    if state.purse.closed_at != state.now:
+    if state.spend.closed_at != state.now:
         billing.close_ledger(state)
     for who in (FLEET, job.submission.user):
         limits, spent = limits_of(state, who), billing.totals(state, at).get(who, (0.0, 0.0))
@@ -116,20 +116,20 @@ def defer(state: State, event: Event) -> bool:
     job = state.jobs.get(event.key.job_id)
     if job is None or not ended_too_soon(state, job, event.ending.ended_at):
         return False
-    state.purse.deferred.setdefault(event.key, (event, state.now + _MAX_WAIT_FOR_REPORTS_S))
+    state.spend.deferred.setdefault(event.key, (event, state.now + _MAX_WAIT_FOR_REPORTS_S))
     return True
 
 
 def take_deferred(state: State) -> list[AttemptEnded]:
     """Those that can be judged now."""
-    deferred = state.purse.deferred
+    deferred = state.spend.deferred
     if not deferred:
         return []
     due_at = min(at for _, at in deferred.values())
     if state.now < due_at and _lacks_reports(state):
         state.reschedule_at(due_at)
         return []
-    state.purse.deferred = {}
+    state.spend.deferred = {}
     return [event for event, _ in deferred.values()]
 
 
@@ -163,8 +163,8 @@ def _forecast(state: State) -> dict[str, list[Cost]]:
     return forecast
 
 
-def _ends_by(started_at: float, tenancy: Tenancy) -> float:
-    spec = tenancy.job.spec
+def _ends_by(started_at: float, allocation: Allocation) -> float:
+    spec = allocation.job.spec
     if spec.timeout_s is None:
         return math.inf
     # A setup has as long again.

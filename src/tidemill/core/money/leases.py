@@ -101,7 +101,7 @@ def on_listed_up(state: State, node: Node, machine: Machine, at: float) -> None:
 def _on_agent_ready(state: State, event: AgentReady) -> None:
     node = state.nodes.get(event.node_id)
     # News that arrives with a Woke may be from before the sleep, and the agent is asked again.
-    if node is None or node.state not in LINKED or state.now == state.purse.woke_at:
+    if node is None or node.state not in LINKED or state.now == state.spend.woke_at:
         return
     on_link_lost(state, node.id)
     if node.shared_to is None:

@@ -39,4 +39,4 @@ def _bill_unseen_start(state: State, node: Node, machine: Machine) -> None:
         node.usage_since = min(node.usage_since, started_at)
         with fleet.retallied(state, node):
             billing.power_on(state, node, min(started_at, state.now))
-        state.purse.needs_closing = True
+        state.spend.needs_closing = True

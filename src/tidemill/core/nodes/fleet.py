@@ -146,7 +146,7 @@ def _forget(state: State, node: Node) -> None:
 def _tally(state: State, node: Node, sign: int) -> None:
     if node.state is NodeState.GONE:
         return
-    offer, purse = node.offer, state.purse
+    offer, spend = node.offer, state.spend
     state.node_counts[node.cap_pool] += sign * is_counted(node)
     if node.state is not NodeState.STOPPED and is_counted(node):
         state.site(node.site).used_millicpus[offer.market, offer.quota_group] += (
@@ -154,10 +154,10 @@ def _tally(state: State, node: Node, sign: int) -> None:
         )
     if offer.total_hourly_usd:
         committed = committed_hourly_usd(node)
-        purse.committed_hourly_usd = _plus(purse.committed_hourly_usd, sign * committed)
+        spend.committed_hourly_usd = _plus(spend.committed_hourly_usd, sign * committed)
         billed = billing.billed_hourly_usd(node)
-        purse.rates[billing.FLEET] = _plus(purse.rates.get(billing.FLEET, 0.0), sign * billed)
-        purse.needs_review = True
+        spend.rates[billing.FLEET] = _plus(spend.rates.get(billing.FLEET, 0.0), sign * billed)
+        spend.needs_review = True
 
 
 def _plus(total_usd: float, change_usd: float) -> float:

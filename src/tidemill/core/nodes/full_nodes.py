@@ -5,7 +5,7 @@ from __future__ import annotations
 from tidemill.core.events import AttemptEnded
 from tidemill.core.nodes import node_lifecycle
 from tidemill.core.state import Node, State
-from tidemill.model.jobs import Job, Outcome
+from tidemill.model.jobs import JobRecord, Outcome
 
 # A job that meets a full node again books this many times its share of the disk, so that fewer run together.
 SCRATCH_GROWTH = 4
@@ -16,7 +16,7 @@ def on_attempt_ended(state: State, event: AttemptEnded) -> None:
     node = state.nodes.get(event.node_id)
     if node is None or event.ending.outcome is not Outcome.NODE_FULL:
         return
-    job = next((tenancy.job for slot, tenancy in node.slots.items() if slot.key == event.key), None)
+    job = next((allocation.job for slot, allocation in node.slots.items() if slot.key == event.key), None)
     if job is None:
         return
     if job.interruptions and job.spec.nodes == 1 and not job.spec.engine:
@@ -28,7 +28,7 @@ def on_attempt_ended(state: State, event: AttemptEnded) -> None:
         node_lifecycle.doom(state, node, "its disk is full")
 
 
-def _book_more_scratch(job: Job, node: Node) -> None:
+def _book_more_scratch(job: JobRecord, node: Node) -> None:
     whole_bytes = node.capacity.scratch_bytes
     share_bytes = max(job.least_scratch_bytes, int(job.spec.need.share_of(node.capacity) * whole_bytes))
     job.least_scratch_bytes = min(SCRATCH_GROWTH * share_bytes, whole_bytes)

@@ -11,7 +11,7 @@ from tidemill.core.nodes import fleet, pool_health, upgrades
 from tidemill.core.scheduling import reservations
 from tidemill.core.state import ASLEEP, LINKED, LOCAL_SITE, Node, Pool, Site, State
 from tidemill.core.timers import Alarm
-from tidemill.model.jobs import Ending, Job, JobState, Outcome
+from tidemill.model.jobs import Ending, JobRecord, JobState, Outcome
 from tidemill.model.nodes import NodeState
 from tidemill.model.offers import ON_DEMAND
 from tidemill.model.resources import Room, describe_bytes
@@ -107,7 +107,7 @@ def doom(state: State, node: Node, reason: str) -> None:
     fleet.index(state, node)
 
 
-def terminate(state: State, node: Node, reason: str) -> list[Job]:
+def terminate(state: State, node: Node, reason: str) -> list[JobRecord]:
     """Its attempts stay its own until the provider says that it is gone. Returns the jobs sent back."""
     evicted = reservations.evict(state, node)
     if node.state is not NodeState.TERMINATING:
@@ -188,7 +188,7 @@ def _review_silent(state: State, node: Node, silent_since: float) -> None:
 
 
 def _stop_until_home_has_room(state: State, node: Node) -> None:
-    is_kept = node.held_by or (FLEET not in state.purse.exhausted and node in warm_nodes(state.pool_of(node)))
+    is_kept = node.held_by or (FLEET not in state.spend.exhausted and node in warm_nodes(state.pool_of(node)))
     if node.linked and can_stop(node) and not is_kept:
         due_at = disk_waits.stop_due_at(state, node)
         if state.now < due_at:
@@ -225,13 +225,13 @@ def _revive(state: State, node: Node) -> None:
 
 def _review_empty(state: State, node: Node) -> None:
     pool = state.pool_of(node)
-    out_of_money = FLEET in state.purse.exhausted and not node.is_local
+    out_of_money = FLEET in state.spend.exhausted and not node.is_local
     if node.doomed:
         terminate(state, node, node.reason)
     elif node.held_by:
         _retire(state, node, f"the hold {node.held_by} is not running", keep=True)
     elif out_of_money:
-        _retire(state, node, state.purse.exhausted[FLEET], keep=False)
+        _retire(state, node, state.spend.exhausted[FLEET], keep=False)
     elif node.state is NodeState.READY:
         if node.idle_since is None:
             node.idle_since = state.now
@@ -241,7 +241,7 @@ def _review_empty(state: State, node: Node) -> None:
             state.timers.set_no_later(Alarm.NODE, node.id, due_at)
         elif node.silent_since is not None and not node.written_off:
             pass  # as after a sleep: it is worth keeping if it answers, and is reviewed again either way
-        elif node.is_local and any(pool.name in lane.pools for lane in state.lanes.values()):
+        elif node.is_local and any(pool.name in job_class.pools for job_class in state.job_classes.values()):
             # It costs nothing, and a gang that waits for the other nodes would only start it again.
             state.timers.set_no_later(Alarm.NODE, node.id, state.now + state.timings.poll_longest_s)
         elif not _is_kept_warm(state, pool, node):
@@ -299,11 +299,13 @@ def _refuse(state: State, node: Node, problem: str, *, is_new: bool) -> None:
 def _yield_to_higher_priority(state: State, node: Node) -> None:
     """A reservation does not hold against a more urgent job that came during the boot and found no place."""
     rivals = [
-        lane.wish.priority
-        for lane in state.lanes.values()
-        if lane.stuck and node.pool in lane.pools and node.capacity.holds(lane.wish.need)
+        job_class.requirements.priority
+        for job_class in state.job_classes.values()
+        if job_class.stuck
+        and node.pool in job_class.pools
+        and node.capacity.holds(job_class.requirements.need)
     ]
-    for slot, tenancy in list(node.slots.items()) if rivals else ():
-        job = tenancy.job
+    for slot, allocation in list(node.slots.items()) if rivals else ():
+        job = allocation.job
         if slot in node.slots and job.state is JobState.QUEUED and job.spec.priority < max(rivals):
             reservations.send_back(state, slot)

@@ -8,7 +8,7 @@ from tidemill.core.effects import Notify
 from tidemill.core.jobs import job_lifecycle
 from tidemill.core.state import Node, Pool, State
 from tidemill.core.timers import Alarm
-from tidemill.model.jobs import EXIT_TIDEMILL_FAILED, Job, JobState
+from tidemill.model.jobs import EXIT_TIDEMILL_FAILED, JobRecord, JobState
 
 ROUNDS_BEFORE_PAUSE = 3
 _MAX_PAUSE_DOUBLINGS = 4
@@ -44,7 +44,7 @@ def recovered(pool: Pool) -> None:
     pool.problem, pool.failed_rounds, pool.paused_until = "", 0, 0.0
 
 
-def boot_failed(state: State, node: Node, problem: str, evicted: Sequence[Job]) -> None:
+def boot_failed(state: State, node: Node, problem: str, evicted: Sequence[JobRecord]) -> None:
     pool = state.pool_of(node)
     # Nodes that were launched together fail together: that is one round.
     if node.created_at >= pool.failed_at:
@@ -58,7 +58,7 @@ def boot_failed(state: State, node: Node, problem: str, evicted: Sequence[Job]) 
         job.boot_failures += 1
         if job.state is not JobState.QUEUED:
             continue
-        pools = state.groups[job.submission.id].wish.pools(state.policy)
+        pools = state.groups[job.submission.id].requirements.pools(state.policy)
         if job.boot_failures >= ROUNDS_BEFORE_PAUSE * len(pools):
             reason = f"{job.boot_failures} machines in a row failed to come up for it; the last: {problem}"
             job_lifecycle.finish(state, job, JobState.FAILED, reason, EXIT_TIDEMILL_FAILED)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tidemill.core.state import Node, State
-from tidemill.model.jobs import Job, Slot
+from tidemill.model.jobs import JobRecord, Slot
 from tidemill.model.nodes import NodeState
 
 OUTDATED = "its agent is of another version; it leaves when its jobs have ended"
@@ -16,7 +16,7 @@ def has_made_way(node: Node) -> bool:
     return node.reason == OUTDATED and node.is_local and node.state in (NodeState.READY, NodeState.DRAINING)
 
 
-def node_in_the_way(state: State, job: Job, slots: Sequence[Slot]) -> Node | None:
+def node_in_the_way(state: State, job: JobRecord, slots: Sequence[Slot]) -> Node | None:
     """The outdated node whose jobs still use what is reserved for this one."""
     if not slots or not (home := state.nodes[slots[0].node_id]).is_local:
         return None
@@ -29,9 +29,9 @@ def node_in_the_way(state: State, job: Job, slots: Sequence[Slot]) -> Node | Non
     if old is None:
         return None
     used = [
-        tenancy.granted
+        allocation.granted
         for node in neighbours
-        for slot, tenancy in node.slots.items()
+        for slot, allocation in node.slots.items()
         if node.cap_pool == home.cap_pool and (slot.attempt or slot in slots)
     ]
     most = state.policy.pools.get(home.cap_pool, state.pool_of(home).policy).max_nodes

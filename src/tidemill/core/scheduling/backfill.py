@@ -12,130 +12,141 @@ from collections.abc import Sequence
 
 from tidemill.core.cloud import limits, market
 from tidemill.core.nodes import fleet, node_lifecycle, pool_health
-from tidemill.core.scheduling.waiting_jobs import Lane, Ticket
+from tidemill.core.scheduling.waiting_jobs import JobClass, QueueEntry
 from tidemill.core.state import ASLEEP, Claim, Node, Pool, State
 from tidemill.model.nodes import NodeState
 from tidemill.model.offers import Offer
 from tidemill.planner.geometry import copies_in
 
-MAX_PROTECTED_LANES = 8  # in each pool; the others get their turn as these move
+MAX_PROTECTED_JOB_CLASSES = 8  # in each pool; the others get their turn as these move
 _MAX_OFFERS_TRIED = 16
 
 
-class Fence:
+class BackfillLimit:
     """The nodes of one pool that are owed to blocked jobs, during one round."""
 
     def __init__(self, state: State, pool: Pool) -> None:
         self._pool = pool
-        self._protected: list[Lane] = []
+        self._protected: list[JobClass] = []
         self._claims = live_claims(state)
         self._users_are_capped = state.policy.budget.per_user.hourly_usd is not None
-        self._gang_nodes: dict[Lane, set[str]] = {}
+        self._gang_nodes: dict[JobClass, set[str]] = {}
 
-    def protect(self, lane: Lane) -> None:
-        if len(self._protected) < MAX_PROTECTED_LANES and lane not in self._protected:
-            self._protected.append(lane)
+    def protect(self, job_class: JobClass) -> None:
+        if len(self._protected) < MAX_PROTECTED_JOB_CLASSES and job_class not in self._protected:
+            self._protected.append(job_class)
 
-    def allows(self, node: Node, ticket: Ticket) -> bool:
-        if any(claim.ticket < ticket and self._would_undo(claim, node, ticket) for claim in self._claims):
+    def allows(self, node: Node, entry: QueueEntry) -> bool:
+        if any(claim.entry < entry and self._would_undo(claim, node, entry) for claim in self._claims):
             return False
         return not any(
-            lane.tickets and lane.head < ticket and self._owes(node, lane) for lane in self._protected
+            job_class.entries and job_class.head < entry and self._owes(node, job_class)
+            for job_class in self._protected
         )
 
-    def allows_buying(self, lane: Lane) -> bool:
+    def allows_buying(self, job_class: JobClass) -> bool:
         return not any(
-            claim.ticket < lane.head
-            and (self._pool.name in claim.pools or self._shares_cap(claim, lane.head))
+            claim.entry < job_class.head
+            and (self._pool.name in claim.pools or self._shares_cap(claim, job_class.head))
             for claim in self._claims
         )
 
-    def _would_undo(self, claim: Claim, node: Node, ticket: Ticket) -> bool:
-        return node.id in claim.victims or (not node.is_local and self._shares_cap(claim, ticket))
+    def _would_undo(self, claim: Claim, node: Node, entry: QueueEntry) -> bool:
+        return node.id in claim.victims or (not node.is_local and self._shares_cap(claim, entry))
 
-    def _shares_cap(self, claim: Claim, ticket: Ticket) -> bool:
+    def _shares_cap(self, claim: Claim, entry: QueueEntry) -> bool:
         """On any rented node, a user's later job would spend the hourly budget that is being freed."""
-        return self._users_are_capped and ticket.job.submission.user == claim.lane.wish.user
+        return self._users_are_capped and entry.job.submission.user == claim.job_class.requirements.user
 
-    def _owes(self, node: Node, lane: Lane) -> bool:
-        if lane.wish.nodes == 1:
-            return _ranks_owed(self._pool, node, lane) > 0
-        if lane not in self._gang_nodes:
-            self._gang_nodes[lane] = _nodes_owed_to_gang(self._pool, lane)
-        return node.id in self._gang_nodes[lane]
+    def _owes(self, node: Node, job_class: JobClass) -> bool:
+        if job_class.requirements.nodes == 1:
+            return _ranks_owed(self._pool, node, job_class) > 0
+        if job_class not in self._gang_nodes:
+            self._gang_nodes[job_class] = _nodes_owed_to_gang(self._pool, job_class)
+        return node.id in self._gang_nodes[job_class]
 
 
 def live_claims(state: State) -> list[Claim]:
     return [
-        claim for pool in state.pools.values() if (claim := pool.claim) and claim.ticket in claim.lane.tickets
+        claim
+        for pool in state.pools.values()
+        if (claim := pool.claim) and claim.entry in claim.job_class.entries
     ]
 
 
-def make_room(state: State, pool: Pool, stuck: Sequence[Lane]) -> None:
+def make_room(state: State, pool: Pool, stuck: Sequence[JobClass]) -> None:
     """Where a cap keeps the first stuck job from the machines that it needs, gives up others for it."""
     former, pool.claim = pool.claim, None
     if not pool.policy.is_local and not pool_health.is_paused(state, pool):
-        for lane in _claimants(state, pool, stuck, former):
-            if offer := _attainable_offer(state, pool, lane):
-                pool.claim = _claim(state, pool, lane, offer, former)
+        for job_class in _claimants(state, pool, stuck, former):
+            if offer := _attainable_offer(state, pool, job_class):
+                pool.claim = _claim(state, pool, job_class, offer, former)
                 break
     if former and (pool.claim is None or former.victims - pool.claim.victims):
         state.reschedule = True
 
 
-def _claimants(state: State, pool: Pool, stuck: Sequence[Lane], former: Claim | None) -> Sequence[Lane]:
-    """A lane is not stuck while it tries to buy with part of the room, and must not lose the rest then."""
-    if former is None or former.ticket not in former.lane.tickets:
+def _claimants(
+    state: State, pool: Pool, stuck: Sequence[JobClass], former: Claim | None
+) -> Sequence[JobClass]:
+    """A class is not stuck while it tries to buy with part of the room, and must not lose the rest then."""
+    if former is None or former.entry not in former.job_class.entries:
         return stuck
-    lane = former.lane
-    if pool.name not in lane.pools or limits.out_of_money(state, pool, lane.wish.user):
+    job_class = former.job_class
+    if pool.name not in job_class.pools or limits.out_of_money(state, pool, job_class.requirements.user):
         return stuck
-    return sorted({*stuck, lane}, key=lambda each: each.head)
+    return sorted({*stuck, job_class}, key=lambda each: each.head)
 
 
-def _ranks_owed(pool: Pool, node: Node, lane: Lane) -> int:
-    """How many of the lane's ranks would fit on the node, but for later jobs."""
-    wish, head = lane.wish, lane.head
-    if not (node.takes_jobs and node.capacity.holds(wish.need) and wish.accepts(node.offer, pool.policy)):
+def _ranks_owed(pool: Pool, node: Node, job_class: JobClass) -> int:
+    """How many of the job class's ranks would fit on the node, but for later jobs."""
+    requirements, head = job_class.requirements, job_class.head
+    if not (
+        node.takes_jobs
+        and node.capacity.holds(requirements.need)
+        and requirements.accepts(node.offer, pool.policy)
+    ):
         return 0
-    if wish.exclusive and not node.is_local:
+    if requirements.exclusive and not node.is_local:
         return int(_has_only_later_jobs(node, head))
     room = node.room.copy()
-    for slot, tenancy in node.slots.items():
-        if Ticket.of(tenancy.job)[:3] > head[:3]:
-            room.give_back(tenancy.granted, slot.devices)
-    return min(copies_in(room, wish.need), wish.nodes if node.is_local else 1)
+    for slot, allocation in node.slots.items():
+        if QueueEntry.of(allocation.job)[:3] > head[:3]:
+            room.give_back(allocation.granted, slot.devices)
+    return min(copies_in(room, requirements.need), requirements.nodes if node.is_local else 1)
 
 
-def _has_only_later_jobs(node: Node, ticket: Ticket) -> bool:
-    return all(Ticket.of(tenancy.job)[:3] > ticket[:3] for tenancy in node.slots.values())
+def _has_only_later_jobs(node: Node, entry: QueueEntry) -> bool:
+    return all(QueueEntry.of(allocation.job)[:3] > entry[:3] for allocation in node.slots.values())
 
 
-def _nodes_owed_to_gang(pool: Pool, lane: Lane) -> set[str]:
+def _nodes_owed_to_gang(pool: Pool, job_class: JobClass) -> set[str]:
     chosen: dict[tuple[str, str], set[str]] = {}
     ranks: Counter[tuple[str, str]] = Counter()
     for node in sorted(pool.nodes.values(), key=lambda node: len(node.slots)):
-        if owed := _ranks_owed(pool, node, lane):
+        if owed := _ranks_owed(pool, node, job_class):
             kind = (node.offer.instance_type, node.offer.zone)
             chosen.setdefault(kind, set()).add(node.id)
             ranks[kind] += owed
-            if ranks[kind] >= lane.wish.nodes:
+            if ranks[kind] >= job_class.requirements.nodes:
                 return chosen[kind]
     return set()
 
 
-def _attainable_offer(state: State, pool: Pool, lane: Lane) -> Offer | None:
+def _attainable_offer(state: State, pool: Pool, job_class: JobClass) -> Offer | None:
     """What the job could have if nothing else ran. One that can have nothing must hold nobody up."""
-    wish, budget = lane.wish, state.policy.budget
+    requirements, budget = job_class.requirements, state.policy.budget
     caps = [cap for cap in (budget.fleet.hourly_usd, budget.per_user.hourly_usd) if cap is not None]
     quotas = state.site(pool.policy.site).quotas
-    if wish.nodes > limits.max_nodes(state, pool):
+    if requirements.nodes > limits.max_nodes(state, pool):
         return None
-    for name in market.markets_for(state, pool, wish):
-        for offer in market.book(state, pool, name, wish.types).holding(wish.need)[:_MAX_OFFERS_TRIED]:
+    for name in market.markets_for(state, pool, requirements):
+        for offer in market.offer_index(state, pool, name, requirements.types).holding(requirements.need)[
+            :_MAX_OFFERS_TRIED
+        ]:
             quota = quotas.get((offer.market, offer.quota_group))
-            within_quota = quota is None or wish.nodes * offer.capacity.millicpus <= quota.millicpus
-            if within_quota and all(wish.nodes * offer.total_hourly_usd <= cap for cap in caps):
+            within_quota = quota is None or requirements.nodes * offer.capacity.millicpus <= quota.millicpus
+            if within_quota and all(requirements.nodes * offer.total_hourly_usd <= cap for cap in caps):
                 return offer
     return None
 
@@ -185,21 +196,21 @@ class _Shortfall:
         return True
 
 
-def _claim(state: State, pool: Pool, lane: Lane, offer: Offer, former: Claim | None) -> Claim | None:
-    wish, ticket = lane.wish, lane.head
-    shortfall = _Shortfall(state, pool, offer, wish.nodes, wish.user)
-    if not shortfall or wish.hold in state.held:
+def _claim(state: State, pool: Pool, job_class: JobClass, offer: Offer, former: Claim | None) -> Claim | None:
+    requirements, entry = job_class.requirements, job_class.head
+    shortfall = _Shortfall(state, pool, offer, requirements.nodes, requirements.user)
+    if not shortfall or requirements.hold in state.held:
         return None
     pools = shortfall.pools(state)
     # Busy nodes are drained only for a job that waiting for present nodes would never serve.
-    drain = not _could_run_on_present_nodes(pool, lane) or _loses_its_nodes(pool, lane, former)
+    drain = not _could_run_on_present_nodes(pool, job_class) or _loses_its_nodes(pool, job_class, former)
     candidates = [
         node
         for node in state.nodes.values()
-        if (not node.slots or (drain and _has_only_later_jobs(node, ticket)))
+        if (not node.slots or (drain and _has_only_later_jobs(node, entry)))
         and not (node.held_by or node.is_local)
         and fleet.is_counted(node)
-        and (drain or not _ranks_owed(pool, node, lane) or node.state is NodeState.STOPPED)
+        and (drain or not _ranks_owed(pool, node, job_class) or node.state is NodeState.STOPPED)
     ]
     candidates.sort(key=lambda n: (n.state is not NodeState.TERMINATING, len(n.slots), n.state not in ASLEEP))
     victims = [node for node in candidates if shortfall and shortfall.ease(node)]
@@ -207,31 +218,36 @@ def _claim(state: State, pool: Pool, lane: Lane, offer: Offer, former: Claim | N
         return None
     for node in victims:
         if not node.slots and node.state is not NodeState.TERMINATING:
-            node_lifecycle.doom(state, node, f"it makes room for job {ticket.job.id}")
+            node_lifecycle.doom(state, node, f"it makes room for job {entry.job.id}")
     state.claimed_at = state.now
-    return Claim(lane, ticket, frozenset(node.id for node in victims), pools)
+    return Claim(job_class, entry, frozenset(node.id for node in victims), pools)
 
 
-def _loses_its_nodes(pool: Pool, lane: Lane, former: Claim | None) -> bool:
+def _loses_its_nodes(pool: Pool, job_class: JobClass, former: Claim | None) -> bool:
     """A gang's nodes may each idle out before the next has drained, and later jobs would buy that room."""
-    wish = lane.wish
-    if wish.nodes == 1:
+    requirements = job_class.requirements
+    if requirements.nodes == 1:
         return False
-    if former and former.ticket == lane.head:
+    if former and former.entry == job_class.head:
         return True
     return any(
-        node.state is NodeState.TERMINATING and node.capacity.holds(wish.need) for node in pool.nodes.values()
+        node.state is NodeState.TERMINATING and node.capacity.holds(requirements.need)
+        for node in pool.nodes.values()
     )
 
 
-def _could_run_on_present_nodes(pool: Pool, lane: Lane) -> bool:
-    wish = lane.wish
+def _could_run_on_present_nodes(pool: Pool, job_class: JobClass) -> bool:
+    requirements = job_class.requirements
     kinds: Counter[tuple[str, str]] = Counter()
     for node in pool.nodes.values():
         usable = node.takes_jobs and node.state is not NodeState.STOPPED
-        if usable and node.capacity.holds(wish.need) and wish.accepts(node.offer, pool.policy):
+        if (
+            usable
+            and node.capacity.holds(requirements.need)
+            and requirements.accepts(node.offer, pool.policy)
+        ):
             kind = (node.offer.instance_type, node.offer.zone)
             kinds[kind] += 1
-            if kinds[kind] >= wish.nodes:
+            if kinds[kind] >= requirements.nodes:
                 return True
     return False

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tidemill.core.scheduling.waiting_jobs import Lane
+from tidemill.core.scheduling.waiting_jobs import JobClass
 from tidemill.core.state import Pool, State
 
 
-def should_wait(state: State, pool: Pool, lanes: Sequence[Lane]) -> bool:
+def should_wait(state: State, pool: Pool, job_classes: Sequence[JobClass]) -> bool:
     timings = state.timings
     if pool.batch_opened_at is None:
         pool.batch_opened_at = state.now
@@ -16,7 +16,7 @@ def should_wait(state: State, pool: Pool, lanes: Sequence[Lane]) -> bool:
     if state.last_arrival_at - state.previous_arrival_at < timings.batch_quiet_s:
         latest = state.last_arrival_at
     if any(
-        node.is_serving and node.slots and node.capacity.holds(lanes[0].wish.need)
+        node.is_serving and node.slots and node.capacity.holds(job_classes[0].requirements.need)
         for node in pool.nodes.values()
     ):
         latest = max(state.last_arrival_at, pool.last_ending_at)

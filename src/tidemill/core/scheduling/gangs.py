@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from tidemill.core.cloud import launches, limits, market
 from tidemill.core.scheduling import reservations
-from tidemill.core.scheduling.backfill import Fence
-from tidemill.core.scheduling.waiting_jobs import Lane
+from tidemill.core.scheduling.backfill import BackfillLimit
+from tidemill.core.scheduling.waiting_jobs import JobClass
 from tidemill.core.state import ASLEEP, Node, Pool, State
 from tidemill.model.offers import Offer
 from tidemill.planner.geometry import copies_in
@@ -18,42 +18,53 @@ _REUSE_PRICE_RATIO = 1.25
 _FALLBACK_PRICE_RATIO = 2.0
 
 
-def place_on_present_nodes(state: State, pool: Pool, lane: Lane, fence: Fence, max_hourly_usd: float) -> bool:
-    """Reserves nodes for the lane's first ticket, if there are enough."""
-    wish = lane.wish
+def place_on_present_nodes(
+    state: State, pool: Pool, job_class: JobClass, backfill_limit: BackfillLimit, max_hourly_usd: float
+) -> bool:
+    """Reserves nodes for the job class's first entry, if there are enough."""
+    requirements = job_class.requirements
     if pool.policy.is_local:
-        return _place_locally(state, pool, lane, fence)
-    held = _held_nodes(state, lane)
-    sets = sorted(_free_sets(state, pool, lane, fence).values(), key=lambda found: found[0].offer.hourly_usd)
+        return _place_locally(state, pool, job_class, backfill_limit)
+    held = _held_nodes(state, job_class)
+    sets = sorted(
+        _free_sets(state, pool, job_class, backfill_limit).values(),
+        key=lambda found: found[0].offer.hourly_usd,
+    )
     for found in [[], *sets]:
         affordable = not found or found[0].offer.hourly_usd <= max_hourly_usd
-        chosen = found[: wish.nodes - len(held)]
+        chosen = found[: requirements.nodes - len(held)]
         # A hold's own machines are taken as they are: one may have been replaced by another kind.
         alike = _alike([*list(held.values())[:1], *chosen])
-        if affordable and len(held) + len(chosen) == wish.nodes and alike:
-            if not limits.affords(state, pool, wish.user, (), [*held.values(), *chosen]):
+        if affordable and len(held) + len(chosen) == requirements.nodes and alike:
+            if not limits.affords(state, pool, requirements.user, (), [*held.values(), *chosen]):
                 continue
-            _reserve(state, lane, held, chosen)
+            _reserve(state, job_class, held, chosen)
             return True
     return False
 
 
-def place_or_buy(state: State, pool: Pool, lane: Lane, fence: Fence, market_name: str) -> bool:
-    wish = lane.wish
-    offers = market.book(state, pool, market_name, wish.types).holding(wish.need)
-    if offers and place_on_present_nodes(state, pool, lane, fence, offers[0].hourly_usd * _REUSE_PRICE_RATIO):
+def place_or_buy(
+    state: State, pool: Pool, job_class: JobClass, backfill_limit: BackfillLimit, market_name: str
+) -> bool:
+    requirements = job_class.requirements
+    offers = market.offer_index(state, pool, market_name, requirements.types).holding(requirements.need)
+    if offers and place_on_present_nodes(
+        state, pool, job_class, backfill_limit, offers[0].hourly_usd * _REUSE_PRICE_RATIO
+    ):
         return True
-    held = _held_nodes(state, lane)
-    sets = _free_sets(state, pool, lane, fence)
+    held = _held_nodes(state, job_class)
+    sets = _free_sets(state, pool, job_class, backfill_limit)
     for offer in offers:
         if not held and offer.hourly_usd > _FALLBACK_PRICE_RATIO * offers[0].hourly_usd:
             break
         for top_up, reused in _ways_to_complete(state, pool, offer, list(held.values()), sets.values()):
-            reused = reused[: max(0, wish.nodes - len(held) - 1)]
-            count = wish.nodes - len(held) - len(reused)
-            if count and limits.affords(state, pool, wish.user, [top_up] * count, [*held.values(), *reused]):
-                bought = launches.order(state, pool, top_up, count, wish.user, all_or_none=True)
-                _reserve(state, lane, held, [*reused, *bought])
+            reused = reused[: max(0, requirements.nodes - len(held) - 1)]
+            count = requirements.nodes - len(held) - len(reused)
+            if count and limits.affords(
+                state, pool, requirements.user, [top_up] * count, [*held.values(), *reused]
+            ):
+                bought = launches.order(state, pool, top_up, count, requirements.user, all_or_none=True)
+                _reserve(state, job_class, held, [*reused, *bought])
                 return True
     return False
 
@@ -71,21 +82,23 @@ def _ways_to_complete(
     return [*sorted(((o, found) for o, found in ways if o), key=lambda way: -len(way[1])), (offer, [])]
 
 
-def _held_nodes(state: State, lane: Lane) -> dict[int, Node]:
-    held = state.held.get(lane.wish.hold, {})
-    return {rank: held[rank] for rank in lane.head.ranks if rank in held and not held[rank].slots}
+def _held_nodes(state: State, job_class: JobClass) -> dict[int, Node]:
+    held = state.held.get(job_class.requirements.hold, {})
+    return {rank: held[rank] for rank in job_class.head.ranks if rank in held and not held[rank].slots}
 
 
-def _free_sets(state: State, pool: Pool, lane: Lane, fence: Fence) -> dict[tuple[str, str], list[Node]]:
-    wish = lane.wish
+def _free_sets(
+    state: State, pool: Pool, job_class: JobClass, backfill_limit: BackfillLimit
+) -> dict[tuple[str, str], list[Node]]:
+    requirements = job_class.requirements
     sets: dict[tuple[str, str], list[Node]] = {}
     for node in pool.open.values():
         if (
-            node.room.fits(wish.need)
-            and not (wish.exclusive and node.slots)
-            and wish.accepts(node.offer, pool.policy)
-            and limits.may_use(state, pool, node, wish)
-            and fence.allows(node, lane.head)
+            node.room.fits(requirements.need)
+            and not (requirements.exclusive and node.slots)
+            and requirements.accepts(node.offer, pool.policy)
+            and limits.may_use(state, pool, node, requirements)
+            and backfill_limit.allows(node, job_class.head)
         ):
             sets.setdefault((node.offer.instance_type, node.offer.zone), []).append(node)
     for found in sets.values():
@@ -97,18 +110,20 @@ def _alike(chosen: Sequence[Node]) -> bool:
     return len({(node.offer.instance_type, node.offer.zone) for node in chosen}) == 1
 
 
-def _reserve(state: State, lane: Lane, held: dict[int, Node], others: Sequence[Node]) -> None:
+def _reserve(state: State, job_class: JobClass, held: dict[int, Node], others: Sequence[Node]) -> None:
     rest = iter(others)
-    reservations.reserve(state, lane, [held.get(rank) or next(rest) for rank in lane.head.ranks])
+    reservations.reserve(state, job_class, [held.get(rank) or next(rest) for rank in job_class.head.ranks])
 
 
-def _place_locally(state: State, pool: Pool, lane: Lane, fence: Fence) -> bool:
+def _place_locally(state: State, pool: Pool, job_class: JobClass, backfill_limit: BackfillLimit) -> bool:
     """Ranks may share a local node."""
     chosen: list[Node] = []
     for node in pool.open.values():
-        if node.room.fits(lane.wish.need) and fence.allows(node, lane.head):
-            chosen += [node] * min(copies_in(node.room, lane.wish.need), lane.wish.nodes - len(chosen))
-    if len(chosen) < lane.wish.nodes:
+        if node.room.fits(job_class.requirements.need) and backfill_limit.allows(node, job_class.head):
+            chosen += [node] * min(
+                copies_in(node.room, job_class.requirements.need), job_class.requirements.nodes - len(chosen)
+            )
+    if len(chosen) < job_class.requirements.nodes:
         return False
-    reservations.reserve(state, lane, chosen)
+    reservations.reserve(state, job_class, chosen)
     return True

@@ -11,8 +11,8 @@ from tidemill.core.effects import PlanPurchases
 from tidemill.core.events import Planned
 from tidemill.core.nodes import node_lifecycle, pool_health
 from tidemill.core.scheduling import batching, gangs, reservations
-from tidemill.core.scheduling.backfill import Fence
-from tidemill.core.scheduling.waiting_jobs import Lane, TypeFilter
+from tidemill.core.scheduling.backfill import BackfillLimit
+from tidemill.core.scheduling.waiting_jobs import JobClass, TypeFilter
 from tidemill.core.state import ASLEEP, Node, PendingPlan, Pool, State
 from tidemill.model.offers import Offer
 from tidemill.model.resources import Resources, Room
@@ -23,37 +23,57 @@ RESUME_PRICE_RATIO = 4.0
 # Jobs with no use for GPUs get a GPU machine only within this many times the price of their usual ones.
 _IDLE_GPU_PRICE_RATIO = 2.0
 
-Contents = list[tuple[Lane, int]]
+Contents = list[tuple[JobClass, int]]
 
 
-def market_to_try(state: State, pool: Pool, lane: Lane) -> str | None:
-    for name in market.markets_for(state, pool, lane.wish):
-        if lane.refused_at_supply.get((pool.name, name)) != state.supply:
+def market_to_try(state: State, pool: Pool, job_class: JobClass) -> str | None:
+    for name in market.markets_for(state, pool, job_class.requirements):
+        if job_class.refused_at_supply.get((pool.name, name)) != state.supply:
             return name
     return None
 
 
-def shop(state: State, pool: Pool, shoppers: dict[Lane, str], fence: Fence) -> None:
-    """`shoppers` are in their order, each with its market. Those found to be hopeless are marked so."""
-    counters: dict[tuple[str, str, TypeFilter, str], list[Lane]] = {}
+def place_or_buy(
+    state: State, pool: Pool, buyers: dict[JobClass, str], backfill_limit: BackfillLimit
+) -> None:
+    """`buyers` are in their order, each with its market. Those found to be hopeless are marked so."""
+    counters: dict[tuple[str, str, TypeFilter, str], list[JobClass]] = {}
     by_user = state.policy.budget.per_user.hourly_usd is not None
-    for lane, name in shoppers.items():
-        if lane.wish.is_plain and lane.tickets:
-            key = (name, lane.wish.market, lane.wish.types, lane.wish.user if by_user else "")
-            counters.setdefault(key, []).append(lane)
-    for key, lanes in counters.items():
-        _fill(state, pool, key[0], lanes, fence)
-    waiting = [lane for lane in shoppers if lane.tickets]
-    if not waiting or pool.plan or (not waiting[0].wish.hold and batching.should_wait(state, pool, waiting)):
+    for job_class, name in buyers.items():
+        if job_class.requirements.is_plain and job_class.entries:
+            key = (
+                name,
+                job_class.requirements.market,
+                job_class.requirements.types,
+                job_class.requirements.user if by_user else "",
+            )
+            counters.setdefault(key, []).append(job_class)
+    for key, job_classes in counters.items():
+        _fill(state, pool, key[0], job_classes, backfill_limit)
+    waiting = [job_class for job_class in buyers if job_class.entries]
+    if (
+        not waiting
+        or pool.plan
+        or (not waiting[0].requirements.hold and batching.should_wait(state, pool, waiting))
+    ):
         return
     # Sets go first, being harder to place, unless a plain job is more urgent.
-    urgent = max((lane.wish.priority for lane in waiting if lane.wish.is_plain), default=float("-inf"))
-    sets = [lane for lane in waiting if not lane.wish.is_plain and lane.wish.priority >= urgent]
-    for lane in sets:
-        _buy_sets(state, pool, lane, shoppers[lane], fence)
+    urgent = max(
+        (job_class.requirements.priority for job_class in waiting if job_class.requirements.is_plain),
+        default=float("-inf"),
+    )
+    sets = [
+        job_class
+        for job_class in waiting
+        if not job_class.requirements.is_plain and job_class.requirements.priority >= urgent
+    ]
+    for job_class in sets:
+        _buy_sets(state, pool, job_class, buyers[job_class], backfill_limit)
     if not sets:
-        key, lanes = next((key, lanes) for key, lanes in counters.items() if any(x.tickets for x in lanes))
-        _buy(state, pool, key[0], [lane for lane in lanes if lane.tickets])
+        key, job_classes = next(
+            (key, job_classes) for key, job_classes in counters.items() if any(x.entries for x in job_classes)
+        )
+        _buy(state, pool, key[0], [job_class for job_class in job_classes if job_class.entries])
     state.reschedule = True
 
 
@@ -65,11 +85,11 @@ def on_planned(state: State, event: Planned) -> None:
             state.reschedule = True
 
 
-def grow_local(state: State, pool: Pool, lanes: Sequence[Lane]) -> bool:
+def grow_local(state: State, pool: Pool, job_classes: Sequence[JobClass]) -> bool:
     """Adds one local node, if a waiting job could use it."""
-    for lane in lanes if limits.may_rent(state, pool) else ():
-        if lane.tickets and (offer := market.local_offer(state, pool, lane.wish)):
-            launches.order(state, pool, offer, 1, lane.wish.user)
+    for job_class in job_classes if limits.may_rent(state, pool) else ():
+        if job_class.entries and (offer := market.local_offer(state, pool, job_class.requirements)):
+            launches.order(state, pool, offer, 1, job_class.requirements.user)
             return True
     return False
 
@@ -100,13 +120,15 @@ def keep_warm(state: State, pool: Pool) -> None:
         launches.order(state, pool, offer, missing, "")
 
 
-def _demands(lanes: Sequence[Lane]) -> list[Demand]:
-    return [Demand(lane.wish.need, len(lane.tickets)) for lane in lanes]
+def _demands(job_classes: Sequence[JobClass]) -> list[Demand]:
+    return [Demand(job_class.requirements.need, len(job_class.entries)) for job_class in job_classes]
 
 
-def _fill(state: State, pool: Pool, market_name: str, lanes: Sequence[Lane], fence: Fence) -> None:
-    wish, last = lanes[0].wish, lanes[-1].head
-    needs = [lane.wish.need for lane in lanes]
+def _fill(
+    state: State, pool: Pool, market_name: str, job_classes: Sequence[JobClass], backfill_limit: BackfillLimit
+) -> None:
+    requirements, last = job_classes[0].requirements, job_classes[-1].head
+    needs = [job_class.requirements.need for job_class in job_classes]
     least = Resources(
         min(need.millicpus for need in needs),
         min(need.memory_bytes for need in needs),
@@ -115,92 +137,104 @@ def _fill(state: State, pool: Pool, market_name: str, lanes: Sequence[Lane], fen
     hosts = [
         node
         for node in pool.open.values()
-        if node.room.fits(least) and wish.accepts(node.offer, pool.policy) and fence.allows(node, last)
+        if node.room.fits(least)
+        and requirements.accepts(node.offer, pool.policy)
+        and backfill_limit.allows(node, last)
     ]
-    book = market.book(state, pool, market_name, wish.types)
+    offer_index = market.offer_index(state, pool, market_name, requirements.types)
     # Nodes that are up go first: a stopped one must not be resumed while one stands idle.
     for batch in ([n for n in hosts if n.state not in ASLEEP], [n for n in hosts if n.state in ASLEEP]):
-        waiting = [lane for lane in lanes if lane.tickets]
+        waiting = [job_class for job_class in job_classes if job_class.entries]
         if not (batch and waiting):
             continue
-        for fill in planner.fill(book, _demands(waiting), batch, state.now, pool.history.forecast(state.now)):
+        for fill in planner.fill(
+            offer_index, _demands(waiting), batch, state.now, pool.history.forecast(state.now)
+        ):
             _load(state, pool, batch[fill.host_index], [(waiting[fill.demand_index], fill.jobs)])
 
 
 def _load(state: State, pool: Pool, node: Node, contents: Contents) -> None:
-    for lane, count in contents:
-        for _ in range(min(count, len(lane.tickets))):
-            if not (node.room.fits(lane.wish.need) and limits.may_use(state, pool, node, lane.wish)):
+    for job_class, count in contents:
+        for _ in range(min(count, len(job_class.entries))):
+            if not (
+                node.room.fits(job_class.requirements.need)
+                and limits.may_use(state, pool, node, job_class.requirements)
+            ):
                 break
-            reservations.reserve(state, lane, [node])
+            reservations.reserve(state, job_class, [node])
 
 
-def _buy_sets(state: State, pool: Pool, lane: Lane, market_name: str, fence: Fence) -> None:
-    while lane.tickets and limits.may_rent(state, pool):
-        if not gangs.place_or_buy(state, pool, lane, fence, market_name):
-            lane.refused_at_supply[pool.name, market_name] = state.supply
+def _buy_sets(
+    state: State, pool: Pool, job_class: JobClass, market_name: str, backfill_limit: BackfillLimit
+) -> None:
+    while job_class.entries and limits.may_rent(state, pool):
+        if not gangs.place_or_buy(state, pool, job_class, backfill_limit, market_name):
+            job_class.refused_at_supply[pool.name, market_name] = state.supply
             return
 
 
-def _buy(state: State, pool: Pool, market_name: str, lanes: list[Lane]) -> None:
-    wish, timings, demands = lanes[0].wish, state.timings, _demands(lanes)
-    book = market.book(state, pool, market_name, wish.types)
-    headroom, forecast = limits.headroom(state, pool, wish.user), pool.history.forecast(state.now)
+def _buy(state: State, pool: Pool, market_name: str, job_classes: list[JobClass]) -> None:
+    requirements, timings, demands = job_classes[0].requirements, state.timings, _demands(job_classes)
+    offer_index = market.offer_index(state, pool, market_name, requirements.types)
+    headroom, forecast = limits.headroom(state, pool, requirements.user), pool.history.forecast(state.now)
     state.plans_asked += 1
-    plan = PendingPlan(state.plans_asked, market_name, lanes, state.supply)
+    plan = PendingPlan(state.plans_asked, market_name, job_classes, state.supply)
     if (
         len(demands) <= timings.inline_plan_shapes
         and sum(d.jobs for d in demands) <= timings.inline_plan_jobs
     ):
-        _carry_out(state, pool, plan, planner.buy(book, demands, headroom, forecast))
+        _carry_out(state, pool, plan, planner.buy(offer_index, demands, headroom, forecast))
     else:
         pool.plan = plan
-        state.effects.append(PlanPurchases(plan.request_id, book, demands, headroom, forecast))
+        state.effects.append(PlanPurchases(plan.request_id, offer_index, demands, headroom, forecast))
 
 
 def _carry_out(state: State, pool: Pool, plan: PendingPlan, purchases: Sequence[Purchase]) -> None:
     """Checks each purchase again, since jobs, limits and offers may have changed while it was planned."""
-    user = plan.lanes[0].wish.user
+    user = plan.job_classes[0].requirements.user
     if not limits.may_rent(state, pool) or limits.out_of_money(state, pool, user):
         return
     site, on_sale = state.site(pool.policy.site), pool.offers or ()
-    cart: dict[Offer, list[Contents]] = {}
-    promised: Counter[Lane] = Counter()
+    orders: dict[Offer, list[Contents]] = {}
+    promised: Counter[JobClass] = Counter()
     left = limits.headroom(state, pool, user)
     stale = resumed = False
     for purchase in purchases[:1] if pool_health.is_probing(pool) else purchases:
-        offer, contents = purchase.offer, [(plan.lanes[index], count) for index, count in purchase.contents]
+        offer, contents = (
+            purchase.offer,
+            [(plan.job_classes[index], count) for index, count in purchase.contents],
+        )
         if (
             not on_sale
             or market.refusal(site, offer)
-            or any(promised[x] + n > len(x.tickets) for x, n in contents)
+            or any(promised[x] + n > len(x.entries) for x, n in contents)
         ):
             stale = True
-        elif not cart and _resume_instead(state, pool, offer, contents):
+        elif not orders and _resume_instead(state, pool, offer, contents):
             resumed, left = True, limits.headroom(state, pool, user)
         elif not _wastes_gpus(state, pool, offer, contents) and (after := limits.spend(left, offer)):
             left = after
-            cart.setdefault(offer, []).append(contents)
-            for lane, count in contents:
-                promised[lane] += count
-    for offer, loads in cart.items():
+            orders.setdefault(offer, []).append(contents)
+            for job_class, count in contents:
+                promised[job_class] += count
+    for offer, loads in orders.items():
         for node, contents in zip(launches.order(state, pool, offer, len(loads), user), loads, strict=True):
             _load(state, pool, node, contents)
-    if not (cart or stale or resumed):
-        for lane in plan.lanes:
-            lane.refused_at_supply[pool.name, plan.market] = plan.supply
+    if not (orders or stale or resumed):
+        for job_class in plan.job_classes:
+            job_class.refused_at_supply[pool.name, plan.market] = plan.supply
 
 
 def _resume_instead(state: State, pool: Pool, offer: Offer, contents: Contents) -> bool:
-    wish = contents[0][0].wish
+    requirements = contents[0][0].requirements
     stopped = [
         node
         for node in pool.open.values()
         if node.state in ASLEEP
         and node.offer.hourly_usd <= RESUME_PRICE_RATIO * offer.hourly_usd
-        and wish.accepts(node.offer, pool.policy)
+        and requirements.accepts(node.offer, pool.policy)
         and _has_room(node.room.copy(), contents)
-        and limits.may_use(state, pool, node, wish)
+        and limits.may_use(state, pool, node, requirements)
     ]
     if stopped:
         _load(state, pool, min(stopped, key=lambda node: (not node.slots, node.offer.hourly_usd)), contents)
@@ -208,18 +242,23 @@ def _resume_instead(state: State, pool: Pool, offer: Offer, contents: Contents) 
 
 
 def _has_room(room: Room, contents: Contents) -> bool:
-    for lane, count in contents:
+    for job_class, count in contents:
         for _ in range(count):
-            if not room.fits(lane.wish.need):
+            if not room.fits(job_class.requirements.need):
                 return False
-            room.take(lane.wish.need)
+            room.take(job_class.requirements.need)
     return True
 
 
 def _wastes_gpus(state: State, pool: Pool, offer: Offer, contents: Contents) -> bool:
     """When their usual types are over quota or sold out, cpu jobs wait rather than rent GPUs at any price."""
-    if not offer.capacity.milligpus or any(lane.wish.need.milligpus for lane, _ in contents):
+    if not offer.capacity.milligpus or any(
+        job_class.requirements.need.milligpus for job_class, _ in contents
+    ):
         return False
-    usual = market.book(state, pool, offer.market, contents[0][0].wish.types, nominal=True)
-    usual_usd = sum((usual.cheapest(lane.wish.need) or offer).hourly_usd * count for lane, count in contents)
+    usual = market.offer_index(state, pool, offer.market, contents[0][0].requirements.types, nominal=True)
+    usual_usd = sum(
+        (usual.cheapest(job_class.requirements.need) or offer).hourly_usd * count
+        for job_class, count in contents
+    )
     return offer.hourly_usd > _IDLE_GPU_PRICE_RATIO * usual_usd

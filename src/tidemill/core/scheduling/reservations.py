@@ -1,4 +1,4 @@
-"""Moving a job between its lane and its places on nodes."""
+"""Moving a job between its job class and its places on nodes."""
 
 from __future__ import annotations
 
@@ -6,69 +6,71 @@ from collections.abc import Sequence
 
 from tidemill.core.money import billing
 from tidemill.core.nodes import fleet
-from tidemill.core.scheduling.waiting_jobs import WHOLE_JOB, Lane, Ticket, Wish
-from tidemill.core.state import Node, State, Tenancy
-from tidemill.model.jobs import Job, JobState, Outcome, Slot
+from tidemill.core.scheduling.waiting_jobs import WHOLE_JOB, JobClass, JobRequirements, QueueEntry
+from tidemill.core.state import Allocation, Node, State
+from tidemill.model.jobs import JobRecord, JobState, Outcome, Slot
 from tidemill.model.nodes import NodeState
 from tidemill.model.resources import Resources
 
 
-def wish_of(state: State, job: Job, rank: int = WHOLE_JOB) -> Wish:
-    wish = state.groups[job.submission.id].wish
-    if job.least_scratch_bytes > wish.need.scratch_bytes:
-        wish = wish._replace(need=wish.need._replace(scratch_bytes=job.least_scratch_bytes))
+def requirements_of(state: State, job: JobRecord, rank: int = WHOLE_JOB) -> JobRequirements:
+    requirements = state.groups[job.submission.id].requirements
+    if job.least_scratch_bytes > requirements.need.scratch_bytes:
+        requirements = requirements._replace(
+            need=requirements.need._replace(scratch_bytes=job.least_scratch_bytes)
+        )
     if rank == WHOLE_JOB:
-        return wish
+        return requirements
     # An added rank must be able to reach the others.
     pools = (state.nodes[slot.node_id].pool for slot in job.slots if slot.attempt and not slot.ending)
-    return wish._replace(nodes=1, pool=next(pools, wish.pool))
+    return requirements._replace(nodes=1, pool=next(pools, requirements.pool))
 
 
-def enqueue(state: State, job: Job, rank: int = WHOLE_JOB) -> None:
-    wish = wish_of(state, job, rank)
-    lane = state.lanes.get(wish)
-    if lane is None:
-        lane = state.lanes[wish] = Lane(wish, wish.pools(state.policy))
-    lane.tickets.add(Ticket.of(job, rank))
+def enqueue(state: State, job: JobRecord, rank: int = WHOLE_JOB) -> None:
+    requirements = requirements_of(state, job, rank)
+    job_class = state.job_classes.get(requirements)
+    if job_class is None:
+        job_class = state.job_classes[requirements] = JobClass(requirements, requirements.pools(state.policy))
+    job_class.entries.add(QueueEntry.of(job, rank))
     if state.last_arrival_at != state.now:
         state.previous_arrival_at, state.last_arrival_at = state.last_arrival_at, state.now
     state.reschedule = True
 
 
-def dequeue(state: State, job: Job, rank: int = WHOLE_JOB) -> None:
-    ticket = Ticket.of(job, rank)
-    wishes = [wish_of(state, job)] if rank == WHOLE_JOB else list(state.lanes)
-    for wish in wishes:
-        if (lane := state.lanes.get(wish)) and ticket in lane.tickets:
-            lane.tickets.remove(ticket)
-            _drop_if_empty(state, lane)
+def dequeue(state: State, job: JobRecord, rank: int = WHOLE_JOB) -> None:
+    entry = QueueEntry.of(job, rank)
+    affected = [requirements_of(state, job)] if rank == WHOLE_JOB else list(state.job_classes)
+    for requirements in affected:
+        if (job_class := state.job_classes.get(requirements)) and entry in job_class.entries:
+            job_class.entries.remove(entry)
+            _drop_if_empty(state, job_class)
             state.reschedule = True
 
 
-def granted_on(node: Node, wish: Wish) -> Resources:
-    return node.capacity if wish.exclusive and not node.is_local else wish.need
+def granted_on(node: Node, requirements: JobRequirements) -> Resources:
+    return node.capacity if requirements.exclusive and not node.is_local else requirements.need
 
 
-def reserve(state: State, lane: Lane, nodes: Sequence[Node]) -> None:
-    """Gives the lane's first ticket one node for each of its ranks. It starts when they all serve."""
-    ticket = lane.tickets.pop(0)
-    _drop_if_empty(state, lane)
-    job = ticket.job
-    for rank, node in zip(ticket.ranks, nodes, strict=True):
-        granted = granted_on(node, lane.wish)
+def reserve(state: State, job_class: JobClass, nodes: Sequence[Node]) -> None:
+    """Gives the job class's first entry one node for each of its ranks. It starts when they all serve."""
+    entry = job_class.entries.pop(0)
+    _drop_if_empty(state, job_class)
+    job = entry.job
+    for rank, node in zip(entry.ranks, nodes, strict=True):
+        granted = granted_on(node, job_class.requirements)
         slot = Slot(job.id, rank, node.id, node.room.take(granted))
         job.slots.append(slot)
-        occupy(state, node, slot, Tenancy(job, granted, state.now))
+        occupy(state, node, slot, Allocation(job, granted, state.now))
         if node.state is NodeState.STOPPED:
             fleet.move(state, node, NodeState.RESUMING)
     state.save_job(job)
     state.startable[job.id] = job
 
 
-def occupy(state: State, node: Node, slot: Slot, tenancy: Tenancy) -> None:
-    node.slots[slot] = tenancy
-    if _is_instructive(node, tenancy):
-        state.pool_of(node).history.placed(tenancy.granted, tenancy.since)
+def occupy(state: State, node: Node, slot: Slot, allocation: Allocation) -> None:
+    node.slots[slot] = allocation
+    if _is_instructive(node, allocation):
+        state.pool_of(node).history.placed(allocation.granted, allocation.since)
     if node.idle_since is not None:
         node.idle_since = None
         state.save_node(node)
@@ -78,22 +80,22 @@ def occupy(state: State, node: Node, slot: Slot, tenancy: Tenancy) -> None:
 
 def vacate(state: State, slot: Slot) -> None:
     node = state.nodes[slot.node_id]
-    tenancy = node.slots.pop(slot)
+    allocation = node.slots.pop(slot)
     node.disk_waits.pop(slot.key, None)
-    node.room.give_back(tenancy.granted, slot.devices)
-    if _is_instructive(node, tenancy):
+    node.room.give_back(allocation.granted, slot.devices)
+    if _is_instructive(node, allocation):
         ending = slot.ending
         ended = ending is not None and ending.outcome not in (Outcome.LOST, Outcome.INTERRUPTED)
         left_at = ending.ended_at if ending else state.now
-        state.pool_of(node).history.left(tenancy.granted, tenancy.since, left_at, ended=ended)
+        state.pool_of(node).history.left(allocation.granted, allocation.since, left_at, ended=ended)
     billing.split_rate(state, node)
     fleet.index(state, node, gained_room=True)
     if state.policy.budget.per_user.hourly_usd is not None:
         state.supply_grew()
 
 
-def withdraw(state: State, job: Job, rank: int = WHOLE_JOB) -> None:
-    """Takes a job, or one added rank, out of its lane and off the nodes that are reserved for it."""
+def withdraw(state: State, job: JobRecord, rank: int = WHOLE_JOB) -> None:
+    """Takes a job, or one added rank, out of its job class and off the nodes that are reserved for it."""
     dequeue(state, job, rank)
     for slot in [slot for slot in job.slots if not slot.attempt and rank in (WHOLE_JOB, slot.rank)]:
         job.slots.remove(slot)
@@ -101,7 +103,7 @@ def withdraw(state: State, job: Job, rank: int = WHOLE_JOB) -> None:
     state.save_job(job)
 
 
-def send_back(state: State, slot: Slot) -> Job:
+def send_back(state: State, slot: Slot) -> JobRecord:
     """Puts a reserved job back in line, at its old place. A gang gives up all its nodes."""
     job = state.jobs[slot.job_id]
     rank = WHOLE_JOB if job.state is JobState.QUEUED else slot.rank
@@ -110,17 +112,17 @@ def send_back(state: State, slot: Slot) -> Job:
     return job
 
 
-def evict(state: State, node: Node) -> list[Job]:
+def evict(state: State, node: Node) -> list[JobRecord]:
     """Sends back every job that is only reserved on the node."""
     return [send_back(state, slot) for slot in list(node.slots) if not slot.attempt and slot in node.slots]
 
 
-def _is_instructive(node: Node, tenancy: Tenancy) -> bool:
+def _is_instructive(node: Node, allocation: Allocation) -> bool:
     """The planner learns from the jobs that it places: those of one node that may share a rented machine."""
-    spec = tenancy.job.spec
+    spec = allocation.job.spec
     return spec.nodes == 1 and not (node.is_local or spec.exclusive or spec.hold)
 
 
-def _drop_if_empty(state: State, lane: Lane) -> None:
-    if not lane.tickets:
-        del state.lanes[lane.wish]
+def _drop_if_empty(state: State, job_class: JobClass) -> None:
+    if not job_class.entries:
+        del state.job_classes[job_class.requirements]

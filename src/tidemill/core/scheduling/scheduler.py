@@ -1,4 +1,4 @@
-"""One pass over the waiting jobs: each lane tries its pools in order."""
+"""One pass over the waiting jobs: each job class tries its pools in order."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tidemill.core import reconciliation
 from tidemill.core.cloud import limits, market
 from tidemill.core.nodes import node_lifecycle
 from tidemill.core.scheduling import backfill, first_fit, purchasing, upsizing
-from tidemill.core.scheduling.waiting_jobs import Lane
+from tidemill.core.scheduling.waiting_jobs import JobClass
 from tidemill.core.state import Pool, State
 
 
@@ -17,16 +17,20 @@ def run_pass(state: State) -> None:
     state.reschedule = False
     if state.closing:
         return
-    stuck = _serve_all(state) if state.lanes else []
+    stuck = _serve_all(state) if state.job_classes else []
     for pool in state.pools.values():
         if pool.claim or stuck:
             mine = (
-                x for x in stuck if pool.name in x.pools and not limits.out_of_money(state, pool, x.wish.user)
+                x
+                for x in stuck
+                if pool.name in x.pools and not limits.out_of_money(state, pool, x.requirements.user)
             )
-            first = heapq.nsmallest(backfill.MAX_PROTECTED_LANES, mine, key=lambda lane: lane.head)
+            first = heapq.nsmallest(
+                backfill.MAX_PROTECTED_JOB_CLASSES, mine, key=lambda job_class: job_class.head
+            )
             backfill.make_room(state, pool, first)
             upsizing.trade_up(state, pool, first)
-        if not state.lanes:
+        if not state.job_classes:
             pool.batch_opened_at = None
         first_fit.move_to_idle_nodes(state, pool)
         # A job that is about to buy goes first, or a warm node would be bought only to make room for it.
@@ -34,36 +38,38 @@ def run_pass(state: State) -> None:
             pool.policy.min_nodes
             and not state.is_down
             and not _must_look_first(state, pool)
-            and not any(pool.name in lane.pools for lane in {*state.lanes.values()} - {*stuck})
+            and not any(
+                pool.name in job_class.pools for job_class in {*state.job_classes.values()} - {*stuck}
+            )
         ):
             purchasing.keep_warm(state, pool)
 
 
-def _serve_all(state: State) -> list[Lane]:
-    """Returns the lanes that no pool could serve."""
+def _serve_all(state: State) -> list[JobClass]:
+    """Returns the job classes that no pool could serve."""
     stuck = []
-    to_try = {lane: lane.pools for lane in state.lanes.values() if lane.pools}
+    to_try = {job_class: job_class.pools for job_class in state.job_classes.values() if job_class.pools}
     while to_try:
         name = _next_pool(list(dict.fromkeys(to_try.values())))
-        lanes = [lane for lane, pools in to_try.items() if pools[0] == name]
+        job_classes = [job_class for job_class, pools in to_try.items() if pools[0] == name]
         pool = state.pools[name]
-        lingering = {x for x in lanes if reconciliation.blocking_site(state, pool.policy.site, x.pools)}
-        if free := [lane for lane in lanes if lane not in lingering]:
+        lingering = {x for x in job_classes if reconciliation.blocking_site(state, pool.policy.site, x.pools)}
+        if free := [job_class for job_class in job_classes if job_class not in lingering]:
             lingering |= _serve(state, pool, free)
-        for lane in lanes:
-            rest = to_try.pop(lane)[1:]
-            if not lane.tickets or lane in lingering:
+        for job_class in job_classes:
+            rest = to_try.pop(job_class)[1:]
+            if not job_class.entries or job_class in lingering:
                 continue
             if rest:
-                to_try[lane] = rest
+                to_try[job_class] = rest
             else:
-                lane.stuck = True
-                stuck.append(lane)
+                job_class.stuck = True
+                stuck.append(job_class)
     return stuck
 
 
 def _next_pool(routes: Sequence[tuple[str, ...]]) -> str:
-    """Where the queues allow it, a pool is served once, with all the lanes that will come to it."""
+    """Where the queues allow it, a pool is served once, with all the job classes that will come to it."""
     later = {name for route in routes for name in route[1:]}
     return next((route[0] for route in routes if route[0] not in later), routes[0][0])
 
@@ -74,30 +80,38 @@ def _must_look_first(state: State, pool: Pool) -> bool:
     return state.site(pool.policy.site).blind if pool.policy.is_local else state.is_blind
 
 
-def _serve(state: State, pool: Pool, lanes: list[Lane]) -> set[Lane]:
-    """Returns the lanes that this pool may yet serve shortly, and that must not move on to the next."""
+def _serve(state: State, pool: Pool, job_classes: list[JobClass]) -> set[JobClass]:
+    """Returns the job classes that this pool may yet serve shortly, and that must not move on to the next."""
     if _must_look_first(state, pool):
-        return set(lanes)
+        return set(job_classes)
     market.want_offers(state, pool)
     if pool.offers is None and not pool.offers_problem:
-        return set(lanes)
+        return set(job_classes)
     packer = first_fit.Packer(state, pool)
     if pool.policy.is_local:
-        packer.pack(lanes)
-        while purchasing.grow_local(state, pool, lanes):
-            packer.pack(lanes)
+        packer.pack(job_classes)
+        while purchasing.grow_local(state, pool, job_classes):
+            packer.pack(job_classes)
         return set()
-    if state.purse.exhausted:
-        lanes = [lane for lane in lanes if not limits.out_of_money(state, pool, lane.wish.user)]
-    shoppers: dict[Lane, str] = {}
-    for lane in sorted(lanes, key=lambda lane: lane.head) if limits.may_rent(state, pool) else ():
-        if packer.fence.allows_buying(lane) and (name := purchasing.market_to_try(state, pool, lane)):
-            shoppers[lane] = name
-    packer.pack([lane for lane in lanes if lane not in shoppers])
-    if shoppers:
+    if state.spend.exhausted:
+        job_classes = [
+            job_class
+            for job_class in job_classes
+            if not limits.out_of_money(state, pool, job_class.requirements.user)
+        ]
+    buyers: dict[JobClass, str] = {}
+    for job_class in (
+        sorted(job_classes, key=lambda job_class: job_class.head) if limits.may_rent(state, pool) else ()
+    ):
+        if packer.backfill_limit.allows_buying(job_class) and (
+            name := purchasing.market_to_try(state, pool, job_class)
+        ):
+            buyers[job_class] = name
+    packer.pack([job_class for job_class in job_classes if job_class not in buyers])
+    if buyers:
         # Warm nodes are paid for anyway.
-        packer.pack_onto(list(shoppers), node_lifecycle.warm_nodes(pool))
-        purchasing.shop(state, pool, shoppers, packer.fence)
-    if not any(lane.tickets for lane in shoppers):
+        packer.pack_onto(list(buyers), node_lifecycle.warm_nodes(pool))
+        purchasing.place_or_buy(state, pool, buyers, packer.backfill_limit)
+    if not any(job_class.entries for job_class in buyers):
         pool.batch_opened_at = None
-    return set(shoppers)
+    return set(buyers)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tidemill.core.cloud import limits, market
 from tidemill.core.nodes import node_lifecycle
-from tidemill.core.scheduling.waiting_jobs import Lane
+from tidemill.core.scheduling.waiting_jobs import JobClass
 from tidemill.core.state import Node, Pool, State
 from tidemill.model.nodes import NodeState
 from tidemill.planner.geometry import copies_on
@@ -19,15 +19,15 @@ LEAST_GROWTH = 4  # a node is traded only for one that holds this many times the
 BACKLOG_ROUNDS = 2  # and only if the backlog would fill the present nodes this many times over
 
 
-def trade_up(state: State, pool: Pool, stuck: Sequence[Lane]) -> None:
+def trade_up(state: State, pool: Pool, stuck: Sequence[JobClass]) -> None:
     """Drains the smallest node, one at a time. The planner then sizes its successor for the backlog."""
-    lane = stuck[0] if stuck else None
+    job_class = stuck[0] if stuck else None
     if (
-        lane is None
+        job_class is None
         or pool.policy.is_local
         or pool.claim
-        or not lane.wish.is_plain
-        or state.now - lane.head.job.queued_at < BACKLOG_AGE_S
+        or not job_class.requirements.is_plain
+        or state.now - job_class.head.job.queued_at < BACKLOG_AGE_S
         or state.node_counts[pool.cap_pool] != limits.max_nodes(state, pool)
         or 0 <= state.now - pool.outgrown_check_at < CHECK_EVERY_S
     ):
@@ -35,33 +35,36 @@ def trade_up(state: State, pool: Pool, stuck: Sequence[Lane]) -> None:
     pool.outgrown_check_at = state.now
     if any(node.doomed for node in pool.nodes.values()):
         return
-    need = lane.wish.need
+    need = job_class.requirements.need
     # Nodes with other work on them are left alone: it may be a service that never ends.
     alike = [
         node
         for node in pool.nodes.values()
         if node.state is NodeState.READY
         and node.slots
-        and all(tenancy.granted == need and tenancy.job.spec.nodes == 1 for tenancy in node.slots.values())
+        and all(
+            allocation.granted == need and allocation.job.spec.nodes == 1
+            for allocation in node.slots.values()
+        )
     ]
-    if not alike or len(lane.tickets) < BACKLOG_ROUNDS * sum(len(node.slots) for node in alike):
+    if not alike or len(job_class.entries) < BACKLOG_ROUNDS * sum(len(node.slots) for node in alike):
         return
     smallest = min(
         alike, key=lambda node: (node.offer.hourly_usd, -min(t.since for t in node.slots.values()))
     )
-    if _has_larger_successor(state, pool, lane, smallest):
+    if _has_larger_successor(state, pool, job_class, smallest):
         node_lifecycle.doom(state, smallest, "a larger machine takes its place, as the pool is at max_nodes")
 
 
-def _has_larger_successor(state: State, pool: Pool, lane: Lane, node: Node) -> bool:
-    wish = lane.wish
-    least_jobs = LEAST_GROWTH * copies_on(node.capacity, wish.need)
-    left = limits.headroom(state, pool, wish.user)
+def _has_larger_successor(state: State, pool: Pool, job_class: JobClass, node: Node) -> bool:
+    requirements = job_class.requirements
+    least_jobs = LEAST_GROWTH * copies_on(node.capacity, requirements.need)
+    left = limits.headroom(state, pool, requirements.user)
     with_its_place = Headroom(1, left.hourly_usd, left.millicpus)
-    for name in market.markets_for(state, pool, wish)[:1]:
-        book = market.book(state, pool, name, wish.types)
-        fair_usd = MAX_PREMIUM * book.unit_hourly_usd(wish.need)
-        for jobs, offer in book.ladder(wish.need):
-            if least_jobs <= jobs <= len(lane.tickets) and offer.total_hourly_usd <= fair_usd * jobs:
+    for name in market.markets_for(state, pool, requirements)[:1]:
+        offer_index = market.offer_index(state, pool, name, requirements.types)
+        fair_usd = MAX_PREMIUM * offer_index.unit_hourly_usd(requirements.need)
+        for jobs, offer in offer_index.ladder(requirements.need):
+            if least_jobs <= jobs <= len(job_class.entries) and offer.total_hourly_usd <= fair_usd * jobs:
                 return limits.spend(with_its_place, offer) is not None
     return False

@@ -1,4 +1,4 @@
-"""Waiting work, in lanes of jobs that are alike, so that a step costs by the shape and not by the job."""
+"""Waiting work, in classes of jobs that are alike, so that a step costs by the shape and not by the job."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sortedcontainers import SortedList
 
-from tidemill.model.jobs import Job
+from tidemill.model.jobs import JobRecord
 from tidemill.model.offers import ON_DEMAND, SPOT, SPOT_FIRST, Offer
 from tidemill.model.policy import Policy, PoolPolicy
 from tidemill.model.resources import Resources
@@ -17,17 +17,17 @@ from tidemill.model.spec import JobSpec
 WHOLE_JOB = -1
 
 
-class Ticket(NamedTuple):
-    """A place in line. Tickets sort by who goes first, and never tie."""
+class QueueEntry(NamedTuple):
+    """A place in line. Entries sort by who goes first, and never tie."""
 
     negated_priority: int
     number: int
     member: int
     rank: int  # WHOLE_JOB, or one rank to add to a running job
-    job: Job
+    job: JobRecord
 
     @classmethod
-    def of(cls, job: Job, rank: int = WHOLE_JOB) -> Ticket:
+    def of(cls, job: JobRecord, rank: int = WHOLE_JOB) -> QueueEntry:
         return cls(-job.spec.priority, job.submission.number, job.index, rank, job)
 
     @property
@@ -47,7 +47,7 @@ class TypeFilter(NamedTuple):
         )
 
 
-class Wish(NamedTuple):
+class JobRequirements(NamedTuple):
     """All that decides where and how soon a job may run."""
 
     need: Resources
@@ -65,7 +65,7 @@ class Wish(NamedTuple):
     archs: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, spec: JobSpec, user: str, remote: bool) -> Wish:
+    def of(cls, spec: JobSpec, user: str, remote: bool) -> JobRequirements:
         return cls(
             spec.need,
             spec.nodes,
@@ -119,22 +119,24 @@ class Wish(NamedTuple):
         names = (self.pool,) if self.pool else policy.queues.get(self.queue, ())
         return [policy.pools[name] for name in names if name in policy.pools]
 
-    def fitted_to(self, policy: Policy) -> Wish:
+    def fitted_to(self, policy: Policy) -> JobRequirements:
         """A script that holds EC2 types by name runs unchanged where there are only local pools."""
         if self.hold and all(pool.is_local for pool in self.named_pools(policy)):
             return self._replace(instance_type="", market="")
         return self
 
     def pools(self, policy: Policy) -> tuple[str, ...]:
-        wish = self.fitted_to(policy)
-        return tuple(pool.name for pool in wish.named_pools(policy) if not wish.objection(pool))
+        requirements = self.fitted_to(policy)
+        return tuple(
+            pool.name for pool in requirements.named_pools(policy) if not requirements.objection(pool)
+        )
 
 
 @dataclass(slots=True, eq=False)
-class Lane:
-    wish: Wish
+class JobClass:
+    requirements: JobRequirements
     pools: tuple[str, ...]
-    tickets: SortedList[Ticket] = field(default_factory=SortedList)
+    entries: SortedList[QueueEntry] = field(default_factory=SortedList)
     stuck: bool = False  # no pool could serve it in the last pass
     # By pool: the last round in which it fitted no node. One round on, only freed nodes need a look.
     packed_in_round: dict[str, int] = field(default_factory=dict)
@@ -142,5 +144,5 @@ class Lane:
     refused_at_supply: dict[tuple[str, str], int] = field(default_factory=dict)
 
     @property
-    def head(self) -> Ticket:
-        return self.tickets[0]
+    def head(self) -> QueueEntry:
+        return self.entries[0]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tidemill.catalog.offers import offline_offers
 from tidemill.config.types import Config
-from tidemill.core.scheduling.waiting_jobs import Wish
+from tidemill.core.scheduling.waiting_jobs import JobRequirements
 from tidemill.core.step import Core
 from tidemill.core.timings import Timings
 from tidemill.model.changes import DAY_S
@@ -16,7 +16,7 @@ from tidemill.model.jobs import Submission
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy
 from tidemill.model.spec import JobSpec
-from tidemill.planner import OfferBook
+from tidemill.planner import OfferIndex
 from tidemill.providers.base import Owner
 from tidemill.providers.local import LocalProvider
 from tidemill.sim.replay.jobs import TraceJob
@@ -70,8 +70,8 @@ class Scenario:
 
     def submissions(self, jobs: Iterable[TraceJob]) -> tuple[list[tuple[TraceJob, Submission]], list[int]]:
         """The jobs in their order, and apart the rows that a submit would refuse: no pool could hold them."""
-        books = {
-            (pool, market): OfferBook([offer for offer in offers if offer.market == market])
+        offer_indexes = {
+            (pool, market): OfferIndex([offer for offer in offers if offer.market == market])
             for pool, offers in self.offers.items()
             for market in {offer.market for offer in offers}
         }
@@ -91,18 +91,24 @@ class Scenario:
                     market=job.market,
                     instance_type=job.instance_type,
                 )
-                specs[kind] = wanted if self._could_run(Wish.of(wanted, _USER, False), books) else None
+                specs[kind] = (
+                    wanted
+                    if self._could_run(JobRequirements.of(wanted, _USER, False), offer_indexes)
+                    else None
+                )
             if spec := specs[kind]:
                 accepted.append((job, Submission(len(accepted) + 1, spec, _USER, False, job.submit_s)))
             else:
                 refused.append(job.row)
         return accepted, refused
 
-    def _could_run(self, wish: Wish, books: dict[tuple[str, str], OfferBook]) -> bool:
+    def _could_run(
+        self, requirements: JobRequirements, offer_indexes: dict[tuple[str, str], OfferIndex]
+    ) -> bool:
         return any(
-            (book := books.get((pool.name, market)))
-            and book.cheapest(wish.need)
-            and (pool.is_local or wish.nodes <= pool.max_nodes)
-            for pool in wish.named_pools(self.policy)
-            for market in wish.markets(pool)
+            (offer_index := offer_indexes.get((pool.name, market)))
+            and offer_index.cheapest(requirements.need)
+            and (pool.is_local or requirements.nodes <= pool.max_nodes)
+            for pool in requirements.named_pools(self.policy)
+            for market in requirements.markets(pool)
         )

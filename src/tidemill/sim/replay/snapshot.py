@@ -92,5 +92,5 @@ def _plan_now(scenario: Scenario, jobs: Sequence[TraceJob]) -> Snapshot:
 
 
 def answer_plan(effect: effects.PlanPurchases) -> events.Planned:
-    purchases = planner.buy(effect.book, effect.demands, effect.headroom, effect.forecast)
+    purchases = planner.buy(effect.offer_index, effect.demands, effect.headroom, effect.forecast)
     return events.Planned(effect.request_id, purchases)
