@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import eventually
 from tests.support.nodes import NodeRig
-from tidemill.agent.system import lease as cloud
+from tidemill.agent.system import lease as lease_module
 from tidemill.protocol.messages import Funding, Release
 
 LEASE_S = 1.0
@@ -114,11 +114,11 @@ def test_a_spot_notice_interrupts_and_saves(tmp_path, metadata):
 
 def test_metadata_settings_are_also_read_from_the_machines_environment_file(tmp_path, monkeypatch):
     file = tmp_path / "environment"
-    monkeypatch.setattr(cloud, "ENVIRONMENT_FILE", str(file))
+    monkeypatch.setattr(lease_module, "ENVIRONMENT_FILE", str(file))
     file.write_text('AWS_EC2_METADATA_SERVICE_ENDPOINT="http://127.0.0.1:1"\n')
-    assert cloud.metadata_endpoint() is None
+    assert lease_module.metadata_endpoint() is None
     monkeypatch.delenv("AWS_EC2_METADATA_DISABLED")
     monkeypatch.delenv("AWS_EC2_METADATA_SERVICE_ENDPOINT")
-    assert cloud.metadata_endpoint() == "http://127.0.0.1:1"
+    assert lease_module.metadata_endpoint() == "http://127.0.0.1:1"
     file.write_text("export AWS_EC2_METADATA_DISABLED=True\n")
-    assert cloud.metadata_endpoint() is None
+    assert lease_module.metadata_endpoint() is None

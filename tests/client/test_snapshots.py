@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.support import require
-from tidemill.client.snapshots import snapshot as snapshots
+from tidemill.client.snapshots import snapshot as snapshot_module
 from tidemill.client.snapshots import walking
 from tidemill.client.snapshots.snapshot import take_snapshot
 from tidemill.config.home import Home
@@ -111,17 +111,17 @@ def test_only_large_skipped_things_are_named(home):
 
 def test_an_oversized_workdir_is_refused_unread(home, monkeypatch):
     os.truncate(home.write("data/huge"), walking.MAX_SNAPSHOT_BYTES + 1)
-    monkeypatch.setattr(snapshots, "_first_bytes", None)
+    monkeypatch.setattr(snapshot_module, "_first_bytes", None)
     with pytest.raises(InputError, match=r"10 GiB.* in data\..*tidemillignore"):
         snapshot(home)
 
 
 def test_settled_files_are_read_once_and_an_edit_that_restores_the_time_is_seen(home, monkeypatch):
-    monkeypatch.setattr(snapshots, "SETTLED_AFTER_NS", -(10**9))
+    monkeypatch.setattr(snapshot_module, "SETTLED_AFTER_NS", -(10**9))
     path = home.write("a", "one")
     first = snapshot(home)
     with monkeypatch.context() as unreadable:
-        unreadable.setattr(snapshots, "_first_bytes", None)
+        unreadable.setattr(snapshot_module, "_first_bytes", None)
         assert snapshot(home).digest == first.digest
     before = path.stat()
     while path.stat().st_ctime_ns == before.st_ctime_ns:

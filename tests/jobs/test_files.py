@@ -6,7 +6,7 @@ import random
 import pytest
 
 from tidemill.client import blobs
-from tidemill.client.snapshots import snapshot as snapshots
+from tidemill.client.snapshots import snapshot as snapshot_module
 from tidemill.model.errors import InputError
 
 
@@ -54,7 +54,7 @@ def test_many_files_travel_in_batches(shared_home, monkeypatch):
 
 
 def test_a_file_that_changes_during_the_submit_is_read_again(shared_home, monkeypatch):
-    path, missing = shared_home.write("log", "earlier text"), snapshots.Snapshot.missing
+    path, missing = shared_home.write("log", "earlier text"), snapshot_module.Snapshot.missing
     edits = ["the later text"]
 
     def edit_meanwhile(snapshot, connection):
@@ -62,7 +62,7 @@ def test_a_file_that_changes_during_the_submit_is_read_again(shared_home, monkey
             path.write_text(edits.pop())
         return missing(snapshot, connection)
 
-    monkeypatch.setattr(snapshots.Snapshot, "missing", edit_meanwhile)
+    monkeypatch.setattr(snapshot_module.Snapshot, "missing", edit_meanwhile)
     assert ran(shared_home, "cat log").logs() == "the later text"
 
 
