@@ -43,12 +43,19 @@ def _check_nothing_is_lost(world, instance, action):
         return
     for key, attempt in instance.agent.attempts.items():
         job = world.state.jobs.get(key.job_id)
-        is_awaited = job and any(s.key == dataclasses.astuple(key) and not s.ending for s in job.slots)
+        slots = [s for s in job.slots if s.key == dataclasses.astuple(key) and not s.ending] if job else []
+        is_awaited = any(not _is_from_another_history(world, slot, instance) for slot in slots)
         is_awaited = is_awaited and job.reason != events.DownAsked().reason
         # A job that was already being cancelled when `down` came keeps its first reason.
         is_awaited = is_awaited and not (job.cancelling and _was_there_at_a_down(world, instance))
         is_kept = is_stop and attempt.outcome
         world.require(is_kept or not is_awaited, Rule.RESULTS_KEPT, f"{action} of {instance.id} loses {key}")
+
+
+def _is_from_another_history(world, slot, instance):
+    """Two backups of one home may each have started that attempt, on different machines."""
+    node = world.state.nodes.get(slot.node_id)
+    return world.restores > 1 and node and node.instance_id != instance.id
 
 
 def _was_there_at_a_down(world, instance):

@@ -43,7 +43,7 @@ class Instance:
     reason_at: float | None = None
     cut_off: bool = False
     was_troubled: bool = False
-    lost_power: bool = False  # it was powered off from inside, and not by its lease
+    power_cuts: set = field(default_factory=set)  # the boots that ended from inside, and not by the lease
 
     @property
     def address(self):

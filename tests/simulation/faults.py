@@ -154,7 +154,7 @@ class Faults:
     @fault
     def power_cut(self, _):
         def cut(cloud, machine):
-            machine.lost_power = True
+            machine.power_cuts.add(machine.boots)
             cloud.power_off(machine)
 
         self._some_machine(cut)

@@ -43,6 +43,7 @@ class Audit:
         world, changes = self._world, step.changes
         begun = [slot for slot in changes.attempts if not slot.ending and slot.node_id in world.state.nodes]
         begun = [slot for slot in begun if not world.state.nodes[slot.node_id].is_local]
+        self._forget_answered_starts(changes.nodes.values())
         for slot in begun:
             instance = world.shell.instance(world.state.nodes[slot.node_id].instance_id)
             self._undelivered[instance, Key(*slot.key)] = world.agenda.now
@@ -55,6 +56,15 @@ class Audit:
                 self._check_money_was_spent(job)
         for user in {changes.jobs[slot.job_id].submission.user for slot in begun}:
             self._check_money_is_left(user, world.agenda.now, Rule.DAILY_BUDGET)
+
+    def _forget_answered_starts(self, nodes):
+        """A connection counts only once the controller has stored what it learnt from it."""
+        linked = {node.instance_id for node in nodes if node.shared_to is None}
+        self._undelivered = {
+            (each, key): since
+            for (each, key), since in self._undelivered.items()
+            if not (each.id in linked and each.agent.connected_at > since)
+        }
 
     def check_bill(self):
         """Compares each machine's cost, as `cost` would give it now, with the cloud's bill for it."""
@@ -108,7 +118,7 @@ class Audit:
         else:
             doubt_usd = margin.less_usd if excess_usd > 0 else margin.more_usd
             # Seen from outside, a power cut is the end of the lease.
-            doubt_usd += _usd(instance, lease_s) * (instance.lost_power and excess_usd > 0)
+            doubt_usd += _usd(instance, lease_s) * bool(instance.power_cuts and excess_usd > 0)
             is_honest = abs(excess_usd) <= doubt_usd + allowed_usd(self._unseen_end_s())
             world.require(is_honest, Rule.ESTIMATES_ARE_HONEST, detail)
         kind = "estimated" if margin else "final"
@@ -128,6 +138,8 @@ class Audit:
         return (
             instance.reason == BY_USER
             and instance.reason_at - instance.agent.connected_until < UNKNOWABLE_S
+            # The power may be cut just before Tidemill ends it, and the link is then not yet seen to be dead.
+            and instance.boots not in instance.power_cuts
             and node.ended_at - instance.history[-1][0] < PROMPTLY_S
             # `down` cannot tell whether a machine that it finds terminated had stopped before.
             and not any(instance.reason_at < at < node.ended_at for at in self._world.downs_asked_at)
@@ -187,10 +199,10 @@ class Audit:
         """Includes what a job is charged while nobody knows that its start was lost."""
         now, usd = self._world.agenda.now, 0.0
         for (each, _), since in self._undelivered.items():
-            usd += _usd(each, each.running_s(since, now)) if each.agent.connected_at <= since else 0.0
+            usd += _usd(each, each.running_s(since, now))
         for each in self._rented():
             unseen_s = self._unseen_end_s() if each.reason not in ("", BY_USER) else 0.0
-            cut_short_s = self._world.cloud.lease_s if each.lost_power else 0.0
+            cut_short_s = self._world.cloud.lease_s if each.power_cuts else 0.0
             usd += _usd(each, each.boots * (UNKNOWABLE_S + unseen_s) + cut_short_s)
         return usd
 
