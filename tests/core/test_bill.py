@@ -306,6 +306,18 @@ def test_down_with_no_controller_records_what_was_spent(market, seconds):
     assert usd == pytest.approx(world.cloud.bill_usd(), rel=0.02)
 
 
+@pytest.mark.parametrize("market", [SPOT, ON_DEMAND])
+def test_down_bills_a_disk_for_as_long_as_it_sees_the_machine_shutting_down(market):
+    world = new_world(market=market)
+    world.cloud.shutdown_s = (550, 550)
+    world.submit(job(DAY_S))
+    world.until_running()
+    world.shell.down(lambda task: task.result())
+    world.run(HOUR_S)
+    (node,) = world.stored_nodes()
+    assert node.cost_usd == pytest.approx(world.cloud.bill_usd(), rel=0.02)
+
+
 def test_a_node_in_a_store_of_format_1_is_billed_by_its_pools_lease():
     world = new_world()
     run_to_its_end(world, job())

@@ -88,6 +88,7 @@ class SiteCleared:
     reason: str
     off_at: Mapping[str, float] = field(default_factory=dict)  # by instance id, where it was down already
     started_at: Mapping[str, float] = field(default_factory=dict)  # by instance id, its latest start
+    listed_at: Mapping[str, float] = field(default_factory=dict)  # by instance id, when it last had its disk
 
 
 @dataclass(frozen=True, slots=True)

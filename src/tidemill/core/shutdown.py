@@ -5,7 +5,7 @@ from __future__ import annotations
 from tidemill.core.cloud import launches
 from tidemill.core.events import CancelAsked, DownAsked, SiteCleared
 from tidemill.core.jobs import job_lifecycle
-from tidemill.core.money import estimates, unseen_runs
+from tidemill.core.money import billing, estimates, unseen_runs
 from tidemill.core.nodes import fleet, node_lifecycle
 from tidemill.core.state import State
 from tidemill.model.machines import Machine, MachineState
@@ -30,6 +30,7 @@ def on_site_cleared(state: State, event: SiteCleared) -> None:
         stopped = Machine(node.instance_id, MachineState.STOPPED, changed_at=off_at, started_at=started_at)
         unseen_runs.bill(state, node, stopped, state.now)
         fleet.power_off(state, node, None if off_at is None else stopped)
+        billing.disk_seen(state, node, min(event.listed_at.get(node.instance_id, 0.0), state.now))
         if node.offer.market == SPOT:
             estimates.disk_ended(state, node, None)
         node_lifecycle.gone(state, node, event.reason)

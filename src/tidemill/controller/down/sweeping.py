@@ -37,6 +37,7 @@ class Swept:
     terminated: list[str] = field(default_factory=list)
     off_at: dict[str, float] = field(default_factory=dict)
     started_at: dict[str, float] = field(default_factory=dict)
+    listed_at: dict[str, float] = field(default_factory=dict)
     machines_are_gone: bool = False
     unconfirmed: list[str] = field(default_factory=list)
 
@@ -94,6 +95,7 @@ def _terminate_all(
             leads.expected[instance_id] = 0.0  # seen once, so it can no longer be merely late
         unseen = [each for each, until in leads.expected.items() if until > time.time()]
         alive = [each for each, state in states.items() if state is not MachineState.TERMINATED]
+        swept.listed_at.update(dict.fromkeys(alive, time.time()))
         swept.terminated = sorted(asked_at.keys() - {*alive, *unseen})
         left = {each: states[each].value if each in states else "unlisted" for each in alive + unseen}
         note_left(left)

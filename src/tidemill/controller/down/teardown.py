@@ -98,7 +98,7 @@ def record(home: Home, core: Core, store: Store, swept: Mapping[str, Swept]) -> 
     A site that no launch was ever sent to has nothing to confirm.
     """
     cleared = [
-        events.SiteCleared(key, _REASON, found.off_at, found.started_at)
+        events.SiteCleared(key, _REASON, found.off_at, found.started_at, found.listed_at)
         for key in core.state.sites
         if (found := swept.get(key, Swept(machines_are_gone=True))).machines_are_gone
     ]
