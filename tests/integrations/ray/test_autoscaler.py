@@ -60,8 +60,13 @@ def test_version_1(ray_cloud, cluster):
         resources = {"CPU": cpus}
         metrics.update(instance.private_ip, instance.id.encode(), resources, resources, idle_s, list(demand))
 
+    def update():
+        autoscaler.update()
+        # Ray lists its nodes before it counts its launches, and misses one that ends between the two.
+        eventually(lambda: not autoscaler.pending_launches.value, "the launches to end")
+
     report(cluster.head, 0, demand=[{"CPU": 4}] * 7)
-    scale_up(ray_cloud, cluster, autoscaler.update)
+    scale_up(ray_cloud, cluster, update)
     for instance in ray_cloud.instances():
         report(instance, 4, idle_s=3600)
     scale_down(ray_cloud, cluster, autoscaler.update)
