@@ -1,6 +1,7 @@
 """Makes every test safe to run on a developer's machine, and loads the shared fixtures."""
 
 import os
+import signal
 import uuid
 
 import pytest
@@ -12,6 +13,11 @@ pytest_plugins = ["tests.support.disks", "tests.support.homes", "tests.testcloud
 # At import, so that collection and fixtures of any scope are covered too.
 environment.make_safe(os.environ)
 network_guard.install()
+
+# Under `nohup` or `&`, the programs that tests start would inherit an ignored signal, but not a handler.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session", autouse=True)
