@@ -12,7 +12,7 @@ from websockets.exceptions import ConnectionClosedError, ConnectionClosedOK
 from tidemill.api import limits
 from tidemill.api.access import Access
 from tidemill.api.app import create_app
-from tidemill.api.calls import Site
+from tidemill.api.calls import AppState
 from tidemill.api.gate import Gate
 from tidemill.api.listeners import Listeners, bind_private
 from tidemill.api.tokens import TokenFile
@@ -41,7 +41,7 @@ class Echo:
 async def serving(folder):
     echo, listeners, access = Echo(), Listeners(), Access(TokenFile(folder))
     gate, path = Gate(access, 1), Home(folder).socket_path
-    app = create_app(Site(SimpleNamespace(service=echo), access, gate, None))
+    app = create_app(AppState(SimpleNamespace(service=echo), access, gate, None))
     await listeners.add(gate.before(app, trusted=True), bind_private(path))
     try:
         yield echo, str(path)

@@ -19,7 +19,7 @@ async def serve(host, reader, writer):
         writer.write(b"%d" % host.spawn(["sleep", "60"]).pid)
         while data := await reader.read(100):
             writer.write(data)
-module = sys.modules[server.SESSIONS_MODULE] = types.ModuleType("sessions")
+module = sys.modules[connections.SESSIONS_MODULE] = types.ModuleType("sessions")
 module.serve, module.__spec__ = serve, importlib.machinery.ModuleSpec("sessions", None)
 """
 
