@@ -53,9 +53,9 @@ def _check_nothing_is_lost(world, instance, action):
 
 
 def _is_from_another_history(world, slot, instance):
-    """Two backups of one home may each have started that attempt, on different machines."""
+    """A restored home may give the same attempt to another machine, once it has ended on this one."""
     node = world.state.nodes.get(slot.node_id)
-    return world.restores > 1 and node and node.instance_id != instance.id
+    return world.restores and node and node.instance_id != instance.id
 
 
 def _was_there_at_a_down(world, instance):
