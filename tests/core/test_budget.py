@@ -85,6 +85,17 @@ def test_machines_that_stopped_while_the_controller_was_away_spend_no_budget():
     assert "budget_reached" not in [notice.kind for notice in world.shell.notices]
 
 
+def test_a_placed_job_does_not_start_on_money_that_went_while_the_controller_was_away():
+    world = with_budget(daily_usd=NODE_HOURLY_USD / 12)
+    (job_id,) = world.submit(job())
+    world.run(25)  # its machine has an address, and is still booting
+    world.cloud.answer_s = 20  # so that its agent answers before the first listing does
+    world.shell.crash(down_s=600)
+    world.run(HOUR_S)
+    assert not world.spawns
+    assert "daily budget" in world.reason(job_id)
+
+
 def test_one_users_budget_holds_back_only_that_user():
     world = with_budget(per_user=Limits(hourly_usd=0.2, daily_usd=0.1))
     (ada,) = world.submit(job(HOUR_S, cpus=2, array=4), user="ada")

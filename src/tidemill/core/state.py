@@ -268,7 +268,7 @@ class State:
         self.last_arrival_at = self.previous_arrival_at = float("-inf")
         self.closing = False
         self.reconciliation = Reconciliation()
-        self.deferred: dict[str, JobRecord] = {}  # placed, but an outdated node's jobs use the room
+        self.deferred: dict[str, JobRecord] = {}  # placed on nodes that serve, but may not start yet
         self.is_down = False  # from `down` until the next job
 
         # Left for the end of the step.

@@ -51,7 +51,9 @@ def start_ready(state: State) -> None:
         ready = [slot for slot in reserved if state.nodes[slot.node_id].is_serving]
         if ready and reconciliation.site_blocking(state, job, state.nodes[ready[0].node_id].site):
             continue
-        if upgrades.node_in_the_way(state, job, ready):
+        # After an absence, the budgets are not judged until the fleet has been listed.
+        awaits_budget = state.is_blind and not all(state.nodes[slot.node_id].is_local for slot in ready)
+        if awaits_budget or upgrades.node_in_the_way(state, job, ready):
             state.deferred[job.id] = job
             continue
         if job.state is JobState.QUEUED and ready and len(ready) == len(reserved):
