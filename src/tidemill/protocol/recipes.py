@@ -45,6 +45,7 @@ class Recipe:
     python: str = ""  # a version, or on the submitter's machine an interpreter
     files: str = ""  # a manifest
     projects: list[Project] = field(default_factory=list)
+    has_isolated_builds: bool = False  # so its projects can be built before its packages are there
     variables: dict[str, str] = field(default_factory=dict)  # settings for the installers
     exports: dict[str, str] = field(default_factory=dict)  # the job's variables that its source sets
     # Each program is a path on the node, or a manifest that holds it under its name.

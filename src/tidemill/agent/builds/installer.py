@@ -107,14 +107,15 @@ class Installer:
             return await self._uv(build, "pip", "install", *words, variables=variables)
         return exit_code
 
-    async def install_dependencies(self, build: Build, options: Sequence[str]) -> None:
-        recipe = self._recipe
-        await self.unpack(recipe.files, build.extras)
-        if recipe.micromamba:
+    async def make_prefix(self, build: Build) -> None:
+        await self.unpack(self._recipe.files, build.extras)
+        if self._recipe.micromamba:
             await self._make_conda_prefix(build)
         else:
             await self._make_venv(build)
-        lock = f"{build.extras}/{recipes.LOCK}"
+
+    async def install_dependencies(self, build: Build, options: Sequence[str]) -> None:
+        recipe, lock = self._recipe, f"{build.extras}/{recipes.LOCK}"
         if os.path.exists(lock):
             words = "--preview-features=pylock", "--python", build.folder, "-r", lock
             if exit_code := await self._install(build, *words, *options, may_compile=_lacks_wheels(lock)):

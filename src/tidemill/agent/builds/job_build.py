@@ -49,6 +49,7 @@ class JobBuild:
             recipe, self._cache, context.storage.blobs, run, start.user, self._add_compiler
         )
         self._held: list[Build] = []
+        self._early_install: asyncio.Task[None] | None = None
         self._beside: dict[str, Sources] = {}  # the projects outside the workdir, by path
         self._compiling = [f"{n}={start.env[n]}" for n in unseen.COMPILER_VARIABLES if n in start.env]
         self._had_compiler = compilers.is_there()  # another job may add one while this one's build fails
@@ -67,6 +68,24 @@ class JobBuild:
         key = short_hash(
             recipe.key, start.setup, start.setup_key, start.image, start.user, python_path, *self._compiling
         )
+        try:
+            base, is_new = await self._take_or_build_base(key, sources)
+            if self._early_install:
+                await self._early_install
+                relocation.link_packages(self._venv, base.folder)
+            elif recipe.key and not (is_new and start.setup):
+                await self._install_projects(base, sources)
+        finally:
+            if self._early_install:
+                self._early_install.cancel()
+                await asyncio.gather(self._early_install, return_exceptions=True)
+        variables = await asyncio.to_thread(self._finish, base, sources, is_new)
+        if recipe.key and setups.wants_pip(" ".join(start.argv)):
+            await self._run([f"{self._venv}/bin/pip", "--version"], variables)
+        return variables
+
+    async def _take_or_build_base(self, key: str, sources: Sources) -> tuple[Build, bool]:
+        """Also returns whether it is new."""
         async with self._turn(key):
             base, changed = self._cache.take(key, sources)
             is_new = base is None
@@ -77,12 +96,12 @@ class JobBuild:
                     self._say(f"running the setup again, as {changed} has changed")
                 await self._build_base(base, sources)
                 self._cache.keep(base)
-        if recipe.key and not (is_new and start.setup):
-            await self._install_projects(base, sources)
-        variables = await asyncio.to_thread(self._finish, base, sources, is_new)
-        if recipe.key and setups.wants_pip(" ".join(start.argv)):
-            await self._run([f"{self._venv}/bin/pip", "--version"], variables)
-        return variables
+        return base, is_new
+
+    def _may_install_early(self, sources: Sources) -> bool:
+        """While the packages download. A container cannot, as it runs one step at a time."""
+        is_isolated = self._recipe.has_isolated_builds and "$UV_NO_BUILD_ISOLATION" not in sources.settings
+        return is_isolated and not (self._start.setup or self._start.image)
 
     async def _add_compiler(self) -> bool:
         is_ours = self._context.is_disposable and not self._start.image
@@ -124,6 +143,10 @@ class JobBuild:
             # That cache also ignores how a package was compiled.
             options += ["--no-cache"] if self._compiling else []
             async with self._progress("installing packages"):
+                await self._installer.make_prefix(base)
+                if self._may_install_early(sources):
+                    installing = self._install_projects(base, sources, sees_packages=False)
+                    self._early_install = asyncio.create_task(installing)
                 await self._installer.install_dependencies(base, options)
             self._installer.add_commands(base.folder)
         else:
@@ -200,8 +223,10 @@ class JobBuild:
         await asyncio.to_thread(trace.begin)
         return trace
 
-    async def _install_projects(self, base: Build, sources: Sources) -> None:
+    async def _install_projects(self, base: Build, sources: Sources, *, sees_packages: bool = True) -> None:
         relocation.make_venv(self._venv, base.folder)
+        if not sees_packages:  # or its Python would run the .pth files of half-installed ones
+            relocation.unlink_packages(self._venv)
         for number, project in enumerate(self._recipe.projects):
             own = await self._unpack(project, number, sources) if project.manifest else sources
             try:

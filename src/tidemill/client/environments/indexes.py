@@ -20,6 +20,8 @@ _BUILD_SETTINGS = (
     *("extra-build-dependencies", "extra-build-variables", "no-binary", "no-binary-package"),
     *("no-build", "no-build-package", "index-strategy", "python-install-mirror", "python-downloads"),
 )
+# With these, a build may use the environment's own packages.
+_UNISOLATED_SETTINGS = ("no-build-isolation", "no-build-isolation-package", "extra-build-dependencies")
 _NODE_VARIABLES = ("UV_PYTHON_INSTALL_MIRROR", "UV_PYTHON_DOWNLOADS", "UV_HTTP_TIMEOUT", "UV_INDEX_STRATEGY")
 _LOGIN_IN_URL = re.compile(r"(https?://)([^/\s]*)@")
 _TRUE = ("1", "true", "yes", "on")
@@ -82,6 +84,9 @@ class Indexes:
             for url in (*urls, *self.addresses()):
                 if login := known.get(urlsplit(url).hostname or ""):
                     self.logins.setdefault(url, (login[0], login[2] or ""))
+
+    def isolates_builds(self) -> bool:
+        return not any(map(self.settings.get, _UNISOLATED_SETTINGS))
 
     def addresses(self) -> list[str]:
         named = [index["url"] for index in self.explicit]

@@ -91,6 +91,7 @@ class RecipeMaker:
         manifest = self._bundles.add(content)
         key = hashlib.sha256(repr((manifest, recipe.python, recipe.exports, stamps)).encode()).hexdigest()
         recipe = replace(recipe, launcher_words=self._command.launcher_words, launcher=self._command.launcher)
+        recipe = replace(recipe, has_isolated_builds=self._indexes.isolates_builds())
         return replace(recipe, key=key, files=manifest, variables=variables)
 
     def _solve_conda(
