@@ -14,6 +14,8 @@ def records(node):
 
 def test_the_least_used_build_goes_first_and_never_one_in_use(tmp_path):
     with NodeRig(tmp_path) as node:
+        # A sync so slow that builds are given up while it lasts.
+        node.start_altered_agent("import os, time; os.sync = lambda: time.sleep(1)")
         node.connect()
 
         def start(name, command):

@@ -119,7 +119,16 @@ class BuildCache:
     def _flush(self) -> None:
         builds, self._unflushed = [build for build in self._unflushed if build in self._kept], []
         if builds:
-            asyncio.get_running_loop().run_in_executor(None, _write_records, builds)
+            # Their files go to the disk first, or a power cut would leave a record of a damaged build.
+            synced = asyncio.get_running_loop().run_in_executor(None, os.sync)
+            synced.add_done_callback(lambda _: self._write_records(builds))
+
+    def _write_records(self, builds: list[Build]) -> None:
+        """Not of those that were given up during the sync, which may be half deleted."""
+        for build in builds:
+            if build in self._kept:
+                with contextlib.suppress(OSError), open(build.record, "w") as file:
+                    json.dump(asdict(build), file)
 
     def forget(self, build: Build) -> None:
         """It is deleted when its last user releases it."""
@@ -151,14 +160,6 @@ class BuildCache:
     def _is_tight(self) -> bool:
         disk = shutil.disk_usage(self._layout.envs)
         return disk.free < min(WANTED_FREE_BYTES, disk.total * WANTED_FREE_FRACTION)
-
-
-def _write_records(builds: list[Build]) -> None:
-    """Only after their files are on the disk, or a power cut would leave a record of a damaged build."""
-    os.sync()
-    for build in builds:
-        with contextlib.suppress(OSError), open(build.record, "w") as file:
-            json.dump(asdict(build), file)
 
 
 def _delete(build: Build) -> None:
