@@ -145,6 +145,7 @@ class JobBuild:
             async with self._progress("installing packages"):
                 await self._installer.make_prefix(base)
                 if self._may_install_early(sources):
+                    # Its Python must not run the .pth files of half-installed packages.
                     installing = self._install_projects(base, sources, sees_packages=False)
                     self._early_install = asyncio.create_task(installing)
                 await self._installer.install_dependencies(base, options)
@@ -224,9 +225,7 @@ class JobBuild:
         return trace
 
     async def _install_projects(self, base: Build, sources: Sources, *, sees_packages: bool = True) -> None:
-        relocation.make_venv(self._venv, base.folder)
-        if not sees_packages:  # or its Python would run the .pth files of half-installed ones
-            relocation.unlink_packages(self._venv)
+        relocation.make_venv(self._venv, base.folder, sees_packages=sees_packages)
         for number, project in enumerate(self._recipe.projects):
             own = await self._unpack(project, number, sources) if project.manifest else sources
             try:

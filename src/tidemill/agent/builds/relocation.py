@@ -34,8 +34,8 @@ def site_packages(prefix: str) -> str:
     return next((path[len(prefix) + 1 :] for path in found if not os.path.islink(os.path.dirname(path))), "")
 
 
-def make_venv(folder: str, base: str) -> None:
-    """One that sees all the packages of `base`, a virtual environment or a conda prefix."""
+def make_venv(folder: str, base: str, *, sees_packages: bool = True) -> None:
+    """One with the Python and the packages of `base`, a virtual environment or a conda prefix."""
     os.makedirs(f"{folder}/bin", exist_ok=True)
     packages = site_packages(base)
     if not packages:
@@ -48,7 +48,8 @@ def make_venv(folder: str, base: str) -> None:
         write_file(f"{folder}/pyvenv.cfg", f"home = {base}/bin\ninclude-system-site-packages = false\n")
     for name in {"python", "python3", packages.split("/")[1]}:
         os.symlink(f"{base}/bin/python", f"{folder}/bin/{name}")
-    link_packages(folder, base)
+    if sees_packages:
+        link_packages(folder, base)
 
 
 def link_packages(prefix: str, other: str) -> None:
