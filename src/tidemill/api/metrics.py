@@ -25,10 +25,10 @@ def exposition(app_state: AppState) -> bytes:
 
 class _Collector(Collector):
     def __init__(self, app_state: AppState) -> None:
-        self._site = app_state
+        self._app_state = app_state
 
     def collect(self) -> Iterator[Metric]:
-        controller, gate = self._site.controller, self._site.gate
+        controller, gate = self._app_state.controller, self._app_state.gate
         status = controller.service.status()
         yield from _fleet(status)
         yield from _money(status)

@@ -87,12 +87,8 @@ class _Filler:
         self, offer_index: OfferIndex, demands: Sequence[Demand], now: float, forecast: Forecast
     ) -> None:
         self.fills: list[Fill] = []
-        self._book, self._now, self._forecast, self._durations = (
-            offer_index,
-            now,
-            forecast,
-            forecast.durations,
-        )
+        self._offer_index, self._now = offer_index, now
+        self._forecast, self._durations = forecast, forecast.durations
         self._needs = [demand.need for demand in demands]
         self._left = {index: demand.jobs for index, demand in enumerate(demands) if demand.jobs > 0}
         self._weighings = 0
@@ -100,7 +96,7 @@ class _Filler:
 
     def place(self, index: int, candidates: list[_Candidate]) -> None:
         need = self._needs[index]
-        cheapest = self._book.cheapest(need)
+        cheapest = self._offer_index.cheapest(need)
         if cheapest and self._weighings < MAX_WEIGHINGS:
             candidates = self._place_in_rounds(
                 index, [candidate for candidate in candidates if candidate.room.fits(need)]
@@ -109,7 +105,7 @@ class _Filler:
             return
         most_usd = math.inf  # above this price no node can be sure
         if cheapest:
-            full_usd = WELL_USED_PRICE_RATIO * self._left[index] * self._book.unit_hourly_usd(need)
+            full_usd = WELL_USED_PRICE_RATIO * self._left[index] * self._offer_index.unit_hourly_usd(need)
             most_usd = max(MAX_PRICE_RATIO * cheapest.total_hourly_usd, full_usd)
         for candidate in [
             candidate for candidate in candidates if candidate.price <= most_usd and candidate.room.fits(need)
@@ -127,7 +123,7 @@ class _Filler:
         if len(contents) < 2:
             return
         load = [(self._needs[index], jobs) for index, jobs in contents.items()]
-        worth = sum(self._book.unit_hourly_usd(need) * jobs for need, jobs in load)
+        worth = sum(self._offer_index.unit_hourly_usd(need) * jobs for need, jobs in load)
         if candidate.price > WELL_USED_PRICE_RATIO * worth:
             buying = sum(self._buying_cost(index) * jobs for index, jobs in contents.items())
             if candidate.price * self._durations.node_life_s(load)[0] > buying:
@@ -164,7 +160,7 @@ class _Filler:
         """For each job, if the candidate takes as many as it can."""
         need, left, durations = self._needs[index], self._left[index], self._durations
         jobs = self._jobs_for(index, candidate)
-        mean_s, unit_price = durations.mean_s(need), self._book.unit_hourly_usd(need)
+        mean_s, unit_price = durations.mean_s(need), self._offer_index.unit_hourly_usd(need)
         extension_s = candidate.extension_s(durations, need, 1, self._now)
         if jobs > 1:
             stragglers_s = candidate.extension_s(durations, need, jobs, self._now) - extension_s
@@ -184,7 +180,7 @@ class _Filler:
     def _buying_cost(self, index: int) -> float:
         """For each job, on the best size of new node."""
         need, left, cost = self._needs[index], self._left[index], math.inf
-        for jobs, offer in self._book.ladder(need):
+        for jobs, offer in self._offer_index.ladder(need):
             jobs = min(jobs, left)
             life_s = self._durations.node_life_s([(need, jobs)], size_of(need) * (left - jobs))[0]
             cost = min(cost, offer.total_hourly_usd * life_s / jobs)
@@ -194,7 +190,7 @@ class _Filler:
 
     def _is_sure(self, index: int, candidate: _Candidate) -> bool:
         """Whether the node is as good as one that would be bought for these jobs anyway."""
-        need, offer_index = self._needs[index], self._book
+        need, offer_index = self._needs[index], self._offer_index
         jobs = self._jobs_for(index, candidate)
         least = offer_index.ladder(need)[0].offer
         if candidate.price <= max(
@@ -207,9 +203,9 @@ class _Filler:
 
     def _would_buy_usd(self, need: Resources) -> float:
         if need not in self._roomier_usd:
-            least = self._book.ladder(need)[0].offer
+            least = self._offer_index.ladder(need)[0].offer
             self._roomier_usd[need] = roomier_offer(
-                self._book, self._forecast, [(need, 1)], least
+                self._offer_index, self._forecast, [(need, 1)], least
             ).total_hourly_usd
         return self._roomier_usd[need]
 

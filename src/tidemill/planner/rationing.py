@@ -27,7 +27,7 @@ def ration(offer_index: OfferIndex, demands: Sequence[Demand], headroom: Headroo
 
 class _Rationer:
     def __init__(self, offer_index: OfferIndex, demands: Sequence[Demand], headroom: Headroom) -> None:
-        self._book, self._headroom = offer_index, headroom
+        self._offer_index, self._headroom = offer_index, headroom
         self._needs = [demand.need for demand in demands]
         self._left = {index: demand.jobs for index, demand in enumerate(demands)}
         self._offers = offer_index.frontier(self._needs, by_quota=bool(headroom.millicpus))
@@ -79,7 +79,8 @@ class _Rationer:
 
     def _worth(self, contents: Contents) -> float:
         prices = (
-            max(self._book.unit_hourly_usd(self._needs[index]), MIN_HOURLY_USD) for index, _ in contents
+            max(self._offer_index.unit_hourly_usd(self._needs[index]), MIN_HOURLY_USD)
+            for index, _ in contents
         )
         return sum(price * jobs for price, (_, jobs) in zip(prices, contents, strict=True))
 
@@ -99,7 +100,7 @@ class _Rationer:
 
     def _set_aside(self, headroom: Headroom, index: int, jobs: int) -> Headroom | None:
         """What is left once these jobs have nodes of their own; None if they could not."""
-        ladder = self._book.ladder(self._needs[index])
+        ladder = self._offer_index.ladder(self._needs[index])
         if not affordable(self._headroom, ladder[0].offer):
             return headroom
         size, offer = next((rung for rung in ladder if rung.jobs >= jobs), ladder[-1])
