@@ -272,7 +272,7 @@ def test_the_stamp_changes_with_each_input_and_only_then(home):
 
 
 def test_the_manual_has_every_key_and_its_example_loads():
-    manual = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/config.md").read_text()
     keys = [key.name for key in (*COMMON_KEYS, *LOCAL_KEYS, *EC2_KEYS)]
     assert [key for key in (*keys, *CONFIG.schema["properties"]) if f"`{key}`" not in manual] == []
     assert list(parse_config(manual.split("```yaml")[1].split("```")[0]).pools) == ["here", "cloud"]

@@ -105,31 +105,31 @@ def test_the_readme_from_a_clone(reader):
     assert (reader.work / "model.json").exists()
 
 
-@walks("README.md", "docs/aws.md")
+@walks("README.md", "docs/cloud/aws.md")
 def test_getting_started_on_aws(booting_cloud, reader):
     """The two pages begin and end alike, so they share one machine."""
     booting_cloud.sell_only("c6a.large", "g5.xlarge")
     *lines, down = [line.partition(" #")[0].strip() for line in runnable("README.md")[1:]]
-    lines += [line for line in runnable("docs/aws.md") if line not in (*lines, down)]
+    lines += [line for line in runnable("docs/cloud/aws.md") if line not in (*lines, down)]
     assert "A10G" in reader.type([*lines, down])
     assert (reader.work / "model.json").exists()
     assert json.loads((reader.work / "policy.json").read_text())["Statement"]
     assert booting_cloud.leftovers() == []
 
 
-@walks("docs/jobs.md")
+@walks("docs/guides/jobs.md")
 def test_jobs(reader):
     reader.type()
     assert (reader.work / "last.txt").read_text().startswith("epoch 20")
     assert reader.home.client.job("train").wait().state == "succeeded"
 
 
-@walks("docs/variables.md")
+@walks("docs/guides/variables.md")
 def test_variables(reader):
     assert "accuracy" in reader.type(env={"HF_TOKEN": "a-token"})
 
 
-@walks("docs/sweeps.md")
+@walks("docs/guides/sweeps.md")
 def test_sweeps(reader):
     reader.home.write("grid.csv", pages.blocks(reader.page, "csv")[0])
     reader.home.write("train.py", "import sys; print(sys.argv[1:])")
@@ -145,13 +145,13 @@ def test_the_training_example(reader):
     assert (reader.work / "best.json").exists()
 
 
-@walks("docs/environments.md")
+@walks("docs/guides/environments.md")
 def test_environments(reader):
     reader.home.write("requirements.txt")
     assert "accuracy" in reader.type()
 
 
-@walks("docs/costs.md")
+@walks("docs/cloud/costs.md")
 def test_costs(reader):
     reader.home.write("jobs.csv", "submit_s,duration_s,cpus,memory_gib,gpus,nodes\n0,60,1,1,0,1\n")
     for name, market in (("now.yaml", "on-demand"), ("spot.yaml", "spot")):
@@ -162,7 +162,7 @@ def test_costs(reader):
     assert "<svg" in (reader.work / "out.svg").read_text()
 
 
-@walks("docs/cluster.md")
+@walks("docs/guides/cluster.md")
 def test_ssh(reader):
     home = reader.home
     home.configure(LOCAL_CONFIG)
@@ -175,7 +175,7 @@ def test_ssh(reader):
     assert home.cli("ssh", node, "--", "ls", "data").stdout == "rows.csv\n"
 
 
-@walks("docs/team-server.md")
+@walks("docs/operations/team-server.md")
 def test_the_team_server(reader):
     reader.home.configure(GPU_CONFIG)
     create, *on_laptop = runnable(reader.page)
@@ -186,7 +186,7 @@ def test_the_team_server(reader):
     assert f"{server.url}/sign-in?" in printed
 
 
-@walks("docs/backups.md")
+@walks("docs/operations/backups.md")
 def test_backups(reader):
     reader.home.client.status()
     homes = {
@@ -197,19 +197,19 @@ def test_backups(reader):
     assert all((home / "state.db").exists() for home in homes.values())
 
 
-@walks("docs/upgrading.md")
+@walks("docs/operations/upgrading.md")
 def test_upgrading(reader):
     pid = reader.home.client.status().pid
     assert f"process {pid}" in reader.type(swap={"~": reader.work})
     assert reader.home.client.status().pid != pid
 
 
-@walks("docs/dashboard.md")
+@walks("docs/operations/dashboard.md")
 def test_the_dashboard(reader):
     assert reader.type().startswith("http://127.0.0.1:")
 
 
-@walks("docs/migrating-from-ray.md")
+@walks("docs/migrating/ray.md")
 def test_switching_rays_provider(reader):
     example = (ROOT / "examples/ray/cluster.yaml").read_text()
     switched = "type: external\n  module: tidemill.integrations.ray.NodeProvider"
@@ -220,7 +220,7 @@ def test_switching_rays_provider(reader):
 
 
 def test_the_python_page(home):
-    reader = Reader(home, "docs/python.md")
+    reader = Reader(home, "docs/reference/python.md")
     home.write("page.py", "\n".join(pages.blocks(reader.page, "python")))
     assert "sweep.1: accuracy" in reader.type(["python page.py"])
     assert (home.work / "out/model.json").exists()

@@ -51,7 +51,7 @@ def test_commands_named_in_prose_exist_with_their_options(page):
 
 
 def test_every_command_is_listed():
-    listed = {span.split()[0] for span in pages.code_spans("docs/commands.md")}
+    listed = {span.split()[0] for span in pages.code_spans("docs/reference/commands.md")}
     assert set(COMMANDS) - listed == set()
 
 
@@ -77,7 +77,7 @@ def test_yaml_blocks_load(page, text, tmp_path):
 
 
 def test_the_price_list_loads(tmp_path):
-    (text,) = pages.blocks("docs/aws.md", "csv")
+    (text,) = pages.blocks("docs/cloud/aws.md", "csv")
     (tmp_path / "prices.csv").write_text(text)
     assert len(read_prices(tmp_path / "prices.csv")) == len(text.splitlines()) - 1
 

@@ -1,4 +1,4 @@
-"""The real controller under seeded faults. docs/simulation.md lists the faults and the rules."""
+"""The real controller under seeded faults. docs/internals/simulation.md lists the faults and the rules."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The messages that only a link and an agent exchange; docs/agent.md says in which order."""
+"""The messages that only a link and an agent exchange; docs/internals/agent.md says in which order."""
 
 from __future__ import annotations
 
