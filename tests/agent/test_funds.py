@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tidemill.agent.attempts.funds import Funds
+from tidemill.agent.attempts.budget import Funds
 from tidemill.agent.system import peers
 from tidemill.protocol.forecasts import Allowance, Cost, Forecast
 from tidemill.protocol.framing import Decoder, encode

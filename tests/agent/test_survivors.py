@@ -14,10 +14,10 @@ LEASE_S = 1.0
 # The agent's signals go nowhere for as long as the file exists.
 DEAF = """
 import os
-from tidemill.agent.attempts import survivors
+from tidemill.agent.attempts import unkillable
 from tidemill.agent.system import process_trees
 process_trees.UNKILLABLE_AFTER_S = process_trees.UNKILLABLE_POLL_S = daemon.HOUSEKEEPING_S = 0.05
-survivors.STUCK_AFTER_S = 0.1
+unkillable.STUCK_AFTER_S = 0.1
 lease.LEASE_FILE, lease.INSTANCE_STORE = {folder!r} + "/lease", {folder!r} + "/no-store"
 send = process_trees.Tree._signal
 async def send_unless_deaf(*arguments):

@@ -9,7 +9,7 @@ from tests.support.disks import MIB
 from tests.support.homes import LOCAL_CONFIG
 from tests.support.nodes import NodeRig
 from tidemill.controller.home.home_disk import DOWN_FILE, RESERVE_FILE
-from tidemill.links import shipping, space
+from tidemill.links import blob_transfers, space
 
 pytestmark = pytest.mark.system
 
@@ -86,9 +86,11 @@ def test_a_log_waits_too_and_a_cancel_gives_up_what_does_not_fit(apart):
 
 def test_under_a_quota_a_refused_transfer_is_not_repeated_until_it_fits(small_disk, tmp_path, monkeypatch):
     """A quota refuses writes on a disk whose figures show room, so here the figures are made to."""
-    disk, transfers, receive = small_disk(40, tmp_path / "blobs"), [], shipping.receive_blobs
+    disk, transfers, receive = small_disk(40, tmp_path / "blobs"), [], blob_transfers.receive_blobs
     monkeypatch.setattr(space, "free_and_total_bytes", lambda path: (1 << 40, 1 << 41))
-    monkeypatch.setattr(shipping, "receive_blobs", lambda *given: transfers.append(1) or receive(*given))
+    monkeypatch.setattr(
+        blob_transfers, "receive_blobs", lambda *given: transfers.append(1) or receive(*given)
+    )
     disk.fill(leaving_mib=10)
     with NodeRig(tmp_path) as node:
         node.connect()

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import eventually
 from tidemill.controller.agents.engine_keys import key_and_certificate
-from tidemill.engines import meeting, ray_engine
+from tidemill.engines import ray_engine, rendezvous
 from tidemill.engines.packing import Request, nodes_to_add
 from tidemill.engines.ray_demand import RANK_LABEL, read_load
 from tidemill.engines.scaling import Load, Range, Scaler
@@ -102,21 +102,21 @@ def test_jobs_that_draw_the_same_ports_each_meet_their_own_head(monkeypatch):
     ports = [probe.getsockname()[1] for probe in probes]
     for probe in probes:
         probe.close()
-    monkeypatch.setattr(meeting, "ports_of", lambda token: ports)
-    heads = {token: meeting.Reception("127.0.0.1", token) for token in ("one", "two")}
+    monkeypatch.setattr(rendezvous, "ports_of", lambda token: ports)
+    heads = {token: rendezvous.Reception("127.0.0.1", token) for token in ("one", "two")}
     for token, head in heads.items():
         head.announce(f"address of {token}")
-        line = meeting.call_head("127.0.0.1", token, 3, timeout_s=30)
+        line = rendezvous.call_head("127.0.0.1", token, 3, timeout_s=30)
         assert line.hear() == f"address of {token}"
-        head.tell(3, meeting.DRAIN)
-        assert line.hear() == meeting.DRAIN
+        head.tell(3, rendezvous.DRAIN)
+        assert line.hear() == rendezvous.DRAIN
         line.say("two\nlines")
         assert eventually(lambda head=head: head.failure, "the failure") == "rank 3: two\nlines"
         line.close()
     with pytest.raises(EngineError, match="did not answer"):
-        meeting.call_head("127.0.0.1", "three", 1, timeout_s=0.1)
+        rendezvous.call_head("127.0.0.1", "three", 1, timeout_s=0.1)
     with pytest.raises(EngineError, match="could not listen"):
-        meeting.Reception("127.0.0.1", "three")
+        rendezvous.Reception("127.0.0.1", "three")
 
 
 def test_workers_import_from_beside_the_script(tmp_path, monkeypatch):

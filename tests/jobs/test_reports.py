@@ -9,7 +9,7 @@ import pytest
 import tidemill
 from tests.support import eventually
 from tests.support.homes import LOCAL_CONFIG
-from tidemill.client import listing
+from tidemill.client import job_pages
 
 FIELDS = "id name user queue state reason exit_code attempts nodes cost_usd submitted_at started_at ended_at"
 
@@ -37,7 +37,7 @@ def test_an_array_is_one_row_of_the_table_and_a_row_for_each_member_in_json(shar
 
 
 def test_listing_pages_and_filters(shared_home, monkeypatch):
-    monkeypatch.setattr(listing, "PAGE_JOBS", 7)
+    monkeypatch.setattr(job_pages, "PAGE_JOBS", 7)
     client = shared_home.client
     array = client.submit("true", array=20, after=client.submit("sleep 60"))
     ids = [f"{array}.{index}" for index in range(20)]

@@ -8,7 +8,7 @@ import pytest
 from tests.support import eventually
 from tests.support.nodes import NodeRig, is_running
 from tidemill.files.manifest import read_manifest
-from tidemill.links import SessionRefusedError, conversation, log_path
+from tidemill.links import SessionRefusedError, control_connection, log_path
 from tidemill.protocol.messages import Key, Stop
 
 # Stands in for agent.sessions: spawns one process, stays busy, and echoes.
@@ -95,7 +95,7 @@ def test_a_stop_overtakes_an_upload(node, tmp_path):
 
 
 def test_an_agent_that_never_answers_is_lost_and_then_found(node, monkeypatch):
-    monkeypatch.setattr(conversation, "PING_EVERY_S", 0.05)
+    monkeypatch.setattr(control_connection, "PING_EVERY_S", 0.05)
     node.connect()
     os.kill(node.agent_pid, signal.SIGSTOP)
     try:

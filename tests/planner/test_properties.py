@@ -9,7 +9,7 @@ from tests.planner.shop import BOOK, OFFERS, PLENTY, Node, history_of, hourly_us
 from tidemill.model.offers import ON_DEMAND
 from tidemill.model.resources import Room
 from tidemill.planner import OfferIndex, buy, fill
-from tidemill.planner.geometry import copies_in, copies_on, footprint
+from tidemill.planner.fitting import copies_in, copies_on, footprint
 from tidemill.planner.types import Demand, Headroom
 
 NOW = 1e6

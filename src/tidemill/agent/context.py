@@ -9,7 +9,7 @@ import time
 
 from tidemill.agent.attempts.disk_admission import DiskAdmission
 from tidemill.agent.attempts.journal import Journal, Record
-from tidemill.agent.attempts.survivors import Survivors
+from tidemill.agent.attempts.unkillable import Survivors
 from tidemill.agent.builds.cache import BuildCache
 from tidemill.agent.layout import Layout, short_hash
 from tidemill.agent.storage.node_storage import Storage

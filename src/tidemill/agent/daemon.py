@@ -11,7 +11,7 @@ import socket
 import time
 
 from tidemill.agent.attempts.attempt_table import AttemptTable
-from tidemill.agent.attempts.survivors import STUCK_NODE
+from tidemill.agent.attempts.unkillable import STUCK_NODE
 from tidemill.agent.context import Context
 from tidemill.agent.layout import Layout, remove_tree
 from tidemill.agent.server.connections import STALL_S, Server

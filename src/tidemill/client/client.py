@@ -10,7 +10,7 @@ from typing import Any, Literal, overload
 from tidemill.client.connection import Connection, escape
 from tidemill.client.following import look_up
 from tidemill.client.job import Job
-from tidemill.client.listing import job_rows
+from tidemill.client.job_pages import job_rows
 from tidemill.client.local_controller import starting
 from tidemill.client.local_controller.stopping import ask_down
 from tidemill.client.submitting import DryRun, Submission

@@ -12,7 +12,7 @@ from typing import TextIO
 
 from tidemill.client.connection import Connection
 from tidemill.client.following import LIVE_STATES, LONG_POLL_S, STREAMS, Follower, look_up, poll, read_log
-from tidemill.client.listing import job_rows
+from tidemill.client.job_pages import job_rows
 from tidemill.client.outputs import Fetched, choose_part, fetch_outputs
 from tidemill.model.errors import InputError
 from tidemill.schema import views

@@ -11,6 +11,7 @@ from pathlib import Path
 from tidemill.client import blobs
 from tidemill.client.connection import Connection
 from tidemill.client.environments.planner import Plan, Planner
+from tidemill.client.shell_context import own_umask, own_variables
 from tidemill.client.snapshots.commits import Commit, commit_of
 from tidemill.client.snapshots.snapshot import (
     ChangedError,
@@ -20,7 +21,6 @@ from tidemill.client.snapshots.snapshot import (
     take_snapshot,
 )
 from tidemill.client.snapshots.snapshot_notes import notes_for_all
-from tidemill.client.surroundings import own_umask, own_variables
 from tidemill.client.variable_notes import variables_note
 from tidemill.config.jobs.options import JobOptions
 from tidemill.model.errors import InputError

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from tidemill.client.surroundings import own_variables
+from tidemill.client.shell_context import own_variables
 from tidemill.model.spec import JobSpec
 
 MAX_FILES_READ = 500

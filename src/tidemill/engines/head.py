@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from .base import Engine
 from .console import Console
-from .meeting import DRAIN, LEAVE, REST, STAY, Reception
+from .rendezvous import DRAIN, LEAVE, REST, STAY, Reception
 from .scaling import Scaler
 from .settings import EngineError
 

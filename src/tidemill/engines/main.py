@@ -16,7 +16,7 @@ from typing import NoReturn
 from .base import Engine
 from .console import Console
 from .head import Head
-from .meeting import call_head
+from .rendezvous import call_head
 from .settings import EngineError, Settings, module_folders, read_settings
 from .worker import Worker
 

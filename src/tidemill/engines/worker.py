@@ -6,7 +6,7 @@ import threading
 import time
 
 from .base import Engine
-from .meeting import DRAIN, LEAVE, REST, STAY, Line
+from .rendezvous import DRAIN, LEAVE, REST, STAY, Line
 
 POLL_S = 0.2
 # The engine's own connections may close a moment before rank 0 says why.

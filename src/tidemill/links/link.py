@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tidemill.files.blobs import BlobStore
 from tidemill.links.archive import agent_archive
-from tidemill.links.conversation import Conversation, RetiredError
+from tidemill.links.control_connection import Conversation, RetiredError
 from tidemill.links.interface import Listener, LocalTarget, NodeSettings, SshTarget, Stream
 from tidemill.links.space import HomeSpace
 from tidemill.links.transport import LocalTransport, SessionRefusedError, Transport, UnusableNodeError

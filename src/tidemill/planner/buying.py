@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 from tidemill.model.offers import Offer
 from tidemill.model.resources import Resources
-from tidemill.planner.allowance import affordable, after, spent
 from tidemill.planner.forecast import Forecast, Jobs, size_of
+from tidemill.planner.headroom import affordable, after, spent
+from tidemill.planner.limited_buying import MAX_PREMIUM, ration
 from tidemill.planner.offer_index import OfferIndex
 from tidemill.planner.oversizing import roomier_offer
 from tidemill.planner.packing.problem import Plan, Problem, Stretch, packing_order
 from tidemill.planner.packing.solve import solve
-from tidemill.planner.rationing import MAX_PREMIUM, ration
 from tidemill.planner.types import Demand, Headroom, Purchase
 
 # When the cheapest plan has too many nodes, each is made dearer by these parts of an allowed one's price.

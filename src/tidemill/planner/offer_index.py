@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tidemill.model.offers import Offer
 from tidemill.model.resources import Resources
 from tidemill.planner.cache import Cache
-from tidemill.planner.geometry import copies_on
+from tidemill.planner.fitting import copies_on
 
 
 class Rung(NamedTuple):

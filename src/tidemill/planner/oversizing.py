@@ -6,8 +6,8 @@ from collections import Counter
 
 from tidemill.model.offers import Offer
 from tidemill.model.resources import Resources, Room
+from tidemill.planner.fitting import footprint, take_many
 from tidemill.planner.forecast import NODE_OVERHEAD_S, Forecast, Jobs
-from tidemill.planner.geometry import footprint, take_many
 from tidemill.planner.offer_index import OfferIndex
 
 MAX_PRICE_RATIO = 2.2  # to the node that the waiting jobs need

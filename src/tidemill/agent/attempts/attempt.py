@@ -14,8 +14,8 @@ from tidemill.agent.attempts.containers import ENGINE_FAILED_EXIT_CODE
 from tidemill.agent.attempts.disk_admission import DiskFullError
 from tidemill.agent.attempts.execution import CannotStartError, Execution
 from tidemill.agent.attempts.journal import Record
-from tidemill.agent.attempts.survivors import describe_survivors
-from tidemill.agent.attempts.watch import Watch
+from tidemill.agent.attempts.monitor import Watch
+from tidemill.agent.attempts.unkillable import describe_survivors
 from tidemill.agent.context import Context
 from tidemill.agent.layout import remove_tree
 from tidemill.agent.storage import outputs

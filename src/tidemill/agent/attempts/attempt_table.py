@@ -10,10 +10,10 @@ import time
 from collections import OrderedDict
 
 from tidemill.agent.attempts.attempt import Attempt
+from tidemill.agent.attempts.budget import Funds
 from tidemill.agent.attempts.containers import remove_container
-from tidemill.agent.attempts.funds import Funds
 from tidemill.agent.attempts.journal import Record
-from tidemill.agent.attempts.memory_pressure import Pressure
+from tidemill.agent.attempts.resource_pressure import Pressure
 from tidemill.agent.context import Context
 from tidemill.agent.system.peers import Peers
 from tidemill.agent.system.process_trees import Tree, new_mark

@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 
-from tidemill.agent.builds.sources import Reads, Sources
+from tidemill.agent.builds.file_tracing import Reads, Sources
 from tidemill.agent.layout import Layout, remove_tree
 
 ENVIRONMENT = "env"

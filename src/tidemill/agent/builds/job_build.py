@@ -11,10 +11,10 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping
 
 from tidemill.agent.attempts import setups
-from tidemill.agent.builds import compilers, relocation, unseen
+from tidemill.agent.builds import compilers, relocation, untraced_inputs
 from tidemill.agent.builds.cache import ENVIRONMENT, PROJECT, Build
+from tidemill.agent.builds.file_tracing import COMPILED_SUFFIXES, PROJECT_FILES, Sources, Trace
 from tidemill.agent.builds.installer import BuildError, Installer, Run
-from tidemill.agent.builds.sources import COMPILED_SUFFIXES, PROJECT_FILES, Sources, Trace
 from tidemill.agent.context import Context
 from tidemill.agent.layout import describe_bytes, short_hash
 from tidemill.agent.storage.listing import list_tree
@@ -51,7 +51,9 @@ class JobBuild:
         self._held: list[Build] = []
         self._early_install: asyncio.Task[None] | None = None
         self._beside: dict[str, Sources] = {}  # the projects outside the workdir, by path
-        self._compiling = [f"{n}={start.env[n]}" for n in unseen.COMPILER_VARIABLES if n in start.env]
+        self._compiling = [
+            f"{n}={start.env[n]}" for n in untraced_inputs.COMPILER_VARIABLES if n in start.env
+        ]
         self._had_compiler = compilers.is_there()  # another job may add one while this one's build fails
         self.has_touched_sources = False
 
@@ -196,14 +198,14 @@ class JobBuild:
         origins = relocation.installed_from(base)
         installed = [path for path in origins if not path.startswith("/") and not sources.content(path)]
         if not trace.sees_reads:
-            files += unseen.named_files(sources, self._start.setup)
+            files += untraced_inputs.named_files(sources, self._start.setup)
             files += [path for path in origins if not path.startswith("/")]
             files += _build_inputs(sources, ".") if base.names_sources else []
             for folder in installed:
                 files, folders = (a + b for a, b in zip((files, folders), sources.all_below(folder)))
         if trace.has_read_built or not trace.sees_reads:
             files += [path for build in self._held for path in build.reads.files]
-        scripts = unseen.Scripts(sources, self._start.setup, files)
+        scripts = untraced_inputs.Scripts(sources, self._start.setup, files)
         # What the setup itself wrote, such as a log, is no input.
         named = [p for p in scripts.elsewhere() if os.path.exists(p) and os.stat(p).st_ctime_ns < began_ns]
         own_folder = f"{os.path.realpath(self._context.layout.directory)}/"
@@ -272,7 +274,7 @@ class JobBuild:
         def record() -> bool:
             trace.end()
             files = trace.files if trace.sees_reads else _build_inputs(sources, path)
-            variables = unseen.Scripts(sources, "", files).variables()
+            variables = untraced_inputs.Scripts(sources, "", files).variables()
             build.reads = sources.reads_of([*files, *_project_files(path)], [*trace.folders, path], variables)
             build.made_for = self._venv
             installed = [name for name in list_tree(self._venv) if name not in before]

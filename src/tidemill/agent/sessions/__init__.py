@@ -9,7 +9,7 @@ from typing import Any
 
 from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions import paths, programs
-from tidemill.agent.sessions.peer import Peer, RequestError, first_of
+from tidemill.agent.sessions.client import Peer, RequestError, first_of
 from tidemill.agent.sessions.tasks import Task
 from tidemill.protocol import sessions, wire
 

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions import descriptors, shell_script
-from tidemill.agent.sessions.places import start_folder
+from tidemill.agent.sessions.start_folders import start_folder
 from tidemill.agent.system.spawning import Child
 
 ROWS, COLUMNS = 50, 200

@@ -9,8 +9,8 @@ import os
 from collections.abc import Iterator
 
 from tidemill.agent.server.session_host import SessionHost
-from tidemill.agent.sessions.peer import Peer
-from tidemill.agent.sessions.places import resolve
+from tidemill.agent.sessions.client import Peer
+from tidemill.agent.sessions.start_folders import resolve
 from tidemill.protocol import sessions, trees, wire
 from tidemill.protocol.framing import Frame
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import socket
 
-from tidemill.agent.sessions.peer import RequestError
+from tidemill.agent.sessions.client import RequestError
 
 PORTS_TRIED = 2000
 

@@ -10,8 +10,8 @@ import signal
 
 from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions import descriptors
-from tidemill.agent.sessions.peer import Peer, RequestError, first_of
-from tidemill.agent.sessions.places import start_folder
+from tidemill.agent.sessions.client import Peer, RequestError, first_of
+from tidemill.agent.sessions.start_folders import start_folder
 from tidemill.agent.system.spawning import Child
 from tidemill.protocol import sessions, wire
 

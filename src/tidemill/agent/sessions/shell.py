@@ -12,8 +12,8 @@ from pathlib import Path
 from tidemill.agent.layout import remove_tree
 from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions.bash import Bash
+from tidemill.agent.sessions.client import is_set_within
 from tidemill.agent.sessions.commands import Capture, Command
-from tidemill.agent.sessions.peer import is_set_within
 from tidemill.agent.sessions.shell_script import AT_PROMPT, BEGAN, TRIGGER
 from tidemill.agent.sessions.shell_state import ShellState
 from tidemill.protocol import sessions

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from tidemill.agent.layout import remove_tree
 from tidemill.agent.server.session_host import SessionHost
+from tidemill.agent.sessions.client import Activity, Peer, RequestError, first_of, is_set_within
 from tidemill.agent.sessions.commands import Command
-from tidemill.agent.sessions.peer import Activity, Peer, RequestError, first_of, is_set_within
-from tidemill.agent.sessions.places import start_folder
 from tidemill.agent.sessions.ports import reserve_port
 from tidemill.agent.sessions.screen import Screen
 from tidemill.agent.sessions.shell import Shell
+from tidemill.agent.sessions.start_folders import start_folder
 from tidemill.agent.sessions.tmux import Pane
 from tidemill.protocol import sessions, wire
 

@@ -19,9 +19,9 @@ from collections.abc import Awaitable, Callable
 from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions import descriptors
 from tidemill.agent.sessions.bash import COLUMNS, ROWS
-from tidemill.agent.sessions.peer import Activity, first_of
-from tidemill.agent.sessions.places import start_folder
+from tidemill.agent.sessions.client import Activity, first_of
 from tidemill.agent.sessions.screen import Screen
+from tidemill.agent.sessions.start_folders import start_folder
 from tidemill.protocol.sessions import TMUX_SESSION
 
 LOOK_EVERY_S = 2.0

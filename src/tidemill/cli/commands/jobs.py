@@ -26,7 +26,7 @@ from tidemill.cli.output import (
 )
 from tidemill.client.connection import Connection
 from tidemill.client.following import LIVE_STATES, STREAMS, Follower, look_up, read_log
-from tidemill.client.listing import job_rows
+from tidemill.client.job_pages import job_rows
 from tidemill.model.errors import InputError
 from tidemill.model.resources import MILLI, Resources
 from tidemill.schema import views

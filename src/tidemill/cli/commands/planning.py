@@ -203,7 +203,7 @@ def _read_jobs(path: str, format_name: str | None, *, timed: bool) -> list[Trace
 
 def _queued_jobs() -> tuple[list[TraceJob], list[str]]:
     from tidemill.client.connection import Connection
-    from tidemill.client.listing import job_rows
+    from tidemill.client.job_pages import job_rows
     from tidemill.client.local_controller.starting import StoppedError
     from tidemill.model.resources import GIB
     from tidemill.sim.replay.jobs import TraceJob, need_of

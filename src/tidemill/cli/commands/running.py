@@ -21,10 +21,10 @@ from tidemill.cli.job_options import JobCommand, parse_job
 from tidemill.cli.output import json_option, print_json
 from tidemill.client.connection import Connection
 from tidemill.client.following import LIVE_STATES, MAX_FOLLOWED_RANKS, Follower, look_up, poll
-from tidemill.client.listing import job_rows
+from tidemill.client.job_pages import job_rows
 from tidemill.client.outputs import fetch_outputs
+from tidemill.client.shell_context import STDIN_NOTE, has_unread_stdin
 from tidemill.client.submitting import Submission
-from tidemill.client.surroundings import STDIN_NOTE, has_unread_stdin
 from tidemill.config.jobs.options import JobOptions
 from tidemill.model.errors import InputError, TidemillError
 from tidemill.schema.views import BROKEN_CONFIG, JobView, Receipt

@@ -11,8 +11,8 @@ from tidemill.cli.console import Console, bar
 from tidemill.cli.job_options import JobCommand, given, parse_job
 from tidemill.cli.output import counted, dollars, json_option, note, print_fields, print_json, say
 from tidemill.client.connection import Connection
+from tidemill.client.shell_context import STDIN_NOTE, has_unread_stdin
 from tidemill.client.submitting import DryRun, Submission
-from tidemill.client.surroundings import STDIN_NOTE, has_unread_stdin
 from tidemill.config.jobs.options import JobOptions
 from tidemill.model.errors import InputError
 from tidemill.model.resources import describe_bytes

@@ -11,11 +11,11 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from tidemill.client.environments.indexes import Indexes, local_path
+from tidemill.client.environments.declarations.indexes import Indexes, local_path
+from tidemill.client.environments.declarations.project_files import ProjectFiles
+from tidemill.client.environments.declarations.requirements import CondaRequirements, Requirements
 from tidemill.client.environments.interpreters import active_python
 from tidemill.client.environments.local_paths import MAX_SCANNED_FILES, beginning
-from tidemill.client.environments.project_files import ProjectFiles
-from tidemill.client.environments.requirements import CondaRequirements, Requirements
 from tidemill.client.environments.uv_program import ResolveError, run_tool
 from tidemill.model.spec import JobSpec
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from tidemill.client.environments import tools
-from tidemill.client.environments.requirements import CondaRequirements
+from tidemill.client.environments.declarations.requirements import CondaRequirements
 from tidemill.client.environments.uv_program import ResolveError, run_tool
 from tidemill.protocol.recipes import LOCAL, this_platform
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from tidemill.client.environments.commands import Command
-from tidemill.client.environments.project_files import ProjectFiles
+from tidemill.client.environments.declarations.commands import Command
+from tidemill.client.environments.declarations.project_files import ProjectFiles
 from tidemill.client.environments.uv_program import ResolveError, run_tool, run_uv
 from tidemill.model.errors import InputError
 

@@ -14,8 +14,8 @@ import tomli_w
 from packaging import markers, tags
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
-from tidemill.client.environments.indexes import local_path
-from tidemill.client.environments.project_files import table
+from tidemill.client.environments.declarations.indexes import local_path
+from tidemill.client.environments.declarations.project_files import table
 from tidemill.client.environments.uv_program import ResolveError
 from tidemill.protocol.recipes import LOCAL, this_platform
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from tidemill.client.connection import Connection
 from tidemill.client.environments.bundles import Bundles
+from tidemill.client.environments.declarations.projects import version_by_git
 from tidemill.client.environments.local_paths import live_code_note, local_recipe
-from tidemill.client.environments.projects import version_by_git
 from tidemill.client.snapshots.snapshot import Snapshot
 from tidemill.config.jobs.options import JobOptions
 from tidemill.model.errors import InputError, NotFoundError

@@ -11,14 +11,14 @@ from pathlib import Path
 import tomli_w
 from packaging.utils import canonicalize_name
 
-from tidemill.client.environments import projects
 from tidemill.client.environments.bundles import Bundles
-from tidemill.client.environments.commands import Command
-from tidemill.client.environments.indexes import Indexes, without_logins
+from tidemill.client.environments.declarations import projects
+from tidemill.client.environments.declarations.commands import Command
+from tidemill.client.environments.declarations.indexes import Indexes, without_logins
+from tidemill.client.environments.declarations.project_files import ProjectFiles, table
+from tidemill.client.environments.declarations.requirements import Requirements
 from tidemill.client.environments.interpreters import Python, choose_python
 from tidemill.client.environments.locks import Lock, file_name
-from tidemill.client.environments.project_files import ProjectFiles, table
-from tidemill.client.environments.requirements import Requirements
 from tidemill.client.environments.resolver import Resolver
 from tidemill.client.environments.uv_program import ResolveError
 from tidemill.config.home import Home

@@ -13,11 +13,11 @@ import tidemill
 from tidemill.client import blobs
 from tidemill.client.connection import Connection
 from tidemill.client.environments.bundles import Bundles
-from tidemill.client.environments.commands import read_command
-from tidemill.client.environments.indexes import Indexes
-from tidemill.client.environments.project_files import ProjectFiles, fingerprint
-from tidemill.client.environments.requirements import Requirements
-from tidemill.client.environments.sources import find_source, read_source, script_block
+from tidemill.client.environments.declarations.commands import read_command
+from tidemill.client.environments.declarations.indexes import Indexes
+from tidemill.client.environments.declarations.project_files import ProjectFiles, fingerprint
+from tidemill.client.environments.declarations.requirements import Requirements
+from tidemill.client.environments.declarations.sources import find_source, read_source, script_block
 from tidemill.client.memos import Memo
 from tidemill.client.snapshots.snapshot import Snapshot
 from tidemill.model.errors import InputError

@@ -13,12 +13,12 @@ from pathlib import Path
 import tomli_w
 from packaging.utils import canonicalize_name
 
-from tidemill.client.environments.commands import Command
-from tidemill.client.environments.indexes import Indexes
+from tidemill.client.environments.declarations.commands import Command
+from tidemill.client.environments.declarations.indexes import Indexes
+from tidemill.client.environments.declarations.project_files import ProjectFiles, parse_toml, table
+from tidemill.client.environments.declarations.requirements import Requirements, RequirementsReader
 from tidemill.client.environments.interpreters import Python
 from tidemill.client.environments.locks import Lock
-from tidemill.client.environments.project_files import ProjectFiles, parse_toml, table
-from tidemill.client.environments.requirements import Requirements, RequirementsReader
 from tidemill.client.environments.uv_program import ResolveError, run_uv, uv_platform
 from tidemill.protocol.recipes import LOCAL, this_platform
 

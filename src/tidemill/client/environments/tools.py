@@ -15,8 +15,8 @@ import urllib.request
 from importlib import metadata
 from pathlib import Path
 
-from tidemill.client.environments.indexes import Indexes, without_logins
-from tidemill.client.environments.project_files import table
+from tidemill.client.environments.declarations.indexes import Indexes, without_logins
+from tidemill.client.environments.declarations.project_files import table
 from tidemill.client.environments.uv_program import ResolveError, run_tool, run_uv, uv_platform
 from tidemill.config.home import Home
 from tidemill.inputs.yaml_text import read_yaml

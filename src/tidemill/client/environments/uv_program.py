@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tidemill.client.environments.indexes import without_logins
+from tidemill.client.environments.declarations.indexes import without_logins
 from tidemill.model.errors import InputError
 
 RESOLVE_TIMEOUT_S = 1800.0  # it may have to build packages to learn what they need

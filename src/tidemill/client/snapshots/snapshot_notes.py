@@ -12,11 +12,11 @@ import stat
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 
+from tidemill.client.shell_context import own_variables
 from tidemill.client.snapshots.ignoring import OWN_FILE
 from tidemill.client.snapshots.repositories import Repository
 from tidemill.client.snapshots.snapshot import Snapshot
 from tidemill.client.snapshots.walking import Omitted
-from tidemill.client.surroundings import own_variables
 from tidemill.client.variable_notes import names_read
 from tidemill.config.jobs.project_defaults import read_defaults
 from tidemill.files.layers import is_within

@@ -11,7 +11,7 @@ from tidemill.core.state import Node, Pool, State
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy
 from tidemill.model.resources import MILLI, Resources, describe_bytes
-from tidemill.planner.geometry import copies_on
+from tidemill.planner.fitting import copies_on
 
 _BURSTABLE = ("t2.", "t3.", "t3a.", "t4g.")
 

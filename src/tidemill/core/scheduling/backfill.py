@@ -16,7 +16,7 @@ from tidemill.core.scheduling.waiting_jobs import JobClass, QueueEntry
 from tidemill.core.state import ASLEEP, Claim, Node, Pool, State
 from tidemill.model.nodes import NodeState
 from tidemill.model.offers import Offer
-from tidemill.planner.geometry import copies_in
+from tidemill.planner.fitting import copies_in
 
 MAX_PROTECTED_JOB_CLASSES = 8  # in each pool; the others get their turn as these move
 _MAX_OFFERS_TRIED = 16

@@ -10,7 +10,7 @@ from tidemill.core.scheduling.backfill import BackfillLimit
 from tidemill.core.scheduling.waiting_jobs import JobClass
 from tidemill.core.state import ASLEEP, Node, Pool, State
 from tidemill.model.offers import Offer
-from tidemill.planner.geometry import copies_in
+from tidemill.planner.fitting import copies_in
 
 # A whole set that is already there is used, unless it costs this many times as much as a new one.
 _REUSE_PRICE_RATIO = 1.25

@@ -9,8 +9,8 @@ from tidemill.core.nodes import node_lifecycle
 from tidemill.core.scheduling.waiting_jobs import JobClass
 from tidemill.core.state import Node, Pool, State
 from tidemill.model.nodes import NodeState
-from tidemill.planner.geometry import copies_on
-from tidemill.planner.rationing import MAX_PREMIUM
+from tidemill.planner.fitting import copies_on
+from tidemill.planner.limited_buying import MAX_PREMIUM
 from tidemill.planner.types import Headroom
 
 BACKLOG_AGE_S = 600.0

@@ -20,10 +20,10 @@ from tidemill.config.units import describe_duration
 from tidemill.inputs.names import shown
 from tidemill.integrations.clearml import fleet, launching
 from tidemill.integrations.clearml.credentials import SECRET_VARIABLES
+from tidemill.integrations.clearml.observation import Survey, worker_id_of
 from tidemill.integrations.clearml.roles import Placement, Role, fingerprint, pool_settings, roles_of
 from tidemill.integrations.clearml.scaling import Phase, QueueScaler, Worker
 from tidemill.integrations.clearml.server import RefusedError, Server, ServerError
-from tidemill.integrations.clearml.survey import Survey, worker_id_of
 from tidemill.integrations.importers.clearml_file import ClearmlFile
 from tidemill.model.errors import ConflictError, InputError, UnavailableError
 

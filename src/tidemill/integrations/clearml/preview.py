@@ -14,10 +14,10 @@ from tidemill.config.types import LOCAL, Config, PoolConfig
 from tidemill.inputs.names import shown
 from tidemill.integrations.clearml import fleet, launching
 from tidemill.integrations.clearml.credentials import find_access
+from tidemill.integrations.clearml.observation import Survey, worker_id_of
 from tidemill.integrations.clearml.roles import Placement, Role, pool_settings, roles_of
 from tidemill.integrations.clearml.scaling import QueueScaler, Worker
 from tidemill.integrations.clearml.server import Server, ServerError
-from tidemill.integrations.clearml.survey import Survey, worker_id_of
 from tidemill.integrations.importers.clearml_file import ClearmlFile
 from tidemill.model.errors import InputError
 from tidemill.model.offers import ON_DEMAND, SPOT

@@ -24,7 +24,7 @@ from tornado.ioloop import IOLoop
 from tidemill.client.client import Client
 from tidemill.client.job import Job
 from tidemill.integrations.dask.scheduler_job import SchedulerJob, describe_job
-from tidemill.integrations.dask.wishes import Duration, NodeSize, Wish, at_least, seconds
+from tidemill.integrations.dask.sizes import Duration, NodeSize, Wish, at_least, seconds
 from tidemill.model.errors import InputError, TidemillError
 from tidemill.model.resources import MILLI
 

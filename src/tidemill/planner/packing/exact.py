@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from tidemill.planner.geometry import copies_on
+from tidemill.planner.fitting import copies_on
 from tidemill.planner.packing.problem import Pattern, Plan, Problem
 
 MAX_SPLITS = 2500  # the ways to take a part of a part of the jobs: seven different jobs have 2,187

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tidemill.model.resources import MILLI, Resources
-from tidemill.planner.geometry import MAX_JOBS_PER_NODE
+from tidemill.planner.fitting import MAX_JOBS_PER_NODE
 from tidemill.planner.packing.problem import Contents, Problem
 
 Floats = NDArray[np.float64]  # amounts are whole numbers below 2**53, so their sums are exact

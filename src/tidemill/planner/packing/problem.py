@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tidemill.model.offers import Offer
 from tidemill.model.resources import Resources
-from tidemill.planner.geometry import footprint
+from tidemill.planner.fitting import footprint
 
 # Tips close calls towards small nodes, which can be given back one by one as their jobs end.
 SHARING_PREMIUM_PER_DOUBLING = 1e-3

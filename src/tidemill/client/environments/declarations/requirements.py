@@ -8,8 +8,8 @@ import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tidemill.client.environments.indexes import Indexes, local_path
-from tidemill.client.environments.project_files import ProjectFiles
+from tidemill.client.environments.declarations.indexes import Indexes, local_path
+from tidemill.client.environments.declarations.project_files import ProjectFiles
 from tidemill.inputs.text import error_at
 
 MAX_INCLUDE_DEPTH = 32

@@ -8,7 +8,7 @@ import posixpath
 import re
 from collections.abc import Iterable
 
-from tidemill.agent.builds.sources import ARCHIVE_SUFFIXES, COMPILED_SUFFIXES, Sources
+from tidemill.agent.builds.file_tracing import ARCHIVE_SUFFIXES, COMPILED_SUFFIXES, Sources
 
 MAX_SCRIPT_BYTES = 1 << 20
 MAX_SCRIPTS = 200

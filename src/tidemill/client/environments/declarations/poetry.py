@@ -9,9 +9,9 @@ from typing import Any
 from packaging.utils import canonicalize_name
 from poetry.core.factory import Factory
 
-from tidemill.client.environments.indexes import Indexes
-from tidemill.client.environments.project_files import ProjectFiles, table
-from tidemill.client.environments.requirements import Requirements
+from tidemill.client.environments.declarations.indexes import Indexes
+from tidemill.client.environments.declarations.project_files import ProjectFiles, table
+from tidemill.client.environments.declarations.requirements import Requirements
 from tidemill.inputs.text import error_at
 
 

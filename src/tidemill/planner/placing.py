@@ -10,8 +10,8 @@ import math
 from collections.abc import Sequence
 
 from tidemill.model.resources import Resources, Room
+from tidemill.planner.fitting import copies_in, take_many
 from tidemill.planner.forecast import Cohorts, DurationModel, Forecast, cohorts_of, size_of
-from tidemill.planner.geometry import copies_in, take_many
 from tidemill.planner.lifetimes import Curve
 from tidemill.planner.offer_index import OfferIndex
 from tidemill.planner.oversizing import MAX_PRICE_RATIO, roomier_offer

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from tidemill.files.blobs import BlobStore
+from tidemill.links.blob_transfers import Shipping, UndeliverableError
 from tidemill.links.interface import Listener
-from tidemill.links.mirror import Mirror
+from tidemill.links.log_mirror import Mirror
 from tidemill.links.room_waits import RoomWait, RoomWaits
-from tidemill.links.shipping import Shipping, UndeliverableError
 from tidemill.links.space import HomeSpace, NoRoomError
 from tidemill.links.transport import Transport, UnusableNodeError
 from tidemill.model.disks import Waiting

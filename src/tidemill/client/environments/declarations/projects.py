@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from tidemill.client.environments.project_files import ProjectFiles, table
+from tidemill.client.environments.declarations.project_files import ProjectFiles, table
 from tidemill.client.snapshots.repositories import Repository
 
 # Build backends and plugins that ask git for the version, and the variable that each takes instead.

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
-from tidemill.client.environments.project_files import ProjectFiles, table
+from tidemill.client.environments.declarations.project_files import ProjectFiles, table
 from tidemill.inputs.text import error_at
 
 # uv's settings that bear on building a package from its source.

@@ -8,10 +8,14 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from tidemill.client.environments.commands import Command
-from tidemill.client.environments.indexes import Indexes
-from tidemill.client.environments.project_files import ProjectFiles, parse_toml, table
-from tidemill.client.environments.requirements import CondaRequirements, Requirements, RequirementsReader
+from tidemill.client.environments.declarations.commands import Command
+from tidemill.client.environments.declarations.indexes import Indexes
+from tidemill.client.environments.declarations.project_files import ProjectFiles, parse_toml, table
+from tidemill.client.environments.declarations.requirements import (
+    CondaRequirements,
+    Requirements,
+    RequirementsReader,
+)
 from tidemill.inputs.text import error_at
 from tidemill.model.errors import InputError
 
@@ -128,7 +132,7 @@ def _read_project(
     if path.name in ("uv.lock", "poetry.lock") and not pyproject:
         raise InputError(f"{requirements.source} needs the pyproject.toml beside it. Put it back.")
     if path.name == "poetry.lock" or (table(pyproject, "tool", "poetry") and not requirements.lock):
-        from tidemill.client.environments.poetry import read_poetry
+        from tidemill.client.environments.declarations.poetry import read_poetry
 
         read_poetry(folder, files, indexes, requirements, uses_lock=path.name == "poetry.lock")
     elif "project" in pyproject:

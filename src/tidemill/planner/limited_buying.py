@@ -7,8 +7,8 @@ from itertools import islice
 
 from tidemill.model.offers import Offer
 from tidemill.model.resources import Room
-from tidemill.planner.allowance import affordable, after, spent
-from tidemill.planner.geometry import copies_in, take_many
+from tidemill.planner.fitting import copies_in, take_many
+from tidemill.planner.headroom import affordable, after, spent
 from tidemill.planner.offer_index import OfferIndex
 from tidemill.planner.packing.problem import MIN_HOURLY_USD
 from tidemill.planner.types import Demand, Headroom, Purchase
