@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
-PACKAGES = ("protocol", "files", "agent", "engines")
+PACKAGES = ("common", "protocol", "files", "agent", "engines")
 # Isolated from the node's packages and variables; UTF-8 whatever its locale, so that bytes stay as they are.
 PYTHON_OPTIONS = ("-I", "-S", "-X", "utf8")
 _MAIN = """import sys
