@@ -6,7 +6,7 @@ Run from the repository's root: python -m benchmarks.core_step
 import gc
 import statistics
 
-from tests.simulation.world import World, job, policy_of
+from tests.simulation.harness import Simulation, job, policy_of
 
 JOBS_PER_NODE = 10
 TARGET_RATIO = 10
@@ -16,26 +16,26 @@ STEPS = 6000
 
 def step_times_s(nodes):
     """In steady state at max_nodes: jobs of several shapes end, arrive and wait, and the fleet is listed."""
-    world = World(policy_of(max_nodes=nodes), ["c.large"], thorough=False)
-    random, running = world.agenda.random, nodes * JOBS_PER_NODE
+    sim = Simulation(policy_of(max_nodes=nodes), ["c.large"], thorough=False)
+    random, running = sim.clock.random, nodes * JOBS_PER_NODE
 
     def another():
         return job(random.expovariate(1 / MEAN_JOB_S) + 600, cpus=1.6, gib=random.choice([1, 2, 2.9]))
 
     def arrive():
-        world.submit(another())
-        world.agenda.after(random.expovariate(running / (MEAN_JOB_S + 600)), arrive)
+        sim.submit(another())
+        sim.clock.after(random.expovariate(running / (MEAN_JOB_S + 600)), arrive)
 
-    world.submit(*(another() for _ in range(running + running // 10)))
-    world.run(600)
-    assert (len(world.state.nodes), world.state.running) == (nodes, running)
+    sim.submit(*(another() for _ in range(running + running // 10)))
+    sim.run(600)
+    assert (len(sim.state.nodes), sim.state.running) == (nodes, running)
     gc.collect()
-    world.shell.step_times_s.clear()
+    sim.controller.step_times_s.clear()
     arrive()
     # At least one closing of the ledger and a few listings fall among the steps.
-    world.run(400)
-    world.run(100 * MEAN_JOB_S, lambda: len(world.shell.step_times_s) >= STEPS)
-    return world.shell.step_times_s
+    sim.run(400)
+    sim.run(100 * MEAN_JOB_S, lambda: len(sim.controller.step_times_s) >= STEPS)
+    return sim.controller.step_times_s
 
 
 def main():

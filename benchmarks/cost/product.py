@@ -42,9 +42,9 @@ class Tidemill:
         """What `plan` reports as total_s, but in CPU time, as Ray is measured."""
         import tidemill.planner.packing.sampling  # noqa: F401
         from tidemill.config.loader import load_config_file
-        from tidemill.sim.replay.scenario import Scenario
-        from tidemill.sim.replay.snapshot import plan_now
-        from tidemill.sim.replay.traces import read_trace
+        from tidemill.sim.plan import plan_now
+        from tidemill.sim.scenario import Scenario
+        from tidemill.sim.traces import read_trace
 
         write_jobs(self._trace, jobs)
         scenario, rows = (

@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from tests.simulation.world import World, job, policy_of
+from tests.simulation.harness import Simulation, job, policy_of
 from tidemill.config.home import Home
 from tidemill.controller.jobs import large_arrays
 from tidemill.controller.runtime import Controller
@@ -136,11 +136,11 @@ def test_cancel_and_retry_reach_every_member_and_what_comes_after(with_service):
 
 @pytest.mark.parametrize("max_parallel", [0, 25])
 def test_members_join_the_line_over_several_steps_and_keep_their_order(max_parallel):
-    world = World(policy_of(max_nodes=1), ["c.medium"])
-    (array,) = world.submit(job(5, array=MEMBERS, max_parallel=max_parallel))
-    assert world.state.groups[array].admitted == 10
-    world.run(2)
-    assert world.state.groups[array].admitted == (max_parallel or MEMBERS)
-    world.finish()
-    starts = [world.started_at(f"{array}.{n}") for n in range(MEMBERS)]
+    sim = Simulation(policy_of(max_nodes=1), ["c.medium"])
+    (array,) = sim.submit(job(5, array=MEMBERS, max_parallel=max_parallel))
+    assert sim.state.groups[array].admitted == 10
+    sim.run(2)
+    assert sim.state.groups[array].admitted == (max_parallel or MEMBERS)
+    sim.finish()
+    starts = [sim.started_at(f"{array}.{n}") for n in range(MEMBERS)]
     assert starts == sorted(starts)

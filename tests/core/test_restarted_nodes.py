@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from tests.simulation.world import HOUR_S, World, job, policy_of
+from tests.simulation.harness import HOUR_S, Simulation, job, policy_of
 from tidemill.model.nodes import NodeState
 
 
@@ -18,14 +18,14 @@ def spoil(agent):
 
 
 def test_stopped_nodes_that_a_restart_has_spoilt_fail_no_job():
-    world = World(policy_of(keep_stopped_s=10 * HOUR_S), ["c.small"])
-    world.submit(job(600, array=10))
-    world.run(HOUR_S)
-    assert [node.state for node in world.state.nodes.values()] == [NodeState.STOPPED] * 5
-    for instance in world.cloud.instances.values():
+    sim = Simulation(policy_of(keep_stopped_s=10 * HOUR_S), ["c.small"])
+    sim.submit(job(600, array=10))
+    sim.run(HOUR_S)
+    assert [node.state for node in sim.state.nodes.values()] == [NodeState.STOPPED] * 5
+    for instance in sim.cloud.instances.values():
         spoil(instance.agent)
 
-    world.submit(job())
+    sim.submit(job())
 
-    assert world.finish() == {"succeeded": 11}
-    assert len(world.cloud.instances) == 6
+    assert sim.finish() == {"succeeded": 11}
+    assert len(sim.cloud.instances) == 6

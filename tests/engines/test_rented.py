@@ -9,7 +9,7 @@ from tests.engines import helpers
 from tests.engines.helpers import PATIENCE_S
 from tests.support import eventually, network_guard
 from tests.support.environment import GUARD_FOLDER
-from tests.testcloud.network import TEST_NETWORK
+from tests.testcloud.machines.network import TEST_NETWORK
 
 pytest.importorskip("ray")
 pytest.importorskip("distributed")

@@ -13,7 +13,7 @@ from tests.fleet.helpers import ended, wait_for
 from tests.support import require
 from tests.support.package_index import make_wheel
 from tests.support.projects import build_tools, pyproject, use_index
-from tests.testcloud.network import GATEWAY
+from tests.testcloud.machines.network import GATEWAY
 
 TORCH_WHEELS = os.environ.get("TIDEMILL_TEST_TORCH")
 BUILD_TIMEOUT_S = 400

@@ -6,9 +6,9 @@ import pytest
 
 from tests.fleet.helpers import assert_all_returned, wait_for
 from tests.support.package_index import make_wheel
-from tests.testcloud import deep_learning
-from tests.testcloud.images import public_images
-from tests.testcloud.packages import ECR_HOST
+from tests.testcloud.aws.amis import public_images
+from tests.testcloud.machines import deep_learning
+from tests.testcloud.machines.packages import ECR_HOST
 
 GPU_POOL = {"instance_types": ["g5.xlarge"]}
 KEPT = {"idle_timeout": "10m"}

@@ -5,11 +5,11 @@ from random import Random
 
 import pytest
 
-from tests.planner.shop import (
-    BOOK,
+from tests.planner.price_list import (
     BY_NAME,
+    NO_LIMITS,
+    OFFER_INDEX,
     OFFERS,
-    PLENTY,
     history_of,
     hourly_usd,
     need,
@@ -24,8 +24,8 @@ from tidemill.planner.types import Demand, Headroom
 STANDARD = (ON_DEMAND, "standard")
 
 
-def buy_all(demands, forecast=None, offer_index=BOOK):
-    purchases = buy(offer_index, demands, PLENTY, forecast)
+def buy_all(demands, forecast=None, offer_index=OFFER_INDEX):
+    purchases = buy(offer_index, demands, NO_LIMITS, forecast)
     assert served(demands, purchases) == [demand.jobs for demand in demands]
     return purchases
 
@@ -42,7 +42,7 @@ def buy_all(demands, forecast=None, offer_index=BOOK):
     ],
 )
 def test_one_job_gets_the_cheapest_type_that_holds_it(wanted, name):
-    assert BOOK.cheapest(wanted) is BOOK.holding(wanted)[0] is BY_NAME[name]
+    assert OFFER_INDEX.cheapest(wanted) is OFFER_INDEX.holding(wanted)[0] is BY_NAME[name]
     assert types_of(buy_all([Demand(wanted, 1)])) == {name: 1}
 
 
@@ -87,7 +87,7 @@ def test_a_cap_on_nodes_buys_large_nodes_of_a_good_unit_price():
     cap = Headroom(4)
     for jobs, expected in ((500, 500), (50_000, 512)):
         demands = [Demand(need(), jobs)]
-        purchases = buy(BOOK, demands, cap)
+        purchases = buy(OFFER_INDEX, demands, cap)
         assert served(demands, purchases, cap) == [expected]
         assert types_of(purchases) == {"c.128": 4}
 
@@ -98,24 +98,24 @@ def test_a_quota_is_used_whole(nodes):
         [Demand(need(), 500)],
         Headroom(nodes, millicpus={STANDARD: 32_000, (ON_DEMAND, "gpu"): 0}),
     )
-    assert served(demands, buy(BOOK, demands, quota), quota) == [32]
+    assert served(demands, buy(OFFER_INDEX, demands, quota), quota) == [32]
 
 
 def test_a_job_too_big_for_the_headroom_blocks_nobody():
     demands, budget = [Demand(need(4, 15, 8), 1), Demand(need(9999), 1), Demand(need(), 4)], Headroom(9, 1.0)
-    assert served(demands, buy(BOOK, demands, budget), budget) == [0, 0, 4]
+    assert served(demands, buy(OFFER_INDEX, demands, budget), budget) == [0, 0, 4]
 
 
 def test_a_budget_serves_earlier_demands_first_and_is_used_up():
     demands, budget = [Demand(need(), 1), Demand(need(4, 15, 1), 2), Demand(need(), 900)], Headroom(20, 2.0)
-    purchases = buy(BOOK, demands, budget)
+    purchases = buy(OFFER_INDEX, demands, budget)
     assert served(demands, purchases, budget)[:2] == [1, 2]
     assert hourly_usd(purchases) > 2.0 - BY_NAME["c.2"].hourly_usd
 
 
 def test_the_last_node_is_sized_for_the_first_demand():
     demands, cap = [Demand(need(1, 200), 4), Demand(need(), 5000)], Headroom(1)
-    assert served(demands, buy(BOOK, demands, cap), cap)[0] == 4
+    assert served(demands, buy(OFFER_INDEX, demands, cap), cap)[0] == 4
 
 
 def test_free_offers_and_empty_requests_are_no_trouble():
@@ -124,7 +124,10 @@ def test_free_offers_and_empty_requests_are_no_trouble():
     buy_all(demands, offer_index=free)
     assert len(buy(free, demands, Headroom(1, 0.0))) == 1
     assert (
-        buy(BOOK, [], PLENTY) == buy(OfferIndex([]), demands, PLENTY) == buy(BOOK, demands, Headroom(0)) == []
+        buy(OFFER_INDEX, [], NO_LIMITS)
+        == buy(OfferIndex([]), demands, NO_LIMITS)
+        == buy(OFFER_INDEX, demands, Headroom(0))
+        == []
     )
 
 
@@ -146,7 +149,7 @@ def test_a_steady_flow_gets_a_node_with_room_for_the_next_job_and_a_trickle_does
         now = 600 * gap_s
         forecast = history_of([(need(1, 2), n * gap_s, 900) for n in range(600)], now).forecast(now)
         assert types_of(buy_all(demands, forecast)) == {name: 1}
-        assert types_of(buy(BOOK, demands, Headroom(1, 0.085), forecast)) == {"c.2": 1}
+        assert types_of(buy(OFFER_INDEX, demands, Headroom(1, 0.085), forecast)) == {"c.2": 1}
 
 
 def test_small_requests_import_no_solver():

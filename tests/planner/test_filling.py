@@ -1,4 +1,4 @@
-from tests.planner.shop import BOOK, history_of, need, node
+from tests.planner.price_list import OFFER_INDEX, history_of, need, node
 from tidemill.planner import Forecast, History, OfferIndex, fill
 from tidemill.planner.history import MAX_SHAPES
 from tidemill.planner.types import Demand, Fill
@@ -13,11 +13,11 @@ def test_a_job_takes_a_node_of_the_type_that_would_be_bought_for_it():
         node("c.2", (need(), NOW)),
         node("c.2", is_booting=True),
     ):
-        assert fill(BOOK, ONE, [host], NOW) == [Fill(0, 0, 1)]
+        assert fill(OFFER_INDEX, ONE, [host], NOW) == [Fill(0, 0, 1)]
 
 
 def test_a_small_job_does_not_keep_a_dear_node_alive():
-    assert fill(BOOK, ONE, [node("l4.8", idle_since=NOW - 10)], NOW) == []
+    assert fill(OFFER_INDEX, ONE, [node("l4.8", idle_since=NOW - 10)], NOW) == []
 
 
 def test_a_job_rides_beside_one_that_will_outlast_it_and_not_beside_one_that_will_not():
@@ -26,40 +26,40 @@ def test_a_job_rides_beside_one_that_will_outlast_it_and_not_beside_one_that_wil
     spans = [(shape, day * DAY_S, length_s) for shape, length_s in lengths_s.items() for day in range(40)]
     forecast, demands = history_of(spans, NOW).forecast(NOW), [Demand(guest, 1)]
     hosts = [node("c.8", (short, NOW - 60)), node("c.8", (long, NOW - 60))]
-    assert fill(BOOK, demands, hosts, NOW, forecast) == [Fill(1, 0, 1)]
-    assert fill(BOOK, demands, hosts[:1], NOW, forecast) == []
+    assert fill(OFFER_INDEX, demands, hosts, NOW, forecast) == [Fill(1, 0, 1)]
+    assert fill(OFFER_INDEX, demands, hosts[:1], NOW, forecast) == []
 
 
 def test_with_no_history_an_old_allocation_is_expected_to_stay_longest():
     hosts = [node("c.2", (need(), NOW - age_s)) for age_s in (600, 20 * DAY_S, 7200)]
-    assert fill(BOOK, ONE, hosts, NOW) == [Fill(1, 0, 1)]
+    assert fill(OFFER_INDEX, ONE, hosts, NOW) == [Fill(1, 0, 1)]
 
 
 def test_a_used_node_goes_before_an_idle_one_which_can_then_leave():
     hosts = [node("c.2", idle_since=NOW - 5), node("c.2", (need(), NOW - 3600))]
-    assert fill(BOOK, ONE, hosts, NOW) == [Fill(1, 0, 1)]
+    assert fill(OFFER_INDEX, ONE, hosts, NOW) == [Fill(1, 0, 1)]
 
 
 def test_a_new_wave_reuses_the_large_nodes_that_the_last_one_left():
     hosts = [node("c.128", idle_since=NOW - 100) for _ in range(3)]
-    assert [each.jobs for each in fill(BOOK, [Demand(need(), 400)], hosts, NOW)] == [128] * 3
+    assert [each.jobs for each in fill(OFFER_INDEX, [Demand(need(), 400)], hosts, NOW)] == [128] * 3
 
 
 def test_latecomers_join_the_large_node_that_their_burst_has_just_got():
     host = node("c.128", *[(need(), NOW - 5)] * 100, is_booting=True)
     for jobs in (1, 20):
-        assert fill(BOOK, [Demand(need(), jobs)], [host], NOW) == [Fill(0, 0, jobs)]
+        assert fill(OFFER_INDEX, [Demand(need(), jobs)], [host], NOW) == [Fill(0, 0, jobs)]
 
 
 def test_an_idle_node_takes_a_mixture_that_fills_it():
     demands = [Demand(need(8, 8 + shape / 10), 1) for shape in range(8)]
-    assert len(fill(BOOK, demands, [node("c.64", idle_since=NOW)], NOW)) == 8
+    assert len(fill(OFFER_INDEX, demands, [node("c.64", idle_since=NOW)], NOW)) == 8
 
 
 def test_every_suitable_node_of_a_large_fleet_is_found():
     hosts = [node("huge.512", (need(511), NOW)) for _ in range(500)]
     hosts += [node("c.2", idle_since=NOW) for _ in range(500)]
-    fills = fill(BOOK, [Demand(need(), 1000)], hosts, NOW)
+    fills = fill(OFFER_INDEX, [Demand(need(), 1000)], hosts, NOW)
     assert sum(each.jobs for each in fills) == 1000
 
 

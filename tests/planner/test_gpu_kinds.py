@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from tests.planner.shop import PLENTY, need, offer, served, types_of
+from tests.planner.price_list import NO_LIMITS, need, offer, served, types_of
 from tidemill.catalog.prices import built_in_prices, read_prices
 from tidemill.model.resources import GIB, MIB, gpu_memory_as_sold
 from tidemill.planner import OfferIndex, buy
@@ -23,7 +23,7 @@ def machine(model, gib, hourly_usd, count):
     return replace(plain, capacity=plain.capacity._replace(gpu_memory_bytes=gib * GIB))
 
 
-BOOK = OfferIndex([machine(*card, count) for card in CARDS for count in (1, 4)])
+OFFER_INDEX = OfferIndex([machine(*card, count) for card in CARDS for count in (1, 4)])
 
 
 @pytest.mark.parametrize(
@@ -38,16 +38,16 @@ BOOK = OfferIndex([machine(*card, count) for card in CARDS for count in (1, 4)])
     ],
 )
 def test_the_cheapest_card_that_suits_is_bought(wanted, name):
-    assert types_of(buy(BOOK, [Demand(wanted, 1)], PLENTY, None)) == {name: 1}
+    assert types_of(buy(OFFER_INDEX, [Demand(wanted, 1)], NO_LIMITS, None)) == {name: 1}
 
 
 def test_one_models_name_is_not_a_part_of_anothers():
-    assert BOOK.cheapest(gpus(models="A10,L40S")) is None
+    assert OFFER_INDEX.cheapest(gpus(models="A10,L40S")) is None
 
 
 def test_jobs_share_a_card_that_suits_them_all():
     demands = [Demand(gpus(0.5, "A10G,T4"), 1), Demand(gpus(0.5, "A10G,L4"), 1)]
-    assert types_of(buy(BOOK, demands, PLENTY, None)) == {"A10G-24x1": 1}
+    assert types_of(buy(OFFER_INDEX, demands, NO_LIMITS, None)) == {"A10G-24x1": 1}
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -58,7 +58,7 @@ def test_no_job_of_a_mixed_burst_gets_a_card_that_it_refused(seed):
         gpus(random.choice([0.5, 1, 2]), random.choice(lists), random.choice([0, 20, 48])) for _ in range(8)
     }
     demands = [Demand(shape, random.randint(1, 20)) for shape in sorted(shapes)]
-    assert served(demands, buy(BOOK, demands, PLENTY, None)) == [demand.jobs for demand in demands]
+    assert served(demands, buy(OFFER_INDEX, demands, NO_LIMITS, None)) == [demand.jobs for demand in demands]
 
 
 @pytest.mark.parametrize(

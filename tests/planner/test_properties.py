@@ -5,7 +5,17 @@ from random import Random
 
 import pytest
 
-from tests.planner.shop import BOOK, OFFERS, PLENTY, Node, history_of, hourly_usd, need, served, take_all
+from tests.planner.price_list import (
+    NO_LIMITS,
+    OFFER_INDEX,
+    OFFERS,
+    Node,
+    history_of,
+    hourly_usd,
+    need,
+    served,
+    take_all,
+)
 from tidemill.model.offers import ON_DEMAND
 from tidemill.model.resources import Room
 from tidemill.planner import OfferIndex, buy, fill
@@ -38,13 +48,17 @@ def random_forecast(random, demands):
 @pytest.mark.parametrize("seed", range(25))
 def test_with_no_limit_every_job_is_served_for_no_more_than_a_node_each(seed):
     demands = random_demands(Random(seed))
-    purchases = buy(BOOK, demands, PLENTY)
-    assert served(demands, purchases) == [jobs if BOOK.holding(shape) else 0 for shape, jobs in demands]
+    purchases = buy(OFFER_INDEX, demands, NO_LIMITS)
+    assert served(demands, purchases) == [
+        jobs if OFFER_INDEX.holding(shape) else 0 for shape, jobs in demands
+    ]
     alone_usd = sum(
-        BOOK.holding(shape)[0].hourly_usd * jobs for shape, jobs in demands if BOOK.holding(shape)
+        OFFER_INDEX.holding(shape)[0].hourly_usd * jobs
+        for shape, jobs in demands
+        if OFFER_INDEX.holding(shape)
     )
     assert hourly_usd(purchases) <= alone_usd + 1e-9
-    assert buy(OfferIndex(OFFERS), demands, PLENTY) == purchases
+    assert buy(OfferIndex(OFFERS), demands, NO_LIMITS) == purchases
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -57,10 +71,10 @@ def test_no_limit_is_passed_and_no_job_waits_while_a_node_could_be_bought(seed):
         if random.random() < 0.4
     }
     headroom = Headroom(random.choice([1, 3, 20]), random.choice([0.1, 3, 40, float("inf")]), quotas)
-    purchases = buy(BOOK, demands, headroom, random_forecast(random, demands) if seed % 2 else None)
+    purchases = buy(OFFER_INDEX, demands, headroom, random_forecast(random, demands) if seed % 2 else None)
     counts = served(demands, purchases, headroom)
     for demand, count in zip(demands, counts, strict=True):
-        for offer in BOOK.holding(demand.need) if count < demand.jobs else ():
+        for offer in OFFER_INDEX.holding(demand.need) if count < demand.jobs else ():
             bought = [*(purchase.offer for purchase in purchases), offer]
             millicpus = sum(
                 each.capacity.millicpus for each in bought if each.quota_group == offer.quota_group
@@ -78,9 +92,9 @@ def test_hundreds_of_shapes_with_gpu_shares_and_models_are_all_served():
         shape._replace(memory_bytes=random.randrange(1 << 34))
         for shape in (random_need(random) for _ in range(330))
     ]
-    demands = [Demand(shape, 2) for shape in needs if BOOK.cheapest(shape)]
+    demands = [Demand(shape, 2) for shape in needs if OFFER_INDEX.cheapest(shape)]
     assert len(demands) > 200
-    assert served(demands, buy(BOOK, demands, PLENTY)) == [2] * len(demands)
+    assert served(demands, buy(OFFER_INDEX, demands, NO_LIMITS)) == [2] * len(demands)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -95,8 +109,8 @@ def test_fills_fit_repeat_and_leave_the_hosts_as_they_were(seed):
         ]
         hosts.append(Node(offer, allocations, idle_since=None if allocations else NOW - 9))
     forecast = random_forecast(random, demands)
-    fills = fill(BOOK, demands, hosts, NOW, forecast)
-    assert fills == fill(BOOK, demands, hosts, NOW, forecast)
+    fills = fill(OFFER_INDEX, demands, hosts, NOW, forecast)
+    assert fills == fill(OFFER_INDEX, demands, hosts, NOW, forecast)
     placed = Counter()
     for host_index, demand_index, jobs in fills:
         take_all(hosts[host_index].room, demands[demand_index].need, jobs)
@@ -104,7 +118,9 @@ def test_fills_fit_repeat_and_leave_the_hosts_as_they_were(seed):
     for index, (shape, jobs) in enumerate(demands):
         assert placed[index] <= jobs
         if placed[index] < jobs:
-            assert not any(host.offer is BOOK.cheapest(shape) and host.room.fits(shape) for host in hosts)
+            assert not any(
+                host.offer is OFFER_INDEX.cheapest(shape) and host.room.fits(shape) for host in hosts
+            )
 
 
 def test_the_planners_arithmetic_agrees_with_a_room():

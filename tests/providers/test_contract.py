@@ -3,7 +3,7 @@
 import pytest
 
 from tests.providers.rig import EC2_POOL, FEW_TYPES, Rig
-from tests.simulation.provider_rig import SimulatedRig
+from tests.simulation.machines.provider_rig import SimulatedRig
 from tests.support import eventually
 from tidemill.providers.base import ProviderError
 

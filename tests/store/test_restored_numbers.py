@@ -2,7 +2,7 @@
 
 import itertools
 
-from tests.simulation.agenda import START_S
+from tests.simulation.clock import START_S
 from tidemill.model.changes import Changes
 from tidemill.model.jobs import JobRecord, Submission
 from tidemill.model.restores import SKIPPED_NUMBERS

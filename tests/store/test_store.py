@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.simulation.agenda import START_S
-from tests.simulation.world import World, job
+from tests.simulation.clock import START_S
+from tests.simulation.harness import Simulation, job
 from tidemill.model.changes import Changes
 from tidemill.model.errors import StoreError
 from tidemill.model.jobs import JobRecord, Submission
@@ -52,16 +52,16 @@ def test_version_1_opens_whole_and_its_work_goes_on(tmp_path):
     assert store.history.attempts(2, 0)[0].exit_code == 3
     assert sum(ledger.job_costs(store.database, "user").values()) > 0
 
-    world = World()
-    world.agenda.now += 1000
-    world.shell.end_process()
+    sim = Simulation()
+    sim.clock.now += 1000
+    sim.controller.end_process()
     settings = '{"provider": "ec2", "ssh_user": "", "ssh_cidrs": [], "public_ip": true, "setup": null, '
     settings += '"lease_s": 900, "hold_results_s": 0}'
     store.database.rows("UPDATE launches SET node_settings = ?", [settings])  # the fixture has none
-    world.shell.load_store(store)
-    world.cloud.prepare(None, stored.launches[0].order)
-    world.shell.start()  # its two machines are unknown to this cloud, so the gang runs again
-    assert world.finish() == {"succeeded": 6, "failed": 1}
+    sim.controller.load_store(store)
+    sim.cloud.prepare(None, stored.launches[0].order)
+    sim.controller.start()  # its two machines are unknown to this cloud, so the gang runs again
+    assert sim.finish() == {"succeeded": 6, "failed": 1}
 
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):

@@ -10,13 +10,13 @@ import traceback
 from tests.support import eventually
 from tests.support.network_guard import TEST_HOSTS_VARIABLE
 from tests.support.package_index import PackageIndex
-from tests.testcloud import network, packages
+from tests.testcloud.aws.instances import BY_SPOT
 from tests.testcloud.cloud import Cloud
-from tests.testcloud.guest import has_gpu_image, write_guest_files
 from tests.testcloud.image import images_folder
-from tests.testcloud.instances import BY_SPOT
-from tests.testcloud.machine import Machine
-from tests.testcloud.metadata import MetadataService
+from tests.testcloud.machines import network, packages
+from tests.testcloud.machines.guest import has_gpu_image, write_guest_files
+from tests.testcloud.machines.machine import Machine
+from tests.testcloud.machines.metadata import MetadataService
 from tests.testcloud.server import Server
 
 BOOT_TIMEOUT_S = 120

@@ -8,15 +8,15 @@ import traceback
 import boto3
 from botocore.config import Config
 
-from tests.testcloud import ec2  # noqa: F401 (registers its handlers)
-from tests.testcloud.account import Account
-from tests.testcloud.bill import instance_usd
-from tests.testcloud.faults import Fault, TokenBuckets, expired_credentials
-from tests.testcloud.images import Image, public_images
-from tests.testcloud.instances import STATE_CODES, Fleet
-from tests.testcloud.market import Market, Shortage
+from tests.testcloud.aws import ec2  # noqa: F401 (registers its handlers)
+from tests.testcloud.aws.account import Account
+from tests.testcloud.aws.amis import Image, public_images
+from tests.testcloud.aws.bill import instance_usd
+from tests.testcloud.aws.faults import Fault, TokenBuckets, expired_credentials
+from tests.testcloud.aws.instances import STATE_CODES, Fleet
+from tests.testcloud.aws.market import Market, Shortage
+from tests.testcloud.aws.wire import HANDLERS, ApiError, encode_error, encode_reply, parse_call
 from tests.testcloud.server import Server
-from tests.testcloud.wire import HANDLERS, ApiError, encode_error, encode_reply, parse_call
 
 ADDRESS_PATH = "/my-address"
 _NOT_GONE = tuple(state for state in STATE_CODES if state != "terminated")

@@ -16,7 +16,7 @@ import pytest
 
 from tests.support import eventually, require
 from tests.support.package_index import make_wheel
-from tests.testcloud.network import GATEWAY
+from tests.testcloud.machines.network import GATEWAY
 from tests.testcloud.test_api import SPOT, launch
 
 GPU_IMAGE = (

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests.integrations.clearml.rig import Rig, autoscaler_file
 from tests.integrations.clearml.stand_in import ACCESS_KEY, SECRET_KEY, StandIn
-from tests.testcloud.network import GATEWAY
+from tests.testcloud.machines.network import GATEWAY
 
 EXAMPLE = Path(__file__).parents[3] / "examples/clearml/aws_autoscaler.yaml"
 

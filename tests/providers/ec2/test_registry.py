@@ -2,7 +2,7 @@ import base64
 
 import pytest
 
-from tests.testcloud import packages  # noqa: F401 (registers ECR's handler)
+from tests.testcloud.machines import packages  # noqa: F401 (registers ECR's handler)
 from tidemill.config.types import Site
 from tidemill.providers.ec2.registry import Registries
 

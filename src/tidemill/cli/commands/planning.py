@@ -27,10 +27,10 @@ from tidemill.cli.output import (
 from tidemill.model.errors import InputError, TidemillError
 
 if TYPE_CHECKING:
-    from tidemill.sim.replay.jobs import TraceJob
-    from tidemill.sim.replay.results import Result
-    from tidemill.sim.replay.scenario import Scenario
-    from tidemill.sim.replay.snapshot import Snapshot
+    from tidemill.sim.jobs import TraceJob
+    from tidemill.sim.plan import PlanReport
+    from tidemill.sim.results import Result
+    from tidemill.sim.scenario import Scenario
 
 MAX_SCENARIOS = 16
 USUAL_SPOT_LIFETIME = "1d"
@@ -57,23 +57,23 @@ Examples:
 @json_option
 def plan(trace: str | None, format_name: str | None, config_path: str | None, as_json: bool) -> None:
     """Show what an empty fleet would rent for the jobs that are queued now, or for those of a trace."""
-    from tidemill.sim.replay.snapshot import plan_now
+    from tidemill.sim.plan import plan_now
 
     scenario = _load_scenario(config_path)
     jobs, ids = _queued_jobs() if trace is None else (_read_jobs(trace, format_name, timed=False), None)
-    snapshot = plan_now(scenario, jobs)
+    report = plan_now(scenario, jobs)
 
     def named(rows: list[int]) -> Sequence[int | str]:
         return rows if ids is None else [ids[row] for row in rows]
 
     if as_json:
-        nodes = [{**vars(node), "jobs": named(node.jobs)} for node in snapshot.nodes]
-        lists = {"nodes": nodes, "unplaced": named(snapshot.unplaced), "too_large": named(snapshot.too_large)}
-        print_json({**vars(snapshot), **lists})
+        nodes = [{**vars(node), "jobs": named(node.jobs)} for node in report.nodes]
+        lists = {"nodes": nodes, "unplaced": named(report.unplaced), "too_large": named(report.too_large)}
+        print_json({**vars(report), **lists})
         return
-    _print_plan(snapshot)
-    held_back = sorted({*snapshot.unplaced} - {*snapshot.too_large})
-    _say_left_out(named(snapshot.too_large), "no pool has machines that are large or many enough")
+    _print_plan(report)
+    held_back = sorted({*report.unplaced} - {*report.too_large})
+    _say_left_out(named(report.too_large), "no pool has machines that are large or many enough")
     _say_left_out(named(held_back), "they must wait, because of max_nodes or the budget")
 
 
@@ -133,9 +133,9 @@ def simulate(
     or the output of Slurm's `sacct --parsable2`.
     """
     from tidemill.config.units import parse_duration
-    from tidemill.sim.replay import chart
-    from tidemill.sim.replay.running import replay
-    from tidemill.sim.replay.world import Conditions
+    from tidemill.sim import chart
+    from tidemill.sim.replay import replay
+    from tidemill.sim.world import Conditions
 
     lifetime = spot_lifetime or (None if seed is None else USUAL_SPOT_LIFETIME)
     lifetime_s = None if lifetime is None else parse_duration(lifetime, "--spot-lifetime")
@@ -165,7 +165,7 @@ def simulate(
 def _load_scenario(path: str | None) -> Scenario:
     from tidemill.config.home import Home
     from tidemill.config.loader import load_config, load_config_file
-    from tidemill.sim.replay.scenario import Scenario
+    from tidemill.sim.scenario import Scenario
 
     config = load_config(Home.from_env()) if path is None else load_config_file(path)
     if all(pool.is_local for pool in config.pools.values()):
@@ -193,7 +193,7 @@ def _scenarios(config_paths: Sequence[str], idle_timeouts: Sequence[str]) -> lis
 
 
 def _read_jobs(path: str, format_name: str | None, *, timed: bool) -> list[TraceJob]:
-    from tidemill.sim.replay.traces import read_trace
+    from tidemill.sim.traces import read_trace
 
     trace = read_trace(path, format_name, timed=timed)
     if trace.skipped:
@@ -206,7 +206,7 @@ def _queued_jobs() -> tuple[list[TraceJob], list[str]]:
     from tidemill.client.job_pages import job_rows
     from tidemill.client.local_controller.starting import StoppedError
     from tidemill.model.resources import GIB
-    from tidemill.sim.replay.jobs import TraceJob, need_of
+    from tidemill.sim.jobs import TraceJob, need_of
 
     connection = Connection(autostart=False)
     try:
@@ -260,13 +260,13 @@ def _progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
         yield lambda done: bar.update(done - bar.pos)
 
 
-def _print_plan(snapshot: Snapshot) -> None:
-    if not snapshot.nodes:
+def _print_plan(report: PlanReport) -> None:
+    if not report.nodes:
         say("Nothing would be rented.")
         return
     nodes: Counter[tuple[str, str, str, float]] = Counter()
     jobs: dict[tuple[str, str, str, float], set[int]] = {}
-    for node in snapshot.nodes:
+    for node in report.nodes:
         kind = (node.pool, node.instance_type, node.market, node.hourly_usd)
         nodes[kind] += 1
         jobs.setdefault(kind, set()).update(node.jobs)
@@ -274,10 +274,10 @@ def _print_plan(snapshot: Snapshot) -> None:
     kinds = sorted(nodes, key=lambda kind: -nodes[kind] * kind[3])
     rows = ([*kind[:3], nodes[kind], len(jobs[kind]), dollars(nodes[kind] * kind[3])] for kind in kinds)
     print_table(header, rows, right=header[3:])
-    extras = f", and {dollars(snapshot.extras_hourly_usd)} for disks and addresses" * bool(
-        snapshot.extras_hourly_usd
+    extras = f", and {dollars(report.extras_hourly_usd)} for disks and addresses" * bool(
+        report.extras_hourly_usd
     )
-    say(f"\n{dollars(snapshot.hourly_usd)} an hour for {counted(len(snapshot.nodes), 'node')}{extras}.")
+    say(f"\n{dollars(report.hourly_usd)} an hour for {counted(len(report.nodes), 'node')}{extras}.")
 
 
 def _print_results(results: Sequence[Result], as_json: bool) -> None:

@@ -1,0 +1,96 @@
+"""What the core would rent if all these jobs were waiting now, and there were no machines yet."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tidemill import planner
+from tidemill.core import effects, events
+from tidemill.sim.jobs import TraceJob
+from tidemill.sim.scenario import TIMINGS, Scenario
+
+MAX_STEPS = 100_000
+
+
+@dataclass(frozen=True)
+class PlannedNode:
+    pool: str
+    instance_type: str
+    market: str
+    hourly_usd: float
+    jobs: list[int]  # rows; a gang's is on each of its nodes
+
+
+@dataclass(frozen=True)
+class PlanReport:
+    hourly_usd: float  # machines alone
+    extras_hourly_usd: float  # their disks and addresses
+    planning_s: float  # the search for the cheapest machines
+    total_s: float  # with the core's bookkeeping for every job and node
+    nodes: list[PlannedNode]
+    unplaced: list[int]
+    too_large: list[int]  # those of the unplaced that no pool could ever hold
+
+
+def plan_now(scenario: Scenario, jobs: Sequence[TraceJob]) -> PlanReport:
+    importlib.import_module("tidemill.planner.packing.sampling")  # loading the solver is not planning
+    # Nearly all that is made here lives to the end, so looking for garbage would only take time.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return _plan_now(scenario, jobs)
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def _plan_now(scenario: Scenario, jobs: Sequence[TraceJob]) -> PlanReport:
+    began, planning_s = time.perf_counter(), 0.0
+    accepted, too_large = scenario.submissions(jobs)
+    core = scenario.new_core(0.0, replace(TIMINGS, batch_quiet_s=0.0, inline_plan_jobs=0))
+    news: list[events.Event] = [events.Submitted([submission for _, submission in accepted])]
+    for _ in range(MAX_STEPS):
+        # Launches go unanswered: the nodes count, with their jobs, from the moment that they are ordered.
+        asked, news = core.step(news, 0.0).effects, []
+        for effect in asked:
+            if isinstance(effect, effects.FetchOffers):
+                news.append(events.OffersFetched(effect.pool, scenario.bare_offers(effect.pool)))
+            elif isinstance(effect, effects.PlanPurchases):
+                asked_at = time.perf_counter()
+                news.append(answer_plan(effect))
+                planning_s += time.perf_counter() - asked_at
+        if not news and not core.state.reschedule:
+            break
+    rows = {submission.id: job.row for job, submission in accepted}
+    nodes = [
+        PlannedNode(
+            node.pool,
+            node.offer.instance_type,
+            node.offer.market,
+            node.offer.hourly_usd,
+            sorted(rows[slot.job_id] for slot in node.slots),
+        )
+        for node in core.state.nodes.values()
+    ]
+    total_s = time.perf_counter() - began
+    placed = {row for node in nodes for row in node.jobs}
+    full_offers = scenario.full_offers()
+    offers = [full_offers[node.pool, node.instance_type] for node in nodes]
+    return PlanReport(
+        hourly_usd=round(sum(node.hourly_usd for node in nodes), 9),
+        extras_hourly_usd=round(sum(offer.disk_hourly_usd + offer.address_hourly_usd for offer in offers), 9),
+        planning_s=planning_s,
+        total_s=total_s,
+        nodes=nodes,
+        unplaced=sorted(job.row for job in jobs if job.row not in placed),
+        too_large=sorted(too_large),
+    )
+
+
+def answer_plan(effect: effects.PlanPurchases) -> events.Planned:
+    purchases = planner.buy(effect.offer_index, effect.demands, effect.headroom, effect.forecast)
+    return events.Planned(effect.request_id, purchases)

@@ -1,0 +1,120 @@
+"""What a replay cost, how long its jobs waited, and the schedule from which anyone can work out both."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from tidemill.model.changes import HOUR_S
+from tidemill.model.offers import MINIMUM_BILLED_S
+from tidemill.sim.jobs import TraceJob
+from tidemill.sim.scenario import Scenario
+from tidemill.sim.world import Rental, Run
+
+Steps = list[tuple[float, float]]  # a time, and the level from then on
+_USD_DIGITS = 9
+
+
+def ended_s(rental: Rental) -> float:
+    assert rental.ended_s is not None
+    return rental.ended_s
+
+
+def billed_hours(rental: Rental) -> float:
+    return max(ended_s(rental) - rental.launched_s, MINIMUM_BILLED_S) / HOUR_S
+
+
+class Result:
+    def __init__(
+        self,
+        scenario: Scenario,
+        jobs: Sequence[TraceJob],
+        rentals: list[Rental],
+        runs: list[Run],
+        too_large: list[int],
+    ) -> None:
+        self.scenario, self.rentals, self.too_large = scenario, rentals, sorted(too_large)
+        self._jobs, self._runs = jobs, runs
+        self._first_starts = {run.job.row: run.start_s for run in reversed(runs)}
+
+    def summary(self) -> dict[str, Any]:
+        """`cost_usd` is machine-hours at list price. A job's wait ends at its first start."""
+        starts = self._first_starts
+        waits_s = sorted(starts[job.row] - job.submit_s for job in self._jobs if job.row in starts) or [0.0]
+        finished = {run.job.row for run in self._runs if run.finished}
+        by_type: dict[str, float] = {}
+        for rental in self.rentals:
+            name = rental.offer.instance_type
+            by_type[name] = by_type.get(name, 0.0) + rental.offer.hourly_usd * billed_hours(rental)
+        return {
+            "cost_usd": round(sum(by_type.values()), _USD_DIGITS),
+            "mean_wait_s": sum(waits_s) / len(waits_s),
+            "p95_wait_s": waits_s[math.ceil(0.95 * len(waits_s)) - 1],
+            "finished": len(finished),
+            "unplaced": sorted(job.row for job in self._jobs if job.row not in starts),
+            "unfinished": sorted(starts.keys() - finished),
+            "interrupted": sum(not run.finished for run in self._runs),
+            "extras_usd": round(self._extras_usd(), _USD_DIGITS),
+            "launches": len(self.rentals),
+            "peak_nodes": int(max((level for _, level in self.nodes_over_time()), default=0)),
+            "cost_by_type_usd": {
+                name: round(by_type[name], _USD_DIGITS) for name in sorted(by_type, key=lambda n: -by_type[n])
+            },
+        }
+
+    def schedule(self) -> dict[str, Any]:
+        """`jobs` has the attempts that ran to their end, and `interrupted` those that were cut short."""
+        runs = sorted(self._runs, key=lambda run: run.job.row)
+        return {
+            "nodes": [
+                {
+                    "id": rental.id,
+                    "pool": rental.pool,
+                    "instance_type": rental.offer.instance_type,
+                    "market": rental.offer.market,
+                    "hourly_usd": rental.offer.hourly_usd,
+                    "launched_s": rental.launched_s,
+                    "ended_s": rental.ended_s,
+                }
+                for rental in self.rentals
+            ],
+            "jobs": [{"row": r.job.row, "start_s": r.start_s, "nodes": r.nodes} for r in runs if r.finished],
+            "interrupted": [
+                {"row": r.job.row, "start_s": r.start_s, "end_s": r.end_s, "nodes": r.nodes}
+                for r in runs
+                if not r.finished
+            ],
+        }
+
+    def nodes_over_time(self) -> Steps:
+        return _levels([(rental.launched_s, ended_s(rental), 1.0) for rental in self.rentals])
+
+    def hourly_usd_over_time(self) -> Steps:
+        return _levels([(r.launched_s, ended_s(r), r.offer.hourly_usd) for r in self.rentals])
+
+    def waiting_over_time(self) -> Steps:
+        starts = self._first_starts
+        return _levels([(job.submit_s, starts[job.row], 1.0) for job in self._jobs if job.row in starts])
+
+    def _extras_usd(self) -> float:
+        """Disks, which are billed while stopped too, and public addresses."""
+        total_usd, full_offers = 0.0, self.scenario.full_offers()
+        for rental in self.rentals:
+            offer = full_offers[rental.pool, rental.offer.instance_type]
+            disk_hours = ((rental.disk_until_s or ended_s(rental)) - rental.launched_s) / HOUR_S
+            total_usd += offer.address_hourly_usd * billed_hours(rental) + offer.disk_hourly_usd * disk_hours
+        return total_usd
+
+
+def _levels(spans: Sequence[tuple[float, float, float]]) -> Steps:
+    changes: dict[float, float] = defaultdict(float)
+    for start_s, end_s, height in spans:
+        changes[start_s] += height
+        changes[end_s] -= height
+    steps, level = [], 0.0
+    for time_s in sorted(changes):
+        level += changes[time_s]
+        steps.append((time_s, max(0.0, level)))
+    return steps

@@ -1,0 +1,51 @@
+"""Reads a trace: Tidemill's CSV, the Standard Workload Format, or the output of Slurm's sacct."""
+
+from __future__ import annotations
+
+import os
+
+from tidemill.inputs.tables import Column, parse_table
+from tidemill.inputs.text import FilePath, read_text
+from tidemill.sim import sacct, swf
+from tidemill.sim.jobs import (
+    MAX_AMOUNT,
+    MAX_DURATION_S,
+    MAX_SUBMIT_S,
+    MAX_TRACE_JOBS,
+    Trace,
+    TraceJob,
+    need_of,
+)
+
+
+def read_trace(path: FilePath, format_name: str | None = None, *, timed: bool = True) -> Trace:
+    """The format is told from the text, unless it is named. A CSV needs its times only if `timed`."""
+    text = read_text(path)
+    if format_name is None:
+        is_swf = os.fspath(path).lower().endswith(".swf") or swf.recognises(text)
+        format_name = "swf" if is_swf else "sacct" if sacct.recognises(text) else "csv"
+    if format_name == "csv":
+        return _parse_csv(text, path, timed)
+    return swf.parse(text, path) if format_name == "swf" else sacct.parse(text, path)
+
+
+def _parse_csv(text: str, source: FilePath, timed: bool) -> Trace:
+    def column(name: str, maximum: float, *, needed: bool) -> Column:
+        return Column(name, numeric=True, required=needed, minimum=0, maximum=maximum, blank_ok=not needed)
+
+    columns = [
+        column("submit_s", MAX_SUBMIT_S, needed=timed),
+        column("duration_s", MAX_DURATION_S, needed=timed),
+        column("cpus", MAX_AMOUNT, needed=True),
+        # It may be blank, but a misspelt header must not quietly make every job small.
+        Column("memory_gib", numeric=True, minimum=0, maximum=MAX_AMOUNT),
+        Column("gpus", numeric=True, minimum=0, maximum=MAX_AMOUNT),
+        Column("nodes", numeric=True, required=False, minimum=1, maximum=MAX_AMOUNT, whole=True),
+    ]
+    table = parse_table(text, source, columns, max_rows=MAX_TRACE_JOBS)
+    return Trace(
+        [
+            TraceJob(row, submit_s or 0.0, duration_s or 0.0, need_of(cpus, gib, gpus or 0), int(nodes or 1))
+            for row, (submit_s, duration_s, cpus, gib, gpus, nodes) in enumerate(table.rows)
+        ]
+    )

@@ -1,0 +1,141 @@
+"""An agent with no processes. test_agent_contract.py holds it to the real one's behaviour."""
+
+import math
+from dataclasses import dataclass
+
+from tidemill.protocol.messages import PROTOCOL_VERSION, Ended, Hello, Release, SpotNotice, Start, Stop
+
+STOP_DELAY_S = 0.5
+FUNDS_CHECK_S = 0.25
+
+
+@dataclass
+class Attempt:
+    start: Start | None
+    started_at: float = 0.0
+    outcome: str | None = None
+    exit_code: int | None = None
+    ended_at: float = 0.0
+
+
+class SimulatedAgent:
+    """Its commands are `["run", SECONDS, EXIT_CODE]`; a hold has none."""
+
+    def __init__(self, clock, memory_bytes=1 << 50, on_spawn=lambda start: None):
+        self.clock, self.memory_bytes, self.on_spawn = clock, memory_bytes, on_spawn
+        self.gpus = 0
+        self.on_end = lambda attempt: None
+        self.attempts = {}
+        self.settings = None
+        self.tell = None  # the present connection
+        self.connected_at = self.connected_until = 0.0
+        self.noticed = False
+        self.power_offs = []
+        self.busy_until = clock.now
+        self.protocol_version = PROTOCOL_VERSION
+        self._released = set()
+        self._fleet_funded_until, self._users_funded_until = math.inf, {}
+
+    @property
+    def running(self):
+        return [key for key, attempt in self.attempts.items() if attempt.outcome is None]
+
+    def renewed_until(self):
+        """When it last renewed its lease, or will have if nothing more happens."""
+        if self.tell or self.running:
+            return self.clock.now
+        holds_results = self.settings and self.settings.is_spot
+        held_until = (each.ended_at + self.settings.hold_results_s for each in self.attempts.values())
+        last = min(max(held_until, default=0.0), self._fleet_funded_until) if holds_results else 0.0
+        return max(self.busy_until, last)
+
+    def connect(self, tell, settings=None):
+        self.tell, self.settings, self._released = tell, settings, set()
+        now = self.connected_at = self.clock.now
+        ages = {
+            "ended_ages_s": [
+                now - each.ended_at if each.outcome else None for each in self.attempts.values()
+            ],
+            "power_off_ages_s": [now - at for at in self.power_offs[-8:]],
+        }
+        tell(Hello(self.protocol_version, self.memory_bytes, self.gpus, list(self.attempts), **ages))
+        for key, attempt in self.attempts.items():
+            if attempt.outcome:
+                self._report(key)
+        if self.noticed:
+            tell(SpotNotice())
+
+    def disconnect(self):
+        if self.tell:
+            self.tell = None
+            self.busy_until = self.connected_until = self.clock.now
+
+    def receive(self, message):
+        if isinstance(message, Start):
+            self._start(message)
+        elif isinstance(message, Stop):
+            if message.key not in self.attempts:
+                self.attempts[message.key] = Attempt(None)
+                self.end(message.key, "stopped", None)
+            self.clock.after(STOP_DELAY_S, self.end, message.key, "stopped", 143)
+        elif isinstance(message, Release):
+            if message.key not in self.running and self.attempts.pop(message.key, None):
+                self._released.add(message.key)
+        else:
+            self._fund(message)
+
+    def end(self, key, outcome, exit_code):
+        attempt = self.attempts.get(key)
+        if attempt and attempt.outcome is None:
+            attempt.outcome, attempt.exit_code = outcome, exit_code
+            attempt.ended_at = self.busy_until = self.clock.now
+            self.on_end(attempt)
+            self._report(key)
+
+    def lose_power(self):
+        self.tell = None
+        self._released, self._fleet_funded_until, self._users_funded_until = set(), math.inf, {}
+        for key in self.running:
+            self.end(key, "lost", None)
+
+    def give_notice(self):
+        self.noticed = True
+        if self.tell:
+            self.tell(SpotNotice())
+        for key in self.running:
+            self.clock.after(STOP_DELAY_S, self.end, key, "interrupted", 143)
+
+    def _start(self, start):
+        if start.key in self.attempts or start.key in self._released:
+            return
+        self.attempts[start.key] = Attempt(start, self.clock.now)
+        if self.noticed or self._is_unfunded(start):
+            self.end(start.key, "interrupted" if self.noticed else "unfunded", None)
+            return
+        self.on_spawn(start)
+        if start.argv:
+            self.clock.after(float(start.argv[1]), self.end, start.key, "exited", int(start.argv[2]))
+        for limit_s, outcome in ((start.timeout_s, "timed-out"), (start.idle_expiry_s, "expired")):
+            if limit_s is not None:
+                self.clock.after(limit_s, self.end, start.key, outcome, 143)
+
+    def _fund(self, funding):
+        now = self.clock.now
+        self._fleet_funded_until = math.inf if funding.fleet_for_s is None else now + funding.fleet_for_s
+        self._users_funded_until = {user: now + for_s for user, for_s in funding.users_for_s.items()}
+        for until in {self._fleet_funded_until, *self._users_funded_until.values()} - {math.inf}:
+            self.clock.after(until - now + FUNDS_CHECK_S, self._check_funds)
+
+    def _is_unfunded(self, start):
+        until = min(self._fleet_funded_until, self._users_funded_until.get(start.user, math.inf))
+        return self.clock.now >= until
+
+    def _check_funds(self):
+        for key in self.running:
+            if self._is_unfunded(self.attempts[key].start):
+                self.end(key, "unfunded", 143)
+
+    def _report(self, key):
+        attempt = self.attempts[key]
+        if self.tell:
+            self.tell(Ended(key, attempt.outcome, attempt.exit_code, self.clock.now - attempt.ended_at))

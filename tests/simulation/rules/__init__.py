@@ -1,0 +1,1 @@
+"""What must hold in every simulation, and the checks of it."""

@@ -1,0 +1,150 @@
+"""The rules for jobs and machines, checked as things happen.
+
+They look at the cloud and the agents, never only at what the controller believes.
+"""
+
+import dataclasses
+import math
+from collections import Counter
+
+from tests.simulation.machines.cloud import UP
+from tests.simulation.rules.rule import Rule
+from tidemill.core import effects, events
+from tidemill.model.jobs import JobState, split_id
+from tidemill.model.machines import MachineState
+from tidemill.model.nodes import NodeState
+from tidemill.model.resources import MILLI
+from tidemill.protocol.messages import Key
+from tidemill.store import codec
+
+
+def check_step(sim, step):
+    for node in step.changes.nodes.values():
+        if node.state is NodeState.GONE:
+            sim.require(node.instance_id not in sim.alive, Rule.GONE_MEANS_GONE, node.id)
+    for job in step.changes.jobs.values():
+        if job.state is JobState.SUCCEEDED:
+            for rank in range(1 if job.spec.engine else job.spec.nodes):
+                key = Key(job.id, job.attempts, rank)
+                sim.require(sim.endings.get(key) == ("exited", 0), Rule.TRUE_SUCCESS, key)
+    for effect in step.effects:
+        if isinstance(effect, effects.Power) and effect.action != effects.START:
+            for instance in filter(None, map(sim.alive.get, effect.instance_ids)):
+                _check_nothing_is_lost(sim, instance, effect.action)
+
+
+def _check_nothing_is_lost(sim, instance, action):
+    is_stop = action == effects.STOP
+    # After a power cut, repeating the stop takes nothing more.
+    is_leaving = instance.state is MachineState.SHUTTING_DOWN or (
+        is_stop and instance.state is MachineState.STOPPING
+    )
+    if is_leaving or instance.was_troubled or instance.flaw:
+        return
+    for key, attempt in instance.agent.attempts.items():
+        job = sim.state.jobs.get(key.job_id)
+        slots = [s for s in job.slots if s.key == dataclasses.astuple(key) and not s.ending] if job else []
+        is_awaited = any(not _is_from_another_history(sim, slot, instance) for slot in slots)
+        is_awaited = is_awaited and job.reason != events.DownAsked().reason
+        # A job that was already being cancelled when `down` came keeps its first reason.
+        is_awaited = is_awaited and not (job.cancelling and _was_there_at_a_down(sim, instance))
+        is_kept = is_stop and attempt.outcome
+        sim.require(is_kept or not is_awaited, Rule.RESULTS_KEPT, f"{action} of {instance.id} loses {key}")
+
+
+def _is_from_another_history(sim, slot, instance):
+    """A restored home may give the same attempt to another machine, once it has ended on this one."""
+    node = sim.state.nodes.get(slot.node_id)
+    return sim.restores and node and node.instance_id != instance.id
+
+
+def _was_there_at_a_down(sim, instance):
+    return any(at >= instance.history[0][0] for at in sim.downs_asked_at)
+
+
+def check_caps(sim, instance):
+    """As this machine starts."""
+    ours = [each for each in sim.alive.values() if each.launch_id not in sim.planted]
+    if instance not in ours:
+        return
+    sim.require(not sim.is_down, Rule.DOWN_LASTS, f"{instance.id} starts")
+    count = sum(each.pool == instance.pool for each in ours)
+    is_within = instance.boots > 1 or count <= sim.policy.pools[instance.pool].max_nodes
+    sim.require(is_within, Rule.MAX_NODES, f"{instance.id} makes {count} in {instance.pool}")
+    hourly_usd = sum(each.offer.total_hourly_usd for each in ours if each.state in UP)
+    cap_usd = sim.policy.budget.fleet.hourly_usd
+    collects = instance.agent.attempts or (instance.boots > 1 and any(each.agent.attempts for each in ours))
+    collects = collects or (instance.boots > 1 and sim.state.reconciliation.sites)
+    is_within = cap_usd is None or collects or not instance.offer.hourly_usd or hourly_usd <= cap_usd + 1e-6
+    sim.require(is_within, Rule.HOURLY_BUDGET, f"{instance.id} makes ${hourly_usd:g}")
+
+
+def check_spawn(sim, instance, start):
+    key, spec = start.key, sim.spec_of(start.key.job_id)
+    sim.require(key not in sim.spawns, Rule.SPAWNED_ONCE, key)
+    sim.require(str(split_id(key.job_id)[0]) not in sim.downed, Rule.DOWN_LASTS, key)
+    for place, other in sim.running.get(key.job_id, ()):
+        if (place, other) != (instance, key):
+            is_peer = other.rank != key.rank and (spec.hold or other.attempt == key.attempt)
+            sim.require(is_peer, Rule.NEVER_TWICE_AT_ONCE, f"{key} beside {other}")
+    starts = [instance.agent.attempts[each].start for each in instance.agent.running]
+    has_room = (
+        sum(each.millicpus for each in starts) <= instance.offer.capacity.millicpus
+        and sum(each.memory_bytes for each in starts) <= instance.agent.memory_bytes
+    )
+    sim.require(has_room, Rule.NODE_NOT_OVERBOOKED, f"{key} on {instance.id}")
+    if spec.need.milligpus:
+        _check_gpus(sim, instance, starts)
+    for target in spec.after:
+        has_succeeded = sim.controller.store.history.state_of(target) is JobState.SUCCEEDED
+        sim.require(has_succeeded, Rule.DEPENDENCIES, f"{key} before {target}")
+    if spec.max_parallel:
+        prefix = f"{split_id(key.job_id)[0]}."
+        running = {other.job_id for each in sim.alive.values() for other in each.agent.running}
+        count = sum(job_id.startswith(prefix) for job_id in running)
+        sim.require(count <= spec.max_parallel, Rule.MAX_PARALLEL, key)
+
+
+def _check_gpus(sim, instance, starts):
+    free = dict.fromkeys(range(instance.offer.capacity.milligpus // MILLI), MILLI)
+    for start in starts:
+        milligpus = sim.spec_of(start.key.job_id).need.milligpus
+        for device in start.gpu_devices:
+            free[device] = free.get(device, 0) - min(milligpus, MILLI)
+        has_its_own = len(set(start.gpu_devices)) >= math.ceil(milligpus / MILLI)
+        is_sound = has_its_own and min(free.values(), default=0) >= 0
+        sim.require(is_sound, Rule.GPU_BOOKED_ONCE, f"{start.key} has {start.gpu_devices} of {instance.id}")
+
+
+def check_memory(sim):
+    """The store holds all that memory does, and the running totals are true."""
+    state, stored = sim.state, sim.controller.store.load(sim.controller.now)
+
+    def of_jobs(jobs):
+        return {
+            job.id: (
+                job.state,
+                job.attempts,
+                codec.dump_progress(dataclasses.replace(job, slots=[])),
+                [(slot.key, slot.node_id, slot.stop_asked, slot.ending) for slot in job.slots],
+            )
+            for job in jobs
+        }
+
+    def of_nodes(nodes):
+        return {node.id: (node.state, node.instance_id, node.held_by) for node in nodes}
+
+    running = sum(job.state is JobState.RUNNING for job in state.jobs.values())
+    for kind, kept, known in (
+        ("jobs", of_jobs(stored.jobs), of_jobs(state.jobs.values())),
+        ("nodes", of_nodes(stored.nodes), of_nodes(state.nodes.values())),
+        ("node counts", Counter(node.cap_pool for node in state.nodes.values()), +state.node_counts),
+        ("jobs", {"running": running}, {"running": state.running}),
+    ):
+        for key in sorted({*kept, *known}) if kept != known else ():
+            pair = kept.get(key), known.get(key)
+            sim.require(pair[0] == pair[1], Rule.STORE_IS_WHOLE, f"{kind}, {key}: {pair}")
+    in_line = {entry.job.id for job_class in state.job_classes.values() for entry in job_class.entries}
+    for job in state.jobs.values():
+        places = (job.id in in_line, job.id in state.held_back, bool(job.slots))
+        sim.require(sum(places) == 1 or job.wanted_ranks, Rule.NO_JOB_LOST, f"{job.id} is in {places}")

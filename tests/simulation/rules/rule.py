@@ -1,0 +1,39 @@
+"""What must hold in every history. test_mutations.py breaks each rule, and sees the simulation name it."""
+
+from enum import Enum
+
+
+class Rule(Enum):
+    SPAWNED_ONCE = "no attempt is spawned twice"
+    NEVER_TWICE_AT_ONCE = "no job runs twice at once"
+    TRUE_SUCCESS = "a job succeeds only if all its ranks ran and exited with 0"
+    NO_JOB_LOST = "no accepted job is lost, and none is invented"
+    IDS_ARE_NEW = "no id is given to two jobs"
+    NO_STARVATION = "later jobs keep no job waiting without end"
+    FAILS_FOR_A_REASON = "a sound job ends badly only for a cause that is not Tidemill's"
+    DEPENDENCIES = "a job starts only after those that it comes after"
+    MAX_PARALLEL = "an array keeps to its max_parallel"
+    NODE_NOT_OVERBOOKED = "a node's cpus and memory are not overbooked"
+    GPU_BOOKED_ONCE = "a job gets the GPUs that it asked for, and no GPU is booked more than once"
+    RESULTS_KEPT = "no healthy machine is stopped or terminated with work on it"
+    GONE_MEANS_GONE = "no node is called gone while its machine exists"
+    MAX_NODES = "no pool has more machines than its max_nodes"
+    HOURLY_BUDGET = "the machines that are up cost no more than the hourly budget"
+    COMES_TO_REST = "once faults end, every job ends and no machine is left"
+    DOWN_LEAVES_NOTHING = "when `down` reports success, no machine is left"
+    DOWN_LASTS = "after `down`, no earlier job runs, and nothing is rented until the next job"
+    STORE_IS_WHOLE = "the store holds all that memory does"
+    BOOKS_BALANCE = "the ledger, the jobs and the nodes agree on what was spent"
+    EVERY_MACHINE_IS_BILLED = "every machine that Tidemill rented is in the ledger"
+    SETTLED_BILL = "the ledger matches the bill of a machine whose agent was in touch to the end"
+    ESTIMATES_ARE_HONEST = "any other machine's bill lies in the range that Tidemill gives"
+    EXCESS_WITHIN_LEASE = "the ledger is never above a machine's bill by more than a lease for each start"
+    USERS_PAY_THEIR_OWN = "each user is charged for their own jobs"
+    DAILY_BUDGET = "no job starts on a rented machine once the day's money is spent"
+    BUDGET_ENDS_WORK_WHEN_SPENT = "a budget ends work when the money is spent, neither before nor long after"
+
+
+class ViolationError(AssertionError):
+    def __init__(self, rule, detail):
+        super().__init__(f"{rule.name} ({rule.value}): {detail}")
+        self.rule = rule

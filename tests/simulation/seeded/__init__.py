@@ -1,0 +1,1 @@
+"""A random config, workload and set of faults for each seed."""

@@ -1,0 +1,46 @@
+"""A random config for each seed."""
+
+import random
+
+from tests.simulation.controller.simulated_controller import SITE
+from tests.simulation.harness import OTHER_SITE, policy_of
+from tidemill.config.types import LOCAL
+from tidemill.model.offers import MARKETS
+from tidemill.model.policy import Budget, Limits, PoolPolicy
+
+LAYOUTS = [
+    *[{"pool": SITE}] * 2,
+    {"pool": SITE, "spare": SITE},
+    {"pool": SITE, "spare": OTHER_SITE},
+    {"here": LOCAL, "pool": SITE},
+    {"here": LOCAL, "pool": SITE, "spare": OTHER_SITE},
+]
+
+
+def random_policy(seed):
+    choose = random.Random(f"policy {seed}").choice
+    pools = [
+        _local_pool(name, choose) if site == LOCAL else _rented_pool(name, site, choose)
+        for name, site in choose(LAYOUTS).items()
+    ]
+    fleet = Limits(hourly_usd=choose([None, None, 1.5, 4.0]), daily_usd=choose([None, None, None, 0.5, 2.0]))
+    per_user = choose([Limits(), Limits(), Limits(), Limits(hourly_usd=1.4), Limits(daily_usd=0.4)])
+    return policy_of(*pools, budget=Budget(fleet, per_user, choose(["drain", "stop"])))
+
+
+def _local_pool(name, choose):
+    return PoolPolicy(name, LOCAL, is_local=True, max_nodes=choose([1, 2]), idle_timeout_s=choose([0, 300]))
+
+
+def _rented_pool(name, site, choose):
+    return PoolPolicy(
+        name,
+        site,
+        market=choose(MARKETS),
+        min_nodes=choose([0, 0, 0, 1]),
+        max_nodes=choose([2, 4, 8]),
+        idle_timeout_s=choose([0, 60, 300]),
+        keep_stopped_s=choose([0, 600]),
+        boot_timeout_s=300,
+        lost_after_s=choose([300, 1800]),
+    )

@@ -1,0 +1,192 @@
+"""What goes wrong in a seeded run. Each fault is given a length of time, which some have no use for."""
+
+import dataclasses
+from collections import Counter
+from functools import partial
+
+from tests.simulation.harness import offers_of
+from tests.simulation.machines.cloud import SimulatedCloud
+from tests.simulation.seeded.backups import Backup
+from tidemill.model.errors import StoreError
+from tidemill.model.machines import Fault, LaunchOrder
+from tidemill.model.offers import SPOT
+
+LENGTHS_S = (20, 200, 2500)
+LONGEST_LAG_S = 120.0
+FLAWS = ("dead", "setup", "stillborn")
+MACHINE_TRIES, MACHINE_TRY_GAP_S = 4, 150
+KINDS = []
+
+
+def fault(method):
+    KINDS.append(method)
+    return method
+
+
+class Faults:
+    def __init__(self, sim, workload):
+        self._sim, self._workload = sim, workload
+        self._clock, self._controller, self._random = sim.clock, sim.controller, sim.clock.random
+        self.counts = Counter()
+        self.pending = 0  # faults that have begun and not ended
+
+    def begin(self):
+        """Sets the rates of the faults that may strike at any moment."""
+        choose, controller = self._random.choice, self._controller
+        controller.crash_rate, controller.failed_commit_rate = (
+            choose([0, 0.002, 0.02]),
+            choose([0, 0, 0.002, 0.02]),
+        )
+        controller.lost_reply_rate = choose([0, 0.05, 0.3])
+        controller.downtime_s = lambda: choose([0.5, 5, 60, 1500])
+        flaw_rate = choose([0, 0.05, 0.3])
+        for cloud in self._sim.clouds.values():
+            cloud.quota_is_named = self._clock.chance(0.7)
+            cloud.shutdown_s = choose([(10, 40), (10, 40), (10, 300)])
+            cloud.flaw_for = lambda _: choose(FLAWS) * self._clock.chance(flaw_rate)
+
+    def end(self):
+        controller = self._controller
+        controller.crash_rate = controller.lost_reply_rate = controller.failed_commit_rate = 0.0
+        for cloud in self._sim.clouds.values():
+            cloud.flaw_for = lambda _: ""
+
+    def strike(self, kind):
+        self.counts[kind.__name__] += 1
+        kind(self, self._random.choice(LENGTHS_S))
+
+    # The controller's side
+
+    @fault
+    def crash(self, for_s):
+        self._controller.crash(for_s)
+
+    @fault
+    def sleep(self, for_s):
+        self._controller.sleep(for_s * 10)
+
+    @fault
+    def clock_jump(self, by_s):
+        self._controller.jump_clock(self._random.choice([-by_s, by_s * 40]))
+
+    @fault
+    def outage(self, for_s):
+        self._for_a_while(for_s, self._controller, "online", False, True)
+
+    @fault
+    def full_disk(self, for_s):
+        self._for_a_while(for_s, self._controller.environment, "disk_is_full", True, False)
+
+    @fault
+    def new_settings(self, _):
+        policy = self._sim.policy
+        name, stamp = self._random.choice(list(policy.pools)), str(self._clock.now)
+        pools = {**policy.pools, name: dataclasses.replace(policy.pools[name], config_hash=stamp)}
+        self._sim.configure(dataclasses.replace(policy, pools=pools))
+
+    @fault
+    def restore(self, after_s):
+        def put_back():
+            if self._controller.environment.disk_is_full:
+                self._after(10, put_back)
+            elif not (self._sim.restores and self._controller.clock_was_set):  # the clock orders restores
+                backup.restore(by_command=self._clock.chance(0.7))
+
+        self._workload.act()  # the worst backup is of a job that is about to start
+        backup = Backup(self._sim, self._workload)
+        self._after(after_s, put_back)
+
+    @fault
+    def down(self, _):
+        """Then some command that only looks starts the controller again."""
+        sim, controller, jobs = self._sim, self._controller, set(self._workload.accepted)
+
+        def on_answer(task):
+            if not task.exception() and not task.result().unconfirmed:
+                sim.went_down(jobs)
+            elif task.exception() and not isinstance(task.exception(), StoreError):
+                self._clock.fail(task.exception())
+            self._clock.after(1 + controller.downtime_s(), controller.start)
+
+        if controller.takes_work or controller.process is None:
+            sim.downs_asked_at.append(self._clock.now)
+            controller.down(on_answer)
+
+    # A site's side
+
+    @fault
+    def refusals(self, for_s):
+        refusal = self._random.choice([Fault.THROTTLED, Fault.DENIED])
+        self._for_a_while(for_s, self._some_cloud(), "refusing", refusal, None)
+
+    @fault
+    def late_visibility(self, for_s):
+        lag_s = self._random.choice([5, 25, LONGEST_LAG_S])
+        self._sim.longest_lag_s = max(self._sim.longest_lag_s, lag_s)
+        self._for_a_while(for_s, self._some_cloud(), "lag_s", lag_s, 0.0)
+
+    @fault
+    def sold_out(self, for_s):
+        which = self._random.choice([lambda o: True, lambda o: o.zone == "a", lambda o: o.market == SPOT])
+        self._for_a_while(for_s, self._some_cloud(), "sold_out", which, lambda offer: False)
+
+    @fault
+    def quota(self, for_s):
+        self._for_a_while(for_s, self._some_cloud(), "quota_vcpus", self._random.choice([0, 5, 16]), None)
+
+    @fault
+    def orphan(self, _):
+        if (cloud := self._some_cloud()).instances:
+            self._sim.planted.add("forgotten")
+            cloud.plant(LaunchOrder("forgotten", "", "", "pool", offers_of()[0], 1, 1, "")).flaw = "dead"
+
+    # A machine's side
+
+    @fault
+    def partition(self, for_s):
+        def cut(cloud, machine):
+            machine.was_troubled = machine.was_troubled or for_s > 100
+            self._for_a_while(for_s, machine, "cut_off", True, False)
+
+        self._some_machine(cut)
+
+    @fault
+    def reclaim(self, _):
+        self._some_machine(partial(SimulatedCloud.reclaim, notice_s=self._random.choice([0, 120])), SPOT)
+
+    @fault
+    def power_cut(self, _):
+        def cut(cloud, machine):
+            machine.power_cuts.add(machine.boots)
+            cloud.power_off(machine)
+
+        self._some_machine(cut)
+
+    def _for_a_while(self, for_s, target, attribute, value, usual):
+        setattr(target, attribute, value)
+        self._controller.check_links()
+        self._after(for_s, partial(setattr, target, attribute, usual))
+
+    def _after(self, delay_s, action):
+        self.pending += 1
+        self._clock.after(delay_s, self._act, action)
+
+    def _act(self, action):
+        self.pending -= 1
+        action()
+
+    def _some_cloud(self):
+        """More often one with many machines."""
+        clouds = list(self._sim.clouds.values())
+        return self._random.choices(clouds, [0.1 + len(each.instances) for each in clouds])[0]
+
+    def _some_machine(self, act, market=None, tries=MACHINE_TRIES):
+        """More often a busy one. If there is none at all, it looks again later."""
+        clouds = self._sim.clouds.values()
+        found = [
+            (x, each) for x in clouds for each in x.alive.values() if market in (None, each.offer.market)
+        ]
+        if found:
+            act(*self._random.choices(found, [1 + 3 * bool(each.agent.running) for _, each in found])[0])
+        elif tries:
+            self._after(MACHINE_TRY_GAP_S, partial(self._some_machine, act, market, tries - 1))

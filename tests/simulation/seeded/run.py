@@ -1,0 +1,83 @@
+"""One seed: a random config and workload under random faults, then no faults, then the final checks."""
+
+import dataclasses
+from collections import Counter
+
+from tests.simulation.harness import Simulation
+from tests.simulation.rules import checks, starvation
+from tests.simulation.rules.money import Audit
+from tests.simulation.rules.rule import Rule
+from tests.simulation.seeded.configs import random_policy
+from tests.simulation.seeded.faults import KINDS, Faults
+from tests.simulation.seeded.workload import Workload
+from tidemill.model.changes import DAY_S
+
+FAULTS_S = 3600.0
+LOOKS = 8
+STARVATION_SHARE = 0.15
+
+
+class SeededRun:
+    def __init__(self, seed, kinds=()):
+        """`kinds` are the faults that may strike. By default the seed chooses them too."""
+        self._kinds = kinds
+        self.sim = Simulation(random_policy(seed), seed=seed, lease_s=[120, 900][seed % 2])
+        self.audit = self.sim.audit = Audit(self.sim)
+        self.workload = Workload(self.sim)
+        self.faults = Faults(self.sim, self.workload)
+
+    def run(self):
+        sim = self.sim
+        self._schedule()
+        for _ in range(LOOKS):
+            sim.run(FAULTS_S / LOOKS)
+            if sim.controller.is_sound:
+                checks.check_memory(sim)
+                self.audit.check_bill()
+        self._calm_down()
+        sim.finish()
+        if sim.clock.chance(STARVATION_SHARE):
+            starvation.check_large_job_starts(sim, self.workload)
+            sim.finish()
+        self.workload.check_outcomes()
+        self.audit.check_bill()
+        self.audit.check_users()
+        return sim
+
+    def totals(self):
+        sim, controller = self.sim, self.sim.controller
+        return Counter(
+            steps=len(controller.step_times_s),
+            crashes=controller.crashes,
+            failed_commits=controller.failed_commits,
+            restores=sim.restores,
+            downs=sim.downs,
+            faults=self.faults.counts.total(),
+            jobs=sim.states().total(),
+            machines=sum(len(cloud.instances) for cloud in sim.clouds.values()),
+            **self.audit.sums,
+        )
+
+    def _schedule(self):
+        clock, random = self.sim.clock, self.sim.clock.random
+        self.faults.begin()
+        for _ in range(random.randint(2, 14)):
+            clock.after(random.choice([0, random.uniform(0, FAULTS_S)]), self.workload.act)
+        kinds = self._kinds or random.sample(KINDS, random.randint(1, len(KINDS)))
+        for _ in range(random.randint(2, 16)):
+            clock.after(random.uniform(0, FAULTS_S), self.faults.strike, random.choice(kinds))
+
+    def _calm_down(self):
+        """Then lifts what would keep machines up, or jobs waiting, for good."""
+        sim = self.sim
+        self.faults.end()
+        is_up = sim.run(DAY_S, lambda: sim.controller.is_sound and not self.faults.pending)
+        sim.require(is_up, Rule.COMES_TO_REST, "no controller runs")
+        self.workload.end()
+        policy, budget = sim.policy, sim.policy.budget
+        pools = {name: dataclasses.replace(pool, min_nodes=0) for name, pool in policy.pools.items()}
+        sim.configure(dataclasses.replace(policy, pools=pools))
+        sim.run(sim.clock.random.choice([0, FAULTS_S, DAY_S]), lambda: not sim.state.jobs)
+        fleet, per_user = (dataclasses.replace(x, daily_usd=None) for x in (budget.fleet, budget.per_user))
+        budget = dataclasses.replace(budget, fleet=fleet, per_user=per_user)
+        sim.configure(dataclasses.replace(sim.policy, budget=budget))

@@ -1,0 +1,82 @@
+"""The part of the cloud that moto keeps: networks, security groups, key pairs, IAM, STS and EFS."""
+
+import itertools
+import os
+import re
+from functools import cache
+
+from moto.ec2.exceptions import EC2ClientError
+from moto.ec2.models import ec2_backends
+from moto.iam.models import iam_backends
+from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
+from werkzeug.test import Client
+
+from tests.testcloud.aws.wire import ApiError
+
+# The test cloud has its own images, and loading moto's takes most of a second for each region.
+os.environ["MOTO_EC2_LOAD_DEFAULT_AMIS"] = "false"
+
+_account_numbers = itertools.count(100000000001)
+_ERROR_CODE = re.compile(rb'<Code>([^<]+)</Code>|"__type": "([^"]+)"')
+
+
+@cache
+def _application():
+    return DomainDispatcherApplication(create_backend_app)
+
+
+def _add_internet_gateway(backend):
+    """A real default VPC has one, and a route to it."""
+    gateway, vpc = backend.create_internet_gateway(), backend.default_vpc
+    backend.attach_internet_gateway(gateway.id, vpc.id)
+    (table,) = backend.describe_route_tables(filters={"vpc-id": [vpc.id]})
+    backend.create_route(table.id, "0.0.0.0/0", gateway_id=gateway.id)
+
+
+class Account:
+    """moto's state is global, so each cloud uses an account of its own."""
+
+    def __init__(self):
+        self.id = str(next(_account_numbers))
+        self.plan = "PAID"  # or FREE, which refuses most instance types
+        self._opened = set()
+
+    def ec2(self, region):
+        backend = ec2_backends[self.id][region]
+        if region not in self._opened:
+            self._opened.add(region)
+            _add_internet_gateway(backend)
+        return backend
+
+    def forward(self, request, call):
+        if call.service == "ec2":
+            self.ec2(call.region)
+        headers = {**dict(request.headers), "x-moto-account-id": self.id}
+        reply = Client(_application()).open(
+            request.path, method=request.method, headers=headers, data=request.body
+        )
+        if reply.status_code >= 400:
+            code = _ERROR_CODE.search(reply.data)
+            call.error = (code[1] or code[2]).decode() if code else str(reply.status_code)
+        kept = {k: v for k, v in reply.headers if k.lower() in ("content-type", "x-amzn-errortype")}
+        return reply.status_code, kept, reply.data
+
+    def subnet(self, region, subnet_id):
+        try:
+            return self.ec2(region).get_subnet(subnet_id)
+        except EC2ClientError:
+            raise ApiError(
+                "InvalidSubnetID.NotFound", f"The subnet ID '{subnet_id}' does not exist"
+            ) from None
+
+    def default_subnets(self, region):
+        return {s.availability_zone: s for s in self.ec2(region).describe_subnets() if s.default_for_az}
+
+    def groups(self, region):
+        return {group.id: group for group in self.ec2(region).describe_security_groups()}
+
+    def has_instance_profile(self, name):
+        return name in iam_backends[self.id]["aws"].instance_profiles
+
+    def close(self):
+        ec2_backends.pop(self.id, None)

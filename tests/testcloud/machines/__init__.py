@@ -1,0 +1,1 @@
+"""Machines that boot: their containers, network, metadata and package servers."""
