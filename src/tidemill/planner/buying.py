@@ -10,10 +10,10 @@ from tidemill.model.offers import Offer
 from tidemill.model.resources import Resources
 from tidemill.planner.forecast import Forecast, Jobs, size_of
 from tidemill.planner.headroom import affordable, after, spent
-from tidemill.planner.limited_buying import MAX_PREMIUM, ration
+from tidemill.planner.limited_buying import MAX_PREMIUM, buy_within_limits
 from tidemill.planner.offer_index import OfferIndex
-from tidemill.planner.oversizing import roomier_offer
-from tidemill.planner.packing.problem import Plan, Problem, Stretch, packing_order
+from tidemill.planner.oversizing import oversized_offer
+from tidemill.planner.packing.problem import PackingProblem, Plan, TailFactor, packing_order
 from tidemill.planner.packing.solve import solve
 from tidemill.planner.types import Demand, Headroom, Purchase
 
@@ -39,7 +39,7 @@ def buy(
     served = [demands[index] for index in indexes]
     purchases = _serve_all(offers, served, headroom, forecast)
     if purchases is None:
-        purchases = ration(offer_index, served, headroom)
+        purchases = buy_within_limits(offer_index, served, headroom)
     elif forecast:
         _buy_ahead(offer_index, served, headroom, forecast, purchases)
     if len(served) == len(demands):
@@ -56,25 +56,25 @@ def _serve_all(
     totals: Counter[Resources] = Counter()
     for need, jobs in demands:
         totals[need] += jobs
-    if totals.total() > 1 and _is_hopeless(offers, totals, headroom):
+    if totals.total() > 1 and _is_beyond_headroom(offers, totals, headroom):
         return None
     needs = sorted(totals, key=packing_order)
     counts = [totals[need] for need in needs]
-    problem = Problem(offers, needs, _stretch(forecast, totals))
+    problem = PackingProblem(offers, needs, _tail_factor(forecast, totals))
     plan = solve(problem, counts)
     least_usd = _hourly_usd(problem, plan)
     for part in NODE_SURCHARGES:
         if sum(nodes for _, nodes in plan) <= headroom.nodes:
             break
-        problem = Problem(offers, needs, problem.stretch, part * least_usd / headroom.nodes)
+        problem = PackingProblem(offers, needs, problem.tail_factor, part * least_usd / headroom.nodes)
         plan = solve(problem, counts)
     bought = [(offers[pattern.offer_index], nodes) for pattern, nodes in plan]
     if after(headroom, bought) is None or _hourly_usd(problem, plan) > MAX_PREMIUM * least_usd:
         return None
-    return _hand_out(problem, plan, demands)
+    return _to_purchases(problem, plan, demands)
 
 
-def _is_hopeless(offers: Sequence[Offer], totals: Counter[Resources], headroom: Headroom) -> bool:
+def _is_beyond_headroom(offers: Sequence[Offer], totals: Counter[Resources], headroom: Headroom) -> bool:
     """Spares a long search when one resource alone is already beyond the headroom."""
     for resource in range(3):
         if wanted := sum(int(need[resource]) * jobs for need, jobs in totals.items()):
@@ -88,41 +88,41 @@ def _is_hopeless(offers: Sequence[Offer], totals: Counter[Resources], headroom: 
     return millicpus > sum(headroom.millicpus.get(group, math.inf) for group in groups)
 
 
-def _stretch(forecast: Forecast | None, totals: Counter[Resources]) -> Stretch | None:
+def _tail_factor(forecast: Forecast | None, totals: Counter[Resources]) -> TailFactor | None:
     if forecast is None or not forecast.durations.has_seen_endings:
         return None
     durations, total_size = forecast.durations, sum(size_of(need) * jobs for need, jobs in totals.items())
 
-    def stretch(jobs: Jobs) -> float:
+    def tail_factor(jobs: Jobs) -> float:
         others_size = max(0.0, total_size - sum(size_of(need) * count for need, count in jobs))
         life_s, together_s = durations.node_life_s(jobs, others_size)
         return life_s / together_s
 
-    return stretch
+    return tail_factor
 
 
-def _hourly_usd(problem: Problem, plan: Plan) -> float:
+def _hourly_usd(problem: PackingProblem, plan: Plan) -> float:
     return sum(problem.offers[pattern.offer_index].total_hourly_usd * nodes for pattern, nodes in plan)
 
 
-def _hand_out(problem: Problem, plan: Plan, demands: Sequence[Demand]) -> list[Purchase]:
+def _to_purchases(problem: PackingProblem, plan: Plan, demands: Sequence[Demand]) -> list[Purchase]:
     """Turns shapes back into demands. The nodes of earlier demands come first."""
-    lines: dict[Resources, deque[list[int]]] = {}
+    queues: dict[Resources, deque[list[int]]] = {}
     for index, (need, jobs) in enumerate(demands):
-        lines.setdefault(need, deque()).append([index, jobs])
+        queues.setdefault(need, deque()).append([index, jobs])
     purchases = []
     for pattern, nodes in plan:
         for _ in range(nodes):
             contents = []
             for shape, jobs in pattern.contents:
-                line = lines[problem.needs[shape]]
+                queue = queues[problem.needs[shape]]
                 while jobs:
-                    taken = min(jobs, line[0][1])
-                    contents.append((line[0][0], taken))
+                    taken = min(jobs, queue[0][1])
+                    contents.append((queue[0][0], taken))
                     jobs -= taken
-                    line[0][1] -= taken
-                    if not line[0][1]:
-                        line.popleft()
+                    queue[0][1] -= taken
+                    if not queue[0][1]:
+                        queue.popleft()
             purchases.append(Purchase(problem.offers[pattern.offer_index], tuple(contents)))
     return sorted(purchases, key=lambda purchase: min(purchase.contents)[0])
 
@@ -137,7 +137,7 @@ def _buy_ahead(
     """Makes the smallest node larger, if that should pay and the headroom allows it."""
     position = min(range(len(purchases)), key=lambda at: purchases[at].offer.total_hourly_usd)
     offer, contents = purchases[position]
-    larger = roomier_offer(
+    larger = oversized_offer(
         offer_index, forecast, [(demands[index].need, jobs) for index, jobs in contents], offer
     )
     if larger is not offer:

@@ -17,7 +17,7 @@ from tidemill.planner.lifetimes import (
     PRIOR_HAZARDS,
     WIDTHS_S,
     Curve,
-    Tally,
+    LifeTable,
     both,
     ending_curve,
     expected_s,
@@ -47,12 +47,12 @@ class Spread(NamedTuple):
         return min(1.0, (self.seen + _PRIOR_SPREAD_WEIGHT * prior) / (self.unrelated + _PRIOR_SPREAD_WEIGHT))
 
 
-class Evidence(NamedTuple):
-    tally: Tally = Tally()
+class Observations(NamedTuple):
+    life_table: LifeTable = LifeTable()
     spread: Spread = Spread()
 
 
-class Load(NamedTuple):
+class RunningSize(NamedTuple):
     """The summed size of the running jobs of one class, and its mean over each of AVERAGING_S."""
 
     size: float
@@ -83,10 +83,10 @@ class DurationModel:
     def __init__(
         self,
         now: float,
-        pool: Evidence,
-        shapes: Mapping[Resources, Evidence],
+        pool: Observations,
+        shapes: Mapping[Resources, Observations],
         running: Mapping[tuple[Resources, float], int],
-        loads: Mapping[tuple[bool, int], Load],
+        loads: Mapping[tuple[bool, int], RunningSize],
     ) -> None:
         self.now = now
         self.has_seen_endings = bool(shapes)
@@ -94,8 +94,8 @@ class DurationModel:
         self._ages_s: dict[Resources, list[tuple[float, int]]] = {}
         for (need, since), jobs in running.items():
             self._ages_s.setdefault(need, []).append((max(0.0, now - since), jobs))
-        everyone = pool.tally.with_running(pair for pairs in self._ages_s.values() for pair in pairs)
-        self._pool_hazards = everyone.hazards(PRIOR_HAZARDS, _PRIOR_ENDINGS)
+        all_jobs = pool.life_table.with_running(pair for pairs in self._ages_s.values() for pair in pairs)
+        self._pool_hazards = all_jobs.hazards(PRIOR_HAZARDS, _PRIOR_ENDINGS)
         self._pool_independence = pool.spread.independence(
             _PRIOR_INDEPENDENCE if shapes else _FIRST_INDEPENDENCE
         )
@@ -140,12 +140,18 @@ class DurationModel:
         return longest_s - refill * (longest_s - mean_s) + NODE_OVERHEAD_S, mean_s + NODE_OVERHEAD_S
 
     def _independence(self, need: Resources) -> float:
-        evidence = self._shapes.get(need)
-        return evidence.spread.independence(self._pool_independence) if evidence else self._pool_independence
+        observations = self._shapes.get(need)
+        return (
+            observations.spread.independence(self._pool_independence)
+            if observations
+            else self._pool_independence
+        )
 
     def _find_hazards(self, need: Resources) -> Sequence[float]:
-        tally = self._shapes.get(need, Evidence()).tally.with_running(self._ages_s.get(need, ()))
-        return tally.hazards(self._pool_hazards, _POOL_ENDINGS)
+        life_table = self._shapes.get(need, Observations()).life_table.with_running(
+            self._ages_s.get(need, ())
+        )
+        return life_table.hazards(self._pool_hazards, _POOL_ENDINGS)
 
     def _find_curve(self, key: tuple[Resources, int, int]) -> Curve:
         need, step, jobs = key
@@ -181,4 +187,4 @@ class Forecast(NamedTuple):
 
     @classmethod
     def blank(cls, now: float) -> Forecast:
-        return cls(DurationModel(now, Evidence(), {}, {}, {}), ())
+        return cls(DurationModel(now, Observations(), {}, {}, {}), ())

@@ -10,9 +10,9 @@ from tidemill.model.resources import Resources
 from tidemill.planner.forecast import (
     AVERAGING_S,
     DurationModel,
-    Evidence,
     Forecast,
-    Load,
+    Observations,
+    RunningSize,
     Spread,
     size_class,
     size_of,
@@ -41,11 +41,11 @@ class History:
     """Tell it of every job that gets a place and of every job that leaves one. Its size is bounded."""
 
     def __init__(self) -> None:
-        self._pool = Evidence()
-        self._shapes: dict[Resources, Evidence] = {}  # least lately used first
+        self._pool = Observations()
+        self._shapes: dict[Resources, Observations] = {}  # least lately used first
         self._running: dict[tuple[Resources, float], int] = {}
         self._cohorts: dict[tuple[Resources, float], _Cohort] = {}
-        self._loads: dict[tuple[bool, int], Load] = {}
+        self._loads: dict[tuple[bool, int], RunningSize] = {}
         self._recent: deque[tuple[Resources, float]] = deque(maxlen=RECENT_ARRIVALS)
         self._durations: DurationModel | None = None
         self._changes = 0
@@ -76,7 +76,7 @@ class History:
         cohort.longest_s = max(cohort.longest_s, age_s)
         if not self._shapes:
             self._durations = None  # the first ending changes how nodes are bought
-        self._shapes[need] = _learn(self._shapes.pop(need, Evidence()), age_s, cohort, SHAPE_KEPT)
+        self._shapes[need] = _learn(self._shapes.pop(need, Observations()), age_s, cohort, SHAPE_KEPT)
         self._pool = _learn(self._pool, age_s, cohort, POOL_KEPT)
         if len(self._shapes) > MAX_SHAPES:
             del self._shapes[next(iter(self._shapes))]
@@ -98,24 +98,26 @@ class History:
 
     def _change_load(self, need: Resources, jobs: int, now: float) -> None:
         key = size_class(need)
-        load = _aged(self._loads.get(key) or Load(0.0, (0.0,) * len(AVERAGING_S), now), now)
-        self._loads[key] = Load(max(0.0, load.size + jobs * size_of(need)), load.averages, now)
+        load = _aged(self._loads.get(key) or RunningSize(0.0, (0.0,) * len(AVERAGING_S), now), now)
+        self._loads[key] = RunningSize(max(0.0, load.size + jobs * size_of(need)), load.averages, now)
         self._changes += 1
 
 
-def _aged(load: Load, now: float) -> Load:
+def _aged(load: RunningSize, now: float) -> RunningSize:
     if now <= load.at:
         return load
     pairs = zip(load.averages, AVERAGING_S, strict=True)
     averages = [load.size + (mean - load.size) * math.exp((load.at - now) / span_s) for mean, span_s in pairs]
-    return Load(load.size, averages, now)
+    return RunningSize(load.size, averages, now)
 
 
-def _learn(evidence: Evidence, age_s: float, cohort: _Cohort, kept: float) -> Evidence:
-    tally = evidence.tally.with_ending(age_s, kept)
+def _learn(observations: Observations, age_s: float, cohort: _Cohort, kept: float) -> Observations:
+    life_table = observations.life_table.with_ending(age_s, kept)
     if cohort.present or cohort.jobs < 2:
-        return Evidence(tally, evidence.spread)
+        return Observations(life_table, observations.spread)
     seen = math.log((cohort.longest_s + COHORT_S) / (cohort.total_s / cohort.jobs + COHORT_S))
     unrelated = math.log(1 + _UNRELATED_SPREAD * math.log(cohort.jobs))
-    former = evidence.spread
-    return Evidence(tally, Spread(former.seen * SHAPE_KEPT + seen, former.unrelated * SHAPE_KEPT + unrelated))
+    former = observations.spread
+    return Observations(
+        life_table, Spread(former.seen * SHAPE_KEPT + seen, former.unrelated * SHAPE_KEPT + unrelated)
+    )

@@ -26,13 +26,13 @@ Curve = Sequence[float]  # the chance that something is over by the middle of ea
 OVER: Curve = (1.0,) * BANDS
 
 
-class Tally(NamedTuple):
+class LifeTable(NamedTuple):
     """By band of age: how many jobs ended in it, and how many seconds jobs spent in it."""
 
     endings: Sequence[float] = (0.0,) * BANDS
     exposures_s: Sequence[float] = (0.0,) * BANDS
 
-    def with_ending(self, age_s: float, kept: float) -> Tally:
+    def with_ending(self, age_s: float, kept: float) -> LifeTable:
         """Only the bands that the job reached forget a little, so short jobs never wipe out long ones."""
         last = band_of(age_s)
         endings, exposures_s = list(self.endings), list(self.exposures_s)
@@ -40,9 +40,9 @@ class Tally(NamedTuple):
             endings[band] *= kept
             exposures_s[band] = exposures_s[band] * kept + min(WIDTHS_S[band], age_s - EDGES_S[band])
         endings[last] += 1
-        return Tally(endings, exposures_s)
+        return LifeTable(endings, exposures_s)
 
-    def with_running(self, ages_s: Iterable[tuple[float, int]]) -> Tally:
+    def with_running(self, ages_s: Iterable[tuple[float, int]]) -> LifeTable:
         exposures_s, jobs_in = list(self.exposures_s), [0] * BANDS
         for age_s, jobs in ages_s:
             band = band_of(age_s)
@@ -52,7 +52,7 @@ class Tally(NamedTuple):
         for band in reversed(range(BANDS)):
             exposures_s[band] += older * WIDTHS_S[band]
             older += jobs_in[band]
-        return Tally(self.endings, exposures_s)
+        return LifeTable(self.endings, exposures_s)
 
     def hazards(self, prior: Sequence[float], prior_endings: float) -> list[float]:
         """Endings a second, by band. The prior weighs as much as that many endings in each."""

@@ -14,18 +14,20 @@ from tidemill.planner.packing.problem import MIN_HOURLY_USD
 from tidemill.planner.types import Demand, Headroom, Purchase
 
 MAX_CHOICES = 500  # of a node, in one call; what is left is planned in the next
-DEMANDS_IN_VIEW = 48
+MAX_DEMANDS_CONSIDERED = 48
 MAX_PREMIUM = 1.5  # on the best unit price, for a node that serves more jobs
 
 Contents = list[tuple[int, int]]
 
 
-def ration(offer_index: OfferIndex, demands: Sequence[Demand], headroom: Headroom) -> list[Purchase]:
+def buy_within_limits(
+    offer_index: OfferIndex, demands: Sequence[Demand], headroom: Headroom
+) -> list[Purchase]:
     """Some offer holds each demand's need."""
-    return _Rationer(offer_index, demands, headroom).run()
+    return _LimitedBuyer(offer_index, demands, headroom).run()
 
 
-class _Rationer:
+class _LimitedBuyer:
     def __init__(self, offer_index: OfferIndex, demands: Sequence[Demand], headroom: Headroom) -> None:
         self._offer_index, self._headroom = offer_index, headroom
         self._needs = [demand.need for demand in demands]
@@ -40,7 +42,7 @@ class _Rationer:
             if not offers:
                 break
             offer = self._choose(offers)
-            contents = self._load(offer, mind_others=False)
+            contents = self._load(offer, spare_others=False)
             nodes = 1
             if len(contents) == 1:  # a long run of one shape takes few choices, and its end is chosen anew
                 index, jobs = contents[0]
@@ -62,18 +64,18 @@ class _Rationer:
         return []
 
     def _choose(self, offers: list[Offer]) -> Offer:
-        in_view = list(islice(self._left.items(), DEMANDS_IN_VIEW))
-        all_worth = self._worth(in_view) * len(self._left) / len(in_view)
+        considered = list(islice(self._left.items(), MAX_DEMANDS_CONSIDERED))
+        all_worth = self._worth(considered) * len(self._left) / len(considered)
         wanted = min(all_worth, max(self._headroom.hourly_usd, MIN_HOURLY_USD)) / self._headroom.nodes
-        worths = [self._worth(self._load(offer, mind_others=True)) for offer in offers]
-        thrifts = [
+        worths = [self._worth(self._load(offer, spare_others=True)) for offer in offers]
+        efficiencies = [
             worth / max(o.total_hourly_usd, MIN_HOURLY_USD) for worth, o in zip(worths, offers, strict=True)
         ]
-        least_thrift = max(thrifts) / MAX_PREMIUM
+        least_efficiency = max(efficiencies) / MAX_PREMIUM
         # Up to the size that would serve everybody, twice the jobs are worth 1.4 times the unit price.
         scores = [
-            round(min(1.0, worth / wanted) * thrift**2, 9) if thrift >= least_thrift else -1.0
-            for worth, thrift in zip(worths, thrifts, strict=True)
+            round(min(1.0, worth / wanted) * efficiency**2, 9) if efficiency >= least_efficiency else -1.0
+            for worth, efficiency in zip(worths, efficiencies, strict=True)
         ]
         return offers[scores.index(max(scores))]
 
@@ -84,24 +86,24 @@ class _Rationer:
         )
         return sum(price * jobs for price, (_, jobs) in zip(prices, contents, strict=True))
 
-    def _load(self, offer: Offer, *, mind_others: bool) -> Contents:
-        """First fit. Minding others, it stops at jobs that this node would leave without headroom."""
+    def _load(self, offer: Offer, *, spare_others: bool) -> Contents:
+        """First fit. Sparing others, it stops at jobs that this node would leave without headroom."""
         room, contents = Room(offer.capacity), []
         headroom: Headroom | None = spent(self._headroom, offer)
-        for index, left in islice(self._left.items(), DEMANDS_IN_VIEW):
+        for index, left in islice(self._left.items(), MAX_DEMANDS_CONSIDERED):
             if headroom is None:
                 break
             if jobs := min(left, copies_in(room, self._needs[index])):
                 take_many(room, self._needs[index], jobs)
                 contents.append((index, jobs))
-            if mind_others and jobs < left:
-                headroom = self._set_aside(headroom, index, left - jobs)
+            if spare_others and jobs < left:
+                headroom = self._reserve_for(headroom, index, left - jobs)
         return contents
 
-    def _set_aside(self, headroom: Headroom, index: int, jobs: int) -> Headroom | None:
+    def _reserve_for(self, headroom: Headroom, index: int, jobs: int) -> Headroom | None:
         """What is left once these jobs have nodes of their own; None if they could not."""
-        ladder = self._offer_index.ladder(self._needs[index])
-        if not affordable(self._headroom, ladder[0].offer):
+        sizes = self._offer_index.sizes_for(self._needs[index])
+        if not affordable(self._headroom, sizes[0].offer):
             return headroom
-        size, offer = next((rung for rung in ladder if rung.jobs >= jobs), ladder[-1])
+        size, offer = next((each for each in sizes if each.jobs >= jobs), sizes[-1])
         return after(headroom, [(offer, -(-jobs // size))])

@@ -11,14 +11,14 @@ from tidemill.planner.cache import Cache
 from tidemill.planner.fitting import copies_on
 
 
-class Rung(NamedTuple):
+class OfferSize(NamedTuple):
     """The cheapest offer that holds this many jobs of a shape."""
 
     jobs: int
     offer: Offer
 
 
-class _Concerns(NamedTuple):
+class _Dimensions(NamedTuple):
     """What sets offers apart for some needs, besides cpus, memory and price."""
 
     gpus: bool
@@ -36,7 +36,7 @@ class OfferIndex:
         self._frontiers = Cache(self._find_frontier)
         self._holding = Cache(self._find_holding)
         self._cheapest = Cache(self._find_cheapest)
-        self._ladders = Cache(self._find_ladder)
+        self._sizes = Cache(self._find_sizes)
         self._unit_prices = Cache(self._find_unit_price)
 
     def cheapest(self, need: Resources) -> Offer | None:
@@ -46,9 +46,9 @@ class OfferIndex:
         """The offers that can hold the need, cheapest first."""
         return self._holding[need]
 
-    def ladder(self, need: Resources) -> Sequence[Rung]:
+    def sizes_for(self, need: Resources) -> Sequence[OfferSize]:
         """Offers by rising price, each of which holds more jobs of this shape than the one before."""
-        return self._ladders[need]
+        return self._sizes[need]
 
     def unit_hourly_usd(self, need: Resources) -> float:
         """What one job costs on the best machine that is full of its like; infinite if none holds it."""
@@ -61,17 +61,17 @@ class OfferIndex:
             gpus |= need.milligpus > 0
             gpu_kind |= bool(need.gpu_model or need.gpu_memory_bytes)
             scratch |= need.scratch_bytes > 0
-        return self._frontiers[_Concerns(gpus, gpu_kind, scratch, by_quota)]
+        return self._frontiers[_Dimensions(gpus, gpu_kind, scratch, by_quota)]
 
-    def _find_frontier(self, concerns: _Concerns) -> tuple[Offer, ...]:
+    def _find_frontier(self, dimensions: _Dimensions) -> tuple[Offer, ...]:
         kept = []
-        rivals: dict[Hashable, list[tuple[int, int, int, int]]] = {}
+        kept_by_group: dict[Hashable, list[tuple[int, int, int, int]]] = {}
         for offer in self._by_price:
             cpus, memory, gpus, scratch = offer.capacity[:4]
             kind = offer.capacity.gpu_model, offer.capacity.gpu_memory_bytes
-            gpus, scratch = gpus * concerns.gpus, scratch * concerns.scratch
-            league = (concerns.gpu_kind and kind, concerns.quota and (offer.market, offer.quota_group))
-            cheaper = rivals.setdefault(league, [])
+            gpus, scratch = gpus * dimensions.gpus, scratch * dimensions.scratch
+            group = (dimensions.gpu_kind and kind, dimensions.quota and (offer.market, offer.quota_group))
+            cheaper = kept_by_group.setdefault(group, [])
             if not any(c >= cpus and m >= memory and g >= gpus and s >= scratch for c, m, g, s in cheaper):
                 cheaper.insert(0, (cpus, memory, gpus, scratch))  # the dearest is likeliest to beat the next
                 kept.append(offer)
@@ -83,13 +83,15 @@ class OfferIndex:
     def _find_cheapest(self, need: Resources) -> Offer | None:
         return next((offer for offer in self.frontier([need]) if offer.capacity.holds(need)), None)
 
-    def _find_ladder(self, need: Resources) -> tuple[Rung, ...]:
-        rungs: list[Rung] = []
+    def _find_sizes(self, need: Resources) -> tuple[OfferSize, ...]:
+        sizes: list[OfferSize] = []
         for offer in self.frontier([need]):
             jobs = copies_on(offer.capacity, need)
-            if jobs > (rungs[-1].jobs if rungs else 0):
-                rungs.append(Rung(jobs, offer))
-        return tuple(rungs)
+            if jobs > (sizes[-1].jobs if sizes else 0):
+                sizes.append(OfferSize(jobs, offer))
+        return tuple(sizes)
 
     def _find_unit_price(self, need: Resources) -> float:
-        return min((offer.total_hourly_usd / jobs for jobs, offer in self.ladder(need)), default=float("inf"))
+        return min(
+            (offer.total_hourly_usd / jobs for jobs, offer in self.sizes_for(need)), default=float("inf")
+        )

@@ -15,23 +15,23 @@ LEAST_SAVING = 0.05
 LEAST_ARRIVALS = 4  # fewer are no trend
 
 
-def roomier_offer(offer_index: OfferIndex, forecast: Forecast, jobs: Jobs, offer: Offer) -> Offer:
+def oversized_offer(offer_index: OfferIndex, forecast: Forecast, jobs: Jobs, offer: Offer) -> Offer:
     """The offer to buy for these jobs, which `offer` holds: it, or a larger one."""
     total = footprint(jobs)
     if total is None or len(forecast.arrivals) < LEAST_ARRIVALS:
         return offer
-    best, best_cost = offer, _cost_with_guests(offer_index, forecast, jobs, offer)
+    best, best_cost = offer, _cost_with_arrivals(offer_index, forecast, jobs, offer)
     for other in offer_index.frontier(need for need, _ in jobs):
         if other.total_hourly_usd > MAX_PRICE_RATIO * offer.total_hourly_usd:
             break
         if other.total_hourly_usd > offer.total_hourly_usd and other.capacity.holds(total):
-            cost = _cost_with_guests(offer_index, forecast, jobs, other)
+            cost = _cost_with_arrivals(offer_index, forecast, jobs, other)
             if cost < best_cost * (1 - LEAST_SAVING):
                 best, best_cost = other, cost
     return best
 
 
-def _cost_with_guests(offer_index: OfferIndex, forecast: Forecast, jobs: Jobs, offer: Offer) -> float:
+def _cost_with_arrivals(offer_index: OfferIndex, forecast: Forecast, jobs: Jobs, offer: Offer) -> float:
     """The jobs' part of the node's cost, if the next arrivals mirror the last ones."""
     durations, room = forecast.durations, Room(offer.capacity)
 
@@ -40,19 +40,19 @@ def _cost_with_guests(offer_index: OfferIndex, forecast: Forecast, jobs: Jobs, o
             durations.mean_s(need) + NODE_OVERHEAD_S
         )
 
-    everyone: Counter[Resources] = Counter()
+    all_jobs: Counter[Resources] = Counter()
     for need, count in jobs:
         take_many(room, need, count)
-        everyone[need] += count
+        all_jobs[need] += count
     life_s, together_s = durations.node_life_s(jobs)
-    guests_worth = 0.0
+    arrivals_worth = 0.0
     for need, delay_s in forecast.arrivals:
         if room.fits(need):
             room.take(need)
-            everyone[need] += 1
-            guests_worth += alone_cost(need) / (1 + delay_s / min(together_s, durations.mean_s(need)))
-    if guests_worth:
+            all_jobs[need] += 1
+            arrivals_worth += alone_cost(need) / (1 + delay_s / min(together_s, durations.mean_s(need)))
+    if arrivals_worth:
         own_worth = sum(alone_cost(need) * count for need, count in jobs)
-        shared_s = durations.node_life_s(list(everyone.items()))[0]
-        life_s = min(life_s, shared_s * own_worth / (own_worth + guests_worth))
+        shared_s = durations.node_life_s(list(all_jobs.items()))[0]
+        life_s = min(life_s, shared_s * own_worth / (own_worth + arrivals_worth))
     return offer.total_hourly_usd * life_s

@@ -14,13 +14,15 @@ from tidemill.planner.fitting import copies_in, take_many
 from tidemill.planner.forecast import Cohorts, DurationModel, Forecast, cohorts_of, size_of
 from tidemill.planner.lifetimes import Curve
 from tidemill.planner.offer_index import OfferIndex
-from tidemill.planner.oversizing import MAX_PRICE_RATIO, roomier_offer
+from tidemill.planner.oversizing import MAX_PRICE_RATIO, oversized_offer
 from tidemill.planner.types import Demand, Fill, Host
 
-# Hosts are weighed a handful at a time, the fullest first, and only so many in one call.
+# Hosts are evaluated in batches, the fullest first, and only so many in one call.
 HOSTS_PER_ROUND = 48
-MAX_WEIGHINGS = 3000
-ROOM_RENT = 0.15  # of a job's unit price, for room that is paid for anyway but that another job might want
+MAX_EVALUATIONS = 3000
+SPARE_ROOM_COST = (
+    0.15  # of a job's unit price, for room that is paid for anyway but that another job might want
+)
 # Of the time that a job adds to a node's life, later jobs share this part, and more in a steady flow.
 SHARED_EXTENSION, SHARED_PER_REFILL = 0.1, 0.5
 BOOT_S = 45.0
@@ -91,26 +93,26 @@ class _Filler:
         self._forecast, self._durations = forecast, forecast.durations
         self._needs = [demand.need for demand in demands]
         self._left = {index: demand.jobs for index, demand in enumerate(demands) if demand.jobs > 0}
-        self._weighings = 0
-        self._roomier_usd: dict[Resources, float] = {}
+        self._evaluations = 0
+        self._oversized_usd: dict[Resources, float] = {}
 
     def place(self, index: int, candidates: list[_Candidate]) -> None:
         need = self._needs[index]
         cheapest = self._offer_index.cheapest(need)
-        if cheapest and self._weighings < MAX_WEIGHINGS:
+        if cheapest and self._evaluations < MAX_EVALUATIONS:
             candidates = self._place_in_rounds(
                 index, [candidate for candidate in candidates if candidate.room.fits(need)]
             )
         if not candidates or index not in self._left:
             return
-        most_usd = math.inf  # above this price no node can be sure
+        most_usd = math.inf  # above this price no node is as good as a new one
         if cheapest:
             full_usd = WELL_USED_PRICE_RATIO * self._left[index] * self._offer_index.unit_hourly_usd(need)
             most_usd = max(MAX_PRICE_RATIO * cheapest.total_hourly_usd, full_usd)
         for candidate in [
             candidate for candidate in candidates if candidate.price <= most_usd and candidate.room.fits(need)
         ]:
-            if index in self._left and (cheapest is None or self._is_sure(index, candidate)):
+            if index in self._left and (cheapest is None or self._is_as_good_as_new(index, candidate)):
                 self._put(index, candidate)
 
     def place_mixture(self, candidate: _Candidate) -> None:
@@ -132,16 +134,16 @@ class _Filler:
             self._put(index, candidate)
 
     def _place_in_rounds(self, index: int, candidates: list[_Candidate]) -> list[_Candidate]:
-        """Goes on for as long as each round finds a use. Returns the candidates that were not weighed."""
-        while candidates and index in self._left and self._weighings < MAX_WEIGHINGS:
-            handful, candidates = candidates[:HOSTS_PER_ROUND], candidates[HOSTS_PER_ROUND:]
-            if not self._place_by_cost(index, handful):
+        """Goes on for as long as each round finds a use. Returns the candidates that were not evaluated."""
+        while candidates and index in self._left and self._evaluations < MAX_EVALUATIONS:
+            batch, candidates = candidates[:HOSTS_PER_ROUND], candidates[HOSTS_PER_ROUND:]
+            if not self._place_by_cost(index, batch):
                 break
         return candidates
 
     def _place_by_cost(self, index: int, candidates: list[_Candidate]) -> bool:
         """Returns whether any of them was worth using."""
-        self._weighings += len(candidates)
+        self._evaluations += len(candidates)
         fills_before, left_before = len(self.fills), self._left[index]
         buying_cost = self._buying_cost(index)
         for cost, position in sorted(
@@ -152,7 +154,7 @@ class _Filler:
                 break
             if self._left[index] < left_before:
                 cost, buying_cost = self._cost(index, candidate), self._buying_cost(index)
-            if cost <= buying_cost or self._is_sure(index, candidate):
+            if cost <= buying_cost or self._is_as_good_as_new(index, candidate):
                 self._put(index, candidate)
         return len(self.fills) > fills_before
 
@@ -170,7 +172,7 @@ class _Filler:
             need, size_of(candidate.room.capacity)
         )
         cost = (1 - shared) * candidate.price * extension_s / jobs + shared * unit_price * alone_s
-        cost += ROOM_RENT * unit_price * (mean_s - alone_s)
+        cost += SPARE_ROOM_COST * unit_price * (mean_s - alone_s)
         if candidate.host.is_booting:
             cost += unit_price * BOOT_S
         elif candidate.host.idle_since is not None:
@@ -180,7 +182,7 @@ class _Filler:
     def _buying_cost(self, index: int) -> float:
         """For each job, on the best size of new node."""
         need, left, cost = self._needs[index], self._left[index], math.inf
-        for jobs, offer in self._offer_index.ladder(need):
+        for jobs, offer in self._offer_index.sizes_for(need):
             jobs = min(jobs, left)
             life_s = self._durations.node_life_s([(need, jobs)], size_of(need) * (left - jobs))[0]
             cost = min(cost, offer.total_hourly_usd * life_s / jobs)
@@ -188,11 +190,11 @@ class _Filler:
                 break
         return cost
 
-    def _is_sure(self, index: int, candidate: _Candidate) -> bool:
+    def _is_as_good_as_new(self, index: int, candidate: _Candidate) -> bool:
         """Whether the node is as good as one that would be bought for these jobs anyway."""
         need, offer_index = self._needs[index], self._offer_index
         jobs = self._jobs_for(index, candidate)
-        least = offer_index.ladder(need)[0].offer
+        least = offer_index.sizes_for(need)[0].offer
         if candidate.price <= max(
             least.total_hourly_usd, WELL_USED_PRICE_RATIO * jobs * offer_index.unit_hourly_usd(need)
         ):
@@ -202,12 +204,12 @@ class _Filler:
         return candidate.price <= self._would_buy_usd(need)
 
     def _would_buy_usd(self, need: Resources) -> float:
-        if need not in self._roomier_usd:
-            least = self._offer_index.ladder(need)[0].offer
-            self._roomier_usd[need] = roomier_offer(
+        if need not in self._oversized_usd:
+            least = self._offer_index.sizes_for(need)[0].offer
+            self._oversized_usd[need] = oversized_offer(
                 self._offer_index, self._forecast, [(need, 1)], least
             ).total_hourly_usd
-        return self._roomier_usd[need]
+        return self._oversized_usd[need]
 
     def _jobs_for(self, index: int, candidate: _Candidate) -> int:
         left = self._left[index]

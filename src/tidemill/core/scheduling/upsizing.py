@@ -64,7 +64,7 @@ def _has_larger_successor(state: State, pool: Pool, job_class: JobClass, node: N
     for name in market.markets_for(state, pool, requirements)[:1]:
         offer_index = market.offer_index(state, pool, name, requirements.types)
         fair_usd = MAX_PREMIUM * offer_index.unit_hourly_usd(requirements.need)
-        for jobs, offer in offer_index.ladder(requirements.need):
+        for jobs, offer in offer_index.sizes_for(requirements.need):
             if least_jobs <= jobs <= len(job_class.entries) and offer.total_hourly_usd <= fair_usd * jobs:
                 return limits.spend(with_its_place, offer) is not None
     return False

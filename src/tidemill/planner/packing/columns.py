@@ -8,8 +8,8 @@ import highspy
 import numpy as np
 
 from tidemill.planner.packing.exact import full_nodes, is_tiny, solve_tiny
-from tidemill.planner.packing.loading import Arrays, Floats, Ints, Loader
-from tidemill.planner.packing.problem import Contents, Pattern, Plan, Problem
+from tidemill.planner.packing.loading import Floats, GreedyLoader, Ints, ProblemArrays
+from tidemill.planner.packing.problem import Contents, PackingProblem, Pattern, Plan
 
 # All effort is counted in rounds and never in time, so that the same input gives the same plan.
 MAX_FIRST_ROUNDS = 16
@@ -22,15 +22,15 @@ MIN_NEW_PATTERNS, NEW_PATTERNS_PER_SHAPE = 24, 2
 SPARE_PATTERNS_PER_SHAPE = 4
 ROUNDED_UP_PART = 0.3  # of the fractional nodes, in one step
 VALUE_NOISE = 0.3
-STEADINESS = 0.75  # the LP's prices swing widely, so the search follows a moving average of them
+PRICE_SMOOTHING = 0.75  # the LP's prices swing widely, so the search follows a moving average of them
 EPSILON = 1e-6
 
 
-class Relaxation:
+class LpRelaxation:
     """The cheapest fractional mix of the known patterns that covers the jobs."""
 
     def __init__(
-        self, problem: Problem, arrays: Arrays, counts: Ints, known: Iterable[Contents] = ()
+        self, problem: PackingProblem, arrays: ProblemArrays, counts: Ints, known: Iterable[Contents] = ()
     ) -> None:
         self.patterns: list[Pattern] = []
         self._problem, self._arrays, self._counts = problem, arrays, counts
@@ -56,7 +56,7 @@ class Relaxation:
         for _ in range(rounds):
             if self._add(self._promising(guide, random)):
                 self._solve()
-            guide = STEADINESS * guide + (1 - STEADINESS) * self.values
+            guide = PRICE_SMOOTHING * guide + (1 - PRICE_SMOOTHING) * self.values
             costs.append(self.cost)
             gain = costs[max(0, len(costs) - 1 - STALLED_ROUNDS)] - self.cost
             if len(costs) > STALLED_ROUNDS and gain < STALLED_GAIN * self.cost:
@@ -103,7 +103,7 @@ class Relaxation:
         varied_offers, varied = self._variations(rows // 2, random)
         fresh_offers, fresh = self._fresh_starts(rows // 2, random)
         offers = np.concatenate([varied_offers, fresh_offers])
-        loader = Loader(self._arrays, offers, self._shapes, self._counts[self._shapes])
+        loader = GreedyLoader(self._arrays, offers, self._shapes, self._counts[self._shapes])
         loader.start_with(np.concatenate([varied, fresh]))
         noise = VALUE_NOISE * random.random((len(offers), 1)) * random.random((len(offers), shapes))
         loader.load(guide * (1 + noise), random.choice([0.3, 0.6, 1.0], len(offers)))
@@ -139,8 +139,8 @@ class Relaxation:
             arrays.needs[resource, self._shapes] / np.maximum(arrays.capacities[resource, :, None], 1)
             for resource in arrays.used
         )
-        promise = (self._suits * self.values / np.maximum(share, EPSILON)).max(axis=1) / arrays.prices
-        weights = (promise / max(promise.max(), EPSILON)) ** 3 + EPSILON
+        potential = (self._suits * self.values / np.maximum(share, EPSILON)).max(axis=1) / arrays.prices
+        weights = (potential / max(potential.max(), EPSILON)) ** 3 + EPSILON
         columns = random.integers(len(self._shapes), size=rows)
         odds = (self._suits[:, columns].T * weights).cumsum(axis=1)
         offers = (odds > random.random((rows, 1)) * odds[:, -1:]).argmax(axis=1)
@@ -149,20 +149,22 @@ class Relaxation:
         return offers, kept
 
 
-def relax(problem: Problem, arrays: Arrays, counts: Ints, random: np.random.Generator) -> Relaxation:
+def relax(
+    problem: PackingProblem, arrays: ProblemArrays, counts: Ints, random: np.random.Generator
+) -> LpRelaxation:
     known = []
     for shape in np.flatnonzero(counts).tolist():
         options = full_nodes(problem, shape, int(counts[shape]))
         known.append(min(options, key=lambda pattern: pattern.cost / pattern.contents[0][1]).contents)
-    relaxation = Relaxation(problem, arrays, counts, known)
+    relaxation = LpRelaxation(problem, arrays, counts, known)
     relaxation.improve(MAX_FIRST_ROUNDS, random, arrays.fair_prices())
     return relaxation
 
 
-def solve_by_columns(problem: Problem, wanted: Sequence[int]) -> Plan:
+def solve_by_columns(problem: PackingProblem, wanted: Sequence[int]) -> Plan:
     """Buys the whole nodes of the LP's answer, and solves again for the jobs that are left."""
     counts = np.array(wanted, dtype=np.int64)
-    arrays, random = Arrays(problem), np.random.default_rng(0)
+    arrays, random = ProblemArrays(problem), np.random.default_rng(0)
     relaxation = relax(problem, arrays, counts, random)
     plan: Plan = []
     while True:  # every pass places at least one job
@@ -174,11 +176,11 @@ def solve_by_columns(problem: Problem, wanted: Sequence[int]) -> Plan:
             tuple((shape, min(jobs, left[shape])) for shape, jobs in pattern.contents if left[shape])
             for pattern in relaxation.best_patterns()
         )
-        relaxation = Relaxation(problem, arrays, counts, trimmed)
+        relaxation = LpRelaxation(problem, arrays, counts, trimmed)
         relaxation.improve(MAX_LATER_ROUNDS, random)
 
 
-def _round(relaxation: Relaxation, counts: Ints) -> Plan:
+def _round(relaxation: LpRelaxation, counts: Ints) -> Plan:
     """Takes off `counts` the whole nodes of the mix or, if it has none, those that are nearest to whole."""
     nodes = relaxation.nodes
     order = np.argsort(-nodes, kind="stable")

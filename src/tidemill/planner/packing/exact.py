@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tidemill.planner.fitting import copies_on
-from tidemill.planner.packing.problem import Pattern, Plan, Problem
+from tidemill.planner.packing.problem import PackingProblem, Pattern, Plan
 
 MAX_SPLITS = 2500  # the ways to take a part of a part of the jobs: seven different jobs have 2,187
 MAX_REMAINDER_JOBS = 600
@@ -23,7 +23,7 @@ def is_tiny(counts: Sequence[int]) -> bool:
     return True
 
 
-def solve_tiny(problem: Problem, counts: Sequence[int]) -> Plan:
+def solve_tiny(problem: PackingProblem, counts: Sequence[int]) -> Plan:
     """Tries every way to split the jobs. A set of jobs is a number, with one digit for each shape."""
     shapes = [shape for shape, count in enumerate(counts) if count]
     digits = [range(counts[shape] + 1) for shape in shapes]
@@ -50,14 +50,14 @@ def solve_tiny(problem: Problem, counts: Sequence[int]) -> Plan:
     return list(nodes.items())
 
 
-def full_nodes(problem: Problem, shape: int, count: int) -> list[Pattern]:
+def full_nodes(problem: PackingProblem, shape: int, count: int) -> list[Pattern]:
     """Each offer with as many of the jobs as it holds, by rising size."""
     sizes = {min(count, copies_on(offer.capacity, problem.needs[shape])) for offer in problem.offers}
     patterns = (problem.pattern(((shape, size),)) for size in sorted(sizes | {1}) if size)
     return [pattern for pattern in patterns if pattern]
 
 
-def solve_one_shape(problem: Problem, shape: int, count: int) -> Plan:
+def solve_one_shape(problem: PackingProblem, shape: int, count: int) -> Plan:
     """The bulk goes on the node of the best unit price, and the remainder is split in the best way."""
     if count == 1:
         return [(problem.alone(shape), 1)]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tidemill.model.resources import MILLI, Resources
 from tidemill.planner.fitting import MAX_JOBS_PER_NODE
-from tidemill.planner.packing.problem import Contents, Problem
+from tidemill.planner.packing.problem import Contents, PackingProblem
 
 Floats = NDArray[np.float64]  # amounts are whole numbers below 2**53, so their sums are exact
 Ints = NDArray[np.int64]
@@ -22,10 +22,10 @@ def _gpu_kind(need: Resources) -> Resources:
     return Resources(gpu_model=need.gpu_model, gpu_memory_bytes=need.gpu_memory_bytes)
 
 
-class Arrays:
+class ProblemArrays:
     """A problem's sizes as arrays, with resources along the first axis."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: PackingProblem) -> None:
         self.needs: Floats = np.array([need[:4] for need in problem.needs], dtype=float).T.copy()
         self.capacities: Floats = np.array([o.capacity[:4] for o in problem.offers], dtype=float).T.copy()
         self.prices: Floats = np.array(problem.prices)
@@ -54,10 +54,10 @@ class Arrays:
         return fair
 
 
-class Loader:
+class GreedyLoader:
     """Rows are candidate nodes, and columns are the shapes that they may take."""
 
-    def __init__(self, arrays: Arrays, offers: Ints, shapes: Ints, counts: Ints) -> None:
+    def __init__(self, arrays: ProblemArrays, offers: Ints, shapes: Ints, counts: Ints) -> None:
         self.taken: Ints = np.zeros((len(offers), len(shapes)), dtype=np.int64)
         self._shapes = shapes
         self._used = arrays.used
@@ -105,8 +105,8 @@ class Loader:
             self.put(rows, columns)
             gpu_jobs[rows, columns] -= 1
 
-    def load(self, values: Floats, boldness: Floats) -> None:
-        """Fills every row. `values` are by row and column; `boldness` is the `part` that each step puts."""
+    def load(self, values: Floats, step_parts: Floats) -> None:
+        """Fills every row. `values` are by row and column; `step_parts` is the `part` that each step puts."""
         rows = np.arange(len(self.taken))
         values = values.astype(np.float32)
         for step in range(MAX_LOADING_STEPS):
@@ -126,7 +126,7 @@ class Loader:
             rows, columns = rows[going], columns[going]
             if not len(rows):
                 break
-            self.put(rows, columns, boldness[rows] if step < MAX_LOADING_STEPS // 4 else 1.0)
+            self.put(rows, columns, step_parts[rows] if step < MAX_LOADING_STEPS // 4 else 1.0)
 
     def contents(self, rows: Ints) -> list[Contents]:
         taken = self.taken[rows]

@@ -16,7 +16,7 @@ MIN_HOURLY_USD = 1e-6  # so that free offers still differ by how many are needed
 
 Contents = tuple[tuple[int, int], ...]  # (shape index, jobs), by rising index
 Load = Sequence[tuple[Resources, int]]
-Stretch = Callable[[Load], float]
+TailFactor = Callable[[Load], float]
 
 
 class Pattern(NamedTuple):
@@ -35,10 +35,10 @@ def packing_order(need: Resources) -> tuple[int, Resources]:
     return -need.milligpus, need
 
 
-class Problem:
+class PackingProblem:
     """`offers` are by rising price, and `needs` in `packing_order`; some offer holds each need.
 
-    `stretch` says how much dearer a node is for having to wait for the last of its jobs.
+    `tail_factor` says how much dearer a node is for having to wait for the last of its jobs.
     `surcharge` is added to the price of every node, to get a plan of fewer nodes.
     """
 
@@ -46,19 +46,19 @@ class Problem:
         self,
         offers: Sequence[Offer],
         needs: Sequence[Resources],
-        stretch: Stretch | None = None,
+        tail_factor: TailFactor | None = None,
         surcharge: float = 0.0,
     ) -> None:
         self.offers = offers
         self.needs = needs
-        self.stretch = stretch
+        self.tail_factor = tail_factor
         self.surcharge = surcharge
         self.prices = [max(offer.total_hourly_usd, MIN_HOURLY_USD) + surcharge for offer in offers]
         self._capacities = [offer.capacity for offer in offers]
         self._patterns: dict[Contents, Pattern | None] = {}
 
-    def with_needs(self, needs: Sequence[Resources]) -> Problem:
-        return Problem(self.offers, needs, self.stretch, self.surcharge)
+    def with_needs(self, needs: Sequence[Resources]) -> PackingProblem:
+        return PackingProblem(self.offers, needs, self.tail_factor, self.surcharge)
 
     def pattern(self, contents: Contents) -> Pattern | None:
         """None if no offer holds the contents."""
@@ -80,8 +80,8 @@ class Problem:
         for index, capacity in enumerate(self._capacities):
             if capacity[0] >= cpus and capacity[1] >= memory and capacity.holds(total):
                 premium = 1 + SHARING_PREMIUM_PER_DOUBLING * math.log2(sum(jobs for _, jobs in contents))
-                stretch = self.stretch(load) if self.stretch else 1.0
-                return Pattern(contents, index, self.prices[index] * premium * stretch)
+                tail_factor = self.tail_factor(load) if self.tail_factor else 1.0
+                return Pattern(contents, index, self.prices[index] * premium * tail_factor)
         return None
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from tidemill.planner.packing.columns import EPSILON, relax, solve_by_columns
-from tidemill.planner.packing.loading import Arrays, Floats, Ints, Loader
-from tidemill.planner.packing.problem import Plan, Problem
+from tidemill.planner.packing.loading import Floats, GreedyLoader, Ints, ProblemArrays
+from tidemill.planner.packing.problem import PackingProblem, Plan
 
 SAMPLED_SHAPES = 96
 LAST_SHAPES = 64  # left to the LP, as the last nodes are the hardest to fill
@@ -17,10 +17,10 @@ MANY_SHAPES = 2000
 VALUE_NOISE = 0.1
 
 
-def solve_crowd(problem: Problem, wanted: list[int]) -> Plan:
+def solve_by_sampling(problem: PackingProblem, wanted: list[int]) -> Plan:
     """Takes the dearest job that is left, and buys the best of several nodes that are loaded around it."""
     counts = np.array(wanted, dtype=np.int64)
-    arrays, random = Arrays(problem), np.random.default_rng(0)
+    arrays, random = ProblemArrays(problem), np.random.default_rng(0)
     values, advice = _learn_from_sample(problem, arrays, counts, random)
     plan: Plan = []
     waiting = np.argsort(-values, kind="stable")
@@ -32,7 +32,7 @@ def solve_crowd(problem: Problem, wanted: list[int]) -> Plan:
         advised = np.unique([alone.offer_index, *advice[anchor]])
         tries = TRIES_PER_OFFER if len(waiting) < MANY_SHAPES else TRIES_PER_OFFER // 2
         offers = np.repeat(advised[arrays.suits(advised, np.array([anchor]))[:, 0]], tries)
-        loader = Loader(arrays, offers, shapes, counts[shapes])
+        loader = GreedyLoader(arrays, offers, shapes, counts[shapes])
         loader.put(np.arange(len(offers)), np.full(len(offers), np.searchsorted(shapes, anchor)))
         noise = 1 + VALUE_NOISE * random.random((len(offers), len(shapes)))
         loader.load(values[shapes] * noise, np.full(len(offers), 0.5))
@@ -57,22 +57,22 @@ def solve_crowd(problem: Problem, wanted: list[int]) -> Plan:
 
 
 def _learn_from_sample(
-    problem: Problem, arrays: Arrays, counts: Ints, random: np.random.Generator
+    problem: PackingProblem, arrays: ProblemArrays, counts: Ints, random: np.random.Generator
 ) -> tuple[Floats, list[list[int]]]:
     """By shape: what a job is worth, and the offers that the LP chose for the likest shape of a sample."""
     fair = arrays.fair_prices()
     weights = np.sqrt(fair) * counts
     sample = np.sort(random.choice(len(counts), SAMPLED_SHAPES, replace=False, p=weights / weights.sum()))
     sizes = np.log1p(arrays.needs)
-    likest, distance = np.zeros(len(counts), dtype=np.int64), np.full(len(counts), np.inf)
+    nearest, distance = np.zeros(len(counts), dtype=np.int64), np.full(len(counts), np.inf)
     for position, shape in enumerate(sample):
         apart = ((sizes - sizes[:, shape, None]) ** 2).sum(axis=0)
-        likest[apart < distance] = position
+        nearest[apart < distance] = position
         distance = np.minimum(distance, apart)
-    likest[sample] = np.arange(len(sample))
-    standing_for = np.ceil(np.bincount(likest, fair * counts) / fair[sample]).astype(np.int64)
+    nearest[sample] = np.arange(len(sample))
+    standing_for = np.ceil(np.bincount(nearest, fair * counts) / fair[sample]).astype(np.int64)
     small = problem.with_needs([problem.needs[shape] for shape in sample])
-    relaxation = relax(small, Arrays(small), standing_for, random)
+    relaxation = relax(small, ProblemArrays(small), standing_for, random)
     use = np.zeros((len(sample), len(problem.offers)))
     for pattern, nodes in zip(relaxation.patterns, relaxation.nodes, strict=True):
         for position, jobs in pattern.contents:
@@ -80,4 +80,4 @@ def _learn_from_sample(
     use += EPSILON * use.sum(axis=0) / use.sum()  # then those that are most used for any shape
     advice = np.argsort(-use, axis=1, kind="stable")[:, :OFFERS_PER_JOB].tolist()
     markup = np.maximum(relaxation.values / fair[sample], EPSILON)
-    return fair * markup[likest], [advice[position] for position in likest]
+    return fair * markup[nearest], [advice[position] for position in nearest]
