@@ -32,7 +32,12 @@ def test_with_no_file_there_is_one_local_pool_that_never_stops(tmp_path):
     config = load_config(Home(tmp_path / "none"))
     pool = config.policy().pools["local"]
     assert config.queues == {"default": ("local",)}
-    assert (pool.site, pool.is_local, pool.max_nodes, pool.keep_stopped_s) == ("local", True, 1, 0)
+    assert (pool.site, pool.capabilities.is_controller_host, pool.max_nodes, pool.keep_stopped_s) == (
+        "local",
+        True,
+        1,
+        0,
+    )
     assert config.pools["local"].cpus is None
 
 

@@ -5,11 +5,10 @@ import dataclasses
 import pytest
 
 from tests.simulation.controller.simulated_controller import SITE
-from tests.simulation.harness import HOUR_S, Simulation, job, offers_of, policy_of
+from tests.simulation.harness import HOUR_S, Simulation, job, offers_of, policy_of, pool_policy
 from tidemill.core import events
 from tidemill.model.machines import LaunchOrder, MachineState
 from tidemill.model.offers import SPOT
-from tidemill.model.policy import PoolPolicy
 
 SMALL = ["c.small"]
 
@@ -170,7 +169,7 @@ def test_a_hold_keeps_its_machines_stopped_until_it_is_released():
 
 
 def test_a_derived_pool_shares_its_bases_cap():
-    base = PoolPolicy("pool", SITE, max_nodes=2, idle_timeout_s=HOUR_S)
+    base = pool_policy("pool", SITE, max_nodes=2, idle_timeout_s=HOUR_S)
     policy = policy_of(base, dataclasses.replace(base, name="variant", base="pool"))
     sim = Simulation(dataclasses.replace(policy, queues={"default": ("pool",)}), SMALL)
     sim.submit(job(cpus=2, array=2), job(cpus=2, array=2, pool="variant"))

@@ -3,12 +3,12 @@
 import pytest
 
 from tests.simulation.controller.simulated_controller import SITE
-from tests.simulation.harness import HOUR_S, Simulation, job, policy_of
+from tests.simulation.harness import HOUR_S, Simulation, job, policy_of, pool_policy
 from tidemill.core import events
 from tidemill.core.jobs import attempts
 from tidemill.model.jobs import AttemptKey
 from tidemill.model.offers import SPOT
-from tidemill.model.policy import Budget, Limits, PoolPolicy
+from tidemill.model.policy import Budget, Limits
 from tidemill.protocol.messages import Key
 
 
@@ -57,7 +57,7 @@ def test_a_stream_of_small_jobs_at_the_cap_starves_nothing(blocked):
 
 def test_pools_are_used_in_order_each_up_to_its_cap():
     sim = Simulation(
-        policy_of(PoolPolicy("first", SITE, max_nodes=1), PoolPolicy("second", SITE)), ["c.small"]
+        policy_of(pool_policy("first", SITE, max_nodes=1), pool_policy("second", SITE)), ["c.small"]
     )
     (array,) = sim.submit(job(600, cpus=2, array=3))
     sim.finish()

@@ -3,18 +3,18 @@
 import pytest
 
 from tests.simulation.controller.simulated_controller import SITE
-from tests.simulation.harness import HOUR_S, OTHER_SITE, Simulation, job, offers_of, policy_of
+from tests.simulation.harness import HOUR_S, OTHER_SITE, Simulation, job, offers_of, policy_of, pool_policy
 from tidemill.core import events
 from tidemill.model.machines import Fault
 from tidemill.model.offers import Offer
-from tidemill.model.policy import Budget, Limits, PoolPolicy
+from tidemill.model.policy import Budget, Limits
 from tidemill.providers.base import ProviderError
 
 SMALL = ["c.small"]
 
 
 def test_two_sites_of_one_account_leave_each_others_machines_alone():
-    sim = Simulation(policy_of(PoolPolicy("a", SITE), PoolPolicy("b", "same account, by a profile")), SMALL)
+    sim = Simulation(policy_of(pool_policy("a", SITE), pool_policy("b", "same account, by a profile")), SMALL)
     sim.submit(job(HOUR_S, pool="a"), job(HOUR_S, pool="b"))
     sim.until_running(2)
     sim.run(600)
@@ -23,7 +23,7 @@ def test_two_sites_of_one_account_leave_each_others_machines_alone():
 
 
 def test_a_spent_budget_holds_after_a_restart_while_another_site_is_slow_to_answer():
-    pools = PoolPolicy("a", SITE), PoolPolicy("b", OTHER_SITE)
+    pools = pool_policy("a", SITE), pool_policy("b", OTHER_SITE)
     sim = Simulation(policy_of(*pools, budget=Budget(Limits(daily_usd=0.01))), SMALL)
     sim.submit(job(HOUR_S, pool="b"))
     sim.run(900)
@@ -36,7 +36,7 @@ def test_a_spent_budget_holds_after_a_restart_while_another_site_is_slow_to_answ
 
 @pytest.mark.parametrize("idle_timeout_s", [0, 300])
 def test_a_gang_that_waits_in_a_local_pool_makes_no_stream_of_nodes(idle_timeout_s):
-    sim = Simulation(policy_of(is_local=True, max_nodes=2, idle_timeout_s=idle_timeout_s), SMALL)
+    sim = Simulation(policy_of(provider="local", max_nodes=2, idle_timeout_s=idle_timeout_s), SMALL)
     sim.submit(job(200, cpus=2))
     sim.until_running()
     sim.submit(job(cpus=2, nodes=2))
@@ -53,7 +53,7 @@ def test_a_local_pool_whose_gpus_are_taken_waits_says_so_and_blocks_no_other(min
     sim.controller.offers = {"gpu": [with_gpus], "cpu": [without]}
     sim.cloud.sold_out = lambda offer: offer.capacity.milligpus
     sim.configure(
-        policy_of(PoolPolicy("gpu", SITE, True, min_nodes=min_nodes), PoolPolicy("cpu", SITE, True))
+        policy_of(pool_policy("gpu", SITE, "local", min_nodes=min_nodes), pool_policy("cpu", SITE, "local"))
     )
     (waiting,) = sim.submit(job(gpus=1, pool="gpu"))
     sim.run(10)

@@ -10,6 +10,7 @@ from tests.simulation.machines.cloud import SimulatedCloud
 from tests.simulation.machines.host import SimulatedHost
 from tests.simulation.rules import checks
 from tests.simulation.rules.rule import Rule, ViolationError
+from tidemill.config.types import CAPABILITIES, EC2
 from tidemill.core import events
 from tidemill.core.jobs.explain import Explainer
 from tidemill.model.jobs import Submission, split_id
@@ -54,9 +55,13 @@ def offers_of(names=None, zones=("a", "b")):
     ]
 
 
+def pool_policy(name, site, provider=EC2, **settings):
+    return PoolPolicy(name, site, CAPABILITIES[provider], **settings)
+
+
 def policy_of(*pools, budget=None, **settings):
     """With no pools, there is one, named `pool`, with these settings."""
-    pools = pools or [PoolPolicy("pool", SITE, **settings)]
+    pools = pools or [pool_policy("pool", SITE, **settings)]
     return Policy(
         {pool.name: pool for pool in pools}, {"default": tuple(p.name for p in pools)}, budget or Budget()
     )

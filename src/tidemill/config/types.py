@@ -5,11 +5,12 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tidemill.model.capabilities import CLOUD, Capabilities, Pacing, Rate
 from tidemill.model.offers import ON_DEMAND
 from tidemill.model.policy import Budget, Policy, PoolPolicy
 from tidemill.model.resources import GIB
@@ -17,6 +18,21 @@ from tidemill.model.resources import GIB
 LOCAL = "local"
 EC2 = "ec2"
 PROVIDERS = (LOCAL, EC2)
+CAPABILITIES = {
+    LOCAL: Capabilities(has_fixed_size=True, ranks_share_nodes=True, is_controller_host=True),
+    EC2: replace(
+        CLOUD,
+        pacing=Pacing(
+            # Just inside EC2's buckets for RunInstances.
+            launch_calls=Rate(4, 1.5),
+            launched_machines=Rate(1000, 2.0),
+            start_calls=Rate(4, 1.5),
+            # Far below EC2's limit, so that nodes that fall idle together share a call.
+            stop_calls=Rate(3, 0.1),
+            terminate_calls=Rate(3, 0.1),
+        ),
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -37,6 +53,10 @@ class Site:
     region: str | None = None
     profile: str | None = None
     credentials: Credentials | None = field(default=None, repr=False, hash=False)
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return CAPABILITIES[self.provider]
 
     def to_json(self) -> dict[str, Any]:
         """Holds the explicit keys, which `down` needs after their pool has gone. Store it; never show it."""
@@ -117,12 +137,12 @@ class PoolConfig:
     launch_overrides: Mapping[str, Any] = field(default_factory=dict)
 
     @property
-    def is_local(self) -> bool:
-        return self.provider == LOCAL
+    def capabilities(self) -> Capabilities:
+        return CAPABILITIES[self.provider]
 
     @cached_property
     def site(self) -> Site:
-        if self.is_local:
+        if self.provider == LOCAL:
             return Site(LOCAL, LOCAL)
         # Explicit keys may be for any account, so their pool is listed on its own.
         account = f"pool={self.name}" if self.credentials else self.profile
@@ -144,21 +164,21 @@ class PoolConfig:
         return PoolPolicy(
             name=self.name,
             site=self.site.key,
-            is_local=self.is_local,
+            capabilities=self.capabilities,
             config_hash=self.config_hash,
             base=self.base or "",
             market=self.market,
             min_nodes=self.min_nodes,
             max_nodes=self.max_nodes,
             idle_timeout_s=self.idle_timeout_s,
-            keep_stopped_s=0.0 if self.is_local else self.keep_stopped_s,
+            keep_stopped_s=self.keep_stopped_s if self.capabilities.can_stop else 0.0,
             boot_timeout_s=self.boot_timeout_s,
             setup_timeout_s=self.setup_timeout_s,
             lost_after_s=self.lost_after_s,
             lease_s=self.lease_s,
             hold_results_s=self.hold_results_s,
             allow_remote=self.allow_remote,
-            shares_files=self.is_local or bool(self.efs),
+            shares_files=bool(self.efs),
         )
 
 

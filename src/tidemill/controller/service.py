@@ -201,7 +201,11 @@ class Service:
     async def open_session(self, caller: Caller, target: str, rank: int = 0) -> Stream:
         """A byte stream to the agent of a node, or of a running job's rank."""
         node, key = self._session_place(caller, target, rank)
-        if node.is_local and caller.remote and not self._context.state.pool_of(node).policy.allow_remote:
+        if (
+            node.capabilities.is_controller_host
+            and caller.remote
+            and not self._context.state.pool_of(node).policy.allow_remote
+        ):
             raise ForbiddenError(f"{node.id} is the server itself, and its pool has no `allow_remote: true`.")
         if not node.linked:
             raise UnavailableError(f"{node.id} is {node_condition(node)}. Try again when it is ready.")
@@ -237,7 +241,7 @@ class Service:
         return history.submission(number)
 
     def _ssh_user(self, node: Node | None) -> str | None:
-        if node is None or node.is_local or not node.instance_id:
+        if node is None or node.capabilities.is_controller_host or not node.instance_id:
             return None
         return str(self._context.store.node_settings(node.launch_id)["ssh_user"])
 

@@ -50,7 +50,8 @@ _FOR_GOOD = float("inf")
 
 def load_core(home: Home, store: Store, policy: Policy) -> Core:
     now = time.time()
-    stored = dataclasses.replace(store.load(now), sites=list(sites.used_sites(home)))
+    used = {key: site.capabilities for key, site in sites.used_sites(home).items()}
+    stored = dataclasses.replace(store.load(now), sites=used)
     try:
         core = Core(policy, now, secrets.randbits(_SEED_BITS), stored=stored)
         if home_disk.is_marked_down(home):

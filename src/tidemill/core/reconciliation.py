@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 
 from tidemill.core.effects import TERMINATE, StandDown
 from tidemill.core.events import AgentReady, AttemptEnded, Submitted, Superseded
-from tidemill.core.state import LOCAL_SITE, Node, Site, State
+from tidemill.core.state import Node, Site, State
 from tidemill.model.changes import Stored
 from tidemill.model.jobs import AttemptKey, JobRecord, Slot
 from tidemill.model.machines import Machine, MachineState
@@ -149,7 +149,7 @@ def _explain_launch(
 ) -> None:
     """A controller with this home's id rented it: one that the store has forgotten, or one that lives."""
     memory, epoch = state.reconciliation, epoch_of(machine.launch_id)
-    if epoch is None or site.name == LOCAL_SITE:
+    if epoch is None or site.capabilities.is_controller_host:
         return
     memory.launch_ids.add(machine.launch_id)
     sign = f"{machine.instance_id} was rented under this home's id, but not by this home"
@@ -169,7 +169,7 @@ def _keeps_the_fleet(state: State, site: Site, listed: Sequence[Machine], *, aga
     """An older home gives way to any machine of ours. Among equals, agents say who came first."""
     up = {machine.instance_id for machine in listed if machine.state in _UP}
     for node in state.nodes.values():
-        if node.instance_id and not node.is_local:
+        if node.instance_id and not node.capabilities.is_controller_host:
             is_up = node.linked or (node.site == site.name and node.instance_id in up)
             if against_older or (node.has_been_ready and is_up):
                 return True

@@ -23,6 +23,7 @@ def restore(state: State, stored: Stored) -> None:
     state.nodes_ever = stored.nodes_ever
     state.spend.ledger = dict(stored.spent)
     state.spend.closed = billing.totals(state, state.now)  # on a full disk, no step may follow
+    state.site_capabilities.update(stored.sites)
     for name in stored.sites:
         state.site(name)
     for record in stored.nodes:
@@ -100,7 +101,7 @@ def _wake_site(state: State, site: Site) -> None:
     for line in site.power.values():
         line.backoff.reset()
     for bucket in (site.launch_pace, site.instance_pace, *(line.pace for line in site.power.values())):
-        bucket.full_at = min(bucket.full_at, state.now + bucket.burst / bucket.per_s)
+        bucket.clamp(state.now)
     site.access_refreshed_at = float("-inf")
     if site.nodes:
         node_lifecycle.refresh_access(state, site)
@@ -122,9 +123,10 @@ def _wake_node(state: State, node: Node) -> None:
 
 def configure(state: State, policy: Policy) -> None:
     state.policy = policy
+    state.site_capabilities.update((pool.site, pool.capabilities) for pool in policy.pools.values())
     for name, pool in list(state.pools.items()):
         if name not in policy.pools and pool.nodes:
-            pool.policy = PoolPolicy(name, pool.policy.site, pool.policy.is_local, max_nodes=0)
+            pool.policy = PoolPolicy(name, pool.policy.site, pool.capabilities, max_nodes=0)
         elif name not in policy.pools:
             del state.pools[name]
     for name, settings in policy.pools.items():
@@ -169,7 +171,7 @@ def review_nodes(state: State) -> None:
 
 def review_offers(state: State, pool: Pool) -> None:
     """Drains the nodes that the pool may no longer rent, by its instance_types, zones or max_price."""
-    if pool.offers is None or pool.policy.is_local or not pool.nodes:
+    if pool.offers is None or pool.capabilities.has_fixed_size or not pool.nodes:
         return
     kinds = {(offer.instance_type, offer.market, offer.zone) for offer in pool.offers}
     for node in list(pool.nodes.values()):

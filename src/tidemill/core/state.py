@@ -14,6 +14,7 @@ from tidemill.core.reconciliation_state import Reconciliation
 from tidemill.core.scheduling.waiting_jobs import JobClass, JobRequirements, QueueEntry, TypeFilter
 from tidemill.core.timers import Alarm, Backoff, Bucket, Timers
 from tidemill.core.timings import Timings
+from tidemill.model.capabilities import CLOUD, Capabilities
 from tidemill.model.changes import Changes, Note
 from tidemill.model.disks import DiskWait
 from tidemill.model.jobs import AttemptKey, JobRecord, Slot, Submission
@@ -23,7 +24,6 @@ from tidemill.model.policy import Policy, PoolPolicy
 from tidemill.model.resources import Resources, Room
 from tidemill.planner import History, OfferIndex
 
-LOCAL_SITE = "local"
 COMING_UP = (NodeState.REQUESTED, NodeState.BOOTING, NodeState.PREPARING, NodeState.RESUMING)
 LINKED = (NodeState.BOOTING, NodeState.PREPARING, NodeState.READY, NodeState.DRAINING)
 ASLEEP = (NodeState.STOPPING, NodeState.STOPPED)
@@ -37,6 +37,7 @@ class Allocation(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Node(NodeRecord):
+    capabilities: Capabilities = field(init=False)  # its site's
     room: Room = field(init=False)
     slots: dict[Slot, Allocation] = field(default_factory=dict)  # reserved or running
     linked: bool = False  # its agent has answered on the present connection
@@ -143,6 +144,10 @@ class Pool:
         return self.policy.name
 
     @property
+    def capabilities(self) -> Capabilities:
+        return self.policy.capabilities
+
+    @property
     def cap_pool(self) -> str:
         return self.policy.base or self.policy.name
 
@@ -174,27 +179,18 @@ class Refusal(NamedTuple):
     millicpus: int = 0  # of a quota
 
 
-def _power_lines() -> dict[str, PowerLine]:
-    # Ending is paced far below EC2's limit, so that nodes that fall idle together share a call.
-    return {
-        TERMINATE: PowerLine(Bucket(burst=3, per_s=0.1)),
-        STOP: PowerLine(Bucket(burst=3, per_s=0.1)),
-        START: PowerLine(Bucket(burst=4, per_s=1.5)),
-    }
-
-
 @dataclass(slots=True, eq=False)
 class Site:
     """What one listing covers."""
 
     name: str
+    capabilities: Capabilities
     nodes: dict[str, Node] = field(default_factory=dict)  # by instance id
     launches: dict[str, PendingLaunch] = field(default_factory=dict)
-    # Just inside EC2's buckets for RunInstances.
-    launch_pace: Bucket = field(default_factory=lambda: Bucket(burst=4, per_s=1.5))
-    instance_pace: Bucket = field(default_factory=lambda: Bucket(burst=1000, per_s=2.0))
+    launch_pace: Bucket = field(init=False)
+    instance_pace: Bucket = field(init=False)
     launch_backoff: Backoff = field(default_factory=Backoff)
-    power: dict[str, PowerLine] = field(default_factory=_power_lines)
+    power: dict[str, PowerLine] = field(init=False)
     list_at: float = float("inf")
     listing: bool = False
     stale_listing: bool = False
@@ -210,6 +206,12 @@ class Site:
     set_aside: dict[tuple[object, ...], Refusal] = field(default_factory=dict)
     quotas: dict[tuple[str, str], Refusal] = field(default_factory=dict)  # by (market, quota group)
     used_millicpus: Counter[tuple[str, str]] = field(default_factory=Counter)
+
+    def __post_init__(self) -> None:
+        pacing = self.capabilities.pacing
+        self.launch_pace, self.instance_pace = Bucket(pacing.launch_calls), Bucket(pacing.launched_machines)
+        rates = {TERMINATE: pacing.terminate_calls, STOP: pacing.stop_calls, START: pacing.start_calls}
+        self.power = {action: PowerLine(Bucket(rate)) for action, rate in rates.items()}
 
     def clock_s(self, now: float) -> float:
         return self.connected_s + (0.0 if self.listed_at is None else now - self.listed_at)
@@ -257,6 +259,7 @@ class State:
 
         self.pools: dict[str, Pool] = {}
         self.sites: dict[str, Site] = {}
+        self.site_capabilities: dict[str, Capabilities] = {}  # also of sites that have left the config
         self.nodes: dict[str, Node] = {}
         self.held: dict[str, dict[int, Node]] = {}
         self.node_counts: Counter[str] = Counter()  # by the pool whose cap they count against
@@ -287,15 +290,20 @@ class State:
         self._tokens_made += 1
         return hashlib.sha256(f"{self._seed}/{self._tokens_made}".encode()).hexdigest()[:32]
 
+    def capabilities_of(self, site: str) -> Capabilities:
+        return self.site_capabilities.get(site, CLOUD)
+
     def site(self, name: str) -> Site:
         if name not in self.sites:
-            self.sites[name] = Site(name)
+            self.sites[name] = Site(name, self.capabilities_of(name))
         return self.sites[name]
 
     def pool_of(self, node: NodeRecord) -> Pool:
         """A node may outlive its pool's place in the config."""
         if node.pool not in self.pools:
-            self.pools[node.pool] = Pool(PoolPolicy(node.pool, node.site, node.is_local, max_nodes=0))
+            self.pools[node.pool] = Pool(
+                PoolPolicy(node.pool, node.site, self.capabilities_of(node.site), max_nodes=0)
+            )
         return self.pools[node.pool]
 
     def save_job(self, job: JobRecord) -> None:

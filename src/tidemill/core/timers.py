@@ -6,6 +6,8 @@ import heapq
 from dataclasses import dataclass
 from enum import Enum
 
+from tidemill.model.capabilities import Rate
+
 _STALE_ENTRIES_KEPT = 1024
 
 
@@ -57,17 +59,23 @@ class Timers:
 
 @dataclass(slots=True)
 class Bucket:
-    """A token bucket, kept as the time at which it would be full again."""
+    """A token bucket, kept as the time at which it would be full again. More than a burst counts as one."""
 
-    burst: int
-    per_s: float
+    rate: Rate | None
     full_at: float = 0.0
 
     def ready_at(self, tokens: int = 1) -> float:
-        return self.full_at - (self.burst - tokens) / self.per_s
+        return self.full_at - max(self.rate.burst - tokens, 0) / self.rate.per_s if self.rate else 0.0
 
     def take(self, now: float, tokens: int = 1) -> None:
-        self.full_at = max(self.full_at, now) + tokens / self.per_s
+        """A negative number gives tokens back."""
+        if rate := self.rate:
+            self.full_at = max(self.full_at, now) + max(-rate.burst, min(tokens, rate.burst)) / rate.per_s
+
+    def clamp(self, now: float) -> None:
+        """After the clock was set back, it is at worst empty."""
+        if self.rate:
+            self.full_at = min(self.full_at, now + self.rate.burst / self.rate.per_s)
 
 
 @dataclass(slots=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tidemill.model.capabilities import Capabilities
 from tidemill.model.jobs import JobRecord, JobState, Slot, Submission
 from tidemill.model.nodes import LaunchRecord, NodeRecord
 from tidemill.model.restores import LastRestore
@@ -61,7 +62,7 @@ class Stored:
     nodes: list[NodeRecord] = field(default_factory=list)
     launches: list[LaunchRecord] = field(default_factory=list)
     unsent: set[str] = field(default_factory=set)  # those of them that no provider can have heard of
-    sites: list[str] = field(default_factory=list)  # wherever a launch was ever tried
+    sites: dict[str, Capabilities] = field(default_factory=dict)  # wherever a launch was ever tried
     launch_ids: set[str] = field(default_factory=set)  # of every launch, however old
     restore: LastRestore = field(default_factory=LastRestore)
     last_job: int = 0  # the highest number that is used up

@@ -61,7 +61,6 @@ class NodeRecord:
     proof: str
     config_hash: str
     created_at: float
-    is_local: bool = False
     cap_pool: str = ""  # the pool whose max_nodes it counts against
     state: NodeState = NodeState.REQUESTED
     state_since: float = 0.0

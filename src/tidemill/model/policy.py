@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tidemill.model.capabilities import Capabilities
 from tidemill.model.offers import ON_DEMAND
 
 DEFAULT_QUEUE = "default"
@@ -13,8 +14,8 @@ DEFAULT_QUEUE = "default"
 @dataclass(frozen=True, slots=True)
 class PoolPolicy:
     name: str
-    site: str  # "local", or the account and region that one listing covers
-    is_local: bool = False
+    site: str  # what one listing covers, such as a region of an account
+    capabilities: Capabilities
     config_hash: str = ""  # of the settings that are baked into a machine
     base: str = ""  # for a pool derived from another: the pool whose max_nodes it shares
     market: str = ON_DEMAND

@@ -69,7 +69,7 @@ def replay(
 
 def _check_boot(scenario: Scenario, boot_s: float) -> None:
     for pool in scenario.policy.pools.values():
-        if not pool.is_local and boot_s >= pool.boot_timeout_s:
+        if pool.capabilities.owns_machines and boot_s >= pool.boot_timeout_s:
             raise InputError(
                 f"A boot of {boot_s:g}s does not end within the boot_timeout of the pool {pool.name}, "
                 f"{pool.boot_timeout_s:g}s. Shorten --boot, or raise boot_timeout."

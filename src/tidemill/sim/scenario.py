@@ -44,7 +44,9 @@ class Scenario:
         pools = {name: pool for name, pool in config.pools.items() if not pool.registered}
         local = LocalProvider(Owner("", Path.cwd()))  # only asked for its sizes, so it writes nothing
         offers = {
-            name: local.offers(config, pool) if pool.is_local else offline_offers(config, pool)
+            name: local.offers(config, pool)
+            if pool.capabilities.is_controller_host
+            else offline_offers(config, pool)
             for name, pool in pools.items()
         }
         return cls(label, replace(config, pools=pools).policy(), offers)
@@ -108,7 +110,7 @@ class Scenario:
         return any(
             (offer_index := offer_indexes.get((pool.name, market)))
             and offer_index.cheapest(requirements.need)
-            and (pool.is_local or requirements.nodes <= pool.max_nodes)
+            and (pool.capabilities.ranks_share_nodes or requirements.nodes <= pool.max_nodes)
             for pool in requirements.named_pools(self.policy)
             for market in requirements.markets(pool)
         )

@@ -83,7 +83,10 @@ class World:
         self._changed: set[str] = set()
         self._unlisted = 0  # machines that have ended since the last listing
         policy = scenario.policy
-        least_cap = min((pool.max_nodes for pool in policy.pools.values() if not pool.is_local), default=0)
+        least_cap = min(
+            (pool.max_nodes for pool in policy.pools.values() if not pool.capabilities.has_fixed_size),
+            default=0,
+        )
         self._roomy_fleet = least_cap // 2 if policy.budget == Budget() else 0
         self._handlers: dict[type, Callable[[Any], None]] = {
             effects.FetchOffers: self._fetch_offers,
@@ -145,8 +148,9 @@ class World:
             if rental.ended_s is None:
                 self.news.append(events.AgentReady(server.node_id, 0, list(server.running)))
 
+        boots = self._scenario.policy.pools[effect.node.pool].capabilities.owns_machines
         self._at(
-            max(self.now, rental.launched_s + (0 if effect.node.is_local else self._conditions.boot_s)),
+            max(self.now, rental.launched_s + (self._conditions.boot_s if boots else 0)),
             answer,
         )
 

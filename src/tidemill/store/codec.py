@@ -95,6 +95,7 @@ def dump_node(node: NodeRecord) -> str:
 
 def load_node(text: str) -> NodeRecord:
     data = json.loads(text)
+    data.pop("is_local", None)  # format 1; a node's site tells what it can do
     return NodeRecord(**{**data, "offer": _offer(data["offer"]), "state": NodeState(data["state"])})
 
 

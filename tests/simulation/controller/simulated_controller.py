@@ -311,7 +311,7 @@ class SimulatedController:
         self._edits += 1
 
     def _pool_config(self, pool):
-        provider, cloud = LOCAL if pool.is_local else EC2, self.cloud_at(pool.site)
+        provider, cloud = LOCAL if pool.capabilities.is_controller_host else EC2, self.cloud_at(pool.site)
         config = PoolConfig(pool.name, provider, lease_s=cloud.lease_s, hold_results_s=cloud.hold_results_s)
         vars(config)["site"] = Site(pool.site, provider)
         return config

@@ -42,7 +42,7 @@ class Audit:
     def on_step(self, step):
         sim, changes = self._sim, step.changes
         begun = [slot for slot in changes.attempts if not slot.ending and slot.node_id in sim.state.nodes]
-        begun = [slot for slot in begun if not sim.state.nodes[slot.node_id].is_local]
+        begun = [slot for slot in begun if sim.state.nodes[slot.node_id].capabilities.costs_money]
         self._forget_answered_starts(changes.nodes.values())
         for slot in begun:
             instance = sim.controller.instance(sim.state.nodes[slot.node_id].instance_id)

@@ -20,7 +20,7 @@ def check_large_job_starts(sim, workload):
     """Needs an empty queue, no faults and no daily budget."""
     random = sim.clock.random
     pool = random.choice(list(sim.policy.pools.values()))
-    small = {"cpus": 3} if pool.is_local else {"cpus": 2, "instance_type": SMALL_TYPE}
+    small = {"cpus": 3} if pool.capabilities.has_fixed_size else {"cpus": 2, "instance_type": SMALL_TYPE}
 
     def stream(for_s, until):
         for _ in range(for_s // LOOK_EVERY_S):
@@ -34,7 +34,7 @@ def check_large_job_starts(sim, workload):
     large = []
     stream(FIRST_START_S, lambda: sim.state.running)
     stream(FILL_S, None)
-    shape = random.choice(LOCAL_SHAPES if pool.is_local else LARGE_SHAPES)
+    shape = random.choice(LOCAL_SHAPES if pool.capabilities.has_fixed_size else LARGE_SHAPES)
     large += workload.submit(job(1, pool=pool.name, **shape), random.choice(["ada", "bob"]))
     waiting = sim.state.jobs[large[0]]
     has_started = stream(LONGEST_WAIT_S, lambda: waiting.state is not JobState.QUEUED)

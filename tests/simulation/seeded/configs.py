@@ -3,10 +3,10 @@
 import random
 
 from tests.simulation.controller.simulated_controller import SITE
-from tests.simulation.harness import OTHER_SITE, policy_of
+from tests.simulation.harness import OTHER_SITE, policy_of, pool_policy
 from tidemill.config.types import LOCAL
 from tidemill.model.offers import MARKETS
-from tidemill.model.policy import Budget, Limits, PoolPolicy
+from tidemill.model.policy import Budget, Limits
 
 LAYOUTS = [
     *[{"pool": SITE}] * 2,
@@ -29,11 +29,11 @@ def random_policy(seed):
 
 
 def _local_pool(name, choose):
-    return PoolPolicy(name, LOCAL, is_local=True, max_nodes=choose([1, 2]), idle_timeout_s=choose([0, 300]))
+    return pool_policy(name, LOCAL, LOCAL, max_nodes=choose([1, 2]), idle_timeout_s=choose([0, 300]))
 
 
 def _rented_pool(name, site, choose):
-    return PoolPolicy(
+    return pool_policy(
         name,
         site,
         market=choose(MARKETS),

@@ -168,7 +168,7 @@ def _load_scenario(path: str | None) -> Scenario:
     from tidemill.sim.scenario import Scenario
 
     config = load_config(Home.from_env()) if path is None else load_config_file(path)
-    if all(pool.is_local for pool in config.pools.values()):
+    if not any(pool.capabilities.costs_money for pool in config.pools.values()):
         note("The config has only local pools, which cost nothing. `tidemill init ec2` adds one that rents.")
     elif config.prices is None:
         note("Using the built-in prices of us-east-1. For others, set `prices:` in the config.")

@@ -156,7 +156,7 @@ def _examine(home: Home, config: Config, pool: PoolConfig, launch: bool) -> Iter
     from tidemill.providers.ec2.findings import ERROR, OK, WARNING, Finding
 
     owner = Owner(read_home_id(home) or "new", home.ensure().path)
-    if pool.is_local:
+    if pool.capabilities.is_controller_host:
         (offer,) = open_provider(pool.site, owner).offers(config, pool)
         yield Finding(pool.name, "this machine", OK, offer.capacity.describe())
         return
@@ -187,7 +187,7 @@ def iam_policy(as_json: bool) -> None:
     from tidemill.providers.ec2.iam import least_policy
 
     config = load_config(Home.from_env())
-    pools = [pool for pool in config.pools.values() if not pool.is_local]
+    pools = [pool for pool in config.pools.values() if not pool.capabilities.is_controller_host]
     if not pools:
         note(
             "The config has no EC2 pool, so this is for one as `tidemill init ec2` writes it, in any region."

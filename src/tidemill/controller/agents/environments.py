@@ -29,8 +29,8 @@ def pool_environments(context: Context, caller: Caller, spec: JobSpec) -> PoolEn
     for name in JobRequirements.of(spec, caller.user, caller.remote).pools(context.state.policy):
         pool = context.config.pools[name]
         platforms = [recipes.platform_name("linux", arch) for arch in ((pool.arch,) if pool.arch else ARCHS)]
-        platforms = [recipes.this_platform()] if pool.is_local else platforms
-        found.append(PoolEnvironment(name, pool.environment, pool.is_local, platforms))
+        platforms = [recipes.this_platform()] if pool.capabilities.is_controller_host else platforms
+        found.append(PoolEnvironment(name, pool.environment, pool.capabilities.is_controller_host, platforms))
     return PoolEnvironments(found, recipes.this_platform())
 
 
@@ -59,14 +59,16 @@ def with_environment(context: Context, start: Start, job: JobRecord, node: Node)
     is_wanted = (
         job.spec.environment or pool is None or pool.environment == "auto" or _none_builds(context, job)
     )
-    is_submitters = node.is_local and not job.submission.remote and not start.image
+    is_submitters = node.capabilities.is_controller_host and not job.submission.remote and not start.image
     if is_submitters:
         recipe = plan.get(recipes.LOCAL, recipes.Recipe())
         if not is_wanted:
             recipe = recipe.without_build()
     elif is_wanted and plan.keys() - {recipes.LOCAL}:
         platform = (
-            recipes.this_platform() if node.is_local else recipes.platform_name("linux", node.offer.arch)
+            recipes.this_platform()
+            if node.capabilities.is_controller_host
+            else recipes.platform_name("linux", node.offer.arch)
         )
         recipe = _for_platform(plan, recipes.container_platform(platform) if start.image else platform)
     else:
@@ -76,7 +78,10 @@ def with_environment(context: Context, start: Start, job: JobRecord, node: Node)
         start = replace(start, secrets=secrets)
     elif not recipe.uv:
         recipe = replace(
-            recipe, uv=_uv_path() if node.is_local and not start.image else store_uv(context.blobs)
+            recipe,
+            uv=_uv_path()
+            if node.capabilities.is_controller_host and not start.image
+            else store_uv(context.blobs),
         )
     if not (recipe.key or recipe.workdir):
         return start

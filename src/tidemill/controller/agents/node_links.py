@@ -70,12 +70,12 @@ class NodeLinks:
         if node is None or node.id not in self._links or node.id in self.outdated:
             return
         self._clear_logs(Key(*effect.slot.key))
-        if effect.job.spec.hold and not node.is_local:
+        if effect.job.spec.hold and node.capabilities.owns_machines:
             name = f"{effect.slot.rank}.{effect.job.spec.name or effect.job.spec.hold}"
             self._context.spawn(self._calls.set_name(node.site, node.instance_id, name))
         try:
             start = start_message(self._context, effect, node)
-            if start.image and not node.is_local:
+            if start.image and not node.capabilities.is_controller_host:
                 self._context.spawn(self._log_in_and_start(node.site, effect.slot, start))
             else:
                 self._links[node.id].send(start)
@@ -107,7 +107,7 @@ class NodeLinks:
 
     def tell_funding(self, node_id: str) -> None:
         node, funding, now = self._context.state.nodes.get(node_id), self._funding, time.time()
-        if node and funding and not node.is_local:
+        if node and funding and node.capabilities.costs_money:
             self.send(node_id, funding_message(self._context.state, funding, node, now))
 
     async def open_session(self, node_id: str, key: AttemptKey | None) -> Stream:
@@ -139,7 +139,7 @@ class NodeLinks:
             capacity_memory_bytes=node.memory_bytes or node.offer.capacity.memory_bytes,
             setup=launched["setup"] or "",
             is_spot=node.offer.market == SPOT,
-            lease_s=None if node.is_local else launched["lease_s"],
+            lease_s=launched["lease_s"] if context.state.capabilities_of(node.site).has_lease else None,
             hold_results_s=launched["hold_results_s"],
             max_log_bytes=context.config.max_log_bytes,
             max_output_bytes=context.config.max_output_bytes,
@@ -186,7 +186,8 @@ class _Listener:
     def ready(self, hello: messages.Hello) -> None:
         outdated = hello.protocol_version != messages.PROTOCOL_VERSION
         (self._links.outdated.add if outdated else self._links.outdated.discard)(self._node.id)
-        if outdated and self._node.is_local and not (self._node.held_by or self._node.doomed):
+        shares_gpus = self._context.state.capabilities_of(self._node.site).is_controller_host
+        if outdated and shares_gpus and not (self._node.held_by or self._node.doomed):
             mark_outdated(self._context.home.path, self._node.instance_id)
         self._links.tell_funding(self._node.id)
         known = [_attempt_key(key) for key in hello.known]

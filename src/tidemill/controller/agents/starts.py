@@ -21,7 +21,11 @@ def start_message(context: Context, effect: StartAttempt, node: Node) -> Start:
     row = store.history.table_row(job.submission.number, job.index) if spec.columns else ()
     argv, row_variables = fill_command(spec, row)
     earlier = (output for target in (*spec.after, *spec.after_any) for output in outputs_of(store, target))
-    inherited = inherited_variables.variables_for(context, job.submission) if node.is_local else {}
+    inherited = (
+        inherited_variables.variables_for(context, job.submission)
+        if node.capabilities.is_controller_host
+        else {}
+    )
     secrets = _secrets(context, effect)
     threads = _threads(effect, argv, {*spec.env, *secrets, *(() if spec.image else inherited)})
     start = Start(
@@ -31,7 +35,7 @@ def start_message(context: Context, effect: StartAttempt, node: Node) -> Start:
         secrets=secrets,
         inherited=inherited,
         umask=spec.umask,
-        path=spec.local_path if node.is_local and not job.submission.remote else "",
+        path=spec.local_path if node.capabilities.is_controller_host and not job.submission.remote else "",
         millicpus=granted.millicpus,
         memory_bytes=granted.memory_bytes,
         scratch_bytes=spec.need.scratch_bytes,

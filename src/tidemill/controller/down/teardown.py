@@ -183,7 +183,11 @@ def _sites_to_clear(home: Home) -> dict[str, Site]:
 
 def _configured_sites(home: Home) -> dict[str, Site]:
     try:
-        return {pool.site.key: pool.site for pool in load_config(home).pools.values() if not pool.is_local}
+        return {
+            pool.site.key: pool.site
+            for pool in load_config(home).pools.values()
+            if not pool.capabilities.is_controller_host
+        }
     except InputError:
         return {}
 

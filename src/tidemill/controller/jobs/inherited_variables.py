@@ -20,14 +20,18 @@ def sealed(
     context: Context, variables: Mapping[str, str], submissions: Sequence[Submission]
 ) -> SealedVariables | None:
     """None where no job of the submission can run on this machine, so that nothing is kept needlessly."""
-    if not variables or not any(pool.is_local for each in submissions for pool in _pools(context, each)):
+    if not variables or not any(
+        pool.capabilities.is_controller_host for each in submissions for pool in _pools(context, each)
+    ):
         return None
     fingerprint = context.identity.derive("variables/" + json.dumps(sorted(variables.items())))
     return SealedVariables(fingerprint, context.identity.seal(variables))
 
 
 def is_certain(context: Context, submission: Submission) -> bool:
-    return not submission.spec.image and all(pool.is_local for pool in _pools(context, submission))
+    return not submission.spec.image and all(
+        pool.capabilities.is_controller_host for pool in _pools(context, submission)
+    )
 
 
 def variables_for(context: Context, submission: Submission) -> dict[str, str]:

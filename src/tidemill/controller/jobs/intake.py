@@ -246,9 +246,9 @@ class Intake:
                 failure = fetch.result().failure
                 if failure is None:
                     return fetch.result().offers
-                if failure.fault is Fault.INVALID or pool.policy.is_local:
+                if failure.fault is Fault.INVALID or pool.capabilities.has_fixed_size:
                     raise InputError(failure.message)
-        if pool.policy.is_local:
+        if pool.capabilities.has_fixed_size:
             raise UnavailableError(f"The pool {name} is not ready: {pool.offers_problem or 'try again'}.")
         from tidemill.catalog.offers import offline_offers
 
@@ -345,7 +345,7 @@ class Intake:
             paid = [
                 state.pools[name]
                 for name in group.requirements.pools(state.policy)
-                if not state.pools[name].policy.is_local
+                if state.pools[name].capabilities.costs_money
             ]
             last = next(reversed(group.jobs.values()))
             if paid and last.state is JobState.QUEUED and not each.remote:

@@ -9,7 +9,7 @@ from tidemill.core.effects import Launch
 from tidemill.core.events import Launched
 from tidemill.core.money import billing, estimates
 from tidemill.core.nodes import fleet, node_lifecycle, pool_health
-from tidemill.core.state import LOCAL_SITE, Node, PendingLaunch, Pool, Refusal, Site, State
+from tidemill.core.state import Node, PendingLaunch, Pool, Refusal, Site, State
 from tidemill.core.timers import Alarm
 from tidemill.model.machines import Failure, Fault, LaunchOrder, Machine
 from tidemill.model.nodes import LaunchRecord, NodeState
@@ -61,15 +61,13 @@ def send_due(state: State, site: Site) -> float:
         if not launch.uncertain and (why := _pointless(state, site, launch)):
             settle(state, site, launch, why)
             continue
-        machines = min(request.count, site.instance_pace.burst)
-        ready_at = max(launch.backoff.until, site.launch_backoff.until)
-        if site.name != LOCAL_SITE:
-            ready_at = max(ready_at, site.launch_pace.ready_at(), site.instance_pace.ready_at(machines))
+        paced_at = max(site.launch_pace.ready_at(), site.instance_pace.ready_at(request.count))
+        ready_at = max(paced_at, launch.backoff.until, site.launch_backoff.until)
         if ready_at > state.now:
             due_at = min(due_at, ready_at)
             continue
         site.launch_pace.take(state.now)
-        site.instance_pace.take(state.now, machines)
+        site.instance_pace.take(state.now, request.count)
         launch.in_flight = True
         launch.sent_at = launch.sent_at if launch.uncertain else state.now
         in_flight += 1
@@ -90,7 +88,7 @@ def on_launched(state: State, event: Launched) -> None:
         if event.launch_id in site.launches:
             settle(state, site, launch, "the provider launched fewer machines than were asked for")
         return
-    site.instance_pace.take(state.now, -min(launch.record.order.count, site.instance_pace.burst))
+    site.instance_pace.take(state.now, -launch.record.order.count)
     fault = event.failure.fault
     # Being refused at the door says nothing of what an earlier, unanswered try did.
     if fault in (Fault.THROTTLED, Fault.UNKNOWN) or (launch.uncertain and fault is Fault.DENIED):
@@ -121,7 +119,7 @@ def adopt(state: State, site: Site, launch: PendingLaunch, machines: Sequence[Ma
         fleet.connect(state, node)
     if launched := min(len(waiting), len(fresh)):
         offer, pool = launch.record.order.offer, state.pool_of(waiting[0])
-        if site.name != LOCAL_SITE:
+        if site.capabilities.costs_money:
             what = f"{launched} x {offer.instance_type}, {offer.market} in {offer.zone}"
             state.note("launch", pool.name, f"{what}, at ${offer.hourly_usd:g} an hour each")
         if not pool.failed_rounds:
@@ -155,7 +153,6 @@ def _new_node(state: State, pool: Pool, request: LaunchOrder) -> Node:
         proof=request.proof,
         config_hash=pool.policy.config_hash,
         created_at=state.now,
-        is_local=pool.policy.is_local,
         cap_pool=pool.cap_pool,
         state_since=state.now,
         billed_to=state.now,
@@ -182,9 +179,9 @@ def _pointless(state: State, site: Site, launch: PendingLaunch) -> str:
     quota = site.quotas.get((request.offer.market, request.offer.quota_group))
     if quota and site.used_millicpus[request.offer.market, request.offer.quota_group] > quota.millicpus:
         return quota.message
-    # A local node is free, and is ordered before anyone knows whether a gang will fit.
+    # A free node is ordered before anyone knows whether a gang will fit.
     warm = node_lifecycle.warm_nodes(pool)
-    wanted = any(node.slots or node.is_local or node in warm for node in waiting)
+    wanted = any(node.slots or not node.capabilities.costs_money or node in warm for node in waiting)
     return "" if wanted and not any(node.doomed for node in waiting) else "it is not wanted any more"
 
 

@@ -60,7 +60,7 @@ def may_use(state: State, pool: Pool, node: Node, requirements: JobRequirements)
     if node.state is NodeState.STOPPED:
         return not pool_health.is_paused(state, pool) and affords(state, pool, requirements.user, (), [node])
     left_usd = user_hourly_left_usd(state, requirements.user)
-    if left_usd == _UNLIMITED or node.is_local:
+    if left_usd == _UNLIMITED or not node.capabilities.costs_money:
         return True
     # Alone on a node a user pays for all of it, and otherwise for no more than what others now pay.
     return node.offer.total_hourly_usd - node.user_rates.get(requirements.user, 0.0) <= left_usd or (
@@ -82,7 +82,7 @@ def may_rent(state: State, pool: Pool) -> bool:
 def out_of_money(state: State, pool: Pool, user: str) -> str:
     """Why the daily or monthly budget keeps this user off this pool; empty if it does not."""
     exhausted = state.spend.exhausted
-    return "" if pool.policy.is_local else exhausted.get(FLEET) or exhausted.get(user, "")
+    return (exhausted.get(FLEET) or exhausted.get(user, "")) if pool.capabilities.costs_money else ""
 
 
 def spend(left: Headroom, offer: Offer) -> Headroom | None:

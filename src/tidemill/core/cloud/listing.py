@@ -14,7 +14,7 @@ from tidemill.core.events import Listed
 from tidemill.core.money import billing, estimates, leases, unseen_runs
 from tidemill.core.nodes import fleet, node_lifecycle, pool_health
 from tidemill.core.scheduling import reservations
-from tidemill.core.state import ASLEEP, LINKED, LOCAL_SITE, Node, Site, State
+from tidemill.core.state import ASLEEP, LINKED, Node, Site, State
 from tidemill.model.machines import ENDING, UP, Machine, MachineState
 from tidemill.model.nodes import NodeState
 
@@ -279,7 +279,7 @@ def _next_listing_s(state: State, site: Site) -> float:
     growth = _EAGER_POLL_GROWTH if jobs_wait else _LAZY_POLL_GROWTH
     site.poll_s = min(max(growth * site.poll_s, timings.poll_first_s), timings.poll_longest_s)
     if not (site.nodes or site.launches or site.orphans):
-        return float("inf") if site.name == LOCAL_SITE else timings.empty_sweep_s
+        return timings.empty_sweep_s if site.capabilities.costs_money else float("inf")
     wait_s = timings.poll_longest_s if site.launches or site.orphans else timings.sweep_s
     for node in site.nodes.values():
         changing = node.state in fleet.POWER_ACTIONS or node.silent_since is not None

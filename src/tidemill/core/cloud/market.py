@@ -91,7 +91,7 @@ def local_offer(state: State, pool: Pool, requirements: JobRequirements | None =
 
 
 def cheapest(state: State, pool: Pool, requirements: JobRequirements) -> Offer | None:
-    if pool.policy.is_local:
+    if pool.capabilities.has_fixed_size:
         return local_offer(state, pool, requirements)
     markets = markets_for(state, pool, requirements)
     return (
@@ -102,7 +102,7 @@ def cheapest(state: State, pool: Pool, requirements: JobRequirements) -> Offer |
 
 
 def warm_offer(state: State, pool: Pool) -> Offer | None:
-    if pool.policy.is_local:
+    if pool.capabilities.has_fixed_size:
         return local_offer(state, pool)
     offer = cheapest(state, pool, _SMALLEST_JOB)
     # An idle node is not worth any price, should the cheap types be sold out.

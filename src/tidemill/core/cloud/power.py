@@ -10,7 +10,7 @@ from tidemill.core.events import PowerAnswered
 from tidemill.core.money import billing
 from tidemill.core.nodes import fleet, node_lifecycle, pool_health
 from tidemill.core.scheduling import reservations
-from tidemill.core.state import LOCAL_SITE, Node, Site, State
+from tidemill.core.state import Node, Site, State
 from tidemill.model.machines import Failure, Fault
 from tidemill.model.nodes import NodeState
 
@@ -25,7 +25,7 @@ def send_due(state: State, site: Site) -> float:
         # After an absence the listing goes first, as a call would overwrite when a machine stopped.
         if line.in_flight or not line.waiting or site.blind:
             continue
-        ready_at = max(line.backoff.until, line.pace.ready_at() if site.name != LOCAL_SITE else 0.0)
+        ready_at = max(line.backoff.until, line.pace.ready_at())
         if ready_at > state.now:
             due_at = min(due_at, ready_at)
             continue
@@ -74,7 +74,9 @@ def on_answered(state: State, event: PowerAnswered) -> None:
 def _may_be_unknown(state: State, node: Node) -> bool:
     """A call passes over a machine that is too new for the provider to find, and still succeeds."""
     since = node.powered_since
-    return not node.is_local and since is not None and state.now - since < state.timings.visibility_s
+    return (
+        node.capabilities.lists_late and since is not None and state.now - since < state.timings.visibility_s
+    )
 
 
 def _is_awaited(state: State, site: Site, action: str, asked: list[Node]) -> bool:

@@ -56,7 +56,7 @@ def find_objection(
         return Objection(_shortfall(requirements.need, accepted))
     if not max_nodes:
         return Objection("its max_nodes is 0", is_size=False)
-    if not pool.policy.is_local:
+    if not pool.capabilities.ranks_share_nodes:
         return Objection(f"its max_nodes is {max_nodes}") if requirements.nodes > max_nodes else None
     ranks = max_nodes * min(copies_on(holder.capacity, requirements.need), requirements.nodes)
     if ranks < requirements.nodes:
@@ -67,7 +67,7 @@ def find_objection(
 def refusal(policy: Policy, requirements: JobRequirements, objections: Mapping[str, Objection]) -> str:
     """For a job that every pool of its queue objects to. Its size is blamed only where that is a cause."""
     reasons = " ".join(f"Pool {name}: {each.reason}." for name, each in objections.items())
-    has_cloud = any(not pool.is_local for pool in policy.pools.values())
+    has_cloud = any(pool.capabilities.costs_money for pool in policy.pools.values())
     other_cure = "change the config" if has_cloud else "run `tidemill init ec2`"
     if all(each.is_size for each in objections.values()):
         return f"No pool can hold {describe_need(requirements)}. {reasons} Ask for less, or {other_cure}."
@@ -91,7 +91,7 @@ def beyond_budget(state: State, requirements: JobRequirements) -> str:
     """Says so if the job alone costs more than the hourly budget, wherever it may run."""
     cap_usd = state.policy.budget.fleet.hourly_usd
     pools = [state.pools[name] for name in requirements.pools(state.policy)]
-    if cap_usd is None or any(pool.offers is None or pool.policy.is_local for pool in pools):
+    if cap_usd is None or any(pool.offers is None or not pool.capabilities.costs_money for pool in pools):
         return ""
     offers = [offer for pool in pools if (offer := market.cheapest(state, pool, requirements))]
     least_usd = requirements.nodes * min((offer.total_hourly_usd for offer in offers), default=0.0)
@@ -124,7 +124,7 @@ def forecast(
                 and requirements.accepts(node.offer, pool.policy)
             ):
                 return pool, node.offer, node
-        if limits.may_rent(state, pool) or (pool.policy.is_local and not state.running):
+        if limits.may_rent(state, pool) or (pool.capabilities.has_fixed_size and not state.running):
             return pool, offer, None
     return (*places[0], None) if places else None
 

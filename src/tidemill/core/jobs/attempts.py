@@ -52,7 +52,9 @@ def start_ready(state: State) -> None:
         if ready and reconciliation.site_blocking(state, job, state.nodes[ready[0].node_id].site):
             continue
         # After an absence, the budgets are not judged until the fleet has been listed.
-        awaits_budget = state.is_blind and not all(state.nodes[slot.node_id].is_local for slot in ready)
+        awaits_budget = state.is_blind and any(
+            state.nodes[slot.node_id].capabilities.costs_money for slot in ready
+        )
         if awaits_budget or upgrades.node_in_the_way(state, job, ready):
             state.deferred[job.id] = job
             continue
@@ -148,7 +150,7 @@ def _start_rank(state: State, job: JobRecord, slot: Slot) -> None:
     job.wanted_ranks = tuple(rank for rank in job.wanted_ranks if rank != slot.rank)
     if job.spec.hold:
         job.slots = [other for other in job.slots if other is slot or other.rank != slot.rank]
-        if not node.is_local:
+        if node.capabilities.owns_machines:
             fleet.set_holder(state, node, job.spec.hold, slot.rank)
     billing.attempt_started(state, node, slot)
     state.save_job(job)

@@ -28,7 +28,7 @@ def on_changed(state: State, event: DiskWaitChanged) -> None:
         node.disk_waits[event.key] = DiskWait(event.what, event.size_bytes, state.now)
     state.touched_nodes[node.id] = node
     # Stored only for a node that may be stopped, and then cannot say it again.
-    waiting_bytes = event.size_bytes if event.what is Waiting.RESULTS and not node.is_local else 0
+    waiting_bytes = event.size_bytes if event.what is Waiting.RESULTS and node.capabilities.has_lease else 0
     if waiting_bytes != slot.waiting_bytes:
         slot.waiting_bytes = waiting_bytes
         state.save_job(node.slots[slot].job)
@@ -84,7 +84,7 @@ def warnings(state: State) -> list[str]:
     if for_home := [each for each in waits if each[2].what is not Waiting.START]:
         nodes, keys, details = zip(*for_home, strict=True)
         size = describe_bytes(sum(wait.size_bytes for wait in details))
-        is_paid_for = any(not node.is_local and node.state not in ASLEEP for node in nodes)
+        is_paid_for = any(node.capabilities.costs_money and node.state not in ASLEEP for node in nodes)
         found.append(
             f"The home's disk has no room for {size} from {_name_jobs(keys)}, so the files wait on "
             f"{_name_nodes(nodes)}{', at the usual hourly cost' if is_paid_for else ''}. "

@@ -118,7 +118,7 @@ def _draining(pool: Pool) -> str:
 
 def _waiting_for_node(state: State, node: Node) -> str:
     offer, site = node.offer, state.site(node.site)
-    if node.is_local:
+    if node.capabilities.is_controller_host:
         return "waiting for a local node to start" + (f" ({node.link_problem})" if node.link_problem else "")
     text = f"waiting for {node.id} ({offer.instance_type}, {offer.market}, ${offer.hourly_usd:g}/h) "
     text += _COMING.get(node.state, "to answer")
@@ -146,7 +146,7 @@ def _obstacle(state: State, pool: Pool, requirements: JobRequirements) -> str:
     if reason := admission.objection(state, pool, requirements, pool.offers):
         return f"it cannot hold {admission.describe_need(requirements)}: {reason}"
     site = state.site(pool.policy.site)
-    if pool.policy.is_local:
+    if pool.capabilities.has_fixed_size:
         refused = market.refusal(site, pool.offers[0])
         return f"waiting for {admission.describe_need(requirements)} to come free" + (
             f": {refused.message}" if refused else _draining(pool)

@@ -15,7 +15,7 @@ def on_released(state: State, event: HoldReleased) -> None:
         machines += [state.nodes[slot.node_id] for slot in job.slots if not slot.ending]
         job_lifecycle.cancel(state, job, "it was released")
     for node in machines:
-        if not node.is_local:
+        if node.capabilities.owns_machines:
             fleet.set_holder(state, node, "")
             node_lifecycle.doom(state, node, f"the hold {event.name} was released")
 

@@ -47,7 +47,7 @@ def review(state: State) -> None:
 
 
 def enforce(state: State, who: str, reason: str) -> None:
-    for node in [node for node in state.nodes.values() if not node.is_local]:
+    for node in [node for node in state.nodes.values() if node.capabilities.costs_money]:
         state.touched_nodes[node.id] = node
         for slot, allocation in list(node.slots.items()):
             if slot not in node.slots or who not in (FLEET, allocation.job.submission.user):

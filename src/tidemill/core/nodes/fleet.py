@@ -18,6 +18,7 @@ _ROUNDING_USD = 1e-9
 
 
 def add(state: State, node: Node) -> None:
+    node.capabilities = state.capabilities_of(node.site)
     state.nodes[node.id] = state.pool_of(node).nodes[node.id] = node
     if node.instance_id:
         state.site(node.site).nodes[node.instance_id] = node

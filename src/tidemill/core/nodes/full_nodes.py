@@ -22,8 +22,8 @@ def on_attempt_ended(state: State, event: AttemptEnded) -> None:
     if job.interruptions and job.spec.nodes == 1 and not job.spec.engine:
         _book_more_scratch(job, node)
     is_busy = any(slot.key != event.key and slot.key not in node.disk_waits for slot in node.slots)
-    # The next local node is on the same disk, so draining a busy one would only hold up the queue.
-    if not (node.doomed or node.held_by or (node.is_local and is_busy)):
+    # On a shared machine the next node has the same disk, so draining a busy one only holds up the queue.
+    if not (node.doomed or node.held_by or (is_busy and not node.capabilities.owns_machines)):
         state.note("node", node.id, "its disk is full, so it is retired")
         node_lifecycle.doom(state, node, "its disk is full")
 

@@ -9,7 +9,7 @@ from tidemill.core.jobs import attempts, disk_waits
 from tidemill.core.money.billing import FLEET
 from tidemill.core.nodes import fleet, pool_health, upgrades
 from tidemill.core.scheduling import reservations
-from tidemill.core.state import ASLEEP, LINKED, LOCAL_SITE, Node, Pool, Site, State
+from tidemill.core.state import ASLEEP, LINKED, Node, Pool, Site, State
 from tidemill.core.timers import Alarm
 from tidemill.model.jobs import Ending, JobRecord, JobState, Outcome
 from tidemill.model.nodes import NodeState
@@ -93,7 +93,8 @@ def fall_silent(state: State, node: Node) -> None:
 
 
 def refresh_access(state: State, site: Site) -> None:
-    if site.name != LOCAL_SITE and state.now - site.access_refreshed_at >= state.timings.access_refresh_s:
+    is_due = state.now - site.access_refreshed_at >= state.timings.access_refresh_s
+    if is_due and site.capabilities.has_firewall:
         site.access_refreshed_at = state.now
         state.effects.append(RefreshAccess(site.name))
 
@@ -119,7 +120,7 @@ def terminate(state: State, node: Node, reason: str) -> list[JobRecord]:
 def fail(state: State, node: Node, problem: str) -> None:
     """Gives up a node that did not come up. One that holds results or a hold's disk is restarted first."""
     state.note("node", node.id, problem)
-    if not node.is_local:
+    if node.capabilities.owns_machines:
         state.effects.append(ReadConsole(node.site, node.id, node.instance_id))
     if (node.has_attempts or node.held_by) and can_stop(node) and node.revivals < MAX_REVIVALS:
         fleet.move(state, node, NodeState.STOPPING, problem)
@@ -147,7 +148,7 @@ def resume_if_affordable(state: State, pool: Pool, node: Node) -> bool:
 
 
 def can_stop(node: Node) -> bool:
-    return not node.is_local and node.offer.market == ON_DEMAND
+    return node.capabilities.can_stop and node.offer.market == ON_DEMAND
 
 
 def warm_nodes(pool: Pool) -> list[Node]:
@@ -225,7 +226,7 @@ def _revive(state: State, node: Node) -> None:
 
 def _review_empty(state: State, node: Node) -> None:
     pool = state.pool_of(node)
-    out_of_money = FLEET in state.spend.exhausted and not node.is_local
+    out_of_money = FLEET in state.spend.exhausted and node.capabilities.costs_money
     if node.doomed:
         terminate(state, node, node.reason)
     elif node.held_by:
@@ -241,7 +242,9 @@ def _review_empty(state: State, node: Node) -> None:
             state.timers.set_no_later(Alarm.NODE, node.id, due_at)
         elif node.silent_since is not None and not node.written_off:
             pass  # as after a sleep: it is worth keeping if it answers, and is reviewed again either way
-        elif node.is_local and any(pool.name in job_class.pools for job_class in state.job_classes.values()):
+        elif not node.capabilities.costs_money and any(
+            pool.name in job_class.pools for job_class in state.job_classes.values()
+        ):
             # It costs nothing, and a gang that waits for the other nodes would only start it again.
             state.timers.set_no_later(Alarm.NODE, node.id, state.now + state.timings.poll_longest_s)
         elif not _is_kept_warm(state, pool, node):
@@ -267,7 +270,7 @@ def _retire(state: State, node: Node, reason: str, *, keep: bool) -> None:
 
 def _has_promised_memory(state: State, node: Node, found_bytes: int) -> bool:
     """Shrinks a node that has less than its type promised. False if that leaves it useless to its jobs."""
-    if node.is_local or not 0 < found_bytes < node.capacity.memory_bytes:
+    if node.capabilities.has_fixed_size or not 0 < found_bytes < node.capacity.memory_bytes:
         return True
     market.learn_memory(state, state.pool_of(node), node.offer.instance_type, found_bytes)
     evicted = reservations.evict(state, node)

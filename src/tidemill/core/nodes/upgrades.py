@@ -13,12 +13,16 @@ OUTDATED = "its agent is of another version; it leaves when its jobs have ended"
 
 def has_made_way(node: Node) -> bool:
     """It no longer counts against max_nodes, or one long job would block this machine for all others."""
-    return node.reason == OUTDATED and node.is_local and node.state in (NodeState.READY, NodeState.DRAINING)
+    return (
+        node.reason == OUTDATED
+        and node.capabilities.is_controller_host
+        and node.state in (NodeState.READY, NodeState.DRAINING)
+    )
 
 
 def node_in_the_way(state: State, job: JobRecord, slots: Sequence[Slot]) -> Node | None:
     """The outdated node whose jobs still use what is reserved for this one."""
-    if not slots or not (home := state.nodes[slots[0].node_id]).is_local:
+    if not slots or not (home := state.nodes[slots[0].node_id]).capabilities.is_controller_host:
         return None
     neighbours = list(state.site(home.site).nodes.values())
     outdated = [node for node in neighbours if has_made_way(node) and node.has_attempts]

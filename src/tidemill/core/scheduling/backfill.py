@@ -52,7 +52,7 @@ class BackfillLimit:
         )
 
     def _would_undo(self, claim: Claim, node: Node, entry: QueueEntry) -> bool:
-        return node.id in claim.victims or (not node.is_local and self._shares_cap(claim, entry))
+        return node.id in claim.victims or (node.capabilities.costs_money and self._shares_cap(claim, entry))
 
     def _shares_cap(self, claim: Claim, entry: QueueEntry) -> bool:
         """On any rented node, a user's later job would spend the hourly budget that is being freed."""
@@ -77,7 +77,7 @@ def live_claims(state: State) -> list[Claim]:
 def make_room(state: State, pool: Pool, stuck: Sequence[JobClass]) -> None:
     """Where a cap keeps the first stuck job from the machines that it needs, gives up others for it."""
     former, pool.claim = pool.claim, None
-    if not pool.policy.is_local and not pool_health.is_paused(state, pool):
+    if not pool.capabilities.has_fixed_size and not pool_health.is_paused(state, pool):
         for job_class in _claimants(state, pool, stuck, former):
             if offer := _attainable_offer(state, pool, job_class):
                 pool.claim = _claim(state, pool, job_class, offer, former)
@@ -107,13 +107,15 @@ def _ranks_owed(pool: Pool, node: Node, job_class: JobClass) -> int:
         and requirements.accepts(node.offer, pool.policy)
     ):
         return 0
-    if requirements.exclusive and not node.is_local:
+    if requirements.exclusive and not node.capabilities.ranks_share_nodes:
         return int(_has_only_later_jobs(node, head))
     room = node.room.copy()
     for slot, allocation in node.slots.items():
         if QueueEntry.of(allocation.job)[:3] > head[:3]:
             room.give_back(allocation.granted, slot.devices)
-    return min(copies_in(room, requirements.need), requirements.nodes if node.is_local else 1)
+    return min(
+        copies_in(room, requirements.need), requirements.nodes if node.capabilities.ranks_share_nodes else 1
+    )
 
 
 def _has_only_later_jobs(node: Node, entry: QueueEntry) -> bool:
@@ -173,7 +175,7 @@ class _Shortfall:
             pool.name
             for pool in state.pools.values()
             if (self.nodes > 0 and pool.cap_pool == self._cap_pool)
-            or (self.hourly_usd > 0 and not pool.policy.is_local)
+            or (self.hourly_usd > 0 and pool.capabilities.costs_money)
             or (self.millicpus > 0 and pool.policy.site == self._site.name)
         )
 
@@ -208,7 +210,7 @@ def _claim(state: State, pool: Pool, job_class: JobClass, offer: Offer, former: 
         node
         for node in state.nodes.values()
         if (not node.slots or (drain and _has_only_later_jobs(node, entry)))
-        and not (node.held_by or node.is_local)
+        and not (node.held_by or node.capabilities.has_fixed_size)
         and fleet.is_counted(node)
         and (drain or not _ranks_owed(pool, node, job_class) or node.state is NodeState.STOPPED)
     ]

@@ -23,7 +23,7 @@ def place_on_present_nodes(
 ) -> bool:
     """Reserves nodes for the job class's first entry, if there are enough."""
     requirements = job_class.requirements
-    if pool.policy.is_local:
+    if pool.capabilities.ranks_share_nodes:
         return _place_locally(state, pool, job_class, backfill_limit)
     held = _held_nodes(state, job_class)
     sets = sorted(

@@ -48,7 +48,11 @@ def dequeue(state: State, job: JobRecord, rank: int = WHOLE_JOB) -> None:
 
 
 def granted_on(node: Node, requirements: JobRequirements) -> Resources:
-    return node.capacity if requirements.exclusive and not node.is_local else requirements.need
+    return (
+        node.capacity
+        if requirements.exclusive and not node.capabilities.ranks_share_nodes
+        else requirements.need
+    )
 
 
 def reserve(state: State, job_class: JobClass, nodes: Sequence[Node]) -> None:
@@ -120,7 +124,7 @@ def evict(state: State, node: Node) -> list[JobRecord]:
 def _is_instructive(node: Node, allocation: Allocation) -> bool:
     """The planner learns from the jobs that it places: those of one node that may share a rented machine."""
     spec = allocation.job.spec
-    return spec.nodes == 1 and not (node.is_local or spec.exclusive or spec.hold)
+    return spec.nodes == 1 and not (node.capabilities.has_fixed_size or spec.exclusive or spec.hold)
 
 
 def _drop_if_empty(state: State, job_class: JobClass) -> None:

@@ -77,7 +77,7 @@ def _next_pool(routes: Sequence[tuple[str, ...]]) -> str:
 def _must_look_first(state: State, pool: Pool) -> bool:
     if reconciliation.blocking_site(state, pool.policy.site):
         return True
-    return state.site(pool.policy.site).blind if pool.policy.is_local else state.is_blind
+    return state.is_blind if pool.capabilities.costs_money else state.site(pool.policy.site).blind
 
 
 def _serve(state: State, pool: Pool, job_classes: list[JobClass]) -> set[JobClass]:
@@ -88,7 +88,7 @@ def _serve(state: State, pool: Pool, job_classes: list[JobClass]) -> set[JobClas
     if pool.offers is None and not pool.offers_problem:
         return set(job_classes)
     packer = first_fit.Packer(state, pool)
-    if pool.policy.is_local:
+    if pool.capabilities.has_fixed_size:
         packer.pack(job_classes)
         while purchasing.grow_local(state, pool, job_classes):
             packer.pack(job_classes)

@@ -24,7 +24,7 @@ def trade_up(state: State, pool: Pool, stuck: Sequence[JobClass]) -> None:
     job_class = stuck[0] if stuck else None
     if (
         job_class is None
-        or pool.policy.is_local
+        or pool.capabilities.has_fixed_size
         or pool.claim
         or not job_class.requirements.is_plain
         or state.now - job_class.head.job.queued_at < BACKLOG_AGE_S

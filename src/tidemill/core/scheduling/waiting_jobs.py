@@ -97,21 +97,21 @@ class JobRequirements(NamedTuple):
         return allowed if self.market in ("", SPOT_FIRST) else tuple(m for m in allowed if m == self.market)
 
     def accepts(self, offer: Offer, pool: PoolPolicy) -> bool:
-        if pool.is_local:
+        if pool.capabilities.has_fixed_size:
             return True
         return offer.market in self.markets(pool) and self.types.admits(offer)
 
     def objection(self, pool: PoolPolicy) -> str:
         """Why this pool is out of the question, whatever its machines; empty if it is not."""
-        if self.in_place and not (pool.is_local or pool.shares_files):
+        if self.in_place and not (pool.capabilities.is_controller_host or pool.shares_files):
             return "--in-place needs a local pool or a shared file system (efs)"
-        if pool.is_local and self.remote and not pool.allow_remote:
+        if pool.capabilities.is_controller_host and self.remote and not pool.allow_remote:
             return "a local pool takes jobs from tokens only with `allow_remote: true`"
-        if pool.is_local and self.instance_type:
+        if pool.capabilities.has_fixed_size and self.instance_type:
             return f"it is local, and has no {self.instance_type}"
-        if pool.is_local and self.market == SPOT:
+        if pool.capabilities.has_fixed_size and self.market == SPOT:
             return "it is local, and has no spot market"
-        if not pool.is_local and not self.markets(pool):
+        if not pool.capabilities.has_fixed_size and not self.markets(pool):
             return f"its market is {pool.market}; set `market: {SPOT_FIRST}` to allow {self.market} too"
         return ""
 
@@ -121,7 +121,7 @@ class JobRequirements(NamedTuple):
 
     def fitted_to(self, policy: Policy) -> JobRequirements:
         """A script that holds EC2 types by name runs unchanged where there are only local pools."""
-        if self.hold and all(pool.is_local for pool in self.named_pools(policy)):
+        if self.hold and all(pool.capabilities.has_fixed_size for pool in self.named_pools(policy)):
             return self._replace(instance_type="", market="")
         return self
 
