@@ -7,7 +7,7 @@ import pytest
 from tests.support import eventually
 from tests.support.nodes import NodeRig, is_running
 from tidemill.agent.attempts import journal
-from tidemill.agent.attempts.journal import Journal, Record, read_journal
+from tidemill.agent.attempts.journal import AttemptRecord, Journal, read_journal
 from tidemill.links import archive
 from tidemill.protocol.messages import PROTOCOL_VERSION, Key, Release
 
@@ -143,7 +143,7 @@ def test_the_journal_survives_compaction_and_a_torn_line(tmp_path, monkeypatch):
     path = tmp_path / "journal"
     written = Journal(str(path))
     for number in range(100):
-        written.put(Key(str(number), 1, 0), Record(outcome="exited", exit_code=0))
+        written.put(Key(str(number), 1, 0), AttemptRecord(outcome="exited", exit_code=0))
         if number % 10:
             written.forget(Key(str(number), 1, 0))
     written.sync()

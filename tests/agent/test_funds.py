@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tidemill.agent.attempts.budget import Funds
+from tidemill.agent.attempts.budget import BudgetCheck
 from tidemill.agent.system import peers
 from tidemill.protocol.forecasts import Allowance, Cost, Forecast
 from tidemill.protocol.framing import Decoder, encode
@@ -29,7 +29,7 @@ def hours_funded(monkeypatch, off_h, *, user="", renews_in_h=24):
     sent = Funding(None, {user: 2 * HOUR_S}, forecast) if user else Funding(2 * HOUR_S, {}, forecast)
     ((funding, _),) = Decoder().feed(encode(sent))
     known = KnownPeers()
-    funds = Funds(known)
+    funds = BudgetCheck(known)
     with monkeypatch.context() as patch:
         patch.setattr(time, "time", lambda: 0.0)
         funds.take(funding, 900)
@@ -59,7 +59,7 @@ def test_only_a_neighbour_that_answered_once_counts_as_off_and_it_may_come_back(
         return address in up
 
     async def watch():
-        watched, seen = peers.Peers(probe), []
+        watched, seen = peers.PeerProbes(probe), []
         watched.watch(["rebooting", "ending", "behind a firewall"], every_s=0)
         for now_up in ({"rebooting", "ending"}, set(), {"rebooting"}):
             up.clear()

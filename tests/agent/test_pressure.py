@@ -19,7 +19,7 @@ def using(mib, then="time.sleep(60)"):
 def test_the_job_most_above_its_request_is_killed_only_under_pressure(tmp_path, system):
     with NodeRig(tmp_path, capacity_memory_bytes=300 * MIB) as node:
         node.start_altered_agent(
-            "process_table.PortableSystem.census_interval_s = 0.2; "
+            "process_table.PortableSystem.table_interval_s = 0.2; "
             f"daemon.this_system = process_table.{system}"
         )
         node.connect()

@@ -19,11 +19,11 @@ from tidemill.agent.system import process_trees
 process_trees.UNKILLABLE_AFTER_S = process_trees.UNKILLABLE_POLL_S = daemon.HOUSEKEEPING_S = 0.05
 unkillable.STUCK_AFTER_S = 0.1
 lease.LEASE_FILE, lease.INSTANCE_STORE = {folder!r} + "/lease", {folder!r} + "/no-store"
-send = process_trees.Tree._signal
+send = process_trees.ProcessTree._signal
 async def send_unless_deaf(*arguments):
     if not os.path.exists({folder!r} + "/deaf"):
         await send(*arguments)
-process_trees.Tree._signal = send_unless_deaf
+process_trees.ProcessTree._signal = send_unless_deaf
 """
 
 

@@ -8,15 +8,15 @@ import os
 import time
 
 from tidemill.agent.attempts.disk_admission import DiskAdmission
-from tidemill.agent.attempts.journal import Journal, Record
-from tidemill.agent.attempts.unkillable import Survivors
+from tidemill.agent.attempts.journal import AttemptRecord, Journal
+from tidemill.agent.attempts.unkillable import UnkillableAttempts
 from tidemill.agent.builds.cache import BuildCache
 from tidemill.agent.layout import Layout, short_hash
-from tidemill.agent.storage.node_storage import Storage
+from tidemill.agent.storage.node_storage import NodeStorage
 from tidemill.agent.storage.short_paths import ShortPaths
 from tidemill.agent.storage.workspaces import Workspaces
 from tidemill.agent.system.process_table import PortableSystem
-from tidemill.agent.system.process_trees import Tree
+from tidemill.agent.system.process_trees import ProcessTree
 from tidemill.agent.system.spawning import Spawner
 from tidemill.protocol.channel import Channel
 from tidemill.protocol.messages import Key
@@ -26,19 +26,19 @@ OOM_COUNT_FRESH_S = 1.0
 BOOT_PROOF = "/run/tidemill/proof"  # which the bootstrap writes early in each boot
 
 
-class Context:
+class NodeContext:
     def __init__(self, layout: Layout, system: PortableSystem) -> None:
         self.layout = layout
         self.system = system
         self.spawner = Spawner(system)
         # The pool's setup and the node's own sessions; a later daemon finds them by the same mark.
-        self.own_tree = Tree(self.spawner, int(short_hash(layout.directory)[:14], 16))
+        self.own_tree = ProcessTree(self.spawner, int(short_hash(layout.directory)[:14], 16))
         self.journal = Journal(layout.journal)
-        self.storage = Storage(layout)
+        self.storage = NodeStorage(layout)
         self.workspaces = Workspaces(layout)
         self.disk = DiskAdmission(self)
         self.short_paths = ShortPaths(layout)
-        self.survivors = Survivors()
+        self.unkillable = UnkillableAttempts()
         self.settings = Configure("", "", 0, "", False, None, 0.0, 0, 0)  # until a controller connects
         self.controller: Channel | None = None
         self.base_env = dict(os.environ)
@@ -69,12 +69,12 @@ class Context:
         if self.controller:
             self.controller.post(message, body)
 
-    def record(self, key: Key, record: Record) -> None:
-        """If the disk is full even without the ballast, the journal's next sync says so."""
+    def record(self, key: Key, record: AttemptRecord) -> None:
+        """If the disk is full even without the spare space, the journal's next sync says so."""
         try:
             self.journal.put(key, record)
         except OSError:
-            self.storage.drop_ballast()
+            self.storage.drop_spare_space()
             with contextlib.suppress(OSError):
                 self.journal.put(key, record)
 

@@ -12,9 +12,9 @@ import time
 
 from tidemill.agent.attempts.attempt_table import AttemptTable
 from tidemill.agent.attempts.unkillable import STUCK_NODE
-from tidemill.agent.context import Context
+from tidemill.agent.context import NodeContext
 from tidemill.agent.layout import Layout, remove_tree
-from tidemill.agent.server.connections import STALL_S, Server
+from tidemill.agent.server.connections import STALL_S, AgentServer
 from tidemill.agent.storage.eviction import Eviction
 from tidemill.agent.system.process_table import this_system
 from tidemill.protocol import outcomes
@@ -24,8 +24,8 @@ from tidemill.protocol.wire import SOCKET_NAME, SetupFailed
 HOUSEKEEPING_S = 1.0
 PRUNE_EVERY_S = 30.0
 LOCAL_EXIT_AFTER_S = 1800.0  # with no controller and no running attempt
-LEAVING_GRACE_S = 1.0
-LEAVING_WAIT_S = 4.0
+SHUTDOWN_GRACE_S = 1.0
+SHUTDOWN_WAIT_S = 4.0
 MAX_OWN_LOG_BYTES = 4 << 20
 
 _log = logging.getLogger(__name__)
@@ -36,11 +36,11 @@ class Daemon:
         self._layout = layout
         self._socket_path = f"{layout.directory}/{SOCKET_NAME}"
         self._inodes = {path: os.stat(path).st_ino for path in (layout.lock, self._socket_path)}
-        self._context = Context(layout, this_system())
-        self._node = AttemptTable(self._context)
-        self._server = Server(self._node, code, self._leave)
-        self._eviction = Eviction(self._node)
-        self._leaving = asyncio.Event()
+        self._context = NodeContext(layout, this_system())
+        self._table = AttemptTable(self._context)
+        self._server = AgentServer(self._table, code, self._shut_down)
+        self._eviction = Eviction(self._table)
+        self._shutting_down = asyncio.Event()
         self._listener: asyncio.AbstractServer | None = None
         self._pruning: asyncio.Future[None] | None = None
         self._prune_at = time.monotonic() + PRUNE_EVERY_S
@@ -49,28 +49,28 @@ class Daemon:
     async def run(self, listening: socket.socket) -> None:
         loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, self._leave)
-        await self._node.recover()
+            loop.add_signal_handler(number, self._shut_down)
+        await self._table.recover()
         self._context.workspaces.clear(self._layout.work)
         remove_tree(self._layout.engines)
-        self._context.storage.keep_ballast()
+        self._context.storage.keep_spare_space()
         self._listener = await asyncio.start_unix_server(
             self._server.handle, sock=listening, limit=READ_BYTES
         )
-        self._keep_house()
-        await self._leaving.wait()
-        await self._node.wait_until_ended(LEAVING_WAIT_S)
-        self._node.sync()
+        self._housekeeping()
+        await self._shutting_down.wait()
+        await self._table.wait_until_ended(SHUTDOWN_WAIT_S)
+        self._table.sync()
         if self._is_gone(self._layout.lock):
             await self._context.own_tree.end(grace_s=0.0)
         self._server.drop_controller()
         self._context.short_paths.remove()
 
-    def _leave(self) -> None:
+    def _shut_down(self) -> None:
         if self._listener:
             self._listener.close()
-        self._node.end_all(outcomes.LOST, "its node was shut down", LEAVING_GRACE_S)
-        self._leaving.set()
+        self._table.end_all(outcomes.LOST, "its node was shut down", SHUTDOWN_GRACE_S)
+        self._shutting_down.set()
 
     def _is_gone(self, path: str) -> bool:
         try:
@@ -78,40 +78,40 @@ class Daemon:
         except OSError:
             return True
 
-    def _keep_house(self) -> None:
-        asyncio.get_running_loop().call_later(HOUSEKEEPING_S, self._keep_house)
+    def _housekeeping(self) -> None:
+        asyncio.get_running_loop().call_later(HOUSEKEEPING_S, self._housekeeping)
         now = time.monotonic()
         context, server = self._context, self._server
-        if context.controller or self._node.attempts:
+        if context.controller or self._table.attempts:
             self._busy_at = now
         unused_s = now - max(self._busy_at, server.heard_at)
         # `cp -a` over the folder keeps the lock but replaces the socket, so that nobody could reach us.
         if any(map(self._is_gone, self._inodes)) or (not context.is_cloud and unused_s > LOCAL_EXIT_AFTER_S):
-            self._leave()
+            self._shut_down()
             return
-        if not context.survivors.are_all_stuck(self._node.attempts) or self._holds_results():
+        if not context.unkillable.are_all_stuck(self._table.attempts) or self._holds_results():
             server.renew_lease()
-        if context.is_cloud and self._node.records and context.survivors.are_all_stuck(self._node.records):
+        if context.is_cloud and self._table.records and context.unkillable.are_all_stuck(self._table.records):
             context.tell(SetupFailed(STUCK_NODE))  # the controller then stops the machine, or gives it up
         if now - server.heard_at > STALL_S:
             server.drop_controller()
-        self._node.sync()
+        self._table.sync()
         context.workspaces.drop_spares()
-        context.storage.keep_ballast()
+        context.storage.keep_spare_space()
         self._eviction.tick()
         if now >= self._prune_at and (self._pruning is None or self._pruning.done()):
             self._prune_at = now + PRUNE_EVERY_S
             self._pruning = asyncio.ensure_future(
-                asyncio.to_thread(self._prune, self._node.manifests_in_use())
+                asyncio.to_thread(self._prune, self._table.manifests_in_use())
             )
 
     def _holds_results(self) -> bool:
         """A spot machine cannot stop, so powering off would lose them. A spent budget still comes first."""
         settings = self._context.settings
-        if self._node.funds.are_spent():
+        if self._table.budget.is_spent():
             return False
         since = time.time() - settings.hold_results_s
-        return settings.is_spot and any(record.ended_at > since for record in self._node.records.values())
+        return settings.is_spot and any(record.ended_at > since for record in self._table.records.values())
 
     def _prune(self, manifests: list[str]) -> None:
         with contextlib.suppress(OSError):
@@ -122,7 +122,7 @@ class Daemon:
 
 async def end_leftovers(layout: Layout) -> None:
     """Ends all processes that a daemon left, servers from the pool's setup included."""
-    context = Context(layout, this_system())
+    context = NodeContext(layout, this_system())
     await AttemptTable(context).recover()
     context.short_paths.remove()
     await context.own_tree.end(grace_s=0.0)

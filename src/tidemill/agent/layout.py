@@ -19,7 +19,7 @@ class Layout:
         self.own_log = f"{directory}/agent.log"
         self.ending = f"{directory}/ending"  # there once the node is being terminated
         self.journal = f"{directory}/journal"
-        self.ballast = f"{directory}/ballast"
+        self.spare_space = f"{directory}/ballast"  # a file that is deleted to make room on a full disk
         self.gpus = f"{directory}/gpus"  # a local node's devices, from its provider
         self.setup_log = f"{directory}/setup.log"
         self.setup_done = f"{directory}/setup.done"

@@ -23,7 +23,7 @@ from tidemill.protocol.channel import READ_BYTES, connect_to_agent
 from tidemill.protocol.wire import SOCKET_NAME
 
 LOCK_WAIT_S = 20.0
-POLITE_STOP_S = 6.0
+STOP_GRACE_S = 6.0
 POLL_S = 0.02
 BACKLOG = 128
 WANTED_OPEN_FILES = 10240
@@ -117,9 +117,7 @@ def stop(layout: Layout) -> None:
             sys.exit("the agent does not exit")
         # While the lock is held, the pid in it is that of its holder.
         with contextlib.suppress(ValueError, ProcessLookupError):
-            os.kill(
-                int(os.pread(lock, 32, 0)), signal.SIGTERM if waited_s < POLITE_STOP_S else signal.SIGKILL
-            )
+            os.kill(int(os.pread(lock, 32, 0)), signal.SIGTERM if waited_s < STOP_GRACE_S else signal.SIGKILL)
         time.sleep(POLL_S)
     import asyncio
 

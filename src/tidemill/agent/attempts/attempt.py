@@ -13,10 +13,10 @@ from tidemill.agent.attempts.container_engines import NoEngineError
 from tidemill.agent.attempts.containers import ENGINE_FAILED_EXIT_CODE
 from tidemill.agent.attempts.disk_admission import DiskFullError
 from tidemill.agent.attempts.execution import CannotStartError, Execution
-from tidemill.agent.attempts.journal import Record
-from tidemill.agent.attempts.monitor import Watch
-from tidemill.agent.attempts.unkillable import describe_survivors
-from tidemill.agent.context import Context
+from tidemill.agent.attempts.journal import AttemptRecord
+from tidemill.agent.attempts.monitor import AttemptMonitor
+from tidemill.agent.attempts.unkillable import describe_unkillable
+from tidemill.agent.context import NodeContext
 from tidemill.agent.layout import remove_tree
 from tidemill.agent.storage import outputs
 from tidemill.files.disk import is_disk_full_error
@@ -27,7 +27,7 @@ from tidemill.protocol.wire import INLINE_LOG_BYTES
 # What is brought back of a job that filled the disk.
 OUT_OF_DISK_OUTPUT_BYTES = 16 << 20
 # A machine that shuts down signals the jobs and the agent alike; the agent needs a moment to hear of it.
-SHUTDOWN_NEWS_S = 0.25
+SHUTDOWN_SIGNAL_WAIT_S = 0.25
 STDERR_SEARCHED_BYTES = 4096
 # What git and GitPython print outside a repository. It only earns a failure a hint.
 _NO_REPOSITORY = (b"not a git repository", b"InvalidGitRepositoryError")
@@ -36,10 +36,10 @@ _log = logging.getLogger(__name__)
 
 
 class Attempt:
-    def __init__(self, start: Start, record: Record, context: Context) -> None:
+    def __init__(self, start: Start, record: AttemptRecord, context: NodeContext) -> None:
         self.start = start
         self.execution = Execution(start, record, context)
-        self.watch = Watch(start, record, context, self.execution)
+        self.monitor = AttemptMonitor(start, record, context, self.execution)
         self.outcome = ""  # the first cause of its end counts
         self.is_ready = False  # for sessions
         self.settled = asyncio.Event()  # set once it is ready, or ending
@@ -55,13 +55,13 @@ class Attempt:
     def stop(self, outcome: str, detail: str = "", grace_s: float | None = None) -> None:
         """Once it is ending, this can only shorten the grace."""
         if grace_s is not None:
-            self.execution.tree.hasten(grace_s)
+            self.execution.tree.shorten_grace(grace_s)
         if not self.outcome:
-            self._decide(outcome, detail)
+            self._set_outcome(outcome, detail)
             if self._cancellable:
                 self._cancellable.cancel()
 
-    def _decide(self, outcome: str, detail: str = "") -> None:
+    def _set_outcome(self, outcome: str, detail: str = "") -> None:
         if not self.outcome:
             self.outcome = outcome
             self._notes.append(detail)
@@ -75,9 +75,9 @@ class Attempt:
             if not self.outcome:
                 await self._execute()
         except asyncio.CancelledError:
-            self._decide(outcomes.LOST, "its agent was stopped")
+            self._set_outcome(outcomes.LOST, "its agent was stopped")
         except DiskFullError as error:
-            self._decide(error.outcome, str(error))
+            self._set_outcome(error.outcome, str(error))
         except Exception as error:
             self._fail("it could not be started", error)
         self._cancellable = None
@@ -94,15 +94,15 @@ class Attempt:
         if not isinstance(error, (OSError, ValueError, CannotStartError, NoEngineError)):
             _log.error("%s: %s", self.start.key, what, exc_info=error)
         outcome = outcomes.OUT_OF_DISK if is_disk_full_error(error) else outcomes.ERROR
-        self._spoil(outcome, f"{what}: {error!s:.500}")
+        self._mark_failed(outcome, f"{what}: {error!s:.500}")
 
-    def _spoil(self, outcome: str, detail: str) -> None:
+    def _mark_failed(self, outcome: str, detail: str) -> None:
         """It is no success, but an earlier cause of failure stands."""
         if self._has_succeeded:
             self.outcome = ""
         if self.outcome:
             self._notes.append(detail)
-        self._decide(outcome, detail)
+        self._set_outcome(outcome, detail)
 
     @property
     def _has_succeeded(self) -> bool:
@@ -113,24 +113,24 @@ class Attempt:
         await self._context.disk.admit(start, execution.workspace)
         await execution.prepare()
         if start.checkpoint or start.checkpoint_paths:
-            await asyncio.to_thread(self.watch.checkpoints.note_given)
+            await asyncio.to_thread(self.monitor.checkpoints.note_given)
         if execution.needs_build:
             self._exit_code = await self._within_timeout(execution.run_setup, "its setup")
             if self._exit_code:
                 detail = f"{execution.setup_failure}; the output is in the job's log"
-                self._decide(outcomes.SETUP_FAILED, detail)
+                self._set_outcome(outcomes.SETUP_FAILED, detail)
                 return
         self._exit_code = None
         self.is_ready = True
-        self.watch.note_start()
+        self.monitor.note_start()
         self.settled.set()
         self._exit_code = await self._within_timeout(
             execution.run_command if start.argv else self._hold, "it"
         )
         if self._exit_code in (128 + signal.SIGTERM, 128 + signal.SIGHUP):
-            await asyncio.sleep(SHUTDOWN_NEWS_S)
+            await asyncio.sleep(SHUTDOWN_SIGNAL_WAIT_S)
         self._cancellable = None
-        self._decide(outcomes.EXITED, execution.spawn_failure)
+        self._set_outcome(outcomes.EXITED, execution.spawn_failure)
 
     async def _hold(self) -> int:
         self._context.journal.sync()
@@ -152,16 +152,16 @@ class Attempt:
     async def _end_processes(self) -> None:
         execution = self.execution
         by_itself = self.outcome == outcomes.EXITED
-        self.watch.is_ending = True
-        execution.tree.before_kill = self.watch.note_open_files
+        self.monitor.is_ending = True
+        execution.tree.before_kill = self.monitor.note_open_files
         if by_itself:
-            execution.tree.before_terminate = self.watch.note_open_files  # of what it left running
+            execution.tree.before_terminate = self.monitor.note_open_files  # of what it left running
         else:
-            await self.watch.note_open_files()
+            await self.monitor.note_open_files()
         survivors = await execution.end_processes(self.start.grace_s, may_linger=by_itself)
         if survivors:
-            execution.stderr.say(describe_survivors(survivors, is_cloud=self._context.is_cloud))
-            await self._context.survivors.outlast(self.start.key, execution.tree)
+            execution.stderr.say(describe_unkillable(survivors, is_cloud=self._context.is_cloud))
+            await self._context.unkillable.wait_until_dead(self.start.key, execution.tree)
         self._record.ended_at = time.time()
         if self._exit_code is None and execution.child:
             self._exit_code = execution.child.exit_code or None
@@ -171,8 +171,8 @@ class Attempt:
         if self.outcome == outcomes.OUT_OF_DISK:
             self._is_node_full = await self._context.disk.are_others_to_blame(self.start)
             await asyncio.to_thread(remove_tree, execution.workspace.scratch)
-        await self.watch.finish_copying()
-        await self.watch.copy_last_checkpoint(
+        await self.monitor.finish_copying()
+        await self.monitor.copy_last_checkpoint(
             died_of_signal=by_itself or (self._exit_code or 0) > 128,  # only leftovers were signalled, if so
             ran_short=self.outcome in (outcomes.OUT_OF_MEMORY, outcomes.OUT_OF_DISK),
         )
@@ -187,7 +187,7 @@ class Attempt:
             self.outcome = outcomes.OUT_OF_MEMORY
             self._notes.append("the kernel killed it, as memory ran out; ask for more with --memory")
         elif self._context.disk.explains_failure(self.start.key, says_disk_full=says_disk_full) or (
-            is_disk_short and await self.watch.disk_excess_bytes() > 0
+            is_disk_short and await self.monitor.disk_excess_bytes() > 0
         ):
             self.outcome = outcomes.OUT_OF_DISK
             self._notes.append(f"it exited with code {exit_code} when the node's disk was full")
@@ -204,14 +204,14 @@ class Attempt:
 
     async def _keep_results(self) -> None:
         workspace, storage = self.execution.workspace, self._context.storage
-        self.watch.keep_files_outside()
-        checkpoint = self.watch.checkpoints.outputs(has_succeeded=self._has_succeeded)
+        self.monitor.keep_files_outside()
+        checkpoint = self.monitor.checkpoints.outputs(has_succeeded=self._has_succeeded)
         collected = outputs.Collected(is_untouched=not checkpoint.roots and workspace.is_plainly_untouched())
         try:
             if workspace.is_filled and not collected.is_untouched:
                 limit_bytes = self._context.settings.max_output_bytes
                 if self.outcome == outcomes.OUT_OF_DISK:
-                    storage.drop_ballast()
+                    storage.drop_spare_space()
                     limit_bytes = min(limit_bytes, OUT_OF_DISK_OUTPUT_BYTES)
                 with storage.adding():
                     arguments = workspace, storage, self.start.outputs, limit_bytes, checkpoint
@@ -223,7 +223,7 @@ class Attempt:
                 self._context.workspaces.give_back(workspace, is_untouched=collected.is_untouched)
         self._record.outputs = collected.manifest
         if collected.cut:
-            self._spoil(outcomes.ERROR, collected.cut)
+            self._mark_failed(outcomes.ERROR, collected.cut)
         if self.execution.stdout.size + self.execution.stderr.size > INLINE_LOG_BYTES:
             self.execution.announce_logs()
             for log in (self.execution.stdout, self.execution.stderr):
@@ -239,6 +239,6 @@ class Attempt:
             log.close()
         record.outcome, record.exit_code = self.outcome, self._exit_code
         record.ended_at = record.ended_at or time.time()
-        record.detail = "; ".join(filter(None, [*self._notes, self.watch.checkpoint_problem]))
+        record.detail = "; ".join(filter(None, [*self._notes, self.monitor.checkpoint_problem]))
         if self._is_node_full:
             record.outcome, record.detail = outcomes.NODE_FULL, ""

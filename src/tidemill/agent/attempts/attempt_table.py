@@ -10,13 +10,13 @@ import time
 from collections import OrderedDict
 
 from tidemill.agent.attempts.attempt import Attempt
-from tidemill.agent.attempts.budget import Funds
+from tidemill.agent.attempts.budget import BudgetCheck
 from tidemill.agent.attempts.containers import remove_container
-from tidemill.agent.attempts.journal import Record
-from tidemill.agent.attempts.resource_pressure import Pressure
-from tidemill.agent.context import Context
-from tidemill.agent.system.peers import Peers
-from tidemill.agent.system.process_trees import Tree, new_mark
+from tidemill.agent.attempts.journal import AttemptRecord
+from tidemill.agent.attempts.resource_pressure import ResourcePressure
+from tidemill.agent.context import NodeContext
+from tidemill.agent.system.peers import PeerProbes
+from tidemill.agent.system.process_trees import ProcessTree, new_mark
 from tidemill.protocol import outcomes
 from tidemill.protocol.messages import Checkpointed, Ended, Funding, Key, SpotNotice, Start
 from tidemill.protocol.wire import STREAMS, Finished
@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 
 class AttemptTable:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: NodeContext) -> None:
         self.context = context
         self.records = context.journal.records
         self.attempts: dict[Key, Attempt] = {}  # those that have not ended
@@ -40,33 +40,33 @@ class AttemptTable:
         self._tasks: set[asyncio.Task[None]] = set()
         # Against a late copy of a Start. A restored controller may rightly use an earlier connection's key.
         self._started: OrderedDict[Key, None] = OrderedDict()
-        self._pressure = Pressure(context)
+        self._pressure = ResourcePressure(context)
         self._ticking: asyncio.TimerHandle | None = None
         self._refusal: tuple[str, str] | None = None  # how any new attempt ends
-        self.funds = Funds(Peers())
+        self.budget = BudgetCheck(PeerProbes())
 
     async def recover(self) -> None:
         """Ends what an earlier daemon left running, before anything is reported of it."""
         unfinished = [(key, record) for key, record in self.records.items() if not record.outcome]
-        await asyncio.gather(*(self._bury(key, record) for key, record in unfinished))
+        await asyncio.gather(*(self._end_leftover(key, record) for key, record in unfinished))
 
-    async def _bury(self, key: Key, record: Record) -> None:
+    async def _end_leftover(self, key: Key, record: AttemptRecord) -> None:
         if record.container:
             await remove_container(self.context, record.container, self.context.base_env)
-        tree = Tree(self.context.spawner, record.mark)
+        tree = ProcessTree(self.context.spawner, record.mark)
         if await tree.end(grace_s=0.0):
-            self._tasks.add(asyncio.create_task(self._outlast(key, record, tree)))
+            self._tasks.add(asyncio.create_task(self._report_when_dead(key, record, tree)))
         else:
             self._record_loss(key, record)
 
-    async def _outlast(self, key: Key, record: Record, tree: Tree) -> None:
+    async def _report_when_dead(self, key: Key, record: AttemptRecord, tree: ProcessTree) -> None:
         """The node serves meanwhile, and the attempt counts as running."""
-        await self.context.survivors.outlast(key, tree)
+        await self.context.unkillable.wait_until_dead(key, tree)
         self._tasks.discard(asyncio.current_task())
         self._record_loss(key, record)
         self._report(key, record)
 
-    def _record_loss(self, key: Key, record: Record) -> None:
+    def _record_loss(self, key: Key, record: AttemptRecord) -> None:
         paths = [self.context.layout.log(key, stream) for stream in STREAMS]
         record.stdout_bytes, record.stderr_bytes = (
             os.path.getsize(p) if os.path.exists(p) else 0 for p in paths
@@ -82,16 +82,16 @@ class AttemptTable:
         self._remember_start(key)
         if self._refusal:
             self.end_unstarted(key, *self._refusal)
-        elif self.funds.are_spent(start.user):
+        elif self.budget.is_spent(start.user):
             self.end_unstarted(key, outcomes.UNFUNDED, UNFUNDED_DETAIL)
         else:
-            record = Record(mark=new_mark())
+            record = AttemptRecord(mark=new_mark())
             self.context.record(key, record)
             self.attempts[key] = attempt = Attempt(start, record, self.context)
             self._tasks.add(asyncio.create_task(self._run(attempt, record)))
             self._ticking = self._ticking or asyncio.get_running_loop().call_later(TICK_S, self._tick)
 
-    async def _run(self, attempt: Attempt, record: Record) -> None:
+    async def _run(self, attempt: Attempt, record: AttemptRecord) -> None:
         key = attempt.start.key
         await attempt.run()
         del self.attempts[key]
@@ -108,7 +108,7 @@ class AttemptTable:
     def end_unstarted(self, key: Key, outcome: str, detail: str) -> None:
         if key not in self.records:
             self._remember_start(key)
-            record = Record(outcome=outcome, detail=detail, ended_at=time.time())
+            record = AttemptRecord(outcome=outcome, detail=detail, ended_at=time.time())
             self.context.record(key, record)
             self._report(key, record)
 
@@ -138,7 +138,7 @@ class AttemptTable:
             asyncio.get_running_loop().run_in_executor(None, remove)
 
     def fund(self, funding: Funding) -> None:
-        self.funds.take(funding, self.context.settings.lease_s)
+        self.budget.take(funding, self.context.settings.lease_s)
 
     def interrupt(self, notice_text: str) -> None:
         self.notice = SpotNotice(f"EC2 is reclaiming this machine: {notice_text}")
@@ -160,12 +160,12 @@ class AttemptTable:
         for attempt in self.attempts.values():
             if attempt.outcome:
                 continue
-            if self.funds.are_spent(attempt.start.user):
+            if self.budget.is_spent(attempt.start.user):
                 attempt.stop(outcomes.UNFUNDED, UNFUNDED_DETAIL)
-            elif attempt.is_ready and attempt.watch.has_expired:
+            elif attempt.is_ready and attempt.monitor.has_expired:
                 attempt.stop(outcomes.EXPIRED, f"nobody used it for {attempt.start.idle_expiry_s:g}s")
             elif attempt.is_ready:
-                attempt.watch.tick()
+                attempt.monitor.tick()
         self._pressure.check(self.attempts.values())
         self.sync()
 
@@ -176,7 +176,7 @@ class AttemptTable:
         except OSError as error:
             _log.error("the journal could not be synced: %s", error)
 
-    def _report(self, key: Key, record: Record) -> None:
+    def _report(self, key: Key, record: AttemptRecord) -> None:
         age_s = round(max(time.time() - record.ended_at, 0.0), 3)
         ended = Ended(
             key, record.outcome, record.exit_code, age_s, record.detail, record.outputs, record.checkpoint
@@ -196,7 +196,7 @@ class AttemptTable:
                     self._report(key, record)
                 continue
             attempt.execution.announce_logs()
-            attempt.watch.repeat_wishes()
+            attempt.monitor.resend_ranks_wanted()
             if record.checkpoint:
                 self.context.tell(Checkpointed(key, record.checkpoint))
 

@@ -7,14 +7,14 @@ import os
 import shutil
 import sys
 
-from tidemill.agent.context import Context
-from tidemill.agent.system.cuda_libraries import demote_cuda
+from tidemill.agent.context import NodeContext
+from tidemill.agent.system.cuda_libraries import put_image_cuda_last
 from tidemill.agent.system.login import login_variables
 from tidemill.agent.system.system_packages import offer_pip
 from tidemill.protocol.wire import is_inherited
 
 
-async def base_environment(context: Context) -> dict[str, str]:
+async def base_environment(context: NodeContext) -> dict[str, str]:
     if not context.is_cloud:
         return {"PATH": os.defpath, **{n: value for n, value in os.environ.items() if is_inherited(n)}}
     env = await login_variables(context.spawner)
@@ -27,7 +27,7 @@ async def base_environment(context: Context) -> dict[str, str]:
     _link_python(f"{context.layout.bin}/python", env["PATH"])
     if context.is_disposable:
         offer_pip(context.layout.bin)
-        await demote_cuda(env, context.spawner)
+        await put_image_cuda_last(env, context.spawner)
     return env
 
 

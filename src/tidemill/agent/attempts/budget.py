@@ -10,7 +10,7 @@ import math
 import time
 from collections.abc import Mapping
 
-from tidemill.agent.system.peers import Peers
+from tidemill.agent.system.peers import PeerProbes
 from tidemill.protocol.forecasts import FLEET, Allowance, Forecast
 from tidemill.protocol.messages import Funding
 
@@ -18,8 +18,8 @@ HOUR_S = 3600
 LEAST_PROBE_GAP_S, LONGEST_PROBE_GAP_S = 1.0, 30.0
 
 
-class Funds:
-    def __init__(self, peers: Peers) -> None:
+class BudgetCheck:
+    def __init__(self, peers: PeerProbes) -> None:
         self._peers = peers
         self._funding = Funding()
         self._received_at = 0.0
@@ -29,13 +29,13 @@ class Funds:
         addresses = {cost.address for cost in funding.forecast.costs} - {""} if funding.forecast else set()
         self._peers.watch(addresses, min(max((lease_s or 0.0) / 30, LEAST_PROBE_GAP_S), LONGEST_PROBE_GAP_S))
 
-    def are_spent(self, user: str = FLEET) -> bool:
+    def is_spent(self, user: str = FLEET) -> bool:
         """The fleet's, or this user's."""
-        return self._is_spent(FLEET, self._funding.fleet_for_s) or self._is_spent(
+        return self._has_run_out(FLEET, self._funding.fleet_for_s) or self._has_run_out(
             user, self._funding.users_for_s.get(user)
         )
 
-    def _is_spent(self, user: str, for_s: float | None) -> bool:
+    def _has_run_out(self, user: str, for_s: float | None) -> bool:
         now_s, forecast = time.time() - self._received_at, self._funding.forecast
         if for_s is None or now_s < for_s:
             return False

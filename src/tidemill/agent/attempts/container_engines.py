@@ -7,7 +7,7 @@ import os
 import shutil
 
 from tidemill.agent.attempts.logs import Log
-from tidemill.agent.context import Context
+from tidemill.agent.context import NodeContext
 from tidemill.agent.system import system_packages
 
 # Joining Docker's group would take a new login, and a client under sudo could not be sent signals.
@@ -22,7 +22,7 @@ def is_podman(engine: list[str]) -> bool:
     return os.path.basename(engine[-1]) == "podman"
 
 
-async def find_engine(context: Context, env: dict[str, str], log: Log) -> list[str]:
+async def find_engine(context: NodeContext, env: dict[str, str], log: Log) -> list[str]:
     """Docker if its server answers, else Podman."""
     async with context.setup_locks.setdefault("container engine", asyncio.Lock()):
         if context.container_engine and not context.is_disposable:
@@ -40,7 +40,7 @@ async def find_engine(context: Context, env: dict[str, str], log: Log) -> list[s
     raise NoEngineError(f"--image needs Docker or Podman, but {state}, and Podman is not installed")
 
 
-async def _answers(context: Context, docker: str, env: dict[str, str]) -> bool:
+async def _answers(context: NodeContext, docker: str, env: dict[str, str]) -> bool:
     if await context.spawner.ask([docker, "version"], env) is not None:
         return True
     if not context.is_disposable:
@@ -49,7 +49,7 @@ async def _answers(context: Context, docker: str, env: dict[str, str]) -> bool:
     return await context.spawner.ask([docker, "version"], env) is not None
 
 
-async def _install_docker(context: Context, env: dict[str, str], log: Log) -> str | None:
+async def _install_docker(context: NodeContext, env: dict[str, str], log: Log) -> str | None:
     log.say("installing Docker, as this node's image has no container engine")
     if failure := await system_packages.install(context, apt=["docker.io"], dnf=["docker"]):
         raise NoEngineError(f"Docker could not be installed. Give the pool an image that has it. {failure}")

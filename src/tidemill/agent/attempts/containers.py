@@ -11,11 +11,11 @@ import time
 from collections.abc import Sequence
 
 from tidemill.agent.attempts.container_engines import NoEngineError, find_engine, is_podman
-from tidemill.agent.attempts.image_pulls import Pull
+from tidemill.agent.attempts.image_pulls import ImagePull
 from tidemill.agent.attempts.logs import Log
-from tidemill.agent.context import Context
+from tidemill.agent.context import NodeContext
 from tidemill.agent.system.gpus import gpus_of
-from tidemill.agent.system.process_trees import MAX_POLL_S, Tree
+from tidemill.agent.system.process_trees import MAX_POLL_S, ProcessTree
 from tidemill.agent.system.spawning import Child
 from tidemill.protocol.messages import Start
 
@@ -23,7 +23,7 @@ ENGINE_FAILED_EXIT_CODE = 125
 MIN_SHARED_MEMORY_BYTES = 64 << 20
 CLIENT_EXIT_WAIT_S = 5.0
 EFS_FOLDER = "/efs"
-_LEAD_PATH = 'PATH="$TIDEMILL_ENV/bin:$PATH"; exec "$@"'
+_PREPEND_PATH = 'PATH="$TIDEMILL_ENV/bin:$PATH"; exec "$@"'
 
 
 def _user_variables(scratch: str) -> dict[str, str]:
@@ -34,14 +34,16 @@ def _user_variables(scratch: str) -> dict[str, str]:
     return {"USER": name, "LOGNAME": name, **({"HOME": scratch} if os.getuid() else {})}
 
 
-async def remove_container(context: Context, command_and_name: Sequence[str], env: dict[str, str]) -> None:
+async def remove_container(
+    context: NodeContext, command_and_name: Sequence[str], env: dict[str, str]
+) -> None:
     *engine, name = command_and_name
     await context.spawner.ask([*engine, "kill", name], env)
     await context.spawner.ask([*engine, "rm", "--force", name], env)
 
 
 class Container:
-    def __init__(self, start: Start, context: Context, name: str) -> None:
+    def __init__(self, start: Start, context: NodeContext, name: str) -> None:
         self._start = start
         self._context = context
         self.name = name
@@ -58,7 +60,7 @@ class Container:
             raise NoEngineError(f"{start.image!r} is not the name of an image")
         self.engine = await find_engine(self._context, self.client_env, log)
         if self._context.is_disposable:
-            await Pull(start, self._context, self.engine, self.client_env, log).ensure()
+            await ImagePull(start, self._context, self.engine, self.client_env, log).ensure()
         # Listed and not examined, since a file server that does not answer would block the agent.
         if self._context.is_cloud and os.path.basename(EFS_FOLDER) in os.listdir(os.path.dirname(EFS_FOLDER)):
             mounts = [*mounts, EFS_FOLDER]
@@ -98,7 +100,7 @@ class Container:
     ) -> Child:
         """The client carries no mark: helpers that it starts may serve other containers too."""
         if "TIDEMILL_ENV" in variables:
-            argv = ["/bin/sh", "-c", _LEAD_PATH, "sh", *argv]
+            argv = ["/bin/sh", "-c", _PREPEND_PATH, "sh", *argv]
         added = [f"--env={name}={value}" for name, value in variables.items() if name not in secrets]
         added += [f"--env={name}" for name in secrets]
         self.client = self._context.spawner.spawn(
@@ -115,7 +117,7 @@ class Container:
         answer = (await self._context.spawner.ask(question, self.client_env) or "").strip()
         return int(answer) if answer.isdigit() else 0
 
-    async def end(self, tree: Tree) -> None:
+    async def end(self, tree: ProcessTree) -> None:
         client, self.client = self.client, None
         if client is None or client.exit_code == 0:
             return

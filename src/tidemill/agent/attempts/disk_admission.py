@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tidemill.agent.layout import describe_bytes
-from tidemill.agent.storage.node_storage import BALLAST_BYTES, reserve_bytes
+from tidemill.agent.storage.node_storage import SPARE_SPACE_BYTES, reserve_bytes
 from tidemill.agent.storage.workspaces import Workspace
 from tidemill.files.disk import bytes_on_disk, free_and_total_bytes
 from tidemill.files.manifest import read_manifest
@@ -20,7 +20,7 @@ from tidemill.protocol.messages import Key, Start
 from tidemill.protocol.wire import WaitsForRoom
 
 if TYPE_CHECKING:
-    from tidemill.agent.context import Context
+    from tidemill.agent.context import NodeContext
 
 POLL_S = 0.2
 MAX_CACHED_SIZES = 1024
@@ -28,8 +28,8 @@ MAX_CACHED_SIZES = 1024
 SETTLE_S = 4.0
 # No attempt starts with less free space than this, or than the reserve of a small disk.
 MAX_FLOOR_BYTES = 64 << 20
-# A write has surely failed on a disk with no more free than the ballast, which the agent drops at that point.
-EXHAUSTED_BYTES = BALLAST_BYTES + (1 << 20)
+# A write has surely failed on a disk with no more free than the spare space, which is given up at that point.
+EXHAUSTED_BYTES = SPARE_SPACE_BYTES + (1 << 20)
 
 
 class DiskFullError(Exception):
@@ -48,7 +48,7 @@ class _Admitted:
 
 
 class DiskAdmission:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: NodeContext) -> None:
         self._context = context
         self._admitted: dict[Key, _Admitted] = {}
         self._sizes: dict[str, int] = {}  # of trees, by manifest
@@ -160,8 +160,10 @@ class DiskAdmission:
             return says_disk_full or min(self._free_bytes_by_disk()) < EXHAUSTED_BYTES
         if not says_disk_full or key not in self._admitted:
             return False
-        is_worn = self._context.is_cloud and 2 * self._free_bytes_in_all() < (self._baseline_bytes or 0)
-        return is_worn or self.short_at > self._admitted[key].at
+        is_filled_by_leftovers = self._context.is_cloud and 2 * self._free_bytes_in_all() < (
+            self._baseline_bytes or 0
+        )
+        return is_filled_by_leftovers or self.short_at > self._admitted[key].at
 
     async def are_others_to_blame(self, start: Start) -> bool:
         """For an attempt that ran out of disk: whether it may do better on a new node, or with fewer jobs."""

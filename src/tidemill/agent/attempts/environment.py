@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from tidemill.agent.context import Context
+from tidemill.agent.context import NodeContext
 from tidemill.agent.system.gpus import gpus_of
 from tidemill.protocol.messages import Start
 
 
-def job_environment(start: Start, context: Context, own: dict[str, str]) -> dict[str, str]:
+def job_environment(start: Start, context: NodeContext, own: dict[str, str]) -> dict[str, str]:
     """`own` holds what Tidemill sets for this attempt, which the user's variables do not override."""
     env = {**(start.inherited or context.base_env), "PYTHONUNBUFFERED": "1"}
     if start.path and not context.is_cloud:

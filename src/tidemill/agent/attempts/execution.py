@@ -14,15 +14,15 @@ from tidemill.agent.attempts import setups
 from tidemill.agent.attempts.containers import Container
 from tidemill.agent.attempts.engine_support import unpack_runner
 from tidemill.agent.attempts.environment import job_environment
-from tidemill.agent.attempts.journal import Record
+from tidemill.agent.attempts.journal import AttemptRecord
 from tidemill.agent.attempts.logs import Log
 from tidemill.agent.builds import redirects
 from tidemill.agent.builds.installer import BuildError
 from tidemill.agent.builds.job_build import JobBuild
-from tidemill.agent.context import Context
+from tidemill.agent.context import NodeContext
 from tidemill.agent.system import python_tools
 from tidemill.agent.system.kept_mounts import check_mounts
-from tidemill.agent.system.process_trees import Tree
+from tidemill.agent.system.process_trees import ProcessTree
 from tidemill.agent.system.spawning import Child
 from tidemill.protocol.messages import Start
 from tidemill.protocol.recipes import CREDENTIALS, Recipe
@@ -49,7 +49,7 @@ def _with_variables(env: dict[str, str], variables: dict[str, str]) -> dict[str,
 
 
 class Execution:
-    def __init__(self, start: Start, record: Record, context: Context) -> None:
+    def __init__(self, start: Start, record: AttemptRecord, context: NodeContext) -> None:
         self._recipe = Recipe.from_dict(json.loads(start.environment or "{}"))
         # The logins to indexes are for the build alone.
         secrets = dict(start.secrets)
@@ -61,7 +61,7 @@ class Execution:
         self._context = context
         self._loop = asyncio.get_running_loop()
         self.workspace = context.workspaces.take(start)
-        self.tree = Tree(context.spawner, record.mark)
+        self.tree = ProcessTree(context.spawner, record.mark)
         self.container = Container(start, context, f"tidemill-{record.mark:x}") if start.image else None
         self.stdout, self.stderr = self._log("stdout"), self._log("stderr")
         self.folder = start.in_place or self.workspace.copy
@@ -80,7 +80,9 @@ class Execution:
     def _log(self, stream: str) -> Log:
         context = self._context
         path = context.layout.log(self._start.key, stream)
-        return Log(path, context.settings.max_log_bytes, self._on_log_growth, context.storage.drop_ballast)
+        return Log(
+            path, context.settings.max_log_bytes, self._on_log_growth, context.storage.drop_spare_space
+        )
 
     def _on_log_growth(self) -> None:
         if self._announcement is None:
@@ -189,7 +191,7 @@ class Execution:
         self, argv: Sequence[str], stdout: Log, variables: dict[str, str], secrets: dict[str, str]
     ) -> int:
         self._context.journal.sync()
-        streams = {"stdout": stdout.inlet(), "stderr": self.stderr.inlet()}
+        streams = {"stdout": stdout.write_end(), "stderr": self.stderr.write_end()}
         self.child = None
         try:
             if self.container:
@@ -230,7 +232,7 @@ class Execution:
                 await self._filling
         if self.container and self.container.client:
             self.watch_logs()
-            self.tree.hasten(grace_s)
+            self.tree.shorten_grace(grace_s)
             await self.container.end(self.tree)
         if not self.tree.has_spawned or (self.child and self.tree.is_surely_gone_with(self.child)):
             return []

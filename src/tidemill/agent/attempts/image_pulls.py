@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from tidemill.agent.attempts.container_engines import NoEngineError
 from tidemill.agent.attempts.logs import Log
 from tidemill.agent.attempts.setups import mark_done
-from tidemill.agent.context import Context
+from tidemill.agent.context import NodeContext
 from tidemill.agent.layout import short_hash
 from tidemill.protocol.messages import Start
 
@@ -23,9 +23,9 @@ SHOWN_OUTPUT_BYTES = 300
 MEMORY_FOLDER = "/dev/shm"
 
 
-class Pull:
+class ImagePull:
     def __init__(
-        self, start: Start, context: Context, engine: list[str], env: dict[str, str], log: Log
+        self, start: Start, context: NodeContext, engine: list[str], env: dict[str, str], log: Log
     ) -> None:
         self._start = start
         self._context = context

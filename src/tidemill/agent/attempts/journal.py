@@ -20,7 +20,7 @@ _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 @dataclass
-class Record:
+class AttemptRecord:
     """Holds no argument, variable or secret of the job."""
 
     mark: int = 0  # carried by its processes
@@ -36,21 +36,21 @@ class Record:
     small_logs: str = ""  # both streams as Latin-1, when they are small enough to go with the ending
 
 
-def _line(key: Key, record: Record | None) -> bytes:
+def _line(key: Key, record: AttemptRecord | None) -> bytes:
     state = None if record is None else {n: v for n, v in vars(record).items() if v or n == "exit_code"}
     text = _to_json([key.job_id, key.attempt, key.rank, state]).encode("ascii")
     return b"%08x %s\n" % (zlib.crc32(text), text)
 
 
-def read_journal(path: str) -> dict[Key, Record]:
+def read_journal(path: str) -> dict[Key, AttemptRecord]:
     """Each key's last line counts. A line torn by a power cut is skipped."""
     try:
         with open(path, "rb") as file:
             lines = file.read().split(b"\n")
     except FileNotFoundError:
         return {}
-    known_fields = {item.name for item in fields(Record)}
-    records: dict[Key, Record] = {}
+    known_fields = {item.name for item in fields(AttemptRecord)}
+    records: dict[Key, AttemptRecord] = {}
     for line in lines:
         if line[:9] != b"%08x " % zlib.crc32(line[9:]):
             continue
@@ -59,7 +59,7 @@ def read_journal(path: str) -> dict[Key, Record]:
         if state is None:
             records.pop(key, None)
         else:
-            records[key] = Record(**{name: state[name] for name in known_fields & state.keys()})
+            records[key] = AttemptRecord(**{name: state[name] for name in known_fields & state.keys()})
     return records
 
 
@@ -72,7 +72,7 @@ class Journal:
         self._size = 0
         self._needs_sync = False
 
-    def put(self, key: Key, record: Record) -> None:
+    def put(self, key: Key, record: AttemptRecord) -> None:
         """The record is kept in memory even if it cannot be written."""
         self.records[key] = record
         self._needs_sync = True

@@ -35,32 +35,32 @@ class Log:
         self._unwritten_bytes = 0
         self._is_watched = False
         self._is_wide = False
-        self._outlet = self._inlet = -1
+        self._read_end = self._write_end = -1
 
-    def inlet(self) -> int:
+    def write_end(self) -> int:
         """The descriptor that processes write to."""
-        if self._inlet < 0:
-            self._outlet, self._inlet = os.pipe()
-            os.set_blocking(self._outlet, False)
-        return self._inlet
+        if self._write_end < 0:
+            self._read_end, self._write_end = os.pipe()
+            os.set_blocking(self._read_end, False)
+        return self._write_end
 
     def watch(self) -> None:
         if not self._is_watched:
-            self.inlet()
-            asyncio.get_running_loop().add_reader(self._outlet, self._pump)
+            self.write_end()
+            asyncio.get_running_loop().add_reader(self._read_end, self._pump)
             self._is_watched = True
 
     def _pump(self) -> None:
-        for _ in range(MAX_READS_AT_ONCE if self._outlet >= 0 else 0):
+        for _ in range(MAX_READS_AT_ONCE if self._read_end >= 0 else 0):
             try:
-                data = os.read(self._outlet, READ_BYTES)
+                data = os.read(self._read_end, READ_BYTES)
             except BlockingIOError:
                 return
             self.write(data)
             if len(data) == READ_BYTES and not self._is_wide:
                 self._is_wide = True
                 with contextlib.suppress(OSError):
-                    fcntl.fcntl(self._outlet, _F_SETPIPE_SZ, WIDE_PIPE_BYTES)
+                    fcntl.fcntl(self._read_end, _F_SETPIPE_SZ, WIDE_PIPE_BYTES)
 
     def write(self, data: bytes) -> None:
         kept = data[: max(self._limit_bytes - self.size, 0)]
@@ -96,14 +96,14 @@ class Log:
 
     def drain(self) -> str:
         """Once its writers are dead. Returns what it says of any cut."""
-        if self._outlet < 0:
+        if self._read_end < 0:
             return ""
         self._pump()
         if self._is_watched:
-            asyncio.get_running_loop().remove_reader(self._outlet)
-        os.close(self._outlet)
-        os.close(self._inlet)
-        self._outlet = self._inlet = -1
+            asyncio.get_running_loop().remove_reader(self._read_end)
+        os.close(self._read_end)
+        os.close(self._write_end)
+        self._read_end = self._write_end = -1
         if not (self._over_limit_bytes or self._unwritten_bytes):
             return ""
         cut = describe_bytes(self._over_limit_bytes + self._unwritten_bytes)

@@ -1,4 +1,4 @@
-"""What is done now and then for a running attempt: checkpoints, its engine's wishes, and its idle time."""
+"""Periodic work for a running attempt: checkpoints, the ranks that its engine wants, and idle time."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 from tidemill.agent.attempts.engine_support import read_ranks_wanted
 from tidemill.agent.attempts.execution import Execution
-from tidemill.agent.attempts.journal import Record
-from tidemill.agent.context import Context
-from tidemill.agent.storage.checkpoints import Checkpoints, UnsteadyError
+from tidemill.agent.attempts.journal import AttemptRecord
+from tidemill.agent.context import NodeContext
+from tidemill.agent.storage.checkpoints import BeingWrittenError, Checkpoints
 from tidemill.agent.storage.listing import Listing
 from tidemill.agent.storage.node_storage import reserve_bytes
 from tidemill.agent.system.spawning import Child
@@ -19,20 +19,22 @@ from tidemill.protocol.messages import Checkpointed, ScaleWanted, Start
 
 RETRY_CHECKPOINT_AFTER_S = 2.0
 # A checkpoint that could not be copied at this many tries in a row is named in the job's log.
-WARN_AFTER_UNSTEADY_TRIES = 30
+WARN_AFTER_BUSY_TRIES = 30
 FIND_CONTAINER_EVERY_S = 1.0
 # A drained rank's ending lowers the controller's count, and may arrive after a wish for more.
-REPEAT_WISHES_EVERY_S = 15.0
+RESEND_RANKS_EVERY_S = 15.0
 # An attempt that uses less than this share of the disk's reserve is never blamed for filling it.
-BLAMELESS_SHARE = 0.25
+NEGLIGIBLE_SHARE = 0.25
 
 
 class _EndingError(Exception):
     """A file may be closed only because its writer was killed, so the periodic copy gives way to the last."""
 
 
-class Watch:
-    def __init__(self, start: Start, record: Record, context: Context, execution: Execution) -> None:
+class AttemptMonitor:
+    def __init__(
+        self, start: Start, record: AttemptRecord, context: NodeContext, execution: Execution
+    ) -> None:
         self._start = start
         self._record = record
         self._context = context
@@ -47,9 +49,9 @@ class Watch:
         self._checkpoint_at = self._touched_at + start.checkpoint_every_s
         self._copying: asyncio.Task[None] | None = None
         self._open_when_signalled: Listing = {}
-        self._unsteady_tries = 0
+        self._busy_tries = 0
         self._ranks_wanted: int | None = None
-        self._wished_at = self._touched_at
+        self._ranks_sent_at = self._touched_at
         self._finding: asyncio.Task[None] | None = None
         self._found_client: Child | None = None
         self._names_at_start: set[str] | None = None  # beside the copy
@@ -98,15 +100,15 @@ class Watch:
             ranks = read_ranks_wanted(self._execution.control_file)
             if ranks not in (None, self._ranks_wanted):
                 self._ranks_wanted = ranks
-                self.repeat_wishes()
-            elif time.monotonic() - self._wished_at >= REPEAT_WISHES_EVERY_S:
-                self.repeat_wishes()
+                self.resend_ranks_wanted()
+            elif time.monotonic() - self._ranks_sent_at >= RESEND_RANKS_EVERY_S:
+                self.resend_ranks_wanted()
         container = self._execution.container
         if container and container.client is not self._found_client and not self._finding:
             self._finding = asyncio.create_task(self._find_container())
 
-    def repeat_wishes(self) -> None:
-        self._wished_at = time.monotonic()
+    def resend_ranks_wanted(self) -> None:
+        self._ranks_sent_at = time.monotonic()
         if self._ranks_wanted is not None:
             self._context.tell(ScaleWanted(self._start.key, self._ranks_wanted))
 
@@ -145,12 +147,12 @@ class Watch:
         delay_s = self._start.checkpoint_every_s
         try:
             await self._copy(lambda: self.checkpoints.copy_live(open_inodes))
-            self._unsteady_tries = 0
+            self._busy_tries = 0
         except _EndingError:
             pass
-        except UnsteadyError as error:
-            self._unsteady_tries += 1
-            if self._unsteady_tries == WARN_AFTER_UNSTEADY_TRIES:
+        except BeingWrittenError as error:
+            self._busy_tries += 1
+            if self._busy_tries == WARN_AFTER_BUSY_TRIES:
                 self._execution.stderr.say(
                     f"the checkpoint is not being saved, as {str(error)!r:.200} is always being written; "
                     "close that file between saves, or keep it out of the checkpoint"
@@ -195,6 +197,6 @@ class Watch:
         """How far its files and logs are above its request, and above what is too little to matter."""
         execution = self._execution
         used_bytes = await asyncio.to_thread(execution.workspace.grown_bytes)
-        allowed_bytes = int(reserve_bytes(self._context.layout.work) * BLAMELESS_SHARE)
+        allowed_bytes = int(reserve_bytes(self._context.layout.work) * NEGLIGIBLE_SHARE)
         log_bytes = execution.stdout.size + execution.stderr.size
         return used_bytes + log_bytes - max(self._start.scratch_bytes, allowed_bytes)

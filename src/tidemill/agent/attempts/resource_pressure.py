@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection
 
 from tidemill.agent.attempts.attempt import Attempt
-from tidemill.agent.context import Context
+from tidemill.agent.context import NodeContext
 from tidemill.agent.layout import describe_bytes
 from tidemill.protocol import outcomes
 
@@ -18,11 +18,11 @@ MAX_MIN_AVAILABLE_BYTES = 1 << 30
 DISK_RECHECK_S = 2.0
 
 
-class Pressure:
-    def __init__(self, context: Context) -> None:
+class ResourcePressure:
+    def __init__(self, context: NodeContext) -> None:
         self._context = context
-        self._census_at = 0.0
-        self._relieving: asyncio.Task[None] | None = None
+        self._memory_check_at = 0.0
+        self._freeing_disk: asyncio.Task[None] | None = None
         share_bytes = int(context.system.total_memory_bytes() * MIN_AVAILABLE_FRACTION)
         self._min_available_bytes = min(max(MIN_AVAILABLE_BYTES, share_bytes), MAX_MIN_AVAILABLE_BYTES)
 
@@ -31,18 +31,18 @@ class Pressure:
         active = [a for a in attempts if a.execution.tree.has_spawned or a.execution.child]
         if not active:
             return
-        if time.monotonic() >= self._census_at:
-            self._census_at = time.monotonic() + self._context.system.census_interval_s
+        if time.monotonic() >= self._memory_check_at:
+            self._memory_check_at = time.monotonic() + self._context.system.table_interval_s
             self._check_memory(active)
         if self._context.is_short_of_disk():
             self._context.disk.short_at = time.monotonic()
             self._context.storage.is_room_wanted = True
-            self._relieving = self._relieving or asyncio.create_task(self._relieve_disk(active))
+            self._freeing_disk = self._freeing_disk or asyncio.create_task(self._free_disk(active))
 
     def _check_memory(self, attempts: list[Attempt]) -> None:
         system = self._context.system
-        census = system.census()
-        pids = {attempt: attempt.execution.tree.pids(census) for attempt in attempts}
+        table = system.read_table()
+        pids = {attempt: attempt.execution.tree.pids(table) for attempt in attempts}
         used = {attempt: sum(map(system.resident_bytes, pids[attempt])) for attempt in attempts}
         over = [attempt for attempt in attempts if used[attempt] > attempt.start.memory_bytes]
         if not over or any(attempt.outcome == outcomes.OUT_OF_MEMORY for attempt in attempts):
@@ -66,14 +66,14 @@ class Pressure:
             worst.stop(outcomes.OUT_OF_MEMORY, detail, grace_s=0.0)
         else:
             # Shared pages made it look worse than it is, and telling them apart is slow.
-            self._census_at += 1.0
+            self._memory_check_at += 1.0
 
-    async def _relieve_disk(self, attempts: list[Attempt]) -> None:
+    async def _free_disk(self, attempts: list[Attempt]) -> None:
         try:
             self._context.workspaces.drop_spares(idle_s=0.0)
             if any(attempt.outcome == outcomes.OUT_OF_DISK for attempt in attempts):
                 return
-            excess = {attempt: await attempt.watch.disk_excess_bytes() for attempt in attempts}
+            excess = {attempt: await attempt.monitor.disk_excess_bytes() for attempt in attempts}
             worst = max(excess, key=excess.__getitem__)
             if excess[worst] <= 0:
                 await asyncio.sleep(DISK_RECHECK_S)
@@ -84,4 +84,4 @@ class Pressure:
             )
             worst.stop(outcomes.OUT_OF_DISK, detail, grace_s=0.0)
         finally:
-            self._relieving = None
+            self._freeing_disk = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable
 
-from tidemill.agent.system.process_trees import Tree
+from tidemill.agent.system.process_trees import ProcessTree
 from tidemill.protocol.messages import Key
 
 # After this long, only switching the machine off will end them. A rented one must not be paid for meanwhile.
@@ -13,7 +13,7 @@ STUCK_AFTER_S = 300.0
 STUCK_NODE = "a job's processes have survived SIGKILL"
 
 
-def describe_survivors(pids: list[int], *, is_cloud: bool) -> str:
+def describe_unkillable(pids: list[int], *, is_cloud: bool) -> str:
     cure = (
         f"If they last {STUCK_AFTER_S:g}s, this machine is switched off once its other jobs have ended."
         if is_cloud
@@ -24,14 +24,14 @@ def describe_survivors(pids: list[int], *, is_cloud: bool) -> str:
     )
 
 
-class Survivors:
+class UnkillableAttempts:
     def __init__(self) -> None:
         self._since: dict[Key, float] = {}
 
-    async def outlast(self, key: Key, tree: Tree) -> None:
+    async def wait_until_dead(self, key: Key, tree: ProcessTree) -> None:
         self._since[key] = time.monotonic()
         try:
-            await tree.outlast()
+            await tree.wait_until_dead()
         finally:
             del self._since[key]
 

@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 
-from tidemill.agent.builds.file_tracing import Reads, Sources
+from tidemill.agent.builds.file_tracing import FilesRead, SourceFolder
 from tidemill.agent.layout import Layout, remove_tree
 
 ENVIRONMENT = "env"
@@ -32,7 +32,7 @@ class Build:
     key: str
     made_in: str  # the folder of the sources that it was made from
     made_for: str = ""  # the environment that its scripts name
-    reads: Reads = field(default_factory=Reads)
+    reads: FilesRead = field(default_factory=FilesRead)
     scripts: list[str] = field(default_factory=list)  # those of its bin that name either folder
     variables: dict[str, str] = field(default_factory=dict)  # that conda's packages set
     names_sources: bool = False  # it refers to `made_in`, so an attempt needs its own version of it
@@ -76,7 +76,7 @@ class BuildCache:
         for path in [path for path in paths if path.endswith(".json")]:
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError), open(path) as file:
                 data = json.load(file)
-                build = Build(**{**data, "reads": Reads(**data["reads"])})
+                build = Build(**{**data, "reads": FilesRead(**data["reads"])})
                 if build.record == path and build.folder in paths:
                     builds.append(build)
                     paths -= {build.folder, build.extras, build.record}
@@ -88,7 +88,7 @@ class BuildCache:
         """Held while a build with this key is looked for and made."""
         return self._locks.setdefault(key, asyncio.Lock())
 
-    def take(self, key: str, sources: Sources) -> tuple[Build | None, str]:
+    def take(self, key: str, sources: SourceFolder) -> tuple[Build | None, str]:
         """A build that these sources would give again, or else a path whose change rules out the newest."""
         changes = []
         for build in sorted((b for b in self._kept if b.key == key), key=lambda build: -build.used_at):
@@ -99,7 +99,7 @@ class BuildCache:
                 return build, ""
         return None, changes[0] if changes else ""
 
-    async def begin(self, kind: str, key: str, sources: Sources) -> Build:
+    async def begin(self, kind: str, key: str, sources: SourceFolder) -> Build:
         """Release it afterwards. Unless it was kept, that deletes it."""
         async with self._cleaning:
             await self._make_room(kind)

@@ -6,7 +6,7 @@ import glob
 import shutil
 from collections.abc import Callable
 
-from tidemill.agent.context import Context
+from tidemill.agent.context import NodeContext
 from tidemill.agent.system import system_packages
 
 
@@ -14,7 +14,7 @@ def is_there() -> bool:
     return bool(shutil.which("g++") and glob.glob("/usr/include/python3*/Python.h"))
 
 
-async def add(context: Context, say: Callable[[str], None]) -> bool:
+async def add(context: NodeContext, say: Callable[[str], None]) -> bool:
     """Whether it is there now."""
     say("installing a compiler and Python's headers, as this node's image lacks them, to build again")
     apt, dnf = ["--no-install-recommends", "g++", "make", "python3-dev"], ["gcc-c++", "make", "python3-devel"]

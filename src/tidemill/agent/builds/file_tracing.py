@@ -28,14 +28,14 @@ MAX_FILES_ELSEWHERE = 20_000
 
 
 @dataclass
-class Reads:
+class FilesRead:
     files: dict[str, str] = field(default_factory=dict)  # what each path held; empty if it was absent
     folders: dict[str, str] = field(default_factory=dict)  # a hash of the names that each one held
     settings: dict[str, str] = field(default_factory=dict)  # a hash of each one's value
     elsewhere: dict[str, str] = field(default_factory=dict)  # a hash of the times of what is at each path
 
 
-class Sources:
+class SourceFolder:
     """A folder, and the entries that it was filled with: None for the user's own, which is never touched.
 
     `settings` has each of the job's variables as "$NAME", and the manifest of each project beside the folder.
@@ -84,7 +84,7 @@ class Sources:
     def _is_importable(self, name: str) -> bool:
         return name == "src" or any(each.endswith(".py") for each in self._children.get(name, [name]))
 
-    def first_change(self, reads: Reads) -> str:
+    def first_change(self, reads: FilesRead) -> str:
         """A path that differs from what was read, or empty."""
         changed = (path for path, content in reads.files.items() if self.content(path) != content)
         relisted = (
@@ -103,8 +103,8 @@ class Sources:
         folders: Iterable[str] = (),
         settings: Iterable[str] = (),
         elsewhere: Iterable[str] = (),
-    ) -> Reads:
-        return Reads(
+    ) -> FilesRead:
+        return FilesRead(
             {path: self.content(path) for path in files},
             {path: self.names(path) for path in folders},
             {name: self._setting(name) for name in settings},
@@ -143,10 +143,10 @@ def _times(path: str) -> str:
     return short_hash(*times)
 
 
-class Trace:
+class FileTrace:
     """Begin one before a build, and end it afterwards. Both are slow for a large folder."""
 
-    def __init__(self, sources: Sources) -> None:
+    def __init__(self, sources: SourceFolder) -> None:
         self._sources = sources
         self._before: Listing = {}
         self.sees_reads = False  # not in the user's own folder, nor on a disk that is mounted with noatime

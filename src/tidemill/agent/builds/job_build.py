@@ -13,9 +13,9 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from tidemill.agent.attempts import setups
 from tidemill.agent.builds import compilers, relocation, untraced_inputs
 from tidemill.agent.builds.cache import ENVIRONMENT, PROJECT, Build
-from tidemill.agent.builds.file_tracing import COMPILED_SUFFIXES, PROJECT_FILES, Sources, Trace
+from tidemill.agent.builds.file_tracing import COMPILED_SUFFIXES, PROJECT_FILES, FileTrace, SourceFolder
 from tidemill.agent.builds.installer import BuildError, Installer, Run
-from tidemill.agent.context import Context
+from tidemill.agent.context import NodeContext
 from tidemill.agent.layout import describe_bytes, short_hash
 from tidemill.agent.storage.listing import list_tree
 from tidemill.files.manifest import Entry, read_manifest
@@ -32,7 +32,7 @@ class JobBuild:
         self,
         start: Start,
         recipe: Recipe,
-        context: Context,
+        context: NodeContext,
         folder: str,
         run: Run,
         say: Callable[[str], None],
@@ -50,7 +50,7 @@ class JobBuild:
         )
         self._held: list[Build] = []
         self._early_install: asyncio.Task[None] | None = None
-        self._beside: dict[str, Sources] = {}  # the projects outside the workdir, by path
+        self._beside: dict[str, SourceFolder] = {}  # the projects outside the workdir, by path
         self._compiling = [
             f"{n}={start.env[n]}" for n in untraced_inputs.COMPILER_VARIABLES if n in start.env
         ]
@@ -60,10 +60,12 @@ class JobBuild:
     async def make(
         self, folder: str, entries: Mapping[str, Entry] | None, env: Mapping[str, str]
     ) -> dict[str, str]:
-        """Takes what `Sources` does, and the job's variables. Returns those to add. Raises BuildError."""
+        """Takes `SourceFolder`'s arguments and the job's variables. Returns more, or raises BuildError."""
         start, recipe = self._start, self._recipe
         settings = {f"${name}": value for name, value in env.items()}
-        sources = Sources(folder, entries, settings | {each.path: each.manifest for each in recipe.projects})
+        sources = SourceFolder(
+            folder, entries, settings | {each.path: each.manifest for each in recipe.projects}
+        )
         if recipe.key:
             await self._installer.unpack_tools()
         python_path = "" if recipe.key else start.path
@@ -86,7 +88,7 @@ class JobBuild:
             await self._run([f"{self._venv}/bin/pip", "--version"], variables)
         return variables
 
-    async def _take_or_build_base(self, key: str, sources: Sources) -> tuple[Build, bool]:
+    async def _take_or_build_base(self, key: str, sources: SourceFolder) -> tuple[Build, bool]:
         """Also returns whether it is new."""
         async with self._turn(key):
             base, changed = self._cache.take(key, sources)
@@ -100,7 +102,7 @@ class JobBuild:
                 self._cache.keep(base)
         return base, is_new
 
-    def _may_install_early(self, sources: Sources) -> bool:
+    def _may_install_early(self, sources: SourceFolder) -> bool:
         """While the packages download. A container cannot, as it runs one step at a time."""
         is_isolated = self._recipe.has_isolated_builds and "$UV_NO_BUILD_ISOLATION" not in sources.settings
         return is_isolated and not (self._start.setup or self._start.image)
@@ -137,7 +139,7 @@ class JobBuild:
         finally:
             reporting.cancel()
 
-    async def _build_base(self, base: Build, sources: Sources) -> None:
+    async def _build_base(self, base: Build, sources: SourceFolder) -> None:
         if self._recipe.key:
             self._say(f"building the environment from {self._recipe.source}")
             # A setup may patch a package, which a hard link would carry into uv's cache.
@@ -162,7 +164,7 @@ class JobBuild:
             await self._run_setup(base, sources)
         await asyncio.to_thread(relocation.find_scripts, base)
 
-    async def _run_setup(self, base: Build, sources: Sources) -> None:
+    async def _run_setup(self, base: Build, sources: SourceFolder) -> None:
         script, variables = (
             self._start.setup,
             {"TIDEMILL_ENV": base.folder, **self._active(base, base.folder)},
@@ -187,7 +189,12 @@ class JobBuild:
             )
 
     def _record_setup(
-        self, base: Build, sources: Sources, trace: Trace, beside: dict[str, Trace], began_ns: int
+        self,
+        base: Build,
+        sources: SourceFolder,
+        trace: FileTrace,
+        beside: dict[str, FileTrace],
+        began_ns: int,
     ) -> bool:
         """False if what it wrote in the working copy is too large to keep."""
         for each in (trace, *beside.values()):
@@ -205,7 +212,7 @@ class JobBuild:
                 files, folders = (a + b for a, b in zip((files, folders), sources.all_below(folder)))
         if trace.has_read_built or not trace.sees_reads:
             files += [path for build in self._held for path in build.reads.files]
-        scripts = untraced_inputs.Scripts(sources, self._start.setup, files)
+        scripts = untraced_inputs.SetupScripts(sources, self._start.setup, files)
         # What the setup itself wrote, such as a log, is no input.
         named = [p for p in scripts.elsewhere() if os.path.exists(p) and os.stat(p).st_ctime_ns < began_ns]
         own_folder = f"{os.path.realpath(self._context.layout.directory)}/"
@@ -220,13 +227,15 @@ class JobBuild:
         )
         return relocation.save(sources.folder, trace.written, f"{base.extras}/written")
 
-    async def _begin_trace(self, sources: Sources) -> Trace:
+    async def _begin_trace(self, sources: SourceFolder) -> FileTrace:
         self.has_touched_sources = True
-        trace = Trace(sources)
+        trace = FileTrace(sources)
         await asyncio.to_thread(trace.begin)
         return trace
 
-    async def _install_projects(self, base: Build, sources: Sources, *, sees_packages: bool = True) -> None:
+    async def _install_projects(
+        self, base: Build, sources: SourceFolder, *, sees_packages: bool = True
+    ) -> None:
         relocation.make_venv(self._venv, base.folder, sees_packages=sees_packages)
         for number, project in enumerate(self._recipe.projects):
             own = await self._unpack(project, number, sources) if project.manifest else sources
@@ -237,13 +246,13 @@ class JobBuild:
                     raise
                 self._say(f"{error}, so the job runs without that")
 
-    async def _unpack(self, project: Project, number: int, sources: Sources) -> Sources:
+    async def _unpack(self, project: Project, number: int, sources: SourceFolder) -> SourceFolder:
         folder = f"{self._folder}/projects/{number}/{posixpath.basename(project.path)}"
         await self._installer.unpack(project.manifest, folder)
         entries = read_manifest(self._context.storage.blobs, project.manifest).by_path
-        return self._beside.setdefault(project.path, Sources(folder, entries, sources.settings))
+        return self._beside.setdefault(project.path, SourceFolder(folder, entries, sources.settings))
 
-    async def _install_project(self, project: Project, base: Build, sources: Sources) -> None:
+    async def _install_project(self, project: Project, base: Build, sources: SourceFolder) -> None:
         """What is cached is the install's pointers, scripts and compiled files, and never the code."""
         start = self._start
         key = short_hash(
@@ -261,7 +270,9 @@ class JobBuild:
             await asyncio.to_thread(relocation.restore, build.folder, self._venv, moves)
             await asyncio.to_thread(self._restore_written, build, sources)
 
-    async def _build_project(self, project: Project, base: Build, build: Build, sources: Sources) -> None:
+    async def _build_project(
+        self, project: Project, base: Build, build: Build, sources: SourceFolder
+    ) -> None:
         path = "." if project.manifest else project.path
         before, trace = list_tree(self._venv), await self._begin_trace(sources)
         async with self._progress(f"installing the project in {project.path}"):
@@ -274,7 +285,7 @@ class JobBuild:
         def record() -> bool:
             trace.end()
             files = trace.files if trace.sees_reads else _build_inputs(sources, path)
-            variables = untraced_inputs.Scripts(sources, "", files).variables()
+            variables = untraced_inputs.SetupScripts(sources, "", files).variables()
             build.reads = sources.reads_of([*files, *_project_files(path)], [*trace.folders, path], variables)
             build.made_for = self._venv
             installed = [name for name in list_tree(self._venv) if name not in before]
@@ -285,11 +296,11 @@ class JobBuild:
         if await asyncio.to_thread(record):
             self._cache.keep(build)
 
-    def _restore_written(self, build: Build, sources: Sources) -> None:
+    def _restore_written(self, build: Build, sources: SourceFolder) -> None:
         moves = [(build.made_in, sources.folder)]
         self.has_touched_sources |= relocation.restore(f"{build.extras}/written", sources.folder, moves)
 
-    def _finish(self, base: Build, sources: Sources, is_new: bool) -> dict[str, str]:
+    def _finish(self, base: Build, sources: SourceFolder, is_new: bool) -> dict[str, str]:
         if not is_new:
             self._restore_written(base, sources)
         if not (self._recipe.key or base.names_sources):
@@ -315,7 +326,7 @@ def _project_files(folder: str) -> list[str]:
     return [posixpath.normpath(f"{folder}/{name}") for name in PROJECT_FILES]
 
 
-def _build_inputs(sources: Sources, folder: str) -> list[str]:
+def _build_inputs(sources: SourceFolder, folder: str) -> list[str]:
     """What an editable install may have read, where reads cannot be seen."""
     return [
         *_project_files(folder),

@@ -8,7 +8,7 @@ import posixpath
 import re
 from collections.abc import Iterable
 
-from tidemill.agent.builds.file_tracing import ARCHIVE_SUFFIXES, COMPILED_SUFFIXES, Sources
+from tidemill.agent.builds.file_tracing import ARCHIVE_SUFFIXES, COMPILED_SUFFIXES, SourceFolder
 
 MAX_SCRIPT_BYTES = 1 << 20
 MAX_SCRIPTS = 200
@@ -28,7 +28,7 @@ _SCRIPT_SUFFIXES = (".sh", ".bash", ".mk", ".txt", ".in")
 _INSTALLED_SUFFIXES = (*_SCRIPT_SUFFIXES, *ARCHIVE_SUFFIXES, ".py", ".toml", ".yml", ".yaml", ".lock")
 
 
-def named_files(sources: Sources, setup: str) -> list[str]:
+def named_files(sources: SourceFolder, setup: str) -> list[str]:
     """Where reads cannot be seen: those that the setup names, and those that its scripts name in turn."""
     found: list[str] = []
     texts = [("", setup)]
@@ -40,14 +40,14 @@ def named_files(sources: Sources, setup: str) -> list[str]:
             if path not in found and not path.startswith(("/", "..")) and sources.content(path):
                 found.append(path)
                 if path.endswith(_SCRIPT_SUFFIXES):
-                    texts.append((posixpath.dirname(path), _beginning(f"{sources.folder}/{path}")))
+                    texts.append((posixpath.dirname(path), _read_start(f"{sources.folder}/{path}")))
     return found
 
 
-class Scripts:
+class SetupScripts:
     """A setup's text, with the scripts and requirements files among those that it read."""
 
-    def __init__(self, sources: Sources, setup: str, read: Iterable[str]) -> None:
+    def __init__(self, sources: SourceFolder, setup: str, read: Iterable[str]) -> None:
         self._sources = sources
         self._setup = setup
         named = _paths(setup)
@@ -58,7 +58,7 @@ class Scripts:
             or path.endswith(_SCRIPT_SUFFIXES)
             or (path in named and not path.endswith(ARCHIVE_SUFFIXES))
         ]
-        self._texts = {path: _beginning(f"{sources.folder}/{path}") for path in paths[:MAX_SCRIPTS]}
+        self._texts = {path: _read_start(f"{sources.folder}/{path}") for path in paths[:MAX_SCRIPTS]}
         self._shell = "\n".join(
             [setup, *(text for path, text in self._texts.items() if path.endswith((".sh", ".bash")))]
         )
@@ -112,7 +112,7 @@ def _paths(text: str) -> set[str]:
     return {posixpath.normpath(word) for word in words}
 
 
-def _beginning(path: str) -> str:
+def _read_start(path: str) -> str:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         content = file.read(MAX_SCRIPT_BYTES)
         return "" if b"\0" in content else os.fsdecode(content)

@@ -29,12 +29,12 @@ SESSIONS_MODULE = "tidemill.agent.sessions"
 _log = logging.getLogger(__name__)
 
 
-class Server:
+class AgentServer:
     def __init__(self, node: AttemptTable, code: str, leave: Callable[[], None]) -> None:
-        self._node = node
+        self._table = node
         self._context = node.context
         self._code = code
-        self._leave = leave
+        self._shut_down = leave
         self._lease = lease.Lease()
         self._fence = ControllerFence(node.context.layout)
         self._latest: Channel | None = None  # a control connection, which may still wait for its Hello
@@ -72,17 +72,17 @@ class Server:
         self.drop_controller()
         self._latest = channel
         self._context.settings = settings
-        self._hear()
-        greeting = None if self._retire_if_outdated() else asyncio.create_task(self._greet(channel))
+        self._note_contact()
+        hello_task = None if self._retire_if_outdated() else asyncio.create_task(self._send_hello(channel))
         try:
             while True:
                 message = (await channel.receive()).message
                 if self._latest is not channel:
                     return
-                self._obey(message, channel)
+                self._handle_message(message, channel)
         finally:
-            if greeting:
-                greeting.cancel()
+            if hello_task:
+                hello_task.cancel()
             if self._latest is channel:
                 self.drop_controller()
 
@@ -91,24 +91,24 @@ class Server:
             self._latest.close()
         self._latest = self._context.controller = None
 
-    def _obey(self, message: object, channel: Channel) -> None:
+    def _handle_message(self, message: object, channel: Channel) -> None:
         if isinstance(message, Start):
-            self._node.start(message)
+            self._table.start(message)
         elif isinstance(message, Release):
-            self._node.release(message.key)
+            self._table.release(message.key)
             self._hosts.pop(message.key, None)
             self._retire_if_outdated()
         elif isinstance(message, Stop):
-            self._node.stop(message.key)
+            self._table.stop(message.key)
         elif isinstance(message, Funding):
-            self._node.fund(message)
+            self._table.fund(message)
         elif isinstance(message, wire.Abort):
-            self._node.end_unstarted(message.key, message.outcome, message.detail)
+            self._table.end_unstarted(message.key, message.outcome, message.detail)
         elif isinstance(message, wire.Ping):
-            self._hear()
+            self._note_contact()
             channel.post(wire.Pong())
 
-    def _hear(self) -> None:
+    def _note_contact(self) -> None:
         self.heard_at = time.monotonic()
         self.renew_lease()
 
@@ -117,7 +117,7 @@ class Server:
             self._lease.renew(self._context.settings.lease_s)
 
     def _retire_if_outdated(self) -> bool:
-        if self._context.settings.code == self._code or self._node.records or self._is_setting_up:
+        if self._context.settings.code == self._code or self._table.records or self._is_setting_up:
             return False
         self._retire()
         return True
@@ -126,9 +126,9 @@ class Server:
         if self._latest:
             self._latest.post(wire.Retiring())
         self.drop_controller()
-        self._leave()
+        self._shut_down()
 
-    async def _greet(self, channel: Channel) -> None:
+    async def _send_hello(self, channel: Channel) -> None:
         self._readying = self._readying or asyncio.create_task(self._get_ready())
         if not self._readying.done() and await pool_setup.is_due(self._context):
             channel.post(wire.Preparing())
@@ -141,7 +141,7 @@ class Server:
             context = self._context
             context.controller = channel
             memory_bytes = context.system.total_memory_bytes()
-            records = self._node.records
+            records = self._table.records
             hello = Hello(
                 PROTOCOL_VERSION,
                 memory_bytes,
@@ -152,20 +152,20 @@ class Server:
                 power_off_ages_s=lease.power_off_ages_s() if context.is_cloud else [],
             )
             channel.post(hello)
-            self._node.report_all()
+            self._table.report_all()
 
     async def _get_ready(self) -> Readiness:
         self._is_setting_up = True
         try:
             if self._context.is_cloud:
-                self._take_up_cloud_duties()
+                self._set_up_rented_machine()
             return await get_ready(self._context)
         except (OSError, ValueError) as error:
             return Readiness(failure=f"the node could not be set up: {error}")
         finally:
             self._is_setting_up = False
 
-    def _take_up_cloud_duties(self) -> None:
+    def _set_up_rented_machine(self) -> None:
         context = self._context
         context.spawner.may_sudo = True
         if os.access(lease.INSTANCE_STORE, os.W_OK):
@@ -176,12 +176,12 @@ class Server:
             self._spot_watch = asyncio.create_task(self._watch_spot(endpoint))
 
     async def _watch_spot(self, endpoint: str) -> None:
-        self._node.interrupt(await lease.wait_for_spot_notice(endpoint))
+        self._table.interrupt(await lease.wait_for_spot_notice(endpoint))
 
     async def _serve_session(
         self, key: Key | None, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        attempt = self._node.attempts.get(key) if key else None
+        attempt = self._table.attempts.get(key) if key else None
         if attempt:
             await attempt.settled.wait()
         if key and (attempt is None or attempt.outcome):

@@ -25,15 +25,15 @@ class ControllerFence:
         with contextlib.suppress(OSError, ValueError), open(self._path) as file:
             self._epoch = int(file.read())
 
-    async def admits(self, newcomer: Configure, heard_at: Callable[[], float | None]) -> bool:
+    async def admits(self, candidate: Configure, heard_at: Callable[[], float | None]) -> bool:
         """`heard_at` gives when the connected controller last pinged, or None once there is none."""
-        is_rival = newcomer.epoch == self._epoch and newcomer.controller_id != self._controller_id
-        if (is_rival and await _is_alive(heard_at)) or newcomer.epoch < self._epoch:
+        is_duplicate = candidate.epoch == self._epoch and candidate.controller_id != self._controller_id
+        if (is_duplicate and await _is_alive(heard_at)) or candidate.epoch < self._epoch:
             return False
-        if newcomer.epoch > self._epoch:
+        if candidate.epoch > self._epoch:
             with contextlib.suppress(OSError), open(self._path, "w") as file:
-                file.write(str(newcomer.epoch))
-        self._epoch, self._controller_id = newcomer.epoch, newcomer.controller_id
+                file.write(str(candidate.epoch))
+        self._epoch, self._controller_id = candidate.epoch, candidate.controller_id
         return True
 
 

@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tidemill.agent.attempts.attempt import Attempt
-from tidemill.agent.context import Context
+from tidemill.agent.context import NodeContext
 from tidemill.agent.system.spawning import PopenChild
 
 
 class SessionHost:
     """An attempt that is ready, or else the node itself. All sessions of one attempt share one host."""
 
-    def __init__(self, context: Context, attempt: Attempt | None) -> None:
+    def __init__(self, context: NodeContext, attempt: Attempt | None) -> None:
         self._attempt = attempt
         self.key = attempt.start.key if attempt else None
         self.is_cloud = context.is_cloud
@@ -50,7 +50,7 @@ class SessionHost:
     def touch(self) -> None:
         """Starts the idle time afresh."""
         if self._attempt:
-            self._attempt.watch.touch()
+            self._attempt.monitor.touch()
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
@@ -58,9 +58,9 @@ class SessionHost:
         if self._attempt is None:
             yield
             return
-        self._attempt.watch.busy_count += 1
+        self._attempt.monitor.busy_count += 1
         try:
             yield
         finally:
-            self._attempt.watch.busy_count -= 1
+            self._attempt.monitor.busy_count -= 1
             self.touch()

@@ -7,7 +7,7 @@ import contextlib
 import os
 
 from tidemill.agent.attempts.disk_admission import DiskFullError
-from tidemill.agent.context import Context
+from tidemill.agent.context import NodeContext
 from tidemill.files.blobs import BlobError
 from tidemill.files.disk import is_disk_full_error
 from tidemill.protocol import outcomes, wire
@@ -16,7 +16,7 @@ from tidemill.protocol.framing import MAX_BODY_BYTES, ProtocolError, encode
 from tidemill.protocol.transfer import receive_blobs, send_blobs
 
 
-async def serve_blobs(context: Context, channel: Channel) -> None:
+async def serve_blobs(context: NodeContext, channel: Channel) -> None:
     storage = context.storage
     try:
         with contextlib.ExitStack() as upload:
@@ -25,7 +25,7 @@ async def serve_blobs(context: Context, channel: Channel) -> None:
                 if isinstance(request, wire.WhichMissing):
                     upload.enter_context(storage.adding())
                     # However long the upload takes, the link then counts on them until its Start arrives.
-                    upload.callback(storage.promise, request.digests)
+                    upload.callback(storage.pin, request.digests)
                     missing = await asyncio.to_thread(storage.missing, request.digests)
                     await channel.send(wire.Missing(missing))
                 elif isinstance(request, wire.AskForRoom):
@@ -57,7 +57,7 @@ def _read_part(path: str, offset: int, size: int) -> bytes:
     return b""
 
 
-async def serve_logs(context: Context, channel: Channel) -> None:
+async def serve_logs(context: NodeContext, channel: Channel) -> None:
     while True:
         request = expect((await channel.receive()).message, wire.ReadLog)
         if request.stream not in wire.STREAMS or request.offset < 0:

@@ -9,14 +9,14 @@ from typing import Any
 
 from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions import paths, programs
-from tidemill.agent.sessions.client import Peer, RequestError, first_of
-from tidemill.agent.sessions.tasks import Task
+from tidemill.agent.sessions.client import RequestError, SessionClient, first_of
+from tidemill.agent.sessions.tasks import HoldTask
 from tidemill.protocol import sessions, wire
 
 # For an answer that was complete when the attempt ended, such as the exit code of what ended it.
 LAST_WORDS_S = 0.2
 
-_OF_ANY_HOST: dict[type, Callable[[SessionHost, Peer, Any], Awaitable[None]]] = {
+_OF_ANY_HOST: dict[type, Callable[[SessionHost, SessionClient, Any], Awaitable[None]]] = {
     sessions.Spawn: programs.spawn,
     sessions.Dial: programs.dial,
     sessions.Upload: paths.upload,
@@ -26,18 +26,18 @@ _OF_ANY_HOST: dict[type, Callable[[SessionHost, Peer, Any], Awaitable[None]]] = 
     sessions.BeginFollowing: paths.begin_following,
     sessions.FollowFile: paths.follow,
 }
-_OF_A_TASK: dict[type, Callable[[Task, Peer, Any], Awaitable[None]]] = {
-    sessions.OpenTask: Task.open,
-    sessions.RunCommand: Task.run,
-    sessions.InterruptShell: Task.interrupt,
-    sessions.AttachShell: Task.attach,
-    sessions.EraseTask: Task.erase,
+_OF_A_TASK: dict[type, Callable[[HoldTask, SessionClient, Any], Awaitable[None]]] = {
+    sessions.OpenTask: HoldTask.open,
+    sessions.RunCommand: HoldTask.run,
+    sessions.InterruptShell: HoldTask.interrupt,
+    sessions.AttachShell: HoldTask.attach,
+    sessions.EraseTask: HoldTask.erase,
 }
 
 
 async def serve(host: SessionHost, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    peer = Peer(host, reader, writer)
-    await first_of(peer.until_gone(), _answer(host, peer), _until_ended(host))
+    client = SessionClient(host, reader, writer)
+    await first_of(client.until_gone(), _answer(host, client), _until_ended(host))
 
 
 async def _until_ended(host: SessionHost) -> None:
@@ -45,27 +45,27 @@ async def _until_ended(host: SessionHost) -> None:
     await asyncio.sleep(LAST_WORDS_S)
 
 
-async def _answer(host: SessionHost, peer: Peer) -> None:
+async def _answer(host: SessionHost, client: SessionClient) -> None:
     try:
         while True:
-            await _answer_one(host, peer, (await peer.receive()).message)
+            await _answer_one(host, client, (await client.receive()).message)
     except ConnectionError:
         raise
     except (RequestError, ValueError) as error:
-        await peer.send(wire.Refused(str(error)))
+        await client.send(wire.Refused(str(error)))
     except OSError as error:
         failure = error.errno or errno.EIO, error.strerror or str(error), str(error.filename or "")
-        await peer.send(sessions.PathFailed(*failure))
+        await client.send(sessions.PathFailed(*failure))
     while True:  # hanging up on a client that is still sending could lose the answer
-        await peer.receive()
+        await client.receive()
 
 
-async def _answer_one(host: SessionHost, peer: Peer, request: object) -> None:
-    peer.is_waiting = True
+async def _answer_one(host: SessionHost, client: SessionClient, request: object) -> None:
+    client.is_waiting = True
     if type(request) in _OF_ANY_HOST:
-        await _OF_ANY_HOST[type(request)](host, peer, request)
+        await _OF_ANY_HOST[type(request)](host, client, request)
     elif type(request) in _OF_A_TASK:
-        await _OF_A_TASK[type(request)](Task.of(host), peer, request)
+        await _OF_A_TASK[type(request)](HoldTask.of(host), client, request)
     elif not isinstance(request, (sessions.Data, sessions.EndOfData, sessions.Resize)):  # late input
         raise RequestError(f"this agent does not serve {type(request).__name__}")
-    peer.is_waiting = False
+    client.is_waiting = False

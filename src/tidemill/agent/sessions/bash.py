@@ -22,7 +22,7 @@ MAX_READS_AFTER_EXIT = 32
 _VARIABLES = {"TERM": "screen", "PAGER": "cat", "GIT_PAGER": "cat", "BASH_SILENCE_DEPRECATION_WARNING": "1"}
 
 
-class Listener(Protocol):
+class BashListener(Protocol):
     def printed(self, data: bytes) -> None: ...
 
     def reported(self, words: list[str]) -> None: ...
@@ -31,7 +31,7 @@ class Listener(Protocol):
 
 
 class Bash:
-    def __init__(self, host: SessionHost, folder: Path, listener: Listener) -> None:
+    def __init__(self, host: SessionHost, folder: Path, listener: BashListener) -> None:
         self._host = host
         self._folder = folder
         self._listener = listener

@@ -58,7 +58,7 @@ async def is_set_within(event: asyncio.Event, timeout_s: float) -> bool:
     return event.is_set()
 
 
-class Peer:
+class SessionClient:
     def __init__(self, host: SessionHost, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.is_waiting = False  # for an answer, and so for pings
         self._activity = Activity(host)

@@ -19,7 +19,7 @@ MAX_READS_AT_END = 32
 _ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\a\x1b]*(\a|\x1b\\))|\r+(?=\n)")
 
 
-class Command:
+class ShellCommand:
     def __init__(self, request: sessions.RunCommand) -> None:
         self.text = request.text
         self.shown = request.text[:SHOWN_CHARACTERS]
@@ -70,12 +70,14 @@ class Capture:
             path.unlink()
         os.mkfifo(path, 0o600)
         self._on_data = on_data
-        self._outlet = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        self._inlet = os.open(path, os.O_WRONLY | os.O_NONBLOCK)  # so that it does not end before it begins
-        asyncio.get_running_loop().add_reader(self._outlet, self._read)
+        self._read_end = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        self._write_end = os.open(
+            path, os.O_WRONLY | os.O_NONBLOCK
+        )  # so that it does not end before it begins
+        asyncio.get_running_loop().add_reader(self._read_end, self._read)
 
     def finish(self) -> None:
-        os.close(self._inlet)
+        os.close(self._write_end)
         self.drain()
 
     def drain(self) -> None:
@@ -84,10 +86,10 @@ class Capture:
                 break
 
     def _read(self) -> bool:
-        data = descriptors.read_now(self._outlet)
+        data = descriptors.read_now(self._read_end)
         if data:
             self._on_data(data)
         elif data is not None:
-            asyncio.get_running_loop().remove_reader(self._outlet)
-            os.close(self._outlet)
+            asyncio.get_running_loop().remove_reader(self._read_end)
+            os.close(self._read_end)
         return bool(data)

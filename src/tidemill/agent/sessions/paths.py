@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator
 
 from tidemill.agent.server.session_host import SessionHost
-from tidemill.agent.sessions.client import Peer
+from tidemill.agent.sessions.client import SessionClient
 from tidemill.agent.sessions.start_folders import resolve
 from tidemill.protocol import sessions, trees, wire
 from tidemill.protocol.framing import Frame
@@ -20,48 +20,48 @@ MAX_FOLDER_NUMBER = 100_000
 FRAMES_AT_ONCE = 8
 
 
-async def upload(host: SessionHost, peer: Peer, request: sessions.Upload) -> None:
+async def upload(host: SessionHost, client: SessionClient, request: sessions.Upload) -> None:
     path = await asyncio.to_thread(trees.place_of, resolve(host, request.path), request.name)
     exists = await asyncio.to_thread(os.path.lexists, path)
-    await peer.send(sessions.PathFound(path, exists))
+    await client.send(sessions.PathFound(path, exists))
     if exists and request.keep_existing:
         return
     unpacker = trees.Unpacker(path)
     feeding: asyncio.Future[bool] | None = None
     try:
         while not (feeding and feeding.result()):
-            feeding = asyncio.ensure_future(asyncio.to_thread(unpacker.feed, await peer.receive()))
+            feeding = asyncio.ensure_future(asyncio.to_thread(unpacker.feed, await client.receive()))
             await asyncio.shield(feeding)
     finally:
         if feeding:
             await asyncio.wait([feeding])
         unpacker.close()
-    await peer.send(wire.Done())
+    await client.send(wire.Done())
 
 
-async def download(host: SessionHost, peer: Peer, request: sessions.Download) -> None:
+async def download(host: SessionHost, client: SessionClient, request: sessions.Download) -> None:
     frames = trees.pack(resolve(host, request.path))
     while batch := await asyncio.to_thread(_some_of, frames):
         for frame in batch:
-            await peer.send(*frame)
+            await client.send(*frame)
 
 
 def _some_of(frames: Iterator[Frame]) -> list[Frame]:
     return [frame for _, frame in zip(range(FRAMES_AT_ONCE), frames)]
 
 
-async def find(host: SessionHost, peer: Peer, request: sessions.FindPath) -> None:
+async def find(host: SessionHost, client: SessionClient, request: sessions.FindPath) -> None:
     path = resolve(host, request.path)
-    await peer.send(sessions.PathFound(path, await asyncio.to_thread(os.path.exists, path)))
+    await client.send(sessions.PathFound(path, await asyncio.to_thread(os.path.exists, path)))
 
 
-async def make_folder(host: SessionHost, peer: Peer, request: sessions.MakeFolder) -> None:
+async def make_folder(host: SessionHost, client: SessionClient, request: sessions.MakeFolder) -> None:
     path = resolve(host, request.path)
     if request.must_be_new:
         path = await asyncio.to_thread(_make_new_folder, path)
     else:
         await asyncio.to_thread(os.makedirs, path, exist_ok=True)
-    await peer.send(sessions.PathFound(path, True))
+    await client.send(sessions.PathFound(path, True))
 
 
 def _make_new_folder(path: str) -> str:
@@ -75,9 +75,9 @@ def _make_new_folder(path: str) -> str:
     raise OSError(errno.EEXIST, "Every numbered form of this name is taken", path)
 
 
-async def begin_following(host: SessionHost, peer: Peer, request: sessions.BeginFollowing) -> None:
+async def begin_following(host: SessionHost, client: SessionClient, request: sessions.BeginFollowing) -> None:
     size_bytes = await asyncio.to_thread(_size_once_created, resolve(host, request.path))
-    await peer.send(sessions.FilePart(max(0, size_bytes - FOLLOW_BACKLOG_BYTES)))
+    await client.send(sessions.FilePart(max(0, size_bytes - FOLLOW_BACKLOG_BYTES)))
 
 
 def _size_once_created(path: str) -> int:
@@ -89,11 +89,11 @@ def _size_once_created(path: str) -> int:
     return os.path.getsize(path)
 
 
-async def follow(host: SessionHost, peer: Peer, request: sessions.FollowFile) -> None:
+async def follow(host: SessionHost, client: SessionClient, request: sessions.FollowFile) -> None:
     followed = _Followed(resolve(host, request.path), request.offset)
     while True:
         if data := await asyncio.to_thread(followed.read):
-            await peer.send(sessions.FilePart(followed.offset), data)
+            await client.send(sessions.FilePart(followed.offset), data)
         else:
             await asyncio.sleep(FOLLOW_EVERY_S)
 

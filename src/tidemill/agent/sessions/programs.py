@@ -10,7 +10,7 @@ import signal
 
 from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions import descriptors
-from tidemill.agent.sessions.client import Peer, RequestError, first_of
+from tidemill.agent.sessions.client import RequestError, SessionClient, first_of
 from tidemill.agent.sessions.start_folders import start_folder
 from tidemill.agent.system.spawning import Child
 from tidemill.protocol import sessions, wire
@@ -21,20 +21,20 @@ DIAL_TIMEOUT_S = 10.0
 MAX_READS_AFTER_EXIT = 32
 
 
-async def spawn(host: SessionHost, peer: Peer, request: sessions.Spawn) -> None:
-    program = _Program(host, peer)
+async def spawn(host: SessionHost, client: SessionClient, request: sessions.Spawn) -> None:
+    program = _Program(host, client)
     try:
         try:
             child = program.start(request)
         except OSError as error:
-            await peer.send(wire.Done())
+            await client.send(wire.Done())
             complaint = f"tidemill: {error.filename}: {error.strerror}\n"
-            await peer.send(sessions.Data(sessions.STDERR), os.fsencode(complaint))
+            await client.send(sessions.Data(sessions.STDERR), os.fsencode(complaint))
             is_missing = isinstance(error, FileNotFoundError)
-            await peer.send(sessions.ProcessExited(EXIT_NOT_FOUND if is_missing else EXIT_CANNOT_RUN))
+            await client.send(sessions.ProcessExited(EXIT_NOT_FOUND if is_missing else EXIT_CANNOT_RUN))
             return
         try:
-            await peer.send(wire.Done())
+            await client.send(wire.Done())
             await first_of(program.feed(), program.relay(child))
         finally:
             child.signal_group(signal.SIGHUP)
@@ -43,9 +43,9 @@ async def spawn(host: SessionHost, peer: Peer, request: sessions.Spawn) -> None:
 
 
 class _Program:
-    def __init__(self, host: SessionHost, peer: Peer) -> None:
+    def __init__(self, host: SessionHost, client: SessionClient) -> None:
         self._host = host
-        self._peer = peer
+        self._client = client
         self._open: set[int] = set()
         self._input = -1
         self._outputs: dict[int, int] = {}  # by stream
@@ -87,7 +87,7 @@ class _Program:
 
     async def feed(self) -> None:
         while True:
-            message, body = await self._peer.receive()
+            message, body = await self._client.receive()
             if self._input not in self._open:
                 continue
             if isinstance(message, sessions.Data):
@@ -105,20 +105,20 @@ class _Program:
             for _ in range(MAX_READS_AFTER_EXIT):
                 if not (data := descriptors.read_now(descriptor)):
                     break
-                await self._peer.send(sessions.Data(stream), data)
-        await self._peer.send(sessions.ProcessExited(await child.wait()))
+                await self._client.send(sessions.Data(stream), data)
+        await self._client.send(sessions.ProcessExited(await child.wait()))
 
     async def _relay_stream(self, stream: int, child: Child) -> None:
         while data := await descriptors.read(self._outputs[stream]):
-            await self._peer.send(sessions.Data(stream), data)
+            await self._client.send(sessions.Data(stream), data)
         await child.wait()
 
 
-async def dial(host: SessionHost, peer: Peer, request: sessions.Dial) -> None:
+async def dial(host: SessionHost, client: SessionClient, request: sessions.Dial) -> None:
     reader, writer = await _connect(host, request.port)
 
     async def upstream() -> None:
-        while isinstance((frame := await peer.receive()).message, sessions.Data):
+        while isinstance((frame := await client.receive()).message, sessions.Data):
             if not writer.is_closing():
                 with contextlib.suppress(OSError):  # the server may stop reading, and still have an answer
                     writer.write(frame.body)
@@ -128,12 +128,12 @@ async def dial(host: SessionHost, peer: Peer, request: sessions.Dial) -> None:
 
     sending = asyncio.ensure_future(upstream())
     try:
-        await peer.send(wire.Done())
+        await client.send(wire.Done())
         while data := await reader.read(sessions.CHUNK_BYTES):
-            await peer.send(sessions.Data(), data)
-        await peer.send(sessions.EndOfData())
+            await client.send(sessions.Data(), data)
+        await client.send(sessions.EndOfData())
         await sending
-        await peer.send(wire.Done())
+        await client.send(wire.Done())
     finally:
         sending.cancel()
         writer.close()

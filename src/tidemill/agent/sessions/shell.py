@@ -13,7 +13,7 @@ from tidemill.agent.layout import remove_tree
 from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions.bash import Bash
 from tidemill.agent.sessions.client import is_set_within
-from tidemill.agent.sessions.commands import Capture, Command
+from tidemill.agent.sessions.commands import Capture, ShellCommand
 from tidemill.agent.sessions.shell_script import AT_PROMPT, BEGAN, TRIGGER
 from tidemill.agent.sessions.shell_state import ShellState
 from tidemill.protocol import sessions
@@ -32,8 +32,8 @@ class Shell:
         self, host: SessionHost, folder: Path, show: Callable[[bytes], None], earlier: Shell | None = None
     ) -> None:
         """It begins with the folder and variables that `earlier` had after its last command."""
-        self.queue: deque[Command] = deque()
-        self.current: Command | None = None
+        self.queue: deque[ShellCommand] = deque()
+        self.current: ShellCommand | None = None
         self.is_closed = False
         self._host, self._folder, self._show = host, folder, show
         self._number = 0  # of the current command
@@ -47,12 +47,12 @@ class Shell:
         self.bash = Bash(host, folder, self)
         self._advance()
 
-    def add(self, command: Command) -> None:
+    def add(self, command: ShellCommand) -> None:
         self.queue.append(command)
         self._failed_starts = 0
         self._advance()
 
-    def withdraw(self, command: Command) -> None:
+    def withdraw(self, command: ShellCommand) -> None:
         if command in self.queue:
             self.queue.remove(command)
             ahead = f"`{self.current.shown:.200}`" if self.current else "something that a person typed"
@@ -177,7 +177,7 @@ class Shell:
         self.bash.type((_CLEAR_LINE if self._has_keys else b"") + TRIGGER + b"\n")
         self._is_at_prompt = self._has_keys = False
 
-    def _captured(self, command: Command, data: bytes) -> None:
+    def _captured(self, command: ShellCommand, data: bytes) -> None:
         command.capture(data)
         command.printed(data)
         if command.state == sessions.QUEUED:  # this pipe has overtaken the terminal

@@ -46,13 +46,13 @@ class ShellState:
         """For starting a bash, which reads the state from this descriptor."""
         self.close()
         self._pipe = Capture(self._path, self._receive)
-        outlet, inlet = os.pipe()
-        os.set_blocking(inlet, False)
-        self._feeding = asyncio.create_task(_feed(inlet, self._text))
+        read_end, write_end = os.pipe()
+        os.set_blocking(write_end, False)
+        self._feeding = asyncio.create_task(_feed(write_end, self._text))
         try:
-            yield outlet
+            yield read_end
         finally:
-            os.close(outlet)
+            os.close(read_end)
 
     def _receive(self, data: bytes) -> None:
         *endings, rest = data.split(b"\0")
@@ -64,8 +64,8 @@ class ShellState:
             self._partial += rest
 
 
-async def _feed(inlet: int, text: bytes) -> None:
+async def _feed(write_end: int, text: bytes) -> None:
     try:
-        await descriptors.write(inlet, text)
+        await descriptors.write(write_end, text)
     finally:
-        os.close(inlet)
+        os.close(write_end)

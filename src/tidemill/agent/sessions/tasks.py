@@ -12,8 +12,8 @@ from pathlib import Path
 
 from tidemill.agent.layout import remove_tree
 from tidemill.agent.server.session_host import SessionHost
-from tidemill.agent.sessions.client import Activity, Peer, RequestError, first_of, is_set_within
-from tidemill.agent.sessions.commands import Command
+from tidemill.agent.sessions.client import Activity, RequestError, SessionClient, first_of, is_set_within
+from tidemill.agent.sessions.commands import ShellCommand
 from tidemill.agent.sessions.ports import reserve_port
 from tidemill.agent.sessions.screen import Screen
 from tidemill.agent.sessions.shell import Shell
@@ -31,15 +31,15 @@ MAX_REMEMBERED_COMMANDS = 4000
 MAX_REMEMBERED_CAPTURES = 16
 
 
-class Task:
+class HoldTask:
     def __init__(self, host: SessionHost) -> None:
         self._host = host
         self._life = os.urandom(8).hex()
         self._own_folder = Path(f"{host.folder}.state")
         self._screen = Screen(host)
         self._activity = Activity(host)
-        self._commands: dict[str, Command] = {}
-        self._captures: deque[Command] = deque()
+        self._commands: dict[str, ShellCommand] = {}
+        self._captures: deque[ShellCommand] = deque()
         self._reservations = contextlib.ExitStack()
         self._ports = [
             port if host.is_cloud else reserve_port(port, self._reservations) for port in (PORT, PUBLIC_PORT)
@@ -47,27 +47,27 @@ class Task:
         remove_tree(str(self._own_folder / "shells"))
         self._shells = [self._new_shell(None)]  # the last is the task's; the others finish earlier work
         self._pane = Pane(host, self._screen, self._type, self._resize) if host.is_cloud else None
-        self._living = asyncio.create_task(self._live())
+        self._living = asyncio.create_task(self._run_until_ended())
 
     @classmethod
-    def of(cls, host: SessionHost) -> Task:
+    def of(cls, host: SessionHost) -> HoldTask:
         if not host.is_hold:
             raise RequestError("only the tasks of tidemill.cluster have a lasting shell")
         if "task" not in host.state:
             host.state["task"] = cls(host)
-        task: Task = host.state["task"]
+        task: HoldTask = host.state["task"]
         return task
 
     def _new_shell(self, earlier: Shell | None) -> Shell:
         folder = self._own_folder / "shells" / os.urandom(4).hex()
         return Shell(self._host, folder, self._screen.show, earlier)
 
-    async def _live(self) -> None:
+    async def _run_until_ended(self) -> None:
         showing = asyncio.create_task(self._pane.keep_open()) if self._pane else None
         with self._reservations:
             while not await is_set_within(self._host.ending, LOOK_EVERY_S):
                 with contextlib.suppress(OSError):
-                    self._step_aside()
+                    self._replace_busy_shell()
                 self._shells = [shell for shell in self._shells if shell.is_busy or not shell.is_closed]
                 self._activity.set(any(shell.is_busy for shell in self._shells))
         if showing:
@@ -75,15 +75,15 @@ class Task:
         for shell in self._shells:
             shell.leave()
 
-    def _step_aside(self) -> None:
+    def _replace_busy_shell(self) -> None:
         """A script that is run again must not wait for ever behind the server that it started last time."""
         old = self._shells[-1]
         running = old.current
         if running is None or running.waiters or len(self._shells) >= MAX_SHELLS:
             return
         later = [command for command in old.queue if command.script != running.script]
-        patience_s = later[0].wait_for_earlier_s if later else None
-        if patience_s is None or time.monotonic() - later[0].queued_at < patience_s:
+        wait_s = later[0].wait_for_earlier_s if later else None
+        if wait_s is None or time.monotonic() - later[0].queued_at < wait_s:
             return
         self._shells.append(self._new_shell(old))
         self._screen.show(b"\r\ntidemill: this is a fresh shell; the earlier commands go on beside it\r\n")
@@ -98,7 +98,7 @@ class Task:
     def _resize(self, rows: int, columns: int) -> None:
         self._shells[-1].bash.resize(rows, columns)
 
-    async def open(self, peer: Peer, _: sessions.OpenTask) -> None:
+    async def open(self, client: SessionClient, _: sessions.OpenTask) -> None:
         host = self._host
         if self._pane:
             await self._pane.was_tried.wait()
@@ -116,9 +116,9 @@ class Task:
             public_port=self._ports[1],
             has_tmux=bool(self._pane and self._pane.is_open),
         )
-        await peer.send(facts)
+        await client.send(facts)
 
-    async def run(self, peer: Peer, request: sessions.RunCommand) -> None:
+    async def run(self, client: SessionClient, request: sessions.RunCommand) -> None:
         command = self._commands.get(request.id) or self._accept(request)
         if request.wait_s is not None:
             command.waiters += 1
@@ -131,22 +131,22 @@ class Task:
         captured = bytes(command.captured) if command.state == sessions.ENDED else b""
         state = command.describe()
         for start in range(0, len(captured), sessions.CHUNK_BYTES):
-            await peer.send(sessions.Data(), captured[start : start + sessions.CHUNK_BYTES])
-        await peer.send(state)
+            await client.send(sessions.Data(), captured[start : start + sessions.CHUNK_BYTES])
+        await client.send(state)
 
-    def _accept(self, request: sessions.RunCommand) -> Command:
+    def _accept(self, request: sessions.RunCommand) -> ShellCommand:
         if sum(len(shell.queue) for shell in self._shells) >= MAX_QUEUED_COMMANDS:
             raise RequestError(f"{MAX_QUEUED_COMMANDS} commands are queued already; wait for some to end")
         if len(self._commands) >= MAX_REMEMBERED_COMMANDS:
             del self._commands[next(key for key, old in self._commands.items() if old.settled.is_set())]
-        command = self._commands[request.id] = Command(request)
+        command = self._commands[request.id] = ShellCommand(request)
         if request.capture:
             self._remember_capture(command)
         self._activity.set(True)
         self._shells[-1].add(command)
         return command
 
-    def _remember_capture(self, command: Command) -> None:
+    def _remember_capture(self, command: ShellCommand) -> None:
         kept = self._captures
         while kept and kept[0].settled.is_set() and not kept[0].waiters:
             size_bytes = sum(len(each.captured) for each in kept)
@@ -155,28 +155,28 @@ class Task:
             kept.popleft().drop_capture("its output is no longer kept")
         kept.append(command)
 
-    async def interrupt(self, peer: Peer, _: sessions.InterruptShell) -> None:
+    async def interrupt(self, client: SessionClient, _: sessions.InterruptShell) -> None:
         await asyncio.gather(*(shell.interrupt() for shell in self._shells if not shell.is_closed))
-        await peer.send(wire.Done())
+        await client.send(wire.Done())
 
-    async def attach(self, peer: Peer, request: sessions.AttachShell) -> None:
+    async def attach(self, client: SessionClient, request: sessions.AttachShell) -> None:
         async def pass_keys() -> None:
-            while not isinstance((frame := await peer.receive()).message, sessions.EndOfData):
+            while not isinstance((frame := await client.receive()).message, sessions.EndOfData):
                 if isinstance(frame.message, sessions.Resize):
                     self._resize(frame.message.rows, frame.message.columns)
                 else:
                     await self._type(frame.body)
 
         self._resize(request.rows, request.columns)
-        await peer.send(wire.Done())
-        await first_of(pass_keys(), self._screen.view(lambda data: peer.send(sessions.Data(), data)))
-        await peer.send(sessions.ProcessExited(0))
+        await client.send(wire.Done())
+        await first_of(pass_keys(), self._screen.view(lambda data: client.send(sessions.Data(), data)))
+        await client.send(sessions.ProcessExited(0))
 
-    async def erase(self, peer: Peer, _: sessions.EraseTask) -> None:
+    async def erase(self, client: SessionClient, _: sessions.EraseTask) -> None:
         if self._host.is_cloud:
             raise RequestError("a cloud task's disk goes with its machine")
         await asyncio.to_thread(remove_tree, os.path.dirname(self._host.folder))
-        await peer.send(wire.Done())
+        await client.send(wire.Done())
 
 
 def _username() -> str:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from tidemill.agent.layout import describe_bytes
 from tidemill.agent.storage.listing import Listing, describe, list_tree, portable_target, stamp_of
-from tidemill.agent.storage.node_storage import Storage
+from tidemill.agent.storage.node_storage import NodeStorage
 from tidemill.agent.storage.outputs import CheckpointOutputs
 from tidemill.agent.storage.workspaces import Workspace
 from tidemill.files.checkpoints import paths_prefix
@@ -26,7 +26,7 @@ SUSPECT_WITHIN_S = 2.0
 MAX_LINKS_FOLLOWED = 40
 
 
-class UnsteadyError(Exception):
+class BeingWrittenError(Exception):
     """The checkpoint is being written to. The argument is one file that is."""
 
 
@@ -48,7 +48,7 @@ def _follow_links(folder: str, path: str) -> list[str]:
 class Checkpoints:
     """$TIDEMILL_CHECKPOINT and the --checkpoint paths, listed under the names that a saved copy has."""
 
-    def __init__(self, start: Start, workspace: Workspace, storage: Storage, limit_bytes: int) -> None:
+    def __init__(self, start: Start, workspace: Workspace, storage: NodeStorage, limit_bytes: int) -> None:
         self._workspace = workspace
         self._storage = storage
         self._limit_bytes = limit_bytes
@@ -61,7 +61,7 @@ class Checkpoints:
         self._listing: Listing = {}
         self._entries: Entries = {}
         self._is_saved = False  # by this rank, in any attempt
-        self._suspects: set[str] = set()
+        self._maybe_half_written: set[str] = set()
         self._moved: Entries = {}  # out of the copy, by a last copy that may yet fail
         self._is_final = False  # that state is how the attempt left it
         self.unsaved_paths: list[str] = []  # links that lead out of the folder
@@ -120,8 +120,8 @@ class Checkpoints:
             except FileNotFoundError:
                 continue
             if not (busy := self._first_change(listing)):
-                return self._seal(listing, entries)
-        raise UnsteadyError(busy.removeprefix(self._prefix))
+                return self._store_manifest(listing, entries)
+        raise BeingWrittenError(busy.removeprefix(self._prefix))
 
     def _first_change(self, before: Listing) -> str:
         now = self._list()
@@ -130,20 +130,24 @@ class Checkpoints:
     def copy_last(self, open_when_signalled: Listing, *, died_of_signal: bool, ran_short: bool) -> str:
         """Once the attempt's processes are dead. `ran_short` is of memory or disk."""
         listing = self._list(unlock=True)
-        self._suspects = {
+        self._maybe_half_written = {
             path
             for path, stamp in open_when_signalled.items()
             if path in listing and (died_of_signal or listing[path] == stamp)
         }
         if ran_short:
             fresh = self._changed_within(SUSPECT_WITHIN_S)
-            self._suspects.update(path for path, stamp in fresh.items() if self._listing.get(path) != stamp)
-        if self._suspects:
-            name = min(self._suspects).removeprefix(self._prefix)
+            self._maybe_half_written.update(
+                path for path, stamp in fresh.items() if self._listing.get(path) != stamp
+            )
+        if self._maybe_half_written:
+            name = min(self._maybe_half_written).removeprefix(self._prefix)
             raise ValueError(f"{name!r:.200} may be half written, so the last whole copy stands")
         digest = ""
         if self._is_worth_saving(listing):
-            digest = self._seal(listing, self._store(listing, self._listing, self._entries, may_move=True))
+            digest = self._store_manifest(
+                listing, self._store(listing, self._listing, self._entries, may_move=True)
+            )
         self._is_final = listing == self._listing
         return digest
 
@@ -171,9 +175,9 @@ class Checkpoints:
                 entries[path] = entry._replace(path=path)
         return entries
 
-    def _seal(self, listing: Listing, entries: Entries) -> str:
+    def _store_manifest(self, listing: Listing, entries: Entries) -> str:
         deleted = {self._prefix + root: ANYTHING for root in self._roots}
-        digest = self._storage.seal(Manifest(entries.values(), deleted=deleted))
+        digest = self._storage.store_manifest(Manifest(entries.values(), deleted=deleted))
         self._listing, self._entries, self._is_saved = listing, entries, True
         return digest
 
@@ -189,6 +193,10 @@ class Checkpoints:
         }
         if self._is_final:
             return CheckpointOutputs(self._roots, whole)
-        torn = set() if has_succeeded else {p[start:] for p in self._suspects if p[:start] == self._prefix}
-        stored = {**self._moved, **{path: whole[path] for path in torn if path in whole}}
-        return CheckpointOutputs(self._roots, stored, torn)
+        half_written = (
+            set()
+            if has_succeeded
+            else {p[start:] for p in self._maybe_half_written if p[:start] == self._prefix}
+        )
+        stored = {**self._moved, **{path: whole[path] for path in half_written if path in whole}}
+        return CheckpointOutputs(self._roots, stored, half_written)

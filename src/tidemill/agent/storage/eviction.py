@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 class Eviction:
     def __init__(self, node: AttemptTable) -> None:
-        self._node = node
+        self._table = node
         self._storage = node.context.storage
         self._task: asyncio.Task[None] | None = None
         self._not_before = 0.0
@@ -28,11 +28,11 @@ class Eviction:
         if self._task or time.monotonic() < self._not_before:
             return
         storage, overdue = self._storage, time.time() - UNCOLLECTED_S
-        if not self._node.context.is_cloud:
+        if not self._table.context.is_cloud:
             storage.is_room_wanted |= any(
-                r.outputs and r.ended_at < overdue for r in self._node.records.values()
+                r.outputs and r.ended_at < overdue for r in self._table.records.values()
             )
-        checkpoints = {record.checkpoint for record in self._node.records.values() if record.checkpoint}
+        checkpoints = {record.checkpoint for record in self._table.records.values() if record.checkpoint}
         if storage.is_room_wanted or storage.has_loose_checkpoint_files or checkpoints != self._checkpoints:
             self._checkpoints = checkpoints
             self._task = asyncio.create_task(self._evict())
@@ -41,7 +41,7 @@ class Eviction:
         storage, began = self._storage, time.monotonic()
         everything, storage.is_room_wanted = storage.is_room_wanted, False
         try:
-            manifests, cutoff = self._node.manifests_in_use(), storage.settled_before()
+            manifests, cutoff = self._table.manifests_in_use(), storage.settled_before()
             await asyncio.to_thread(storage.evict, manifests, cutoff, everything=everything)
         except OSError as error:
             _log.error("blobs could not be deleted: %s", error)

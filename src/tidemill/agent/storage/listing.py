@@ -19,7 +19,7 @@ class TooManyFilesError(ValueError):
 
 
 @dataclass
-class Stamp:
+class FileStamp:
     """Two are equal unless something was done to the file in between."""
 
     mode: int
@@ -36,7 +36,7 @@ class Stamp:
         return stat.S_ISDIR(self.mode)
 
 
-Listing = dict[str, Stamp]
+Listing = dict[str, FileStamp]
 
 
 def list_tree(root: str, max_items: int = MAX_LISTED, *, unlock: bool = False) -> Listing:
@@ -60,15 +60,15 @@ def list_tree(root: str, max_items: int = MAX_LISTED, *, unlock: bool = False) -
     return listing
 
 
-def stamp_of(status: os.stat_result) -> Stamp:
+def stamp_of(status: os.stat_result) -> FileStamp:
     if stat.S_ISDIR(status.st_mode):
-        return Stamp(status.st_mode, folder_modified_ns=status.st_mtime_ns)
+        return FileStamp(status.st_mode, folder_modified_ns=status.st_mtime_ns)
     times = status.st_mtime_ns, status.st_ctime_ns
-    return Stamp(status.st_mode, status.st_size, *times, status.st_ino, status.st_blocks * 512)
+    return FileStamp(status.st_mode, status.st_size, *times, status.st_ino, status.st_blocks * 512)
 
 
 def describe(
-    root: str, path: str, stamp: Stamp, store_file: Callable[[str], str], shift: ClockShift
+    root: str, path: str, stamp: FileStamp, store_file: Callable[[str], str], shift: ClockShift
 ) -> Entry | None:
     """None for a socket, a pipe or a device."""
     mode = stat.S_IMODE(stamp.mode)

@@ -15,7 +15,7 @@ from tidemill.files.blobs import BlobStore, file_digest, is_digest, sync_paths
 from tidemill.files.disk import allocate, free_and_total_bytes
 from tidemill.files.manifest import Manifest, ManifestError, read_manifest
 
-BALLAST_BYTES = 8 << 20
+SPARE_SPACE_BYTES = 8 << 20
 # Less free space than this, or than this share of a small disk, is pressure.
 RESERVE_BYTES = 256 << 20
 RESERVE_FRACTION = 0.05
@@ -33,7 +33,7 @@ def reserve_bytes(path: str) -> int:
     return min(RESERVE_BYTES, int(free_and_total_bytes(path)[1] * RESERVE_FRACTION))
 
 
-class Storage:
+class NodeStorage:
     """Uploads are not synced, as they can be sent again; an earlier daemon's are checked before use."""
 
     def __init__(self, layout: Layout) -> None:
@@ -45,10 +45,10 @@ class Storage:
         self._checkpoint_files: set[str] = set()
         self.has_loose_checkpoint_files = False  # some may belong to no checkpoint any more
         self.is_room_wanted = False
-        self._promises: deque[tuple[float, list[str]]] = deque()
+        self._pins: deque[tuple[float, list[str]]] = deque()
         self._being_sent: Counter[str] = Counter()
         self._evicting = threading.Lock()
-        self._has_ballast = False
+        self._has_spare_space = False
 
     def missing(self, digests: Iterable[str]) -> list[str]:
         digests = list(digests)
@@ -60,15 +60,15 @@ class Storage:
         with self._evicting:
             return self.blobs.missing(digests)
 
-    def promise(self, digests: list[str]) -> None:
+    def pin(self, digests: list[str]) -> None:
         """Spares them for as long as a link may start a job without asking about them again."""
         with self._evicting:
-            self._forget_old_promises()
-            self._promises.append((time.monotonic(), digests))
+            self._forget_old_pins()
+            self._pins.append((time.monotonic(), digests))
 
-    def _forget_old_promises(self) -> None:
-        while self._promises and time.monotonic() - self._promises[0][0] > KEEP_UNUSED_BLOBS_WHEN_TIGHT_S:
-            self._promises.popleft()
+    def _forget_old_pins(self) -> None:
+        while self._pins and time.monotonic() - self._pins[0][0] > KEEP_UNUSED_BLOBS_WHEN_TIGHT_S:
+            self._pins.popleft()
 
     @contextlib.contextmanager
     def sending(self, digests: list[str]) -> Iterator[None]:
@@ -121,7 +121,7 @@ class Storage:
         self.has_loose_checkpoint_files = True
         return digest
 
-    def seal(self, manifest: Manifest) -> str:
+    def store_manifest(self, manifest: Manifest) -> str:
         """Stores the manifest, and makes it and its files outlast a power cut."""
         digest = self.blobs.add_bytes(manifest.to_bytes())
         sync_paths([self.blobs.path(name) for name in (digest, *manifest.digests())])
@@ -140,12 +140,12 @@ class Storage:
             return
         candidates -= self._digests_in(manifests)
         with self._evicting:
-            self._forget_old_promises()
-            promised = set(self._being_sent).union(*(digests for _, digests in self._promises))
+            self._forget_old_pins()
+            pinned = set(self._being_sent).union(*(digests for _, digests in self._pins))
         for digest in candidates:
             with self._evicting, contextlib.suppress(FileNotFoundError):
                 path = self.blobs.path(digest)
-                if path.exists() and (digest in promised or path.stat().st_mtime >= cutoff):
+                if path.exists() and (digest in pinned or path.stat().st_mtime >= cutoff):
                     self.has_loose_checkpoint_files |= digest in self._checkpoint_files
                     continue
                 self._checkpoint_files.discard(digest)
@@ -169,25 +169,25 @@ class Storage:
 
     def is_short_of_space(self, other_disk: str) -> bool:
         """On the agent's disk, or on the instance store if there is one."""
-        disks = {self._layout.directory: 0 if self._has_ballast else BALLAST_BYTES, other_disk: 0}
+        disks = {self._layout.directory: 0 if self._has_spare_space else SPARE_SPACE_BYTES, other_disk: 0}
         return any(
-            free_and_total_bytes(path)[0] - owed_bytes < reserve_bytes(path)
-            for path, owed_bytes in disks.items()
+            free_and_total_bytes(path)[0] - spare_bytes < reserve_bytes(path)
+            for path, spare_bytes in disks.items()
             if path
         )
 
-    def drop_ballast(self) -> None:
+    def drop_spare_space(self) -> None:
         """Frees the space that was set aside for the agent's own files."""
-        self._has_ballast = False
+        self._has_spare_space = False
         with contextlib.suppress(OSError):
-            os.unlink(self._layout.ballast)
+            os.unlink(self._layout.spare_space)
 
-    def keep_ballast(self) -> None:
-        if self._has_ballast:
+    def keep_spare_space(self) -> None:
+        if self._has_spare_space:
             return
         directory = self._layout.directory
         with contextlib.suppress(OSError):
-            if free_and_total_bytes(directory)[0] > reserve_bytes(directory) + 2 * BALLAST_BYTES:
-                with open(self._layout.ballast, "wb") as file:
-                    allocate(file.fileno(), BALLAST_BYTES)
-                self._has_ballast = True
+            if free_and_total_bytes(directory)[0] > reserve_bytes(directory) + 2 * SPARE_SPACE_BYTES:
+                with open(self._layout.spare_space, "wb") as file:
+                    allocate(file.fileno(), SPARE_SPACE_BYTES)
+                self._has_spare_space = True

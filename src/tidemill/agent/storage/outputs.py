@@ -12,8 +12,8 @@ from glob import escape
 from typing import NamedTuple
 
 from tidemill.agent.layout import describe_bytes
-from tidemill.agent.storage.listing import Listing, Stamp, describe, list_tree
-from tidemill.agent.storage.node_storage import Storage
+from tidemill.agent.storage.listing import FileStamp, Listing, describe, list_tree
+from tidemill.agent.storage.node_storage import NodeStorage
 from tidemill.agent.storage.workspaces import Workspace
 from tidemill.files.blobs import file_digest
 from tidemill.files.layers import is_within
@@ -35,7 +35,7 @@ class CheckpointOutputs(NamedTuple):
 
     roots: Collection[str] = ()  # all that is in them is an output, changed or not
     stored: Mapping[str, Entry] = {}  # already among the blobs; these stand for what is in the copy
-    torn: Collection[str] = ()  # never taken from the copy
+    half_written: Collection[str] = ()  # never taken from the copy
 
 
 def is_selected(path: str, globs: Sequence[str], *, is_folder: bool = False) -> bool:
@@ -73,7 +73,7 @@ def _respell(match: re.Match[str]) -> str:
 
 def collect(
     workspace: Workspace,
-    storage: Storage,
+    storage: NodeStorage,
     globs: Sequence[str],
     limit_bytes: int,
     checkpoint: CheckpointOutputs,
@@ -89,7 +89,7 @@ def collect(
         path: stamp
         for path, stamp in listing.items()
         if path not in checkpoint.stored
-        and path not in checkpoint.torn
+        and path not in checkpoint.half_written
         and (
             is_within(path, checkpoint.roots)
             or (_has_changed(path, stamp, workspace) and is_wanted(path, stamp.is_folder))
@@ -107,10 +107,12 @@ def collect(
     entries += checkpoint.stored.values()
     if not (entries or deleted):
         return Collected(cut=cut)
-    return Collected(storage.seal(Manifest(entries, deleted=deleted, as_of_ns=workspace.as_of_ns)), cut)
+    return Collected(
+        storage.store_manifest(Manifest(entries, deleted=deleted, as_of_ns=workspace.as_of_ns)), cut
+    )
 
 
-def _has_changed(path: str, stamp: Stamp, workspace: Workspace) -> bool:
+def _has_changed(path: str, stamp: FileStamp, workspace: Workspace) -> bool:
     """Not if it was only read, linked to, or given the mode that it had. Written again, it has."""
     before, given = workspace.baseline.get(path), workspace.given.get(path)
     if before == stamp:
@@ -124,7 +126,7 @@ def _has_changed(path: str, stamp: Stamp, workspace: Workspace) -> bool:
 
 
 def _store(
-    changed: Listing, workspace: Workspace, storage: Storage, limit_bytes: int
+    changed: Listing, workspace: Workspace, storage: NodeStorage, limit_bytes: int
 ) -> tuple[list[Entry], str]:
     """Also says what was left out."""
     paths, cut = _within_limits(changed, limit_bytes)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 
 from tidemill.agent.layout import Layout, remove_tree
 from tidemill.agent.storage.listing import Listing, TooManyFilesError, disk_bytes, list_tree
-from tidemill.agent.storage.node_storage import Storage
+from tidemill.agent.storage.node_storage import NodeStorage
 from tidemill.files.checkpoints import split_checkpoint
 from tidemill.files.extract import extract_entries
 from tidemill.files.layers import Entries, lay, stack
@@ -59,7 +59,7 @@ class Workspace:
         self._names: set[str] = set()
         self._has_snapshot = bool(start.snapshot and self.layers)
 
-    def is_small(self, storage: Storage) -> bool:
+    def is_small(self, storage: NodeStorage) -> bool:
         if len(self.layers) > SMALL_TREE_ITEMS:
             return False
         manifests = [storage.small_manifest(layer.manifest) for layer in self.layers]
@@ -70,7 +70,7 @@ class Workspace:
             and sum(manifest.total_bytes for manifest in small) <= SMALL_TREE_BYTES
         )
 
-    def fill(self, storage: Storage, folder: str, checkpoint: str) -> None:
+    def fill(self, storage: NodeStorage, folder: str, checkpoint: str) -> None:
         """Lays the layers into `folder`, which is the copy unless this is a hold."""
         for path in (self.root, self.copy, self.checkpoint, self.scratch):
             os.mkdir(path)
@@ -92,7 +92,7 @@ class Workspace:
         self.take_baseline()
         self.is_filled = True
 
-    def _extract(self, storage: Storage, entries: Iterable[Entry], folder: str, now_ns: int) -> None:
+    def _extract(self, storage: NodeStorage, entries: Iterable[Entry], folder: str, now_ns: int) -> None:
         def source(digest: str) -> Iterator[bytes]:
             for chunk in storage.blobs.chunks(digest):
                 if self.is_abandoned:

@@ -49,7 +49,7 @@ def _holds_cuda(folder: str) -> bool:
     return folder.startswith(TOOLKIT_PREFIX) and "libcuda.so.1" not in names
 
 
-async def demote_cuda(env: dict[str, str], spawner: Spawner) -> None:
+async def put_image_cuda_last(env: dict[str, str], spawner: Spawner) -> None:
     """Edits `env`."""
     folders = list(dict.fromkeys(env.get("LD_LIBRARY_PATH", "").split(":")))
     moved = [folder for folder in folders if _holds_cuda(folder)]

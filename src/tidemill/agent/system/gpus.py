@@ -8,7 +8,7 @@ import os
 import shutil
 from pathlib import Path
 
-from tidemill.agent.context import Context
+from tidemill.agent.context import NodeContext
 from tidemill.protocol.gpus import describe_missing_gpus
 from tidemill.protocol.messages import Start
 
@@ -22,14 +22,14 @@ class MissingGpusError(OSError):
     pass
 
 
-def gpus_of(start: Start, context: Context) -> list[str]:
+def gpus_of(start: Start, context: NodeContext) -> list[str]:
     wanted = max(start.gpu_devices, default=-1) + 1
     if context.is_cloud and wanted > len(context.gpus):
         raise MissingGpusError(describe_missing_gpus("its node", len(context.gpus)))
     return [context.gpus[index] if index < len(context.gpus) else str(index) for index in start.gpu_devices]
 
 
-async def find_gpus(context: Context) -> list[str]:
+async def find_gpus(context: NodeContext) -> list[str]:
     """A local node's come from its provider; a cloud node has all that it can see."""
     with contextlib.suppress(FileNotFoundError), open(context.layout.gpus) as file:
         return file.read().split()

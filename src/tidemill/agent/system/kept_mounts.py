@@ -9,7 +9,7 @@ import contextlib
 import json
 
 from tidemill.agent.attempts.setups import mark_done
-from tidemill.agent.context import BOOT_PROOF, Context
+from tidemill.agent.context import BOOT_PROOF, NodeContext
 from tidemill.agent.layout import short_hash
 from tidemill.agent.system.transient_state import boot_id, mount_points
 
@@ -17,7 +17,7 @@ from tidemill.agent.system.transient_state import boot_id, mount_points
 _SYSTEM_FOLDERS = ("/boot/", "/dev/", "/snap/", "/tmp/", "/var/lib/", "/var/snap/")
 
 
-def check_mounts(context: Context) -> str:
+def check_mounts(context: NodeContext) -> str:
     """Notes those of this boot. Empty, or which of an earlier boot's are missing."""
     if not context.is_disposable:
         return ""

@@ -8,7 +8,7 @@ import logging
 import os
 import pwd
 
-from tidemill.agent.context import BOOT_PROOF, Context
+from tidemill.agent.context import BOOT_PROOF, NodeContext
 from tidemill.agent.system import lease
 from tidemill.agent.system.spawning import Spawner
 
@@ -43,7 +43,7 @@ async def login_variables(spawner: Spawner) -> dict[str, str]:
     }
 
 
-def needs_new_login(context: Context) -> bool:
+def needs_new_login(context: NodeContext) -> bool:
     """Whether the agent's groups, limits or variables may be out of date. True once for each change."""
     if not context.is_disposable:
         return False

@@ -24,7 +24,7 @@ async def is_up(address: str) -> bool:
     return True
 
 
-class Peers:
+class PeerProbes:
     def __init__(self, probe: Callable[[str], Awaitable[bool]] = is_up) -> None:
         self._probe = probe
         self._silent_since: dict[str, float | None] = {}

@@ -7,7 +7,7 @@ import json
 import os
 
 from tidemill.agent.attempts.setups import mark_done, script_command
-from tidemill.agent.context import Context
+from tidemill.agent.context import NodeContext
 from tidemill.agent.layout import short_hash
 from tidemill.agent.system import python_tools, system_packages
 from tidemill.agent.system.transient_state import boot_id, transient_state
@@ -15,13 +15,13 @@ from tidemill.agent.system.transient_state import boot_id, transient_state
 SHOWN_OUTPUT_BYTES = 4000
 
 
-def has_run(context: Context) -> bool:
+def has_run(context: NodeContext) -> bool:
     with contextlib.suppress(FileNotFoundError), open(context.layout.setup_done) as file:
         return file.read() == short_hash(context.settings.setup)
     return False
 
 
-def _earlier_effects(context: Context) -> set[str]:
+def _earlier_effects(context: NodeContext) -> set[str]:
     """The transient state that the setup made, if it last ran in an earlier boot."""
     with contextlib.suppress(FileNotFoundError, ValueError), open(context.layout.setup_effects) as file:
         boot, effects = json.load(file)
@@ -30,7 +30,7 @@ def _earlier_effects(context: Context) -> set[str]:
     return set()
 
 
-async def is_due(context: Context) -> bool:
+async def is_due(context: NodeContext) -> bool:
     """Not after every restart, as many a setup cannot be run twice, or takes long."""
     if not context.settings.setup:
         return False
@@ -40,7 +40,7 @@ async def is_due(context: Context) -> bool:
     return bool(effects) and not effects <= await transient_state(context)
 
 
-async def run_pool_setup(context: Context) -> str:
+async def run_pool_setup(context: NodeContext) -> str:
     """Empty if it succeeded, else what went wrong. Servers that it starts are left running."""
     script = context.settings.setup
     await context.own_tree.end(grace_s=0.0)  # an earlier daemon's may still be running
@@ -57,7 +57,7 @@ async def run_pool_setup(context: Context) -> str:
     return ""
 
 
-async def _run(context: Context, script: str) -> str:
+async def _run(context: NodeContext, script: str) -> str:
     folder = os.path.expanduser("~") if context.is_cloud else context.layout.directory
     with open(context.layout.setup_log, "a+b") as log:
         log.truncate(0)

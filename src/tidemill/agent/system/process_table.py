@@ -32,7 +32,7 @@ class Process(NamedTuple):
     mark: int
 
 
-class Census:
+class ProcessTable:
     """All processes at one moment."""
 
     def __init__(self, processes: Iterable[Process]) -> None:
@@ -49,7 +49,7 @@ class Census:
 class PortableSystem:
     """Through `ps`, with the mark in the environment."""
 
-    census_interval_s = 2.0
+    table_interval_s = 2.0
     has_quick_spawn = False
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class PortableSystem:
         """A process that is spawned in this block, with the environment that it yields, has the mark."""
         yield {**env, MARK_VARIABLE: str(mark)}
 
-    def census(self) -> Census:
+    def read_table(self) -> ProcessTable:
         columns = [
             word
             for name in ["pid", "ppid", "pgid", "rss", "stat", "lstart", "args"]
@@ -81,10 +81,10 @@ class PortableSystem:
             started_at = time.mktime(time.strptime(started.decode(), "%b %d %H:%M:%S %Y"))
             processes.append(Process(int(pid), int(parent), int(group), started_at, int(marks[-1])))
             self._resident_bytes[int(pid)] = int(kib) << 10
-        return Census(processes)
+        return ProcessTable(processes)
 
     def surely_none_since(self, first_pid: int, mark: int) -> bool:
-        """A short cut for a tree that began a moment ago. False means that a census must tell."""
+        """A short cut for a tree that began a moment ago. False means that the whole table must be read."""
         return False
 
     def is_alive(self, pid: int) -> bool:
@@ -138,7 +138,7 @@ def _status_fields(pid: int) -> list[bytes]:
 
 
 class LinuxSystem(PortableSystem):
-    census_interval_s = 0.25
+    table_interval_s = 0.25
     has_quick_spawn = True
 
     def __init__(self) -> None:
@@ -164,7 +164,7 @@ class LinuxSystem(PortableSystem):
             pass
         return _number_after(b"Max file locks", _read(f"/proc/{pid}/limits")) or 0
 
-    def census(self) -> Census:
+    def read_table(self) -> ProcessTable:
         # Each process is read once: its folder gets another inode when its pid is used again.
         known = {}
         with os.scandir("/proc") as items:
@@ -173,7 +173,7 @@ class LinuxSystem(PortableSystem):
                 if process:
                     known[name] = process
         self._known = known
-        return Census(known.values())
+        return ProcessTable(known.values())
 
     def _describe(self, pid: int) -> Process | None:
         status = _status_fields(pid)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from tidemill.agent.system.process_table import Census, Process
+from tidemill.agent.system.process_table import Process, ProcessTable
 from tidemill.agent.system.spawning import Child, PopenChild, Spawner
 
 # A process that outlasts SIGKILL this long is stuck in the kernel or belongs to another user.
@@ -33,7 +33,7 @@ def new_mark() -> int:
     return int.from_bytes(os.urandom(7), "big") | 1 << 56
 
 
-class Tree:
+class ProcessTree:
     """All processes of one attempt: those with its mark, and whatever descends from them."""
 
     def __init__(self, spawner: Spawner, mark: int) -> None:
@@ -79,28 +79,28 @@ class Tree:
 
     def adopt(self, pid: int) -> None:
         """Counts in a process that another program started for the attempt, such as a container's first."""
-        if process := self._system.census().by_pid.get(pid):
+        if process := self._system.read_table().by_pid.get(pid):
             self._seen.add(process)
             self._first_pid = self._first_pid or pid
 
-    def pids(self, census: Census | None = None) -> list[int]:
-        census = census or self._system.census()
-        self._groups &= census.by_group.keys()  # an empty group's number may go to a stranger
-        waiting = [*census.by_mark.get(self._mark, ())]
-        waiting += [process for group in self._groups for process in census.by_group[group]]
+    def pids(self, table: ProcessTable | None = None) -> list[int]:
+        table = table or self._system.read_table()
+        self._groups &= table.by_group.keys()  # an empty group's number may go to a stranger
+        waiting = [*table.by_mark.get(self._mark, ())]
+        waiting += [process for group in self._groups for process in table.by_group[group]]
         for earlier in self._seen:
-            process = census.by_pid.get(earlier.pid)
+            process = table.by_pid.get(earlier.pid)
             waiting += [process] if process and process.started == earlier.started else []
         self._seen = set()
         while waiting:
             process = waiting.pop()
             if process not in self._seen and process.pid != os.getpid():
                 self._seen.add(process)
-                waiting += [c for c in census.by_parent.get(process.pid, ()) if c.started >= process.started]
+                waiting += [c for c in table.by_parent.get(process.pid, ()) if c.started >= process.started]
         return [process.pid for process in self._seen]
 
     def _living(self) -> list[int]:
-        # One census can miss a process that forks and exits while it is taken.
+        # One reading can miss a process that forks and exits while it is made.
         for _ in range(2):
             if living := [pid for pid in self.pids() if self._system.is_alive(pid)]:
                 return living
@@ -116,7 +116,7 @@ class Tree:
             and self._system.surely_none_since(child.pid, self._mark)
         )
 
-    def hasten(self, grace_s: float) -> None:
+    def shorten_grace(self, grace_s: float) -> None:
         self.kill_at = min(self.kill_at, time.monotonic() + grace_s)
 
     async def announce_kill(self) -> None:
@@ -127,7 +127,7 @@ class Tree:
     async def end(self, grace_s: float, linger_s: float = 0.0) -> list[int]:
         """Lets them linger, sends SIGTERM, and SIGKILL after the grace. Returns any that would not die."""
         terminate_at: float | None = time.monotonic() + linger_s
-        self.hasten(linger_s + grace_s)
+        self.shorten_grace(linger_s + grace_s)
         give_up_at = None
         poll_s = FIRST_POLL_S
         while living := self._living():
@@ -150,7 +150,7 @@ class Tree:
         self._spawner.reap()
         return living
 
-    async def outlast(self) -> None:
+    async def wait_until_dead(self) -> None:
         """After `end` has left survivors. Has no time limit, since a rerun must not start beside them."""
         while living := self._living():
             await self._signal(living, signal.SIGKILL)

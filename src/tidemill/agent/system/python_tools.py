@@ -10,7 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 
-from tidemill.agent.context import Context
+from tidemill.agent.context import NodeContext
 from tidemill.agent.system import system_packages
 from tidemill.protocol.messages import Start
 
@@ -29,12 +29,14 @@ _tries: Counter[str] = Counter()
 _log = logging.getLogger(__name__)
 
 
-async def install_for_setup(context: Context, script: str) -> None:
+async def install_for_setup(context: NodeContext, script: str) -> None:
     """A pool's setup may run `sudo pip`, which the `pip` that installs itself cannot serve."""
     await _install(context, _PIP_COMMAND.sub("-m pip", script), _log.warning)
 
 
-async def install_for_job(context: Context, start: Start, folder: str, say: Callable[[str], None]) -> None:
+async def install_for_job(
+    context: NodeContext, start: Start, folder: str, say: Callable[[str], None]
+) -> None:
     """Goes by its command, its setup, and the shell scripts or the Makefile that these name."""
     if not context.is_disposable or start.image:
         return
@@ -47,7 +49,7 @@ async def install_for_job(context: Context, start: Start, folder: str, say: Call
     await _install(context, "\n".join(texts), say)
 
 
-async def _install(context: Context, script: str, say: Callable[[str], None]) -> None:
+async def _install(context: NodeContext, script: str, say: Callable[[str], None]) -> None:
     """The script may yet do without them, and otherwise says what it misses."""
     for module, (usage, package) in _TOOLS.items():
         if not usage.search(script):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tidemill.agent.attempts.base_environment import base_environment
-from tidemill.agent.context import Context
+from tidemill.agent.context import NodeContext
 from tidemill.agent.system import pool_setup
 from tidemill.agent.system.gpus import find_gpus
 from tidemill.agent.system.kept_mounts import check_mounts
@@ -19,7 +19,7 @@ class Readiness:
     needs_new_login: bool = False  # the agent should exit, so that the link starts it anew
 
 
-async def get_ready(context: Context) -> Readiness:
+async def get_ready(context: NodeContext) -> Readiness:
     if needs_new_login(context):  # after user_data
         return Readiness(needs_new_login=True)
     context.base_env = await base_environment(context)

@@ -9,7 +9,7 @@ import shutil
 import sys
 import tempfile
 
-from tidemill.agent.context import Context
+from tidemill.agent.context import NodeContext
 
 LOCK_WAIT_S = 600
 INSTALL_TIMEOUT_S = 900
@@ -51,18 +51,18 @@ def offer_pip(folder: str) -> None:
         os.chmod(file.name, 0o755)
 
 
-async def wait_for_package_manager(context: Context) -> None:
+async def wait_for_package_manager(context: NodeContext) -> None:
     """A new machine may still be updating itself."""
     if shutil.which("dpkg") and shutil.which("sudo"):
         await context.spawner.spawn(["sudo", "-n", sys.executable, "-ISc", _WAIT_FOR_LOCKS]).wait()
 
 
-def installing(context: Context) -> asyncio.Lock:
+def installing(context: NodeContext) -> asyncio.Lock:
     """Held during an installation."""
     return context.setup_locks.setdefault("system packages", asyncio.Lock())
 
 
-async def install(context: Context, *, apt: list[str], dnf: list[str]) -> str:
+async def install(context: NodeContext, *, apt: list[str], dnf: list[str]) -> str:
     """Empty, or the end of what a failure printed. It goes on if the caller is cancelled, to spare dpkg."""
     return await asyncio.shield(_run_as_root(context, _install_script(apt, dnf)))
 
@@ -71,7 +71,7 @@ def _install_script(apt: list[str], dnf: list[str]) -> str:
     return _APT + shlex.join(apt) if shutil.which("apt-get") else shlex.join(["dnf", "-qy", "install", *dnf])
 
 
-async def _run_as_root(context: Context, script: str) -> str:
+async def _run_as_root(context: NodeContext, script: str) -> str:
     async with installing(context):
         await wait_for_package_manager(context)
         with tempfile.TemporaryFile() as log:

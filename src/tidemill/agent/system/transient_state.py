@@ -7,7 +7,7 @@ import glob
 import os
 import stat
 
-from tidemill.agent.context import Context
+from tidemill.agent.context import NodeContext
 from tidemill.agent.system.lease import INSTANCE_STORE
 
 _TEMPORARY_FOLDERS = ("/tmp", "/dev/shm", "/mnt", INSTANCE_STORE, "/opt/dlami/nvme")
@@ -20,7 +20,7 @@ def boot_id() -> str:
     return _read("/proc/sys/kernel/random/boot_id")
 
 
-async def transient_state(context: Context) -> set[str]:
+async def transient_state(context: NodeContext) -> set[str]:
     """On a local node only the agent's own processes, since others use that machine too."""
     pids = set(context.own_tree.pids())
     found: list[str] = []
@@ -68,7 +68,7 @@ def _kernel_settings() -> list[str]:
     return found
 
 
-async def _services(context: Context) -> list[str]:
+async def _services(context: NodeContext) -> list[str]:
     """Less those that start on demand."""
     answer = await context.spawner.ask(["systemctl", "show", "--property=Id,Type,SubState", "*.service"])
     found = []
