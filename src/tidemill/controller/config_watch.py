@@ -26,7 +26,7 @@ class ConfigWatch:
     def check(self) -> None:
         context = self._stepper.context
         stamp = config_stamp(context.home)
-        if stamp == self._stamp or context.state.closing:
+        if stamp == self._stamp or context.queries.is_going_down:
             return
         if self._may_be_mid_save():
             return
@@ -47,7 +47,7 @@ class ConfigWatch:
         self._stamp = stamp
         context.problems.pop("config", None)
         log.info("The config was reloaded.")
-        for site in _sites_with_other_cidrs(former, config) & context.state.sites.keys():
+        for site in _sites_with_other_cidrs(former, config).intersection(context.queries.sites):
             context.spawn(self._stepper.calls.refresh_access(effects.RefreshAccess(site)))
 
     def _may_be_mid_save(self) -> bool:

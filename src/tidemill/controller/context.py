@@ -16,7 +16,7 @@ from tidemill.controller.home.identity import Identity
 from tidemill.controller.job_waiters import Signals
 from tidemill.controller.views.cost_estimates import CostEstimates
 from tidemill.core.events import Event
-from tidemill.core.state import State
+from tidemill.core.queries import Queries
 from tidemill.core.step import Core
 from tidemill.files.blobs import BlobStore
 from tidemill.links.space import HomeSpace
@@ -56,9 +56,9 @@ class Context:
         self.estimates = CostEstimates(self.store.database)
 
     @property
-    def state(self) -> State:
-        """Only to read: all changes go through a step."""
-        return self.core.state
+    def queries(self) -> Queries:
+        """Do not keep it across an await: a failed commit replaces the core."""
+        return self.core.queries
 
     @contextlib.contextmanager
     def pruning(self) -> Iterator[None]:

@@ -122,7 +122,7 @@ class ProviderCalls:
         """A pool that has left the config is still among them while it has machines."""
         context = self._context
         pools = {pool.name: pool for pool in context.config.pools.values() if pool.site.key == site_key}
-        for node in context.state.nodes.values():
+        for node in context.queries.nodes.values():
             if node.site == site_key and node.instance_id and not {node.pool, node.cap_pool} & pools.keys():
                 was = context.store.node_settings(node.launch_id)
                 access = {"ssh_cidrs": tuple(was["ssh_cidrs"]), "public_ip": was["public_ip"]}
@@ -194,6 +194,8 @@ class ProviderCalls:
             self.used_sites[effect.site] = pool.site
         parameters = await self.call(effect.site, lambda provider: provider.prepare(pool, order))
         settings = {key: getattr(pool, key) for key in _NODE_SETTINGS}
-        if context.state.closing or not context.store.fix_launch(order.launch_id, parameters, settings):
+        if context.queries.is_going_down or not context.store.fix_launch(
+            order.launch_id, parameters, settings
+        ):
             raise ProviderError(Fault.SPENT_TOKEN, "the launch was called off before it was sent.")
         return parameters

@@ -126,7 +126,7 @@ class Controller:
                     pruning.PRUNE_EVERY_S, max(FIRST_PRUNE_S, context.config.retention_s)
                 )
                 context.spawn(pruning.prune(context))
-            if context.state.jobs or ended != stepper.ended_counts.total():
+            if context.queries.jobs or ended != stepper.ended_counts.total():
                 idle_at, ended = time.monotonic() + IDLE_AFTER_WORK_S, stepper.ended_counts.total()
             elif until_idle and time.monotonic() >= idle_at:
                 return True
@@ -140,7 +140,7 @@ class Controller:
 
     async def _go_down(self) -> DownReport:
         context, stepper = self._context, self._stepper
-        cancelled_jobs = len(context.state.jobs)
+        cancelled_jobs = len(context.queries.jobs)
         home_disk.mark_down(context.home)
         self.down_progress.step = "waiting for the cancelled jobs to end, and for launches under way"
         with contextlib.suppress(UnavailableError):  # a full disk must not keep the machines alive
@@ -166,9 +166,13 @@ class Controller:
 
     async def _let_work_end(self) -> None:
         deadline = time.monotonic() + COLLECT_AT_DOWN_S
-        for node in list(self._context.state.nodes.values()):
-            while node.linked and node.slots and time.monotonic() < deadline:
-                await self._context.job_changes.wait(next(iter(node.slots)).job_id, _DOWN_POLL_S)
+        context = self._context
+        for node_id in list(context.queries.nodes):
+            while node_id in context.queries.nodes and time.monotonic() < deadline:
+                status = context.queries.node_status(node_id)
+                if not (status.is_linked and status.job_ids):
+                    break
+                await context.job_changes.wait(status.job_ids[0], _DOWN_POLL_S)
         if self._stepper.calls.launches:
             await asyncio.wait(self._stepper.calls.launches, timeout=LAUNCHES_AT_DOWN_S)
 

@@ -5,6 +5,7 @@ Every method raises the errors of `tidemill.model.errors`. A `ref` is a job's id
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -12,7 +13,6 @@ from typing import Any
 
 from tidemill.config.loader import register_pool
 from tidemill.controller.agents.environments import pool_environments
-from tidemill.controller.catching_up import until_caught_up
 from tidemill.controller.config_watch import ConfigWatch
 from tidemill.controller.home import home_disk
 from tidemill.controller.jobs import large_arrays, log_reader
@@ -22,11 +22,10 @@ from tidemill.controller.stepper import Stepper
 from tidemill.controller.views import fleet_views
 from tidemill.controller.views.job_views import JobViews, is_array, iso, resolve
 from tidemill.core import events
-from tidemill.core.jobs.explain import node_condition
-from tidemill.core.state import Node
 from tidemill.links.interface import Stream
 from tidemill.model.errors import ConflictError, ForbiddenError, InputError, NotFoundError, UnavailableError
 from tidemill.model.jobs import AttemptKey, Submission
+from tidemill.model.nodes import NodeRecord
 from tidemill.model.spec import Caller, JobRequest, JobSpec
 from tidemill.schema import views
 from tidemill.schema.environments import PoolEnvironments
@@ -36,6 +35,8 @@ from tidemill.store.store import Store
 # Reasons and an array's counts change with no signal, or with too many.
 _LOOK_AGAIN_S = 0.5
 _LEDGER_FRESH_S = 10.0  # for charts, which ask often
+MAX_COST_REPORT_WAIT_S = 10.0  # from the start or the waking, so that only the first questions wait
+_COST_REPORT_POLL_S = 0.05
 
 
 class Service:
@@ -146,9 +147,8 @@ class Service:
         return JobViews(self._context).timeline(since_s, limit)
 
     def nodes(self) -> list[views.NodeView]:
-        return [
-            fleet_views.node_view(self._context.state, node) for node in self._context.state.nodes.values()
-        ]
+        queries = self._context.queries
+        return [fleet_views.node_view(queries, node) for node in queries.nodes.values()]
 
     def status(self) -> views.StatusView:
         self._watch.check()
@@ -157,8 +157,13 @@ class Service:
         return fleet_views.status(self._context, self._stepper.ended_counts)
 
     async def catch_up(self) -> None:
+        """After a start or a sleep, a question about money waits a moment for news of the fleet."""
         self._stepper.tick()  # it may have slept
-        await until_caught_up(self._context)
+        for _ in range(round(MAX_COST_REPORT_WAIT_S / _COST_REPORT_POLL_S)):
+            queries = self._context.queries
+            if time.time() > queries.woke_at + MAX_COST_REPORT_WAIT_S or not queries.expects_cost_reports:
+                return
+            await asyncio.sleep(_COST_REPORT_POLL_S)
 
     def cost(self, by: str = "job") -> views.CostView:
         self._close_ledger(0.0)
@@ -178,14 +183,14 @@ class Service:
         self._watch.check()
 
     def hold(self, name: str) -> views.HoldView:
-        state, submission = self._context.state, self._newest_hold(name)
-        job = state.jobs.get(submission.id)
+        queries, submission = self._context.queries, self._newest_hold(name)
+        job = queries.jobs.get(submission.id)
         live = {slot.rank: slot for slot in job.slots if not slot.ending} if job else {}
         tasks = []
         for rank in range(submission.spec.nodes):
-            node = state.nodes[live[rank].node_id] if rank in live else state.held.get(name, {}).get(rank)
+            node = queries.nodes[live[rank].node_id] if rank in live else queries.held_nodes(name).get(rank)
             running = rank in live and bool(live[rank].attempt) and not live[rank].stop_asked
-            view = fleet_views.node_view(self._context.state, node) if node else None
+            view = fleet_views.node_view(queries, node) if node else None
             tasks.append(views.HoldTaskView(rank, running, view, self._ssh_user(node)))
         pool = next((task.node.pool for task in tasks if task.node), submission.spec.pool)
         return views.HoldView(name, self.job(submission.id), pool, submission.spec.instance_type, tasks)
@@ -201,14 +206,11 @@ class Service:
     async def open_session(self, caller: Caller, target: str, rank: int = 0) -> Stream:
         """A byte stream to the agent of a node, or of a running job's rank."""
         node, key = self._session_place(caller, target, rank)
-        if (
-            node.capabilities.is_controller_host
-            and caller.remote
-            and not self._context.state.pool_of(node).policy.allow_remote
-        ):
+        pool = self._context.queries.policy.pools.get(node.pool)
+        if self._is_controller_host(node) and caller.remote and not (pool and pool.allow_remote):
             raise ForbiddenError(f"{node.id} is the server itself, and its pool has no `allow_remote: true`.")
-        if not node.linked:
-            raise UnavailableError(f"{node.id} is {node_condition(node)}. Try again when it is ready.")
+        if not (status := self._context.queries.node_status(node.id)).is_linked:
+            raise UnavailableError(f"{node.id} is {status.condition}. Try again when it is ready.")
         return await self._stepper.links.open_session(node.id, key)
 
     async def down(self) -> views.DownReport:
@@ -216,7 +218,7 @@ class Service:
         return await self._down()
 
     def _is_live(self, job_id: str) -> bool:
-        return job_id in self._context.state.jobs or job_id in self._context.state.groups
+        return self._context.queries.is_live(job_id)
 
     def _progress(self, submission: Submission, job_id: str) -> tuple[object, ...]:
         view = JobViews(self._context).one(submission, job_id)
@@ -240,15 +242,18 @@ class Service:
             raise NotFoundError(f"There is no hold {name!r:.200}.")
         return history.submission(number)
 
-    def _ssh_user(self, node: Node | None) -> str | None:
-        if node is None or node.capabilities.is_controller_host or not node.instance_id:
+    def _is_controller_host(self, node: NodeRecord) -> bool:
+        return self._context.queries.capabilities_of(node.site).is_controller_host
+
+    def _ssh_user(self, node: NodeRecord | None) -> str | None:
+        if node is None or self._is_controller_host(node) or not node.instance_id:
             return None
         return str(self._context.store.node_settings(node.launch_id)["ssh_user"])
 
-    def _session_place(self, caller: Caller, target: str, rank: int) -> tuple[Node, AttemptKey | None]:
-        state = self._context.state
+    def _session_place(self, caller: Caller, target: str, rank: int) -> tuple[NodeRecord, AttemptKey | None]:
+        queries = self._context.queries
         if node := next(
-            (n for n in state.nodes.values() if target and target in (n.id, n.instance_id)), None
+            (n for n in queries.nodes.values() if target and target in (n.id, n.instance_id)), None
         ):
             if not caller.admin:
                 raise ForbiddenError(
@@ -264,10 +269,10 @@ class Service:
         _require_owner(caller, submission)
         if is_array(submission, job_id):
             raise InputError(f"Job {job_id} is an array. Name a member, such as {job_id}.0.")
-        job = state.jobs.get(job_id)
+        job = queries.jobs.get(job_id)
         for slot in job.slots if job else ():
-            if slot.rank == rank and slot.attempt and not slot.ending:
-                return state.nodes[slot.node_id], slot.key
+            if slot.rank == rank and slot.is_running:
+                return queries.nodes[slot.node_id], slot.key
         which = f"Rank {rank} of job" if rank else "Job"
         raise ConflictError(f"{which} {job_id} is not running. `tidemill show {job_id}` says why.")
 

@@ -26,7 +26,7 @@ from tidemill.controller.metrics import Metrics
 from tidemill.controller.notifier import Notifier
 from tidemill.controller.provider_calls import ProviderCalls
 from tidemill.controller.threads import in_thread
-from tidemill.core import after_down, effects, events
+from tidemill.core import effects, events
 from tidemill.core.step import Core, Step
 from tidemill.files.blobs import BlobStore
 from tidemill.files.disk import is_disk_full
@@ -53,10 +53,8 @@ def load_core(home: Home, store: Store, policy: Policy) -> Core:
     used = {key: site.capabilities for key, site in sites.used_sites(home).items()}
     stored = dataclasses.replace(store.load(now), sites=used)
     try:
-        core = Core(policy, now, secrets.randbits(_SEED_BITS), stored=stored)
-        if home_disk.is_marked_down(home):
-            after_down.stay_down(core.state)
-        return core
+        seed = secrets.randbits(_SEED_BITS)
+        return Core(policy, now, seed, stored=stored, is_down=home_disk.is_marked_down(home))
     except Exception as error:
         log.exception("The state could not be taken up.")
         raise StoreError(
@@ -111,7 +109,7 @@ class Stepper:
 
     def reopen(self) -> None:
         """Ends the time after `down`, in which nothing is rented."""
-        if self.context.state.is_down:
+        if self.context.queries.is_down:
             self.apply(())  # commits the cancellations that `down` may not have recorded
             home_disk.clear_down(self.context.home)
             self.post(events.Reopened())
@@ -214,7 +212,7 @@ class Stepper:
             if anyone_waits:
                 context.job_changes.fire(job.id)
                 context.log_changes.fire(job.id)
-                if job.spec.array and job.submission.id not in context.state.groups:
+                if job.spec.array and not context.queries.is_live(job.submission.id):
                     context.job_changes.fire(job.submission.id)
         for slot in changes.attempts:
             if slot.rank == 0 and slot.ending is None:

@@ -11,6 +11,7 @@ from tidemill.core.effects import Effect
 from tidemill.core.jobs import attempts, disk_waits, holds, job_lifecycle
 from tidemill.core.money import billing, budget, funding, leases
 from tidemill.core.nodes import full_nodes, node_lifecycle, pool_health
+from tidemill.core.queries import Queries
 from tidemill.core.scheduling import purchasing, scheduler
 from tidemill.core.state import State
 from tidemill.core.timers import Alarm
@@ -41,13 +42,17 @@ class Core:
         seed: int,
         timings: Timings | None = None,
         stored: Stored | None = None,
+        is_down: bool = False,
     ) -> None:
         """`seed` must be new at each start, and secret: launch tokens and proofs are made from it."""
         self.state = State(now, seed, timings or Timings())
+        self.queries = Queries(self.state)
         recovery.configure(self.state, policy)
         if stored:
             recovery.restore(self.state, stored)
             recovery.review_nodes(self.state)
+        if is_down:
+            after_down.stay_down(self.state)
 
     def step(self, happened: Iterable[events.Event], now: float) -> Step:
         state = self.state

@@ -83,6 +83,10 @@ class Slot:
     def key(self) -> AttemptKey:
         return AttemptKey(self.job_id, self.attempt, self.rank)
 
+    @property
+    def is_running(self) -> bool:
+        return bool(self.attempt) and self.ending is None
+
 
 @dataclass(slots=True, eq=False)
 class Submission:

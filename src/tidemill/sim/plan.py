@@ -63,7 +63,7 @@ def _plan_now(scenario: Scenario, jobs: Sequence[TraceJob]) -> PlanReport:
                 asked_at = time.perf_counter()
                 news.append(answer_plan(effect))
                 planning_s += time.perf_counter() - asked_at
-        if not news and not core.state.reschedule:
+        if not news and not core.queries.has_scheduling_left:
             break
     rows = {submission.id: job.row for job, submission in accepted}
     nodes = [
@@ -72,9 +72,9 @@ def _plan_now(scenario: Scenario, jobs: Sequence[TraceJob]) -> PlanReport:
             node.offer.instance_type,
             node.offer.market,
             node.offer.hourly_usd,
-            sorted(rows[slot.job_id] for slot in node.slots),
+            sorted(rows[job_id] for job_id in core.queries.node_status(node.id).job_ids),
         )
-        for node in core.state.nodes.values()
+        for node in core.queries.nodes.values()
     ]
     total_s = time.perf_counter() - began
     placed = {row for node in nodes for row in node.jobs}

@@ -61,7 +61,7 @@ def replay(
             )
         now, steps = upcoming, steps + 1
         if steps % _STEPS_PER_REPORT == 0:
-            on_progress(len(jobs) - len(coming) - len(core.state.jobs))
+            on_progress(len(jobs) - len(coming) - len(core.queries.jobs))
     on_progress(len(jobs))
     _close_rentals(scenario, world, max(last_arrival_s, world.last_activity_s))
     return Result(scenario, jobs, world.rentals, list(world.runs.values()), refused)
@@ -78,9 +78,9 @@ def _check_boot(scenario: Scenario, boot_s: float) -> None:
 
 def _patience_s(core: Core, conditions: Conditions) -> float:
     """With no job running or to come, after this long nothing more will happen."""
-    pools = core.state.policy.pools.values()
+    pools = core.queries.policy.pools.values()
     leaving_s = max(pool.idle_timeout_s + pool.keep_stopped_s for pool in pools) + conditions.boot_s + HOUR_S
-    return leaving_s + (LONGEST_BUDGET_WAIT_S if core.state.jobs else 0.0)
+    return leaving_s + (LONGEST_BUDGET_WAIT_S if core.queries.jobs else 0.0)
 
 
 def _close_rentals(scenario: Scenario, world: World, last_activity_s: float) -> None:

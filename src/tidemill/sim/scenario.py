@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tidemill.catalog.offers import offline_offers
 from tidemill.config.types import Config
-from tidemill.core.scheduling.waiting_jobs import JobRequirements
+from tidemill.core.queries import JobRequirements
 from tidemill.core.step import Core
 from tidemill.core.timings import Timings
 from tidemill.model.changes import DAY_S

@@ -7,12 +7,11 @@ from dataclasses import replace
 
 from tidemill.controller.context import Context
 from tidemill.controller.threads import in_thread
-from tidemill.core.scheduling.waiting_jobs import JobRequirements
-from tidemill.core.state import Node
 from tidemill.files.blobs import BlobStore
 from tidemill.files.manifest import Entry, Manifest
 from tidemill.model.errors import InputError, StoreError
 from tidemill.model.jobs import JobRecord
+from tidemill.model.nodes import NodeRecord
 from tidemill.model.spec import Caller, JobSpec
 from tidemill.protocol import recipes
 from tidemill.protocol.messages import Overlay, Start
@@ -26,11 +25,13 @@ _uv_digests: list[str] = []  # of the program and of its manifest, once they hav
 def pool_environments(context: Context, caller: Caller, spec: JobSpec) -> PoolEnvironments:
     """Of the pools that a job could run on."""
     found = []
-    for name in JobRequirements.of(spec, caller.user, caller.remote).pools(context.state.policy):
-        pool = context.config.pools[name]
+    for allowed in context.queries.allowed_pools(spec, caller.user, caller.remote):
+        pool = context.config.pools[allowed.name]
         platforms = [recipes.platform_name("linux", arch) for arch in ((pool.arch,) if pool.arch else ARCHS)]
         platforms = [recipes.this_platform()] if pool.capabilities.is_controller_host else platforms
-        found.append(PoolEnvironment(name, pool.environment, pool.capabilities.is_controller_host, platforms))
+        found.append(
+            PoolEnvironment(pool.name, pool.environment, pool.capabilities.is_controller_host, platforms)
+        )
     return PoolEnvironments(found, recipes.this_platform())
 
 
@@ -50,7 +51,7 @@ async def check_plan(context: Context, spec: JobSpec) -> list[str]:
     return manifests
 
 
-def with_environment(context: Context, start: Start, job: JobRecord, node: Node) -> Start:
+def with_environment(context: Context, start: Start, job: JobRecord, node: NodeRecord) -> Start:
     if not job.spec.environment_plan:
         return start
     plan = recipes.load_plan(job.spec.environment_plan)
@@ -59,17 +60,14 @@ def with_environment(context: Context, start: Start, job: JobRecord, node: Node)
     is_wanted = (
         job.spec.environment or pool is None or pool.environment == "auto" or _none_builds(context, job)
     )
-    is_submitters = node.capabilities.is_controller_host and not job.submission.remote and not start.image
+    is_here = context.queries.capabilities_of(node.site).is_controller_host
+    is_submitters = is_here and not job.submission.remote and not start.image
     if is_submitters:
         recipe = plan.get(recipes.LOCAL, recipes.Recipe())
         if not is_wanted:
             recipe = recipe.without_build()
     elif is_wanted and plan.keys() - {recipes.LOCAL}:
-        platform = (
-            recipes.this_platform()
-            if node.capabilities.is_controller_host
-            else recipes.platform_name("linux", node.offer.arch)
-        )
+        platform = recipes.this_platform() if is_here else recipes.platform_name("linux", node.offer.arch)
         recipe = _for_platform(plan, recipes.container_platform(platform) if start.image else platform)
     else:
         recipe = recipes.Recipe()
@@ -79,9 +77,7 @@ def with_environment(context: Context, start: Start, job: JobRecord, node: Node)
     elif not recipe.uv:
         recipe = replace(
             recipe,
-            uv=_uv_path()
-            if node.capabilities.is_controller_host and not start.image
-            else store_uv(context.blobs),
+            uv=_uv_path() if is_here and not start.image else store_uv(context.blobs),
         )
     if not (recipe.key or recipe.workdir):
         return start

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 from tidemill.core.effects import Fund
-from tidemill.core.state import Node, State
+from tidemill.model.nodes import NodeRecord
 from tidemill.protocol.forecasts import Allowance, Cost, Forecast
 from tidemill.protocol.messages import Funding
 
 
-def funding_message(state: State, fund: Fund, node: Node, now: float) -> Funding:
+def funding_message(fund: Fund, node: NodeRecord, nodes: Mapping[str, NodeRecord], now: float) -> Funding:
     fleet_for_s = None if fund.fleet_until is None else fund.fleet_until - now
     users_for_s = {user: until - now for user, until in fund.users_until.items()}
     allowances = [
@@ -22,7 +23,7 @@ def funding_message(state: State, fund: Fund, node: Node, now: float) -> Funding
             each.who,
             each.hourly_usd,
             None if each.until == math.inf else each.until - now,
-            _address_from(node, state.nodes.get(each.node_id)),
+            _address_from(node, nodes.get(each.node_id)),
         )
         for each in fund.costs
     ]
@@ -31,7 +32,7 @@ def funding_message(state: State, fund: Fund, node: Node, now: float) -> Funding
     )
 
 
-def _address_from(node: Node, other: Node | None) -> str:
+def _address_from(node: NodeRecord, other: NodeRecord | None) -> str:
     """In another network, the same private address would be a stranger's."""
     if other is None or other is node or other.site != node.site:
         return ""

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from tidemill.config.types import PoolConfig
 from tidemill.controller.agents.funding_messages import funding_message
-from tidemill.controller.agents.node_fitness import node_problem
 from tidemill.controller.agents.registry_logins import with_registry_login
 from tidemill.controller.agents.starts import start_message
 from tidemill.controller.context import Context, RecordedCheckpoint
@@ -25,7 +24,9 @@ from tidemill.model.errors import StoreError, UnavailableError
 from tidemill.model.jobs import AttemptKey, Ending, Outcome, Slot
 from tidemill.model.nodes import NodeRecord
 from tidemill.model.offers import SPOT
+from tidemill.model.resources import MILLI
 from tidemill.protocol import messages
+from tidemill.protocol.gpus import describe_missing_gpus
 from tidemill.protocol.messages import Key
 from tidemill.protocol.wire import STREAMS
 from tidemill.providers.local import mark_outdated
@@ -66,16 +67,17 @@ class NodeLinks:
         self._funding = None
 
     def start(self, effect: effects.StartAttempt) -> None:
-        node = self._context.state.nodes.get(effect.slot.node_id)
+        node = self._context.queries.nodes.get(effect.slot.node_id)
         if node is None or node.id not in self._links or node.id in self.outdated:
             return
         self._clear_logs(Key(*effect.slot.key))
-        if effect.job.spec.hold and node.capabilities.owns_machines:
+        capabilities = self._context.queries.capabilities_of(node.site)
+        if effect.job.spec.hold and capabilities.owns_machines:
             name = f"{effect.slot.rank}.{effect.job.spec.name or effect.job.spec.hold}"
             self._context.spawn(self._calls.set_name(node.site, node.instance_id, name))
         try:
             start = start_message(self._context, effect, node)
-            if start.image and not node.capabilities.is_controller_host:
+            if start.image and not capabilities.is_controller_host:
                 self._context.spawn(self._log_in_and_start(node.site, effect.slot, start))
             else:
                 self._links[node.id].send(start)
@@ -106,9 +108,9 @@ class NodeLinks:
             self.tell_funding(node_id)
 
     def tell_funding(self, node_id: str) -> None:
-        node, funding, now = self._context.state.nodes.get(node_id), self._funding, time.time()
-        if node and funding and node.capabilities.costs_money:
-            self.send(node_id, funding_message(self._context.state, funding, node, now))
+        node, funding, now = self._context.queries.nodes.get(node_id), self._funding, time.time()
+        if node and funding and self._context.queries.capabilities_of(node.site).costs_money:
+            self.send(node_id, funding_message(funding, node, self._context.queries.nodes, now))
 
     async def open_session(self, node_id: str, key: AttemptKey | None) -> Stream:
         if node_id not in self._links:
@@ -139,11 +141,11 @@ class NodeLinks:
             capacity_memory_bytes=node.memory_bytes or node.offer.capacity.memory_bytes,
             setup=launched["setup"] or "",
             is_spot=node.offer.market == SPOT,
-            lease_s=launched["lease_s"] if context.state.capabilities_of(node.site).has_lease else None,
+            lease_s=launched["lease_s"] if context.queries.capabilities_of(node.site).has_lease else None,
             hold_results_s=launched["hold_results_s"],
             max_log_bytes=context.config.max_log_bytes,
             max_output_bytes=context.config.max_output_bytes,
-            epoch=context.state.reconciliation.restore.epoch,
+            epoch=context.queries.restore_epoch,
             controller_id=self._controller_id,
         )
         listener = _Listener(context, self, node)
@@ -186,7 +188,7 @@ class _Listener:
     def ready(self, hello: messages.Hello) -> None:
         outdated = hello.protocol_version != messages.PROTOCOL_VERSION
         (self._links.outdated.add if outdated else self._links.outdated.discard)(self._node.id)
-        shares_gpus = self._context.state.capabilities_of(self._node.site).is_controller_host
+        shares_gpus = self._context.queries.capabilities_of(self._node.site).is_controller_host
         if outdated and shares_gpus and not (self._node.held_by or self._node.doomed):
             mark_outdated(self._context.home.path, self._node.instance_id)
         self._links.tell_funding(self._node.id)
@@ -197,7 +199,7 @@ class _Listener:
             hello.memory_bytes,
             known,
             outdated,
-            node_problem(self._context.state.nodes.get(self._node.id), hello),
+            self._missing_gpus(hello) or hello.problem,
             ended_at={key: now - age_s for key, age_s in ages_s if age_s is not None},
             power_offs=[now - age_s for age_s in hello.power_off_ages_s],
         )
@@ -239,9 +241,21 @@ class _Listener:
     def spot_notice(self, message: messages.SpotNotice) -> None:
         self._context.post(events.SpotNoticed(self._node.id))
 
+    def _missing_gpus(self, hello: messages.Hello) -> str:
+        """They do not matter to jobs that asked for none."""
+        node, queries = self._node, self._context.queries
+        if (
+            queries.capabilities_of(node.site).has_fixed_size
+            or node.id not in queries.nodes
+            or hello.gpus >= node.offer.capacity.milligpus // MILLI
+        ):
+            return ""
+        are_needed = queries.node_status(node.id).used.milligpus
+        return describe_missing_gpus(f"a {node.offer.instance_type}", hello.gpus) if are_needed else ""
+
     def _started_at(self, key: AttemptKey) -> float | None:
         """None unless the rank runs on this node: a node speaks only for its own."""
-        job = self._context.state.jobs.get(key.job_id)
+        job = self._context.queries.jobs.get(key.job_id)
         ours = (
             (slot for slot in job.slots if slot.node_id == self._node.id and not slot.ending) if job else ()
         )

@@ -8,24 +8,21 @@ from tidemill.controller.context import Context
 from tidemill.controller.jobs import inherited_variables
 from tidemill.controller.jobs.outputs import outputs_of
 from tidemill.core.effects import StartAttempt
-from tidemill.core.state import Node
 from tidemill.model.errors import StoreError
+from tidemill.model.nodes import NodeRecord
 from tidemill.model.resources import MILLI
 from tidemill.model.threads import thread_variables
 from tidemill.protocol.messages import Key, Overlay, Start
 
 
-def start_message(context: Context, effect: StartAttempt, node: Node) -> Start:
+def start_message(context: Context, effect: StartAttempt, node: NodeRecord) -> Start:
     job, slot, granted = effect.job, effect.slot, effect.granted
     spec, store = job.spec, context.store
     row = store.history.table_row(job.submission.number, job.index) if spec.columns else ()
     argv, row_variables = fill_command(spec, row)
     earlier = (output for target in (*spec.after, *spec.after_any) for output in outputs_of(store, target))
-    inherited = (
-        inherited_variables.variables_for(context, job.submission)
-        if node.capabilities.is_controller_host
-        else {}
-    )
+    is_here = context.queries.capabilities_of(node.site).is_controller_host
+    inherited = inherited_variables.variables_for(context, job.submission) if is_here else {}
     secrets = _secrets(context, effect)
     threads = _threads(effect, argv, {*spec.env, *secrets, *(() if spec.image else inherited)})
     start = Start(
@@ -35,7 +32,7 @@ def start_message(context: Context, effect: StartAttempt, node: Node) -> Start:
         secrets=secrets,
         inherited=inherited,
         umask=spec.umask,
-        path=spec.local_path if node.capabilities.is_controller_host and not job.submission.remote else "",
+        path=spec.local_path if is_here and not job.submission.remote else "",
         millicpus=granted.millicpus,
         memory_bytes=granted.memory_bytes,
         scratch_bytes=spec.need.scratch_bytes,
@@ -82,7 +79,7 @@ def _threads(effect: StartAttempt, argv: list[str], users_own: set[str]) -> dict
     return thread_variables(effect.granted.millicpus, argv, len(effect.slot.devices), users_own)
 
 
-def _facts(effect: StartAttempt, node: Node) -> dict[str, str]:
+def _facts(effect: StartAttempt, node: NodeRecord) -> dict[str, str]:
     job, granted = effect.job, effect.granted
     return {
         "TIDEMILL_JOB_ID": job.id,

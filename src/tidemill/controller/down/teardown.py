@@ -58,10 +58,12 @@ def tear_down(
 
 def leads_from(core: Core, store: Store) -> dict[str, Leads]:
     leads = {}
-    for site in core.state.sites.values():
-        visible_at = {each: node.created_at + Timings.visibility_s for each, node in site.nodes.items()}
-        sent = {each: parameters for each in site.launches if (parameters := store.launch_parameters(each))}
-        leads[site.name] = Leads(visible_at, sent)
+    for site in core.queries.sites:
+        nodes = [node for node in core.queries.nodes.values() if node.site == site and node.instance_id]
+        visible_at = {node.instance_id: node.created_at + Timings.visibility_s for node in nodes}
+        launches = core.queries.unsettled_launches(site)
+        sent = {each: parameters for each in launches if (parameters := store.launch_parameters(each))}
+        leads[site] = Leads(visible_at, sent)
     return leads
 
 
@@ -99,7 +101,7 @@ def record(home: Home, core: Core, store: Store, swept: Mapping[str, Swept]) -> 
     """
     cleared = [
         events.SiteCleared(key, _REASON, found.off_at, found.started_at, found.listed_at)
-        for key in core.state.sites
+        for key in core.queries.sites
         if (found := swept.get(key, Swept(machines_are_gone=True))).machines_are_gone
     ]
     if _commit(core, store, [*cleared, events.DownAsked()]):
@@ -157,7 +159,7 @@ def _tear_down_own(home: Home, regions: Sequence[str], progress: DownProgress) -
             stack.callback(store.close)
             own_identity(home, store)
             core = load_core(home, store, Policy())
-            leads, cancelled_jobs = leads_from(core, store), len(core.state.jobs)
+            leads, cancelled_jobs = leads_from(core, store), len(core.queries.jobs)
             # First, or after a Ctrl-C the next controller would rent new machines for the same jobs.
             home_disk.mark_down(home)
             if not _commit(core, store, [events.DownAsked()]):

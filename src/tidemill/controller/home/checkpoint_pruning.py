@@ -38,10 +38,10 @@ class CheckpointPruning:
         by_rank = defaultdict(list)
         for each in context.recorded_checkpoints:
             by_rank[each.key.job_id, each.key.rank].append(each)
-        is_short = any(node.disk_waits for node in context.state.nodes.values())
+        is_short = bool(context.queries.disk_waits())
         superseded, context.recorded_checkpoints = [], []
         for (job_id, _), history in by_rank.items():
-            is_live = job_id in context.state.jobs
+            is_live = job_id in context.queries.jobs
             count = KEPT_WHILE_RUNNING if is_live and not is_short else 1
             superseded += history[:-count]
             context.recorded_checkpoints += history[-count:] if is_live else []

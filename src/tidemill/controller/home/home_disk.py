@@ -9,7 +9,6 @@ from pathlib import Path
 from tidemill.config.home import Home
 from tidemill.controller.context import Context
 from tidemill.core import events
-from tidemill.core.state import ASLEEP
 from tidemill.files.blobs import sync_path
 from tidemill.files.disk import allocate, is_disk_full
 from tidemill.model.errors import StoreError
@@ -31,10 +30,9 @@ def watch(context: Context) -> None:
                 f"The disk of {context.home.path} is full, so no files are taken in, and results wait. "
                 "Free some space on that disk."
             )
-        for node in context.state.nodes.values():
-            for key, wait in node.disk_waits.items() if node.state in ASLEEP else ():
-                if context.space.fits(wait.size_bytes):
-                    context.post(events.DiskWaitChanged(node.id, key))
+        for node_id, key, wait in context.queries.disk_waits(only_stopped=True):
+            if context.space.fits(wait.size_bytes):
+                context.post(events.DiskWaitChanged(node_id, key))
         if context.space.is_recheck_due:
             context.spawn(context.space.recheck())
 

@@ -12,6 +12,7 @@ from tidemill.config.types import LOCAL
 from tidemill.controller.home import home_disk, identity, local_processes, sites
 from tidemill.controller.stepper import load_core
 from tidemill.core import events
+from tidemill.model.changes import Note
 from tidemill.model.errors import InputError, StoreError
 from tidemill.model.policy import Policy
 from tidemill.store import restores
@@ -94,10 +95,12 @@ def _let_go(home: Home, store: Store | None, original: identity.Identity) -> Non
         raise StoreError(f"{home.path} is a copy of another home, and has no machines of its own.")
     core = load_core(home, store, Policy())
     reason = f"this home is a copy of the home {original.home_id}, which keeps its jobs and machines"
-    cleared = [events.SiteCleared(key, reason) for key in core.state.sites]
+    cleared = [events.SiteCleared(key, reason) for key in core.queries.sites]
     cure = f"`tidemill down --home-id {original.home_id}` would end them"
-    core.state.note("config", "home", f"{reason}; {cure}")
-    store.commit(core.step([events.DownAsked(reason), *cleared], time.time()).changes)
+    note = Note(time.time(), "config", "home", f"{reason}; {cure}")
+    changes = core.step([events.DownAsked(reason), *cleared], note.at).changes
+    changes.notes.insert(0, note)
+    store.commit(changes)
     for node in home.path.glob(f"{LOCAL}/{LOCAL}-*"):  # holds' folders stay: they are their users' work
         shutil.rmtree(node, ignore_errors=True)
     sites.save_sites(home, {})

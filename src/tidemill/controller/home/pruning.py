@@ -35,7 +35,7 @@ async def prune(context: Context) -> None:
         log.warning("Only the files that no record names can be pruned now. %s", error)
         numbers = [number for number in numbers if context.store.history.is_pruned(number)]
     manifests = manifests_in_use(database)
-    instance_ids = {node.instance_id for node in context.state.nodes.values()}
+    instance_ids = {node.instance_id for node in context.queries.nodes.values()}
 
     def delete_files() -> int:
         for number in numbers:

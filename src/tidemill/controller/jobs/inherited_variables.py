@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 
 from tidemill.controller.context import Context
 from tidemill.controller.home.identity import Identity
-from tidemill.core.scheduling.waiting_jobs import JobRequirements
 from tidemill.model.jobs import Submission
 from tidemill.model.policy import PoolPolicy
 from tidemill.store.inherited import SealedVariables, sealed_for
@@ -45,8 +44,4 @@ def _unseal(identity: Identity, found: bytes) -> Mapping[str, str]:
 
 
 def _pools(context: Context, submission: Submission) -> list[PoolPolicy]:
-    policy = context.state.policy
-    return [
-        policy.pools[name]
-        for name in JobRequirements.of(submission.spec, submission.user, submission.remote).pools(policy)
-    ]
+    return context.queries.allowed_pools(submission.spec, submission.user, submission.remote)

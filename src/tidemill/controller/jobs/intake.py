@@ -19,10 +19,7 @@ from tidemill.controller.stepper import Stepper
 from tidemill.controller.threads import in_thread
 from tidemill.controller.views.job_views import resolve
 from tidemill.core import events
-from tidemill.core.cloud import limits
-from tidemill.core.jobs import admission
-from tidemill.core.scheduling.waiting_jobs import JobRequirements
-from tidemill.core.state import Pool
+from tidemill.core.queries import JobRequirements
 from tidemill.files.manifest import read_manifest
 from tidemill.model.errors import ConflictError, ForbiddenError, InputError, NotFoundError, UnavailableError
 from tidemill.model.jobs import JobRecord, JobState, Submission, split_id
@@ -127,15 +124,15 @@ class Intake:
         requirements = self._requirements(caller, request.spec)
         pools = await self._pools_that_hold(requirements, every=True)
         self._number(caller, [request.spec])
-        found = admission.forecast(self._context.state, pools, requirements)
+        queries = self._context.queries
+        found = queries.placement(pools, requirements)
         if found is None:
-            problem = next(
-                (pool.offers_problem for pool in pools if pool.offers_problem), "all that fits is sold out"
-            )
+            problems = (each.offers_problem for name in pools if (each := queries.pool_status(name)))
+            problem = next(filter(None, problems), "all that fits is sold out")
             raise UnavailableError(f"There is no placement to show just now: {problem}")
-        pool, offer, node = found
-        place = (pool.name, offer.instance_type, offer.market, offer.zone or None)
-        return views.PlacementView(*place, offer.hourly_usd, requirements.nodes, node.id if node else None)
+        pool, offer, node_id = found
+        place = (pool, offer.instance_type, offer.market, offer.zone or None)
+        return views.PlacementView(*place, offer.hourly_usd, requirements.nodes, node_id)
 
     async def retry(self, ids: Sequence[str]) -> list[str]:
         database, queued = self._context.store.database, []
@@ -170,19 +167,18 @@ class Intake:
         ordered = sorted(jobs.values(), key=lambda job: (job.submission.number, job.index))
         formerly = [job.state.value for job in ordered]
         ended = store.ended_dependencies(submissions.values())
-        groups = self._context.state.groups  # which keep their own count
-        unsuccessful = store.unsuccessful_members(job for job in ordered if job.submission.id not in groups)
+        is_live = self._context.queries.is_live  # a live submission keeps its own count
+        unsuccessful = store.unsuccessful_members(job for job in ordered if not is_live(job.submission.id))
         self._stepper.apply([events.Retried(ordered, ended, unsuccessful)])
         self._stepper.ended_counts.subtract(formerly)
-        return [job.id for job in ordered if job.id in self._context.state.jobs]
+        return [job.id for job in ordered if job.id in self._context.queries.jobs]
 
     def _open_for_work(self, new_jobs: int) -> None:
         self._stepper.ensure_running()
         self._stepper.flush()
-        state = self._context.state
-        if state.closing:
+        if self._context.queries.is_going_down:
             raise ConflictError("`tidemill down` is under way. Submit again when it has ended.")
-        if len(state.jobs) + new_jobs > MAX_LIVE_JOBS:
+        if len(self._context.queries.jobs) + new_jobs > MAX_LIVE_JOBS:
             raise ConflictError(
                 f"At most {MAX_LIVE_JOBS:,} jobs may be queued. Submit these when some have ended."
             )
@@ -209,46 +205,45 @@ class Intake:
             seen.add(requirements)
 
     def _requirements(self, caller: Caller, spec: JobSpec) -> JobRequirements:
-        policy = self._context.state.policy
-        requirements = JobRequirements.of(spec, caller.user, caller.remote).fitted_to(policy)
-        if problem := admission.routing_problem(policy, requirements):
+        requirements = self._context.queries.requirements(spec, caller.user, caller.remote)
+        if problem := self._context.queries.routing_problem(requirements):
             raise InputError(problem)
         return requirements
 
-    async def _pools_that_hold(self, requirements: JobRequirements, *, every: bool) -> list[Pool]:
+    async def _pools_that_hold(self, requirements: JobRequirements, *, every: bool) -> list[str]:
         """Raises if there is none. Unless `every`, stops at the first, so that a local job asks no cloud."""
         found, objections = [], {}
-        for settings in requirements.named_pools(self._context.state.policy):
+        for settings in requirements.named_pools(self._context.queries.policy):
             offers = [] if requirements.objection(settings) else await self._offers(settings.name)
-            state = self._context.state
-            if settings.name not in state.pools:
+            if self._context.queries.pool_status(settings.name) is None:
                 continue
-            if objection := admission.find_objection(state, state.pools[settings.name], requirements, offers):
+            if objection := self._context.queries.objection(settings.name, requirements, offers):
                 objections[settings.name] = objection
             else:
-                found.append(state.pools[settings.name])
+                found.append(settings.name)
                 if not every:
                     break
         if found:
             return found
-        raise InputError(admission.refusal(self._context.state.policy, requirements, objections))
+        raise InputError(self._context.queries.refusal(requirements, objections))
 
     async def _offers(self, name: str) -> Sequence[Offer]:
         context = self._context
-        pool, config = context.state.pools.get(name), context.config
+        pool, config = context.queries.pool_status(name), context.config
         if pool is None or pool.offers is not None:
             return pool.offers or () if pool else ()
         if not pool.offers_problem:
             fetch = self._stepper.calls.fetch_offers(name)
             await asyncio.wait([fetch], timeout=OFFERS_WAIT_S)
             self._stepper.flush()
+            pool = context.queries.pool_status(name) or pool
             if fetch.done() and not fetch.cancelled():
                 failure = fetch.result().failure
                 if failure is None:
                     return fetch.result().offers
-                if failure.fault is Fault.INVALID or pool.capabilities.has_fixed_size:
+                if failure.fault is Fault.INVALID or pool.policy.capabilities.has_fixed_size:
                     raise InputError(failure.message)
-        if pool.capabilities.has_fixed_size:
+        if pool.policy.capabilities.has_fixed_size:
             raise UnavailableError(f"The pool {name} is not ready: {pool.offers_problem or 'try again'}.")
         from tidemill.catalog.offers import offline_offers
 
@@ -311,12 +306,12 @@ class Intake:
             )
 
     def _check_holds(self, caller: Caller | None, submissions: Sequence[Submission]) -> None:
-        state, history = self._context.state, self._context.store.history
+        queries, history = self._context.queries, self._context.store.history
         names = [each.spec.hold for each in submissions if each.spec.hold]
         for name in names:
-            if name in state.holds or names.count(name) > 1:
+            if queries.hold_is_live(name) or names.count(name) > 1:
                 raise ConflictError(f"The hold {name} is already in use. Attach to it, or release it first.")
-            former = history.newest_hold(name) if name in state.held else None
+            former = history.newest_hold(name) if queries.held_nodes(name) else None
             if former and caller and not caller.admin and history.submission(former).user != caller.user:
                 raise ForbiddenError(
                     f"The machines of the hold {name} are someone else's. Choose another name."
@@ -334,27 +329,23 @@ class Intake:
         return self._context.store.read_jobs(condition, [job_id])
 
     def _notes(self, submissions: Sequence[Submission]) -> list[str]:
-        state = self._context.state
+        queries = self._context.queries
+        distinct: dict[JobRequirements, None] = {}
         notes = [self._context.problems.get("config", "")]
         for each in submissions:
-            group = state.groups.get(each.id)
-            if group is None:
+            members = queries.members(each.id)
+            if not members:
                 first = self._context.store.read_jobs("number = ? AND member = 0", [each.number])[0]
                 notes.append(f"Job {each.id} is {first.state.value} already: {first.reason}.")
                 continue
-            paid = [
-                state.pools[name]
-                for name in group.requirements.pools(state.policy)
-                if state.pools[name].capabilities.costs_money
-            ]
-            last = next(reversed(group.jobs.values()))
+            distinct[JobRequirements.of(each.spec, each.user, each.remote)] = None
+            pools = queries.allowed_pools(each.spec, each.user, each.remote)
+            paid = [pool.name for pool in pools if pool.capabilities.costs_money]
+            last = members[next(reversed(members))]
             if paid and last.state is JobState.QUEUED and not each.remote:
                 notes.append(_AWAKE_NOTE)
-            notes += [limits.out_of_money(state, pool, each.user) for pool in paid]
-        distinct = dict.fromkeys(
-            state.groups[each.id].requirements for each in submissions if each.id in state.groups
-        )
-        notes += [admission.beyond_budget(state, requirements) for requirements in distinct]
+            notes += [queries.out_of_money(pool, each.user) for pool in paid]
+        notes += [queries.beyond_budget(requirements) for requirements in distinct]
         return [note for note in dict.fromkeys(notes) if note]
 
 

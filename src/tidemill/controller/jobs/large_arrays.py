@@ -55,9 +55,9 @@ def discard(database: Database, numbers: Sequence[int]) -> None:
 
 async def cancel(stepper: Stepper, ids: Sequence[str], reason: str) -> None:
     for job_id in ids:
-        group = stepper.context.state.groups.get(job_id)
-        if group and len(group.jobs) > BATCH_JOBS:
+        live = stepper.context.queries.members(job_id)
+        if len(live) > BATCH_JOBS:
             # Last first, so that a member's end admits none that is about to be cancelled.
-            async for members in batches(list(reversed(group.jobs))):
+            async for members in batches(list(reversed(live))):
                 stepper.apply([events.CancelAsked(members, reason)])
     stepper.apply([events.CancelAsked(ids, reason)])

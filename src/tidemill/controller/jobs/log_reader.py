@@ -71,7 +71,7 @@ def _has_begun(context: Context, key: AttemptKey) -> bool:
 
 
 def _is_over(context: Context, key: AttemptKey) -> bool:
-    job = context.state.jobs.get(key.job_id)
+    job = context.queries.jobs.get(key.job_id)
     if job is None:
         return True
     for slot in job.slots:

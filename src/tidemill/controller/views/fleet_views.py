@@ -10,22 +10,18 @@ from collections.abc import Mapping
 import tidemill
 from tidemill.controller.context import Context
 from tidemill.controller.views.job_views import iso, iso_or_none
-from tidemill.core.cloud import limits
-from tidemill.core.jobs import explain
-from tidemill.core.money import billing, estimates
-from tidemill.core.state import Node, State
+from tidemill.core.queries import Queries
 from tidemill.model.changes import HOUR_S
 from tidemill.model.errors import InputError
 from tidemill.model.jobs import JobState, split_id
-from tidemill.model.nodes import NodeState
+from tidemill.model.nodes import NodeRecord, NodeState
 from tidemill.model.resources import MILLI
 from tidemill.schema import views
 from tidemill.store import ledger
 
 
-def node_view(state: State, node: Node) -> views.NodeView:
-    offer, capacity, room = node.offer, node.capacity, node.room
-    silent = node.silent_since is not None and node.link_problem
+def node_view(queries: Queries, node: NodeRecord) -> views.NodeView:
+    offer, status = node.offer, queries.node_status(node.id)
     return views.NodeView(
         id=node.id,
         pool=node.pool,
@@ -35,64 +31,54 @@ def node_view(state: State, node: Node) -> views.NodeView:
         market=offer.market,
         zone=offer.zone or None,
         hourly_usd=offer.hourly_usd,
-        reason=(explain.node_condition(node) if silent else node.reason) or None,
+        reason=(status.condition if status.is_unreachable else node.reason) or None,
         address=node.address if node.address and node.state is not NodeState.STOPPED else None,
         private_address=node.private_address or None,
         held_by=node.held_by or None,
-        jobs=list(dict.fromkeys(slot.job_id for slot in node.slots)),
-        cpus=capacity.millicpus / MILLI,
-        cpus_used=(capacity.millicpus - room.millicpus) / MILLI,
-        memory_bytes=capacity.memory_bytes,
-        memory_bytes_used=capacity.memory_bytes - room.memory_bytes,
-        gpus=capacity.milligpus / MILLI,
-        gpus_used=(MILLI * len(room.gpus) - sum(room.gpus)) / MILLI,
-        cost_usd=node.cost_usd + billing.unbilled_usd(node, time.time()),
+        jobs=status.job_ids,
+        cpus=status.capacity.millicpus / MILLI,
+        cpus_used=status.used.millicpus / MILLI,
+        memory_bytes=status.capacity.memory_bytes,
+        memory_bytes_used=status.used.memory_bytes,
+        gpus=status.capacity.milligpus / MILLI,
+        gpus_used=status.used.milligpus / MILLI,
+        cost_usd=queries.node_cost_usd(node.id, time.time()),
         launched_at=iso(node.created_at),
         ended_at=iso_or_none(node.ended_at),
-        cost_is_estimate=bool(estimates.node_margin(state, node)),
+        cost_is_estimate=queries.node_cost_is_estimate(node),
     )
 
 
 def status(context: Context, ended_counts: Mapping[str, int]) -> views.StatusView:
-    state = context.state
+    queries = context.queries
     jobs = {each.value: ended_counts.get(each.value, 0) for each in JobState}
-    jobs |= {"queued": len(state.jobs) - state.running, "running": state.running}
+    jobs |= {"queued": len(queries.jobs) - queries.running_jobs, "running": queries.running_jobs}
     pools = [
-        views.PoolView(
-            name,
-            settings.provider,
-            len(state.pools[name].nodes),
-            limits.max_nodes(state, state.pools[name]),
-            explain.pool_problem(state, state.pools[name]) or None,
-        )
+        views.PoolView(name, settings.provider, pool.nodes, pool.max_nodes, pool.problem or None)
         for name, settings in context.config.pools.items()
-        if name in state.pools and (not settings.registered or state.pools[name].nodes)
+        if (pool := queries.pool_status(name)) and (not settings.registered or pool.nodes)
     ]
     return views.StatusView(
         version=tidemill.__version__,
         home_id=context.identity.home_id,
         pid=os.getpid(),
         jobs=jobs,
-        nodes=dict(Counter(node.state.value for node in state.nodes.values())),
-        hourly_usd=state.spend.rates.get(billing.FLEET, 0.0),
+        nodes=dict(Counter(node.state.value for node in queries.nodes.values())),
+        hourly_usd=queries.hourly_usd,
         budget=_budget(context),
         pools=pools,
-        warnings=[*context.problems.values(), *explain.warnings(state)],
+        warnings=[*context.problems.values(), *queries.warnings()],
     )
 
 
 def _budget(context: Context) -> views.BudgetView:
-    state, budget, now = context.state, context.state.policy.budget, time.time()
-    lately_s = min(max(0.0, now - state.spend.metered_to), state.timings.ledger_s)
-    lately_usd = state.spend.rates.get(billing.FLEET, 0.0) * lately_s / HOUR_S
-    today_usd, month_usd = (usd + lately_usd for usd in billing.spent_usd(state, billing.FLEET))
-    midnight, first_of_month = billing.period_starts(now)
+    budget, (today, month) = context.queries.policy.budget, context.queries.spent(time.time())
     return views.BudgetView(
         *(budget.fleet.hourly_usd, budget.fleet.daily_usd, budget.fleet.monthly_usd, budget.on_exceed),
-        today_usd,
-        month_usd,
-        context.estimates.range_of(state, today_usd, midnight),
-        context.estimates.range_of(state, month_usd, first_of_month),
+        today.usd,
+        month.usd,
+        context.estimates.range_of(context.queries, today.usd, today.since),
+        context.estimates.range_of(context.queries, month.usd, month.since),
     )
 
 
@@ -108,14 +94,14 @@ def cost(context: Context, by: str) -> views.CostView:
     total_usd = sum(jobs.values()) + idle_usd
     return views.CostView(
         *(total_usd, idle_usd, jobs, by, groups, idle if by in ("pool", "day") else {}),
-        estimate=context.estimates.range_of(context.state, total_usd),
-        estimated_jobs=sorted(context.estimates.job_ids(context.state), key=split_id),
+        estimate=context.estimates.range_of(context.queries, total_usd),
+        estimated_jobs=sorted(context.estimates.job_ids(context.queries), key=split_id),
     )
 
 
 def spend(context: Context, since_s: float) -> list[views.SpendView]:
     hours = ledger.by_hour(context.store.database, int(max(0.0, time.time() - since_s) // HOUR_S))
-    periods = context.estimates.periods(context.state)
+    periods = context.estimates.periods(context.queries)
     return [
         views.SpendView(
             *(iso(hour * HOUR_S), jobs_usd, idle_usd),

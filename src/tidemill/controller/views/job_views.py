@@ -10,11 +10,9 @@ from datetime import datetime, timezone
 from tidemill.config.jobs.option_record import options_of
 from tidemill.config.jobs.placeholders import shown_command
 from tidemill.controller.context import Context
-from tidemill.core.jobs.explain import Explainer
-from tidemill.core.money import billing
 from tidemill.links import log_path
 from tidemill.model.errors import InputError, NotFoundError
-from tidemill.model.jobs import JobRecord, JobState, Submission, split_id
+from tidemill.model.jobs import JobState, Submission, split_id
 from tidemill.model.resources import GIB, MILLI
 from tidemill.protocol.messages import Key
 from tidemill.protocol.wire import STREAMS
@@ -64,8 +62,8 @@ class JobViews:
 
     def __init__(self, context: Context) -> None:
         self._context, self._history = context, context.store.history
-        self._explainer = Explainer(context.state)
-        self._estimated_ids = context.estimates.job_ids(context.state)
+        self._explainer = context.queries.explainer()
+        self._estimated_ids = context.estimates.job_ids(context.queries)
 
     def one(self, submission: Submission, job_id: str) -> views.JobView:
         view = (
@@ -136,13 +134,13 @@ class JobViews:
 
     def _member(self, number: int, member: int) -> views.JobView:
         submission = self._history.submission(number)
-        live = self._context.state.jobs.get(submission.job_id(member))
+        live = self._context.queries.jobs.get(submission.job_id(member))
         job = live or self._context.store.read_jobs("number = ? AND member = ?", [number, member])[0]
         view = _outline(submission, job.id, job.state)
         view.reason = (self._explainer.reason(job) if live else job.reason) or None
         view.exit_code, view.attempts = job.exit_code, job.attempts
         view.nodes = [slot.node_id for slot in sorted(job.slots, key=lambda slot: slot.rank) if slot.attempt]
-        view.cost_usd = job.cost_usd + (self._unbilled_usd(job) if live else 0.0)
+        view.cost_usd = self._context.queries.job_cost_usd(job, time.time()) if live else job.cost_usd
         view.cost_is_estimate = job.id in self._estimated_ids
         view.started_at, view.ended_at = iso_or_none(job.started_at), iso_or_none(job.ended_at)
         view.array_id = submission.id if job.spec.array else None
@@ -151,17 +149,17 @@ class JobViews:
         return view
 
     def _array(self, submission: Submission) -> views.JobView:
-        summary, state = self._history.summary(submission.number), self._context.state
+        summary = self._history.summary(submission.number)
         view = _outline(submission, submission.id, summary.state)
         view.members, view.attempts, view.cost_usd = dict(summary.members), summary.attempts, summary.cost_usd
         view.cost_is_estimate = any(split_id(each)[0] == submission.number for each in self._estimated_ids)
         view.started_at, view.ended_at = iso_or_none(summary.started_at), iso_or_none(summary.ended_at)
-        group = state.groups.get(submission.id)
-        if group and summary.state is JobState.QUEUED:
-            view.reason = self._explainer.reason(next(iter(group.jobs.values()))) or None
+        live = self._context.queries.members(submission.id)
+        if live and summary.state is JobState.QUEUED:
+            view.reason = self._explainer.reason(next(iter(live.values()))) or None
         elif summary.state is JobState.SUCCEEDED:
             view.exit_code = 0
-        elif not group:
+        elif not live:
             ended, lowest = (
                 summary.state.value,
                 "SELECT min(member) FROM jobs WHERE state = ?1 AND number = ?2",
@@ -178,11 +176,6 @@ class JobViews:
             with contextlib.suppress(FileNotFoundError):
                 size_bytes += log_path(self._context.home.logs_dir, key, stream).stat().st_size
         return size_bytes
-
-    def _unbilled_usd(self, job: JobRecord) -> float:
-        nodes, now = self._context.state.nodes, time.time()
-        running = (slot for slot in job.slots if slot.attempt and not slot.ending)
-        return sum(billing.unbilled_job_usd(nodes[slot.node_id], slot, now) for slot in running)
 
 
 def _outline(submission: Submission, job_id: str, state: JobState) -> views.JobView:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tidemill.core.cloud import limits, market
 from tidemill.core.scheduling.waiting_jobs import JobRequirements
-from tidemill.core.state import Node, Pool, State
+from tidemill.core.state import Pool, State
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy
 from tidemill.model.resources import MILLI, Resources, describe_bytes
@@ -110,9 +110,13 @@ def describe_need(requirements: JobRequirements) -> str:
     )
 
 
-def forecast(
-    state: State, pools: Sequence[Pool], requirements: JobRequirements
-) -> tuple[Pool, Offer, Node | None] | None:
+class Placement(NamedTuple):
+    pool: str
+    offer: Offer
+    node_id: str | None = None  # None for a new node
+
+
+def likely_placement(state: State, pools: Sequence[Pool], requirements: JobRequirements) -> Placement | None:
     """Among pools that could hold the job: the first that has or may rent a place, or else the first."""
     places = [(pool, offer) for pool in pools if (offer := market.cheapest(state, pool, requirements))]
     for pool, offer in places:
@@ -123,10 +127,10 @@ def forecast(
                 and node.room.fits(requirements.need)
                 and requirements.accepts(node.offer, pool.policy)
             ):
-                return pool, node.offer, node
+                return Placement(pool.name, node.offer, node.id)
         if limits.may_rent(state, pool) or (pool.capabilities.has_fixed_size and not state.running):
-            return pool, offer, None
-    return (*places[0], None) if places else None
+            return Placement(pool.name, offer)
+    return Placement(places[0][0].name, places[0][1]) if places else None
 
 
 def _nothing_of_its_kind(requirements: JobRequirements, offers: Sequence[Offer]) -> str:

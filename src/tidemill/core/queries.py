@@ -1,0 +1,241 @@
+"""All that code outside the core may know of its state. No query changes anything.
+
+Jobs and nodes are returned as the core's own records, not as copies: only read them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
+
+from tidemill.core.cloud import limits
+from tidemill.core.jobs import admission, explain
+from tidemill.core.jobs.admission import Objection, Placement
+from tidemill.core.jobs.explain import Explainer
+from tidemill.core.money import billing, estimates
+from tidemill.core.scheduling.waiting_jobs import JobRequirements
+from tidemill.core.state import ASLEEP, LINKED, State
+from tidemill.model.capabilities import Capabilities
+from tidemill.model.changes import HOUR_S
+from tidemill.model.disks import DiskWait
+from tidemill.model.jobs import AttemptKey, JobRecord
+from tidemill.model.nodes import NodeRecord
+from tidemill.model.offers import Offer
+from tidemill.model.policy import Policy, PoolPolicy
+from tidemill.model.resources import MILLI, Resources
+from tidemill.model.spec import JobSpec
+
+__all__ = ["JobRequirements", "Objection", "Queries"]
+
+
+class NodeStatus(NamedTuple):
+    """What a node's record does not say."""
+
+    capacity: Resources
+    used: Resources
+    job_ids: list[str]  # reserved or running
+    is_linked: bool
+    is_unreachable: bool
+    condition: str
+
+
+class PoolStatus(NamedTuple):
+    policy: PoolPolicy
+    nodes: int
+    max_nodes: int
+    problem: str
+    offers: Sequence[Offer] | None  # None until they have been fetched
+    offers_problem: str
+
+
+class SpendInPeriod(NamedTuple):
+    since: float
+    usd: float
+
+
+class Queries:
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    @property
+    def policy(self) -> Policy:
+        return self._state.policy
+
+    @property
+    def is_going_down(self) -> bool:
+        return self._state.closing
+
+    @property
+    def is_down(self) -> bool:
+        """From `down` until the next job."""
+        return self._state.is_down
+
+    @property
+    def restore_epoch(self) -> int:
+        return self._state.reconciliation.restore.epoch
+
+    @property
+    def has_scheduling_left(self) -> bool:
+        return self._state.reschedule
+
+    def warnings(self) -> list[str]:
+        return explain.warnings(self._state)
+
+    # Live jobs
+
+    @property
+    def jobs(self) -> Mapping[str, JobRecord]:
+        return self._state.jobs
+
+    @property
+    def running_jobs(self) -> int:
+        return self._state.running
+
+    def members(self, submission_id: str) -> MappingProxyType[str, JobRecord]:
+        """Those that have not ended."""
+        group = self._state.groups.get(submission_id)
+        return MappingProxyType(group.jobs if group else {})
+
+    def is_live(self, job_id: str) -> bool:
+        """Of a job, or of a whole array."""
+        return job_id in self._state.jobs or job_id in self._state.groups
+
+    def explainer(self) -> Explainer:
+        return Explainer(self._state)
+
+    def hold_is_live(self, name: str) -> bool:
+        return name in self._state.holds
+
+    def held_nodes(self, name: str) -> Mapping[int, NodeRecord]:
+        """By rank."""
+        return self._state.held.get(name, {})
+
+    # Jobs that are being submitted
+
+    def requirements(self, spec: JobSpec, user: str, remote: bool) -> JobRequirements:
+        return JobRequirements.of(spec, user, remote).fitted_to(self.policy)
+
+    def allowed_pools(self, spec: JobSpec, user: str, remote: bool) -> list[PoolPolicy]:
+        """Where the config lets the job run, whatever the machines' sizes."""
+        return [self.policy.pools[name] for name in JobRequirements.of(spec, user, remote).pools(self.policy)]
+
+    def routing_problem(self, requirements: JobRequirements) -> str:
+        return admission.routing_problem(self.policy, requirements)
+
+    def objection(
+        self, pool: str, requirements: JobRequirements, offers: Sequence[Offer]
+    ) -> Objection | None:
+        return admission.find_objection(self._state, self._state.pools[pool], requirements, offers)
+
+    def refusal(self, requirements: JobRequirements, objections: Mapping[str, Objection]) -> str:
+        return admission.refusal(self.policy, requirements, objections)
+
+    def placement(self, pools: Iterable[str], requirements: JobRequirements) -> Placement | None:
+        return admission.likely_placement(self._state, [self._state.pools[x] for x in pools], requirements)
+
+    def out_of_money(self, pool: str, user: str) -> str:
+        return limits.out_of_money(self._state, self._state.pools[pool], user)
+
+    def beyond_budget(self, requirements: JobRequirements) -> str:
+        return admission.beyond_budget(self._state, requirements)
+
+    # The fleet
+
+    @property
+    def nodes(self) -> Mapping[str, NodeRecord]:
+        return self._state.nodes
+
+    @property
+    def former_nodes(self) -> int:
+        return self._state.nodes_ever - len(self._state.nodes)
+
+    @property
+    def sites(self) -> Collection[str]:
+        return self._state.sites.keys()
+
+    def capabilities_of(self, site: str) -> Capabilities:
+        return self._state.capabilities_of(site)
+
+    def unsettled_launches(self, site: str) -> Collection[str]:
+        return self._state.sites[site].launches.keys()
+
+    def node_status(self, node_id: str) -> NodeStatus:
+        node = self._state.nodes[node_id]
+        capacity, free = node.capacity, node.room
+        used = Resources(
+            capacity.millicpus - free.millicpus,
+            capacity.memory_bytes - free.memory_bytes,
+            MILLI * len(free.gpus) - sum(free.gpus),
+        )
+        job_ids = list(dict.fromkeys(slot.job_id for slot in node.slots))
+        is_unreachable = node.silent_since is not None and bool(node.link_problem)
+        return NodeStatus(capacity, used, job_ids, node.linked, is_unreachable, explain.node_condition(node))
+
+    def pool_status(self, name: str) -> PoolStatus | None:
+        state = self._state
+        if (pool := state.pools.get(name)) is None:
+            return None
+        max_nodes, problem = limits.max_nodes(state, pool), explain.pool_problem(state, pool)
+        return PoolStatus(pool.policy, len(pool.nodes), max_nodes, problem, pool.offers, pool.offers_problem)
+
+    def disk_waits(self, *, only_stopped: bool = False) -> list[tuple[str, AttemptKey, DiskWait]]:
+        """The ranks that wait for room on a disk, each with the id of its node."""
+        nodes = (node for node in self._state.nodes.values() if not only_stopped or node.state in ASLEEP)
+        return [(node.id, key, wait) for node in nodes for key, wait in node.disk_waits.items()]
+
+    # Money
+
+    @property
+    def hourly_usd(self) -> float:
+        return self._state.spend.rates.get(billing.FLEET, 0.0)
+
+    @property
+    def woke_at(self) -> float:
+        """The last start, or the end of the last sleep."""
+        return self._state.spend.woke_at
+
+    @property
+    def expects_cost_reports(self) -> bool:
+        """Soon. A machine that must be resumed first takes too long, so its cost is given as an estimate."""
+        return self._state.is_blind or any(
+            node.state in LINKED
+            and not (node.is_booting or node.link_problem)
+            and estimates.awaits_report(node)
+            for node in self._state.nodes.values()
+        )
+
+    def spent(self, now: float) -> list[SpendInPeriod]:
+        """Today, and this month."""
+        state = self._state
+        lately_s = min(max(0.0, now - state.spend.metered_to), state.timings.ledger_s)
+        periods = zip(billing.period_starts(now), billing.spent_usd(state, billing.FLEET), strict=True)
+        return [SpendInPeriod(since, usd + self.hourly_usd * lately_s / HOUR_S) for since, usd in periods]
+
+    def node_cost_usd(self, node_id: str, now: float) -> float:
+        node = self._state.nodes[node_id]
+        return node.cost_usd + billing.unbilled_usd(node, now)
+
+    def job_cost_usd(self, job: JobRecord, now: float) -> float:
+        nodes = self._state.nodes
+        running = (slot for slot in job.slots if slot.is_running)
+        return job.cost_usd + sum(billing.unbilled_job_usd(nodes[x.node_id], x, now) for x in running)
+
+    def node_cost_is_estimate(self, node: NodeRecord) -> bool:
+        return bool(estimates.node_margin(self._state, node))
+
+    def cost_margin(self, former_nodes: Iterable[NodeRecord], since: float) -> estimates.Margin:
+        return estimates.margin(self._state, former_nodes, since)
+
+    def estimated_periods(self, former_nodes: Iterable[NodeRecord]) -> list[tuple[float, float]]:
+        nodes = (*self._state.nodes.values(), *former_nodes)
+        return [period for node in nodes for period in estimates.periods(self._state, node)]
+
+    def estimated_job_ids(self) -> set[str]:
+        """The jobs whose cost on a live node is an estimate."""
+        found: set[str] = set()
+        for node in self._state.nodes.values():
+            found.update(node.estimated_jobs)
+            if node.shared_to is not None:
+                found.update(slot.job_id for slot in billing.paying_slots(node))
+        return found
