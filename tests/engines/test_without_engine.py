@@ -103,20 +103,20 @@ def test_jobs_that_draw_the_same_ports_each_meet_their_own_head(monkeypatch):
     for probe in probes:
         probe.close()
     monkeypatch.setattr(rendezvous, "ports_of", lambda token: ports)
-    heads = {token: rendezvous.Reception("127.0.0.1", token) for token in ("one", "two")}
+    heads = {token: rendezvous.RendezvousServer("127.0.0.1", token) for token in ("one", "two")}
     for token, head in heads.items():
         head.announce(f"address of {token}")
-        line = rendezvous.call_head("127.0.0.1", token, 3, timeout_s=30)
-        assert line.hear() == f"address of {token}"
+        line = rendezvous.connect_to_head("127.0.0.1", token, 3, timeout_s=30)
+        assert line.receive() == f"address of {token}"
         head.tell(3, rendezvous.DRAIN)
-        assert line.hear() == rendezvous.DRAIN
-        line.say("two\nlines")
+        assert line.receive() == rendezvous.DRAIN
+        line.send("two\nlines")
         assert eventually(lambda head=head: head.failure, "the failure") == "rank 3: two\nlines"
         line.close()
     with pytest.raises(EngineError, match="did not answer"):
-        rendezvous.call_head("127.0.0.1", "three", 1, timeout_s=0.1)
+        rendezvous.connect_to_head("127.0.0.1", "three", 1, timeout_s=0.1)
     with pytest.raises(EngineError, match="could not listen"):
-        rendezvous.Reception("127.0.0.1", "three")
+        rendezvous.RendezvousServer("127.0.0.1", "three")
 
 
 def test_workers_import_from_beside_the_script(tmp_path, monkeypatch):

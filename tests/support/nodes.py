@@ -13,7 +13,7 @@ from tidemill.files.blobs import BlobStore
 from tidemill.files.manifest import FILE, Entry, Manifest, read_manifest
 from tidemill.links import NodeLink, log_path
 from tidemill.links.archive import PYTHON_OPTIONS, agent_archive
-from tidemill.links.interface import Listener, LocalTarget, NodeSettings
+from tidemill.links.interface import LinkListener, LocalTarget, NodeSettings
 from tidemill.protocol.messages import Key, Start
 
 
@@ -21,7 +21,7 @@ class Heard:
     """A Listener that keeps what it is told, as `calls[name]`."""
 
     def __init__(self):
-        self.calls = {name: [] for name in vars(Listener) if not name.startswith("_")}
+        self.calls = {name: [] for name in vars(LinkListener) if not name.startswith("_")}
 
     def __getattr__(self, name):
         return lambda argument=None: self.calls[name].append(argument)

@@ -26,7 +26,7 @@ class Console:
         with contextlib.suppress(OSError):
             os.write(self.stderr, f"tidemill: {text}\n".encode(errors="replace"))
 
-    def last_words(self, more_files: Sequence[str]) -> str:
+    def log_tails(self, more_files: Sequence[str]) -> str:
         tails = [(path, _tail(path)) for path in [*self._log_files, *more_files]]
         return "".join(f"\nThe end of {os.path.basename(path)}:\n{text}" for path, text in tails if text)
 

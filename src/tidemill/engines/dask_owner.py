@@ -18,13 +18,13 @@ DEFAULT_ABANDON_AFTER_S = 300.0
 POLL_S = 0.1
 
 
-class _Owner:
+class _OwnerState:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self.heard_at = time.monotonic()
         self.has_left = False
 
-    def wish(self, minimum: int, maximum: int, pace: dict[str, float]) -> None:
+    def set_range(self, minimum: int, maximum: int, pace: dict[str, float]) -> None:
         """The script repeats it as a sign of life."""
         self.heard_at = time.monotonic()
         self._engine.range = Range(minimum, maximum, Pace(**{**vars(self._engine.settings.pace), **pace}))
@@ -40,8 +40,8 @@ def serve_owner(engine: Engine, head: Head, console: Console) -> int:
     engine.trust(os.environ["TIDEMILL_DASK_OWNER"])
     engine.range = Range(0, 0, engine.settings.pace)
     head.start()
-    owner = _Owner(engine)
-    engine.scheduler.handlers.update(tidemill_wish=owner.wish, tidemill_leave=owner.leave)
+    owner = _OwnerState(engine)
+    engine.scheduler.handlers.update(tidemill_wish=owner.set_range, tidemill_leave=owner.leave)
     notice: dict[str, Any] = {
         "scheduler_port": engine.scheduler.listeners[-1].get_host_port()[1],
         "dashboard_port": engine.dashboard_port,

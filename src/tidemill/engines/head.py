@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from .base import Engine
 from .console import Console
-from .rendezvous import DRAIN, LEAVE, REST, STAY, Reception
+from .rendezvous import DRAIN, ENGINE_ENDED, LEAVE, STAY, RendezvousServer
 from .scaling import Scaler
 from .settings import EngineError
 
@@ -31,7 +31,7 @@ class Head:
         self._engine = engine
         self._console = console
         self._settings = engine.settings
-        self._reception = Reception(self._settings.address, self._settings.token)
+        self._rendezvous = RendezvousServer(self._settings.address, self._settings.token)
         self._scaler = Scaler()
         self._asked = self._settings.min_nodes
         self._drain_at = 0.0
@@ -40,7 +40,7 @@ class Head:
     def start(self) -> None:
         """Returns once the least number of nodes has joined."""
         engine = self._engine
-        self._reception.announce(engine.start_head())
+        self._rendezvous.announce(engine.start_head())
         if engine.range.minimum:
             engine.work_on_head()
             self._wait_for_workers(engine.range.minimum)
@@ -50,8 +50,8 @@ class Head:
         timeout_s = self._settings.start_timeout_s
         deadline = time.monotonic() + timeout_s
         while (joined := len(self._engine.load().idle_s)) < count:
-            if self._reception.failure:
-                raise EngineError(self._reception.failure)
+            if self._rendezvous.failure:
+                raise EngineError(self._rendezvous.failure)
             if not self._engine.is_alive():
                 raise RuntimeError("it ended while the nodes were joining")
             if time.monotonic() >= deadline:
@@ -85,7 +85,7 @@ class Head:
         signal.signal(signal.SIGTERM, on_terminate)
         code = process.wait()
         if code and not self._is_ending and not self._engine.is_alive():
-            console.say(f"the engine ended before the command.{console.last_words(self._engine.log_files())}")
+            console.say(f"the engine ended before the command.{console.log_tails(self._engine.log_files())}")
         self._is_ending = True
         return code
 
@@ -96,26 +96,26 @@ class Head:
             except Exception:  # an engine under load may miss a question; the next one follows
                 traceback.print_exc()
             time.sleep(SCALE_EVERY_S)
-        self._reception.announce(REST)
+        self._rendezvous.announce(ENGINE_ENDED)
         self._ask_for(self._settings.min_nodes)
 
     def _resize(self) -> None:
         engine, now = self._engine, time.monotonic()
-        wanted, leavers = self._scaler.decide(engine.load(), engine.range, now)
+        wanted, to_remove = self._scaler.decide(engine.load(), engine.range, now)
         self._ask_for(max(1, wanted))  # before anyone leaves, who would else be replaced
         if wanted:
             engine.work_on_head()
-        if not leavers or now < self._drain_at:
+        if not to_remove or now < self._drain_at:
             return
-        for rank in leavers:
-            self._reception.tell(rank, DRAIN)
+        for rank in to_remove:
+            self._rendezvous.tell(rank, DRAIN)
         gone: list[int] = []
         try:
-            gone = engine.drain(leavers)
+            gone = engine.drain(to_remove)
         finally:
-            for rank in leavers:
-                self._reception.tell(rank, LEAVE if rank in gone else STAY)
-            if len(gone) < len(leavers):
+            for rank in to_remove:
+                self._rendezvous.tell(rank, LEAVE if rank in gone else STAY)
+            if len(gone) < len(to_remove):
                 self._drain_at = time.monotonic() + DRAIN_AGAIN_AFTER_S
 
     def _ask_for(self, ranks: int) -> None:

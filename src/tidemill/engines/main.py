@@ -16,7 +16,7 @@ from typing import NoReturn
 from .base import Engine
 from .console import Console
 from .head import Head
-from .rendezvous import call_head
+from .rendezvous import connect_to_head
 from .settings import EngineError, Settings, module_folders, read_settings
 from .worker import Worker
 
@@ -41,7 +41,7 @@ class Rank:
         try:
             settings = read_settings(self._env)
             os.mkdir(settings.folder, 0o700)
-            return self._work(settings) if settings.rank else self._lead(settings)
+            return self._run_worker(settings) if settings.rank else self._run_head(settings)
         except Exception as error:
             self._console.say(self._explain(error))
             return EXIT_FAILED
@@ -50,7 +50,7 @@ class Rank:
             if self._engine:
                 self._engine.stop()
 
-    def _lead(self, settings: Settings) -> int:
+    def _run_head(self, settings: Settings) -> int:
         engine = self._load(settings)
         head = Head(engine, self._console)
         if self._name == "dask" and OWNER_VARIABLE in self._env:
@@ -60,14 +60,14 @@ class Rank:
         head.start()
         return head.run_command(self._command, self._env)
 
-    def _work(self, settings: Settings) -> int:
-        line = call_head(settings.head_address, settings.token, settings.rank, settings.start_timeout_s)
+    def _run_worker(self, settings: Settings) -> int:
+        line = connect_to_head(settings.head_address, settings.token, settings.rank, settings.start_timeout_s)
         try:
             worker = Worker(self._load(settings), line)
             worker.start()
         except Exception as error:
             self._console.say(cause := self._explain(error))
-            line.say(cause)
+            line.send(cause)
             time.sleep(PAUSE_AFTER_FAILURE_S)
             return EXIT_FAILED
         worker.serve()
@@ -99,8 +99,8 @@ class Rank:
         if isinstance(error, EngineError):
             return str(error)
         cause = traceback.format_exception_only(type(error), error)[-1].strip()
-        last_words = self._console.last_words(self._engine.log_files() if self._engine else [])
-        return f"{self._name.title()} failed: {cause}{last_words}"
+        log_tails = self._console.log_tails(self._engine.log_files() if self._engine else [])
+        return f"{self._name.title()} failed: {cause}{log_tails}"
 
 
 def main(name: str, command: Sequence[str]) -> NoReturn:
@@ -110,12 +110,12 @@ def main(name: str, command: Sequence[str]) -> NoReturn:
     except SystemExit:
         code = -signal.SIGTERM
     if code < 0:
-        _die_of(-code)
+        _exit_by_signal(-code)
     # The engines' exit hooks wait for processes that are gone.
     os._exit(code if code >= 0 else 128 - code)
 
 
-def _die_of(number: int) -> None:
+def _exit_by_signal(number: int) -> None:
     """So that the job is reported to have ended as its command did."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(OSError):

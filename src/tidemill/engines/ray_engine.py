@@ -28,7 +28,7 @@ GCS_TIMEOUT_S = 30
 START_TRIES = 3
 # Despite its name: with this, Ray takes loopback for its address wherever it was not given one.
 _NO_ADDRESS_SEARCH = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-_VITAL_PROCESSES = ("raylet", "gcs_server")
+_REQUIRED_PROCESSES = ("raylet", "gcs_server")
 
 
 class RayEngine(Engine):
@@ -144,7 +144,7 @@ class RayEngine(Engine):
 
     def is_alive(self) -> bool:
         return self._node is not None and not any(
-            kind in _VITAL_PROCESSES for kind, _ in self._node.dead_processes()
+            kind in _REQUIRED_PROCESSES for kind, _ in self._node.dead_processes()
         )
 
     def stop(self) -> None:
@@ -156,7 +156,7 @@ class RayEngine(Engine):
         self._cleanup.close()
 
     def log_files(self) -> list[str]:
-        return [self.path(f"session_latest/logs/{name}.err") for name in _VITAL_PROCESSES]
+        return [self.path(f"session_latest/logs/{name}.err") for name in _REQUIRED_PROCESSES]
 
 
 def object_store_bytes(memory_bytes: int) -> int:

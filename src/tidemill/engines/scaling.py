@@ -26,7 +26,7 @@ class Load:
 
 class Decision(NamedTuple):
     wanted: int  # nodes in all, once the leavers have left
-    leavers: list[int]
+    to_remove: list[int]
 
 
 class Scaler:
@@ -43,10 +43,10 @@ class Scaler:
         idle_s = {rank: -1.0 if seconds is None else seconds for rank, seconds in load.idle_s.items()}
         # Rank 0's node stays in any case. So it takes in the others' results, and is the last to stop work.
         order = sorted((r for r in idle_s if r or joined == 1), key=lambda rank: (-idle_s[rank], -rank))
-        rested = [rank for rank in order if idle_s[rank] >= bounds.pace.idle_s]
-        spare = min(len(rested), joined - max(floor, load.needed))
-        leavers = order[: max(0, spare, joined - bounds.maximum)]
-        return Decision(max(floor, joined - len(leavers)), leavers)
+        long_idle = [rank for rank in order if idle_s[rank] >= bounds.pace.idle_s]
+        spare = min(len(long_idle), joined - max(floor, load.needed))
+        to_remove = order[: max(0, spare, joined - bounds.maximum)]
+        return Decision(max(floor, joined - len(to_remove)), to_remove)
 
     def _follow(self, needed: int, window_s: float, now: float) -> None:
         samples = self._samples

@@ -37,7 +37,7 @@ def _batches(digests: list[str]) -> Iterator[list[str]]:
         yield digests[first : first + wire.MAX_DIGESTS_ASKED]
 
 
-class Shipping:
+class BlobTransfers:
     def __init__(
         self, blobs: BlobStore, open_channel: Callable[[], Awaitable[Channel]], space: HomeSpace
     ) -> None:

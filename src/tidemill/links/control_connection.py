@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from tidemill.files.blobs import BlobStore
-from tidemill.links.blob_transfers import Shipping, UndeliverableError
-from tidemill.links.interface import Listener
-from tidemill.links.log_mirror import Mirror
+from tidemill.links.blob_transfers import BlobTransfers, UndeliverableError
+from tidemill.links.interface import LinkListener
+from tidemill.links.log_mirror import LogMirror
 from tidemill.links.room_waits import RoomWait, RoomWaits
 from tidemill.links.space import HomeSpace, NoRoomError
 from tidemill.links.transport import Transport, UnusableNodeError
@@ -43,15 +43,15 @@ class RetiredError(Exception):
     """The agent has exited to make way for this controller's own."""
 
 
-class Conversation:
+class ControlConnection:
     def __init__(
-        self, transport: Transport, blobs: BlobStore, logs_dir: Path, listener: Listener, space: HomeSpace
+        self, transport: Transport, blobs: BlobStore, logs_dir: Path, listener: LinkListener, space: HomeSpace
     ) -> None:
         self._transport = transport
         self._listener = listener
         self._waits = RoomWaits(space, listener.waits_for_room)
-        self._shipping = Shipping(blobs, lambda: self._open(wire.BLOBS, TRANSFER_STALL_S), space)
-        self._mirror = Mirror(
+        self._transfers = BlobTransfers(blobs, lambda: self._open(wire.BLOBS, TRANSFER_STALL_S), space)
+        self._mirror = LogMirror(
             logs_dir, lambda: self._open(wire.LOGS, TRANSFER_STALL_S), listener.log_grew, self._waits
         )
         self._control: Channel | None = None
@@ -120,9 +120,9 @@ class Conversation:
             elif isinstance(message, Checkpointed):
                 self._on_checkpointed(message)
             else:
-                self._on_news(message)
+                self._on_message(message)
 
-    def _on_news(self, message: object) -> None:
+    def _on_message(self, message: object) -> None:
         if isinstance(message, Hello):
             self.ready_at = time.monotonic()
             self._listener.ready(message)
@@ -163,7 +163,7 @@ class Conversation:
             self._control.post(message)
 
     def _start(self, start: Start) -> None:
-        lacking = [name for name in start.manifests() if not self._shipping.node_has(name)]
+        lacking = [name for name in start.manifests() if not self._transfers.node_has(name)]
         if not lacking:
             self._post_start(start)
         elif start.key not in self._starting:
@@ -177,7 +177,7 @@ class Conversation:
 
     async def _upload_and_start(self, start: Start, manifests: list[str]) -> None:
         try:
-            await self._shipping.upload(manifests, functools.partial(self._on_start_wait, start.key))
+            await self._transfers.upload(manifests, functools.partial(self._on_start_wait, start.key))
             self._post_start(start)
         except UndeliverableError as error:
             self._post(wire.Abort(start.key, error.outcome, str(error)))
@@ -198,7 +198,7 @@ class Conversation:
         del self._fetching_checkpoints[key]
 
     async def _download(self, key: Key, manifest: str, is_outdated: Callable[[], bool] = bool) -> None:
-        await self._waits.transfer(key, functools.partial(self._shipping.download, manifest), is_outdated)
+        await self._waits.transfer(key, functools.partial(self._transfers.download, manifest), is_outdated)
 
     def _on_finished(self, finished: wire.Finished, inline_logs: bytes) -> None:
         ended = finished.ended

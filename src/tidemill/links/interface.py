@@ -52,7 +52,7 @@ class NodeSettings:
     controller_id: str = ""
 
 
-class Listener(Protocol):
+class LinkListener(Protocol):
     """Called on the event loop."""
 
     def preparing(self) -> None: ...

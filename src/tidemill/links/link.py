@@ -12,8 +12,8 @@ from pathlib import Path
 
 from tidemill.files.blobs import BlobStore
 from tidemill.links.archive import agent_archive
-from tidemill.links.control_connection import Conversation, RetiredError
-from tidemill.links.interface import Listener, LocalTarget, NodeSettings, SshTarget, Stream
+from tidemill.links.control_connection import ControlConnection, RetiredError
+from tidemill.links.interface import LinkListener, LocalTarget, NodeSettings, SshTarget, Stream
 from tidemill.links.space import HomeSpace
 from tidemill.links.transport import LocalTransport, SessionRefusedError, Transport, UnusableNodeError
 from tidemill.protocol import wire
@@ -40,7 +40,7 @@ class NodeLink:
         settings: NodeSettings,
         blobs: BlobStore,
         logs_dir: Path,
-        listener: Listener,
+        listener: LinkListener,
         handshakes: asyncio.Semaphore,
         space: HomeSpace | None = None,
     ) -> None:
@@ -52,7 +52,7 @@ class NodeLink:
         self._handshakes = handshakes
         self._space = space or HomeSpace(blobs.directory)
         self._transport: Transport | None = None
-        self._conversation: Conversation | None = None
+        self._control: ControlConnection | None = None
         self._task: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -60,12 +60,12 @@ class NodeLink:
 
     def send(self, message: Start | Stop | Release | Funding) -> None:
         """Dropped unless the link is ready. After each `ready`, send again whatever still matters."""
-        if self._conversation:
-            self._conversation.send(message)
+        if self._control:
+            self._control.send(message)
 
     async def open_session(self, key: Key | None) -> Stream:
         """To a running attempt, once its setup is done, or else to the node. Raises ConnectionError."""
-        if not (self._transport and self._conversation and self._conversation.ready_at):
+        if not (self._transport and self._control and self._control.ready_at):
             raise ConnectionError(f"node {self._settings.node_id} is not connected")
         reader, writer = await self._transport.open()
         try:
@@ -82,21 +82,21 @@ class NodeLink:
         """The listener hears nothing more. The agent and its attempts go on."""
         if self._task:
             self._task.cancel()
-        self._hang_up()
+        self._disconnect()
 
-    def _hang_up(self) -> None:
-        if self._conversation:
-            self._conversation.close()
+    def _disconnect(self) -> None:
+        if self._control:
+            self._control.close()
         if self._transport:
             self._transport.close()
-        self._conversation = self._transport = None
+        self._control = self._transport = None
 
     async def _stay_connected(self) -> None:
         delay_s = FIRST_RETRY_S
         while True:
             began = time.monotonic()
             try:
-                await self._converse()
+                await self._connect_and_run()
             except RetiredError:
                 pass
             except UnusableNodeError as error:
@@ -112,17 +112,17 @@ class NodeLink:
             await asyncio.sleep(delay_s * random.uniform(0.7, 1.0))
             delay_s = min(delay_s * RETRY_GROWTH, MAX_RETRY_S)
 
-    async def _converse(self) -> None:
+    async def _connect_and_run(self) -> None:
         try:
             self._transport = transport = await self._make_transport()
             await transport.connect()
             code = (await asyncio.to_thread(agent_archive)).code
-            self._conversation = Conversation(
+            self._control = ControlConnection(
                 transport, self._blobs, self._logs_dir, self._listener, self._space
             )
-            await self._conversation.run(wire.Configure(code=code, **dataclasses.asdict(self._settings)))
+            await self._control.run(wire.Configure(code=code, **dataclasses.asdict(self._settings)))
         finally:
-            self._hang_up()
+            self._disconnect()
 
     async def _make_transport(self) -> Transport:
         if isinstance(self._target, LocalTarget):

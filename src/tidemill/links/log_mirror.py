@@ -51,7 +51,7 @@ def _write(path: Path, offset: int, data: bytes) -> None:
         os.close(descriptor)
 
 
-class _Behind:
+class _Backlog:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.have_bytes = _size(path)
@@ -60,7 +60,7 @@ class _Behind:
         self.caught_up = asyncio.Event()
 
 
-class Mirror:
+class LogMirror:
     def __init__(
         self,
         logs_dir: Path,
@@ -72,13 +72,13 @@ class Mirror:
         self._logs_dir = logs_dir
         self._open_channel = open_channel
         self._on_growth = on_growth
-        self._behind: dict[tuple[Key, str], _Behind] = {}
+        self._behind: dict[tuple[Key, str], _Backlog] = {}
         self._has_work = asyncio.Event()
 
     def want(self, key: Key, stdout_bytes: int, stderr_bytes: int) -> None:
         for stream, size in zip(wire.STREAMS, (stdout_bytes, stderr_bytes), strict=True):
             if size:
-                log = self._behind.get((key, stream)) or _Behind(log_path(self._logs_dir, key, stream))
+                log = self._behind.get((key, stream)) or _Backlog(log_path(self._logs_dir, key, stream))
                 log.want_bytes = max(log.want_bytes, size)
                 if log.have_bytes < log.want_bytes:
                     self._behind[key, stream] = log
@@ -93,18 +93,18 @@ class Mirror:
         for log in () if inline else logs:
             await log.caught_up.wait()
 
-        async def seal() -> None:
+        async def finish() -> None:
             with self._waits.space.claim(wire.INLINE_LOG_BYTES, may_use_floor=True):
                 parts = inline[: finished.stdout_bytes], inline[finished.stdout_bytes :]
-                await asyncio.to_thread(self._seal, key, *parts)
+                await asyncio.to_thread(self._finish, key, *parts)
 
-        await self._waits.transfer(key, seal)
+        await self._waits.transfer(key, finish)
         if inline:
             self._on_growth(key)
         elif lost_bytes := sum(log.given_up_bytes for log in logs):
             raise NoRoomError(lost_bytes)
 
-    def _seal(self, key: Key, *contents: bytes) -> None:
+    def _finish(self, key: Key, *contents: bytes) -> None:
         for stream, content in zip(wire.STREAMS, contents, strict=True):
             path = log_path(self._logs_dir, key, stream)
             if content:
@@ -135,7 +135,7 @@ class Mirror:
         space = self._waits.space
         await space.recheck()
         # Half, so that after a refused write the next try is much smaller.
-        budget_bytes = space.unpromised_bytes() // 2
+        budget_bytes = space.unreserved_bytes() // 2
         if budget_bytes < BLOCK_BYTES:
             self._note_waits()
             await asyncio.sleep(POLL_S)
@@ -172,7 +172,7 @@ class Mirror:
             else:
                 log.caught_up.set()
 
-    async def _copy(self, channel: Channel, request: wire.ReadLog, log: _Behind) -> bool:
+    async def _copy(self, channel: Channel, request: wire.ReadLog, log: _Backlog) -> bool:
         end = request.offset + request.size
         while True:
             message, body = await channel.receive()

@@ -32,7 +32,7 @@ class HomeSpace:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._promised_bytes = 0
+        self._reserved_bytes = 0
         # Under a quota, or with no inode left, a write fails on a disk that says it has room.
         self._refused_bytes: int | None = None
         self._trial_at = 0.0
@@ -48,19 +48,19 @@ class HomeSpace:
         floor_bytes = min(max(int(total_bytes * FLOOR_FRACTION), MIN_FLOOR_BYTES), MAX_FLOOR_BYTES)
         return max(free_bytes - floor_bytes, 0)
 
-    def unpromised_bytes(self) -> int:
+    def unreserved_bytes(self) -> int:
         """Beside the transfers that are under way."""
-        return self.room_bytes() - self._promised_bytes
+        return self.room_bytes() - self._reserved_bytes
 
     def fits(self, size_bytes: int) -> bool:
-        return size_bytes < self.unpromised_bytes()
+        return size_bytes < self.unreserved_bytes()
 
     @contextlib.contextmanager
     def claim(self, size_bytes: int, *, may_use_floor: bool = False) -> Iterator[None]:
         """Goes around a transfer. Raises NoRoomError before it, or if the disk refuses a write in it."""
         if not (may_use_floor or self.fits(size_bytes)):
             raise NoRoomError(size_bytes)
-        self._promised_bytes += size_bytes
+        self._reserved_bytes += size_bytes
         try:
             yield
         except OSError as error:
@@ -70,7 +70,7 @@ class HomeSpace:
             self._trial_at, self._trial_gap_s = time.monotonic() + FIRST_TRIAL_S, FIRST_TRIAL_S
             raise NoRoomError(size_bytes) from error
         finally:
-            self._promised_bytes -= size_bytes
+            self._reserved_bytes -= size_bytes
 
     @property
     def is_recheck_due(self) -> bool:

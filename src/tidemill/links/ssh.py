@@ -65,7 +65,7 @@ class SshTransport:
         archive = await asyncio.to_thread(agent_archive)
         self._places["archive"] = shlex.quote(f"{AGENT_DIRECTORY}/{archive.name}")
         try:
-            is_pinned = await self._shake_hands()
+            is_pinned = await self._handshake()
             proof, status = await self._wait_for_boot()
             if not is_pinned:
                 await self._trust_and_pin(proof)
@@ -77,7 +77,7 @@ class SshTransport:
         except (asyncssh.Error, asyncssh.KeyImportError) as error:
             raise ConnectionError(f"SSH to {self._target.address} failed: {error}") from None
 
-    async def _shake_hands(self) -> bool:
+    async def _handshake(self) -> bool:
         """Whether the host key was checked against a pinned one."""
         target = self._target
         is_pinned = target.pinned_key_file.exists()
@@ -136,7 +136,7 @@ class SshTransport:
 
     async def _trust_and_pin(self, proof: str) -> None:
         """Nothing has been sent to the node yet, and logging in by key has told it no secret."""
-        host_key = self._live().get_server_host_key()
+        host_key = self._open_connection().get_server_host_key()
         if host_key is None:
             raise ConnectionError("the node showed no host key")
         shown = host_key.export_public_key().decode()
@@ -169,13 +169,15 @@ class SshTransport:
         if exit_code == 0:
             return
         detail = f"the agent did not start: {output.strip()[-SHOWN_OUTPUT_CHARACTERS:]}"
-        is_hopeless = exit_code == 127 or "Tidemill needs python3" in output
-        raise UnusableNodeError(detail) if is_hopeless else ConnectionError(detail)
+        is_unusable = exit_code == 127 or "Tidemill needs python3" in output
+        raise UnusableNodeError(detail) if is_unusable else ConnectionError(detail)
 
     async def _run(self, script: str, stdin: bytes = b"") -> tuple[int | None, str]:
         async def run() -> tuple[int | None, str]:
             command = shlex.join(["sh", "-c", script])
-            async with self._live().create_process(command, encoding=None, stderr=asyncssh.STDOUT) as process:
+            async with self._open_connection().create_process(
+                command, encoding=None, stderr=asyncssh.STDOUT
+            ) as process:
                 process.stdin.write(stdin)
                 process.stdin.write_eof()
                 output = b""
@@ -186,7 +188,7 @@ class SshTransport:
 
         return await asyncio.wait_for(run(), START_TIMEOUT_S)
 
-    def _live(self) -> asyncssh.SSHClientConnection:
+    def _open_connection(self) -> asyncssh.SSHClientConnection:
         if self._connection is None:
             raise ConnectionError("the SSH connection is closed")
         return self._connection
@@ -203,12 +205,12 @@ class SshTransport:
         if not self._needs_relay:
             try:
                 path = f"{AGENT_DIRECTORY}/{SOCKET_NAME}"
-                return await self._live().open_unix_connection(path, window=WINDOW_BYTES)
+                return await self._open_connection().open_unix_connection(path, window=WINDOW_BYTES)
             except asyncssh.ChannelOpenError:
                 self._needs_relay = True  # this sshd forwards nothing
         # The mark tells the relay's own output from a login script's.
         command = "printf '\\0tidemill\\0'; exec {python} {archive} relay {directory}".format(**self._places)
-        process = await self._live().create_process(
+        process = await self._open_connection().create_process(
             shlex.join(["sh", "-c", command]), encoding=None, stderr=asyncssh.DEVNULL, window=WINDOW_BYTES
         )
         try:

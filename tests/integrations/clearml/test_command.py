@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from tests.integrations.clearml.rig import autoscaler_file
 from tidemill.cli import tidemill
 from tidemill.integrations.clearml import launching
-from tidemill.integrations.clearml.roles import Placement, roles_of
+from tidemill.integrations.clearml.roles import PoolOptions, worker_groups_of
 from tidemill.integrations.importers.clearml_file import read_clearml_file
 
 EXAMPLE = Path(__file__).parents[3] / "examples/clearml/aws_autoscaler.yaml"
@@ -61,8 +61,8 @@ def test_a_mistake_exits_2_before_anything_starts(rig, clearml, home, options, c
 def test_any_names_give_distinct_jobs_and_pools(rig):
     queues = {"a:b": [["c", 1]], "a": [["b:c", 1], ["b c", 1], ["none", 0]], "q" * 300: [["c", 1]]}
     file = read_clearml_file(rig.arguments(autoscaler_file(queues))[-1])
-    roles = roles_of(file, Placement())
-    names = {launching.worker_spec(file, role, Placement(), is_local=False).name for role in roles}
+    roles = worker_groups_of(file, PoolOptions())
+    names = {launching.worker_spec(file, role, PoolOptions(), is_local=False).name for role in roles}
     assert len(names) == len({role.pool for role in roles}) == 4
 
 

@@ -28,7 +28,7 @@ print("the task is done")
 
 def agent_of(home):
     (agent,) = (
-        process for process in home.processes() if "clearml_worker.gate" in " ".join(process.cmdline())
+        process for process in home.processes() if "clearml_worker.idle_exit" in " ".join(process.cmdline())
     )
     return agent
 

@@ -30,7 +30,7 @@ STALLED = (Phase.WAITING, scaling.STALLED_AFTER_S)
         (99, [("a", Phase.BUSY)], {"a": 1, "b": 3}, []),
         (4, [("a", Phase.WAITING), ("a", Phase.BOOTING), ("b", Phase.STARTING), ("b", Phase.IDLE)], {}, []),
         (1, [("a", Phase.STARTING, MAX_SPIN_UP_S + 1)], {"a": 1}, []),
-        (2, [("a", Phase.SILENT), ("b", Phase.SILENT, scaling.SILENCE_PATIENCE_S + 1)], {"a": 1}, []),
+        (2, [("a", Phase.SILENT), ("b", Phase.SILENT, scaling.MAX_SILENCE_S + 1)], {"a": 1}, []),
         (1, [("a", *STALLED)], {"b": 1}, ["0"]),
         (0, [("a", *STALLED)], {}, ["0"]),
         (2, [("a", *STALLED), ("b", *STALLED)], {}, []),
@@ -47,7 +47,7 @@ def test_what_a_backlog_needs(scaler, tasks, workers, start, cancel):
 def test_a_sold_out_resource_is_last_for_a_while(scaler):
     decide(scaler, 1, ("a", *STALLED))
     assert decide(scaler, 4, now=1) == ({"b": 3, "a": 1}, [])
-    assert decide(scaler, 1, now=scaling.SET_ASIDE_S) == ({"a": 1}, [])
+    assert decide(scaler, 1, now=scaling.SKIP_STALLED_S) == ({"a": 1}, [])
 
 
 def test_a_boot_that_nobody_needs_is_cancelled_after_the_idle_time(scaler):
@@ -58,7 +58,10 @@ def test_a_boot_that_nobody_needs_is_cancelled_after_the_idle_time(scaler):
 
 def test_an_idle_worker_that_is_not_ours_gets_one_turn(scaler):
     assert decide(scaler, 2, others_idle=1) == ({"a": 1}, [])
-    assert decide(scaler, 2, ("a", Phase.BOOTING), others_idle=1, now=scaling.OTHERS_TURN_S) == ({"a": 1}, [])
+    assert decide(scaler, 2, ("a", Phase.BOOTING), others_idle=1, now=scaling.WAIT_FOR_OTHERS_S) == (
+        {"a": 1},
+        [],
+    )
 
 
 def test_workers_that_always_fail_cost_few_machines_a_day(scaler):

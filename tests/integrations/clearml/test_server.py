@@ -5,8 +5,8 @@ import time
 import pytest
 
 from tests.integrations.clearml.stand_in import ACCESS_KEY, SECRET_KEY
-from tidemill.integrations.clearml.credentials import Access, check_extra_conf, find_access
-from tidemill.integrations.clearml.server import RefusedError, Server, ServerError
+from tidemill.integrations.clearml.credentials import ClearmlAccess, check_extra_conf, find_access
+from tidemill.integrations.clearml.server import ClearmlServer, RefusedError, ServerError
 from tidemill.model.errors import InputError
 
 CONF = """
@@ -30,13 +30,13 @@ def user_home(tmp_path, monkeypatch):
 
 @pytest.fixture
 def server(clearml):
-    return Server(Access(clearml.url, access_key=ACCESS_KEY, secret_key=SECRET_KEY))
+    return ClearmlServer(ClearmlAccess(clearml.url, access_key=ACCESS_KEY, secret_key=SECRET_KEY))
 
 
 @pytest.mark.parametrize("name", ["clearml.conf", "trains.conf"])
 def test_the_file_is_read(user_home, name):
     (user_home / name).write_text(CONF)
-    assert find_access() == Access(
+    assert find_access() == ClearmlAccess(
         "http://127.0.0.1:8008", "http://127.0.0.1:8080", "", False, "KEY", "s3cr3t"
     )
     assert "s3cr3t" not in repr(find_access())
@@ -48,7 +48,9 @@ def test_the_environment_beats_the_file(user_home, monkeypatch, brand):
     variables = {"CONFIG_FILE": "~/other.conf", "API_HOST": "http://127.0.0.1:1", "API_SECRET_KEY": "newer"}
     for name, value in {**variables, "API_HOST_VERIFY_CERT": "1"}.items():
         monkeypatch.setenv(f"{brand}_{name}", value)
-    assert find_access() == Access("http://127.0.0.1:1", "http://127.0.0.1:8080", "", True, "KEY", "newer")
+    assert find_access() == ClearmlAccess(
+        "http://127.0.0.1:1", "http://127.0.0.1:8080", "", True, "KEY", "newer"
+    )
 
 
 @pytest.mark.parametrize(
@@ -97,7 +99,9 @@ def test_a_token_is_kept_and_renewed_after_a_refusal(server, clearml):
 
 
 def test_a_given_token_beats_the_keys_and_renews_itself_before_it_expires(clearml, monkeypatch):
-    server = Server(Access(clearml.url, access_key="wrong", secret_key="wrong", token=clearml.issue_token()))
+    server = ClearmlServer(
+        ClearmlAccess(clearml.url, access_key="wrong", secret_key="wrong", token=clearml.issue_token())
+    )
     server.workers()
     first, later = server.token, time.time() + 0.9 * clearml.token_life_s
     monkeypatch.setattr(time, "time", lambda: later)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tidemill.integrations.clearml import worker
-from tidemill.integrations.clearml.worker.__main__ import OUTAGE_PATIENCE_S, overdue
+from tidemill.integrations.clearml.worker.__main__ import MAX_OUTAGE_S, overdue
 
 NODE_PYTHON = os.environ.get("TIDEMILL_TEST_PYTHON39") or sys.executable
 # A Python that has no agent until its pip has been asked for one, and that notes its calls.
@@ -28,8 +28,8 @@ esac
     [
         ("", 599, False),
         ("", 601, True),
-        (worker.FREE, OUTAGE_PATIENCE_S - 1, False),
-        (worker.FREE, OUTAGE_PATIENCE_S + 1, True),
+        (worker.FREE, MAX_OUTAGE_S - 1, False),
+        (worker.FREE, MAX_OUTAGE_S + 1, True),
         (worker.BUSY, 1e9, False),
         (worker.LEAVING, 60, True),
     ],

@@ -101,7 +101,7 @@ async def _off_the_loop(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
 
 async def _receive(call: Call, begin: Callable[[], Upload]) -> Response:
     # A full disk would stop the controller from recording anything.
-    room_bytes = max(0, call.service.space.unpromised_bytes())
+    room_bytes = max(0, call.service.space.unreserved_bytes())
     try:
         await _feed(call, begin(), min(room_bytes, limits.MAX_UPLOAD_BYTES))
     except BlobError as error:

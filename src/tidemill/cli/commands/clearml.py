@@ -45,11 +45,11 @@ def clearml(config_file: str, pool: str | None, dry_run: bool, as_json: bool, **
     from tidemill.client.local_controller.starting import StoppedError
     from tidemill.integrations.clearml.autoscaler import Autoscaler
     from tidemill.integrations.clearml.credentials import check_extra_conf, find_access
-    from tidemill.integrations.clearml.roles import Placement
-    from tidemill.integrations.clearml.server import Server
+    from tidemill.integrations.clearml.roles import PoolOptions
+    from tidemill.integrations.clearml.server import ClearmlServer
     from tidemill.integrations.importers.clearml_file import read_clearml_file
 
-    file, placement = read_clearml_file(config_file), Placement(pool, job_options)
+    file, placement = read_clearml_file(config_file), PoolOptions(pool, job_options)
     check_extra_conf(file.extra_conf)
     if file.unmapped:
         note(f"these keys have no effect: {', '.join(file.unmapped)}")
@@ -58,7 +58,7 @@ def clearml(config_file: str, pool: str | None, dry_run: bool, as_json: bool, **
 
         (print_json if as_json else _print_preview)(preview(file, placement, Client()))
         return
-    server = Server(find_access())
+    server = ClearmlServer(find_access())
     if not pool and urlsplit(server.access.api_host).hostname in ("localhost", "127.0.0.1", "::1"):
         note(f"rented machines cannot reach {server.access.api_host}. Give the server's outside address.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)

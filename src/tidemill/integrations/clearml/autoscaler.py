@@ -1,6 +1,6 @@
 """The loop: look at ClearML and the controller, then start the workers that are missing.
 
-It never stops a running worker. Each one leaves by itself between two tasks: see `worker.gate`.
+It never stops a running worker. Each one leaves by itself between two tasks: see `worker.idle_exit`.
 """
 
 from __future__ import annotations
@@ -20,10 +20,16 @@ from tidemill.config.units import describe_duration
 from tidemill.inputs.names import shown
 from tidemill.integrations.clearml import fleet, launching
 from tidemill.integrations.clearml.credentials import SECRET_VARIABLES
-from tidemill.integrations.clearml.observation import Survey, worker_id_of
-from tidemill.integrations.clearml.roles import Placement, Role, fingerprint, pool_settings, roles_of
+from tidemill.integrations.clearml.observation import Observation, worker_id_of
+from tidemill.integrations.clearml.roles import (
+    PoolOptions,
+    WorkerGroup,
+    fingerprint,
+    pool_settings,
+    worker_groups_of,
+)
 from tidemill.integrations.clearml.scaling import Phase, QueueScaler, Worker
-from tidemill.integrations.clearml.server import RefusedError, Server, ServerError
+from tidemill.integrations.clearml.server import ClearmlServer, RefusedError, ServerError
 from tidemill.integrations.importers.clearml_file import ClearmlFile
 from tidemill.model.errors import ConflictError, InputError, UnavailableError
 
@@ -56,15 +62,15 @@ class Autoscaler:
     def __init__(
         self,
         file: ClearmlFile,
-        placement: Placement,
-        server: Server,
+        placement: PoolOptions,
+        server: ClearmlServer,
         client: Client,
         tell: Callable[[Event], None],
     ) -> None:
         self._file, self._placement, self._server, self._tell = file, placement, server, tell
         self._client = client
         client.connection.hidden_variables.update(SECRET_VARIABLES)
-        self._roles = roles_of(file, placement)
+        self._roles = worker_groups_of(file, placement)
         self._scalers = {
             queue: QueueScaler(entries, file.max_idle_s, file.max_spin_up_s)
             for queue, entries in file.queues.items()
@@ -75,7 +81,7 @@ class Autoscaler:
 
     def run(self) -> NoReturn:
         """Until it is interrupted, or `tidemill down` raises StoppedError."""
-        with self._alone():
+        with self._exclusive_lock():
             self._prepare()
             poll_s = min(max(self._file.polling_interval_s, SHORTEST_POLL_S), LONGEST_POLL_S)
             pause_s, problem = poll_s, ""
@@ -95,7 +101,7 @@ class Autoscaler:
                 time.sleep(pause_s)
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
+    def _exclusive_lock(self) -> Iterator[None]:
         """Copies that reach one team server from different homes are kept apart by `_start`."""
         home = self._client.connection.home.ensure()
         with ExitStack() as stack:
@@ -131,7 +137,7 @@ class Autoscaler:
 
     def _step(self) -> None:
         try:
-            survey = Survey.of(self._server, list(self._scalers))
+            observation = Observation.of(self._server, list(self._scalers))
         except ServerError:
             self._client.status()  # notices a `down`
             raise
@@ -142,12 +148,15 @@ class Autoscaler:
         for job in jobs:
             if not job.is_live:
                 self._ended(job, now)
-            elif worker := self._observe(job, survey, now):
+            elif worker := self._observe(job, observation, now):
                 workers[job.role.queue].append(worker)
         live_ids = {seen.worker_id for seen in self._seen.values() if seen.worker_id}
         decisions = {
             queue: scaler.decide(
-                survey.tasks(queue), workers[queue], survey.others_idle(queue, live_ids | self._departed), now
+                observation.tasks(queue),
+                workers[queue],
+                observation.others_idle(queue, live_ids | self._departed),
+                now,
             )
             for queue, scaler in self._scalers.items()
         }
@@ -157,16 +166,16 @@ class Autoscaler:
         for role in self._roles:
             if count := decisions[role.queue].start[role.resource.name]:
                 self._start(role, min(count, MAX_STARTS_AT_ONCE))
-        self._tidy(survey, live_ids)
+        self._unregister_departed(observation, live_ids)
 
-    def _observe(self, job: fleet.WorkerJob, survey: Survey, now: float) -> Worker | None:
+    def _observe(self, job: fleet.WorkerJob, observation: Observation, now: float) -> Worker | None:
         seen = self._seen.setdefault(job.view.id, _Seen(Phase.WAITING, now))
         worker_id = worker_id_of(job, is_local=self._is_local)
         if seen.worker_id and job.view.state == "queued" and worker_id != seen.worker_id:
             self._departed.add(seen.worker_id)  # its machine was lost
             seen.worker_id = None
         seen.worker_id = worker_id or seen.worker_id
-        if (phase := survey.phase(job, seen.worker_id)) is not seen.phase:
+        if (phase := observation.phase(job, seen.worker_id)) is not seen.phase:
             seen.phase, seen.since = phase, now
             self._report(phase.value, job.role, job.view.id, f"is {phase.value}")
         worker = Worker(job.view.id, job.role.resource.name, phase, now - seen.since, job.view.attempts > 0)
@@ -194,11 +203,11 @@ class Autoscaler:
         if worker_id := self._seen.pop(view.id).worker_id if view.id in self._seen else None:
             self._departed.add(worker_id)
 
-    def _failed(self, role: Role, job_id: str | None, why: str, now: float) -> None:
+    def _failed(self, role: WorkerGroup, job_id: str | None, why: str, now: float) -> None:
         rest = describe_duration(round(self._scalers[role.queue].failed(role.resource.name, job_id, now)))
         self._report("failed", role, job_id, f"failed: {why.rstrip('.')}. The resource rests for {rest}")
 
-    def _start(self, role: Role, count: int) -> None:
+    def _start(self, role: WorkerGroup, count: int) -> None:
         newest = fleet.newest_job(self._client, role)
         if newest and newest.state in LIVE_STATES and newest.id not in self._seen:
             return  # another copy has just acted
@@ -215,18 +224,18 @@ class Autoscaler:
             self._seen.setdefault(job_id, _Seen(Phase.WAITING, time.monotonic()))
             self._report("started", role, job_id, "is started")
 
-    def _tidy(self, survey: Survey, live_ids: set[str]) -> None:
+    def _unregister_departed(self, observation: Observation, live_ids: set[str]) -> None:
         """Unregisters only workers that were seen to be ours: another autoscaler may share the prefix."""
-        self._departed = (self._departed - live_ids) & survey.workers.keys()
+        self._departed = (self._departed - live_ids) & observation.workers.keys()
         for worker_id in sorted(self._departed):
             with suppress(ServerError):  # ClearML drops a silent worker by itself, after ten minutes
                 self._server.unregister(worker_id)
         for queue in self._scalers:
-            if queue not in survey.queues:
+            if queue not in observation.queues:
                 self._server.create_queue(queue)
                 self._tell(Event("queue-created", f"created the queue {queue}", queue))
 
-    def _report(self, event: str, role: Role, job_id: str | None, what: str) -> None:
+    def _report(self, event: str, role: WorkerGroup, job_id: str | None, what: str) -> None:
         seen = self._seen.get(job_id or "")
         message = f"{role.queue}: {f'job {job_id}' if job_id else 'a worker'} ({role.resource.name}) {what}"
         self._tell(

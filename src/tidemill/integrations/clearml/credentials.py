@@ -22,7 +22,7 @@ _YES, _NO = ("true", "yes", "on", "y", "t", "1"), ("false", "no", "off", "n", "f
 
 
 @dataclass(frozen=True)
-class Access:
+class ClearmlAccess:
     api_host: str
     web_host: str = ""
     files_host: str = ""
@@ -32,7 +32,7 @@ class Access:
     token: str = field(default="", repr=False)  # used in place of the keys
 
 
-def find_access() -> Access:
+def find_access() -> ClearmlAccess:
     """There is no default server: keys go only where the user said."""
     conf = _read_conf()
 
@@ -40,7 +40,7 @@ def find_access() -> Access:
         values = [_variable(variable), *(_look_up(conf, key) for key in keys)]
         return next((value for value in values if value), "")
 
-    access = Access(
+    access = ClearmlAccess(
         api_host=_checked_host(setting("API_HOST", "api.api_server", "api.host")),
         web_host=setting("WEB_HOST", "api.web_server"),
         files_host=setting("FILES_HOST", "api.files_server"),

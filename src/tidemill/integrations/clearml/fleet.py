@@ -9,7 +9,7 @@ from tidemill.client.client import Client
 from tidemill.client.following import LIVE_STATES
 from tidemill.config.types import LOCAL
 from tidemill.inputs.names import shown, suggest
-from tidemill.integrations.clearml.roles import JOB_PREFIX, Role
+from tidemill.integrations.clearml.roles import JOB_PREFIX, WorkerGroup
 from tidemill.model.errors import InputError, NotFoundError
 from tidemill.schema import views
 
@@ -19,7 +19,7 @@ _NEWEST_LOOKED_AT = 200
 
 @dataclass(frozen=True)
 class WorkerJob:
-    role: Role
+    role: WorkerGroup
     view: views.JobView
     node: views.NodeView | None
 
@@ -28,7 +28,9 @@ class WorkerJob:
         return self.view.state in LIVE_STATES
 
 
-def worker_jobs(client: Client, roles: Sequence[Role], known_ids: Collection[str] = ()) -> list[WorkerJob]:
+def worker_jobs(
+    client: Client, roles: Sequence[WorkerGroup], known_ids: Collection[str] = ()
+) -> list[WorkerJob]:
     """The live ones and those of `known_ids`, oldest first."""
     by_name = {role.job_name: role for role in roles}
     found = {
@@ -44,7 +46,7 @@ def worker_jobs(client: Client, roles: Sequence[Role], known_ids: Collection[str
     return [WorkerJob(by_name[job.name or ""], job, nodes.get(job.id)) for job in own]
 
 
-def newest_job(client: Client, role: Role) -> views.JobView | None:
+def newest_job(client: Client, role: WorkerGroup) -> views.JobView | None:
     jobs = client.jobs(name=role.job_name, limit=_NEWEST_LOOKED_AT)
     return next((job for job in reversed(jobs) if job.name == role.job_name), None)
 

@@ -15,8 +15,8 @@ from tidemill.client.snapshots.snapshot import take_snapshot
 from tidemill.client.submitting import SUBMIT_TIMEOUT_S
 from tidemill.config.jobs.options import parse_options
 from tidemill.integrations.clearml import worker
-from tidemill.integrations.clearml.roles import Placement, Role
-from tidemill.integrations.clearml.server import Server
+from tidemill.integrations.clearml.roles import PoolOptions, WorkerGroup
+from tidemill.integrations.clearml.server import ClearmlServer
 from tidemill.integrations.importers.clearml_file import ClearmlFile
 from tidemill.model.spec import JobRequest, JobSpec
 from tidemill.schema import views, wire
@@ -25,7 +25,7 @@ GRACE_S = 30  # for the agent to mark its task as stopped, and unregister
 _PACKAGE = "clearml_worker"
 
 
-def worker_spec(file: ClearmlFile, role: Role, placement: Placement, *, is_local: bool) -> JobSpec:
+def worker_spec(file: ClearmlFile, role: WorkerGroup, placement: PoolOptions, *, is_local: bool) -> JobSpec:
     command = [
         *("python3", "-B", "-m", _PACKAGE, f"--queue={role.queue}", f"--id-prefix={role.id_prefix}"),
         *(f"--max-idle={file.max_idle_s:g}", f"--max-spin-up={file.max_spin_up_s:g}"),
@@ -36,7 +36,7 @@ def worker_spec(file: ClearmlFile, role: Role, placement: Placement, *, is_local
     return parse_options(command, options).spec
 
 
-def worker_secrets(file: ClearmlFile, server: Server) -> dict[str, str]:
+def worker_secrets(file: ClearmlFile, server: ClearmlServer) -> dict[str, str]:
     access = server.access
     keys = {"CLEARML_API_ACCESS_KEY": access.access_key, "CLEARML_API_SECRET_KEY": access.secret_key}
     secrets = {

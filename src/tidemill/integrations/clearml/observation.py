@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 from tidemill.integrations.clearml.fleet import WorkerJob
 from tidemill.integrations.clearml.scaling import Phase
-from tidemill.integrations.clearml.server import ListedWorker, Queue, Server
+from tidemill.integrations.clearml.server import ClearmlServer, ListedWorker, Queue
 
 
 @dataclass(frozen=True)
-class Survey:
+class Observation:
     workers: Mapping[str, ListedWorker]
     queues: Mapping[str, Queue]
 
     @classmethod
-    def of(cls, server: Server, queue_names: Sequence[str]) -> Survey:
+    def of(cls, server: ClearmlServer, queue_names: Sequence[str]) -> Observation:
         # In the other order, a task taken in between would seem both to wait and to keep its worker busy.
         workers = server.workers()
         return cls(workers, server.queues(queue_names))

@@ -14,17 +14,17 @@ from tidemill.config.types import LOCAL, Config, PoolConfig
 from tidemill.inputs.names import shown
 from tidemill.integrations.clearml import fleet, launching
 from tidemill.integrations.clearml.credentials import find_access
-from tidemill.integrations.clearml.observation import Survey, worker_id_of
-from tidemill.integrations.clearml.roles import Placement, Role, pool_settings, roles_of
+from tidemill.integrations.clearml.observation import Observation, worker_id_of
+from tidemill.integrations.clearml.roles import PoolOptions, WorkerGroup, pool_settings, worker_groups_of
 from tidemill.integrations.clearml.scaling import QueueScaler, Worker
-from tidemill.integrations.clearml.server import Server, ServerError
+from tidemill.integrations.clearml.server import ClearmlServer, ServerError
 from tidemill.integrations.importers.clearml_file import ClearmlFile
 from tidemill.model.errors import InputError
 from tidemill.model.offers import ON_DEMAND, SPOT
 
 
 @dataclass(frozen=True)
-class Line:
+class PreviewRow:
     queue: str
     resource: str
     pool: str
@@ -40,20 +40,20 @@ class Line:
 class Preview:
     waiting: dict[str, int] | None  # tasks by queue; None if ClearML could not be asked
     missing_queues: list[str]
-    resources: list[Line]
+    resources: list[PreviewRow]
     notes: list[str]
 
 
-def preview(file: ClearmlFile, placement: Placement, client: Client) -> Preview:
-    config, roles = load_config(client.connection.home), roles_of(file, placement)
+def preview(file: ClearmlFile, placement: PoolOptions, client: Client) -> Preview:
+    config, roles = load_config(client.connection.home), worker_groups_of(file, placement)
     client.connection.autostart = False
     providers = {name: pool.provider for name, pool in config.pools.items()}
     if client.connection.url:
         providers = {pool.name: pool.provider for pool in client.status().pools}
     is_local = fleet.is_local_pool(placement.pool, providers) if placement.pool else False
-    notes, survey = [], None
+    notes, observation = [], None
     try:
-        survey = Survey.of(Server(find_access()), list(file.queues))
+        observation = Observation.of(ClearmlServer(find_access()), list(file.queues))
     except (InputError, ServerError) as error:
         notes.append(f"The waiting tasks are unknown. {error}")
     try:
@@ -67,21 +67,21 @@ def preview(file: ClearmlFile, placement: Placement, client: Client) -> Preview:
         launching.worker_spec(file, role, placement, is_local=is_local)  # checks it
         scaler = QueueScaler(file.queues[role.queue], file.max_idle_s, file.max_spin_up_s)
         own, name, start = [job for job in jobs if job.role.queue == role.queue], role.resource.name, None
-        if survey:
-            phases = [survey.phase(job, worker_id_of(job, is_local=is_local)) for job in own]
+        if observation:
+            phases = [observation.phase(job, worker_id_of(job, is_local=is_local)) for job in own]
             workers = [Worker(j.view.id, j.role.resource.name, p) for j, p in zip(own, phases, strict=True)]
-            start = scaler.decide(survey.tasks(role.queue), workers, 0, 0.0).start[name]
+            start = scaler.decide(observation.tasks(role.queue), workers, 0, 0.0).start[name]
         pool = config.pools.get(role.pool) if placement.pool else _own_pool(file, role)
         machine = (LOCAL, None, 0.0) if is_local else _machine(config, pool, role.resource.instance_type)
         present = sum(job.role is role for job in own)
-        lines.append(Line(role.queue, name, role.pool, *machine, scaler.caps[name], present, start))
-    if survey is None:
+        lines.append(PreviewRow(role.queue, name, role.pool, *machine, scaler.caps[name], present, start))
+    if observation is None:
         return Preview(None, [], lines, notes)
-    waiting = {queue: len(survey.tasks(queue)) for queue in file.queues}
-    return Preview(waiting, [queue for queue in file.queues if queue not in survey.queues], lines, notes)
+    waiting = {queue: len(observation.tasks(queue)) for queue in file.queues}
+    return Preview(waiting, [queue for queue in file.queues if queue not in observation.queues], lines, notes)
 
 
-def _own_pool(file: ClearmlFile, role: Role) -> PoolConfig:
+def _own_pool(file: ClearmlFile, role: WorkerGroup) -> PoolConfig:
     try:
         return build_pool(role.pool, pool_settings(file, role), {}, registered=True)
     except Problem as problem:

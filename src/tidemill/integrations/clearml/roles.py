@@ -19,7 +19,7 @@ _TOKEN_NEED = {"cpus": 1, "memory": "128MiB"}
 
 
 @dataclass(frozen=True)
-class Placement:
+class PoolOptions:
     """What the command line adds to the file."""
 
     pool: str | None = None  # of config.yaml, in place of the file's machines
@@ -27,7 +27,7 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Role:
+class WorkerGroup:
     """The workers of one resource for one queue."""
 
     queue: str
@@ -40,19 +40,19 @@ class Role:
         """Workers share a local node, so its id is not enough. The worker's own code does the same."""
         return f"{self.id_prefix}:{instance_id}" + (f"-{job_id}" if is_local else "")
 
-    def job_options(self, placement: Placement, *, is_local: bool) -> dict[str, object]:
+    def job_options(self, placement: PoolOptions, *, is_local: bool) -> dict[str, object]:
         machine = {} if is_local else {**_TOKEN_NEED, "instance_type": self.resource.instance_type}
         given = {key: value for key, value in placement.job_options.items() if value not in (None, ())}
         return {**machine, **given, "name": self.job_name, "pool": self.pool, "exclusive": True}
 
 
-def roles_of(file: ClearmlFile, placement: Placement) -> list[Role]:
+def worker_groups_of(file: ClearmlFile, placement: PoolOptions) -> list[WorkerGroup]:
     """In the file's order, less those with a cap of 0."""
     pairs = [
         (queue, entry.resource) for queue, entries in file.queues.items() for entry in entries if entry.cap
     ]
     return [
-        Role(
+        WorkerGroup(
             queue,
             file.resources[name],
             _job_name(file.workers_prefix, queue, name),
@@ -63,7 +63,7 @@ def roles_of(file: ClearmlFile, placement: Placement) -> list[Role]:
     ]
 
 
-def pool_settings(file: ClearmlFile, role: Role) -> dict[str, Any]:
+def pool_settings(file: ClearmlFile, role: WorkerGroup) -> dict[str, Any]:
     """A worker ends only after its idle time, so its machine need not wait again."""
     return {**file.pool_settings(role.resource.name), "idle_timeout": "0s"}
 

@@ -12,14 +12,14 @@ from tidemill.integrations.importers.clearml_file import QueueEntry
 
 # A worker that has had no machine for this long is held up: sold out, over a quota or over the budget.
 STALLED_AFTER_S = 5.0
-SET_ASIDE_S = 180.0
-# How long a resource rests after each round of failed workers. The last pause repeats.
+SKIP_STALLED_S = 180.0
+# How long a resource is paused after each round of failed workers. The last pause repeats.
 FAILURE_PAUSES_S = (5.0, 60.0, 600.0, 3600.0, 6 * 3600.0)
 # An agent polls every 5 s, so an idle one that is not ours gets this long to take a new task.
-OTHERS_TURN_S = 8.0
+WAIT_FOR_OTHERS_S = 8.0
 # A task leaves its queue a moment before its worker says that it is busy.
 LEAST_QUIET_S = 10.0
-SILENCE_PATIENCE_S = 120.0
+MAX_SILENCE_S = 120.0
 
 
 class Phase(enum.Enum):
@@ -53,9 +53,11 @@ class Decision:
 @dataclass
 class _Health:
     failed_rounds: int = 0
-    resting_until: float = -math.inf
-    aside_until: float = -math.inf
-    doubted: set[str] = field(default_factory=set)  # jobs from before the last failure: they prove nothing
+    paused_until: float = -math.inf
+    skipped_until: float = -math.inf
+    earlier_jobs: set[str] = field(
+        default_factory=set
+    )  # jobs from before the last failure: they prove nothing
 
 
 class QueueScaler:
@@ -70,30 +72,28 @@ class QueueScaler:
         self._workers: Sequence[Worker] = ()
 
     def failed(self, resource: str, job_id: str | None, now: float) -> float:
-        """Returns how long the resource now rests. Workers that were started together fail as one round."""
+        """Returns how long the resource is paused. Workers that were started together fail as one round."""
         health = self._health[resource]
-        if job_id not in health.doubted:
-            health.resting_until = (
-                now + FAILURE_PAUSES_S[min(health.failed_rounds, len(FAILURE_PAUSES_S) - 1)]
-            )
-            health.aside_until = now + SET_ASIDE_S
+        if job_id not in health.earlier_jobs:
+            health.paused_until = now + FAILURE_PAUSES_S[min(health.failed_rounds, len(FAILURE_PAUSES_S) - 1)]
+            health.skipped_until = now + SKIP_STALLED_S
             health.failed_rounds += 1
-            health.doubted = {worker.job_id for worker in self._workers}
-        return max(0.0, health.resting_until - now)
+            health.earlier_jobs = {worker.job_id for worker in self._workers}
+        return max(0.0, health.paused_until - now)
 
     def worked(self, resource: str, job_id: str) -> None:
         health = self._health[resource]
-        if health.failed_rounds and job_id not in health.doubted:
+        if health.failed_rounds and job_id not in health.earlier_jobs:
             self._health[resource] = _Health()
 
     def decide(
         self, tasks: Sequence[str], workers: Sequence[Worker], others_idle: int, now: float
     ) -> Decision:
         self._observe(tasks, workers, now)
-        fresh = sum(now - seen < OTHERS_TURN_S for seen in self._first_seen.values())
+        fresh = sum(now - seen < WAIT_FOR_OTHERS_S for seen in self._first_seen.values())
         need = len(tasks) - min(fresh, others_idle) - sum(map(self._will_take_a_task, workers))
         decision = Decision()
-        clear = [resource for resource, health in self._health.items() if now >= health.aside_until]
+        clear = [resource for resource, health in self._health.items() if now >= health.skipped_until]
         need = self._fill(decision, clear, need, now)
         # Where nothing better is left, a stalled job stays: the controller goes on trying for it.
         stalled = [worker for worker in workers if worker.is_stalled]
@@ -112,13 +112,13 @@ class QueueScaler:
             if worker.phase is Phase.BUSY:
                 self.worked(worker.resource, worker.job_id)
             elif worker.is_stalled:
-                self._health[worker.resource].aside_until = now + SET_ASIDE_S
+                self._health[worker.resource].skipped_until = now + SKIP_STALLED_S
 
     def _will_take_a_task(self, worker: Worker) -> bool:
         if worker.phase is Phase.STARTING:  # one that never started has ended itself by then
             return worker.phase_s <= self._max_spin_up_s
         if worker.phase is Phase.SILENT:
-            return worker.phase_s <= SILENCE_PATIENCE_S
+            return worker.phase_s <= MAX_SILENCE_S
         return worker.phase is not Phase.BUSY and not worker.is_stalled
 
     def _fill(self, decision: Decision, resources: Sequence[str], need: int, now: float) -> int:
@@ -135,8 +135,8 @@ class QueueScaler:
         room = self.caps[resource] - len(own)
         if not health.failed_rounds:
             return room
-        is_trying = any(worker.job_id not in health.doubted for worker in own)
-        return 0 if is_trying or now < health.resting_until else min(room, 1)
+        is_trying = any(worker.job_id not in health.earlier_jobs for worker in own)
+        return 0 if is_trying or now < health.paused_until else min(room, 1)
 
     def _unwanted(self, now: float) -> list[Worker]:
         """What may go in a surplus, the newest first. A boot is given as long as an idle worker."""

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tidemill.config.tls import client_context
-from tidemill.integrations.clearml.credentials import Access
+from tidemill.integrations.clearml.credentials import ClearmlAccess
 from tidemill.model.errors import InputError, UnavailableError
 
 CALL_TIMEOUT_S = 15.0
@@ -54,8 +54,8 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         return None
 
 
-class Server:
-    def __init__(self, access: Access) -> None:
+class ClearmlServer:
+    def __init__(self, access: ClearmlAccess) -> None:
         self.access = access
         self.token = access.token
         self._renew_at = -math.inf
@@ -70,9 +70,9 @@ class Server:
             "only_fields": ["id", "name", "tags", "entries"],
             "search_hidden": True,
         }
-        with self._understanding():
+        with self._parsing_reply():
             return {
-                queue["name"]: Queue(queue["id"], _takeable(queue))
+                queue["name"]: Queue(queue["id"], _available_tasks(queue))
                 for queue in self._call("queues.get_all", request)["queues"]
                 if queue["name"] in names
             }
@@ -81,7 +81,7 @@ class Server:
         self._call("queues.create", {"name": name})
 
     def workers(self) -> dict[str, ListedWorker]:
-        with self._understanding():
+        with self._parsing_reply():
             return {
                 worker["id"]: ListedWorker(
                     bool(worker.get("task")), frozenset(queue["id"] for queue in worker.get("queues") or ())
@@ -104,7 +104,7 @@ class Server:
     def _log_in(self) -> None:
         keys = base64.b64encode(f"{self.access.access_key}:{self.access.secret_key}".encode()).decode()
         authorization = f"Bearer {self.token}" if self.access.token else f"Basic {keys}"
-        with self._understanding():
+        with self._parsing_reply():
             token = self._send("auth.login", {}, authorization)["token"]
             if not re.fullmatch(r"[!-~]+", token):
                 raise ValueError
@@ -131,11 +131,11 @@ class Server:
         except (OSError, http.client.HTTPException) as error:
             cause = getattr(error, "reason", None) or "it hung up or timed out"
             raise ServerError(f"Cannot reach ClearML at {host}: {cause}.") from None
-        with self._understanding():
+        with self._parsing_reply():
             return json.loads(body)["data"]
 
     @contextmanager
-    def _understanding(self) -> Iterator[None]:
+    def _parsing_reply(self) -> Iterator[None]:
         try:
             yield
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -144,7 +144,7 @@ class Server:
             ) from None
 
 
-def _takeable(queue: dict[str, Any]) -> tuple[str, ...]:
+def _available_tasks(queue: dict[str, Any]) -> tuple[str, ...]:
     if _PAUSED_TAG in (queue.get("tags") or ()):
         return ()
     tasks = (entry["task"] for entry in queue.get("entries") or ())

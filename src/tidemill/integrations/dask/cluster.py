@@ -24,7 +24,7 @@ from tornado.ioloop import IOLoop
 from tidemill.client.client import Client
 from tidemill.client.job import Job
 from tidemill.integrations.dask.scheduler_job import SchedulerJob, describe_job
-from tidemill.integrations.dask.sizes import Duration, NodeSize, Wish, at_least, seconds
+from tidemill.integrations.dask.sizes import Duration, NodeRange, NodeSize, at_least, seconds
 from tidemill.model.errors import InputError, TidemillError
 from tidemill.model.resources import MILLI
 
@@ -96,10 +96,10 @@ class TidemillCluster(Cluster):
             )
         self._max_nodes = max_nodes
         nodes = at_least(self._size.counts(n_workers, None, None), max_nodes)
-        self._wish = Wish(nodes, nodes)
+        self._range = NodeRange(nodes, nodes)
         self._scheduler_job = SchedulerJob(client or Client(), job)
         self._dashboard_port = 0
-        self._wish_changed = asyncio.Event()
+        self._range_changed = asyncio.Event()
         self._starting: asyncio.Future[None] | None = None
         self._closing: asyncio.Future[None] | None = None
         self._heartbeat: asyncio.Future[None] | None = None
@@ -149,21 +149,21 @@ class TidemillCluster(Cluster):
         self.security.tls_ca_file = contact.certificate
         address = f"tls://127.0.0.1:{contact.scheduler_port}"
         self.scheduler_comm = rpc(address, connection_args=self.security.get_connection_args("client"))
-        await self._send_wish()
+        await self._send_range()
         await super()._start()
-        self._heartbeat = asyncio.ensure_future(self._keep_in_touch())
+        self._heartbeat = asyncio.ensure_future(self._send_heartbeats())
 
-    async def _send_wish(self) -> None:
-        self._wish_changed.clear()
-        await asyncio.wait_for(self.scheduler_comm.tidemill_wish(**asdict(self._wish)), CALL_TIMEOUT_S)
+    async def _send_range(self) -> None:
+        self._range_changed.clear()
+        await asyncio.wait_for(self.scheduler_comm.tidemill_wish(**asdict(self._range)), CALL_TIMEOUT_S)
 
-    async def _keep_in_touch(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while self.status == Status.running:
             with contextlib.suppress(asyncio.TimeoutError):
                 pause_s = min(HEARTBEAT_EVERY_S, self._abandon_after_s / 10)
-                await asyncio.wait_for(self._wish_changed.wait(), pause_s)
+                await asyncio.wait_for(self._range_changed.wait(), pause_s)
             try:
-                await self._send_wish()
+                await self._send_range()
                 if self._watch_worker_status_task.done():  # its connection broke, and this one works
                     self.scheduler_info = SchedulerInfo(await self.scheduler_comm.identity())
             except Exception:  # whatever broke, the next heartbeat must follow
@@ -187,7 +187,7 @@ class TidemillCluster(Cluster):
     def scale(self, n: int = 0, memory: str | int | None = None, cores: int | None = None) -> Any:
         """Asks for that many workers, and ends any adapting. A worker hands on its results before it goes."""
         nodes = at_least(self._size.counts(n, cores, memory), self._max_nodes)
-        self._ask_for(Wish(nodes, nodes), None)
+        self._ask_for(NodeRange(nodes, nodes), None)
         return NoOpAwaitable() if self.asynchronous else None
 
     def adapt(  # type: ignore[override]
@@ -219,15 +219,15 @@ class TidemillCluster(Cluster):
         if target_duration is not None:
             pace["backlog_s"] = seconds(target_duration, "target_duration")
         adaptation = Adaptation(self, least * self._size.workers, most * self._size.workers)
-        self._ask_for(Wish(least, most, pace), adaptation)
+        self._ask_for(NodeRange(least, most, pace), adaptation)
         return adaptation
 
-    def _ask_for(self, wish: Wish, adaptation: Adaptation | None) -> None:
+    def _ask_for(self, node_range: NodeRange, adaptation: Adaptation | None) -> None:
         if self.status in (Status.closing, Status.closed):
             raise TidemillError(f"The Dask cluster, job {self.job}, is closed. Make a new one.")
-        self._wish, self._adaptive = wish, adaptation
+        self._range, self._adaptive = node_range, adaptation
         if self.loop:
-            self.loop.add_callback(self._wish_changed.set)
+            self.loop.add_callback(self._range_changed.set)
 
     async def _get_logs(self, cluster: bool = True, scheduler: bool = True, workers: Any = True) -> Any:
         """Once it is closed, only the job's own log is left."""

@@ -30,7 +30,7 @@ _log = logging.getLogger("tidemill")
 
 
 @dataclass(frozen=True)
-class Contact:
+class SchedulerAddress:
     """The ports are on this machine's loopback."""
 
     scheduler_port: int
@@ -64,7 +64,7 @@ class SchedulerJob:
         self._ending = threading.Event()
         self._submitting = threading.Lock()
 
-    def start(self, timeout_s: float) -> Contact:
+    def start(self, timeout_s: float) -> SchedulerAddress:
         with self._submitting:
             if self._ending.is_set():
                 raise TidemillError("The Dask cluster was closed before it started.")
@@ -73,7 +73,7 @@ class SchedulerJob:
             self.job = job = Job(self._client.connection, submission.send().ids[0])
         notice = json.loads(self._wait_for_first_line(job, timeout_s))
         ports = [self._forward(job, notice[name]) for name in ("scheduler_port", "dashboard_port")]
-        return Contact(ports[0], ports[1], notice["certificate"])
+        return SchedulerAddress(ports[0], ports[1], notice["certificate"])
 
     def _wait_for_first_line(self, job: Job, timeout_s: float) -> str:
         deadline = time.monotonic() + timeout_s

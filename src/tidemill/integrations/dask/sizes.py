@@ -14,7 +14,7 @@ Duration = str | float | timedelta
 
 
 @dataclass(frozen=True)
-class Wish:
+class NodeRange:
     """In nodes. The scheduler's side reads these fields."""
 
     minimum: int

@@ -45,13 +45,13 @@ _LONG_WORD = re.compile(r"[A-Za-z0-9+/_-]{20,}")
 _RANDOM_SWITCHES = 0.4  # of neighbouring characters, the share that differ in kind
 
 # A script is copied into a config only when it is made of these, as no pattern finds every secret.
-_EVERYDAY_PROGRAMS = re.compile(
+_HARMLESS_PROGRAMS = re.compile(
     r"(\.|\[|apt|apt-get|cd|chmod|chown|command|conda|cp|curl|dnf|dpkg|echo|exit|false|git|ldconfig|ln|ls"
     r"|make|mamba|micromamba|mkdir|mount|mv|nvidia-smi|pip3?|poetry|ray|rm|set|sleep|source|stat|systemctl"
     r"|tar|test|touch|true|ulimit|uv|wget|which|yum"
     r"|python[0-9.]* -m (pip|venv)|aws s3 (cp|sync)|docker pull|(ba)?sh( [\w./~-]+\.sh( -\w)*)?$)(\s|$)"
 )
-_EVERYDAY_SETTING = re.compile(r"(export +)?(\w*(PATH|HOME|DIR|THREADS|DEVICES|FRONTEND)=\S*|\w+=[01])( +|$)")
+_HARMLESS_SETTING = re.compile(r"(export +)?(\w*(PATH|HOME|DIR|THREADS|DEVICES|FRONTEND)=\S*|\w+=[01])( +|$)")
 _WRITES_TEXT = re.compile(
     r"\becho\b(?! ['\"]?export \w*PATH=)[^\n;&]{0,1000}[|>]|<<|\bcurl\b[^\n]{0,1000} (-[Hdb]|--header|--data)"
 )
@@ -87,7 +87,7 @@ class Secrets:
         if self.found_in(script) or _WRITES_TEXT.search(script) or re.search(_SENSITIVE, script, re.I):
             return False
         code = re.sub(r"(?m)^[ \t]*#.*|[0-9]?>&[0-9]|&>|\\\n", " ", script)
-        return all(_is_everyday(command) for command in re.split(r"[\n;&|()`]", code))
+        return all(_is_harmless(command) for command in re.split(r"[\n;&|()`]", code))
 
 
 def is_secret_name(key: str) -> bool:
@@ -119,8 +119,8 @@ def _looks_random(word: str) -> bool:
     return {"A", "a"} <= set(kinds) and switches > _RANDOM_SWITCHES * len(word)
 
 
-def _is_everyday(command: str) -> bool:
+def _is_harmless(command: str) -> bool:
     command = re.sub(r"^sudo( +-\w+)* +", "", command.strip())
-    while setting := _EVERYDAY_SETTING.match(command):
+    while setting := _HARMLESS_SETTING.match(command):
         command = command[setting.end() :]
-    return not command or bool(_EVERYDAY_PROGRAMS.match(command))
+    return not command or bool(_HARMLESS_PROGRAMS.match(command))

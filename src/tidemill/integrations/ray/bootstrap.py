@@ -11,7 +11,7 @@ from ray.autoscaler.tags import TAG_RAY_CLUSTER_NAME, TAG_RAY_USER_NODE_TYPE
 from tidemill.integrations.ray.account import open_account
 from tidemill.integrations.ray.head_role import head_profile
 from tidemill.integrations.ray.launcher import SUBNETS
-from tidemill.integrations.ray.nodes import ALIVE, RESTING, Nodes
+from tidemill.integrations.ray.nodes import ALIVE, STOPPED_STATES, Nodes
 from tidemill.integrations.ray.resources import describe_types, instance_type_of, with_template
 from tidemill.model.errors import InputError
 from tidemill.providers.base import ProviderError
@@ -64,7 +64,7 @@ def _choose_images(aws: Aws, cluster_name: str, node_configs: dict[str, Json]) -
         kind = read_type(described[instance_type])
         wants_drivers = bool(node_configs[name].get("ImageId") or (kind and kind.gpus))
         # A newer image would change the launch hash, and Ray would replace the nodes, head included.
-        existing = nodes.matching((*ALIVE, *RESTING), {TAG_RAY_USER_NODE_TYPE: name})
+        existing = nodes.matching((*ALIVE, *STOPPED_STATES), {TAG_RAY_USER_NODE_TYPE: name})
         if image_id := next((n.image_id for n in existing if n.instance_type == instance_type), None):
             node_configs[name]["ImageId"] = image_id
         elif image := kind and images.default(kind.arch, wants_drivers):
@@ -95,16 +95,18 @@ def _join_network(aws: Aws, config: Json, node_configs: dict[str, Json]) -> None
     if not ours:
         return
     subnets = {one["SubnetId"]: one for one in aws.pages("DescribeSubnets", "Subnets")}
-    interfaces = [face for one in node_configs.values() for face in one.get("NetworkInterfaces", ())]
+    interfaces = [
+        interface for one in node_configs.values() for interface in one.get("NetworkInterfaces", ())
+    ]
     for node_config in ours.values():
         if "SubnetId" in node_config:
             node_config.setdefault(SUBNETS, [node_config.pop("SubnetId")])
     named = [subnet for one in ours.values() for subnet in one.get(SUBNETS, ())]
-    named += [face["SubnetId"] for face in interfaces if "SubnetId" in face]
+    named += [interface["SubnetId"] for interface in interfaces if "SubnetId" in interface]
     if unknown := sorted(set(named) - set(subnets)):
         raise InputError(f"there is no subnet {', '.join(unknown)} in {aws.region}. Check SubnetIds.")
     group_ids = {group for one in ours.values() for group in one.get("SecurityGroupIds", ())}
-    group_ids |= {group for face in interfaces for group in face.get("Groups", ())}
+    group_ids |= {group for interface in interfaces for group in interface.get("Groups", ())}
     groups = (
         aws.call("DescribeSecurityGroups", GroupIds=sorted(group_ids))["SecurityGroups"] if group_ids else []
     )

@@ -15,7 +15,15 @@ from typing import Any, NamedTuple
 from ray.autoscaler.tags import TAG_RAY_CLUSTER_NAME, TAG_RAY_LAUNCH_REQUEST
 
 from tidemill.integrations.ray.account import ATTEMPTS
-from tidemill.integrations.ray.nodes import ALIVE, ENDED, LAUNCH_LAG_S, RESTING, Nodes, from_ec2, to_ec2
+from tidemill.integrations.ray.nodes import (
+    ALIVE,
+    ENDED,
+    LAUNCH_LAG_S,
+    STOPPED_STATES,
+    Nodes,
+    from_ec2,
+    to_ec2,
+)
 from tidemill.model.machines import Fault
 from tidemill.providers.ec2.errors import AwsError
 from tidemill.providers.ec2.launch import run_instances
@@ -30,7 +38,7 @@ _TRY_ELSEWHERE = (Fault.SOLD_OUT, Fault.UNSUPPORTED, Fault.SUBNET_FULL, Fault.QU
 log = logging.getLogger(__name__)
 
 
-class Place(NamedTuple):
+class LaunchChoice(NamedTuple):
     is_spot: bool
     instance_type: str | None
     subnet: str | None
@@ -40,7 +48,7 @@ class Place(NamedTuple):
 class _Launch:
     request: Json
     tags: dict[str, str]
-    place: Place
+    place: LaunchChoice
     began_at: float
 
 
@@ -50,14 +58,14 @@ class Launcher:
         self._nodes = nodes
         self._cluster_name = cluster_name
         self._lock = threading.Lock()
-        self._sold_out_at: dict[Place, float] = {}
+        self._sold_out_at: dict[LaunchChoice, float] = {}
         self._unsettled: list[_Launch] = []
 
     def launch(self, node_config: Mapping[str, Any], tags: Mapping[str, str], count: int) -> list[Json]:
         """As many of `count` as can be had. Raises the last refusal if that is none."""
         all_tags = self.tags(node_config, tags)
         launched = self._settle(all_tags)
-        places = self._places(node_config)
+        places = self._choices(node_config)
         # All in one place if possible; after that, whatever each has.
         tries = [(places[0], count), *((place, 1) for place in places[1:] + places[:1] * (count > 1))]
         refusal, over_quota = None, set()
@@ -91,21 +99,24 @@ class Launcher:
         users = from_ec2({key: str(value) for key, value in given.items() if not key.startswith("ray-")})
         return {**tags, **users, TAG_RAY_CLUSTER_NAME: self._cluster_name}
 
-    def _places(self, node_config: Mapping[str, Any]) -> list[Place]:
+    def _choices(self, node_config: Mapping[str, Any]) -> list[LaunchChoice]:
         """In the order given, except that what was lately sold out comes last."""
         is_spot = node_config.get("InstanceMarketOptions", {}).get("MarketType") == "spot"
         markets = [True, False] if is_spot and node_config.get(FALLBACK_MARKET) else [is_spot]
         types = [node_config.get("InstanceType"), *node_config.get(FALLBACK_TYPES, ())]
         subnets = [] if "NetworkInterfaces" in node_config else node_config.get(SUBNETS)
         places = [
-            Place(spot, kind, subnet) for spot in markets for kind in types for subnet in subnets or [None]
+            LaunchChoice(spot, kind, subnet)
+            for spot in markets
+            for kind in types
+            for subnet in subnets or [None]
         ]
         cutoff = time.monotonic() - SOLD_OUT_MEMORY_S
         return sorted(places, key=lambda place: self._sold_out_at.get(place, cutoff) > cutoff)
 
     def _settle(self, tags: Mapping[str, str]) -> list[Json]:
         """Repeats a launch for such nodes that was never answered, unless a listing has told its outcome."""
-        tokens = {node.token for node in self._nodes.matching((*ALIVE, *RESTING, *ENDED), {})}
+        tokens = {node.token for node in self._nodes.matching((*ALIVE, *STOPPED_STATES, *ENDED), {})}
         cutoff = time.monotonic() - LAUNCH_LAG_S
         with self._lock:
             self._unsettled = [
@@ -156,7 +167,7 @@ def _may_be_new(error: AwsError) -> bool:
 
 
 def _request(
-    node_config: Mapping[str, Any], tags: Mapping[str, str], place: Place, least: int, most: int
+    node_config: Mapping[str, Any], tags: Mapping[str, str], place: LaunchChoice, least: int, most: int
 ) -> Json:
     request = copy.deepcopy(dict(node_config))
     for key in (SUBNETS, FALLBACK_TYPES, FALLBACK_MARKET):

@@ -17,7 +17,7 @@ from tidemill.providers.ec2.session import Aws, Json, where
 from tidemill.providers.ec2.tags import read_tags
 
 ALIVE = ("pending", "running")
-RESTING = ("stopping", "stopped")
+STOPPED_STATES = ("stopping", "stopped")
 ENDED = ("shutting-down", "terminated")
 # How long a listing may contradict what was done.
 LAUNCH_LAG_S, CHANGE_LAG_S = 300, 120
@@ -37,7 +37,7 @@ class Node:
     stopped_at: float | None = None
     listed_tags: dict[str, str] = field(default_factory=dict)
     written_tags: dict[str, tuple[str, float]] = field(default_factory=dict)  # each with how long it prevails
-    state_prevails_until: float = 0.0
+    own_state_until: float = 0.0
     known_at: float = field(default_factory=time.monotonic)
 
     @property
@@ -55,7 +55,7 @@ class Node:
         self.public_ip = instance.get("PublicIpAddress")
         self.stopped_at = read_machine(instance).changed_at
         self.listed_tags = from_ec2(read_tags(instance)) or self.listed_tags
-        self.state_prevails_until = 0.0
+        self.own_state_until = 0.0
         self.known_at = time.monotonic()
 
 
@@ -107,14 +107,14 @@ class Nodes:
                     node = Node(instance["InstanceId"])
                     node.read(instance)
                     node.listed_tags, node.is_spot = dict(tags), is_spot or node.is_spot
-                    node.state_prevails_until = time.monotonic() + LAUNCH_LAG_S
+                    node.own_state_until = time.monotonic() + LAUNCH_LAG_S
                     self._nodes[node.id] = node
 
     def changed(self, nodes: Iterable[Node], state: str) -> None:
         with self._lock:
             for node in nodes:
                 node.state, node.public_ip, node.known_at = state, None, time.monotonic()
-                node.state_prevails_until = time.monotonic() + CHANGE_LAG_S
+                node.own_state_until = time.monotonic() + CHANGE_LAG_S
 
     def tagged(self, nodes: Iterable[Node], tags: Mapping[str, str]) -> None:
         until = time.monotonic() + LAUNCH_LAG_S
@@ -128,12 +128,12 @@ class Nodes:
             node = self._nodes.setdefault(node_id, Node(node_id, known_at=began_at))
             state = instance["State"]["Name"]
             agrees = state in ENDED or any(
-                state in group and node.state in group for group in (ALIVE, RESTING)
+                state in group and node.state in group for group in (ALIVE, STOPPED_STATES)
             )
-            if node.known_at <= began_at and (agrees or now >= node.state_prevails_until):
+            if node.known_at <= began_at and (agrees or now >= node.own_state_until):
                 node.read(instance)
         for node in list(self._nodes.values()):
-            if node.id not in listed and now >= node.state_prevails_until:
+            if node.id not in listed and now >= node.own_state_until:
                 node.state = "terminated"
                 if now - node.known_at > FORGET_AFTER_S:
                     del self._nodes[node.id]

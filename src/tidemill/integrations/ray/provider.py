@@ -53,7 +53,7 @@ class NodeProvider(node_provider.NodeProvider):
     def non_terminated_nodes(self, tag_filters: dict[str, str]) -> list[str]:
         self._nodes.refresh()
         try:
-            self._tag_writer.catch_up({node.id for node in self._nodes.matching(ALIVE, {})})
+            self._tag_writer.flush_pending({node.id for node in self._nodes.matching(ALIVE, {})})
             self._expire_stopped_workers()
         except ProviderError as error:
             log.warning("Left for the next listing: %s", error)

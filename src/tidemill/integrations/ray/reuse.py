@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from ray.autoscaler.tags import TAG_RAY_LAUNCH_CONFIG, TAG_RAY_NODE_KIND, TAG_RAY_USER_NODE_TYPE
 
-from tidemill.integrations.ray.nodes import RESTING, Node, Nodes
+from tidemill.integrations.ray.nodes import STOPPED_STATES, Node, Nodes
 from tidemill.integrations.ray.tag_writer import TagWriter
 from tidemill.model.machines import Fault
 from tidemill.providers.ec2.errors import AwsError
@@ -38,8 +38,10 @@ class Reuse:
             return []
         self._nodes.refresh(unless_newer_than_s=LISTING_MAX_AGE_S)
         with self._lock:
-            resting = self._nodes.matching(RESTING, {key: tags[key] for key in _MUST_MATCH if key in tags})
-            free = [node for node in resting if node.id not in self._claimed]
+            stopped_nodes = self._nodes.matching(
+                STOPPED_STATES, {key: tags[key] for key in _MUST_MATCH if key in tags}
+            )
+            free = [node for node in stopped_nodes if node.id not in self._claimed]
             claimed = sorted(free, key=lambda node: node.state != "stopped")[:count]
             self._claimed.update(node.id for node in claimed)
         try:

@@ -20,16 +20,16 @@ class TagWriter:
         self._aws = aws
         self._lock = threading.Lock()
         self._writing = threading.Lock()  # keeps batches in order
-        self._owed: dict[str, dict[str, str]] = {}
+        self._pending: dict[str, dict[str, str]] = {}
         self._gathering: Future[None] | None = None
 
     def write(self, node_id: str, tags: Mapping[str, str]) -> None:
         """Returns when its batch has been sent."""
         with self._lock:
-            self._owed.setdefault(node_id, {}).update(tags)
-            leads = self._gathering is None
+            self._pending.setdefault(node_id, {}).update(tags)
+            is_first = self._gathering is None
             batch = self._gathering = self._gathering or Future()
-        if leads:
+        if is_first:
             try:
                 try:
                     time.sleep(GATHER_S)
@@ -46,23 +46,23 @@ class TagWriter:
     def write_now(self, node_ids: Collection[str], tags: Mapping[str, str]) -> None:
         with self._lock:
             for node_id in node_ids:
-                self._owed.setdefault(node_id, {}).update(tags)
+                self._pending.setdefault(node_id, {}).update(tags)
         self._flush()
 
-    def catch_up(self, alive_ids: Collection[str]) -> None:
+    def flush_pending(self, alive_ids: Collection[str]) -> None:
         """Sends what earlier batches could not."""
         with self._lock:
             if self._gathering:
                 return
-            self._owed = {node_id: tags for node_id, tags in self._owed.items() if node_id in alive_ids}
-            if not self._owed:
+            self._pending = {node_id: tags for node_id, tags in self._pending.items() if node_id in alive_ids}
+            if not self._pending:
                 return
         self._flush()
 
     def _flush(self) -> None:
         with self._writing:
             with self._lock:
-                unsent, self._owed = self._owed, {}
+                unsent, self._pending = self._pending, {}
             try:
                 for node_ids, tags in _calls(unsent).items():
                     refused = act_on_each(
@@ -74,7 +74,7 @@ class TagWriter:
                 with self._lock:
                     for node_id, tags in unsent.items():
                         if tags:
-                            self._owed[node_id] = tags | self._owed.get(node_id, {})
+                            self._pending[node_id] = tags | self._pending.get(node_id, {})
 
 
 def _calls(changes: Mapping[str, Mapping[str, str]]) -> dict[tuple[str, ...], dict[str, str]]:

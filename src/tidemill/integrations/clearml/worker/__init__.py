@@ -8,7 +8,7 @@ IMAGE_VARIABLE = "TIDEMILL_CLEARML_IMAGE"
 SCRIPT_VARIABLE = "TIDEMILL_CLEARML_SCRIPT"
 MAX_CA_BYTES = 64 << 10
 
-# What the gate tells the supervisor.
+# What `idle_exit` tells the supervisor.
 FREE = "free"
 BUSY = "busy"
 LEAVING = "leaving"

@@ -23,21 +23,21 @@ from .setup import prepared, secret_words
 
 CHECK_EVERY_S = 0.5
 # With no task and no answer from ClearML, a worker waits this long, or its idle time if that is longer.
-OUTAGE_PATIENCE_S = 1800.0
-LEAVING_PATIENCE_S = 30.0
+MAX_OUTAGE_S = 1800.0
+MAX_LEAVING_S = 30.0
 MAX_LINE_BYTES = 1 << 20
 CLOUD_VENV = "/clearml_agent_venv"  # where extra scripts expect it
 _HERE = Path(__file__).resolve().parent
 
 
 def overdue(state: str, unchanged_s: float, max_spin_up_s: float, max_idle_s: float) -> str:
-    """Why a worker should be ended, whose gate last said `state`; or nothing."""
+    """Why a worker should be ended, which last reported `state`; or nothing."""
     if not state:
         is_late = unchanged_s > max_spin_up_s
         return "the agent did not reach its queue within max_spin_up_time_min" if is_late else ""
     if state == LEAVING:
-        return "the agent could not unregister" if unchanged_s > LEAVING_PATIENCE_S else ""
-    if state != BUSY and unchanged_s > max(OUTAGE_PATIENCE_S, max_idle_s):
+        return "the agent could not unregister" if unchanged_s > MAX_LEAVING_S else ""
+    if state != BUSY and unchanged_s > max(MAX_OUTAGE_S, max_idle_s):
         return f"the agent has had no task, and no answer from its queue, for {unchanged_s / 60:.0f} minutes"
     return ""
 

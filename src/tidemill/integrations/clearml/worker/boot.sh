@@ -46,7 +46,7 @@ exec "$tidemill_python" -u -c '
 import importlib, pathlib, sys
 code, private = sys.argv[1:]
 sys.path[0], sys.dont_write_bytecode = code, True  # else the job would have outputs
-gate = importlib.import_module("clearml_worker.gate")
+idle_exit = importlib.import_module("clearml_worker.idle_exit")
 sys.dont_write_bytecode = False
-sys.exit(gate.main(pathlib.Path(private)))
+sys.exit(idle_exit.main(pathlib.Path(private)))
 ' "$tidemill_code" "$tidemill_private"

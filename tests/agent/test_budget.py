@@ -36,7 +36,7 @@ def hours_funded(monkeypatch, off_h, *, user="", renews_in_h=24):
         for minute in range(48 * 60):
             patch.setattr(time, "time", lambda at=60 * minute + 1: at)
             known.off_since = dict.fromkeys("ab" if minute >= 60 * off_h else "", off_h * HOUR_S)
-            if funds.are_spent("ada"):
+            if funds.is_spent("ada"):
                 return minute / 60
     return None
 

@@ -17,7 +17,7 @@ from typing import Any
 from . import BUSY, FREE, LEAVING
 
 
-class Gate:
+class IdleExit:
     def __init__(self, state_file: Path, max_idle_s: float) -> None:
         self._state_file = state_file
         self._max_idle_s = max_idle_s
@@ -72,7 +72,7 @@ class Gate:
 
 def main(folder: Path) -> Any:
     orders = json.loads((folder / "orders.json").read_text())
-    Gate(folder / "state", orders["max_idle_s"]).install()
+    IdleExit(folder / "state", orders["max_idle_s"]).install()
     agent = importlib.import_module("clearml_agent.__main__")
     # The agent works out from these how to run itself for each task.
     sys.argv = [str(agent.__file__), *orders["arguments"]]
