@@ -10,7 +10,7 @@ from tidemill.cli import tidemill
 from tidemill.cli.aws_variables import describe_mismatch
 from tidemill.config.home import Home
 from tidemill.config.loader import parse_config
-from tidemill.core.jobs.attempts import describe
+from tidemill.core.jobs.attempts import reason_for
 from tidemill.model.jobs import Ending, Outcome
 
 
@@ -70,7 +70,7 @@ def test_doctor_notices_keys_that_were_exported_after_the_controller_started(hom
     ],
 )
 def test_a_reason_is_given_once_and_in_plain_words(outcome, exit_code, detail, reason):
-    assert describe(Ending(outcome, exit_code, 0.0, detail)) == reason
+    assert str(reason_for(Ending(outcome, exit_code, 0.0, detail))) == reason
 
 
 def test_run_tells_of_an_output_pattern_that_missed_and_of_a_broken_config(home):

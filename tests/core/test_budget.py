@@ -6,6 +6,7 @@ from tests.simulation.clock import START_S
 from tests.simulation.harness import HOUR_S, Simulation, job, policy_of
 from tidemill.model.changes import DAY_S
 from tidemill.model.policy import Budget, Limits
+from tidemill.model.reasons import Why
 from tidemill.store import ledger
 
 SMALL = ["c.small"]
@@ -73,7 +74,7 @@ def test_stop_ends_jobs_on_time_with_or_without_the_controller(limit, is_away):
     assert sim.finish() == {"cancelled": 2}
     ended = sim.job(f"{array}.0")
     assert ended.ended_at - ended.submission.submitted_at == pytest.approx(2 * HOUR_S, abs=10)
-    assert "budget" in ended.reason
+    assert ended.reason.has(Why.DAILY_BUDGET_SPENT, Why.MONTHLY_BUDGET_SPENT, Why.UNFUNDED)
 
 
 def test_machines_that_stopped_while_the_controller_was_away_spend_no_budget():

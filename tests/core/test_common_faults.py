@@ -55,7 +55,7 @@ def test_nodes_with_too_little_memory_are_few_and_released():
     (job_id,) = sim.submit(job(gib=3))
     assert sim.finish() == {"failed": 1}
     assert len(sim.cloud.instances) == 3
-    assert "less than the 3 GiB that the job needs" in sim.job(job_id).reason
+    assert "less than the 3 GiB that the job needs" in str(sim.job(job_id).reason)
 
 
 def test_with_one_type_a_job_says_that_its_memory_is_missing():
@@ -83,7 +83,7 @@ def test_setup_that_always_fails_is_tried_a_few_times_and_shown():
     sim.run(500)
     assert len(sim.cloud.instances) == 20 + 1 + 1  # after the first round, one at a time
     assert "paused" in sim.reason(f"{job_id}.39") and "no such package" in sim.reason(f"{job_id}.39")
-    assert "no such package" in sim.job(f"{job_id}.0").reason
+    assert "no such package" in str(sim.job(f"{job_id}.0").reason)
     assert "pool_paused" in [notice.kind for notice in sim.controller.notices]
     assert sim.finish(within_s=30 * 24 * HOUR_S) == {"failed": 40}
 

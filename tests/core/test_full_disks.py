@@ -11,6 +11,7 @@ from tidemill.core.step import Core
 from tidemill.model.disks import Waiting
 from tidemill.model.nodes import NodeState
 from tidemill.model.policy import Budget, Limits
+from tidemill.model.reasons import Why
 from tidemill.model.resources import GIB
 from tidemill.protocol import outcomes
 from tidemill.protocol.messages import Key
@@ -44,7 +45,7 @@ def test_a_machine_whose_results_wait_for_the_home_is_stopped_meanwhile(release)
     if release == "room":
         sim.tell(events.DiskWaitChanged(slot.node_id, slot.key))
     else:
-        sim.tell(events.CancelAsked([job_id], "it was cancelled"))
+        sim.tell(events.CancelAsked([job_id], Why.CANCELLED(user="ada")))
     sim.run(600)
     assert (sim.job(job_id).state.value, sim.job(job_id).attempts) == ("succeeded", 1)
 

@@ -74,7 +74,7 @@ def test_a_gang_starts_together_in_one_zone_and_ends_together():
     assert {sim.instance_of(gang, rank).offer.zone for rank in range(3)} == {"b"}
     sim.instance_of(gang, 2).agent.end(Key(gang, 1, 2), "exited", 7)
     assert sim.finish(within_s=600) == {"failed": 1}
-    assert (sim.job(gang).exit_code, sim.job(gang).reason) == (7, "rank 2: it exited with code 7")
+    assert (sim.job(gang).exit_code, str(sim.job(gang).reason)) == (7, "rank 2: it exited with code 7")
 
 
 def test_a_gang_whose_peer_fails_first_on_a_lost_node_uses_no_retry():
@@ -101,7 +101,7 @@ def test_a_failure_cancels_a_very_deep_pipeline():
     chain = [job(after=(str(number),)) for number in range(1, 3000)]
     sim.submit(job(code=1), *chain, job(after_any=("3000",)))
     assert sim.finish() == {"failed": 1, "cancelled": 2999, "succeeded": 1}
-    assert sim.job("2").reason == "job 1, which it comes after, failed"
+    assert str(sim.job("2").reason) == "job 1, which it comes after, failed"
 
 
 def test_a_queue_timeout_does_not_count_the_wait_for_other_jobs():

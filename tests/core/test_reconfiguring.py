@@ -8,6 +8,7 @@ from tidemill.core import events
 from tidemill.model.machines import Fault
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Budget, Limits
+from tidemill.model.reasons import Why
 from tidemill.providers.base import ProviderError
 
 SMALL = ["c.small"]
@@ -108,7 +109,7 @@ def test_min_nodes_is_no_reason_to_launch_for_jobs_that_were_cancelled():
     sim.cloud.refusing = Fault.THROTTLED
     ids = sim.submit(job(cpus=2, array=10))
     sim.run(20)
-    sim.tell(events.CancelAsked(ids, "a mistake"))
+    sim.tell(events.CancelAsked(ids, Why.CANCELLED(user="ada")))
     sim.cloud.refusing = None
     sim.run(120)
     assert len(sim.cloud.instances) == 1
@@ -118,7 +119,7 @@ def test_a_launch_that_was_never_sent_is_dropped_after_a_restart_if_its_job_is_g
     sim = Simulation(types=SMALL)
     ids = sim.submit(job())
     assert sim.run(20, lambda: sim.state.nodes)
-    sim.tell(events.CancelAsked(ids, "a mistake"))
+    sim.tell(events.CancelAsked(ids, Why.CANCELLED(user="ada")))
     sim.controller.crash(down_s=1)
     sim.finish()
     assert not sim.cloud.instances
@@ -133,7 +134,7 @@ def test_a_hold_comes_back_although_one_of_its_machines_was_replaced_in_another_
     sim.run(300)
     sim.tell(events.HoldRevived("pair"))
     sim.until_running(2)
-    sim.tell(events.CancelAsked([first], "enough for today"))
+    sim.tell(events.CancelAsked([first], Why.CANCELLED(user="ada")))
     sim.run(300)
     sim.cloud.sold_out = lambda offer: False
     sim.submit(job(hold="pair", nodes=2))

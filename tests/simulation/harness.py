@@ -167,7 +167,7 @@ class Simulation:
         return Counter(self.controller.store.history.counts())
 
     def reason(self, job_id):
-        return Explainer(self.state).reason(self.state.jobs[job_id])
+        return str(Explainer(self.state).reason(self.state.jobs[job_id]) or "")
 
     def started_at(self, job_id):
         return min(at for key, (_, at) in self.spawns.items() if key.job_id == job_id)

@@ -26,6 +26,7 @@ from tidemill.links.interface import Stream
 from tidemill.model.errors import ConflictError, ForbiddenError, InputError, NotFoundError, UnavailableError
 from tidemill.model.jobs import AttemptKey, Submission
 from tidemill.model.nodes import NodeRecord
+from tidemill.model.reasons import Why
 from tidemill.model.spec import Caller, JobRequest, JobSpec
 from tidemill.schema import views
 from tidemill.schema.environments import PoolEnvironments
@@ -72,7 +73,7 @@ class Service:
     async def cancel(self, caller: Caller, refs: Sequence[str]) -> list[str]:
         """Returns the ids that were still live."""
         live = [job_id for job_id in self._own_ids(caller, refs) if self._is_live(job_id)]
-        await large_arrays.cancel(self._stepper, live, f"{caller.user} cancelled it")
+        await large_arrays.cancel(self._stepper, live, Why.CANCELLED(user=caller.user))
         return live
 
     async def retry(self, caller: Caller, refs: Sequence[str]) -> list[str]:

@@ -10,6 +10,7 @@ from tidemill.model.jobs import AttemptKey, Ending, JobRecord, JobState, Submiss
 from tidemill.model.machines import Failure, Machine
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy
+from tidemill.model.reasons import Reason, Why
 from tidemill.planner.types import Purchase
 
 
@@ -51,7 +52,7 @@ class Retried:
 @dataclass(frozen=True, slots=True)
 class CancelAsked:
     ids: Sequence[str]  # of jobs, or of whole arrays
-    reason: str
+    reason: Reason
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +73,7 @@ class HoldRevived:
 class DownAsked:
     """Cancels everything, and rents nothing more."""
 
-    reason: str = "`tidemill down` was run"
+    reason: Reason = field(default_factory=Why.DOWN)
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +86,7 @@ class SiteCleared:
     """None of the site's machines is ours any more: `down` saw them all end, or this home is a copy."""
 
     site: str
-    reason: str
+    reason: Reason
     off_at: Mapping[str, float] = field(default_factory=dict)  # by instance id, where it was down already
     started_at: Mapping[str, float] = field(default_factory=dict)  # by instance id, its latest start
     listed_at: Mapping[str, float] = field(default_factory=dict)  # by instance id, when it last had its disk

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tidemill.core.cloud import limits
 from tidemill.core.jobs import admission, explain
-from tidemill.core.jobs.admission import Objection, Placement
+from tidemill.core.jobs.admission import Placement
 from tidemill.core.jobs.explain import Explainer
 from tidemill.core.money import billing, estimates
 from tidemill.core.scheduling.waiting_jobs import JobRequirements
@@ -23,10 +23,11 @@ from tidemill.model.jobs import AttemptKey, JobRecord
 from tidemill.model.nodes import NodeRecord
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy, PoolPolicy
+from tidemill.model.reasons import Reason
 from tidemill.model.resources import MILLI, Resources
 from tidemill.model.spec import JobSpec
 
-__all__ = ["JobRequirements", "Objection", "Queries"]
+__all__ = ["JobRequirements", "Queries"]
 
 
 class NodeStatus(NamedTuple):
@@ -37,16 +38,16 @@ class NodeStatus(NamedTuple):
     job_ids: list[str]  # reserved or running
     is_linked: bool
     is_unreachable: bool
-    condition: str
+    condition: Reason
 
 
 class PoolStatus(NamedTuple):
     policy: PoolPolicy
     nodes: int
     max_nodes: int
-    problem: str
+    problem: Reason | None
     offers: Sequence[Offer] | None  # None until they have been fetched
-    offers_problem: str
+    offers_problem: Reason | None
 
 
 class SpendInPeriod(NamedTuple):
@@ -120,21 +121,19 @@ class Queries:
         """Where the config lets the job run, whatever the machines' sizes."""
         return [self.policy.pools[name] for name in JobRequirements.of(spec, user, remote).pools(self.policy)]
 
-    def routing_problem(self, requirements: JobRequirements) -> str:
+    def routing_problem(self, requirements: JobRequirements) -> Reason | None:
         return admission.routing_problem(self.policy, requirements)
 
-    def objection(
-        self, pool: str, requirements: JobRequirements, offers: Sequence[Offer]
-    ) -> Objection | None:
-        return admission.find_objection(self._state, self._state.pools[pool], requirements, offers)
+    def objection(self, pool: str, requirements: JobRequirements, offers: Sequence[Offer]) -> Reason | None:
+        return admission.objection(self._state, self._state.pools[pool], requirements, offers)
 
-    def refusal(self, requirements: JobRequirements, objections: Mapping[str, Objection]) -> str:
+    def refusal(self, requirements: JobRequirements, objections: Mapping[str, Reason]) -> str:
         return admission.refusal(self.policy, requirements, objections)
 
     def placement(self, pools: Iterable[str], requirements: JobRequirements) -> Placement | None:
         return admission.likely_placement(self._state, [self._state.pools[x] for x in pools], requirements)
 
-    def out_of_money(self, pool: str, user: str) -> str:
+    def out_of_money(self, pool: str, user: str) -> Reason | None:
         return limits.out_of_money(self._state, self._state.pools[pool], user)
 
     def beyond_budget(self, requirements: JobRequirements) -> str:

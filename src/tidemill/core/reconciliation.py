@@ -16,6 +16,7 @@ from tidemill.core.state import Node, Site, State
 from tidemill.model.changes import Stored
 from tidemill.model.jobs import AttemptKey, JobRecord, Slot
 from tidemill.model.machines import Machine, MachineState
+from tidemill.model.reasons import Reason, Why
 from tidemill.model.restores import SKIPPED_NUMBERS, epoch_of
 
 _UP = (MachineState.PENDING, MachineState.RUNNING)
@@ -51,12 +52,8 @@ def site_blocking(state: State, job: JobRecord, site_name: str) -> str:
     )
 
 
-def describe_wait(state: State, site_name: str) -> str:
-    problem = state.site(site_name).problem
-    return (
-        f"this home was restored, and whatever was started in {site_name} after the backup must end first"
-        + (f": {problem}" if problem else "")
-    )
+def reason_to_wait(state: State, site_name: str) -> Reason:
+    return Why.AWAITS_RESTORE(site=site_name, cause=state.site(site_name).problem)
 
 
 def predates_restore(state: State, slot: Slot) -> bool:

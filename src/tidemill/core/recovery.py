@@ -17,6 +17,7 @@ from tidemill.model.changes import Stored
 from tidemill.model.jobs import JobState
 from tidemill.model.nodes import NodeRecord, NodeState
 from tidemill.model.policy import Policy, PoolPolicy
+from tidemill.model.reasons import Why
 
 
 def restore(state: State, stored: Stored) -> None:
@@ -48,7 +49,7 @@ def _call_off_restored_launches(state: State, first_node: int) -> None:
     for site in state.sites.values():
         for launch in list(site.launches.values()):
             if int(launch.record.node_ids[0].removeprefix("node-")) < first_node:
-                launches.settle(state, site, launch, "it was ordered before the backup was made")
+                launches.settle(state, site, launch, Why.ORDERED_BEFORE_BACKUP())
 
 
 def _restore_places(state: State, job_id: str) -> None:
@@ -134,13 +135,8 @@ def configure(state: State, policy: Policy) -> None:
         if pool.policy.config_hash != settings.config_hash:
             pool.memory_found.clear()
             market.forgive(state, settings.site)
-        pool.policy, pool.offers, pool.offers_due_at, pool.offers_problem, pool.plan = (
-            settings,
-            None,
-            0.0,
-            "",
-            None,
-        )
+        pool.policy, pool.offers_due_at = settings, 0.0
+        pool.offers = pool.offers_problem = pool.plan = None
         pool.offer_indexes.clear()
         pool_health.recovered(pool)
     for job_class in state.job_classes.values():
@@ -163,9 +159,9 @@ def review_nodes(state: State) -> None:
         if node.held_by or node.state is NodeState.TERMINATING:
             continue
         if settings is None:
-            node_lifecycle.doom(state, node, f"the pool {node.pool} is no longer in the config")
+            node_lifecycle.doom(state, node, Why.POOL_REMOVED(pool=node.pool))
         elif (settings.config_hash, settings.site) != (node.config_hash, node.site):
-            node_lifecycle.doom(state, node, f"the settings of the pool {node.pool} have changed")
+            node_lifecycle.doom(state, node, Why.POOL_CHANGED(pool=node.pool))
     _shed_excess(state)
 
 
@@ -177,7 +173,7 @@ def review_offers(state: State, pool: Pool) -> None:
     for node in list(pool.nodes.values()):
         kind = (node.offer.instance_type, node.offer.market, node.offer.zone)
         if kind not in kinds and not node.held_by and node.state is not NodeState.TERMINATING:
-            node_lifecycle.doom(state, node, "it is outside the pool's instance_types, zones or max_price")
+            node_lifecycle.doom(state, node, Why.OFFER_EXCLUDED())
 
 
 def _shed_excess(state: State) -> None:
@@ -188,9 +184,9 @@ def _shed_excess(state: State) -> None:
     for node in sorted(staying, key=lambda n: (not n.held_by, -len(n.slots), n.state in ASLEEP)):
         hourly_usd = fleet.committed_hourly_usd(node)
         if not node.held_by and counts[node.cap_pool] >= limits.max_nodes(state, state.pool_of(node)):
-            node_lifecycle.doom(state, node, "max_nodes was lowered")
+            node_lifecycle.doom(state, node, Why.MAX_NODES_LOWERED())
         elif not node.held_by and hourly_usd > max(left_usd, 0.0):
-            node_lifecycle.doom(state, node, "the hourly budget has no room for it")
+            node_lifecycle.doom(state, node, Why.OVER_HOURLY_BUDGET())
         else:
             counts[node.cap_pool] += 1
             left_usd -= hourly_usd

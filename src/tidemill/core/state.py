@@ -21,6 +21,7 @@ from tidemill.model.jobs import AttemptKey, JobRecord, Slot, Submission
 from tidemill.model.nodes import LaunchRecord, NodeRecord, NodeState
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy, PoolPolicy
+from tidemill.model.reasons import Reason
 from tidemill.model.resources import Resources, Room
 from tidemill.planner import History, OfferIndex
 
@@ -124,10 +125,10 @@ class Pool:
     offers: list[Offer] | None = None
     offers_due_at: float = 0.0
     fetching: bool = False
-    offers_problem: str = ""
+    offers_problem: Reason | None = None
     offer_indexes: dict[tuple[str, TypeFilter, bool], OfferIndex] = field(default_factory=dict)
     memory_found: dict[str, int] = field(default_factory=dict)  # by type, where less than promised
-    problem: str = ""
+    problem: Reason | None = None
     paused_at: float = 0.0
     paused_until: float = 0.0
     failed_rounds: int = 0
@@ -160,7 +161,7 @@ class PendingLaunch:
     uncertain: bool = False  # an earlier try may have launched machines
     sent_at: float | None = None  # first, of the tries that may have launched machines
     backoff: Backoff = field(default_factory=Backoff)
-    problem: str = ""
+    problem: Reason | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -175,7 +176,7 @@ class PowerLine:
 
 class Refusal(NamedTuple):
     until: float
-    message: str
+    reason: Reason
     millicpus: int = 0  # of a quota
 
 
@@ -199,7 +200,7 @@ class Site:
     blind: bool = False  # has machines that it has not looked at since a start or a sleep
     listed_at: float | None = None  # None unless the last listing worked
     connected_s: float = 0.0  # the time between listings that worked: deadlines count this
-    problem: str = ""
+    problem: Reason | None = None
     power_problem: str = ""
     orphans: dict[str, float] = field(default_factory=dict)
     access_refreshed_at: float = float("-inf")
@@ -230,7 +231,7 @@ class Spend:
     closed_at: float = 0.0
     woke_at: float = 0.0
     deferred: dict[AttemptKey, tuple[AttemptEnded, float]] = field(default_factory=dict)  # and until when
-    exhausted: dict[str, str] = field(default_factory=dict)  # with the reason
+    exhausted: dict[str, Reason] = field(default_factory=dict)
     funding: Fund | None = None
     needs_review: bool = True
     needs_closing: bool = True
@@ -312,8 +313,8 @@ class State:
     def save_node(self, node: Node) -> None:
         self.changes.nodes[node.id] = node
 
-    def note(self, kind: str, subject: str, text: str) -> None:
-        self.changes.notes.append(Note(self.now, kind, subject, text))
+    def note(self, kind: str, subject: str, text: Reason | str) -> None:
+        self.changes.notes.append(Note(self.now, kind, subject, str(text)))
 
     def supply_grew(self) -> None:
         self.supply += 1

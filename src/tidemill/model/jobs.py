@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
+from tidemill.model.reasons import Reason
 from tidemill.model.spec import JobSpec
 
 EXIT_TIMED_OUT = 124
@@ -59,8 +60,9 @@ class Ending:
     outcome: Outcome
     exit_code: int | None
     ended_at: float
-    detail: str = ""
+    detail: str = ""  # in its agent's words
     outputs: str = ""  # digest of a manifest that is safely in the home; empty for none
+    cause: Reason | None = None  # where the controller, and not an agent, found that it had ended
 
 
 @dataclass(slots=True, eq=False)
@@ -121,7 +123,7 @@ class JobRecord:
     index: int
     queued_at: float
     state: JobState = JobState.QUEUED
-    reason: str = ""
+    reason: Reason | None = None
     exit_code: int | None = None
     attempts: int = 0
     failures: int = 0  # its own, which use up retries

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from tidemill.model.offers import Offer
+from tidemill.model.reasons import Reason, Why
 
 
 class MachineState(str, Enum):
@@ -79,3 +80,7 @@ class Failure:
     fault: Fault
     message: str  # the cause and the cure, for people
     quota_vcpus: int | None = None  # the limit, where a quota error states it
+
+    @property
+    def reason(self) -> Reason:
+        return Why.PROVIDER_FAILED(fault=self.fault.value, message=self.message)

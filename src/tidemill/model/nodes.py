@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tidemill.model.machines import LaunchOrder
 from tidemill.model.offers import Offer
+from tidemill.model.reasons import Reason
 
 
 class NodeState(str, Enum):
@@ -64,7 +65,7 @@ class NodeRecord:
     cap_pool: str = ""  # the pool whose max_nodes it counts against
     state: NodeState = NodeState.REQUESTED
     state_since: float = 0.0
-    reason: str = ""
+    reason: Reason | None = None
     instance_id: str = ""
     address: str = ""
     private_address: str = ""

@@ -1,4 +1,7 @@
-"""What the controller reports. Times are ISO 8601, in UTC. Standard library only, for a quick start."""
+"""What the controller reports. Times are ISO 8601, in UTC. Standard library only, for a quick start.
+
+A `reason` or `problem` is for people. Programs read the code and fields beside it: see model/reasons.py.
+"""
 
 from __future__ import annotations
 
@@ -60,6 +63,8 @@ class JobView:
     git_commit: str | None = None
     git_dirty: bool | None = None  # whether the workdir differed from that commit
     cost_is_estimate: bool = False
+    reason_code: str | None = None
+    reason_fields: dict[str, Any] | None = None
 
 
 @dataclass(slots=True)
@@ -110,6 +115,8 @@ class NodeView:
     launched_at: str
     ended_at: str | None
     cost_is_estimate: bool = False
+    reason_code: str | None = None
+    reason_fields: dict[str, Any] | None = None
 
 
 @dataclass(slots=True)
@@ -119,6 +126,8 @@ class PoolView:
     nodes: int
     max_nodes: int
     problem: str | None
+    problem_code: str | None = None
+    problem_fields: dict[str, Any] | None = None
 
 
 @dataclass(slots=True)

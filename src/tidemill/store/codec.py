@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from dataclasses import fields
 from typing import Any
@@ -10,11 +11,13 @@ from tidemill.model.jobs import Ending, JobRecord, Outcome, Slot
 from tidemill.model.machines import LaunchOrder
 from tidemill.model.nodes import LaunchRecord, NodeRecord, NodeState
 from tidemill.model.offers import Offer
+from tidemill.model.reasons import Reason, Why
 from tidemill.model.resources import Resources
 from tidemill.model.spec import JobSpec
 
-dumps = json.JSONEncoder(separators=(",", ":")).encode
+dumps = json.JSONEncoder(separators=(",", ":"), default=Reason.as_dict).encode
 
+_MAX_SHARED_REASONS = 64  # the members of an array mostly end alike
 _PROGRESS = (
     *("failures", "interruptions", "boot_failures", "cancelling", "master_port", "hosts"),
     *("wanted_ranks", "target_ranks", "workers_lost", "least_scratch_bytes"),
@@ -33,6 +36,17 @@ def _by_name(record: Any) -> dict[str, Any]:
 
 def _with_tuples(data: dict[str, Any]) -> dict[str, Any]:
     return {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}
+
+
+def reason_from(data: dict[str, Any] | str | None) -> Reason | None:
+    if not data:
+        return None
+    return Why.TEXT(text=data) if isinstance(data, str) else Reason(**data)
+
+
+@functools.lru_cache(_MAX_SHARED_REASONS)
+def load_reason(text: str) -> Reason:
+    return Reason(**json.loads(text))
 
 
 def dump_spec(spec: JobSpec) -> str:
@@ -70,13 +84,16 @@ def _slot_data(slot: Slot) -> dict[str, Any]:
             ending.detail,
             ending.outputs,
         ]
+        data["cause"] = ending.cause
     return data
 
 
 def _slot(job_id: str, data: dict[str, Any]) -> Slot:
-    ending = data.pop("ending", None)
+    ending, cause = data.pop("ending", None), reason_from(data.pop("cause", None))
     slot = Slot(job_id=job_id, **_with_tuples(data))
-    slot.ending = Ending(Outcome(ending[0]), *ending[1:]) if ending else None
+    slot.ending = (
+        Ending(Outcome(ending[0]), ending[1], ending[2], ending[3], ending[4], cause) if ending else None
+    )
     return slot
 
 
@@ -96,6 +113,7 @@ def dump_node(node: NodeRecord) -> str:
 def load_node(text: str) -> NodeRecord:
     data = json.loads(text)
     data.pop("is_local", None)  # format 1; a node's site tells what it can do
+    data["reason"] = reason_from(data["reason"])
     return NodeRecord(**{**data, "offer": _offer(data["offer"]), "state": NodeState(data["state"])})
 
 

@@ -102,6 +102,8 @@ CREATE TABLE last_restore (
 INSERT INTO last_restore VALUES (0, 0, 1, 1, 0, '');
 CREATE TABLE variables (fingerprint TEXT PRIMARY KEY, sealed BLOB NOT NULL);
 CREATE TABLE inherited (number INTEGER PRIMARY KEY, fingerprint TEXT NOT NULL);
+-- `reason` keeps the words of format 1, which have no code.
+ALTER TABLE jobs ADD COLUMN coded_reason TEXT NOT NULL DEFAULT '';
 """
 
 STEPS = [_VERSION_1, _VERSION_2]

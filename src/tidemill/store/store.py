@@ -48,7 +48,7 @@ class Store:
             if changes.submissions:
                 _insert_submissions(db, changes.submissions, extras or SubmissionExtras())
             if changes.jobs:
-                sql = "INSERT OR REPLACE INTO jobs VALUES (?,?,?,?,?,?,?,?,?,?,?,?)"
+                sql = "INSERT OR REPLACE INTO jobs VALUES (?,?,?,'',?,?,?,?,?,?,?,?,?)"
                 db.executemany(sql, map(_job_row, changes.jobs.values()))
             if changes.attempts:
                 sql = "INSERT OR REPLACE INTO attempts VALUES (?,?,?,?,?,?,?,?,?,?,?)"
@@ -239,40 +239,16 @@ def _write_fleet(db: sqlite3.Connection, changes: Changes) -> None:
 
 def _job_row(job: JobRecord) -> tuple[object, ...]:
     return (
-        *(
-            job.submission.number,
-            job.index,
-            job.state.value,
-            storable(job.reason),
-            job.exit_code,
-            job.attempts,
-        ),
-        *(
-            job.cost_usd,
-            job.queued_at,
-            job.started_at,
-            job.ended_at,
-            job.cancelled_by,
-            codec.dump_progress(job),
-        ),
+        *(job.submission.number, job.index, job.state.value, job.exit_code, job.attempts, job.cost_usd),
+        *(job.queued_at, job.started_at, job.ended_at, job.cancelled_by, codec.dump_progress(job)),
+        job.reason.as_json if job.reason else "",
     )
 
 
 def _job(submission: Submission, row: Sequence[Any]) -> JobRecord:
-    (
-        _,
-        member,
-        state,
-        reason,
-        exit_code,
-        attempts,
-        cost_usd,
-        queued_at,
-        started_at,
-        ended_at,
-        culprit,
-        progress,
-    ) = row
+    _, member, state, words, exit_code, attempts, cost_usd, queued_at = row[:8]
+    started_at, ended_at, culprit, progress, coded_reason = row[8:]
+    reason = codec.load_reason(coded_reason) if coded_reason else codec.reason_from(words)
     job = JobRecord(
         submission.job_id(member), submission, member, queued_at, JobState(state), reason, exit_code, attempts
     )
@@ -285,4 +261,5 @@ def _attempt_row(slot: Slot) -> tuple[object, ...]:
     start = (*_place(slot.job_id), slot.attempt, slot.rank, slot.node_id, slot.started_at)
     if (end := slot.ending) is None:
         return (*start, None, None, None, "", "")
-    return (*start, end.ended_at, end.outcome.value, end.exit_code, storable(end.detail), end.outputs)
+    detail = storable(str(end.cause or end.detail))
+    return (*start, end.ended_at, end.outcome.value, end.exit_code, detail, end.outputs)

@@ -9,10 +9,11 @@ from collections import Counter
 
 from tests.simulation.machines.cloud import UP
 from tests.simulation.rules.rule import Rule
-from tidemill.core import effects, events
+from tidemill.core import effects
 from tidemill.model.jobs import JobState, split_id
 from tidemill.model.machines import MachineState
 from tidemill.model.nodes import NodeState
+from tidemill.model.reasons import Why
 from tidemill.model.resources import MILLI
 from tidemill.protocol.messages import Key
 from tidemill.store import codec
@@ -45,7 +46,7 @@ def _check_nothing_is_lost(sim, instance, action):
         job = sim.state.jobs.get(key.job_id)
         slots = [s for s in job.slots if s.key == dataclasses.astuple(key) and not s.ending] if job else []
         is_awaited = any(not _is_from_another_history(sim, slot, instance) for slot in slots)
-        is_awaited = is_awaited and job.reason != events.DownAsked().reason
+        is_awaited = is_awaited and job.reason != Why.DOWN()
         # A job that was already being cancelled when `down` came keeps its first reason.
         is_awaited = is_awaited and not (job.cancelling and _was_there_at_a_down(sim, instance))
         is_kept = is_stop and attempt.outcome

@@ -12,9 +12,11 @@ from tidemill.core.money import estimates
 from tidemill.model.changes import DAY_S, HOUR_S
 from tidemill.model.errors import StoreError
 from tidemill.model.jobs import JobState
+from tidemill.model.reasons import Why
 from tidemill.protocol.messages import Key
 from tidemill.store import ledger
 
+FOR_MONEY = (Why.DAILY_BUDGET_SPENT, Why.MONTHLY_BUDGET_SPENT, Why.UNFUNDED)
 TOLERANCE = 0.02
 # At each start. EC2 does not say when `pending` ended, and calls take time.
 UNKNOWABLE_S = 10.0
@@ -51,7 +53,12 @@ class Audit:
             return
         for job in changes.jobs.values():
             is_ending = job.cancelling or job.state is JobState.CANCELLED
-            if is_ending and "budget" in job.reason and job.id not in self._ended_for_money:
+            if (
+                is_ending
+                and job.reason
+                and job.reason.has(*FOR_MONEY)
+                and job.id not in self._ended_for_money
+            ):
                 self._ended_for_money.add(job.id)
                 self._check_money_was_spent(job)
         for user in {changes.jobs[slot.job_id].submission.user for slot in begun}:

@@ -3,17 +3,22 @@
 import contextlib
 
 from tests.simulation.harness import job
+from tests.simulation.rules.money import FOR_MONEY
 from tests.simulation.rules.rule import Rule
 from tidemill.core import events
 from tidemill.model.errors import StoreError
 from tidemill.model.jobs import JobState
+from tidemill.model.reasons import Why
 
 USERS = ("ada", "ada", "bob")
 SHAPES = [
     *({}, {"cpus": 2}, {"cpus": 4, "gib": 12}, {"cpus": 12}),
     *({"gpus": 0.25}, {"gpus": 0.5}, {"gpus": 1}),
 ]
-EXCUSES = ("cancelled it", "comes after", "failed to come up", "interrupted", "budget", "timeout", "down")
+EXCUSES = (
+    *(Why.CANCELLED, Why.DEPENDENCY_FAILED, Why.DEPENDENCY_CANCELLED, Why.TOO_MANY_BOOT_FAILURES, Why.DOWN),
+    *(Why.TOO_MANY_INTERRUPTIONS, Why.TIMED_OUT, Why.QUEUE_TIMEOUT, *FOR_MONEY),
+)
 TRY_AGAIN_S = 60
 
 
@@ -52,13 +57,13 @@ class Workload:
         sim.require(not differing, Rule.NO_JOB_LOST, sorted(differing))
         for each in stored:
             is_sound = each.spec.command and each.spec.command[2] == "0"
-            is_excused = each.state is JobState.SUCCEEDED or any(word in each.reason for word in EXCUSES)
+            is_excused = each.state is JobState.SUCCEEDED or each.reason.has(*EXCUSES)
             sim.require(is_excused or not is_sound, Rule.FAILS_FOR_A_REASON, f"{each.id}: {each.reason}")
 
     def _act(self):
         random, sim = self._random, self._sim
         if self.accepted and random.random() < 0.15:
-            sim.tell(events.CancelAsked([random.choice(self.accepted)], "its user cancelled it"))
+            sim.tell(events.CancelAsked([random.choice(self.accepted)], Why.CANCELLED(user="ada")))
         elif self._holds and random.random() < 0.2:
             kind = random.choice([events.HoldRevived, events.HoldReleased])
             sim.tell(kind(random.choice(sorted(self._holds))))

@@ -24,6 +24,7 @@ from tidemill.core.step import Core
 from tidemill.core.timings import Timings
 from tidemill.model.errors import InputError, StoreError
 from tidemill.model.policy import Policy
+from tidemill.model.reasons import Why
 from tidemill.providers import open_provider
 from tidemill.providers.base import Owner
 from tidemill.schema.views import DownReport
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 
 MAX_SITES_AT_ONCE = 8
 SWEEP_STEP = "asking the providers for this home's machines, groups and keys"
-_REASON = events.DownAsked().reason
+
 _FIRST_REGION = "us-east-1"  # only to ask which regions there are
 
 
@@ -100,7 +101,7 @@ def record(home: Home, core: Core, store: Store, swept: Mapping[str, Swept]) -> 
     A site that no launch was ever sent to has nothing to confirm.
     """
     cleared = [
-        events.SiteCleared(key, _REASON, found.off_at, found.started_at, found.listed_at)
+        events.SiteCleared(key, Why.DOWN(), found.off_at, found.started_at, found.listed_at)
         for key in core.queries.sites
         if (found := swept.get(key, Swept(machines_are_gone=True))).machines_are_gone
     ]

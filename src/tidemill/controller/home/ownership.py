@@ -15,6 +15,7 @@ from tidemill.core import events
 from tidemill.model.changes import Note
 from tidemill.model.errors import InputError, StoreError
 from tidemill.model.policy import Policy
+from tidemill.model.reasons import Why
 from tidemill.store import restores
 from tidemill.store.store import Store
 
@@ -94,7 +95,7 @@ def _let_go(home: Home, store: Store | None, original: identity.Identity) -> Non
     if store is None:
         raise StoreError(f"{home.path} is a copy of another home, and has no machines of its own.")
     core = load_core(home, store, Policy())
-    reason = f"this home is a copy of the home {original.home_id}, which keeps its jobs and machines"
+    reason = Why.HOME_IS_COPY(home_id=original.home_id)
     cleared = [events.SiteCleared(key, reason) for key in core.queries.sites]
     cure = f"`tidemill down --home-id {original.home_id}` would end them"
     note = Note(time.time(), "config", "home", f"{reason}; {cure}")

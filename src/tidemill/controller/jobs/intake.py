@@ -207,7 +207,7 @@ class Intake:
     def _requirements(self, caller: Caller, spec: JobSpec) -> JobRequirements:
         requirements = self._context.queries.requirements(spec, caller.user, caller.remote)
         if problem := self._context.queries.routing_problem(requirements):
-            raise InputError(problem)
+            raise InputError(str(problem))
         return requirements
 
     async def _pools_that_hold(self, requirements: JobRequirements, *, every: bool) -> list[str]:
@@ -336,7 +336,7 @@ class Intake:
             members = queries.members(each.id)
             if not members:
                 first = self._context.store.read_jobs("number = ? AND member = 0", [each.number])[0]
-                notes.append(f"Job {each.id} is {first.state.value} already: {first.reason}.")
+                notes.append(f"Job {each.id} is {first.state.value} already: {first.reason or ''}.")
                 continue
             distinct[JobRequirements.of(each.spec, each.user, each.remote)] = None
             pools = queries.allowed_pools(each.spec, each.user, each.remote)
@@ -344,7 +344,7 @@ class Intake:
             last = members[next(reversed(members))]
             if paid and last.state is JobState.QUEUED and not each.remote:
                 notes.append(_AWAKE_NOTE)
-            notes += [queries.out_of_money(pool, each.user) for pool in paid]
+            notes += [str(queries.out_of_money(pool, each.user) or "") for pool in paid]
         notes += [queries.beyond_budget(requirements) for requirements in distinct]
         return [note for note in dict.fromkeys(notes) if note]
 

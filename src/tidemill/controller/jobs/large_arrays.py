@@ -11,6 +11,7 @@ from tidemill.controller.stepper import Stepper
 from tidemill.core import events
 from tidemill.model.errors import StoreError
 from tidemill.model.jobs import JobRecord, Submission
+from tidemill.model.reasons import Reason
 from tidemill.store import staging
 from tidemill.store.database import Database
 
@@ -53,7 +54,7 @@ def discard(database: Database, numbers: Sequence[int]) -> None:
             staging.discard(database, number)
 
 
-async def cancel(stepper: Stepper, ids: Sequence[str], reason: str) -> None:
+async def cancel(stepper: Stepper, ids: Sequence[str], reason: Reason) -> None:
     for job_id in ids:
         live = stepper.context.queries.members(job_id)
         if len(live) > BATCH_JOBS:

@@ -6,6 +6,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 import tidemill
 from tidemill.controller.context import Context
@@ -15,9 +16,16 @@ from tidemill.model.changes import HOUR_S
 from tidemill.model.errors import InputError
 from tidemill.model.jobs import JobState, split_id
 from tidemill.model.nodes import NodeRecord, NodeState
+from tidemill.model.reasons import Reason
 from tidemill.model.resources import MILLI
 from tidemill.schema import views
 from tidemill.store import ledger
+
+
+def _reason_keys(key: str, reason: Reason | None) -> dict[str, Any]:
+    if reason is None:
+        return {key: None}
+    return {key: str(reason), f"{key}_code": reason.code, f"{key}_fields": reason.fields}
 
 
 def node_view(queries: Queries, node: NodeRecord) -> views.NodeView:
@@ -31,7 +39,7 @@ def node_view(queries: Queries, node: NodeRecord) -> views.NodeView:
         market=offer.market,
         zone=offer.zone or None,
         hourly_usd=offer.hourly_usd,
-        reason=(status.condition if status.is_unreachable else node.reason) or None,
+        **_reason_keys("reason", status.condition if status.is_unreachable else node.reason),
         address=node.address if node.address and node.state is not NodeState.STOPPED else None,
         private_address=node.private_address or None,
         held_by=node.held_by or None,
@@ -54,7 +62,9 @@ def status(context: Context, ended_counts: Mapping[str, int]) -> views.StatusVie
     jobs = {each.value: ended_counts.get(each.value, 0) for each in JobState}
     jobs |= {"queued": len(queries.jobs) - queries.running_jobs, "running": queries.running_jobs}
     pools = [
-        views.PoolView(name, settings.provider, pool.nodes, pool.max_nodes, pool.problem or None)
+        views.PoolView(
+            name, settings.provider, pool.nodes, pool.max_nodes, **_reason_keys("problem", pool.problem)
+        )
         for name, settings in context.config.pools.items()
         if (pool := queries.pool_status(name)) and (not settings.registered or pool.nodes)
     ]

@@ -13,6 +13,7 @@ from tidemill.controller.context import Context
 from tidemill.links import log_path
 from tidemill.model.errors import InputError, NotFoundError
 from tidemill.model.jobs import JobState, Submission, split_id
+from tidemill.model.reasons import Reason, Why
 from tidemill.model.resources import GIB, MILLI
 from tidemill.protocol.messages import Key
 from tidemill.protocol.wire import STREAMS
@@ -137,7 +138,7 @@ class JobViews:
         live = self._context.queries.jobs.get(submission.job_id(member))
         job = live or self._context.store.read_jobs("number = ? AND member = ?", [number, member])[0]
         view = _outline(submission, job.id, job.state)
-        view.reason = (self._explainer.reason(job) if live else job.reason) or None
+        _set_reason(view, self._explainer.reason(job) if live else job.reason)
         view.exit_code, view.attempts = job.exit_code, job.attempts
         view.nodes = [slot.node_id for slot in sorted(job.slots, key=lambda slot: slot.rank) if slot.attempt]
         view.cost_usd = self._context.queries.job_cost_usd(job, time.time()) if live else job.cost_usd
@@ -156,7 +157,7 @@ class JobViews:
         view.started_at, view.ended_at = iso_or_none(summary.started_at), iso_or_none(summary.ended_at)
         live = self._context.queries.members(submission.id)
         if live and summary.state is JobState.QUEUED:
-            view.reason = self._explainer.reason(next(iter(live.values()))) or None
+            _set_reason(view, self._explainer.reason(next(iter(live.values()))))
         elif summary.state is JobState.SUCCEEDED:
             view.exit_code = 0
         elif not live:
@@ -166,8 +167,9 @@ class JobViews:
             )
             condition = f"number = ?2 AND member = ({lowest})"
             first = self._context.store.read_jobs(condition, [ended, submission.number])[0]
-            count = f"{summary.members[ended]} of {submission.spec.array} members {ended}"
-            view.reason, view.exit_code = f"{count}; {first.id}: {first.reason}", first.exit_code
+            counts = {"count": summary.members[ended], "members": submission.spec.array}
+            _set_reason(view, Why.MEMBERS_ENDED(**counts, state=ended, first=first.id, cause=first.reason))
+            view.exit_code = first.exit_code
         return view
 
     def _log_bytes(self, key: Key) -> int:
@@ -176,6 +178,11 @@ class JobViews:
             with contextlib.suppress(FileNotFoundError):
                 size_bytes += log_path(self._context.home.logs_dir, key, stream).stat().st_size
         return size_bytes
+
+
+def _set_reason(view: views.JobView, reason: Reason | None) -> None:
+    if reason:
+        view.reason, view.reason_code, view.reason_fields = str(reason), reason.code, reason.fields
 
 
 def _outline(submission: Submission, job_id: str, state: JobState) -> views.JobView:

@@ -14,6 +14,7 @@ from tidemill.core.timers import Alarm
 from tidemill.model.machines import Failure, Fault, LaunchOrder, Machine
 from tidemill.model.nodes import LaunchRecord, NodeState
 from tidemill.model.offers import Offer
+from tidemill.model.reasons import Reason, Why
 from tidemill.model.resources import MILLI
 from tidemill.model.restores import make_launch_id
 
@@ -86,18 +87,18 @@ def on_launched(state: State, event: Launched) -> None:
         site.launch_backoff.reset()
         adopt(state, site, launch, event.machines)
         if event.launch_id in site.launches:
-            settle(state, site, launch, "the provider launched fewer machines than were asked for")
+            settle(state, site, launch, Why.LAUNCH_FELL_SHORT())
         return
     site.instance_pace.take(state.now, -launch.record.order.count)
     fault = event.failure.fault
     # Being refused at the door says nothing of what an earlier, unanswered try did.
     if fault in (Fault.THROTTLED, Fault.UNKNOWN) or (launch.uncertain and fault is Fault.DENIED):
         launch.uncertain = launch.uncertain or fault is Fault.UNKNOWN
-        launch.problem = event.failure.message
+        launch.problem = event.failure.reason
         state.back_off(site.launch_backoff if fault is Fault.THROTTLED else launch.backoff)
         site.list_at = min(site.list_at, state.now + state.timings.poll_longest_s)
         return
-    settle(state, site, launch, event.failure.message, did_launch=fault is Fault.SPENT_TOKEN)
+    settle(state, site, launch, event.failure.reason, did_launch=fault is Fault.SPENT_TOKEN)
     _learn(state, site, launch.record.order, event.failure)
 
 
@@ -126,7 +127,7 @@ def adopt(state: State, site: Site, launch: PendingLaunch, machines: Sequence[Ma
             pool_health.recovered(pool)
         state.list_soon(site)
     if len(fresh) >= len(waiting):
-        settle(state, site, launch, "")
+        settle(state, site, launch, None)
 
 
 def give_up_overdue(state: State, site: Site) -> None:
@@ -136,7 +137,7 @@ def give_up_overdue(state: State, site: Site) -> None:
             not launch.in_flight
             and site.connected_s - launch.waiting_mark_s > state.timings.launch_deadline_s
         ):
-            problem = f"a launch went unanswered for too long: {launch.problem}"
+            problem = Why.LAUNCH_UNANSWERED(cause=launch.problem)
             settle(state, site, launch, problem)
             if pool := state.pools.get(launch.record.order.pool):
                 pool_health.pause(state, pool, state.timings.denied_pause_s, problem)
@@ -168,25 +169,25 @@ def _waiting_nodes(state: State, launch: PendingLaunch) -> list[Node]:
     return [node for node in live if node and node.state is NodeState.REQUESTED]
 
 
-def _pointless(state: State, site: Site, launch: PendingLaunch) -> str:
+def _pointless(state: State, site: Site, launch: PendingLaunch) -> Reason | None:
     """Why a launch that has certainly rented nothing should not be sent after all."""
     request, waiting = launch.record.order, _waiting_nodes(state, launch)
     if refused := market.refusal(site, request.offer):
-        return refused.message
+        return refused.reason
     pool = state.pool_of(waiting[0])
     if pool_health.is_paused(state, pool):
         return pool.problem
     quota = site.quotas.get((request.offer.market, request.offer.quota_group))
     if quota and site.used_millicpus[request.offer.market, request.offer.quota_group] > quota.millicpus:
-        return quota.message
+        return quota.reason
     # A free node is ordered before anyone knows whether a gang will fit.
     warm = node_lifecycle.warm_nodes(pool)
     wanted = any(node.slots or not node.capabilities.costs_money or node in warm for node in waiting)
-    return "" if wanted and not any(node.doomed for node in waiting) else "it is not wanted any more"
+    return None if wanted and not any(node.doomed for node in waiting) else Why.NOT_WANTED()
 
 
 def settle(
-    state: State, site: Site, launch: PendingLaunch, shortfall: str, *, did_launch: bool = False
+    state: State, site: Site, launch: PendingLaunch, shortfall: Reason | None, *, did_launch: bool = False
 ) -> None:
     for node in _waiting_nodes(state, launch):
         if launch.uncertain:
@@ -199,20 +200,20 @@ def settle(
 
 def _learn(state: State, site: Site, request: LaunchOrder, failure: Failure) -> None:
     timings, offer = state.timings, request.offer
-    state.note("refusal", request.pool, failure.message)
+    state.note("refusal", request.pool, failure.reason)
     if failure.fault is Fault.SOLD_OUT:
-        market.set_aside(state, site, offer, timings.sold_out_s, failure.message)
+        market.set_aside(state, site, offer, timings.sold_out_s, failure.reason)
     elif failure.fault is Fault.UNSUPPORTED:
-        market.set_aside(state, site, offer, timings.unsupported_s, failure.message)
+        market.set_aside(state, site, offer, timings.unsupported_s, failure.reason)
     elif failure.fault is Fault.SUBNET_FULL:
-        market.set_aside(state, site, offer, timings.sold_out_s, failure.message, subnet=True)
+        market.set_aside(state, site, offer, timings.sold_out_s, failure.reason, subnet=True)
     elif failure.fault is Fault.QUOTA:
         learn_quota(state, site, offer, request.min_count, failure)
     elif failure.fault is Fault.SPENT_TOKEN:
         state.back_off(site.launch_backoff)
     elif pool := state.pools.get(request.pool):
         for_s = timings.denied_pause_s if failure.fault is Fault.DENIED else timings.long_pause_s
-        pool_health.pause(state, pool, for_s, failure.message)
+        pool_health.pause(state, pool, for_s, failure.reason)
 
 
 def learn_quota(state: State, site: Site, offer: Offer, machines: int, failure: Failure) -> None:
@@ -222,5 +223,5 @@ def learn_quota(state: State, site: Site, offer: Offer, machines: int, failure: 
     limits += [failure.quota_vcpus * MILLI] if failure.quota_vcpus is not None else []
     limits += [site.quotas[key].millicpus] if key in site.quotas else []
     until = state.now + state.timings.quota_memory_s
-    site.quotas[key] = Refusal(until, failure.message, min(limits))
+    site.quotas[key] = Refusal(until, failure.reason, min(limits))
     state.timers.set_no_later(Alarm.SUPPLY, "", until)

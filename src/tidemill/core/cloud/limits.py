@@ -11,6 +11,7 @@ from tidemill.core.scheduling.waiting_jobs import JobRequirements
 from tidemill.core.state import Node, Pool, State
 from tidemill.model.nodes import NodeState
 from tidemill.model.offers import Offer
+from tidemill.model.reasons import Reason
 from tidemill.planner.types import Headroom
 
 _ROUNDING_USD = 1e-9
@@ -79,10 +80,10 @@ def may_rent(state: State, pool: Pool) -> bool:
     )
 
 
-def out_of_money(state: State, pool: Pool, user: str) -> str:
-    """Why the daily or monthly budget keeps this user off this pool; empty if it does not."""
+def out_of_money(state: State, pool: Pool, user: str) -> Reason | None:
+    """Why the daily or monthly budget keeps this user off this pool."""
     exhausted = state.spend.exhausted
-    return (exhausted.get(FLEET) or exhausted.get(user, "")) if pool.capabilities.costs_money else ""
+    return (exhausted.get(FLEET) or exhausted.get(user)) if pool.capabilities.costs_money else None
 
 
 def spend(left: Headroom, offer: Offer) -> Headroom | None:

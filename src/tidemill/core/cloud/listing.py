@@ -17,6 +17,7 @@ from tidemill.core.scheduling import reservations
 from tidemill.core.state import ASLEEP, LINKED, Node, Site, State
 from tidemill.model.machines import ENDING, UP, Machine, MachineState
 from tidemill.model.nodes import NodeState
+from tidemill.model.reasons import Why
 
 # When most nodes go silent at once the fault is probably ours, and they get this many times as long.
 _SELF_DOUBT_FACTOR = 8
@@ -47,11 +48,11 @@ def on_listed(state: State, event: Listed) -> None:
         site.blind = False
         state.spend.needs_closing = state.reschedule = True
     if event.failure:
-        site.problem, site.listed_at = event.failure.message, None
+        site.problem, site.listed_at = event.failure.reason, None
         state.back_off(site.list_backoff)
         site.list_at = state.now if site.nodes or site.launches else state.now + state.timings.sweep_s
         return
-    site.connected_s, site.listed_at, site.problem = site.clock_s(state.now), state.now, ""
+    site.connected_s, site.listed_at, site.problem = site.clock_s(state.now), state.now, None
     site.list_backoff.reset()
     _explain_strangers(state, site, event.machines)
     listed = {machine.instance_id: machine for machine in event.machines}
@@ -156,7 +157,7 @@ def _observe_up(state: State, node: Node, machine: Machine, settled: bool) -> No
         fleet.move(state, node, NodeState.STOPPED, node.reason)
         node_lifecycle.review(state, node)
     elif node.state is NodeState.STOPPED and settled:
-        fleet.move(state, node, NodeState.STOPPING, "it was started from outside Tidemill")
+        fleet.move(state, node, NodeState.STOPPING, Why.STARTED_OUTSIDE())
     elif (
         node.state in (NodeState.STOPPING, NodeState.TERMINATING) and node.answered_at is not None and settled
     ):
@@ -167,10 +168,10 @@ def _observe_asleep(state: State, node: Node, machine: Machine) -> None:
     if node.state in LINKED:
         fleet.power_off(state, node, machine)
         if not node.has_been_ready:
-            node_lifecycle.fail(state, node, "it powered off before its agent answered")
+            node_lifecycle.fail(state, node, Why.OFF_DURING_BOOT())
             return
         state.note("node", node.id, "it stopped by itself, or was stopped from outside Tidemill")
-        fleet.move(state, node, NodeState.STOPPING, "it stopped while the controller was away")
+        fleet.move(state, node, NodeState.STOPPING, Why.STOPPED_OUTSIDE())
         node.stopped_itself = True
         if not node.held_by:
             reservations.evict(state, node)
@@ -189,7 +190,7 @@ def _observe_asleep(state: State, node: Node, machine: Machine) -> None:
 def _observe_ending(state: State, node: Node, machine: Machine) -> None:
     if node.state is not NodeState.TERMINATING:
         fleet.power_off(state, node, machine)
-        reason = f"its machine was terminated{f' ({machine.reason})' if machine.reason else ''}"
+        reason = Why.MACHINE_TERMINATED(message=machine.reason)
         state.note("reclaim" if machine.reclaimed else "node", node.id, reason)
         if machine.reclaimed:
             market.set_aside_reclaimed(state, node)
@@ -211,10 +212,10 @@ def _miss(state: State, site: Site, node: Node) -> None:
     elif node.unlisted_mark_s is None:
         node.unlisted_mark_s = site.connected_s
     elif site.connected_s - node.unlisted_mark_s > state.timings.visibility_s:
-        state.note("node", node.id, "the provider no longer lists it")
+        state.note("node", node.id, Why.NOT_LISTED())
         fleet.power_off(state, node)
         estimates.disk_ended(state, node, None)
-        node_lifecycle.gone(state, node, "the provider no longer lists it")
+        node_lifecycle.gone(state, node, Why.NOT_LISTED())
 
 
 def _enforce_termination(state: State, site: Site, node: Node, machine: Machine) -> None:
@@ -223,13 +224,13 @@ def _enforce_termination(state: State, site: Site, node: Node, machine: Machine)
         return
     timings, waited_s = state.timings, site.connected_s - node.waiting_mark_s
     if machine.state is MachineState.SHUTTING_DOWN and waited_s >= timings.resume_deadline_s:
-        reason = "it was still shutting down after a day, and is left to the provider"
+        reason = Why.LEFT_TO_PROVIDER()
         state.note("node", node.id, reason)
         node_lifecycle.gone(state, node, reason)
     elif waited_s >= timings.terminating_deadline_s and node.overdue_as != machine.state.value:
         with fleet.retallied(state, node):
             node.overdue_as = machine.state.value
-        node.reason = f"it is still {node.overdue_as}, {waited_s / 60:.0f} minutes after it was terminated"
+        node.reason = Why.TERMINATION_OVERDUE(state=node.overdue_as, minutes=round(waited_s / 60))
         state.note("node", node.id, node.reason)
         state.supply_grew()
         fleet.ask_for_power(state, node)
@@ -254,23 +255,19 @@ def _enforce_deadline(state: State, site: Site, node: Node, doubting: bool) -> N
         deadline_s *= _SELF_DOUBT_FACTOR
     if site.connected_s - node.waiting_mark_s < deadline_s:
         return
-    last_error = f" ({node.link_problem})" if node.link_problem else ""
+    silent = Why.SILENT(silent_s=deadline_s, detail=node.link_problem)
     if node.state is NodeState.BOOTING:
-        node_lifecycle.fail(
-            state, node, f"it did not answer within the boot_timeout of {deadline_s:g}s{last_error}"
-        )
+        node_lifecycle.fail(state, node, Why.BOOT_TIMEOUT(timeout_s=deadline_s, detail=node.link_problem))
     elif node.state is NodeState.PREPARING:
-        node_lifecycle.fail(
-            state, node, f"the pool's setup did not finish within the setup_timeout of {deadline_s:g}s"
-        )
+        node_lifecycle.fail(state, node, Why.SETUP_TIMEOUT(timeout_s=deadline_s))
     elif node.state is NodeState.STOPPING:
         if node.has_attempts or not node.held_by:
-            node_lifecycle.terminate(state, node, "it took too long to stop")
+            node_lifecycle.terminate(state, node, Why.STOP_OVERDUE())
     elif node.held_by:
-        node_lifecycle.fail(state, node, f"it was silent for {deadline_s:g}s{last_error}")
+        node_lifecycle.fail(state, node, silent)
     else:
-        state.note("node", node.id, f"it was silent for {deadline_s:g}s{last_error}, and is terminated")
-        node_lifecycle.terminate(state, node, f"it was silent for longer than lost_after{last_error}")
+        state.note("node", node.id, f"{silent}, and is terminated")
+        node_lifecycle.terminate(state, node, Why.SILENT_TOO_LONG(detail=node.link_problem))
 
 
 def _next_listing_s(state: State, site: Site) -> float:

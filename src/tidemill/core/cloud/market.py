@@ -10,6 +10,7 @@ from tidemill.core.scheduling.waiting_jobs import JobRequirements, TypeFilter
 from tidemill.core.state import Node, Pool, Refusal, Site, State
 from tidemill.core.timers import Alarm
 from tidemill.model.offers import ON_DEMAND, SPOT, Offer
+from tidemill.model.reasons import Reason, Why
 from tidemill.model.spec import JobSpec
 from tidemill.planner import OfferIndex
 
@@ -37,12 +38,12 @@ def on_offers_fetched(state: State, event: OffersFetched) -> None:
         return
     pool.fetching = False
     if event.failure:
-        if event.failure.message != pool.offers_problem:
-            state.note("refusal", pool.name, event.failure.message)
-        pool.offers_problem = event.failure.message
+        if event.failure.reason != pool.offers_problem:
+            state.note("refusal", pool.name, event.failure.reason)
+        pool.offers_problem = event.failure.reason
         pool.offers_due_at = state.now + state.timings.offers_retry_s
     else:
-        pool.offers, pool.offers_problem = list(event.offers), ""
+        pool.offers, pool.offers_problem = list(event.offers), None
         pool.offers_due_at = state.now + state.timings.offers_fresh_s
         pool.offer_indexes.clear()
     state.supply_grew()
@@ -128,7 +129,7 @@ def refusal(site: Site, offer: Offer) -> Refusal | None:
 
 
 def set_aside(
-    state: State, site: Site, offer: Offer, for_s: float, why: str, *, subnet: bool = False
+    state: State, site: Site, offer: Offer, for_s: float, why: Reason, *, subnet: bool = False
 ) -> None:
     site.set_aside[(offer.subnet,) if subnet else _kind(offer)] = Refusal(state.now + for_s, why)
     state.timers.set_no_later(Alarm.SUPPLY, "", state.now + for_s)
@@ -145,7 +146,7 @@ def set_aside_reclaimed(state: State, node: Node) -> None:
         and other.zone != offer.zone
     )
     if any(not refusal(site, other) for other in elsewhere):
-        set_aside(state, site, offer, state.timings.sold_out_s, "a spot machine was just reclaimed there")
+        set_aside(state, site, offer, state.timings.sold_out_s, Why.JUST_RECLAIMED())
 
 
 def learn_memory(state: State, pool: Pool, instance_type: str, found_bytes: int) -> None:

@@ -13,6 +13,7 @@ from tidemill.core.scheduling import reservations
 from tidemill.core.state import Node, Site, State
 from tidemill.model.machines import Failure, Fault
 from tidemill.model.nodes import NodeState
+from tidemill.model.reasons import Why
 
 MAX_MACHINES_PER_CALL = 1000
 _PASSING_FAULTS = (Fault.THROTTLED, Fault.UNKNOWN, Fault.DENIED)
@@ -62,7 +63,7 @@ def on_answered(state: State, event: PowerAnswered) -> None:
                 fleet.power_answered(state, node)
         return
     state.back_off(line.backoff)
-    site.power_problem = f"cannot {event.action} machines: {event.failure.message}"
+    site.power_problem = f"cannot {event.action} machines: {event.failure.reason}"
     site.list_at = min(site.list_at, state.now + state.timings.poll_longest_s)
     for node in waiting:
         if event.action == START:
@@ -99,17 +100,17 @@ def _start_failed(state: State, site: Site, node: Node, failure: Failure) -> Non
     patience_s = state.timings.resume_deadline_s if precious else state.timings.launch_deadline_s
     overdue = site.clock_s(state.now) - node.waiting_mark_s > patience_s
     if (precious or failure.fault in _PASSING_FAULTS) and not overdue and node.slots:
-        node.reason = f"it cannot be started yet: {failure.message}"
+        node.reason = Why.START_DELAYED(cause=failure.reason)
         fleet.ask_for_power(state, node)
         return
-    state.note("refusal", node.id, failure.message)
+    state.note("refusal", node.id, failure.reason)
     if node.held_by and not node.has_attempts:
         evicted = reservations.evict(state, node)
-        fleet.move(state, node, NodeState.STOPPED, failure.message)
+        fleet.move(state, node, NodeState.STOPPED, failure.reason)
         if evicted:
-            pool_health.boot_failed(state, node, failure.message, evicted)
+            pool_health.boot_failed(state, node, failure.reason, evicted)
         return
     # A fresh launch takes its place, and may find another zone or type.
-    node_lifecycle.terminate(state, node, f"it could not be started: {failure.message}")
+    node_lifecycle.terminate(state, node, Why.START_FAILED(cause=failure.reason))
     if failure.fault is Fault.QUOTA:
         launches.learn_quota(state, site, node.offer, 0, failure)

@@ -10,40 +10,35 @@ from tidemill.core.scheduling.waiting_jobs import JobRequirements
 from tidemill.core.state import Pool, State
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy
-from tidemill.model.resources import MILLI, Resources, describe_bytes
+from tidemill.model.reasons import Reason, Why
+from tidemill.model.resources import MILLI, Resources
 from tidemill.planner.fitting import copies_on
 
 _BURSTABLE = ("t2.", "t3.", "t3a.", "t4g.")
+# The objections that a smaller request would overcome.
+_OF_SIZE = (
+    *(Why.TOO_FEW_NODES, Why.TOO_FEW_RANKS, Why.TOO_FEW_GPUS, Why.TOO_FEW_CPUS, Why.TOO_LITTLE_MEMORY),
+    *(Why.TOO_LITTLE_SCRATCH, Why.GPUS_TOO_SMALL, Why.GPU_MEMORY_UNKNOWN, Why.NO_MACHINE_HAS_ALL),
+)
 
 
-def routing_problem(policy: Policy, requirements: JobRequirements) -> str:
+def routing_problem(policy: Policy, requirements: JobRequirements) -> Reason | None:
     if requirements.queue not in policy.queues:
-        return f"There is no queue {requirements.queue!r}. The config has: {', '.join(policy.queues)}."
+        return Why.NO_SUCH_QUEUE(queue=requirements.queue, queues=list(policy.queues))
     if requirements.pool and requirements.pool not in policy.pools:
-        return f"There is no pool {requirements.pool!r}. The config has: {', '.join(policy.pools)}."
+        return Why.NO_SUCH_POOL(pool=requirements.pool, pools=list(policy.pools))
     homes = [queue for queue, pools in policy.queues.items() if requirements.pool in pools]
     if homes and requirements.queue not in homes:
-        pool, queue = requirements.pool, requirements.queue
-        return f"The pool {pool!r} is not in the queue {queue!r}. Add --queue {homes[0]}."
-    return ""
+        return Why.POOL_NOT_IN_QUEUE(pool=requirements.pool, queue=requirements.queue, pools_queue=homes[0])
+    return None
 
 
-class Objection(NamedTuple):
-    reason: str
-    is_size: bool = True  # a smaller request would do
-
-
-def objection(state: State, pool: Pool, requirements: JobRequirements, offers: Sequence[Offer]) -> str:
-    """Why the pool could never hold the job; empty if it could."""
-    found = find_objection(state, pool, requirements, offers)
-    return found.reason if found else ""
-
-
-def find_objection(
+def objection(
     state: State, pool: Pool, requirements: JobRequirements, offers: Sequence[Offer]
-) -> Objection | None:
+) -> Reason | None:
+    """Why the pool could never hold the job."""
     if reason := requirements.objection(pool.policy):
-        return Objection(reason, is_size=False)
+        return reason
     max_nodes = limits.max_nodes(state, pool)
     holder = next(
         (o for o in offers if o.capacity.holds(requirements.need) and requirements.accepts(o, pool.policy)),
@@ -51,25 +46,21 @@ def find_objection(
     )
     if holder is None:
         accepted = [offer for offer in offers if requirements.accepts(offer, pool.policy)]
-        if reason := _nothing_of_its_kind(requirements, accepted):
-            return Objection(reason, is_size=False)
-        return Objection(_shortfall(requirements.need, accepted))
+        return _nothing_of_its_kind(requirements, accepted) or _shortfall(requirements.need, accepted)
     if not max_nodes:
-        return Objection("its max_nodes is 0", is_size=False)
+        return Why.NO_NODES_ALLOWED()
     if not pool.capabilities.ranks_share_nodes:
-        return Objection(f"its max_nodes is {max_nodes}") if requirements.nodes > max_nodes else None
+        return Why.TOO_FEW_NODES(max_nodes=max_nodes) if requirements.nodes > max_nodes else None
     ranks = max_nodes * min(copies_on(holder.capacity, requirements.need), requirements.nodes)
-    if ranks < requirements.nodes:
-        return Objection(f"it has room for {ranks} such ranks, with max_nodes {max_nodes}")
-    return None
+    return Why.TOO_FEW_RANKS(ranks=ranks, max_nodes=max_nodes) if ranks < requirements.nodes else None
 
 
-def refusal(policy: Policy, requirements: JobRequirements, objections: Mapping[str, Objection]) -> str:
+def refusal(policy: Policy, requirements: JobRequirements, objections: Mapping[str, Reason]) -> str:
     """For a job that every pool of its queue objects to. Its size is blamed only where that is a cause."""
-    reasons = " ".join(f"Pool {name}: {each.reason}." for name, each in objections.items())
+    reasons = " ".join(f"Pool {name}: {each}." for name, each in objections.items())
     has_cloud = any(pool.capabilities.costs_money for pool in policy.pools.values())
     other_cure = "change the config" if has_cloud else "run `tidemill init ec2`"
-    if all(each.is_size for each in objections.values()):
+    if all(each.has(*_OF_SIZE) for each in objections.values()):
         return f"No pool can hold {describe_need(requirements)}. {reasons} Ask for less, or {other_cure}."
     stated = {
         f"--market {requirements.market}": requirements.market,
@@ -78,7 +69,7 @@ def refusal(policy: Policy, requirements: JobRequirements, objections: Mapping[s
         f"--pool {requirements.pool}": requirements.pool,
     }
     options = " ".join(option for option, is_stated in stated.items() if is_stated)
-    if requirements.need.milligpus or any(each.is_size for each in objections.values()):
+    if requirements.need.milligpus or any(each.has(*_OF_SIZE) for each in objections.values()):
         opening = f"No pool can hold {describe_need(requirements)}" + (f" with {options}" if options else "")
     else:
         opening = f"No pool allows a job with {options}" if options else "No pool can take this job"
@@ -133,44 +124,37 @@ def likely_placement(state: State, pools: Sequence[Pool], requirements: JobRequi
     return Placement(places[0][0].name, places[0][1]) if places else None
 
 
-def _nothing_of_its_kind(requirements: JobRequirements, offers: Sequence[Offer]) -> str:
+def _nothing_of_its_kind(requirements: JobRequirements, offers: Sequence[Offer]) -> Reason | None:
     if not offers:
-        wanted = " ".join(filter(None, [requirements.market, requirements.instance_type])) or "machine"
-        if requirements.archs:
-            wanted += f" for {' or '.join(requirements.archs)}, which the job's packages need,"
-        hint = " (burstable types must be named there)" * requirements.instance_type.startswith(_BURSTABLE)
-        return f"it has no {wanted} on offer; see its instance_types{hint}, zones and max_price"
+        return Why.NOT_ON_OFFER(
+            wanted=[each for each in (requirements.market, requirements.instance_type) if each],
+            archs=list(requirements.archs),
+            is_burstable=requirements.instance_type.startswith(_BURSTABLE),
+        )
     need, sizes = requirements.need, [offer.capacity for offer in offers]
     models = sorted({size.gpu_model for size in sizes if size.milligpus})
     if need.milligpus and not models:
-        return "it has no GPUs"
+        return Why.NO_GPUS(models=[], found=[])
     if not any(size.has_gpus_for(Resources(gpu_model=need.gpu_model)) for size in sizes):
-        found = f", only {', '.join(models)}" if any(models) else ""
-        return f"it has no {need.gpu_model.replace(',', ' or ')} GPUs{found}"
-    return ""
+        return Why.NO_GPUS(models=need.gpu_model.split(","), found=models if any(models) else [])
+    return None
 
 
-def _shortfall(need: Resources, offers: Sequence[Offer]) -> str:
+def _shortfall(need: Resources, offers: Sequence[Offer]) -> Reason:
     sizes = [offer.capacity for offer in offers]
     sizes = [size for size in sizes if size.has_gpus_for(Resources(gpu_model=need.gpu_model))]
     most_gpu_bytes = max(size.gpu_memory_bytes for size in sizes)
     if need.gpu_memory_bytes > most_gpu_bytes:
         if not most_gpu_bytes:
-            return "the memory of its GPUs is not known"
-        return (
-            f"{'such' if need.gpu_model else 'its'} GPUs have at most {describe_bytes(most_gpu_bytes)} each"
-        )
+            return Why.GPU_MEMORY_UNKNOWN()
+        return Why.GPUS_TOO_SMALL(model=need.gpu_model, size_bytes=most_gpu_bytes)
     sizes = [size for size in sizes if size.has_gpus_for(need)]
-    most_milligpus = max(size.milligpus for size in sizes)
-    most_millicpus = max(size.millicpus for size in sizes)
-    most_memory_bytes = max(size.memory_bytes for size in sizes)
-    most_scratch_bytes = max(size.scratch_bytes for size in sizes)
-    for is_short, most in (
-        (need.milligpus > most_milligpus, f"{most_milligpus / MILLI:g} GPUs"),
-        (need.millicpus > most_millicpus, f"{most_millicpus / MILLI:g} cpus"),
-        (need.memory_bytes > most_memory_bytes, f"{describe_bytes(most_memory_bytes)} of memory for jobs"),
-        (need.scratch_bytes > most_scratch_bytes, f"{describe_bytes(most_scratch_bytes)} of scratch space"),
-    ):
-        if is_short:
-            return f"its machines have at most {most}"
-    return "none of its machines has all of that at once"
+    if need.milligpus > (most := max(size.milligpus for size in sizes)):
+        return Why.TOO_FEW_GPUS(gpus=most / MILLI)
+    if need.millicpus > (most := max(size.millicpus for size in sizes)):
+        return Why.TOO_FEW_CPUS(cpus=most / MILLI)
+    if need.memory_bytes > (most := max(size.memory_bytes for size in sizes)):
+        return Why.TOO_LITTLE_MEMORY(size_bytes=most)
+    if need.scratch_bytes > (most := max(size.scratch_bytes for size in sizes)):
+        return Why.TOO_LITTLE_SCRATCH(size_bytes=most)
+    return Why.NO_MACHINE_HAS_ALL()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tidemill.core import reconciliation
 from tidemill.core.effects import ReleaseAttempt, StartAttempt, StopAttempt
 from tidemill.core.events import AgentReady, AttemptEnded, ScaleAsked
@@ -19,6 +21,7 @@ from tidemill.model.jobs import (
     Outcome,
     Slot,
 )
+from tidemill.model.reasons import Reason, Why
 
 MAX_INTERRUPTIONS = 10
 MAX_WORKERS_LOST = 100  # an engine job's, in one attempt; no more are replaced
@@ -28,19 +31,6 @@ _MASTER_PORTS = range(20_000, 30_000)
 _PORT_TRIES = 16
 _EXIT_NOT_FOUND = 127
 _NOT_ITS_FAULT = (Outcome.LOST, Outcome.INTERRUPTED, Outcome.NODE_FULL)
-_CAUSES = {
-    Outcome.TIMED_OUT: "it ran past its timeout",
-    Outcome.OUT_OF_MEMORY: "it was killed for using too much memory",
-    Outcome.OUT_OF_DISK: "it ran out of disk space",
-    Outcome.NODE_FULL: "its node's disk was full",
-    Outcome.SETUP_FAILED: "its setup failed",
-    Outcome.ERROR: "Tidemill could not run it",
-    Outcome.STOPPED: "it was stopped",
-    Outcome.EXPIRED: "it was left idle, and expired",
-    Outcome.UNFUNDED: "the budget ran out",
-    Outcome.INTERRUPTED: "its spot machine was reclaimed",
-    Outcome.LOST: "its node was lost",
-}
 
 
 def start_ready(state: State) -> None:
@@ -95,10 +85,9 @@ def catch_up(state: State, node: Node, event: AgentReady) -> None:
         if not slot.attempt:
             state.startable[slot.job_id] = allocation.job
         elif slot.key not in known and event.outdated:
-            end_rank(state, slot, Ending(Outcome.LOST, None, state.now, "its node's agent is being replaced"))
+            end_rank(state, slot, Ending(Outcome.LOST, None, state.now, cause=Why.AGENT_REPLACED()))
         elif slot.key not in known and reconciliation.predates_restore(state, slot):
-            detail = "it ended after the backup was made, and its result was not in it"
-            end_rank(state, slot, Ending(Outcome.LOST, None, state.now, detail))
+            end_rank(state, slot, Ending(Outcome.LOST, None, state.now, cause=Why.RESULT_NOT_IN_BACKUP()))
         elif slot.stop_asked:
             state.effects.append(StopAttempt(node.id, slot.key))
         elif slot.key not in known:
@@ -117,7 +106,7 @@ def end_rank(state: State, slot: Slot, ending: Ending) -> None:
     """Only for a rank whose processes are known to be dead."""
     job, node = state.jobs[slot.job_id], state.nodes[slot.node_id]
     ended_at = max(min(ending.ended_at, state.now), slot.started_at or 0.0)
-    slot.ending = Ending(ending.outcome, ending.exit_code, ended_at, ending.detail, ending.outputs)
+    slot.ending = replace(ending, ended_at=ended_at)
     billing.attempt_ended(state, node, slot, ended_at)
     reservations.vacate(state, slot)
     state.pool_of(node).last_ending_at = state.now
@@ -193,35 +182,37 @@ def _conclude(state: State, job: JobRecord) -> None:
     at = max(ending.ended_at for ending, _ in endings)
     bad = [pair for pair in (endings[:1] if job.spec.engine else endings) if not _succeeded(pair[0])]
     if not bad:
-        job_lifecycle.finish(state, job, JobState.SUCCEEDED, "", 0, at)
+        job_lifecycle.finish(state, job, JobState.SUCCEEDED, None, 0, at)
         return
     # A lost rank is the cause even if its peers noticed first; one that we stopped never is.
     ending, rank = min(
         bad,
         key=lambda p: (p[0].outcome not in _NOT_ITS_FAULT, p[0].outcome is Outcome.STOPPED, p[0].ended_at),
     )
-    cause = describe(ending) if len(endings) == 1 else f"rank {rank}: {describe(ending)}"
+    cause = reason_for(ending) if len(endings) == 1 else Why.IN_RANK(rank=rank, cause=reason_for(ending))
     if job.cancelling:
         job_lifecycle.finish(state, job, JobState.CANCELLED, job.reason, ending.exit_code, at)
     elif ending.outcome is Outcome.UNFUNDED and funding.ended_too_soon(state, job, at):
-        _rerun(state, job, "its node took the budget for spent, and it was not", at)
+        _rerun(state, job, Why.UNFUNDED_BY_MISTAKE(), at)
     elif ending.outcome in (Outcome.UNFUNDED, Outcome.EXPIRED):
         job_lifecycle.finish(state, job, JobState.CANCELLED, cause, ending.exit_code, at)
     elif ending.outcome in _NOT_ITS_FAULT and not job.spec.hold:
         _rerun(state, job, cause, at)
     elif job.failures < job.spec.retries:
         job.failures += 1
-        job_lifecycle.requeue(state, job, f"retry {job.failures} of {job.spec.retries}, since {cause}")
+        job_lifecycle.requeue(
+            state, job, Why.RETRY(retry=job.failures, retries=job.spec.retries, cause=cause)
+        )
     else:
         job_lifecycle.finish(state, job, JobState.FAILED, cause, _exit_code(ending), at)
 
 
-def _rerun(state: State, job: JobRecord, cause: str, at: float) -> None:
+def _rerun(state: State, job: JobRecord, cause: Reason, at: float) -> None:
     job.interruptions += 1
     if job.interruptions <= MAX_INTERRUPTIONS:
-        job_lifecycle.requeue(state, job, f"it runs again, since {cause}")
+        job_lifecycle.requeue(state, job, Why.RERUN(cause=cause))
     else:
-        reason = f"it was interrupted {job.interruptions} times; the last time, {cause}"
+        reason = Why.TOO_MANY_INTERRUPTIONS(count=job.interruptions, cause=cause)
         job_lifecycle.finish(state, job, JobState.FAILED, reason, EXIT_TIDEMILL_FAILED, at)
 
 
@@ -233,10 +224,7 @@ def _exit_code(ending: Ending) -> int:
     return ending.exit_code or EXIT_TIDEMILL_FAILED
 
 
-def describe(ending: Ending) -> str:
-    cause = _CAUSES.get(ending.outcome, f"it exited with code {ending.exit_code}")
-    if not ending.detail:
-        is_missing = ending.outcome is Outcome.EXITED and ending.exit_code == _EXIT_NOT_FOUND
-        return f"{cause}, which means that a command was not found" if is_missing else cause
-    says_it_all = ending.outcome is Outcome.TIMED_OUT or ending.detail.startswith(cause)
-    return ending.detail if says_it_all else f"{cause}: {ending.detail}"
+def reason_for(ending: Ending) -> Reason:
+    if ending.outcome is Outcome.EXITED and ending.exit_code == _EXIT_NOT_FOUND and not ending.detail:
+        return Why.COMMAND_NOT_FOUND(exit_code=ending.exit_code)
+    return Why[ending.outcome.name](exit_code=ending.exit_code, detail=ending.detail, cause=ending.cause)

@@ -9,6 +9,7 @@ from tidemill.core.money.billing import FLEET
 from tidemill.core.state import ASLEEP, Node, State
 from tidemill.model.disks import DiskWait, Waiting
 from tidemill.model.jobs import AttemptKey, JobRecord, Slot
+from tidemill.model.reasons import Reason, Why
 from tidemill.model.resources import describe_bytes
 
 # Room often comes within moments, and a stop and a start take minutes.
@@ -58,24 +59,19 @@ def stop_due_at(state: State, node: Node) -> float:
     return since + max(idle_s, MIN_WAIT_BEFORE_STOP_S)
 
 
-def reasons(state: State, job: JobRecord) -> Iterator[str]:
+def reasons(state: State, job: JobRecord) -> Iterator[Reason]:
     for slot in job.slots:
         node = state.nodes.get(slot.node_id)
         if node and (wait := node.disk_waits.get(slot.key)):
-            yield _describe(node, wait)
+            yield _reason(node, wait)
 
 
-def _describe(node: Node, wait: DiskWait) -> str:
-    size = describe_bytes(wait.size_bytes)
+def _reason(node: Node, wait: DiskWait) -> Reason:
     if wait.what is Waiting.START:
-        return f"it waits for {size} of free space on the disk of {node.id}"
-    subject = (
-        "it has ended, and its results wait"
-        if wait.what is Waiting.RESULTS
-        else "its log or checkpoint waits"
-    )
-    cure = "free some space there, since a cancel gives up what does not fit"
-    return f"{subject} on {node.id}: the home's disk has no room for {size}; {cure}"
+        return Why.NO_DISK_TO_START(node=node.id, size_bytes=wait.size_bytes)
+    if wait.what is Waiting.RESULTS:
+        return Why.RESULTS_WAIT(node=node.id, size_bytes=wait.size_bytes)
+    return Why.FILES_WAIT(node=node.id, size_bytes=wait.size_bytes)
 
 
 def warnings(state: State) -> list[str]:

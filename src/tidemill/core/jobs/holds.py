@@ -7,17 +7,18 @@ from tidemill.core.jobs import attempts, job_lifecycle
 from tidemill.core.nodes import fleet, node_lifecycle
 from tidemill.core.state import State
 from tidemill.model.jobs import JobState
+from tidemill.model.reasons import Why
 
 
 def on_released(state: State, event: HoldReleased) -> None:
     machines = list(state.held.get(event.name, {}).values())
     if job := state.holds.get(event.name):
         machines += [state.nodes[slot.node_id] for slot in job.slots if not slot.ending]
-        job_lifecycle.cancel(state, job, "it was released")
+        job_lifecycle.cancel(state, job, Why.RELEASED())
     for node in machines:
         if node.capabilities.owns_machines:
             fleet.set_holder(state, node, "")
-            node_lifecycle.doom(state, node, f"the hold {event.name} was released")
+            node_lifecycle.doom(state, node, Why.HOLD_RELEASED(hold=event.name))
 
 
 def on_revived(state: State, event: HoldRevived) -> None:

@@ -12,6 +12,7 @@ from tidemill.core.scheduling.waiting_jobs import JobRequirements
 from tidemill.core.state import Group, State
 from tidemill.core.timers import Alarm
 from tidemill.model.jobs import EXIT_TIMED_OUT, JOB_CHANGES, JobRecord, JobState, Submission
+from tidemill.model.reasons import Reason, Why
 
 MAX_ADMITTED_PER_STEP = 2500  # of each array, so that a large one makes no step long
 
@@ -99,7 +100,7 @@ def on_cancel_asked(state: State, event: CancelAsked) -> None:
             cancel(state, state.jobs[job_id], event.reason)
 
 
-def cancel(state: State, job: JobRecord, reason: str) -> None:
+def cancel(state: State, job: JobRecord, reason: Reason) -> None:
     if job.state is JobState.QUEUED:
         finish(state, job, JobState.CANCELLED, reason)
     elif job.state is JobState.RUNNING and not job.cancelling:
@@ -119,7 +120,7 @@ def stop_ranks(state: State, job: JobRecord) -> None:
     state.save_job(job)
 
 
-def move(state: State, job: JobRecord, to: JobState, reason: str = "") -> None:
+def move(state: State, job: JobRecord, to: JobState, reason: Reason | None = None) -> None:
     if to not in JOB_CHANGES[job.state]:
         raise AssertionError(f"job {job.id} cannot go from {job.state.value} to {to.value}")
     state.running += (to is JobState.RUNNING) - (job.state is JobState.RUNNING)
@@ -127,7 +128,7 @@ def move(state: State, job: JobRecord, to: JobState, reason: str = "") -> None:
     state.save_job(job)
 
 
-def requeue(state: State, job: JobRecord, reason: str) -> None:
+def requeue(state: State, job: JobRecord, reason: Reason) -> None:
     move(state, job, JobState.QUEUED, reason)
     job.slots, job.queued_at = [], state.now
     _line_up(state, job)
@@ -137,7 +138,7 @@ def finish(
     state: State,
     job: JobRecord,
     to: JobState,
-    reason: str,
+    reason: Reason | None,
     exit_code: int | None = None,
     at: float | None = None,
 ) -> None:
@@ -147,7 +148,7 @@ def finish(
 def on_queue_timeout(state: State, job_id: str) -> None:
     job = state.jobs.get(job_id)
     if job and job.state is JobState.QUEUED and job.id not in state.held_back:
-        reason = f"it did not start within its queue timeout of {job.spec.queue_timeout_s:g}s"
+        reason = Why.QUEUE_TIMEOUT(timeout_s=job.spec.queue_timeout_s)
         finish(state, job, JobState.FAILED, reason, EXIT_TIMED_OUT)
 
 
@@ -208,7 +209,7 @@ def _end(
     state: State,
     job: JobRecord,
     to: JobState,
-    reason: str,
+    reason: Reason | None,
     exit_code: int | None = None,
     at: float | None = None,
 ) -> list[tuple[str, JobState]]:
@@ -239,7 +240,7 @@ def _end(
     return [(job.id, to), (group.submission.id, whole)]
 
 
-def _summary(group: Group, verb: str, detail: str) -> str:
+def _summary(group: Group, verb: str, detail: Reason | str | None) -> str:
     name = group.submission.spec.name
     return f"job {group.submission.id}{f' ({name})' if name else ''} {verb}{f': {detail}' if detail else ''}"
 
@@ -259,11 +260,12 @@ def _pass_down(state: State, endings: list[tuple[str, JobState]]) -> None:
 def _cancel_dependent(
     state: State, group: Group, target: str, result: JobState
 ) -> list[tuple[str, JobState]]:
-    verb = "was cancelled" if result is JobState.CANCELLED else "failed"
+    is_cancelled = result is JobState.CANCELLED
+    reason = Why.DEPENDENCY_CANCELLED(job=target) if is_cancelled else Why.DEPENDENCY_FAILED(job=target)
     backlog, group.backlog = group.backlog or (), None
     endings = []
     for job in backlog:
         if job.state is JobState.QUEUED:
             job.cancelled_by = target
-            endings += _end(state, job, JobState.CANCELLED, f"job {target}, which it comes after, {verb}")
+            endings += _end(state, job, JobState.CANCELLED, reason)
     return endings

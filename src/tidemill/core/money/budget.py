@@ -10,6 +10,7 @@ from tidemill.core.nodes import node_lifecycle
 from tidemill.core.scheduling import reservations
 from tidemill.core.state import State
 from tidemill.core.timers import Alarm
+from tidemill.model.reasons import Reason, Why
 
 _NEVER = float("inf")
 _ROUNDING_USD = 1e-9
@@ -32,7 +33,7 @@ def review(state: State) -> None:
     for who, reason in exhausted.items():
         if who not in former:
             state.note("budget", who or "fleet", reason)
-            state.effects.append(Notify("budget_reached", who or "fleet", reason))
+            state.effects.append(Notify("budget_reached", who or "fleet", str(reason)))
             enforce(state, who, reason)
     if former.keys() - exhausted.keys():
         state.supply_grew()
@@ -46,7 +47,7 @@ def review(state: State) -> None:
     spend.needs_review = False
 
 
-def enforce(state: State, who: str, reason: str) -> None:
+def enforce(state: State, who: str, reason: Reason) -> None:
     for node in [node for node in state.nodes.values() if node.capabilities.costs_money]:
         state.touched_nodes[node.id] = node
         for slot, allocation in list(node.slots.items()):
@@ -60,18 +61,13 @@ def enforce(state: State, who: str, reason: str) -> None:
                 job_lifecycle.cancel(state, allocation.job, reason)
 
 
-def exhausted_now(state: State) -> dict[str, str]:
+def exhausted_now(state: State) -> dict[str, Reason]:
     reasons = {}
     for who in dict.fromkeys((FLEET, *state.spend.closed, *state.spend.rates)):
         limits, (today_usd, month_usd) = funding.limits_of(state, who), funding.counted_usd(state, who)
-        whose, key = (f"{who}'s", "budget.per_user") if who else ("the", "budget")
-        for period, cap_usd, spent_usd, renewal in (
-            ("daily", limits.daily_usd, today_usd, "midnight UTC"),
-            ("monthly", limits.monthly_usd, month_usd, "the next month"),
-        ):
-            if cap_usd is not None and spent_usd >= cap_usd - _ROUNDING_USD:
-                reasons[who] = (
-                    f"{whose} {period} budget of ${cap_usd:g} is spent; "
-                    f"raise {key}.{period}_usd, or wait for {renewal}"
-                )
+        key = "budget.per_user" if who else "budget"
+        if (cap_usd := limits.monthly_usd) is not None and month_usd >= cap_usd - _ROUNDING_USD:
+            reasons[who] = Why.MONTHLY_BUDGET_SPENT(user=who, cap_usd=cap_usd, key=key)
+        elif (cap_usd := limits.daily_usd) is not None and today_usd >= cap_usd - _ROUNDING_USD:
+            reasons[who] = Why.DAILY_BUDGET_SPENT(user=who, cap_usd=cap_usd, key=key)
     return reasons

@@ -12,6 +12,7 @@ from tidemill.core.state import COMING_UP, LINKED, Node, State
 from tidemill.core.timers import Alarm
 from tidemill.model.machines import Machine, MachineState
 from tidemill.model.nodes import NODE_CHANGES, NodeState
+from tidemill.model.reasons import Reason
 
 POWER_ACTIONS = {NodeState.STOPPING: STOP, NodeState.RESUMING: START, NodeState.TERMINATING: TERMINATE}
 _ROUNDING_USD = 1e-9
@@ -38,7 +39,7 @@ def retallied(state: State, node: Node) -> Iterator[None]:
     state.save_node(node)
 
 
-def move(state: State, node: Node, to: NodeState, reason: str = "") -> None:
+def move(state: State, node: Node, to: NodeState, reason: Reason | None = None) -> None:
     if to not in NODE_CHANGES[node.state]:
         raise AssertionError(f"{node.id} cannot go from {node.state.value} to {to.value}")
     site = state.site(node.site)

@@ -6,6 +6,7 @@ from tidemill.core.events import AttemptEnded
 from tidemill.core.nodes import node_lifecycle
 from tidemill.core.state import Node, State
 from tidemill.model.jobs import JobRecord, Outcome
+from tidemill.model.reasons import Why
 
 # A job that meets a full node again books this many times its share of the disk, so that fewer run together.
 SCRATCH_GROWTH = 4
@@ -25,7 +26,7 @@ def on_attempt_ended(state: State, event: AttemptEnded) -> None:
     # On a shared machine the next node has the same disk, so draining a busy one only holds up the queue.
     if not (node.doomed or node.held_by or (is_busy and not node.capabilities.owns_machines)):
         state.note("node", node.id, "its disk is full, so it is retired")
-        node_lifecycle.doom(state, node, "its disk is full")
+        node_lifecycle.doom(state, node, Why.DISK_FULL())
 
 
 def _book_more_scratch(job: JobRecord, node: Node) -> None:

@@ -7,14 +7,15 @@ from tidemill.core.effects import ReadConsole, RefreshAccess
 from tidemill.core.events import AgentFailed, AgentPreparing, AgentReady, ConsoleRead, LinkLost, SpotNoticed
 from tidemill.core.jobs import attempts, disk_waits
 from tidemill.core.money.billing import FLEET
-from tidemill.core.nodes import fleet, pool_health, upgrades
+from tidemill.core.nodes import fleet, pool_health
 from tidemill.core.scheduling import reservations
 from tidemill.core.state import ASLEEP, LINKED, Node, Pool, Site, State
 from tidemill.core.timers import Alarm
 from tidemill.model.jobs import Ending, JobRecord, JobState, Outcome
 from tidemill.model.nodes import NodeState
 from tidemill.model.offers import ON_DEMAND
-from tidemill.model.resources import Room, describe_bytes
+from tidemill.model.reasons import Reason, Why
+from tidemill.model.resources import Room
 
 MAX_REVIVALS = 5  # of a node that holds results, and keeps going down before they are collected
 CONSOLE_TAIL_CHARS = 4000
@@ -38,15 +39,15 @@ def on_ready(state: State, event: AgentReady) -> None:
     first_time = not node.has_been_ready
     if node.is_booting:
         node.has_been_ready = True
-        fleet.move(state, node, NodeState.READY, node.reason if node.doomed else "")
+        fleet.move(state, node, NodeState.READY, node.reason if node.doomed else None)
         if first_time and not event.problem and _has_promised_memory(state, node, event.memory_bytes):
             pool_health.recovered(state.pool_of(node))
         _yield_to_higher_priority(state, node)
     if event.problem and not node.doomed:
-        _refuse(state, node, event.problem, is_new=first_time)
+        _refuse(state, node, Why.AGENT_FAILED(detail=event.problem), is_new=first_time)
     if event.outdated and not node.held_by:  # a hold keeps its disk, and its agent is replaced in place
         with fleet.retallied(state, node):
-            doom(state, node, upgrades.OUTDATED)
+            doom(state, node, Why.AGENT_OUTDATED())
         state.supply_grew()
     fleet.index(state, node, gained_room=True)
     attempts.catch_up(state, node, event)
@@ -55,7 +56,7 @@ def on_ready(state: State, event: AgentReady) -> None:
 def on_failed(state: State, event: AgentFailed) -> None:
     node = state.nodes.get(event.node_id)
     if node and node.state in LINKED:
-        fail(state, node, event.detail)
+        fail(state, node, Why.AGENT_FAILED(detail=event.detail))
 
 
 def on_link_lost(state: State, event: LinkLost) -> None:
@@ -78,7 +79,7 @@ def on_spot_noticed(state: State, event: SpotNoticed) -> None:
         state.note("reclaim", node.id, f"{node.offer.instance_type} in {node.offer.zone} got a spot notice")
         market.set_aside_reclaimed(state, node)
         fleet.set_holder(state, node, "")
-        doom(state, node, "EC2 is reclaiming this spot machine")
+        doom(state, node, Why.SPOT_NOTICE())
 
 
 def on_console_read(state: State, event: ConsoleRead) -> None:
@@ -99,7 +100,7 @@ def refresh_access(state: State, site: Site) -> None:
         state.effects.append(RefreshAccess(site.name))
 
 
-def doom(state: State, node: Node, reason: str) -> None:
+def doom(state: State, node: Node, reason: Reason) -> None:
     """The node takes no more jobs, and is terminated once it is empty."""
     if not node.doomed:
         node.doomed, node.reason = True, reason
@@ -108,7 +109,7 @@ def doom(state: State, node: Node, reason: str) -> None:
     fleet.index(state, node)
 
 
-def terminate(state: State, node: Node, reason: str) -> list[JobRecord]:
+def terminate(state: State, node: Node, reason: Reason | None) -> list[JobRecord]:
     """Its attempts stay its own until the provider says that it is gone. Returns the jobs sent back."""
     evicted = reservations.evict(state, node)
     if node.state is not NodeState.TERMINATING:
@@ -117,7 +118,7 @@ def terminate(state: State, node: Node, reason: str) -> list[JobRecord]:
     return evicted
 
 
-def fail(state: State, node: Node, problem: str) -> None:
+def fail(state: State, node: Node, problem: Reason) -> None:
     """Gives up a node that did not come up. One that holds results or a hold's disk is restarted first."""
     state.note("node", node.id, problem)
     if node.capabilities.owns_machines:
@@ -128,12 +129,12 @@ def fail(state: State, node: Node, problem: str) -> None:
         pool_health.boot_failed(state, node, problem, terminate(state, node, problem))
 
 
-def gone(state: State, node: Node, reason: str, *, reclaimed: bool = False) -> None:
+def gone(state: State, node: Node, reason: Reason | None, *, reclaimed: bool = False) -> None:
     reservations.evict(state, node)
     outcome = Outcome.INTERRUPTED if reclaimed else Outcome.LOST
     ended_at = state.now if node.powered_since is not None else node.usage_since
     for slot in list(node.slots):
-        attempts.end_rank(state, slot, Ending(outcome, None, ended_at, reason))
+        attempts.end_rank(state, slot, Ending(outcome, None, ended_at, cause=reason))
     fleet.power_off(state, node)
     fleet.move(state, node, NodeState.GONE, reason)
 
@@ -195,7 +196,7 @@ def _stop_until_home_has_room(state: State, node: Node) -> None:
         if state.now < due_at:
             state.timers.set_no_later(Alarm.NODE, node.id, due_at)
         else:
-            fleet.move(state, node, NodeState.STOPPING, "its results wait for room in the home")
+            fleet.move(state, node, NodeState.STOPPING, Why.HOLDS_RESULTS())
 
 
 def _review_asleep(state: State, node: Node) -> None:
@@ -207,10 +208,10 @@ def _review_asleep(state: State, node: Node) -> None:
         if node.state is NodeState.STOPPED and not state.closing:
             _revive(state, node)
     elif node.doomed or not (node.held_by or keep_s):
-        terminate(state, node, node.reason or "it is not wanted any more")
+        terminate(state, node, node.reason or Why.NOT_WANTED())
     elif node.state is NodeState.STOPPED and not node.held_by:
         if state.now >= node.state_since + keep_s:
-            terminate(state, node, "it stayed stopped for keep_stopped")
+            terminate(state, node, Why.KEEP_STOPPED_OVER())
         else:
             state.timers.set_no_later(Alarm.NODE, node.id, node.state_since + keep_s)
 
@@ -218,10 +219,9 @@ def _review_asleep(state: State, node: Node) -> None:
 def _revive(state: State, node: Node) -> None:
     node.revivals += 1
     if node.revivals > MAX_REVIVALS:
-        terminate(state, node, f"it went down {MAX_REVIVALS} times before its agent answered")
+        terminate(state, node, Why.KEEPS_GOING_DOWN(count=MAX_REVIVALS))
     else:
-        reason = "it is started again to collect its results" if node.has_attempts else ""
-        fleet.move(state, node, NodeState.RESUMING, reason)
+        fleet.move(state, node, NodeState.RESUMING, Why.COLLECTING_RESULTS() if node.has_attempts else None)
 
 
 def _review_empty(state: State, node: Node) -> None:
@@ -230,7 +230,7 @@ def _review_empty(state: State, node: Node) -> None:
     if node.doomed:
         terminate(state, node, node.reason)
     elif node.held_by:
-        _retire(state, node, f"the hold {node.held_by} is not running", keep=True)
+        _retire(state, node, Why.HOLD_NOT_RUNNING(hold=node.held_by), keep=True)
     elif out_of_money:
         _retire(state, node, state.spend.exhausted[FLEET], keep=False)
     elif node.state is NodeState.READY:
@@ -248,7 +248,7 @@ def _review_empty(state: State, node: Node) -> None:
             # It costs nothing, and a gang that waits for the other nodes would only start it again.
             state.timers.set_no_later(Alarm.NODE, node.id, state.now + state.timings.poll_longest_s)
         elif not _is_kept_warm(state, pool, node):
-            _retire(state, node, "it was idle", keep=pool.policy.keep_stopped_s > 0 and node.linked)
+            _retire(state, node, Why.NODE_IDLE(), keep=pool.policy.keep_stopped_s > 0 and node.linked)
 
 
 def _is_kept_warm(state: State, pool: Pool, node: Node) -> bool:
@@ -260,7 +260,7 @@ def _is_kept_warm(state: State, pool: Pool, node: Node) -> bool:
     return cheapest is None or node.offer.hourly_usd <= _WARM_PRICE_RATIO * cheapest.hourly_usd
 
 
-def _retire(state: State, node: Node, reason: str, *, keep: bool) -> None:
+def _retire(state: State, node: Node, reason: Reason, *, keep: bool) -> None:
     if keep and can_stop(node):
         fleet.move(state, node, NodeState.STOPPING, reason)
     else:
@@ -279,9 +279,10 @@ def _has_promised_memory(state: State, node: Node, found_bytes: int) -> bool:
     state.save_node(node)
     if not evicted or any(node.room.fits(job.spec.need) for job in evicted):
         return True
-    problem = (
-        f"{node.offer.instance_type} came up with {describe_bytes(found_bytes)} of memory, "
-        f"less than the {describe_bytes(evicted[0].spec.need.memory_bytes)} that the job needs"
+    problem = Why.LESS_MEMORY_THAN_OFFERED(
+        instance_type=node.offer.instance_type,
+        found_bytes=found_bytes,
+        needed_bytes=evicted[0].spec.need.memory_bytes,
     )
     state.note("node", node.id, problem)
     doom(state, node, problem)
@@ -289,7 +290,7 @@ def _has_promised_memory(state: State, node: Node, found_bytes: int) -> bool:
     return False
 
 
-def _refuse(state: State, node: Node, problem: str, *, is_new: bool) -> None:
+def _refuse(state: State, node: Node, problem: Reason, *, is_new: bool) -> None:
     """Its results are still collected. A hold keeps its node, since its files are there."""
     state.note("node", node.id, problem)
     if not node.held_by:

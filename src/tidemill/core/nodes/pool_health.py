@@ -9,6 +9,7 @@ from tidemill.core.jobs import job_lifecycle
 from tidemill.core.state import Node, Pool, State
 from tidemill.core.timers import Alarm
 from tidemill.model.jobs import EXIT_TIDEMILL_FAILED, JobRecord, JobState
+from tidemill.model.reasons import Reason, Why
 
 ROUNDS_BEFORE_PAUSE = 3
 _MAX_PAUSE_DOUBLINGS = 4
@@ -23,9 +24,9 @@ def is_probing(pool: Pool) -> bool:
     return pool.failed_rounds > 0
 
 
-def pause(state: State, pool: Pool, for_s: float, problem: str) -> None:
+def pause(state: State, pool: Pool, for_s: float, problem: Reason) -> None:
     if problem != pool.problem or pool.paused_until == 0:
-        state.note("pool", pool.name, f"paused: {problem}")
+        state.note("pool", pool.name, Why.PAUSED(cause=problem))
         state.effects.append(Notify("pool_paused", pool.name, f"pool {pool.name} is paused: {problem}"))
     pool.problem, pool.paused_at, pool.paused_until = problem, state.now, state.now + for_s
     state.timers.set_no_later(Alarm.SUPPLY, "", pool.paused_until)
@@ -41,10 +42,10 @@ def try_again(state: State) -> None:
 
 
 def recovered(pool: Pool) -> None:
-    pool.problem, pool.failed_rounds, pool.paused_until = "", 0, 0.0
+    pool.problem, pool.failed_rounds, pool.paused_until = None, 0, 0.0
 
 
-def boot_failed(state: State, node: Node, problem: str, evicted: Sequence[JobRecord]) -> None:
+def boot_failed(state: State, node: Node, problem: Reason, evicted: Sequence[JobRecord]) -> None:
     pool = state.pool_of(node)
     # Nodes that were launched together fail together: that is one round.
     if node.created_at >= pool.failed_at:
@@ -60,5 +61,5 @@ def boot_failed(state: State, node: Node, problem: str, evicted: Sequence[JobRec
             continue
         pools = state.groups[job.submission.id].requirements.pools(state.policy)
         if job.boot_failures >= ROUNDS_BEFORE_PAUSE * len(pools):
-            reason = f"{job.boot_failures} machines in a row failed to come up for it; the last: {problem}"
+            reason = Why.TOO_MANY_BOOT_FAILURES(count=job.boot_failures, cause=problem)
             job_lifecycle.finish(state, job, JobState.FAILED, reason, EXIT_TIDEMILL_FAILED)

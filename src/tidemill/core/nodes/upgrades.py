@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from tidemill.core.state import Node, State
 from tidemill.model.jobs import JobRecord, Slot
 from tidemill.model.nodes import NodeState
-
-OUTDATED = "its agent is of another version; it leaves when its jobs have ended"
+from tidemill.model.reasons import Why
 
 
 def has_made_way(node: Node) -> bool:
     """It no longer counts against max_nodes, or one long job would block this machine for all others."""
     return (
-        node.reason == OUTDATED
+        node.reason == Why.AGENT_OUTDATED()
         and node.capabilities.is_controller_host
         and node.state in (NodeState.READY, NodeState.DRAINING)
     )

@@ -16,6 +16,7 @@ from tidemill.core.scheduling.waiting_jobs import JobClass, QueueEntry
 from tidemill.core.state import ASLEEP, Claim, Node, Pool, State
 from tidemill.model.nodes import NodeState
 from tidemill.model.offers import Offer
+from tidemill.model.reasons import Why
 from tidemill.planner.fitting import copies_in
 
 MAX_PROTECTED_JOB_CLASSES = 8  # in each pool; the others get their turn as these move
@@ -220,7 +221,7 @@ def _claim(state: State, pool: Pool, job_class: JobClass, offer: Offer, former: 
         return None
     for node in victims:
         if not node.slots and node.state is not NodeState.TERMINATING:
-            node_lifecycle.doom(state, node, f"it makes room for job {entry.job.id}")
+            node_lifecycle.doom(state, node, Why.MAKES_ROOM_FOR_JOB(job=entry.job.id))
     state.claimed_at = state.now
     return Claim(job_class, entry, frozenset(node.id for node in victims), pools)
 

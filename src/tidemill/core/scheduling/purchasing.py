@@ -15,6 +15,7 @@ from tidemill.core.scheduling.backfill import BackfillLimit
 from tidemill.core.scheduling.waiting_jobs import JobClass, TypeFilter
 from tidemill.core.state import ASLEEP, Node, PendingPlan, Pool, State
 from tidemill.model.offers import Offer
+from tidemill.model.reasons import Why
 from tidemill.model.resources import Resources, Room
 from tidemill.planner.types import Demand, Purchase
 
@@ -110,7 +111,7 @@ def keep_warm(state: State, pool: Pool) -> None:
     for node in [node for node in pool.open.values() if node.state in ASLEEP and not node.slots][:missing]:
         if node.offer.hourly_usd > offer.hourly_usd:
             if not limits.may_rent(state, pool):
-                node_lifecycle.doom(state, node, "it makes room for a cheaper warm node")
+                node_lifecycle.doom(state, node, Why.MAKES_ROOM_FOR_WARM_NODE())
         elif node_lifecycle.resume_if_affordable(state, pool, node):
             missing -= 1
     missing = min(missing, 1) if pool_health.is_probing(pool) else missing

@@ -9,6 +9,7 @@ from tidemill.core.nodes import node_lifecycle
 from tidemill.core.scheduling.waiting_jobs import JobClass
 from tidemill.core.state import Node, Pool, State
 from tidemill.model.nodes import NodeState
+from tidemill.model.reasons import Why
 from tidemill.planner.fitting import copies_on
 from tidemill.planner.limited_buying import MAX_PREMIUM
 from tidemill.planner.types import Headroom
@@ -53,7 +54,7 @@ def trade_up(state: State, pool: Pool, stuck: Sequence[JobClass]) -> None:
         alike, key=lambda node: (node.offer.hourly_usd, -min(t.since for t in node.slots.values()))
     )
     if _has_larger_successor(state, pool, job_class, smallest):
-        node_lifecycle.doom(state, smallest, "a larger machine takes its place, as the pool is at max_nodes")
+        node_lifecycle.doom(state, smallest, Why.MAKES_ROOM_FOR_LARGER_NODE())
 
 
 def _has_larger_successor(state: State, pool: Pool, job_class: JobClass, node: Node) -> bool:

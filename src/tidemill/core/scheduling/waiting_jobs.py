@@ -11,6 +11,7 @@ from sortedcontainers import SortedList
 from tidemill.model.jobs import JobRecord
 from tidemill.model.offers import ON_DEMAND, SPOT, SPOT_FIRST, Offer
 from tidemill.model.policy import Policy, PoolPolicy
+from tidemill.model.reasons import Reason, Why
 from tidemill.model.resources import Resources
 from tidemill.model.spec import JobSpec
 
@@ -101,19 +102,19 @@ class JobRequirements(NamedTuple):
             return True
         return offer.market in self.markets(pool) and self.types.admits(offer)
 
-    def objection(self, pool: PoolPolicy) -> str:
-        """Why this pool is out of the question, whatever its machines; empty if it is not."""
+    def objection(self, pool: PoolPolicy) -> Reason | None:
+        """Why this pool is out of the question, whatever its machines."""
         if self.in_place and not (pool.capabilities.is_controller_host or pool.shares_files):
-            return "--in-place needs a local pool or a shared file system (efs)"
+            return Why.NO_SHARED_FILES()
         if pool.capabilities.is_controller_host and self.remote and not pool.allow_remote:
-            return "a local pool takes jobs from tokens only with `allow_remote: true`"
+            return Why.REMOTE_NOT_ALLOWED()
         if pool.capabilities.has_fixed_size and self.instance_type:
-            return f"it is local, and has no {self.instance_type}"
+            return Why.LOCAL_LACKS_TYPE(instance_type=self.instance_type)
         if pool.capabilities.has_fixed_size and self.market == SPOT:
-            return "it is local, and has no spot market"
+            return Why.LOCAL_LACKS_SPOT()
         if not pool.capabilities.has_fixed_size and not self.markets(pool):
-            return f"its market is {pool.market}; set `market: {SPOT_FIRST}` to allow {self.market} too"
-        return ""
+            return Why.OTHER_MARKET(market=pool.market, wanted=self.market)
+        return None
 
     def named_pools(self, policy: Policy) -> list[PoolPolicy]:
         names = (self.pool,) if self.pool else policy.queues.get(self.queue, ())
