@@ -45,7 +45,3 @@ def test_a_cell_is_never_a_formula():
         "'\\t+1",
         "ann",
     ]
-
-
-def test_small_amounts_are_not_rounded_away():
-    assert [output.dollars(usd) for usd in (0, 0.0012, 1234.5)] == ["$0.00", "$0.0012", "$1,234.50"]

@@ -13,10 +13,11 @@ import time
 from tidemill.agent.attempts.attempt_table import AttemptTable
 from tidemill.agent.attempts.unkillable import STUCK_NODE
 from tidemill.agent.context import NodeContext
-from tidemill.agent.layout import Layout, remove_tree
+from tidemill.agent.layout import Layout
 from tidemill.agent.server.connections import STALL_S, AgentServer
 from tidemill.agent.storage.eviction import Eviction
 from tidemill.agent.system.process_table import this_system
+from tidemill.common.filesystem import remove_tree
 from tidemill.protocol import outcomes
 from tidemill.protocol.channel import READ_BYTES
 from tidemill.protocol.wire import SOCKET_NAME, SetupFailed

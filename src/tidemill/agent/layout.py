@@ -6,8 +6,6 @@ import contextlib
 import hashlib
 import os
 import re
-import shutil
-import stat
 
 from tidemill.protocol.messages import Key
 
@@ -51,23 +49,3 @@ class Layout:
 
 def short_hash(*texts: str) -> str:
     return hashlib.sha256(ascii(texts).encode()).hexdigest()[:16]
-
-
-def remove_tree(path: str) -> None:
-    """Also what a job has made read-only. What cannot be removed stays."""
-    shutil.rmtree(path, ignore_errors=True)
-    folders = [path]
-    while folders:
-        folder = folders.pop()
-        with contextlib.suppress(OSError):
-            if stat.S_ISDIR(os.lstat(folder).st_mode):
-                os.chmod(folder, 0o700)
-                folders += [item.path for item in os.scandir(folder) if item.is_dir(follow_symlinks=False)]
-    shutil.rmtree(path, ignore_errors=True)
-
-
-def describe_bytes(size_bytes: float) -> str:
-    for unit, unit_bytes in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
-        if size_bytes >= unit_bytes:
-            return f"{size_bytes / unit_bytes:.4g} {unit}"
-    return f"{size_bytes:.0f} bytes"

@@ -8,7 +8,6 @@ relay  joins stdin and stdout to the daemon's socket
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import resource
 import signal
@@ -19,6 +18,8 @@ import time
 from collections.abc import Sequence
 
 from tidemill.agent.layout import Layout
+from tidemill.common.filesystem import try_lock
+from tidemill.common.waiting import polls
 from tidemill.protocol.channel import READ_BYTES, connect_to_agent
 from tidemill.protocol.wire import SOCKET_NAME
 
@@ -30,9 +31,7 @@ WANTED_OPEN_FILES = 10240
 
 
 def _try_lock(lock: int) -> bool:
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+    if not try_lock(lock):
         return False
     os.ftruncate(lock, 0)
     return True
@@ -48,13 +47,13 @@ def _is_listening(directory: str) -> bool:
 
 def start(layout: Layout, code: str) -> None:
     lock = os.open(layout.lock, os.O_RDWR | os.O_CREAT, 0o600)
-    deadline = time.monotonic() + LOCK_WAIT_S
-    while not _try_lock(lock):
+    for _ in polls(LOCK_WAIT_S, POLL_S):
+        if _try_lock(lock):
+            break
         if _is_listening(layout.directory):
             return
-        if time.monotonic() > deadline:
-            sys.exit("an earlier agent neither answers nor exits")
-        time.sleep(POLL_S)
+    else:
+        sys.exit("an earlier agent neither answers nor exits")
     if os.path.exists(layout.ending):
         sys.exit("this node is being terminated")
     layout.make()

@@ -23,10 +23,10 @@ from tidemill.api.backup_files import (
     recorded_logs,
 )
 from tidemill.api.predecessors import retire_predecessors
+from tidemill.common.filesystem import replace_durably, sync_path
 from tidemill.config.home import Home
 from tidemill.controller.home import home_disk, identity, ownership
 from tidemill.controller.home.lock import HomeLock
-from tidemill.files.blobs import sync_path
 from tidemill.files.manifest import check_path
 from tidemill.model.errors import ConflictError, InputError, TidemillError
 from tidemill.store.backup import copy_store
@@ -70,9 +70,7 @@ def _save(home: Home, target: Path, with_job_files: bool) -> int:
                     count += 1
             seal = json.dumps({"version": FORMAT_VERSION}).encode()
             archive.addfile(_header(SEAL, len(seal)), io.BytesIO(seal))
-        sync_path(draft)
-        draft.replace(target)
-    sync_path(target.parent)
+        replace_durably(draft, target)
     return count
 
 

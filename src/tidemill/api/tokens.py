@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
-import os
 import re
 import secrets
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 
+from tidemill.common.filesystem import write_atomically
 from tidemill.model.errors import ConflictError, InputError, NotFoundError, StoreError
 
 TOKENS_FILE = "tokens.json"
@@ -120,14 +120,4 @@ class TokenFile:
 
     def _write(self, tokens: dict[str, TokenView]) -> None:
         rows = [{**dataclasses.asdict(token), "sha256": key} for key, token in tokens.items()]
-        draft = self.path.with_suffix(".new")
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-            file.write(json.dumps({"version": FORMAT_VERSION, "tokens": rows}, indent=1) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.path)
-        folder = os.open(self.path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)  # a revoked token must not come back after a power cut
-        finally:
-            os.close(folder)
+        write_atomically(self.path, json.dumps({"version": FORMAT_VERSION, "tokens": rows}, indent=1) + "\n")

@@ -11,7 +11,8 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 
-from tidemill.cli.output import duration, note, printable
+from tidemill.cli.output import note, printable
+from tidemill.common.formatting import duration
 from tidemill.schema.views import JobView
 
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}

@@ -107,26 +107,6 @@ def wants_colour() -> bool:
     return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
-def dollars(amount_usd: float) -> str:
-    """Cents, or finer where those would hide most of the amount."""
-    return f"${amount_usd:.4f}" if 0.00005 <= abs(amount_usd) < 0.1 else f"${amount_usd:,.2f}"
-
-
-def duration(length_s: float) -> str:
-    minutes, seconds = divmod(max(0, round(length_s)), 60)
-    hours, minutes = divmod(minutes, 60)
-    days, hours = divmod(hours, 24)
-    if days:
-        return f"{days}d{hours:02}h"
-    if hours:
-        return f"{hours}h{minutes:02}m"
-    return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "s")
-
-
 def _cell(value: object) -> str:
     return "-" if value is None or value == "" else printable(str(value))
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from tidemill.cli.console import Console
-from tidemill.cli.output import duration
+from tidemill.common.formatting import duration
 
 QUIET_FOR_S = 2.0
 LOOK_EVERY_S = 1.0

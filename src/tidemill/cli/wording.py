@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from tidemill.cli.output import counted, dollars, duration
 from tidemill.client.times import epoch_s
+from tidemill.common.formatting import counted, dollars, duration
 from tidemill.schema.views import AttemptView, JobView, RangeView
 
 if TYPE_CHECKING:

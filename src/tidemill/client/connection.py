@@ -17,6 +17,7 @@ from urllib.parse import quote, urlsplit
 
 from tidemill.client.local_controller import starting, versions
 from tidemill.client.local_controller.starting import StoppedError
+from tidemill.common.waiting import Backoff
 from tidemill.config import build
 from tidemill.config.home import Home
 from tidemill.model.errors import InputError, StoreError, TidemillError, UnavailableError
@@ -186,7 +187,7 @@ class Connection:
     def retrying(self, action: Callable[[], _T]) -> _T:
         """Repeats `action` while the controller is away or busy, for a bounded time."""
         patience_s = FOLLOWER_PATIENCE_S if self._following_since else PATIENCE_S
-        deadline, pause_s = None, _FIRST_PAUSE_S
+        deadline, backoff = None, Backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S)
         while True:
             try:
                 return action()
@@ -198,8 +199,7 @@ class Connection:
                 is_link = isinstance(error, LinkError)
                 if has_waited or time.monotonic() > deadline or (is_link and self.url and not self._reached):
                     raise (self.unreachable(error) if is_link else error) from None
-            time.sleep(pause_s)
-            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+            backoff.sleep()
 
     def unreachable(self, error: Exception) -> LinkError:
         if self.url:

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from tidemill.client.connection import Connection, LinkError, Reply, escape
+from tidemill.common.waiting import Backoff
 from tidemill.model.errors import InputError
 from tidemill.schema import views, wire
 
@@ -86,10 +87,10 @@ class Follower:
 
     def follow(self, job_id: str, first_attempt: int = 1, last_attempt: int | None = None) -> views.JobView:
         started: set[tuple[int, int]] = set()
-        attempt, timeout_s = first_attempt, _FIRST_POLL_S
+        attempt, timeouts = first_attempt, Backoff(_FIRST_POLL_S, _LONGEST_POLL_S)
         try:
             while True:
-                job = poll(self._connection, job_id, timeout_s, until_change=True)
+                job = poll(self._connection, job_id, timeouts.next_s(), until_change=True)
                 for key in sorted(self._wanted(job, first_attempt) - started):
                     if key[0] > attempt:
                         self._drain()
@@ -98,13 +99,12 @@ class Follower:
                         self._on_rerun(job, attempt := key[0])
                     started.add(key)
                     self._start(job, *key)
-                    timeout_s = _FIRST_POLL_S
+                    timeouts.reset()
                 if job.state not in LIVE_STATES:
                     self._drain()
                     return job
                 self._raise_errors()
                 self._on_poll(job)
-                timeout_s = min(2 * timeout_s, _LONGEST_POLL_S)
         except BaseException:
             self._abandoned = True
             raise

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tidemill.common.filesystem import write_atomically
 from tidemill.config.home import Home
 from tidemill.model.errors import InputError
 
@@ -33,16 +34,11 @@ class Memo:
         return rows if isinstance(rows, dict) else {}
 
     def save(self, rows: dict[str, list[Any]]) -> None:
-        partial = self._file.with_suffix(f".{os.urandom(4).hex()}")
         with contextlib.suppress(OSError, InputError):
             self._make_folder()
             if not self._file.exists():
                 self._forget_old()
-            try:
-                partial.write_text(json.dumps(rows, separators=(",", ":")))
-                partial.replace(self._file)
-            finally:
-                partial.unlink(missing_ok=True)
+            write_atomically(self._file, json.dumps(rows, separators=(",", ":")), sync=False)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

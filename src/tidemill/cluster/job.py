@@ -12,6 +12,7 @@ from tidemill.cluster.errors import UsageError
 from tidemill.cluster.group import Group
 from tidemill.cluster.link import without_autostart
 from tidemill.cluster.task import Task
+from tidemill.common.waiting import Backoff
 from tidemill.model.errors import TidemillError
 
 if TYPE_CHECKING:
@@ -73,10 +74,11 @@ class Job(Group):
 
     def _keep(self, let_go: threading.Event) -> None:
         connection = without_autostart(self._claim.client.connection)
-        pause_s = KEEP_EVERY_S
-        while not let_go.wait(pause_s):
+        backoff = Backoff(KEEP_EVERY_S, LONGEST_PAUSE_S)
+        while not let_go.wait(backoff.next_s()):
             closed = [task for task in self.tasks if not task._link.is_open]
-            pause_s = min(2 * pause_s, LONGEST_PAUSE_S) if closed else KEEP_EVERY_S
+            if not closed:
+                backoff.reset()
             with suppress(TidemillError):
                 path = f"/holds/{escape(self._claim.name)}"
                 ranks = connection.call("GET", path, resend=False)["tasks"] if closed else []

@@ -16,6 +16,7 @@ from tidemill.client.local_controller.starting import StoppedError
 from tidemill.client.sessions import RefusalError, Session
 from tidemill.cluster.claim import Claim
 from tidemill.cluster.errors import ClusterError, TaskLostError
+from tidemill.common.waiting import Backoff
 from tidemill.model.errors import ConflictError, TidemillError, UnavailableError
 from tidemill.protocol.sessions import OpenTask, TaskFacts
 
@@ -60,7 +61,7 @@ class Link:
         return self._use(action, patience_s, self._life)
 
     def _use(self, action: Callable[[Session], _T], patience_s: float, life: str | None) -> _T:
-        deadline, pause_s = None, FIRST_PAUSE_S
+        deadline, backoff = None, Backoff(FIRST_PAUSE_S, LONGEST_PAUSE_S)
         while True:
             try:
                 line = self._take()
@@ -69,15 +70,15 @@ class Link:
                     return self._use_once(line, action, life)
                 finally:
                     if time.monotonic() - began > LONGEST_PAUSE_S:
-                        deadline, pause_s = None, FIRST_PAUSE_S
+                        deadline = None
+                        backoff.reset()
             except RefusalError as refusal:
                 raise ClusterError(f"Task {self._name}: {refusal}.") from None
             except UnavailableError as error:
                 deadline = deadline or time.monotonic() + patience_s
                 if isinstance(error, StoppedError) or time.monotonic() > deadline:
                     raise TaskLostError(f"Task {self._name} cannot be reached: {error}") from None
-            time.sleep(pause_s)
-            pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
+            backoff.sleep()
 
     def _use_once(self, line: _Line, action: Callable[[Session], _T], life: str | None) -> _T:
         try:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from datetime import timedelta
 
+from tidemill.common.formatting import describe_bytes
 from tidemill.config.kinds import Kind, Problem, as_number, expected
 from tidemill.inputs.names import shown
 from tidemill.inputs.numbers import MAX_NUMBER_CHARS
 from tidemill.model.errors import InputError
-from tidemill.model.resources import MIB, describe_bytes
+from tidemill.model.resources import MIB
 
 MAX_SIZE_BYTES = 1 << 50
 DAY_S = 86400.0

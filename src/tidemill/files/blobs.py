@@ -11,6 +11,8 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from tidemill.common.filesystem import sync_path as sync_path
+
 CHUNK_BYTES = 256 << 10
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _PARTIAL_PREFIX = "partial-"
@@ -39,15 +41,6 @@ def file_digest(path: str | os.PathLike[str]) -> str:
     for chunk in read_chunks(path):
         hasher.update(chunk)
     return hasher.hexdigest()
-
-
-def sync_path(path: str | os.PathLike[str]) -> None:
-    """Makes a file's content, or a folder's names, outlast a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def sync_paths(paths: Sequence[str | os.PathLike[str]]) -> None:

@@ -8,8 +8,9 @@ import logging
 import os
 import re
 
+from tidemill.common.formatting import describe_bytes
 from tidemill.model.errors import InputError
-from tidemill.model.resources import MIB, describe_bytes
+from tidemill.model.resources import MIB
 
 MAX_TEXT_BYTES = 64 * MIB
 _SAMPLE_BYTES = 512

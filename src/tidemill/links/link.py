@@ -10,6 +10,7 @@ import random
 import time
 from pathlib import Path
 
+from tidemill.common.waiting import Backoff
 from tidemill.files.blobs import BlobStore
 from tidemill.links.archive import agent_archive
 from tidemill.links.control_connection import ControlConnection, RetiredError
@@ -92,7 +93,7 @@ class NodeLink:
         self._control = self._transport = None
 
     async def _stay_connected(self) -> None:
-        delay_s = FIRST_RETRY_S
+        backoff = Backoff(FIRST_RETRY_S, MAX_RETRY_S, RETRY_GROWTH)
         while True:
             began = time.monotonic()
             try:
@@ -101,16 +102,15 @@ class NodeLink:
                 pass
             except UnusableNodeError as error:
                 self._listener.failed(str(error))
-                delay_s, began = RETRY_UNUSABLE_S, float("inf")
+                backoff.pause_s, began = RETRY_UNUSABLE_S, float("inf")
             except (OSError, asyncio.TimeoutError) as error:
                 self._listener.lost(str(error) or "it did not answer in time")
             except Exception as error:
                 _log.exception("the link to node %s failed", self._settings.node_id)
                 self._listener.lost(f"the link failed: {error!r}")
             if time.monotonic() - began > STEADY_AFTER_S:
-                delay_s = FIRST_RETRY_S
-            await asyncio.sleep(delay_s * random.uniform(0.7, 1.0))
-            delay_s = min(delay_s * RETRY_GROWTH, MAX_RETRY_S)
+                backoff.reset()
+            await asyncio.sleep(backoff.next_s() * random.uniform(0.7, 1.0))
 
     async def _connect_and_run(self) -> None:
         try:

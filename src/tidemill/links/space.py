@@ -8,8 +8,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from tidemill.common.formatting import describe_bytes
+from tidemill.common.waiting import Backoff
 from tidemill.files.disk import free_and_total_bytes, is_disk_full, is_disk_full_error
-from tidemill.model.resources import describe_bytes
 
 # Transfers leave this share of the disk free for the store, within these bounds.
 FLOOR_FRACTION = 0.05
@@ -36,7 +37,7 @@ class HomeSpace:
         # Under a quota, or with no inode left, a write fails on a disk that says it has room.
         self._refused_bytes: int | None = None
         self._trial_at = 0.0
-        self._trial_gap_s = FIRST_TRIAL_S
+        self._trial_gaps = Backoff(FIRST_TRIAL_S, MAX_TRIAL_GAP_S)
 
     def room_bytes(self) -> int:
         """What fits must be smaller than this."""
@@ -67,7 +68,8 @@ class HomeSpace:
             if not is_disk_full_error(error):
                 raise
             self._refused_bytes = min(size_bytes, self._refused_bytes or size_bytes)
-            self._trial_at, self._trial_gap_s = time.monotonic() + FIRST_TRIAL_S, FIRST_TRIAL_S
+            self._trial_gaps.reset()
+            self._trial_at = time.monotonic() + self._trial_gaps.next_s()
             raise NoRoomError(size_bytes) from error
         finally:
             self._reserved_bytes -= size_bytes
@@ -86,9 +88,7 @@ class HomeSpace:
             return
         self._trial_at = float("inf")
         try:
-            if await asyncio.to_thread(is_disk_full, self._folder, size_bytes + _LEAST_TRIAL_BYTES):
-                self._trial_gap_s = min(2 * self._trial_gap_s, MAX_TRIAL_GAP_S)
-            else:
+            if not await asyncio.to_thread(is_disk_full, self._folder, size_bytes + _LEAST_TRIAL_BYTES):
                 self._refused_bytes = None
         finally:
-            self._trial_at = time.monotonic() + self._trial_gap_s
+            self._trial_at = time.monotonic() + self._trial_gaps.next_s()

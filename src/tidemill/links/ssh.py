@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import hmac
-import os
 import shlex
 import socket
 import warnings
+
+from tidemill.common.filesystem import write_atomically
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # it mentions old ciphers, which are never used here
     import asyncssh
 
-from tidemill.files.blobs import sync_path
 from tidemill.links.archive import PYTHON_OPTIONS, agent_archive
 from tidemill.links.interface import SshTarget
 from tidemill.links.transport import SHOWN_OUTPUT_CHARACTERS, START_TIMEOUT_S, UnusableNodeError
@@ -154,10 +154,7 @@ class SshTransport:
     def _pin(self, host_key: str) -> None:
         path = self._target.pinned_key_file
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(path.name + ".new")
-        partial.write_text(host_key)
-        sync_path(partial)
-        os.replace(partial, path)
+        write_atomically(path, host_key)
 
     async def _ensure_agent(self, archive: bytes) -> None:
         start = _START.format(no_archive=_EXIT_NO_ARCHIVE, **self._places)

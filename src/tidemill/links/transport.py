@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import Protocol
 
+from tidemill.common.filesystem import write_atomically
 from tidemill.links.archive import PYTHON_OPTIONS, agent_archive
 from tidemill.protocol.channel import READ_BYTES, Reader, Writer, connect_to_agent
 from tidemill.protocol.wire import is_inherited
@@ -53,12 +54,7 @@ class LocalTransport:
         archive = agent_archive()
         path = self._directory / archive.name
         if not path.exists():
-            partial = self._directory / f"partial-{os.urandom(4).hex()}"
-            with partial.open("wb") as file:
-                file.write(archive.content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
+            write_atomically(path, archive.content)
         try:
             starter = subprocess.run(
                 [sys.executable, *PYTHON_OPTIONS, path, "start", self._directory],

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tidemill.common.formatting import describe_bytes as describe_bytes
+
 MILLI = 1000
 MIB = 1 << 20
 GIB = 1 << 30
@@ -59,13 +61,6 @@ class Resources(NamedTuple):
         if self.scratch_bytes:
             parts.append(f"{describe_bytes(self.scratch_bytes)} scratch")
         return ", ".join(parts)
-
-
-def describe_bytes(size_bytes: int) -> str:
-    for unit, unit_bytes in (("TiB", 1 << 40), ("GiB", GIB), ("MiB", MIB), ("KiB", 1 << 10)):
-        if size_bytes >= unit_bytes:
-            return f"{size_bytes / unit_bytes:.4g} {unit}"
-    return f"{size_bytes} B"
 
 
 def gpu_memory_as_sold(reported_bytes: int) -> int:

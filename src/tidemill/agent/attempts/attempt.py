@@ -17,8 +17,8 @@ from tidemill.agent.attempts.journal import AttemptRecord
 from tidemill.agent.attempts.monitor import AttemptMonitor
 from tidemill.agent.attempts.unkillable import describe_unkillable
 from tidemill.agent.context import NodeContext
-from tidemill.agent.layout import remove_tree
 from tidemill.agent.storage import outputs
+from tidemill.common.filesystem import remove_tree
 from tidemill.files.disk import is_disk_full_error
 from tidemill.protocol import outcomes
 from tidemill.protocol.messages import Start

@@ -10,9 +10,9 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tidemill.agent.layout import describe_bytes
 from tidemill.agent.storage.node_storage import SPARE_SPACE_BYTES, reserve_bytes
 from tidemill.agent.storage.workspaces import Workspace
+from tidemill.common.formatting import describe_bytes
 from tidemill.files.disk import bytes_on_disk, free_and_total_bytes
 from tidemill.files.manifest import read_manifest
 from tidemill.protocol import outcomes

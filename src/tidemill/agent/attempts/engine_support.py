@@ -7,6 +7,7 @@ import os
 from importlib import resources
 
 from tidemill.agent.layout import Layout
+from tidemill.common.filesystem import write_atomically
 
 MAX_CONTROL_BYTES = 4096
 
@@ -18,9 +19,7 @@ def unpack_runner(layout: Layout) -> str:
         os.makedirs(layout.engines, exist_ok=True)
         files = [f for f in resources.files("tidemill.engines").iterdir() if f.is_file()]
         for source in sorted(files, key=lambda file: file.name == "runner.py"):
-            with open(f"{layout.engines}/.partial", "wb") as copy:
-                copy.write(source.read_bytes())
-            os.replace(copy.name, f"{layout.engines}/{source.name}")
+            write_atomically(f"{layout.engines}/{source.name}", source.read_bytes(), mode=0o644, sync=False)
     return runner
 
 

@@ -11,7 +11,7 @@ import fcntl
 import os
 from collections.abc import Callable
 
-from tidemill.agent.layout import describe_bytes
+from tidemill.common.formatting import describe_bytes
 
 READ_BYTES = 64 << 10
 WIDE_PIPE_BYTES = 1 << 20

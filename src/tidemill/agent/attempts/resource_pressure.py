@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from tidemill.agent.attempts.attempt import Attempt
 from tidemill.agent.context import NodeContext
-from tidemill.agent.layout import describe_bytes
+from tidemill.common.formatting import describe_bytes
 from tidemill.protocol import outcomes
 
 MIN_AVAILABLE_BYTES = 64 << 20

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 
-from tidemill.files.blobs import sync_path
+from tidemill.common.filesystem import sync_path
 
 # Run by the job's own python. The new environment also sees the packages that this python has.
 _MAKE_ENV = """

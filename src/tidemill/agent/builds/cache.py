@@ -12,7 +12,8 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 
 from tidemill.agent.builds.file_tracing import FilesRead, SourceFolder
-from tidemill.agent.layout import Layout, remove_tree
+from tidemill.agent.layout import Layout
+from tidemill.common.filesystem import remove_tree
 
 ENVIRONMENT = "env"
 PROJECT = "project"

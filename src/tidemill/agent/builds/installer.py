@@ -12,7 +12,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from tidemill.agent.attempts import setups
 from tidemill.agent.builds import relocation
 from tidemill.agent.builds.cache import Build, BuildCache
-from tidemill.agent.layout import remove_tree, short_hash
+from tidemill.agent.layout import short_hash
+from tidemill.common.filesystem import remove_tree
 from tidemill.files.blobs import BlobStore
 from tidemill.files.extract import extract
 from tidemill.files.manifest import read_manifest

@@ -16,8 +16,9 @@ from tidemill.agent.builds.cache import ENVIRONMENT, PROJECT, Build
 from tidemill.agent.builds.file_tracing import COMPILED_SUFFIXES, PROJECT_FILES, FileTrace, SourceFolder
 from tidemill.agent.builds.installer import BuildError, Installer, Run
 from tidemill.agent.context import NodeContext
-from tidemill.agent.layout import describe_bytes, short_hash
+from tidemill.agent.layout import short_hash
 from tidemill.agent.storage.listing import list_tree
+from tidemill.common.formatting import describe_bytes
 from tidemill.files.manifest import Entry, read_manifest
 from tidemill.protocol.messages import Start
 from tidemill.protocol.recipes import Project, Recipe

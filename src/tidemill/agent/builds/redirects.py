@@ -10,6 +10,7 @@ from importlib import resources
 
 from tidemill.agent.builds.relocation import write_file
 from tidemill.agent.layout import short_hash
+from tidemill.common.filesystem import write_atomically
 from tidemill.protocol.recipes import SEARCH_PATHS
 
 _WRAPPER = """#!/bin/sh
@@ -55,8 +56,7 @@ def redirect_imports(env: dict[str, str], hooks: str, workdir: str, copy: str) -
             if program:
                 script = _WRAPPER.format(hook=shlex.quote(hook), program=shlex.quote(program))
                 write_file(f"{folder}/bin/{name}", script, 0o755)
-        write_file(f"{hook}/partial", _hook_source())
-        os.replace(f"{hook}/partial", f"{hook}/sitecustomize.py")
+        write_atomically(f"{hook}/sitecustomize.py", _hook_source(), mode=0o644, sync=False)
     return {
         "TIDEMILL_WORKDIR": workdir,
         "TIDEMILL_WORKING_COPY": copy,

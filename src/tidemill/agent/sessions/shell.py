@@ -9,13 +9,13 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from tidemill.agent.layout import remove_tree
 from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions.bash import Bash
 from tidemill.agent.sessions.client import is_set_within
 from tidemill.agent.sessions.commands import Capture, ShellCommand
 from tidemill.agent.sessions.shell_script import AT_PROMPT, BEGAN, TRIGGER
 from tidemill.agent.sessions.shell_state import ShellState
+from tidemill.common.filesystem import remove_tree
 from tidemill.protocol import sessions
 
 PRIVATE_MODE = 0o700

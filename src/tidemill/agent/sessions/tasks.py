@@ -10,7 +10,6 @@ import time
 from collections import deque
 from pathlib import Path
 
-from tidemill.agent.layout import remove_tree
 from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions.client import Activity, RequestError, SessionClient, first_of, is_set_within
 from tidemill.agent.sessions.commands import ShellCommand
@@ -19,6 +18,7 @@ from tidemill.agent.sessions.screen import Screen
 from tidemill.agent.sessions.shell import Shell
 from tidemill.agent.sessions.start_folders import start_folder
 from tidemill.agent.sessions.tmux import Pane
+from tidemill.common.filesystem import remove_tree
 from tidemill.protocol import sessions, wire
 
 PORT, PUBLIC_PORT = 3000, 6006

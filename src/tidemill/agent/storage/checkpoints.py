@@ -8,11 +8,11 @@ import posixpath
 import time
 from collections.abc import Callable
 
-from tidemill.agent.layout import describe_bytes
 from tidemill.agent.storage.listing import Listing, describe, list_tree, portable_target, stamp_of
 from tidemill.agent.storage.node_storage import NodeStorage
 from tidemill.agent.storage.outputs import CheckpointOutputs
 from tidemill.agent.storage.workspaces import Workspace
+from tidemill.common.formatting import describe_bytes
 from tidemill.files.checkpoints import paths_prefix
 from tidemill.files.layers import Entries, is_within, prefixed
 from tidemill.files.manifest import ANYTHING, Manifest

@@ -11,10 +11,10 @@ from collections.abc import Collection, Mapping, Sequence
 from glob import escape
 from typing import NamedTuple
 
-from tidemill.agent.layout import describe_bytes
 from tidemill.agent.storage.listing import FileStamp, Listing, describe, list_tree
 from tidemill.agent.storage.node_storage import NodeStorage
 from tidemill.agent.storage.workspaces import Workspace
+from tidemill.common.formatting import describe_bytes
 from tidemill.files.blobs import file_digest
 from tidemill.files.layers import is_within
 from tidemill.files.manifest import FOLDER, MAX_ENTRIES, Entry, Manifest

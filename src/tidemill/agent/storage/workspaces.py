@@ -9,9 +9,10 @@ import stat
 import time
 from collections.abc import Iterable, Iterator
 
-from tidemill.agent.layout import Layout, remove_tree
+from tidemill.agent.layout import Layout
 from tidemill.agent.storage.listing import Listing, TooManyFilesError, disk_bytes, list_tree
 from tidemill.agent.storage.node_storage import NodeStorage
+from tidemill.common.filesystem import remove_tree
 from tidemill.files.checkpoints import split_checkpoint
 from tidemill.files.extract import extract_entries
 from tidemill.files.layers import Entries, lay, stack

@@ -9,6 +9,8 @@ import os
 import time
 from urllib.parse import urlsplit
 
+from tidemill.common.filesystem import write_atomically
+
 LEASE_FILE = "/run/tidemill/lease"
 POWER_OFFS_FILE = "/run/tidemill/power-offs"
 INSTANCE_STORE = "/mnt/tidemill-scratch"
@@ -35,9 +37,7 @@ class Lease:
         if time.monotonic() - self._renewed_at < min(lease_s / 10, MAX_RENEWAL_GAP_S):
             return
         try:
-            with open(f"{LEASE_FILE}.new", "w") as file:
-                file.write(f"{int(time.time() + lease_s) + 1}\n")
-            os.replace(file.name, LEASE_FILE)
+            write_atomically(LEASE_FILE, f"{int(time.time() + lease_s) + 1}\n", mode=0o644, sync=False)
         except OSError as error:
             _log.error("the lease could not be renewed: %s", error)
         self._renewed_at = time.monotonic()

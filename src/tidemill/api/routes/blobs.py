@@ -13,10 +13,10 @@ from tidemill.api.calls import BodyTooLargeError, Call, Routes
 from tidemill.api.replies import BYTES, Streamed, attachment, done, reply
 from tidemill.api.tokens import USER, VIEWER
 from tidemill.api.uploads import BatchUpload, Upload
+from tidemill.common.formatting import describe_bytes
 from tidemill.files.blobs import CHUNK_BYTES, BlobError, BlobStore, is_digest
 from tidemill.files.disk import is_disk_full_error
 from tidemill.model.errors import InputError, NotFoundError
-from tidemill.model.resources import describe_bytes
 from tidemill.schema import wire
 
 Digest = Annotated[str, Path(pattern=f"^{wire.DIGEST_PATTERN}$")]

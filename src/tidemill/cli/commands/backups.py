@@ -7,7 +7,8 @@ from pathlib import Path
 
 import click
 
-from tidemill.cli.output import counted, json_option, note, print_json
+from tidemill.cli.output import json_option, note, print_json
+from tidemill.common.formatting import counted
 from tidemill.config.home import Home
 from tidemill.model.errors import InputError
 

@@ -11,7 +11,8 @@ from urllib.parse import urlsplit
 
 import click
 
-from tidemill.cli.output import counted, dollars, json_option, note, print_json, print_table, say, to_json
+from tidemill.cli.output import json_option, note, print_json, print_table, say, to_json
+from tidemill.common.formatting import counted, dollars
 
 if TYPE_CHECKING:
     from tidemill.integrations.clearml.autoscaler import Event

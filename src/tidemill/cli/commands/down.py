@@ -8,11 +8,12 @@ import sys
 import click
 
 from tidemill.cli import wording
-from tidemill.cli.output import counted, json_option, note, print_json, say
+from tidemill.cli.output import json_option, note, print_json, say
 from tidemill.cli.slow_steps import showing_progress
 from tidemill.client.connection import Connection
 from tidemill.client.local_controller import starting
 from tidemill.client.local_controller.stopping import ask_down
+from tidemill.common.formatting import counted
 from tidemill.model.errors import InputError, TidemillError
 from tidemill.schema.views import DownReport
 

@@ -10,7 +10,6 @@ import click
 
 from tidemill.cli import wording
 from tidemill.cli.output import (
-    dollars,
     json_option,
     note,
     print_fields,
@@ -21,6 +20,7 @@ from tidemill.cli.output import (
     to_json,
 )
 from tidemill.client.connection import Connection
+from tidemill.common.formatting import dollars
 from tidemill.model.errors import InputError
 from tidemill.schema import views, wire
 

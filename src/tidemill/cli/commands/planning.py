@@ -12,18 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tidemill.cli.output import (
-    counted,
-    dollars,
-    duration,
-    json_option,
-    note,
-    print_fields,
-    print_json,
-    print_table,
-    printable,
-    say,
-)
+from tidemill.cli.output import json_option, note, print_fields, print_json, print_table, printable, say
+from tidemill.common.formatting import counted, dollars, duration
 from tidemill.model.errors import InputError, TidemillError
 
 if TYPE_CHECKING:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tidemill.cli.output import counted, json_option, note, print_json, say
+from tidemill.cli.output import json_option, note, print_json, say
+from tidemill.common.formatting import counted
 from tidemill.config.home import Home
 from tidemill.model.errors import InputError
 

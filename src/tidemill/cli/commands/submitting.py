@@ -9,13 +9,13 @@ import click
 
 from tidemill.cli.console import Console, bar
 from tidemill.cli.job_options import JobCommand, given, parse_job
-from tidemill.cli.output import counted, dollars, json_option, note, print_fields, print_json, say
+from tidemill.cli.output import json_option, note, print_fields, print_json, say
 from tidemill.client.connection import Connection
 from tidemill.client.shell_context import STDIN_NOTE, has_unread_stdin
 from tidemill.client.submitting import DryRun, Submission
+from tidemill.common.formatting import counted, describe_bytes, dollars
 from tidemill.config.jobs.options import JobOptions
 from tidemill.model.errors import InputError
-from tidemill.model.resources import describe_bytes
 
 NO_SNAPSHOT = "no files were sent, as this folder is your home or /; work in another, or give --workdir"
 

@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tidemill.cli.output import dollars, duration, note
+from tidemill.cli.output import note
 from tidemill.client.client import Client
+from tidemill.common.formatting import dollars, duration
 from tidemill.config.home import Home
 from tidemill.config.types import Config, PoolConfig
 from tidemill.inputs.names import fold

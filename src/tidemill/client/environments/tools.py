@@ -18,6 +18,7 @@ from pathlib import Path
 from tidemill.client.environments.declarations.indexes import Indexes, without_logins
 from tidemill.client.environments.declarations.project_files import table
 from tidemill.client.environments.uv_program import ResolveError, run_tool, run_uv, uv_platform
+from tidemill.common.filesystem import write_atomically
 from tidemill.config.home import Home
 from tidemill.inputs.yaml_text import read_yaml
 from tidemill.protocol.recipes import this_platform
@@ -97,7 +98,4 @@ def _conda_forge(indexes: Indexes) -> str:
 def _keep(content: bytes, program: Path, home: Home) -> None:
     home.ensure()
     program.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=program.parent, delete=False) as file:
-        file.write(content)
-    os.chmod(file.name, 0o755)
-    os.replace(file.name, program)
+    write_atomically(program, content, mode=0o755, sync=False)

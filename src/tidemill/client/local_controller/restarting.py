@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import time
 from collections.abc import Callable, Collection
 
 import psutil
 
 from tidemill.client.local_controller import starting
+from tidemill.common.waiting import polls
 from tidemill.config.home import Home
 from tidemill.config.loader import load_config
 from tidemill.config.lock_holder import is_in_background, lock_holder
@@ -69,13 +69,9 @@ def replace_controller(home: Home, hidden_variables: Collection[str], is_due: Ca
 
 def has_exited(pid: int) -> bool:
     """Waits for that, for a bounded time."""
-    deadline = time.monotonic() + EXIT_TIMEOUT_S
     with contextlib.suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
-        while process.status() != psutil.STATUS_ZOMBIE:
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(_POLL_S)
+        return any(process.status() == psutil.STATUS_ZOMBIE for _ in polls(EXIT_TIMEOUT_S, _POLL_S))
     return True
 
 

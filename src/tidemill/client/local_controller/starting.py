@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import socket
 import sys
@@ -12,6 +11,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
+from tidemill.common.filesystem import try_lock
 from tidemill.config.home import Home
 from tidemill.model.errors import InputError, TidemillError, UnavailableError
 
@@ -88,10 +88,7 @@ def turn_to_start(home: Home, unless: Callable[[], bool] = lambda: False) -> Ite
     """Meanwhile no other command starts a controller. `unless` ends the wait for that early."""
     deadline = time.monotonic() + START_TIMEOUT_S
     with open(home.ensure().path / "start.lock", "ab") as turn:
-        while not unless():
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
+        while not (unless() or try_lock(turn.fileno())):
             _check_deadline(home, deadline)
             time.sleep(_POLL_S)
         yield

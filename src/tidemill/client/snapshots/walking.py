@@ -14,9 +14,10 @@ from pathlib import Path
 
 from tidemill.client.memos import Memo
 from tidemill.client.snapshots.ignoring import OWN_FILE, RuleReader, Rules
+from tidemill.common.formatting import describe_bytes
 from tidemill.config.home import Home
 from tidemill.model.errors import InputError
-from tidemill.model.resources import GIB, MIB, describe_bytes
+from tidemill.model.resources import GIB, MIB
 
 MAX_SNAPSHOT_FILES = 200_000
 MAX_SNAPSHOT_BYTES = 10 * GIB

@@ -6,10 +6,10 @@ import contextlib
 import os
 from pathlib import Path
 
+from tidemill.common.filesystem import sync_path
 from tidemill.config.home import Home
 from tidemill.controller.context import Context
 from tidemill.core import events
-from tidemill.files.blobs import sync_path
 from tidemill.files.disk import allocate, is_disk_full
 from tidemill.model.errors import StoreError
 

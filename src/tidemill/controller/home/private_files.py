@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
-from tidemill.files.blobs import sync_path
+from tidemill.common.filesystem import write_atomically
 from tidemill.model.errors import StoreError
 
 
@@ -25,13 +24,7 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 def write_json(path: Path, data: dict[str, Any]) -> None:
     """Whole or not at all, and durable."""
-    draft = path.with_name(f"{path.name}.new")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-            json.dump(data, file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-        sync_path(path.parent)
+        write_atomically(path, json.dumps(data, indent=1))
     except OSError as error:
         raise StoreError(f"Cannot write {path}: {error.strerror}. Check that disk's free space.") from error

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from tidemill.client.client import Client
 from tidemill.client.following import LIVE_STATES
 from tidemill.client.local_controller.starting import StoppedError
+from tidemill.common.waiting import Backoff
 from tidemill.config.units import describe_duration
 from tidemill.inputs.names import shown
 from tidemill.integrations.clearml import fleet, launching
@@ -84,7 +85,7 @@ class Autoscaler:
         with self._exclusive_lock():
             self._prepare()
             poll_s = min(max(self._file.polling_interval_s, SHORTEST_POLL_S), LONGEST_POLL_S)
-            pause_s, problem = poll_s, ""
+            backoff, problem = Backoff(poll_s, LONGEST_OUTAGE_POLL_S), ""
             while True:
                 try:
                     self._step()
@@ -93,12 +94,13 @@ class Autoscaler:
                 except UnavailableError as error:
                     if str(error) != problem:
                         self._tell(Event("outage", f"{error} Workers go on, and it is tried again."))
-                    pause_s, problem = min(2 * pause_s, LONGEST_OUTAGE_POLL_S), str(error)
+                    problem = str(error)
                 else:
                     if problem:
                         self._tell(Event("recovered", "scaling again"))
-                    pause_s, problem = poll_s, ""
-                time.sleep(pause_s)
+                    problem = ""
+                    backoff.reset()
+                backoff.sleep()
 
     @contextmanager
     def _exclusive_lock(self) -> Iterator[None]:
