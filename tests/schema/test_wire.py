@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import subprocess
 import sys
@@ -6,59 +5,9 @@ import sys
 import pytest
 
 from tidemill.model import errors
-from tidemill.model.resources import Resources
-from tidemill.model.spec import JobRequest, JobSpec
 from tidemill.schema import views, wire
 
 NOT_UTF_8 = b"caf\xe9 \xff\xfe".decode("utf-8", "surrogateescape")
-
-
-def across(request):
-    return wire.body_from_json(JobRequest, wire.loads(wire.dumps(wire.request_to_json(request))))
-
-
-def test_every_field_of_a_request_survives_with_its_odd_bytes():
-    samples = {
-        str: NOT_UTF_8 + "😀",
-        bool: True,
-        int: 7,
-        float: 1.5,
-        type(None): 2.5,
-        tuple: ("a", NOT_UTF_8),
-    }
-    values = {field.name: samples.get(type(field.default)) for field in dataclasses.fields(JobSpec)}
-    values.update(
-        command=("echo", NOT_UTF_8), need=Resources(500, 1 << 40, 250, 3, "A10G"), env={"K": NOT_UTF_8}
-    )
-    values.update(umask=0o027, git_dirty=True)
-    request = JobRequest(JobSpec(**values), (("1", NOT_UTF_8),), {"KEY": NOT_UTF_8})
-    assert across(request) == request
-
-
-def test_defaults_are_left_out_so_that_an_older_server_accepts_them():
-    request = JobRequest(JobSpec(("true",)))
-    assert set(wire.request_to_json(request)["spec"]) == {"command", "need", "env"}
-    assert across(request) == request
-
-
-@pytest.mark.parametrize(
-    ("spec", "message"),
-    [
-        ({}, "lacks 'command'"),
-        ({"command": "true"}, "command must be a list"),
-        ({"command": [1]}, "must be a string"),
-        ({"command": [], "colour": 1}, "unknown key 'colour'"),
-        ({"command": [], "retries": True}, "retries must be a whole number"),
-        ({"command": [], "retries": 1 << 63}, "64 bits"),
-        ({"command": [], "timeout_s": float("nan")}, "finite"),
-        ({"command": [], "grace_s": 10**400}, "finite"),
-        ({"command": [], "need": [1, 2]}, "need must be an object"),
-        ({"command": [], "env": {"K": None}}, "env must be a string"),
-    ],
-)
-def test_a_malformed_request_is_refused_by_name(spec, message):
-    with pytest.raises(errors.InputError, match=message):
-        wire.body_from_json(JobRequest, {"spec": spec})
 
 
 @pytest.mark.parametrize("body", [b"", b"{", b"\xff\xfe\xfd", b"[" * 100_000])

@@ -13,6 +13,7 @@ from starlette.responses import Response
 
 from tidemill.api import limits
 from tidemill.api.access import Access, Identity
+from tidemill.api.bodies import read_body
 from tidemill.api.replies import JSON
 from tidemill.model.errors import ForbiddenError, InputError
 from tidemill.model.resources import describe_bytes
@@ -137,8 +138,8 @@ class Call(Request):
         data = await self.read_json(max_bytes)
         if int(self.headers.get("content-length", 0)) > limits.MAX_SMALL_JSON_BYTES:
             # Checking the rows of a large sweep takes long enough to delay every other request.
-            return await asyncio.to_thread(wire.body_from_json, cls, data)
-        return wire.body_from_json(cls, data)
+            return await asyncio.to_thread(read_body, cls, data)
+        return read_body(cls, data)
 
 
 async def _unless_stalled(piece: Awaitable[bytes]) -> bytes:

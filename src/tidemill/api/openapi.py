@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic import TypeAdapter
-from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from tidemill import __version__
+from tidemill.api.bodies import body_adapter
 from tidemill.api.calls import Rule
 from tidemill.api.replies import BYTES, JSON
 from tidemill.api.routes import GROUPS
 from tidemill.api.routes.dashboard import HTML
-from tidemill.model.resources import Resources
 
 _REF = "#/components/schemas/{model}"
 _INTRODUCTION = (
@@ -44,19 +44,6 @@ _REFUSALS = {
     "429": "Too many requests. Nothing was done.",
     "503": "It cannot be done just now.",
 }
-_RESOURCES_SCHEMA = {
-    "type": "object",
-    "additionalProperties": False,
-    "properties": {
-        name: {"type": "string" if default == "" else "integer"}
-        for name, default in Resources._field_defaults.items()
-    },
-}
-
-
-class _WithoutDefaults(GenerateJsonSchema):
-    def default_schema(self, schema: Any) -> JsonSchemaValue:
-        return self.generate_inner(schema["schema"])
 
 
 @functools.cache
@@ -70,7 +57,6 @@ def describe(app: FastAPI) -> dict[str, Any]:
             del document["paths"][rule.path]
         else:
             _complete(document["paths"][rule.path][rule.method.lower()], rule, schemas)
-    schemas["Resources"] = _RESOURCES_SCHEMA  # a tuple in Python, but an object on the wire
     document["security"] = [{"token": []}]
     document["components"] = {
         "schemas": schemas,
@@ -82,10 +68,11 @@ def describe(app: FastAPI) -> dict[str, Any]:
 def _complete(operation: dict[str, Any], rule: Rule, schemas: dict[str, Any]) -> None:
     success: dict[str, Any] = {"description": "Done."}
     if rule.gives is not None:
-        success["content"] = _content(rule.gives, schemas)
+        success["content"] = _content(rule.gives, TypeAdapter, schemas)
     operation["responses"] = {str(rule.status): success}
     if rule.takes is not None:
-        operation["requestBody"] = {"required": rule.takes != BYTES, "content": _content(rule.takes, schemas)}
+        content = _content(rule.takes, body_adapter, schemas)
+        operation["requestBody"] = {"required": rule.takes != BYTES, "content": content}
     if rule.role is None:
         operation["security"] = []
         return
@@ -96,13 +83,13 @@ def _complete(operation: dict[str, Any], rule: Rule, schemas: dict[str, Any]) ->
     )
 
 
-def _content(form: Any, schemas: dict[str, Any]) -> dict[str, Any]:
+def _content(
+    form: Any, adapter: Callable[[Any], TypeAdapter[Any]], schemas: dict[str, Any]
+) -> dict[str, Any]:
     if isinstance(form, str):
         return {form: {"schema": {"type": "string", "format": "binary"}} if form == BYTES else {}}
     if inspect.isfunction(form):
         return {JSON: {"schema": form()}}
-    found, definitions = TypeAdapter.json_schemas(
-        [("it", "validation", TypeAdapter(form))], ref_template=_REF, schema_generator=_WithoutDefaults
-    )
+    found, definitions = TypeAdapter.json_schemas([("it", "validation", adapter(form))], ref_template=_REF)
     schemas.update(definitions.get("$defs", {}))
     return {JSON: {"schema": found["it", "validation"]}}

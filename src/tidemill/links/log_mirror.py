@@ -13,7 +13,7 @@ from tidemill.links.room_waits import RoomWaits
 from tidemill.links.space import POLL_S, NoRoomError
 from tidemill.protocol import wire
 from tidemill.protocol.channel import Channel, expect
-from tidemill.protocol.framing import ProtocolError, check_key
+from tidemill.protocol.framing import ProtocolError
 from tidemill.protocol.messages import Key
 
 # Each log gets at most this much in a round, so that a huge one does not hold up the others.
@@ -25,8 +25,7 @@ def log_path(logs_dir: Path, key: Key, stream: str) -> Path:
     """All files of one job, or of one array, share a folder. An empty stream has no file."""
     if stream not in wire.STREAMS:
         raise ValueError(f"{stream!r} is neither stdout nor stderr")
-    job_id = check_key(key).job_id
-    return logs_dir / job_id.partition(".")[0] / f"{job_id}-{key.attempt}-{key.rank}.{stream}"
+    return logs_dir / key.job_id.partition(".")[0] / f"{key.job_id}-{key.attempt}-{key.rank}.{stream}"
 
 
 def _size(path: Path) -> int:

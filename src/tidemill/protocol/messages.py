@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 
 from tidemill.protocol.forecasts import Forecast
 
 PROTOCOL_VERSION = 2
+
+# A job's id becomes part of file names on both sides.
+_JOB_ID = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -14,6 +18,10 @@ class Key:
     job_id: str
     attempt: int
     rank: int
+
+    def __post_init__(self) -> None:
+        if not (_JOB_ID.fullmatch(self.job_id) and type(self.attempt) is int and type(self.rank) is int):
+            raise ValueError(f"{self!r:.200} does not name an attempt")
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import os
 import sys
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field
+
+from tidemill.common.records import from_peer, to_json
 
 # The plan's entry for the submitter's own machine. The others are named by platform.
 LOCAL = "local"
@@ -67,33 +68,22 @@ class Recipe:
             workdir=self.workdir, has_editables=self.has_editables, ignored_files=self.ignored_files
         )
 
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
-
-    @classmethod
-    def from_dict(cls, data: dict[str, Any]) -> Recipe:
-        known = {each.name: data[each.name] for each in fields(cls) if each.name in data}
-        return cls(**{**known, "projects": [Project(**project) for project in data.get("projects", ())]})
-
 
 def dump_plan(recipes: dict[str, Recipe]) -> str:
-    return json.dumps({target: asdict(recipe) for target, recipe in recipes.items()}) if recipes else ""
+    return to_json(recipes) if recipes else ""
 
 
 def load_plan(text: str) -> dict[str, Recipe]:
     """Raises ValueError for anything else than a plan."""
     try:
-        return {target: Recipe.from_dict(recipe) for target, recipe in json.loads(text or "{}").items()}
-    except (AttributeError, TypeError, RecursionError) as error:
+        return from_peer(dict[str, Recipe], json.loads(text or "{}"))
+    except RecursionError as error:
         raise ValueError(str(error)) from None
 
 
 def plan_manifests(text: str) -> set[str]:
     """Raises ValueError as `load_plan` does."""
-    try:
-        return {name for recipe in load_plan(text).values() for name in recipe.manifests()}
-    except (AttributeError, TypeError) as error:
-        raise ValueError(str(error)) from None
+    return {name for recipe in load_plan(text).values() for name in recipe.manifests()}
 
 
 def platform_name(system: str, machine: str) -> str:

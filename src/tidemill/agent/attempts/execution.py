@@ -24,6 +24,7 @@ from tidemill.agent.system import python_tools
 from tidemill.agent.system.kept_mounts import check_mounts
 from tidemill.agent.system.process_trees import ProcessTree
 from tidemill.agent.system.spawning import Child
+from tidemill.common.records import from_peer
 from tidemill.protocol.messages import Start
 from tidemill.protocol.recipes import CREDENTIALS, Recipe
 from tidemill.protocol.wire import LogsGrew
@@ -50,7 +51,7 @@ def _with_variables(env: dict[str, str], variables: dict[str, str]) -> dict[str,
 
 class Execution:
     def __init__(self, start: Start, record: AttemptRecord, context: NodeContext) -> None:
-        self._recipe = Recipe.from_dict(json.loads(start.environment or "{}"))
+        self._recipe = from_peer(Recipe, json.loads(start.environment or "{}"))
         # The logins to indexes are for the build alone.
         secrets = dict(start.secrets)
         self._logins: dict[str, str] = json.loads(

@@ -9,14 +9,14 @@ from __future__ import annotations
 import json
 import os
 import zlib
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
+from tidemill.common.records import from_peer, to_json
 from tidemill.files.blobs import sync_path
 from tidemill.protocol.messages import Key
 
 JOURNAL_BYTES = 1 << 20
 _sync_data = getattr(os, "fdatasync", os.fsync)
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 @dataclass
@@ -38,7 +38,7 @@ class AttemptRecord:
 
 def _line(key: Key, record: AttemptRecord | None) -> bytes:
     state = None if record is None else {n: v for n, v in vars(record).items() if v or n == "exit_code"}
-    text = _to_json([key.job_id, key.attempt, key.rank, state]).encode("ascii")
+    text = to_json([key.job_id, key.attempt, key.rank, state]).encode("ascii")
     return b"%08x %s\n" % (zlib.crc32(text), text)
 
 
@@ -49,7 +49,6 @@ def read_journal(path: str) -> dict[Key, AttemptRecord]:
             lines = file.read().split(b"\n")
     except FileNotFoundError:
         return {}
-    known_fields = {item.name for item in fields(AttemptRecord)}
     records: dict[Key, AttemptRecord] = {}
     for line in lines:
         if line[:9] != b"%08x " % zlib.crc32(line[9:]):
@@ -59,7 +58,7 @@ def read_journal(path: str) -> dict[Key, AttemptRecord]:
         if state is None:
             records.pop(key, None)
         else:
-            records[key] = AttemptRecord(**{name: state[name] for name in known_fields & state.keys()})
+            records[key] = from_peer(AttemptRecord, state)
     return records
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
+from tidemill.common.records import to_json
 from tidemill.controller.context import Context
 from tidemill.controller.threads import in_thread
 from tidemill.files.blobs import BlobStore
@@ -85,7 +86,7 @@ def with_environment(context: Context, start: Start, job: JobRecord, node: NodeR
     return replace(
         start,
         argv=[*recipe.launcher, *start.argv[recipe.launcher_words :]],
-        environment=recipe.to_json(),
+        environment=to_json(recipe),
         tools=[*start.tools, *recipe.manifests()],
         overlays=[*ignored, *start.overlays],
     )
