@@ -22,6 +22,7 @@ from tidemill.core.jobs import attempts, job_lifecycle
 from tidemill.core.money import billing, budget, estimates, funding
 from tidemill.core.nodes import node_lifecycle
 from tidemill.core.scheduling import backfill, reservations
+from tidemill.core.step import Core
 from tidemill.model.changes import DAY_S
 from tidemill.model.jobs import Ending, Outcome
 from tidemill.model.machines import Failure, Fault, MachineState
@@ -198,6 +199,14 @@ def down_leaves_no_mark(patch):
 # The store
 
 
+@breaks(Rule.CORE_IS_VALID)
+def a_node_that_gains_room_is_not_offered_to_jobs(patch):
+    @patch.wrap(reservations, "vacate")
+    def _(real, state, slot):
+        real(state, slot)
+        state.pool_of(state.nodes[slot.node_id]).open.pop(slot.node_id, None)
+
+
 @breaks(Rule.STORE_IS_WHOLE)
 def memory_is_kept_after_a_failed_commit(patch):
     patch.set(Stepper, "_recover", lambda stepper, error: error)
@@ -280,6 +289,8 @@ def a_budget_ends_no_work(patch):
 def test_the_simulation_fails_if(mutation, patch):
     rule, kinds = MUTATIONS[mutation]
     mutation(patch)
+    if rule is not Rule.CORE_IS_VALID:  # it would name many faults first, and hide whether their rule works
+        patch.set(Core, "validate", lambda core, step: None)
     others = {}
     for seed in range(SEEDS):
         try:

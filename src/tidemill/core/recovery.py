@@ -110,6 +110,8 @@ def _wake_site(state: State, site: Site) -> None:
 
 
 def _wake_node(state: State, node: Node) -> None:
+    if max(node.state_since, node.idle_since or 0.0) > state.now:
+        state.save_node(node)
     node.state_since = min(node.state_since, state.now)
     node.idle_since = None if node.idle_since is None else min(node.idle_since, state.now)
     node.answered_at = None if node.answered_at is None else min(node.answered_at, state.now)

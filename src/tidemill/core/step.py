@@ -16,6 +16,7 @@ from tidemill.core.scheduling import purchasing, scheduler
 from tidemill.core.state import State
 from tidemill.core.timers import Alarm
 from tidemill.core.timings import Timings
+from tidemill.core.validation import Validator
 from tidemill.model.changes import Changes, Stored
 from tidemill.model.nodes import NodeState
 from tidemill.model.policy import Policy
@@ -47,6 +48,7 @@ class Core:
         """`seed` must be new at each start, and secret: launch tokens and proofs are made from it."""
         self.state = State(now, seed, timings or Timings())
         self.queries = Queries(self.state)
+        self._validator = Validator()
         recovery.configure(self.state, policy)
         if stored:
             recovery.restore(self.state, stored)
@@ -78,6 +80,13 @@ class Core:
         step = Step(state.changes, state.effects, state.timers.next_at())
         state.changes, state.effects = Changes(), []
         return step
+
+    def validate(self, step: Step) -> None:
+        """Raises AssertionError if an index or a total is wrong, or if `step` left out a changed record.
+
+        Tests call it after every step. It looks at every job and node, so nothing else should.
+        """
+        self._validator.check(self.state, step.changes)
 
 
 def _decide(state: State) -> bool:

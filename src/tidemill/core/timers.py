@@ -43,6 +43,12 @@ class Timers:
     def clear(self, alarm: Alarm, subject: str) -> None:
         self._due.pop((alarm, subject), None)
 
+    def is_set(self, alarm: Alarm, subject: str) -> bool:
+        return (alarm, subject) in self._due
+
+    def check(self) -> None:
+        assert {(at, *key) for key, at in self._due.items()} <= {*self._heap}, "a timer would never fire"
+
     def next_at(self) -> float | None:
         while self._heap and self._due.get(self._heap[0][1:]) != self._heap[0][0]:
             heapq.heappop(self._heap)

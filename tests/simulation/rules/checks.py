@@ -5,7 +5,6 @@ They look at the cloud and the agents, never only at what the controller believe
 
 import dataclasses
 import math
-from collections import Counter
 
 from tests.simulation.machines.cloud import UP
 from tests.simulation.rules.rule import Rule
@@ -20,6 +19,11 @@ from tidemill.store import codec
 
 
 def check_step(sim, step):
+    if sim.thorough:
+        try:
+            sim.controller.core.validate(step)
+        except AssertionError as error:
+            sim.require(False, Rule.CORE_IS_VALID, error)
     for node in step.changes.nodes.values():
         if node.state is NodeState.GONE:
             sim.require(node.instance_id not in sim.alive, Rule.GONE_MEANS_GONE, node.id)
@@ -139,7 +143,6 @@ def check_memory(sim):
     for kind, kept, known in (
         ("jobs", of_jobs(stored.jobs), of_jobs(state.jobs.values())),
         ("nodes", of_nodes(stored.nodes), of_nodes(state.nodes.values())),
-        ("node counts", Counter(node.cap_pool for node in state.nodes.values()), +state.node_counts),
         ("jobs", {"running": running}, {"running": state.running}),
     ):
         for key in sorted({*kept, *known}) if kept != known else ():

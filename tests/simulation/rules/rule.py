@@ -22,6 +22,7 @@ class Rule(Enum):
     COMES_TO_REST = "once faults end, every job ends and no machine is left"
     DOWN_LEAVES_NOTHING = "when `down` reports success, no machine is left"
     DOWN_LASTS = "after `down`, no earlier job runs, and nothing is rented until the next job"
+    CORE_IS_VALID = "the core's indexes and totals match its records, and each change is saved"
     STORE_IS_WHOLE = "the store holds all that memory does"
     BOOKS_BALANCE = "the ledger, the jobs and the nodes agree on what was spent"
     EVERY_MACHINE_IS_BILLED = "every machine that Tidemill rented is in the ledger"

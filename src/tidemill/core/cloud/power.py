@@ -101,6 +101,7 @@ def _start_failed(state: State, site: Site, node: Node, failure: Failure) -> Non
     overdue = site.clock_s(state.now) - node.waiting_mark_s > patience_s
     if (precious or failure.fault in _PASSING_FAULTS) and not overdue and node.slots:
         node.reason = Why.START_DELAYED(cause=failure.reason)
+        state.save_node(node)
         fleet.ask_for_power(state, node)
         return
     state.note("refusal", node.id, failure.reason)

@@ -107,7 +107,7 @@ def attempt_ended(state: State, node: Node, slot: Slot, at: float) -> None:
         share_until(state, node, at)
         node.jobs_changed_at = node.shared_to
         if any(each.less_usd or each.more_usd for each in node.estimates):
-            node.estimated_jobs.append(slot.job_id)
+            node.estimated_jobs = [*node.estimated_jobs, slot.job_id]
     else:
         advance(state, node, at)
         _pass_on(state, node, slot)
@@ -372,6 +372,7 @@ def _charge_at(state: State, node: Node, usd: float, at: float) -> None:
 def _charge(state: State, node: Node, user: str, job_id: str, usd: float, start: float, end: float) -> None:
     """Spreads the amount evenly over the hours between the two times."""
     start, end = min(start, end), max(start, end)
+    state.save_node(node)
     charges, ledger = state.changes.charges, state.spend.ledger
     for hour in range(int(start // HOUR_S), int(end // HOUR_S) + 1):
         overlap_s = min(end, (hour + 1) * HOUR_S) - max(start, hour * HOUR_S)

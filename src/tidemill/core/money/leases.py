@@ -124,7 +124,7 @@ def _share_by_report(state: State, node: Node, ends: Mapping[AttemptKey, float])
     ended_at = {slot: ends.get(slot.key, since) for slot in billing.paying_slots(node)}
     for at in sorted({*ended_at.values()}):
         billing.share_until(state, node, at)
-        node.finished += [billing.label(slot) for slot, end in ended_at.items() if end == at]
+        node.finished = node.finished + [billing.label(slot) for slot, end in ended_at.items() if end == at]
         node.jobs_changed_at = node.shared_to or 0.0
 
 

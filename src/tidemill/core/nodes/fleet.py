@@ -95,8 +95,7 @@ def connect(state: State, node: Node) -> None:
 def index(state: State, node: Node, *, gained_room: bool = False) -> None:
     """Files the node where the scheduler looks, and has it reviewed at the end of the step."""
     pool = state.pool_of(node)
-    # A stop can take minutes, in which a job could have had any other node.
-    if node.takes_jobs and node.room.millicpus > 0 and node.state is not NodeState.STOPPING:
+    if is_open(node):
         pool.open[node.id] = node
         if gained_room:
             pool.freed[node.id] = node
@@ -125,6 +124,15 @@ def set_holder(state: State, node: Node, name: str, rank: int = 0) -> None:
     index(state, node)
 
 
+def is_open(node: Node) -> bool:
+    # A stop can take minutes, in which a job could have had any other node.
+    return node.takes_jobs and node.room.millicpus > 0 and node.state is not NodeState.STOPPING
+
+
+def quota_millicpus(node: Node) -> int:
+    return node.offer.capacity.millicpus if node.state is not NodeState.STOPPED and is_counted(node) else 0
+
+
 def is_counted(node: Node) -> bool:
     """Against the limits. A machine that is stuck shutting down must not hold its place for ever."""
     return node.overdue_as != MachineState.SHUTTING_DOWN.value and not upgrades.has_made_way(node)
@@ -150,10 +158,7 @@ def _tally(state: State, node: Node, sign: int) -> None:
         return
     offer, spend = node.offer, state.spend
     state.node_counts[node.cap_pool] += sign * is_counted(node)
-    if node.state is not NodeState.STOPPED and is_counted(node):
-        state.site(node.site).used_millicpus[offer.market, offer.quota_group] += (
-            sign * offer.capacity.millicpus
-        )
+    state.site(node.site).used_millicpus[offer.market, offer.quota_group] += sign * quota_millicpus(node)
     if offer.total_hourly_usd:
         committed = committed_hourly_usd(node)
         spend.committed_hourly_usd = _plus(spend.committed_hourly_usd, sign * committed)

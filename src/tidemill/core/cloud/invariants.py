@@ -1,0 +1,41 @@
+"""What must be true of the sites, their launches and their calls after every step."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from tidemill.core.effects import TERMINATE
+from tidemill.core.nodes import fleet
+from tidemill.core.state import Site, State
+from tidemill.core.timers import Alarm
+from tidemill.model.nodes import NodeState
+
+
+def check(state: State) -> None:
+    for site in state.sites.values():
+        _check_site(state, site)
+    ends = [pool.paused_until for pool in state.pools.values() if pool.paused_until > state.now]
+    if ends or any(site.set_aside or site.quotas for site in state.sites.values()):
+        assert state.timers.is_set(Alarm.SUPPLY, ""), "a pause or a refusal has no timer"
+
+
+def _check_site(state: State, site: Site) -> None:
+    nodes = [node for node in state.nodes.values() if node.site == site.name]
+    assert site.nodes == {n.instance_id: n for n in nodes if n.instance_id}, f"the machines of {site.name}"
+    used: Counter[tuple[str, str]] = Counter()
+    for node in nodes:
+        used[node.offer.market, node.offer.quota_group] += fleet.quota_millicpus(node)
+        is_requested = node.state is NodeState.REQUESTED
+        assert is_requested != bool(node.instance_id), f"the machine of {node.id}"
+        assert not is_requested or node.launch_id in site.launches, f"{node.id} has no launch"
+    assert site.used_millicpus == used, f"the quota in use in {site.name}"
+    awaited = {node.launch_id for node in nodes if not node.instance_id}
+    assert site.launches.keys() == awaited, f"a launch in {site.name} has no node that waits for it"
+    for action, line in site.power.items():
+        needed = [node for node in nodes if fleet.POWER_ACTIONS.get(node.state) == action]
+        queued = line.waiting.keys() & site.nodes.keys() if action == TERMINATE else line.waiting.keys()
+        assert queued <= {node.instance_id for node in needed}, f"a needless {action} in {site.name}"
+        unasked = {n.instance_id for n in needed if n.answered_at is None and not n.stopped_itself} - queued
+        assert line.in_flight or not unasked, f"no {action} is queued for {unasked}"
+    if site.nodes and not (state.closing or site.listing or site.name in state.touched_sites):
+        assert state.timers.is_set(Alarm.SITE, site.name), f"no listing of {site.name} is due"

@@ -1,0 +1,32 @@
+"""What must be true of the rates and of the nodes' bills after every step."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+
+from tidemill.core.money import billing
+from tidemill.core.nodes import fleet
+from tidemill.core.state import State
+from tidemill.core.timers import Alarm
+
+_ROUNDING_USD = 1e-6
+
+
+def check(state: State) -> None:
+    spend, committed_usd = state.spend, 0.0
+    rates: defaultdict[str, float] = defaultdict(float)
+    for node in state.nodes.values():
+        committed_usd += fleet.committed_hourly_usd(node)
+        for who, hourly_usd in node.user_rates.items():
+            rates[who] += hourly_usd
+        if node.shared_to is None:
+            shares = (billing.share(node, node.slots[slot]) for slot in billing.paying_slots(node))
+            assert node.busy_share == sum(shares), f"the shares of {node.id}"
+            assert node.linked or not node.offer.total_hourly_usd, f"{node.id} is billed as if in touch"
+    assert math.isclose(spend.committed_hourly_usd, committed_usd, abs_tol=_ROUNDING_USD), "the commitment"
+    for who in {*rates, *spend.rates} - {billing.FLEET}:
+        assert math.isclose(spend.rates.get(who, 0.0), rates[who], abs_tol=_ROUNDING_USD), (
+            f"the rate of {who}"
+        )
+    assert state.timers.is_set(Alarm.LEDGER, ""), "no closing of the ledger is due"
