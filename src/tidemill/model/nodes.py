@@ -101,9 +101,6 @@ class NodeRecord:
     running_until: float = 0.0  # it is billed as running no further
     attempts_died_at: float | None = None  # its first power-off since
 
-    def __post_init__(self) -> None:
-        self.estimates = [Estimate(*each) for each in self.estimates]  # JSON makes lists of them
-
 
 @dataclass(slots=True)
 class LaunchRecord:
