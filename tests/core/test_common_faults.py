@@ -3,10 +3,9 @@
 import pytest
 
 from tests.simulation.harness import HOUR_S, Simulation, job, policy_of
-from tests.simulation.machines.cloud import UP
 from tidemill.core.jobs.explain import warnings
 from tidemill.core.money import estimates
-from tidemill.model.machines import Fault, MachineState
+from tidemill.model.machines import UP, Fault, MachineState
 from tidemill.model.offers import ON_DEMAND, SPOT, SPOT_FIRST
 
 SMALL = ["c.small"]

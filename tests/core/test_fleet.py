@@ -115,7 +115,7 @@ def test_an_orphan_is_terminated_after_a_grace_period():
     sim = Simulation(types=SMALL)
     sim.submit(job(HOUR_S))
     sim.planted.add("lost")
-    orphan = sim.cloud.plant(LaunchOrder("lost", "", "", "pool", offers_of()[0], 1, 1, ""))
+    orphan = sim.cloud.add_instance(LaunchOrder("lost", "", "", "pool", offers_of()[0], 1, 1, ""))
     sim.run(50)
     assert orphan.state is MachineState.RUNNING
     sim.run(200)

@@ -7,10 +7,10 @@ import pytest
 from benchmarks.cost.audit import audit_schedule
 from benchmarks.cost.data import read_types
 from tidemill.config.loader import load_config_file
+from tidemill.sim.driver import Conditions
 from tidemill.sim.jobs import TraceJob, need_of
 from tidemill.sim.replay import replay
 from tidemill.sim.scenario import Scenario
-from tidemill.sim.world import Conditions
 
 PRICES = """\
 instance_type,arch,cpus,memory_gib,gpus,gpu_model,on_demand_usd,spot_usd

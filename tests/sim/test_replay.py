@@ -8,8 +8,8 @@ from benchmarks.cost.data import Job, holdable
 from benchmarks.cost.simple import simple_schedule
 from benchmarks.cost.workloads import flood, gpu_shares, sweeps
 from tests.sim.rig import rows_of
+from tidemill.sim.driver import Conditions, ReplayDriver
 from tidemill.sim.plan import plan_now
-from tidemill.sim.world import Conditions
 
 HOUR_S, DAY_S = 3600, 86400
 
@@ -139,6 +139,13 @@ def test_a_plan_places_gangs_whole_and_leaves_out_what_a_cap_does(rig):
     assert report.hourly_usd == pytest.approx(audit_plan(plan, jobs, rig.types))
     capped = plan_now(rig.scenario(budget={"hourly_usd": 0.2}), rows_of([small()] * 4))
     assert (capped.hourly_usd, capped.unplaced) == (0.16, [2, 3])
+
+
+def test_an_effect_with_no_handler_is_an_error(rig):
+    scenario = rig.scenario()
+    driver = ReplayDriver(scenario.new_core(0.0), 0.0, scenario, Conditions(), {})
+    with pytest.raises(AssertionError, match="a new effect"):
+        driver.perform("a new effect")
 
 
 @pytest.mark.parametrize(

@@ -1,22 +1,17 @@
-"""A virtual clock, and the things that are to happen on it."""
+"""The virtual clock, with the seeded chance and the first failure of a simulation."""
 
-import heapq
-import itertools
 import random
+
+from tidemill.sim.clock import VirtualClock
 
 START_S = 1_800_000_000.0
 
 
-class Clock:
+class Clock(VirtualClock):
     def __init__(self, seed):
-        self.now = START_S
+        super().__init__(START_S)
         self.random = random.Random(seed)
-        self._heap = []
-        self._numbers = itertools.count()
         self._failure = None
-
-    def after(self, delay_s, action, *arguments):
-        heapq.heappush(self._heap, (self.now + max(0.0, delay_s), next(self._numbers), action, arguments))
 
     def chance(self, probability):
         return probability > 0 and self.random.random() < probability
@@ -32,9 +27,8 @@ class Clock:
     def run(self, for_s, until=None):
         """Returns whether `until` came true. An action may call this too, to wait as a thread would."""
         end = self.now + for_s
-        while self._heap and self._heap[0][0] <= end:
-            self.now, _, action, arguments = heapq.heappop(self._heap)
-            action(*arguments)
+        while self.next_at() <= end:
+            self.run_next()
             if self._failure:
                 raise self._failure
             if until and until():

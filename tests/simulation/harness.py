@@ -6,7 +6,7 @@ from collections import Counter
 
 from tests.simulation.clock import Clock
 from tests.simulation.controller.simulated_controller import SITE, SimulatedController
-from tests.simulation.machines.cloud import SimulatedCloud
+from tests.simulation.machines.cloud import FaultyCloud
 from tests.simulation.machines.host import SimulatedHost
 from tests.simulation.rules import checks
 from tests.simulation.rules.rule import Rule, ViolationError
@@ -80,8 +80,8 @@ def local_offer(cpus=8, gib=16, gpus=2):
 class Simulation:
     def __init__(self, policy=None, types=None, seed=0, thorough=True, lease_s=900.0):
         self.clock = Clock(seed)
-        self.cloud, self.host = SimulatedCloud(self.clock), SimulatedHost(self.clock)
-        self.clouds = {SITE: self.cloud, OTHER_SITE: SimulatedCloud(self.clock, prefix="j")}
+        self.cloud, self.host = FaultyCloud(self.clock), SimulatedHost(self.clock)
+        self.clouds = {SITE: self.cloud, OTHER_SITE: FaultyCloud(self.clock, prefix="j")}
         self.policy = policy or policy_of()
         self.thorough = thorough  # the checks that look at the whole fleet at every change
         self.alive = {}  # the machines that are not terminated, anywhere

@@ -209,7 +209,7 @@ def a_node_that_gains_room_is_not_offered_to_jobs(patch):
 
 @breaks(Rule.STORE_IS_WHOLE)
 def memory_is_kept_after_a_failed_commit(patch):
-    patch.set(Stepper, "_recover", lambda stepper, error: error)
+    patch.set(Stepper, "recover", lambda stepper, error: None)
 
 
 @breaks(Rule.IDS_ARE_NEW, Faults.restore)

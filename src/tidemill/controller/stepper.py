@@ -1,4 +1,4 @@
-"""Runs the core: step, commit, and only then act.
+"""The controller's driver of the core: it commits to the store, and acts through providers and links.
 
 If a step cannot be committed, memory is ahead of the disk. So the core is thrown away and read back, as after
 a crash; the nodes still hold whatever was not committed, and say it again.
@@ -13,7 +13,8 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+
+from typing_extensions import assert_never
 
 from tidemill import planner
 from tidemill.config.home import Home
@@ -27,6 +28,7 @@ from tidemill.controller.notifier import Notifier
 from tidemill.controller.provider_calls import ProviderCalls
 from tidemill.controller.threads import in_thread
 from tidemill.core import effects, events
+from tidemill.core.driver import Driver
 from tidemill.core.step import Core, Step
 from tidemill.files.blobs import BlobStore
 from tidemill.files.disk import is_disk_full
@@ -63,27 +65,25 @@ def load_core(home: Home, store: Store, policy: Policy) -> Core:
         ) from error
 
 
-class Stepper:
+class Stepper(Driver):
     def __init__(self, home: Home, identity: Identity, config: Config, store: Store) -> None:
-        core = load_core(home, store, config.policy())
-        self.context = Context(home, identity, config, store, BlobStore(home.blobs_dir), core, self.post)
+        super().__init__(load_core(home, store, config.policy()))
+        self.context = Context(home, identity, config, store, BlobStore(home.blobs_dir), self.core, self.post)
         self.calls = ProviderCalls(self.context)
         self.links = NodeLinks(self.context, self.calls)
         self.notifier = Notifier(self.context)
         self.metrics = Metrics()
         self.ended_counts = Counter(store.history.counts())  # only those of ended states are kept true
         self.on_fatal: Callable[[Exception], None] = lambda error: None
-        self._inbox: list[events.Event] = []
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at: float | None = None
         self._drain_due = False
         self._halted_until = 0.0  # on the monotonic clock
         self._clock = time.time()
-        self._performers = self._performers_by_type()
 
     def post(self, event: events.Event) -> None:
         if not self._halted_until:
-            self._inbox.append(event)
+            self.inbox.append(event)
             if not self._drain_due:
                 self._drain_due = True
                 asyncio.get_running_loop().call_soon(self._drain)
@@ -93,16 +93,10 @@ class Stepper:
         self.ensure_running()
         if any(isinstance(event, (events.Submitted, events.Retried)) for event in happened):
             self.reopen()
-        context, started_s = self.context, time.perf_counter()
-        inbox, self._inbox = self._inbox, []
-        woke = [events.Woke()] if self._read_clock() else []
-        try:
-            step = context.core.step([*woke, *inbox, *happened], self._clock)
-            context.store.commit(step.changes, extras)
-        except Exception as error:
-            raise self._recover(error) from error
-        self._publish(step)
-        self._perform(step)
+        started_s = time.perf_counter()
+        if self._read_clock():
+            self.inbox.insert(0, events.Woke())
+        step = self.step(self._clock, happened, lambda changes: self.context.store.commit(changes, extras))
         self._set_alarm(step.wake_at)
         self.metrics.step_s.observe(time.perf_counter() - started_s)
         self._clock = max(self._clock, time.time())  # a long step is no sleep
@@ -116,7 +110,7 @@ class Stepper:
 
     def flush(self) -> None:
         """Takes in what has been posted, so that the state and the store are current."""
-        if self._inbox:
+        if self.inbox:
             self.apply(())
 
     def tick(self) -> None:
@@ -156,7 +150,7 @@ class Stepper:
 
     def _drain(self, even_if_empty: bool = False) -> None:
         self._drain_due = False
-        if self._inbox or even_if_empty:
+        if self.inbox or even_if_empty:
             try:
                 self.apply(())
             except UnavailableError:
@@ -175,33 +169,34 @@ class Stepper:
             self._alarm_at = at
 
     def _drop_work(self) -> None:
-        self._inbox.clear()
+        self.inbox.clear()
         self._set_alarm(None)
         self.links.close()
         for task in self.context.tasks:
             task.cancel()
 
-    def _recover(self, error: Exception) -> StoreError:
-        context = self.context
+    def recover(self, error: Exception) -> None:
+        context, failure = self.context, error
         if isinstance(error, StoreError):
             log.error("%s", error)
         else:
             log.error("A step failed, and is undone.", exc_info=error)
-            error = StoreError(
+            failure = StoreError(
                 f"Tidemill hit a bug ({error!r}). Please report {context.home.controller_log}."
             )
-        context.problems["store"] = str(error)
+        context.problems["store"] = str(failure)
         self._halted_until = time.monotonic() + RECOVERY_WAIT_S
         self._drop_work()
         try:
-            context.core = load_core(context.home, context.store, context.config.policy())
+            self.core = context.core = load_core(context.home, context.store, context.config.policy())
             self.ended_counts = Counter(context.store.history.counts())
         except StoreError as fatal:
             self.halt()
             self.on_fatal(fatal)
-        return error
+        if failure is not error:
+            raise failure from error
 
-    def _publish(self, step: Step) -> None:
+    def on_committed(self, step: Step) -> None:
         context, changes = self.context, step.changes
         if changes:
             context.problems.pop("store", None)
@@ -220,36 +215,48 @@ class Stepper:
         for note in changes.notes:
             log.info("%s %s: %s", note.kind, note.subject, note.text)
 
-    def _perform(self, step: Step) -> None:
-        for effect in step.effects:
-            try:
-                self._performers[type(effect)](effect)
-            except Exception:
-                log.exception("Could not perform %s.", type(effect).__name__)
+    def perform(self, effect: effects.Effect) -> None:
+        """An effect that fails does not keep the step's others from being performed."""
+        try:
+            self._perform(effect)
+        except Exception:
+            log.exception("Could not perform %s.", type(effect).__name__)
 
-    def _performers_by_type(self) -> dict[type, Callable[[Any], object]]:
+    def _perform(self, effect: effects.Effect) -> None:  # noqa: C901
         calls, links, spawn = self.calls, self.links, self.context.spawn
-        return {
-            effects.FetchOffers: lambda effect: calls.fetch_offers(effect.pool),
-            effects.PlanPurchases: lambda effect: spawn(self._plan(effect)),
-            effects.Launch: calls.launch,
-            effects.ListMachines: lambda effect: spawn(calls.list_machines(effect)),
-            effects.Power: lambda effect: spawn(calls.power(effect)),
-            effects.ReadConsole: lambda effect: spawn(calls.read_console(effect)),
-            effects.RefreshAccess: lambda effect: spawn(calls.refresh_access(effect)),
-            effects.Connect: lambda effect: links.connect(effect.node),
-            effects.Disconnect: lambda effect: links.disconnect(effect.node_id),
-            effects.StartAttempt: links.start,
-            effects.StopAttempt: lambda effect: links.send(
-                effect.node_id, messages.Stop(messages.Key(*effect.key))
-            ),
-            effects.ReleaseAttempt: lambda effect: links.send(
-                effect.node_id, messages.Release(messages.Key(*effect.key))
-            ),
-            effects.Fund: links.fund,
-            effects.Notify: self.notifier.send,
-            effects.StandDown: self._stand_down,
-        }
+        match effect:
+            case effects.StartAttempt():
+                links.start(effect)
+            case effects.ReleaseAttempt():
+                links.send(effect.node_id, messages.Release(messages.Key(*effect.key)))
+            case effects.StopAttempt():
+                links.send(effect.node_id, messages.Stop(messages.Key(*effect.key)))
+            case effects.Connect():
+                links.connect(effect.node)
+            case effects.Disconnect():
+                links.disconnect(effect.node_id)
+            case effects.Fund():
+                links.fund(effect)
+            case effects.FetchOffers():
+                calls.fetch_offers(effect.pool)
+            case effects.PlanPurchases():
+                spawn(self._plan(effect))
+            case effects.Launch():
+                calls.launch(effect)
+            case effects.ListMachines():
+                spawn(calls.list_machines(effect))
+            case effects.Power():
+                spawn(calls.power(effect))
+            case effects.ReadConsole():
+                spawn(calls.read_console(effect))
+            case effects.RefreshAccess():
+                spawn(calls.refresh_access(effect))
+            case effects.Notify():
+                self.notifier.send(effect)
+            case effects.StandDown():
+                self._stand_down(effect)
+            case _:
+                assert_never(effect)
 
     def _stand_down(self, effect: effects.StandDown) -> None:
         self.halt()

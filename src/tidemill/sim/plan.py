@@ -8,8 +8,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tidemill import planner
 from tidemill.core import effects, events
+from tidemill.sim.driver import Conditions, ReplayDriver
 from tidemill.sim.jobs import TraceJob
 from tidemill.sim.scenario import TIMINGS, Scenario
 
@@ -36,6 +36,18 @@ class PlanReport:
     too_large: list[int]  # those of the unplaced that no pool could ever hold
 
 
+class _PlanDriver(ReplayDriver):
+    planning_s = 0.0
+
+    def perform(self, effect: effects.Effect) -> None:
+        began = time.perf_counter()
+        # Launches go unanswered: the nodes count, with their jobs, from the moment that they are ordered.
+        if not isinstance(effect, effects.Launch):
+            super().perform(effect)
+        if isinstance(effect, effects.PlanPurchases):
+            self.planning_s += time.perf_counter() - began
+
+
 def plan_now(scenario: Scenario, jobs: Sequence[TraceJob]) -> PlanReport:
     importlib.import_module("tidemill.planner.packing.sampling")  # loading the solver is not planning
     # Nearly all that is made here lives to the end, so looking for garbage would only take time.
@@ -49,21 +61,14 @@ def plan_now(scenario: Scenario, jobs: Sequence[TraceJob]) -> PlanReport:
 
 
 def _plan_now(scenario: Scenario, jobs: Sequence[TraceJob]) -> PlanReport:
-    began, planning_s = time.perf_counter(), 0.0
+    began = time.perf_counter()
     accepted, too_large = scenario.submissions(jobs)
     core = scenario.new_core(0.0, replace(TIMINGS, batch_quiet_s=0.0, inline_plan_jobs=0))
-    news: list[events.Event] = [events.Submitted([submission for _, submission in accepted])]
+    driver = _PlanDriver(core, 0.0, scenario, Conditions(), {})
+    driver.inbox.append(events.Submitted([submission for _, submission in accepted]))
     for _ in range(MAX_STEPS):
-        # Launches go unanswered: the nodes count, with their jobs, from the moment that they are ordered.
-        asked, news = core.step(news, 0.0).effects, []
-        for effect in asked:
-            if isinstance(effect, effects.FetchOffers):
-                news.append(events.OffersFetched(effect.pool, scenario.bare_offers(effect.pool)))
-            elif isinstance(effect, effects.PlanPurchases):
-                asked_at = time.perf_counter()
-                news.append(answer_plan(effect))
-                planning_s += time.perf_counter() - asked_at
-        if not news and not core.queries.has_scheduling_left:
+        driver.step(0.0)
+        if not driver.inbox and not core.queries.has_scheduling_left:
             break
     rows = {submission.id: job.row for job, submission in accepted}
     nodes = [
@@ -83,14 +88,9 @@ def _plan_now(scenario: Scenario, jobs: Sequence[TraceJob]) -> PlanReport:
     return PlanReport(
         hourly_usd=round(sum(node.hourly_usd for node in nodes), 9),
         extras_hourly_usd=round(sum(offer.disk_hourly_usd + offer.address_hourly_usd for offer in offers), 9),
-        planning_s=planning_s,
+        planning_s=driver.planning_s,
         total_s=total_s,
         nodes=nodes,
         unplaced=sorted(job.row for job in jobs if job.row not in placed),
         too_large=sorted(too_large),
     )
-
-
-def answer_plan(effect: effects.PlanPurchases) -> events.Planned:
-    purchases = planner.buy(effect.offer_index, effect.demands, effect.headroom, effect.forecast)
-    return events.Planned(effect.request_id, purchases)

@@ -1,4 +1,4 @@
-"""The replay's loop: the core and the world take turns, and the clock jumps to whatever happens next."""
+"""The replay's loop: the core takes a step, and the clock jumps to whatever happens next."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from tidemill.core import events
 from tidemill.core.step import Core
 from tidemill.model.changes import DAY_S, HOUR_S
 from tidemill.model.errors import InputError, TidemillError
+from tidemill.sim.driver import Conditions, ReplayDriver
 from tidemill.sim.jobs import TraceJob
-from tidemill.sim.results import Result
+from tidemill.sim.results import Rental, Result
 from tidemill.sim.scenario import Scenario
-from tidemill.sim.world import Conditions, World
 
 MAX_STEPS_AT_ONE_TIME = 100_000
 LONGEST_BUDGET_WAIT_S = 32 * DAY_S
@@ -29,31 +29,23 @@ def replay(
     """`on_progress` hears now and then how many jobs are done with."""
     _check_boot(scenario, conditions.boot_s)
     accepted, refused = scenario.submissions(sorted(jobs, key=lambda job: job.submit_s))
-    world = World(scenario, conditions, {submission.id: job for job, submission in accepted})
     coming = deque(submission for _, submission in accepted)
     now = coming[0].submitted_at if coming else 0.0
-    core, steps, steps_at_this_time, last_arrival_s = scenario.new_core(now), 0, 0, now
+    core, steps, steps_at_this_time = scenario.new_core(now), 0, 0
+    driver = ReplayDriver(core, now, scenario, conditions, {each.id: job for job, each in accepted})
     while accepted:
-        world.advance(now)
+        driver.advance(now)
         arrived = []
         while coming and coming[0].submitted_at <= now:
             arrived.append(coming.popleft())
-        news, world.news = world.news, []
-        if arrived:
-            news.append(events.Submitted(arrived))
-            last_arrival_s = now
-        step = core.step(news, now)
-        world.perform(step.effects)
-        times = (
-            [now]
-            if world.news
-            else [step.wake_at, world.next_at(), coming[0].submitted_at if coming else None]
-        )
-        upcoming = max(now, min((time for time in times if time is not None), default=math.inf))
-        if not (coming or world.ranks_running):
-            quiet_s = upcoming - max(last_arrival_s, world.last_activity_s)
-            if quiet_s > _patience_s(core, conditions):
-                break
+            driver.last_activity_s = now
+        step = driver.step(now, [events.Submitted(arrived)] if arrived else ())
+        driver.answer_listings()
+        times = (step.wake_at, driver.clock.next_at(), coming[0].submitted_at if coming else None)
+        upcoming = now if driver.inbox else max(now, min(time for time in times if time is not None))
+        is_quiet = not (coming or driver.ranks_running)
+        if is_quiet and upcoming - driver.last_activity_s > _longest_quiet_s(core, conditions):
+            break
         steps_at_this_time = steps_at_this_time + 1 if upcoming == now else 0
         if steps_at_this_time > MAX_STEPS_AT_ONE_TIME or upcoming == math.inf:
             raise TidemillError(
@@ -63,8 +55,8 @@ def replay(
         if steps % _STEPS_PER_REPORT == 0:
             on_progress(len(jobs) - len(coming) - len(core.queries.jobs))
     on_progress(len(jobs))
-    _close_rentals(scenario, world, max(last_arrival_s, world.last_activity_s))
-    return Result(scenario, jobs, world.rentals, list(world.runs.values()), refused)
+    _close_rentals(scenario, driver.rentals, driver.last_activity_s)
+    return Result(scenario, jobs, driver.rentals, list(driver.runs.values()), refused)
 
 
 def _check_boot(scenario: Scenario, boot_s: float) -> None:
@@ -76,19 +68,19 @@ def _check_boot(scenario: Scenario, boot_s: float) -> None:
             )
 
 
-def _patience_s(core: Core, conditions: Conditions) -> float:
+def _longest_quiet_s(core: Core, conditions: Conditions) -> float:
     """With no job running or to come, after this long nothing more will happen."""
     pools = core.queries.policy.pools.values()
     leaving_s = max(pool.idle_timeout_s + pool.keep_stopped_s for pool in pools) + conditions.boot_s + HOUR_S
     return leaving_s + (LONGEST_BUDGET_WAIT_S if core.queries.jobs else 0.0)
 
 
-def _close_rentals(scenario: Scenario, world: World, last_activity_s: float) -> None:
+def _close_rentals(scenario: Scenario, rentals: list[Rental], last_activity_s: float) -> None:
     """Nodes that min_nodes keeps for ever are billed as if they had idled out after the last job."""
-    for rental in list(world.rentals):
+    for rental in list(rentals):
         pool = scenario.policy.pools[rental.pool]
         closing_s = last_activity_s + pool.idle_timeout_s
         if pool.min_nodes and rental.launched_s > closing_s:
-            world.rentals.remove(rental)
+            rentals.remove(rental)
         elif rental.ended_s is None or (pool.min_nodes and rental.ended_s > closing_s + HOUR_S):
             rental.ended_s = rental.disk_until_s = max(closing_s, rental.launched_s)

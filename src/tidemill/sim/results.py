@@ -5,16 +5,39 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from tidemill.model.changes import HOUR_S
-from tidemill.model.offers import MINIMUM_BILLED_S
+from tidemill.model.offers import MINIMUM_BILLED_S, Offer
 from tidemill.sim.jobs import TraceJob
 from tidemill.sim.scenario import Scenario
-from tidemill.sim.world import Rental, Run
 
 Steps = list[tuple[float, float]]  # a time, and the level from then on
 _USD_DIGITS = 9
+
+
+@dataclass
+class Rental:
+    """A machine, from a start to the next shutdown. One that is stopped and resumed has several."""
+
+    id: str
+    pool: str
+    offer: Offer
+    launched_s: float
+    ended_s: float | None = None
+    disk_until_s: float | None = None  # later than ended_s if it was kept stopped
+
+
+@dataclass
+class Run:
+    """One attempt of a job."""
+
+    job: TraceJob
+    start_s: float
+    nodes: list[str] = field(default_factory=list)  # ids of rentals, by rank
+    end_s: float | None = None
+    finished: bool = False
 
 
 def ended_s(rental: Rental) -> float:

@@ -1,53 +1,36 @@
-"""A region of EC2 on the virtual clock, behind the provider's interface. Faults are plain attributes.
+"""The simulated cloud behind the provider's interface, with EC2's delays, limits and faults.
 
-test_cloud_contract.py holds it to the same behaviour as the test cloud.
+Faults are plain attributes. test_cloud_contract.py holds it to the same behaviour as the test cloud.
 """
 
-import itertools
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tests.simulation.machines.agent import SimulatedAgent
 from tests.testcloud.aws.bill import charge_usd
-from tidemill.model.machines import Fault, Machine
+from tidemill.model.machines import UP, Fault
 from tidemill.model.machines import MachineState as State
-from tidemill.model.offers import SPOT, Offer
+from tidemill.model.offers import SPOT
 from tidemill.providers.base import Access, Console, ProviderError
+from tidemill.sim.cloud import Instance, SimulatedCloud
 
 TERMINATED_LISTED_S = 3000
 LEASE_CHECK_S = 10.0
 # EC2's buckets, as (burst, refill a second).
 BUCKETS = {"launch": (5, 2), "start": (5, 2), "stop": (50, 5), "terminate": (100, 5), "machines": (100, 20)}
-BY_USER = "Client.UserInitiatedShutdown"
-BY_GUEST = "Client.InstanceInitiatedShutdown"
-BY_SPOT = "Server.SpotInstanceTermination"
-BY_FAULT = "Server.InternalError"
-UP = (State.PENDING, State.RUNNING)
+BY_GUEST, BY_FAULT = "powered off from inside", "internal error"
 
 
-@dataclass(eq=False)
-class Instance:
-    id: str
-    launch_id: str
-    pool: str
-    offer: Offer
+@dataclass(eq=False, kw_only=True)
+class FaultyInstance(Instance):
     agent: SimulatedAgent
     flaw: str  # "", "dead" (never answers), "setup" (fails it) or "stillborn"
     history: list = field(default_factory=list)  # (time, Machine), as a listing would have shown it
-    state: State = State.PENDING
-    boots: int = 0
-    started_at: float = 0.0
     answers_at: float = 0.0
-    reason: str = ""  # why it last left `running`
-    reason_at: float | None = None
     cut_off: bool = False
     was_troubled: bool = False
     power_cuts: set = field(default_factory=set)  # the boots that ended from inside, and not by the lease
-
-    @property
-    def address(self):
-        return f"{self.id}/{self.boots}" if self.state in UP else ""
 
     def listing_at(self, when):
         for at, view in reversed(self.history):
@@ -71,16 +54,15 @@ class Instance:
         return charge_usd(changes, until, *rates) if changes else 0.0
 
 
-class SimulatedCloud:
+class FaultyCloud(SimulatedCloud):
     def __init__(self, clock, prefix="i"):
-        self.clock, self._prefix = clock, prefix
+        super().__init__(clock, prefix)
+        self.on_notice = lambda instance: instance.agent.give_notice()
         self.on_spawn = lambda instance, start: None
         self.on_end = lambda instance, attempt: None
-        self.instances = {}
         self.alive = {}  # not terminated
         self.calls = Counter()
         self.over_the_bucket = 0
-        self.on_change = lambda instance: None
         self.lease_s, self.hold_results_s = 900.0, 12 * 3600.0
         self.pending_s, self.boot_s, self.shutdown_s = 5.0, (30, 60), (10, 40)
         self.answer_s = 0.0  # how long its replies take, beyond the network's latency
@@ -93,7 +75,6 @@ class SimulatedCloud:
         self.memory_share = 1.0
         self._orders, self._tokens = {}, {}
         self._full_at = Counter()
-        self._numbers = itertools.count(1)
 
     def prepare(self, pool, order):
         self._orders[order.token] = order
@@ -104,10 +85,10 @@ class SimulatedCloud:
         token = parameters["token"]
         order = self._orders[token]
         if token not in self._tokens:
-            self._tokens[token] = [self.plant(order) for _ in range(self._grant(order.offer, order))]
+            self._tokens[token] = [self.add_instance(order) for _ in range(self._grant(order.offer, order))]
         elif all(instance.state is State.TERMINATED for instance in self._tokens[token]):
             raise ProviderError(Fault.SPENT_TOKEN, "IdempotentInstanceTerminated")
-        return [instance.history[-1][1] for instance in self._tokens[token]]
+        return [instance.listed for instance in self._tokens[token]]
 
     def machines(self, expected_ids=()):
         self._admit("machines")
@@ -116,23 +97,19 @@ class SimulatedCloud:
 
     def stop(self, instance_ids):
         self._admit("stop")
-        for instance in self._visible(instance_ids):
-            if instance.offer.market != SPOT and instance.state is State.RUNNING:
-                self.shut_down(instance, State.STOPPING, BY_USER)
+        super().stop(instance_ids)
 
     def terminate(self, instance_ids):
         self._admit("terminate")
-        for instance in self._visible(instance_ids):
-            self.shut_down(instance, State.SHUTTING_DOWN, BY_USER)
+        super().terminate(instance_ids)
 
     def start(self, instance_ids):
         self._admit("start")
-        instances = self._visible(instance_ids)
+        instances = self._find(instance_ids)
         stopped = [instance for instance in instances if instance.state is State.STOPPED]
         if stopped:
             self._grant(stopped[0].offer, count=len(stopped))
-        for instance in stopped:
-            self._boot(instance)
+        super().start(instance_ids)
         if refused := [instance for instance in instances if instance.state not in UP]:
             self.calls["start while stopping"] += any(each.state is State.STOPPING for each in refused)
             raise ProviderError(Fault.THROTTLED, "IncorrectInstanceState")
@@ -157,65 +134,42 @@ class SimulatedCloud:
     def bill_usd(self, *instance_ids):
         return sum(self.instances[each].bill_usd(self.clock.now) for each in instance_ids or self.instances)
 
-    def plant(self, order):
-        agent = SimulatedAgent(self.clock, int(order.offer.capacity.memory_bytes * self.memory_share))
-        agent.gpus = order.offer.capacity.milligpus // 1000
-        instance_id = f"{self._prefix}-{next(self._numbers)}"
-        instance = Instance(
-            instance_id, order.launch_id, order.pool, order.offer, agent, self.flaw_for(order)
-        )
-        agent.on_end = lambda attempt: self.on_end(instance, attempt)
-        agent.on_spawn = lambda start: self.on_spawn(instance, start)
-        self.instances[instance.id] = self.alive[instance.id] = instance
-        self._boot(instance)
-        return instance
-
-    def reclaim(self, instance, notice_s):
-        if instance.state in UP:
-            if notice_s:
-                instance.agent.give_notice()
-            self.clock.after(notice_s, self.shut_down, instance, State.SHUTTING_DOWN, BY_SPOT)
-
     def power_off(self, instance):
         if instance.state is State.RUNNING:
             state = State.SHUTTING_DOWN if instance.offer.market == SPOT else State.STOPPING
             self.shut_down(instance, state, BY_GUEST)
 
-    def shut_down(self, instance, state, reason):
-        if instance.state in (State.SHUTTING_DOWN, State.TERMINATED):
-            return
-        if instance.state is State.RUNNING:
-            instance.agent.power_offs.append(self.clock.now)
-        is_untimed = reason == BY_GUEST
-        instance.reason, instance.reason_at = reason, None if is_untimed else self.clock.now // 1
-        self._change(instance, state)
-        self.clock.after(self.clock.random.uniform(*self.shutdown_s), self._finish, instance, state)
+    def _new_instance(self, instance_id, order):
+        agent = SimulatedAgent(self.clock, int(order.offer.capacity.memory_bytes * self.memory_share))
+        agent.gpus = order.offer.capacity.milligpus // 1000
+        instance = self.alive[instance_id] = FaultyInstance(
+            instance_id, order.launch_id, order.pool, order.offer, agent=agent, flaw=self.flaw_for(order)
+        )
+        agent.on_end = lambda attempt: self.on_end(instance, attempt)
+        agent.on_spawn = lambda start: self.on_spawn(instance, start)
+        return instance
 
-    def _finish(self, instance, leaving):
-        if instance.state is leaving:
+    def _shutdown_s(self):
+        return self.clock.random.uniform(*self.shutdown_s)
+
+    def _finish_shutdown(self, instance, state):
+        if instance.state is state:
             instance.agent.lose_power()  # its processes may run until the very end
-            if leaving is State.SHUTTING_DOWN:
-                del self.alive[instance.id]
-            self._change(instance, State.STOPPED if leaving is State.STOPPING else State.TERMINATED)
+        super()._finish_shutdown(instance, state)
 
     def _boot(self, instance):
-        instance.boots += 1
-        instance.started_at = self.clock.now // 1
-        instance.reason, instance.reason_at = "", None
-        instance.answers_at = instance.agent.busy_until = self.clock.now + self.clock.random.uniform(
-            *self.boot_s
-        )
-        self._change(instance, State.PENDING)
+        boot_s = self.clock.random.uniform(*self.boot_s)
+        instance.answers_at = instance.agent.busy_until = self.clock.now + boot_s
+        super()._boot(instance, State.PENDING)
         self.clock.after(min(self.pending_s, self.boot_s[0]), self._run, instance, instance.boots)
 
     def _run(self, instance, boots):
         if instance.state is State.PENDING and instance.boots == boots:
             if instance.flaw == "stillborn":
-                instance.reason, instance.reason_at = BY_FAULT, self.clock.now // 1
-                del self.alive[instance.id]
-                self._change(instance, State.TERMINATED)
+                instance.reason, instance.reason_at = BY_FAULT, self.clock.now
+                self._set_state(instance, State.TERMINATED)
             else:
-                self._change(instance, State.RUNNING)
+                self._set_state(instance, State.RUNNING)
                 self._watch_lease(instance, boots)
 
     def _watch_lease(self, instance, boots):
@@ -229,17 +183,20 @@ class SimulatedCloud:
             wait_s = min(left_s, self.lease_s) + self.clock.random.uniform(1, LEASE_CHECK_S)
             self.clock.after(wait_s, self._watch_lease, instance, boots)
 
-    def _change(self, instance, state):
-        instance.state = state
-        address = instance.address if state is State.RUNNING else ""
-        place = (instance.launch_id, address, f"private/{instance.id}", instance.offer.instance_type)
-        why = (instance.reason, instance.reason == BY_SPOT, instance.reason_at, instance.started_at)
-        instance.history.append((self.clock.now, Machine(instance.id, state, *place, *why)))
-        self.on_change(instance)
+    def _set_state(self, instance, state):
+        if instance.state is State.RUNNING:
+            instance.agent.power_offs.append(self.clock.now)
+        if state is State.TERMINATED:
+            del self.alive[instance.id]
+        # EC2 gives whole seconds, and no time for a power-off from inside.
+        instance.started_at //= 1
+        instance.reason_at = None if instance.reason in ("", BY_GUEST) else instance.reason_at // 1
+        super()._set_state(instance, state)
+        instance.history.append((self.clock.now, instance.listed))
 
-    def _visible(self, instance_ids):
-        found = (self.instances.get(instance_id) for instance_id in instance_ids)
-        return [each for each in found if each and each.listing_at(self.clock.now - self.lag_s)]
+    def _find(self, instance_ids):
+        as_of = self.clock.now - self.lag_s
+        return [each for each in super()._find(instance_ids) if each.listing_at(as_of)]
 
     def _admit(self, action):
         self.calls[action] += 1

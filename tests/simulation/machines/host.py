@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from tests.simulation.machines.cloud import SimulatedCloud
+from tests.simulation.machines.cloud import FaultyCloud
 from tidemill.model.machines import Machine, MachineState
 from tidemill.providers.base import Access
 
 
-class SimulatedHost(SimulatedCloud):
+class SimulatedHost(FaultyCloud):
     def __init__(self, clock):
         super().__init__(clock, prefix="local")
         self.pending_s, self.boot_s, self.shutdown_s = 0, (0.2, 0.5), (0.1, 1)

@@ -4,7 +4,7 @@ import itertools
 
 from tests.simulation.clock import Clock
 from tests.simulation.harness import offers_of
-from tests.simulation.machines.cloud import SimulatedCloud
+from tests.simulation.machines.cloud import FaultyCloud
 from tidemill.model.machines import LaunchOrder
 
 SETTLING_S = 60
@@ -12,7 +12,7 @@ SETTLING_S = 60
 
 class SimulatedRig:
     def __init__(self):
-        self.provider = SimulatedCloud(Clock(0))
+        self.provider = FaultyCloud(Clock(0))
         self._numbers = itertools.count()
 
     def restart(self):

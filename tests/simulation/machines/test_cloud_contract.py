@@ -7,7 +7,7 @@ import pytest
 from tests.providers.rig import EC2_POOL, Rig
 from tests.simulation.clock import Clock
 from tests.simulation.harness import offers_of
-from tests.simulation.machines.cloud import SimulatedCloud
+from tests.simulation.machines.cloud import FaultyCloud
 from tidemill.model.machines import Fault, LaunchOrder
 from tidemill.model.offers import ON_DEMAND, SPOT
 from tidemill.providers.base import ProviderError
@@ -74,7 +74,7 @@ class OverHttp(StandIn):
 class Simulated(StandIn):
     def __init__(self):
         self._clock = Clock(0)
-        self.provider = cloud = SimulatedCloud(self._clock)
+        self.provider = cloud = FaultyCloud(self._clock)
         cloud.pending_s, cloud.boot_s, cloud.shutdown_s = PENDING_S, (HOUR_S,) * 2, (LEAVING_S,) * 2
         cloud.lease_s = 100 * HOUR_S
         self.advance, self.bill_usd = self._clock.run, cloud.bill_usd

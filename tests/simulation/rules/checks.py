@@ -6,11 +6,10 @@ They look at the cloud and the agents, never only at what the controller believe
 import dataclasses
 import math
 
-from tests.simulation.machines.cloud import UP
 from tests.simulation.rules.rule import Rule
 from tidemill.core import effects
 from tidemill.model.jobs import JobState, split_id
-from tidemill.model.machines import MachineState
+from tidemill.model.machines import UP, MachineState
 from tidemill.model.nodes import NodeState
 from tidemill.model.reasons import Why
 from tidemill.model.resources import MILLI

@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 
 from tests.simulation.controller.links import KEEPALIVE_S
-from tests.simulation.machines.cloud import BY_USER, LEASE_CHECK_S
+from tests.simulation.machines.cloud import LEASE_CHECK_S
 from tests.simulation.rules.rule import Rule
 from tests.simulation.rules.usage import Usage
 from tidemill.core import events
@@ -14,6 +14,7 @@ from tidemill.model.errors import StoreError
 from tidemill.model.jobs import JobState
 from tidemill.model.reasons import Why
 from tidemill.protocol.messages import Key
+from tidemill.sim.cloud import BY_USER
 from tidemill.store import ledger
 
 FOR_MONEY = (Why.DAILY_BUDGET_SPENT, Why.MONTHLY_BUDGET_SPENT, Why.UNFUNDED)

@@ -5,7 +5,7 @@ from collections import Counter
 from functools import partial
 
 from tests.simulation.harness import offers_of
-from tests.simulation.machines.cloud import SimulatedCloud
+from tests.simulation.machines.cloud import FaultyCloud
 from tests.simulation.seeded.backups import Backup
 from tidemill.model.errors import StoreError
 from tidemill.model.machines import Fault, LaunchOrder
@@ -138,7 +138,9 @@ class Faults:
     def orphan(self, _):
         if (cloud := self._some_cloud()).instances:
             self._sim.planted.add("forgotten")
-            cloud.plant(LaunchOrder("forgotten", "", "", "pool", offers_of()[0], 1, 1, "")).flaw = "dead"
+            cloud.add_instance(
+                LaunchOrder("forgotten", "", "", "pool", offers_of()[0], 1, 1, "")
+            ).flaw = "dead"
 
     # A machine's side
 
@@ -152,7 +154,7 @@ class Faults:
 
     @fault
     def reclaim(self, _):
-        self._some_machine(partial(SimulatedCloud.reclaim, notice_s=self._random.choice([0, 120])), SPOT)
+        self._some_machine(partial(FaultyCloud.reclaim, notice_s=self._random.choice([0, 120])), SPOT)
 
     @fault
     def power_cut(self, _):

@@ -124,8 +124,8 @@ def simulate(
     """
     from tidemill.config.units import parse_duration
     from tidemill.sim import chart
+    from tidemill.sim.driver import Conditions
     from tidemill.sim.replay import replay
-    from tidemill.sim.world import Conditions
 
     lifetime = spot_lifetime or (None if seed is None else USUAL_SPOT_LIFETIME)
     lifetime_s = None if lifetime is None else parse_duration(lifetime, "--spot-lifetime")

@@ -1,0 +1,182 @@
+"""Performs the core's effects on simulated clouds and agents. They alone know how long each job runs."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from typing_extensions import assert_never
+
+from tidemill import planner
+from tidemill.core import effects, events
+from tidemill.core.driver import Driver
+from tidemill.core.step import Core
+from tidemill.model.jobs import AttemptKey, Ending, Outcome, Slot
+from tidemill.model.machines import ENDING, Machine, MachineState
+from tidemill.model.nodes import NodeRecord
+from tidemill.model.offers import SPOT
+from tidemill.model.policy import Budget
+from tidemill.sim.clock import VirtualClock
+from tidemill.sim.cloud import Instance, SimulatedCloud
+from tidemill.sim.jobs import TraceJob
+from tidemill.sim.results import Rental, Run
+from tidemill.sim.scenario import Scenario
+
+SPOT_NOTICE_S = 120.0
+_MAX_UNLISTED_SHARE = 1 / 8
+
+
+@dataclass(frozen=True)
+class Conditions:
+    boot_s: float = 45.0
+    spot_lifetime_s: float | None = None  # on average; None if spot machines are never reclaimed
+    seed: int = 0
+
+
+@dataclass
+class _Agent:
+    rental: Rental
+    node_id: str = ""
+    running: dict[AttemptKey, None] = field(default_factory=dict)
+
+
+class ReplayDriver(Driver):
+    def __init__(
+        self, core: Core, now: float, scenario: Scenario, conditions: Conditions, jobs: Mapping[str, TraceJob]
+    ) -> None:
+        super().__init__(core)
+        self.clock = VirtualClock(now)
+        self.rentals: list[Rental] = []
+        self.runs: dict[tuple[str, int], Run] = {}
+        self.ranks_running = 0
+        self.last_activity_s = now  # when a job last arrived, started or ended
+        self._scenario, self._conditions, self._jobs = scenario, conditions, jobs
+        self._random = random.Random(conditions.seed)
+        pools = self._pools = scenario.policy.pools
+        self._clouds = {pool.site: SimulatedCloud(self.clock, pool.site) for pool in pools.values()}
+        for cloud in self._clouds.values():
+            cloud.on_change, cloud.on_notice = self._on_change, self._on_notice
+        self._agents: dict[str, _Agent] = {}  # by instance id
+        self._connected: dict[str, _Agent] = {}  # by node id
+        # A listing is answered only once its site has changed, which spares the replay all polling.
+        self._sites_asked: set[str] = set()
+        self._sites_changed: set[str] = set()
+        self._unlisted = 0  # machines that have ended since the last listing
+        caps = (pool.max_nodes for pool in pools.values() if not pool.capabilities.has_fixed_size)
+        self._far_below_caps = min(caps, default=0) // 2 if scenario.policy.budget == Budget() else 0
+
+    def advance(self, now: float) -> None:
+        while self.clock.next_at() <= now:
+            self.clock.run_next()
+        self.clock.now = now
+        self.answer_listings()
+
+    def answer_listings(self) -> None:
+        for site in sorted(self._sites_asked & self._sites_changed) if self._sites_changed else ():
+            self._sites_asked.remove(site)
+            self._sites_changed.remove(site)
+            self._unlisted = 0
+            self.inbox.append(events.Listed(site, self.clock.now, self._clouds[site].machines()))
+
+    def perform(self, effect: effects.Effect) -> None:  # noqa: C901
+        match effect:
+            case effects.StartAttempt():
+                self._start_attempt(effect.slot)
+            case effects.ReleaseAttempt() | effects.RefreshAccess() | effects.Notify() | effects.Fund():
+                pass  # there are no files, firewall or people, and the core is always there to end work
+            case effects.StopAttempt():
+                if agent := self._connected.get(effect.node_id):
+                    self._end_attempt(agent, effect.key, Outcome.STOPPED)
+            case effects.Connect():
+                self._connect(effect.node)
+            case effects.Disconnect():
+                self._connected.pop(effect.node_id, None)
+            case effects.FetchOffers():
+                self.inbox.append(events.OffersFetched(effect.pool, self._scenario.bare_offers(effect.pool)))
+            case effects.PlanPurchases():
+                purchases = planner.buy(effect.offer_index, effect.demands, effect.headroom, effect.forecast)
+                self.inbox.append(events.Planned(effect.request_id, purchases))
+            case effects.Launch():
+                machines = [self._launch_one(effect) for _ in range(effect.order.count)]
+                self.inbox.append(events.Launched(effect.order.launch_id, machines))
+            case effects.ListMachines():
+                self._sites_asked.add(effect.site)
+            case effects.Power():
+                getattr(self._clouds[effect.site], effect.action)(effect.instance_ids)
+                self.inbox.append(events.PowerAnswered(effect.site, effect.action, effect.instance_ids))
+            case effects.ReadConsole():
+                self.inbox.append(events.ConsoleRead(effect.node_id, ""))
+            case effects.StandDown():
+                raise AssertionError(f"A replay has no other home to give way to: {effect.reason}")
+            case _:
+                assert_never(effect)
+
+    def _launch_one(self, effect: effects.Launch) -> Machine:
+        cloud, lifetime_s = self._clouds[effect.site], self._conditions.spot_lifetime_s
+        instance = cloud.add_instance(effect.order)
+        if instance.offer.market == SPOT and lifetime_s:
+            self.clock.after(self._random.expovariate(1 / lifetime_s), cloud.reclaim, instance, SPOT_NOTICE_S)
+        return instance.listed
+
+    def _on_notice(self, instance: Instance) -> None:
+        self.inbox.append(events.SpotNoticed(self._agents[instance.id].node_id))
+
+    def _on_change(self, instance: Instance) -> None:
+        now, site, agent = self.clock.now, self._pools[instance.pool].site, self._agents.get(instance.id)
+        if agent is None:
+            self.rentals.append(Rental(f"node-{len(self.rentals) + 1}", instance.pool, instance.offer, now))
+            self._agents[instance.id] = _Agent(self.rentals[-1])
+        elif instance.state is MachineState.RUNNING:
+            agent.rental.disk_until_s = now
+            name = f"{agent.rental.id.partition('.')[0]}.{instance.boots}"
+            agent.rental = Rental(name, instance.pool, instance.offer, now)
+            self.rentals.append(agent.rental)
+            self._sites_changed.add(site)
+        elif instance.state is MachineState.STOPPED:
+            self._sites_changed.add(site)
+        elif instance.state is MachineState.TERMINATED:
+            del self._agents[instance.id]
+            self._unlisted += 1
+            # A listing costs time for every node. Far from any cap, ended machines can wait to share one.
+            fleet = sum(len(cloud.instances) for cloud in self._clouds.values())
+            if self._unlisted >= _MAX_UNLISTED_SHARE * fleet or fleet > self._far_below_caps:
+                self._sites_changed.add(site)
+        else:
+            for key in list(agent.running):
+                self._end_attempt(agent, key, Outcome.INTERRUPTED)
+            if agent.rental.ended_s is None:
+                agent.rental.ended_s = now
+            if instance.state in ENDING:
+                agent.rental.disk_until_s = now
+
+    def _connect(self, node: NodeRecord) -> None:
+        agent = self._connected[node.id] = self._agents[node.instance_id]
+        agent.node_id, rental = node.id, agent.rental
+
+        def answer() -> None:
+            if rental.ended_s is None:
+                self.inbox.append(events.AgentReady(node.id, 0, list(agent.running)))
+
+        boots = self._pools[node.pool].capabilities.owns_machines
+        self.clock.at(rental.launched_s + (self._conditions.boot_s if boots else 0), answer)
+
+    def _start_attempt(self, slot: Slot) -> None:
+        agent, job, now = self._connected[slot.node_id], self._jobs[slot.job_id], self.clock.now
+        self.runs.setdefault(slot.key[:2], Run(job, now)).nodes.append(agent.rental.id)
+        agent.running[slot.key] = None
+        self.ranks_running += 1
+        self.last_activity_s = now
+        self.clock.after(job.duration_s, self._end_attempt, agent, slot.key, Outcome.EXITED)
+
+    def _end_attempt(self, agent: _Agent, key: AttemptKey, outcome: Outcome) -> None:
+        if key not in agent.running:
+            return
+        del agent.running[key]
+        self.ranks_running -= 1
+        run, exited, now = self.runs[key[:2]], outcome is Outcome.EXITED, self.clock.now
+        run.finished = exited and (run.finished or run.end_s is None)
+        run.end_s = self.last_activity_s = now
+        self.inbox.append(
+            events.AttemptEnded(agent.node_id, key, Ending(outcome, 0 if exited else None, now))
+        )
