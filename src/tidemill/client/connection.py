@@ -146,6 +146,11 @@ class Connection:
         twin._following_since = self._following_since or time.time()
         return twin
 
+    def without_autostart(self) -> Connection:
+        twin = copy.copy(self)
+        twin.autostart = False
+        return twin
+
     def close(self) -> None:
         _close_all(self._idle)
 

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from tidemill.client.sessions import Session, SessionLostError
 from tidemill.cluster.errors import CommandError, CommandTimeoutError, TaskLostError, UsageError
-from tidemill.cluster.link import PATIENCE_S, Link
-from tidemill.cluster.progress import Printer
+from tidemill.cluster.progress import OutputPrinter
+from tidemill.cluster.task_connection import RECONNECT_TIMEOUT_S, TaskConnection
 from tidemill.protocol import sessions
 from tidemill.protocol.wire import Done
 
 MAX_COMMAND_BYTES = 4 << 20
-LEAST_PATIENCE_S = 10.0  # with a broken link, however soon the command's own time is up
+MIN_RECONNECT_TIMEOUT_S = 10.0  # with a broken connection, however soon the command's own time is up
 LAST_OUTPUT_BYTES = 4 << 10
 
 
@@ -28,7 +28,7 @@ def check_text(text: object) -> str:
     return text
 
 
-def run_in_shell(link: Link, task: str, request: sessions.RunCommand, ignore_errors: bool) -> bytes:
+def run_in_shell(connection: TaskConnection, request: sessions.RunCommand, ignore_errors: bool) -> bytes:
     """Returns what was captured. Asking again with the same id waits, and never repeats the command."""
     wait_s, began = request.wait_s, time.monotonic()
 
@@ -40,30 +40,39 @@ def run_in_shell(link: Link, task: str, request: sessions.RunCommand, ignore_err
             pieces.append(frame.body)
         return frame.message, b"".join(pieces)
 
-    state, captured = link.use(ask, max(LEAST_PATIENCE_S, min(wait_s or PATIENCE_S, PATIENCE_S)))
-    story = task, request.text, state.exit_code, state.last_output
+    timeout_s = max(MIN_RECONNECT_TIMEOUT_S, min(wait_s or RECONNECT_TIMEOUT_S, RECONNECT_TIMEOUT_S))
+    state, captured = connection.use(ask, timeout_s)
+    details = connection.task_name, request.text, state.exit_code, state.last_output
+    what = "the install script" if request.script == sessions.INSTALLER else "the command"
     is_late = wait_s is not None and time.monotonic() - began >= wait_s
     if state.state == sessions.WITHDRAWN and is_late:
-        raise CommandTimeoutError(*story, f"timed out after {wait_s:g} s, and will not run, as {state.note}")
+        raise CommandTimeoutError(
+            *details, f"timed out after {wait_s:g} s, and will not run, as {state.note}"
+        )
     if state.state == sessions.WITHDRAWN:
-        raise CommandError(*story, f"the command did not run, as {state.note}")
+        raise CommandError(*details, f"{what} did not run, as {state.note}")
     if wait_s is None:
         return b""
     if state.state != sessions.ENDED:
         raise CommandTimeoutError(
-            *story, f"timed out after {wait_s:g} s; it goes on, unless you call interrupt()"
+            *details, f"timed out after {wait_s:g} s; it goes on, unless you call interrupt()"
         )
     if state.exit_code and not ignore_errors:
-        raise CommandError(*story)
+        raise CommandError(*details, f"{what} failed with exit code {state.exit_code}")
     if state.note:
-        raise CommandError(*story, f"the command ended, but {state.note}")
+        raise CommandError(*details, f"{what} ended, but {state.note}")
     return captured
 
 
-def run_and_print(link: Link, task: str, text: str, ignore_errors: bool) -> None:
+def run_and_print(connection: TaskConnection, text: str, ignore_errors: bool) -> None:
+    task = connection.task_name
+
     def run(session: Session) -> tuple[int, bytes]:
-        session.ask(sessions.OpenTask(), sessions.TaskFacts)  # up to here, a broken link is mended
-        printers, last = {sessions.STDOUT: Printer(), sessions.STDERR: Printer(to_stderr=True)}, b""
+        session.ask(sessions.OpenTask(), sessions.TaskFacts)  # up to here, a broken connection is mended
+        printers, last = (
+            {sessions.STDOUT: OutputPrinter(), sessions.STDERR: OutputPrinter(to_stderr=True)},
+            b"",
+        )
         try:
             session.ask(sessions.Spawn(["bash", "-c", text]), Done)
             session.send(sessions.EndOfData())
@@ -74,6 +83,6 @@ def run_and_print(link: Link, task: str, text: str, ignore_errors: bool) -> None
             raise TaskLostError(f"Task {task}: {error}, which ends a streamed command: {text:.200}") from None
         return frame.message.exit_code if isinstance(frame.message, sessions.ProcessExited) else 1, last
 
-    exit_code, last_output = link.use(run)
+    exit_code, last_output = connection.use(run)
     if exit_code and not ignore_errors:
         raise CommandError(task, text, exit_code, last_output.decode(errors="replace"))

@@ -4,31 +4,26 @@ from __future__ import annotations
 
 import threading
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from tidemill.client.connection import escape
-from tidemill.cluster.claim import Claim
 from tidemill.cluster.errors import UsageError
-from tidemill.cluster.group import Group
-from tidemill.cluster.link import without_autostart
-from tidemill.cluster.task import Task
+from tidemill.cluster.launcher import Launcher
+from tidemill.cluster.task import ParentRun, Task
+from tidemill.cluster.task_group import TaskGroup
 from tidemill.common.waiting import Backoff
 from tidemill.model.errors import TidemillError
 
-if TYPE_CHECKING:
-    from tidemill.cluster.run import Run
-
-KEEP_EVERY_S, LONGEST_PAUSE_S = 0.25, 2.0
+CHECK_EVERY_S, LONGEST_PAUSE_S = 0.25, 2.0
 
 
-class Job(Group):
-    def __init__(self, run: Run, claim: Claim) -> None:
+class Job(TaskGroup):
+    def __init__(self, run: ParentRun, claim: Launcher) -> None:
         self.name = claim.job_name
-        self._run, self._claim = run, claim
+        self._run, self._machines = run, claim
         self.tasks = [Task(self, claim, index) for index in range(claim.count)]
         self._is_terminated = False
-        self._let_go: threading.Event | None = None  # None while nothing keeps the tasks from expiring
-        self._keeping = threading.Lock()
+        self._detached: threading.Event | None = None  # None while nothing keeps the tasks from expiring
+        self._lock = threading.Lock()
 
     def _all_tasks(self) -> list[Task]:
         return self.tasks
@@ -36,57 +31,59 @@ class Job(Group):
     def stop(self, wait: bool = True) -> None:
         """Ends its processes and stops its machines, which keep their disks. Spot machines are terminated."""
         self.detach()
-        self._claim.stop()
+        self._machines.stop()
         if wait:
-            self._claim.settle(may_be_stopped=True)
+            self._machines.wait_until_ended(may_be_stopped=True)
 
     def terminate(self, wait: bool = True) -> None:
         """Gives its machines back for good, with their disks. It waits for the provider to confirm that."""
         if not self._is_terminated:
             self.detach()
-            self._claim.release()
+            self._machines.release()
             self._is_terminated = True
         if wait:
-            self._claim.settle(may_be_stopped=False)
+            self._machines.wait_until_ended(may_be_stopped=False)
 
     def detach(self) -> None:
         """Lets go, as the script's end would: commands go on, and an idle task expires in time."""
-        if self._let_go:
-            self._let_go.set()
-        with self._keeping:
-            self._let_go = None
+        if self._detached:
+            self._detached.set()
+        with self._lock:
+            self._detached = None
             for task in self.tasks:
                 task.initialized = False
-                task._link.let_go()
+                task._connection.detach()
 
     def _refuse_if_terminated(self) -> None:
         if self._is_terminated:
             raise UsageError(f"The job {self.name} was terminated. Call make_job for a new one.")
 
-    def _wake(self) -> None:
+    def _keep_alive(self) -> None:
         """From now on a session stays open to each task, so that none expires under a living script."""
         self._refuse_if_terminated()
-        if self._let_go is None:
-            with self._keeping:
-                if self._let_go is None:
-                    self._let_go = threading.Event()
-                    threading.Thread(target=self._keep, args=(self._let_go,), daemon=True).start()
+        if self._detached is None:
+            with self._lock:
+                if self._detached is None:
+                    self._detached = threading.Event()
+                    threading.Thread(
+                        target=self._keep_sessions_open, args=(self._detached,), daemon=True
+                    ).start()
 
-    def _keep(self, let_go: threading.Event) -> None:
-        connection = without_autostart(self._claim.client.connection)
-        backoff = Backoff(KEEP_EVERY_S, LONGEST_PAUSE_S)
-        while not let_go.wait(backoff.next_s()):
-            closed = [task for task in self.tasks if not task._link.is_open]
+    def _keep_sessions_open(self, detached: threading.Event) -> None:
+        connection = self._machines.client.connection.without_autostart()
+        backoff = Backoff(CHECK_EVERY_S, LONGEST_PAUSE_S)
+        while not detached.wait(backoff.next_s()):
+            closed = [task for task in self.tasks if not task._connection.is_open]
             if not closed:
                 backoff.reset()
             with suppress(TidemillError):
-                path = f"/holds/{escape(self._claim.name)}"
+                path = f"/holds/{escape(self._machines.name)}"
                 ranks = connection.call("GET", path, resend=False)["tasks"] if closed else []
                 running = {each["rank"] for each in ranks if each["running"]}
                 for task in closed:
-                    with self._keeping:
-                        if task.id in running and not let_go.is_set():
-                            task._link.keep_open()
+                    with self._lock:
+                        if task.id in running and not detached.is_set():
+                            task._connection.keep_open()
 
     @property
     def _first(self) -> Task:

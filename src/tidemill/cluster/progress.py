@@ -8,7 +8,7 @@ import time
 from typing import TextIO
 
 
-def tell(subject: str, text: str) -> None:
+def report(subject: str, text: str) -> None:
     """Tidemill's own progress."""
     if text:
         _write(sys.stderr, f"tidemill: {subject}: {text}\n")
@@ -19,7 +19,7 @@ def log(subject: str, message: object, args: tuple[object, ...]) -> None:
     _write(sys.stdout, f"{time.strftime('%Y-%m-%d %H:%M:%S')} {subject}: {text}\n")
 
 
-class Printer:
+class OutputPrinter:
     """Prints bytes as they come, also where a piece ends within a character."""
 
     def __init__(self, *, to_stderr: bool = False) -> None:

@@ -10,13 +10,13 @@ from functools import cached_property
 from typing import Any
 
 from tidemill.client.client import Client
-from tidemill.cluster.claim import Claim
 from tidemill.cluster.errors import UsageError
-from tidemill.cluster.group import Group
-from tidemill.cluster.hold import Hold, hold_name
+from tidemill.cluster.held_machines import HeldMachines, hold_name
 from tidemill.cluster.job import Job
+from tidemill.cluster.launcher import Launcher
 from tidemill.cluster.settings import Settings, read_settings
 from tidemill.cluster.task import Task
+from tidemill.cluster.task_group import TaskGroup
 
 MAX_JOBS_SEARCHED = 2000
 _RUN_NAME = re.compile(r"[a-z0-9]{1,30}")
@@ -36,19 +36,19 @@ def make_run(name: str, *, client: Client | None = None, **options: Any) -> Run:
     return Run(name, client=client, **options)
 
 
-class Run(Group):
+class Run(TaskGroup):
     def __init__(self, name: str, *, client: Client | None = None, **options: Any) -> None:
         if not (isinstance(name, str) and _RUN_NAME.fullmatch(name)):
             raise UsageError(f"A run's name is 1 to 30 of a-z and 0-9, not {name!r:.100}.")
         read_settings(options, {})
         self.name = name
         self.jobs: list[Job] = []
-        self._made: list[Job] = []  # also those that a later one of their name has replaced
+        self._all_jobs: list[Job] = []  # also those that a later one of their name has replaced
         self._client = client or Client()
         self._options = options
         self._script_id = os.urandom(8).hex()
         self._logdir: str | None = None
-        self._making_logdir = threading.Lock()
+        self._logdir_lock = threading.Lock()
 
     @cached_property
     def _user(self) -> str:
@@ -71,13 +71,13 @@ class Run(Group):
         if not isinstance(num_tasks, int) or num_tasks < 0:
             raise UsageError(f"num_tasks is {num_tasks!r:.100}. Give a whole number.")
         settings, name = read_settings(self._options, options), f"{role_name}.{self.name}"
-        claim = Claim(self._client, self._user, name, settings, self._launch_settings(settings))
+        machines = Launcher(self._client, self._user, name, settings, self._launch_settings(settings))
         if num_tasks:
-            claim.take(num_tasks, any_count=bool(skip_existing_job_validation))
-        job = Job(self, claim)
-        job._wake()
+            machines.acquire(num_tasks, any_count=bool(skip_existing_job_validation))
+        job = Job(self, machines)
+        job._keep_alive()
         self.jobs = [*(other for other in self.jobs if other.name != name), job]
-        self._made.append(job)
+        self._all_jobs.append(job)
         return job
 
     def _launch_settings(self, settings: Settings) -> dict[str, Any]:
@@ -86,43 +86,45 @@ class Run(Group):
             launch["placement_group"] = f"{self.name}-{re.sub(r'[^A-Za-z0-9_.-]', '_', self._user)}"
         if launch.get("placement_group") and "zones" not in launch:  # a cluster group lies in one zone
             for job in self.jobs:
-                if job._claim.launch.get("placement_group") == launch["placement_group"]:
-                    for node in job._claim.cloud_nodes(job._claim.look()):
+                if job._machines.launch.get("placement_group") == launch["placement_group"]:
+                    for node in job._machines.cloud_nodes(job._machines.view()):
                         launch["zones"] = [node.zone]
         return launch
 
     def stop(self, wait: bool = True) -> None:
         """Stops every job of this name, also those that only an earlier script made."""
-        holds = self._let_go_of_all()
+        holds = self._detach_and_list_holds()
         for hold in holds:
             hold.stop()
         for hold in holds if wait else ():
-            hold.settle(may_be_stopped=True)
+            hold.wait_until_ended(may_be_stopped=True)
 
     def terminate(self, wait: bool = True) -> None:
         """Terminates every job of this name, also those that only an earlier script made."""
-        holds = self._let_go_of_all()
+        holds = self._detach_and_list_holds()
         for hold in holds:
             hold.release()
-        for job in self._made:
+        for job in self._all_jobs:
             job._is_terminated = True
         for hold in holds if wait else ():
-            hold.settle(may_be_stopped=False)
+            hold.wait_until_ended(may_be_stopped=False)
 
     def detach(self) -> None:
         """Lets go, as the script's end would: commands go on, and an idle task expires in time."""
-        for job in self._made:
+        for job in self._all_jobs:
             job.detach()
 
-    def _let_go_of_all(self) -> list[Hold]:
+    def _detach_and_list_holds(self) -> list[HeldMachines]:
         self.detach()
         prefix, suffix = hold_name(self._user, ""), f".{self.name}"
         held = [node.held_by for node in self._client.nodes() if node.held_by]
         names = [name.removeprefix(prefix) for name in held if name.startswith(prefix)]
         jobs = self._client.jobs(user=self._user, name=suffix, fold=True, limit=MAX_JOBS_SEARCHED)
         names += [job.name for job in jobs if job.name and not job.command]
-        holds = {name: Hold(self._client, self._user, name) for name in names if name.endswith(suffix)}
-        return list({**holds, **{job.name: job._claim for job in self.jobs}}.values())
+        holds = {
+            name: HeldMachines(self._client, self._user, name) for name in names if name.endswith(suffix)
+        }
+        return list({**holds, **{job.name: job._machines for job in self.jobs}}.values())
 
     def setup_logdir(self) -> None:
         """Makes `logdir` on the first task that is ready; if none is, waits for the first."""
@@ -137,7 +139,7 @@ class Run(Group):
         return self._logdir or self._make_logdir()
 
     def _make_logdir(self) -> str:
-        with self._making_logdir:
+        with self._logdir_lock:
             ready = [task for task in self._all_tasks() if task.initialized]
             if self._logdir is None:
                 if not ready:

@@ -27,31 +27,14 @@ _JOB_KEYS = (
     *("setup", "idle_expiry", "timeout", "grace"),
 )
 _LAUNCH_KEYS = (
-    *(
-        "ami",
-        "ami_name",
-        "image_owner",
-        "availability_zone",
-        "use_spot",
-        "market",
-        "ebs",
-        "disk",
-        "monitoring",
-    ),
-    *(
-        "user_data",
-        "linux_type",
-        "ssh_user",
-        "placement_group",
-        "use_placement_group",
-        "skip_efs_mount",
-        "efs",
-    ),
+    *("ami", "ami_name", "image_owner", "availability_zone", "use_spot", "market", "ebs", "disk"),
+    *("monitoring", "user_data", "linux_type", "ssh_user", "placement_group", "use_placement_group"),
+    *("skip_efs_mount", "efs"),
 )
 _OWN_KEYS = ("install_script", "install_timeout", "launch_timeout", "ready_timeout", "wait_for_earlier")
 _KEYS = (*_JOB_KEYS, *_LAUNCH_KEYS, *_OWN_KEYS)
 # Of each pair, only one may be given. A job's replaces the other of its run.
-_RIVALS = (
+_EXCLUSIVE_KEYS = (
     ("ami", "ami_name"),
     ("placement_group", "use_placement_group"),
     ("use_spot", "market"),
@@ -75,7 +58,7 @@ class Settings:
 
 def read_settings(of_run: Mapping[str, Any], of_job: Mapping[str, Any]) -> Settings:
     given, own = _given(of_run), _given(of_job)
-    for pair in _RIVALS:
+    for pair in _EXCLUSIVE_KEYS:
         if any(own.get(key) for key in pair):
             given = {key: value for key, value in given.items() if key not in pair}
     given.update(own)
@@ -106,7 +89,7 @@ def _given(options: Mapping[str, Any]) -> dict[str, Any]:
     for key in options:
         if key not in _KEYS:
             raise UsageError(f"There is no option {key!r}. {suggest(key, _KEYS)}")
-    for first, second in _RIVALS:
+    for first, second in _EXCLUSIVE_KEYS:
         if options.get(first) and options.get(second):
             raise UsageError(f"{first} and {second} are both given. Keep one.")
     return {

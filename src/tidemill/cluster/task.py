@@ -8,24 +8,21 @@ import shlex
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from tidemill.client.sessions import Session
 from tidemill.cluster import commands, progress, transfers
-from tidemill.cluster.claim import Claim
 from tidemill.cluster.errors import ClusterError, CommandError, TaskLostError, UsageError
-from tidemill.cluster.link import Link
+from tidemill.cluster.launcher import Launcher
+from tidemill.cluster.task_connection import TaskConnection
 from tidemill.protocol import sessions
 from tidemill.protocol.wire import Done
 from tidemill.schema.views import NodeView
 
-if TYPE_CHECKING:
-    from tidemill.cluster.job import Job
-
 Path = str | os.PathLike[str]
 MAX_WAIT_S = 600
 FOR_EVER_S = 1e9
-MAX_MEETINGS = 3  # a task may have expired just before the controller hears of it
+MAX_CONNECT_TRIES = 3  # a task may have expired just before the controller hears of it
 LOOPBACK = "127.0.0.1"
 
 
@@ -44,17 +41,35 @@ class Instance:
     node: NodeView
 
 
+class ParentRun(Protocol):
+    _script_id: str
+
+    @property
+    def logdir(self) -> str: ...
+
+    def _task_is_ready(self, task: Task) -> None: ...
+
+
+class ParentJob(Protocol):
+    _run: ParentRun
+
+    def _keep_alive(self) -> None: ...
+
+    def _refuse_if_terminated(self) -> None: ...
+
+
 class Task:
     """The first call that needs the machine waits until it is ready. Relative paths start at `taskdir`."""
 
-    def __init__(self, job: Job, claim: Claim, index: int) -> None:
-        self.job, self.id, self.name = job, index, f"{index}.{claim.job_name}"
+    def __init__(self, job: ParentJob, claim: Launcher, index: int) -> None:
+        self.job: Any = job  # the whole Job, for scripts
+        self._job, self.id, self.name = job, index, f"{index}.{claim.job_name}"
         self.initialized = False
-        self._claim = claim
-        self._link = Link(claim, index)
-        self._known: sessions.TaskFacts | None = None
+        self._machines = claim
+        self._connection = TaskConnection(claim, index)
+        self._known_facts: sessions.TaskFacts | None = None
         self._node: NodeView | None = None
-        self._readying = threading.RLock()
+        self._ready_lock = threading.RLock()
 
     def __repr__(self) -> str:
         return f"<Task {self.name}>"
@@ -64,43 +79,43 @@ class Task:
 
     def wait_until_ready(self) -> None:
         """Starts it if it is stopped, opens its shell, and runs the install script if that is new to it."""
-        with self._readying:
-            self.job._wake()
-            facts = self._meet()
-            if facts != self._known or not self.initialized:
-                self._known, self.initialized = facts, False
+        with self._ready_lock:
+            self._job._keep_alive()
+            facts = self._connect()
+            if facts != self._known_facts or not self.initialized:
+                self._known_facts, self.initialized = facts, False
                 self._install(facts)
                 self.initialized = True
-                self.job._run._task_is_ready(self)
+                self._job._run._task_is_ready(self)
 
-    def _meet(self) -> sessions.TaskFacts:
-        for tries_left in reversed(range(MAX_MEETINGS)):
-            self._node = self._claim.until_running(self.id).tasks[self.id].node
+    def _connect(self) -> sessions.TaskFacts:
+        for tries_left in reversed(range(MAX_CONNECT_TRIES)):
+            self._node = self._machines.wait_until_running(self.id).tasks[self.id].node
             try:
-                facts = self._link.meet(self._claim.settings.ready_timeout_s)
+                facts = self._connection.connect(self._machines.settings.ready_timeout_s)
                 break
             except TaskLostError:
-                view = self._claim.look()
+                view = self._machines.view()
                 if not tries_left or (view and view.tasks[self.id].running):
                     raise
         return facts
 
     def _install(self, facts: sessions.TaskFacts) -> None:
-        settings = self._claim.settings
+        settings = self._machines.settings
         script, marker = settings.install_script, f"{facts.own_folder}/installed"
         digest = hashlib.sha256(os.fsencode(script)).hexdigest()
         if not script.strip() or (
-            self._exists(marker) and transfers.read(self._link, marker) == digest.encode()
+            self._exists(marker) and transfers.read(self._connection, marker) == digest.encode()
         ):
             return
-        progress.tell(self.name, "running the install script")
+        progress.report(self.name, "running the install script")
         lines = script.split("\n")
         for line in filter(transfers.is_upload_line, lines):
             for local, remote in transfers.read_upload_line(line):
-                transfers.upload(self._link, local, remote, False)
+                transfers.upload(self._connection, local, remote, False)
         path = f"{facts.own_folder}/install-{digest[:8]}.sh"
         text = "\n".join("" if transfers.is_upload_line(line) else line for line in lines)
-        transfers.write(self._link, path, os.fsencode(text))
+        transfers.write(self._connection, path, os.fsencode(text))
         folder, path, marker = map(shlex.quote, (facts.taskdir, path, marker))
         # An earlier script may have left this very install running, so the marker is read again.
         line = (
@@ -109,23 +124,22 @@ class Task:
         )
         try:
             request = self._request(line, False, settings.install_timeout_s)
-            commands.run_in_shell(self._link, self.name, replace(request, script=sessions.INSTALLER), False)
+            commands.run_in_shell(self._connection, replace(request, script=sessions.INSTALLER), False)
         except CommandError as error:
-            what = error.what.replace("the command", "the install script")
-            raise type(error)(self.name, script, error.exit_code, error.output, what) from None
+            raise type(error)(self.name, script, error.exit_code, error.output, error.what) from None
 
-    def _ready(self) -> Link:
-        if not (self.initialized or self._link.is_let_go):
+    def _ready_connection(self) -> TaskConnection:
+        if not (self.initialized or self._connection.is_detached):
             self.wait_until_ready()
-        self.job._refuse_if_terminated()
-        return self._link
+        self._job._refuse_if_terminated()
+        return self._connection
 
     @property
     def _facts(self) -> sessions.TaskFacts:
-        if self._known is None:
+        if self._known_facts is None:
             self.wait_until_ready()
-        assert self._known is not None
-        return self._known
+        assert self._known_facts is not None
+        return self._known_facts
 
     # Commands
 
@@ -164,29 +178,29 @@ class Task:
             raise UsageError(f"max_wait_sec is {wait_s!r}. Give a positive number, or None for no limit.")
         wait_s = min(wait_s or FOR_EVER_S, FOR_EVER_S) if sync else None
         request = self._request(commands.check_text(cmd), bool(capture), wait_s)
-        return commands.run_in_shell(self._ready(), self.name, request, ignore_errors)
+        return commands.run_in_shell(self._ready_connection(), request, ignore_errors)
 
     def _request(self, text: str, capture: bool, wait_s: float | None) -> sessions.RunCommand:
-        script, patience_s = self.job._run._script_id, self._claim.settings.wait_for_earlier_s
-        return sessions.RunCommand(os.urandom(12).hex(), script, text, capture, wait_s, patience_s)
+        script, timeout_s = self._job._run._script_id, self._machines.settings.wait_for_earlier_s
+        return sessions.RunCommand(os.urandom(12).hex(), script, text, capture, wait_s, timeout_s)
 
     def run_and_stream_output(self, cmd: str, sync: bool = True, ignore_errors: bool = False) -> None:
         """Runs it in a shell of its own, and prints its output as it comes. It ends with this script."""
-        text, link = commands.check_text(cmd), self._ready()
-        self._do(lambda: commands.run_and_print(link, self.name, text, ignore_errors), sync)
+        text, connection = commands.check_text(cmd), self._ready_connection()
+        self._call(lambda: commands.run_and_print(connection, text, ignore_errors), sync)
 
     def interrupt(self) -> None:
         """Ends the running command as Ctrl-C would, or else by force, and drops the queued ones."""
-        link = self._link if self._known else self._ready()
-        link.use(lambda session: session.ask(sessions.InterruptShell(), Done))
+        connection = self._connection if self._known_facts else self._ready_connection()
+        connection.use(lambda session: session.ask(sessions.InterruptShell(), Done))
 
-    def _do(self, work: Callable[[], None], sync: bool) -> None:
+    def _call(self, work: Callable[[], None], sync: bool) -> None:
         def in_background() -> None:
             try:
                 work()
             except (ClusterError, OSError) as error:
                 if self.initialized:
-                    progress.tell(self.name, str(error))
+                    progress.report(self.name, str(error))
 
         if sync:
             work()
@@ -205,34 +219,38 @@ class Task:
     ) -> None:
         """A file or a folder, by default under its base name. `skip_existing` means `dont_overwrite`."""
         remote = None if remote_fn is None else os.fspath(remote_fn)
-        transfers.upload(self._ready(), os.fspath(local_fn), remote, bool(dont_overwrite or skip_existing))
+        transfers.upload(
+            self._ready_connection(), os.fspath(local_fn), remote, bool(dont_overwrite or skip_existing)
+        )
 
     def download(self, remote_fn: Path, local_fn: Path | None = None) -> None:
         local = None if local_fn is None else os.fspath(local_fn)
-        transfers.download(self._ready(), os.fspath(remote_fn), local)
+        transfers.download(self._ready_connection(), os.fspath(remote_fn), local)
 
     def file_write(self, remote_fn: Path, contents: str | bytes) -> None:
         content = contents if isinstance(contents, bytes) else contents.encode(errors="surrogateescape")
-        transfers.write(self._ready(), os.fspath(remote_fn), content)
+        transfers.write(self._ready_connection(), os.fspath(remote_fn), content)
 
     def file_read(self, remote_fn: Path) -> str:
-        return transfers.read(self._ready(), os.fspath(remote_fn)).decode(errors="surrogateescape")
+        return transfers.read(self._ready_connection(), os.fspath(remote_fn)).decode(errors="surrogateescape")
 
     def file_exists(self, remote_fn: Path) -> bool:
-        self._ready()
+        self._ready_connection()
         return self._exists(os.fspath(remote_fn))
 
     def _exists(self, path: str) -> bool:
-        return self._link.use(lambda session: session.ask(sessions.FindPath(path), sessions.PathFound)).exists
+        return self._connection.use(
+            lambda session: session.ask(sessions.FindPath(path), sessions.PathFound)
+        ).exists
 
     def _make_folder(self, path: str, *, must_be_new: bool) -> str:
         request = sessions.MakeFolder(path, must_be_new)
-        return self._link.use(lambda session: session.ask(request, sessions.PathFound)).path
+        return self._connection.use(lambda session: session.ask(request, sessions.PathFound)).path
 
     def stream_file(self, fn: Path, sync: bool = True) -> None:
         """Creates the file if it is absent, and prints it as it grows, until Ctrl-C or the task's end."""
-        link, path, printer = self._ready(), os.fspath(fn), progress.Printer()
-        offset = link.use(
+        connection, path, printer = self._ready_connection(), os.fspath(fn), progress.OutputPrinter()
+        offset = connection.use(
             lambda session: session.ask(sessions.BeginFollowing(path), sessions.FilePart)
         ).next_offset
 
@@ -243,13 +261,13 @@ class Task:
                 offset = frame.message.next_offset
                 printer.print(frame.body)
 
-        self._do(lambda: link.use(follow), sync)
+        self._call(lambda: connection.use(follow), sync)
 
     # Where it is
 
     @property
     def instance(self) -> Instance:
-        node = self._look()
+        node = self._current_node()
         state = {"Name": "running" if node.state == "ready" else node.state}
         name, placement = node.instance_id or node.id, {"AvailabilityZone": node.zone or ""}
         private, public = node.private_address or LOOPBACK, node.address or ""
@@ -258,16 +276,18 @@ class Task:
     @property
     def ip(self) -> str:
         """Where the other tasks reach it."""
-        return (self._node if self.initialized and self._node else self._look()).private_address or LOOPBACK
+        return (
+            self._node if self.initialized and self._node else self._current_node()
+        ).private_address or LOOPBACK
 
     @property
     def public_ip(self) -> str:
-        if not (address := self._look().address):
+        if not (address := self._current_node().address):
             self.wait_until_ready()
-        return address or self._look().address or self.ip
+        return address or self._current_node().address or self.ip
 
-    def _look(self) -> NodeView:
-        view = self._claim.look()
+    def _current_node(self) -> NodeView:
+        view = self._machines.view()
         if not (view and self.id < len(view.tasks) and (node := view.tasks[self.id].node)):
             raise TaskLostError(f"Task {self.name} has no machine. wait_until_ready() gets it one.")
         return node
@@ -292,11 +312,11 @@ class Task:
 
     @property
     def logdir(self) -> str:
-        return self.job.logdir
+        return self._job._run.logdir
 
     @property
     def connect_instructions(self) -> str:
         """A command that joins the lasting shell."""
         rank = f" --rank {self.id}" if self.id else ""
         how = f"-- tmux attach -t {sessions.TMUX_SESSION}" if self._facts.has_tmux else "--attach"
-        return f"tidemill ssh {self.job.name}{rank} {how}"
+        return f"tidemill ssh {self._machines.job_name}{rank} {how}"

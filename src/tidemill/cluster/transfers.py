@@ -1,4 +1,4 @@
-"""Files to and from a task. Each of these is safe to repeat after a break in the link."""
+"""Files to and from a task. Each of these is safe to repeat after a broken connection."""
 
 from __future__ import annotations
 
@@ -11,36 +11,35 @@ from contextlib import closing
 
 from tidemill.client.sessions import Session
 from tidemill.cluster.errors import UsageError
-from tidemill.cluster.link import Link
+from tidemill.cluster.task_connection import TaskConnection
 from tidemill.protocol import sessions, trees
 from tidemill.protocol.framing import Frame
 from tidemill.protocol.wire import Done
 
 UPLOAD_WORD = "%upload"
+_Frames = Callable[[], Iterable[Frame]]
 
 
-def upload(link: Link, local: str, remote: str | None, keep_existing: bool) -> None:
+def upload(connection: TaskConnection, local: str, remote: str | None, keep_existing: bool) -> None:
     local = os.path.expanduser(local)
     if not os.path.exists(local):
         raise FileNotFoundError(errno.ENOENT, "There is nothing to upload at", os.path.abspath(local))
     name = os.path.basename(os.path.abspath(local))
     name_in_folder = "" if os.path.isdir(local) or not remote else name
-    _send(link, remote or name, name_in_folder, keep_existing, lambda: trees.pack(local))
+    _send(connection, remote or name, name_in_folder, keep_existing, lambda: trees.pack(local))
 
 
-def write(link: Link, remote: str, content: bytes) -> None:
+def write(connection: TaskConnection, remote: str, content: bytes) -> None:
     def frames() -> Iterator[Frame]:
         yield Frame(sessions.TreeEntry("", False, None))
         for start in range(0, len(content), sessions.CHUNK_BYTES):
             yield Frame(sessions.Data(), content[start : start + sessions.CHUNK_BYTES])
         yield Frame(sessions.EndOfData())
 
-    _send(link, remote, "", False, frames)
+    _send(connection, remote, "", False, frames)
 
 
-def _send(
-    link: Link, path: str, name: str, keep_existing: bool, frames: Callable[[], Iterable[Frame]]
-) -> None:
+def _send(connection: TaskConnection, path: str, name: str, keep_existing: bool, frames: _Frames) -> None:
     def send(session: Session) -> None:
         nonlocal keep_existing
         found = session.ask(sessions.Upload(path, name, keep_existing), sessions.PathFound)
@@ -51,10 +50,10 @@ def _send(
             session.send(*frame)
         session.expect(Done)
 
-    link.use(send)
+    connection.use(send)
 
 
-def download(link: Link, remote: str, local: str | None) -> None:
+def download(connection: TaskConnection, remote: str, local: str | None) -> None:
     name = os.path.basename(os.path.normpath(remote))
 
     def fetch(session: Session) -> None:
@@ -65,10 +64,10 @@ def download(link: Link, remote: str, local: str | None) -> None:
             while not unpacker.feed(frame):
                 frame = session.receive()
 
-    link.use(fetch)
+    connection.use(fetch)
 
 
-def read(link: Link, remote: str) -> bytes:
+def read(connection: TaskConnection, remote: str) -> bytes:
     def fetch(session: Session) -> bytes:
         if session.ask(sessions.Download(remote), sessions.TreeEntry).is_folder:
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), remote)
@@ -77,7 +76,7 @@ def read(link: Link, remote: str) -> bytes:
             pieces.append(frame.body)
         return b"".join(pieces)
 
-    return link.use(fetch)
+    return connection.use(fetch)
 
 
 def is_upload_line(line: str) -> bool:

@@ -9,29 +9,38 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from tidemill.client.client import Client
-from tidemill.client.following import LIVE_STATES, poll
+from tidemill.client.following import poll
 from tidemill.cluster.errors import ClusterError, LaunchError, UsageError
-from tidemill.cluster.hold import LONGEST_PAUSE_S, SETTLE_TIMEOUT_S, Hold, looks
+from tidemill.cluster.held_machines import (
+    END_TIMEOUT_S,
+    LONGEST_PAUSE_S,
+    HeldMachines,
+    has_reason,
+    is_live,
+    polling,
+)
 from tidemill.cluster.pools import choose_pool, local_pools
-from tidemill.cluster.progress import tell
+from tidemill.cluster.progress import report
 from tidemill.cluster.settings import Settings
 from tidemill.config.jobs.options import parse_options
 from tidemill.config.units import describe_duration
 from tidemill.model.errors import ConflictError, InputError, UnavailableError
+from tidemill.model.reasons import Why
 from tidemill.model.resources import MILLI
-from tidemill.schema.views import HoldView
+from tidemill.schema.views import HoldView, JobView
 
 LAUNCH_TIMEOUT_S = 90.0  # for machines to be found at all
 REFUSAL_TIMEOUT_S = 5.0  # once they have been refused
 MAX_SUBMISSIONS = 3
-_REFUSALS = ("sold out or refused", "is paused", "held back by", "cannot hold", "cannot be started yet")
+_REFUSALS = (
+    *(Why.SOLD_OUT, Why.AWAITS_PAUSED_POOL, Why.QUOTA, Why.HOURLY_BUDGET, Why.CANNOT_HOLD, Why.START_DELAYED),
+)
 # Any setup brings a Python environment, and so the `pip` that a stock Ubuntu lacks.
 _PYTHON_SETUP = "true"
-_BEING_STOPPED = "it is being stopped"
 
 
-class Claim(Hold):
-    """A hold, with what the script wants it to be. Safe to share between threads."""
+class Launcher(HeldMachines):
+    """Held machines, with the settings that the script asks of them. Safe to share between threads."""
 
     def __init__(
         self, client: Client, user: str, job_name: str, settings: Settings, launch: Mapping[str, Any]
@@ -43,42 +52,44 @@ class Claim(Hold):
         self._is_new = False  # this script is launching its machines, so they hold nobody's files
         self._lock = threading.RLock()
 
-    def take(self, count: int, *, any_count: bool = False) -> HoldView:
+    def acquire(self, count: int, *, any_count: bool = False) -> HoldView:
         """Finds, resumes or submits it, and returns once every rank has a machine."""
         with self._lock:
             for _ in range(MAX_SUBMISSIONS):
-                view = self._look_once_stopped()
+                view = self._view_once_stopped()
                 has_machines = bool(self.cloud_nodes(view))
-                is_live = bool(view and view.job.state in LIVE_STATES)
-                if view and (is_live or has_machines):
+                if view and (is_live(view) or has_machines):
                     self._check(view, view.job.ranks if any_count else count)
                     count = view.job.ranks
                 self.count = count
-                if view and is_live:
+                if view and is_live(view):
                     self._attach(view)
                 elif not self._submit(view if has_machines else None):
                     continue
-                if view := self._until(_has_machines):
+                if view := self._wait_for(_has_machines):
                     return view
             raise LaunchError(f"{self.job_name} keeps being stopped. See `tidemill show {self.job_name}`.")
 
-    def until_running(self, rank: int) -> HoldView:
+    def wait_until_running(self, rank: int) -> HoldView:
         with self._lock:
             for _ in range(MAX_SUBMISSIONS):
-                view = self.look()
-                if not (view and view.job.id == self.job_id and _is_coming(view, rank)):
-                    self.take(self.count)
-                if view := self._until(lambda seen: seen.tasks[rank].running):
+                view = self.view()
+                if not (view and view.job.id == self.job_id and _is_starting_or_running(view, rank)):
+                    self.acquire(self.count)
+                if view := self._wait_for(lambda seen: seen.tasks[rank].running):
                     self._is_new = False
                     return view
             raise LaunchError(f"{self.job_name} keeps being stopped. See `tidemill show {self.job_name}`.")
 
-    def _look_once_stopped(self) -> HoldView | None:
-        for _ in looks(SETTLE_TIMEOUT_S):
-            view = self.look()
-            if not (view and view.job.state in LIVE_STATES and _BEING_STOPPED in (view.job.reason or "")):
+    def _view_once_stopped(self) -> HoldView | None:
+        for _ in polling(END_TIMEOUT_S):
+            view = self.view()
+            if not (view and _may_be_stopping(view.job)):
                 return view
-        raise LaunchError(f"{self.job_name} is still being stopped. See `tidemill show {self.job_name}`.")
+            reason = view.job.reason
+        raise LaunchError(
+            f"{self.job_name} cannot be used yet: {reason}. See `tidemill show {self.job_name}`."
+        )
 
     def _check(self, view: HoldView, count: int) -> None:
         cure = "Terminate it, or use another name"
@@ -104,7 +115,7 @@ class Claim(Hold):
 
     def _attach(self, view: HoldView) -> None:
         if view.job.id != self.job_id:
-            tell(self.job_name, f"attaching to job {view.job.id}")
+            report(self.job_name, f"attaching to job {view.job.id}")
             self.job_id, self._is_new = view.job.id, False
         if view.job.state == "running" and not all(task.running for task in view.tasks):
             self.client.revive_hold(self.name)
@@ -123,7 +134,7 @@ class Claim(Hold):
                 options.setdefault("setup", _PYTHON_SETUP)
             self.job_id = self.client.submit(**options).id
         except (InputError, UnavailableError) as error:
-            if isinstance(error, ConflictError) and (now := self.look()) and now.job.state in LIVE_STATES:
+            if isinstance(error, ConflictError) and is_live(self.view()):
                 return False
             kind = UsageError if isinstance(error, InputError) else LaunchError
             raise kind(f"{self.job_name} cannot be launched. {error}") from None
@@ -131,36 +142,36 @@ class Claim(Hold):
         expiry_s = parse_options(None, options).spec.idle_expiry_s
         ending = f"it expires when idle for {describe_duration(expiry_s)}" if expiry_s else "it never expires"
         doing = "starting its stopped machines" if stopped else f"launching {self.count}"
-        tell(self.job_name, f"{doing} as job {self.job_id}; {ending}")
+        report(self.job_name, f"{doing} as job {self.job_id}; {ending}")
         return True
 
-    def _until(self, is_done: Callable[[HoldView], bool]) -> HoldView | None:
-        """None if it ran and has ended, so that it must be taken again."""
+    def _wait_for(self, is_done: Callable[[HoldView], bool]) -> HoldView | None:
+        """None if it ran and has ended, so that it must be acquired again."""
         connection, began = self.client.connection.follower(), time.monotonic()
-        placed_at, told = began, ""
-        for _ in looks(self.settings.ready_timeout_s):
+        placed_at, reported = began, ""
+        for _ in polling(self.settings.ready_timeout_s):
             view, now = self.client.hold(self.name), time.monotonic()
             reason = view.job.reason or ""
-            if view.job.id != self.job_id or (view.job.state not in LIVE_STATES and view.job.started_at):
+            if view.job.id != self.job_id or (view.job.started_at and not is_live(view)):
                 return None
-            if view.job.state not in LIVE_STATES:
+            if not is_live(view):
                 raise self._give_up(reason)
             if is_done(view):
                 return view
             if view.job.state == "running":  # a rank may have ended meanwhile
                 self.client.revive_hold(self.name)
-            is_refused = any(words in reason for words in _REFUSALS)
+            is_refused = has_reason(view.job, *_REFUSALS)
             if all(task.node for task in view.tasks) and not is_refused:
                 placed_at = now
-            patience_s = self.settings.launch_timeout_s
-            if now - placed_at > (patience_s or (REFUSAL_TIMEOUT_S if is_refused else LAUNCH_TIMEOUT_S)):
+            timeout_s = self.settings.launch_timeout_s
+            if now - placed_at > (timeout_s or (REFUSAL_TIMEOUT_S if is_refused else LAUNCH_TIMEOUT_S)):
                 raise self._give_up(reason or "no machine could be had for a task that had ended")
-            if reason != told and now - began > LONGEST_PAUSE_S:
-                tell(self.job_name, told := reason)
+            if reason != reported and now - began > LONGEST_PAUSE_S:
+                report(self.job_name, reported := reason)
             if view.job.state == "queued" and _has_machines(view):
                 poll(connection, self.job_id, LONGEST_PAUSE_S, until_change=True)
         raise self._give_up(
-            f"it was not ready within {self.settings.ready_timeout_s:g} s (ready_timeout); {told}"
+            f"it was not ready within {self.settings.ready_timeout_s:g} s (ready_timeout); {reported}"
         )
 
     def _give_up(self, reason: str) -> LaunchError:
@@ -171,7 +182,7 @@ class Claim(Hold):
             left = "No machine is left." if self._is_new else "Its machines are stopped, with their disks."
             self.release() if self._is_new else self.stop()
             try:
-                self.settle(may_be_stopped=not self._is_new)
+                self.wait_until_ended(may_be_stopped=not self._is_new)
             except ClusterError as error:
                 left = str(error)
         return LaunchError(f"{self.job_name} did not come up: {reason.rstrip('.')}. {left}")
@@ -181,5 +192,11 @@ def _has_machines(view: HoldView) -> bool:
     return all(task.node and task.node.instance_id and task.node.private_address for task in view.tasks)
 
 
-def _is_coming(view: HoldView, rank: int) -> bool:
+def _may_be_stopping(job: JobView) -> bool:
+    """A server of 0.1.0 sends no codes. There, a running job has a reason only while something is amiss."""
+    is_unclear = job.state == "running" and bool(job.reason) and not job.reason_code
+    return is_unclear or has_reason(job, Why.BEING_STOPPED)
+
+
+def _is_starting_or_running(view: HoldView, rank: int) -> bool:
     return view.job.state == "queued" or view.tasks[rank].running

@@ -11,10 +11,10 @@ from tidemill.cluster import progress
 from tidemill.cluster.task import Task
 
 _T = TypeVar("_T")
-_G = TypeVar("_G", bound="Group")
+_G = TypeVar("_G", bound="TaskGroup")
 
 
-class Group(ABC):
+class TaskGroup(ABC):
     name: str
 
     @abstractmethod
@@ -95,6 +95,6 @@ class Group(ABC):
         if errors:
             first, *others = sorted(errors)
             if others:
-                progress.tell(self.name, f"it also failed on {', '.join(tasks[n].name for n in others)}")
+                progress.report(self.name, f"it also failed on {', '.join(tasks[n].name for n in others)}")
             raise errors[first]
         return [results[number] for number in range(len(tasks))]
