@@ -1,10 +1,12 @@
 import codecs
 import gzip
+import subprocess
+import sys
 
 import pytest
 
 from tidemill.inputs.numbers import NumberError, parse_number
-from tidemill.inputs.text import decode, read_text
+from tidemill.inputs.text import decode, decode_leniently, read_text
 from tidemill.model.errors import InputError
 
 TEXT = "name: café €\nsize: 2\n"
@@ -12,10 +14,41 @@ TEXT = "name: café €\nsize: 2\n"
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\r\n"])
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+    "encoding",
+    ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252"],
 )
 def test_every_usual_encoding_and_line_ending_gives_the_same_text(encoding, newline):
     assert decode(TEXT.replace("\n", newline).encode(encoding), "f") == TEXT
+
+
+def test_a_letter_of_windows_1252_is_found_however_late_it_comes():
+    text = "a,1\n" * 200_000 + "é\n"
+    assert decode(text.encode("cp1252"), "f") == text
+
+
+def test_windows_1252_is_reported_once_and_without_the_line_that_may_be_a_secret(caplog, tmp_path):
+    for _ in range(2):
+        decode("a: 1\ntoken: sécret\n".encode("cp1252"), tmp_path)
+    cure = "If line 2 has the wrong letters, save it as UTF-8."
+    assert caplog.messages == [f"{tmp_path} was read in the encoding Windows-1252. {cure}"]
+
+
+@pytest.mark.parametrize(
+    "text", ["", "a", "a,b\n\x1b[0m,2\n", "GIF89a\n", "# coding: cp1252\né\n", "x \ufffd é\n"]
+)
+def test_utf_8_is_never_taken_for_something_else(text):
+    assert decode(text.encode(), "f") == text
+
+
+def test_reading_utf_8_does_not_load_chardet():
+    code = (
+        "import sys, tidemill.inputs.text as t; t.decode(b'\\xc3\\xa9', 'f'); print('chardet' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code]) == b"False\n"
+
+
+def test_lenient_decoding_keeps_utf_8_beside_bytes_of_another_encoding():
+    assert decode_leniently(b"# caf\xe9\n" + "données/\n".encode()) == "# caf\udce9\ndonnées/\n"
 
 
 def test_a_markdown_fence_is_dropped_and_lines_keep_their_numbers():
@@ -29,7 +62,8 @@ def test_a_markdown_fence_is_dropped_and_lines_keep_their_numbers():
         (gzip.compress(b"a,b", mtime=0), "gunzip"),
         (b"one\ntwo and \0 more", "line 2: there is a NUL"),
         ("é\n".encode() + "é\n".encode("cp1252"), "line 2: the file begins as UTF-8"),
-        (codecs.BOM_UTF16_LE + b"a\0b", "begins as UTF-16"),
+        (codecs.BOM_UTF16_LE + b"a\0b", "not UTF-8, UTF-16 or Windows-1252"),
+        (codecs.BOM_UTF8 + b"one\ncaf\xe9\n", "line 2: the file begins as UTF-8"),
         (b"a\x81", "not UTF-8, UTF-16 or Windows-1252"),
     ],
 )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import enum
+import functools
 import logging
 import os
 import re
@@ -13,16 +13,9 @@ from tidemill.model.errors import InputError
 from tidemill.model.resources import MIB
 
 MAX_TEXT_BYTES = 64 * MIB
-_SAMPLE_BYTES = 512
+_UNICODE = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_WINDOWS_1252 = "cp1252"
 _SHOWN_CHARS = 100
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 _NOT_TEXT = {
     b"PK\x03\x04": "a spreadsheet or a zip archive. Save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file. Save it as CSV or plain text",
@@ -42,8 +35,8 @@ _log = logging.getLogger(__name__)
 class CodePage(enum.Enum):
     """What to do with a file that is not Unicode. Reading it as Windows-1252 garbles other code pages."""
 
-    READ = enum.auto()
-    WARN = enum.auto()  # for text that a job will get; other alphabets are refused
+    READ = enum.auto()  # with a warning that quotes nothing, since the file may hold secrets
+    WARN = enum.auto()  # for text that a job will get: the warning quotes it, and other alphabets are refused
     REFUSE = enum.auto()
 
 
@@ -72,7 +65,14 @@ def decode(data: bytes, source: FilePath, *, code_page: CodePage = CodePage.READ
     for signature, what in _NOT_TEXT.items():
         if data.startswith(signature):
             raise error_at(source, None, f"the file is {what}.")
-    text = _decode(data, source, code_page)
+    encoding = _encoding(data, (*_UNICODE, _WINDOWS_1252))
+    if encoding == _WINDOWS_1252:
+        _check_code_page(data, source, code_page)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise error_at(source, line, "this is not UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.") from None
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     # Files that were joined with cat have a mark at the start of each part.
     text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix(_END_OF_FILE_MARK)
@@ -90,48 +90,41 @@ def _without_fence(text: str) -> str:
     return "\n" + inner.removesuffix("```") if inner.endswith("\n```") else text
 
 
-def _decode(data: bytes, source: FilePath, code_page: CodePage) -> str:
-    encoding = _evident_encoding(data)
-    try:
-        return data.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        # With UTF-8 text before the bad byte, reading all of it as Windows-1252 would garble that text.
-        is_mixed = not data[: error.start].isascii()
-    if encoding or is_mixed:
-        expected = (encoding or "utf-8").upper()
-        raise error_at(
-            source, line, f"the file begins as {expected}, but this line is not. Save it as UTF-8."
-        )
+def decode_leniently(data: bytes) -> str:
+    """For files that other tools read as bytes. It never fails, and tries no code page."""
+    encoding = _encoding(data, _UNICODE)
+    return data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "replace").lstrip("\ufeff")
+
+
+def _encoding(data: bytes, candidates: tuple[str, ...]) -> str:
+    if b"\0" not in data and "\ufffd" not in data.decode(errors="replace"):
+        return "utf-8"  # loading chardet would add 80 ms and 28 MiB to every command
+    import chardet
+
+    found = chardet.detect(
+        data, max_bytes=len(data), include_encodings=candidates, compat_names=False, no_match_encoding=None
+    )
+    return found["encoding"] or "utf-8"
+
+
+def _check_code_page(data: bytes, source: FilePath, code_page: CodePage) -> None:
+    """Windows-1252 makes letters of almost any bytes, so a file that it would garble must be caught here."""
+    as_utf8 = data.decode(errors="replace").partition("\ufffd")[0]
+    line = as_utf8.count("\n") + 1
+    if not as_utf8.isascii():
+        raise error_at(source, line, "the file begins as UTF-8, but this line is not. Save it as UTF-8.")
     if code_page is CodePage.REFUSE or (code_page is CodePage.WARN and _OTHER_ALPHABET.search(data)):
+        cure = 'Save it as UTF-8 (in Excel, as "CSV UTF-8").'
         raise error_at(
-            source,
-            line,
-            "the encoding is not UTF-8, and the file does not say which it is. "
-            'Save it as UTF-8 (in Excel, as "CSV UTF-8").',
+            source, line, f"the encoding is not UTF-8, and the file does not say which it is. {cure}"
         )
-    try:
-        text = data.decode("cp1252")
-    except UnicodeDecodeError:
-        raise error_at(source, line, "this is not UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.") from None
+    doubt = "has the wrong letters"
     if code_page is CodePage.WARN:
-        _log.warning(
-            "%s was read in the encoding Windows-1252. If line %d is not %r, save it as UTF-8.",
-            source,
-            line,
-            text.split("\n")[line - 1].strip()[:_SHOWN_CHARS],
-        )
-    return text
+        text = data.split(b"\n", line)[line - 1].decode(_WINDOWS_1252)
+        doubt = f"is not {text.strip()[:_SHOWN_CHARS]!r}"
+    _warn_once(f"{source} was read in the encoding Windows-1252. If line {line} {doubt}, save it as UTF-8.")
 
 
-def _evident_encoding(data: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Mostly-ASCII text in UTF-16 has a zero in every other byte.
-    even, odd = data[0:_SAMPLE_BYTES:2], data[1:_SAMPLE_BYTES:2]
-    if odd.count(0) > len(odd) / 2 > even.count(0):
-        return "utf-16-le"
-    if even.count(0) > len(even) / 2 > odd.count(0):
-        return "utf-16-be"
-    return None
+@functools.lru_cache(maxsize=100)
+def _warn_once(message: str) -> None:
+    _log.warning("%s", message)

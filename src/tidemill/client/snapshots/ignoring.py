@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from tidemill.client.memos import Memo
 from tidemill.client.snapshots.repositories import Repository
+from tidemill.inputs.text import decode_leniently
 from tidemill.model.errors import InputError
 
 GIT_FILE = ".gitignore"
@@ -128,10 +129,8 @@ class RuleReader:
             data = file.read(MAX_IGNORE_FILE_BYTES + 1)
         if len(data) > MAX_IGNORE_FILE_BYTES:
             raise InputError(f"{path} is over {MAX_IGNORE_FILE_BYTES >> 20} MiB. Use fewer, wider patterns.")
-        is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-        text = data.decode("utf-16", "replace") if is_utf16 else data.decode("utf-8-sig", "surrogateescape")
         start = len(folder.rstrip("/")) + 1
-        lines = reversed(re.split(r"\r\n?|\n", text))
+        lines = reversed(re.split(r"\r\n?|\n", decode_leniently(data)))
         return tuple(filter(None, (self._rule(line, start) for line in lines)))
 
     def _rule(self, line: str, start: int) -> _Rule | None:
