@@ -12,7 +12,7 @@ import tidemill
 from tidemill import cli
 from tidemill.cli import job_options
 from tidemill.cli.commands import submitting
-from tidemill.config.jobs.options import JOB_OPTIONS
+from tidemill.config.jobs.option_table import JOB_OPTIONS
 
 
 @pytest.mark.parametrize("name", cli.tidemill.list_commands(click.Context(cli.tidemill)))

@@ -6,12 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from tidemill.config import limits
-from tidemill.config.jobs.options import JOB_OPTIONS, check_request, parse_options
+from tidemill.config.jobs.job_checks import check_request
+from tidemill.config.jobs.option_table import JOB_OPTIONS
+from tidemill.config.jobs.options import parse_options
 from tidemill.config.jobs.placeholders import fill_command
 from tidemill.model.errors import InputError
 from tidemill.model.resources import GIB, MIB, Resources
-from tidemill.model.spec import JobRequest, JobSpec
+from tidemill.model.spec import MAX_ARRAY_SIZE, JobRequest, JobSpec
 
 COMMAND = ["python", "train.py"]
 
@@ -209,7 +210,7 @@ def test_a_table_that_does_not_suit_the_command_is_refused(tmp_path, table, caus
         {"need": Resources(1000, GIB, 1500)},
         {"need": Resources(1000, GIB, 1000, 0, "a10g")},
         {"timeout_s": math.nan},
-        {"array": limits.MAX_ARRAY_SIZE + 1},
+        {"array": MAX_ARRAY_SIZE + 1},
         {"array": 2, "columns": ("a",)},
         {"nodes": 0},
         {"queue": ""},

@@ -5,14 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from tidemill.config.jobs.options import JOB_OPTIONS, build_job
+from tidemill.config.jobs.option_table import KEYS, keys_in
+from tidemill.config.jobs.options import build_job
 from tidemill.config.kinds import Problem
 from tidemill.inputs.names import shown, suggest
 from tidemill.model.errors import InputError
 from tidemill.model.spec import JobRequest
 
-# On a client these read files, the folder or the environment. Here those would be the server's own.
-_CLIENT_ONLY = {"workdir", "no_workdir", "in_place", "setup_key", "env_file", "dry_run"}
+# On a client these may also name a file or a variable. Here those would be the server's own.
 _BY_VALUE: dict[str, tuple[type, str, dict[str, Any]]] = {
     "env": (dict, "an object of names and values", {"type": "object"}),
     "secret": (
@@ -22,7 +22,7 @@ _BY_VALUE: dict[str, tuple[type, str, dict[str, Any]]] = {
     ),
     "each": (list, "a list with an object for each row", {"type": "array", "items": {"type": "object"}}),
 }
-_OPTIONS = {option.name: option for option in JOB_OPTIONS if option.name not in _CLIENT_ONLY}
+_OPTIONS = keys_in("api")
 
 
 def request_from_options(body: dict[str, Any]) -> JobRequest:
@@ -43,7 +43,7 @@ def request_from_options(body: dict[str, Any]) -> JobRequest:
 
 
 def _check_option(key: str, value: object) -> None:
-    if key in _CLIENT_ONLY:
+    if key in KEYS and key not in _OPTIONS:
         raise InputError(f"{key}: only the tidemill command and the Python client take this option.")
     if key not in _OPTIONS:
         raise InputError(f"There is no option {shown(key)}. {suggest(key, ['command', *_OPTIONS])}")

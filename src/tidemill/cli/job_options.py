@@ -1,4 +1,4 @@
-"""The options that `run` and `submit` share. Their meaning and checks are in `config.job_keys`."""
+"""The flags that `run` and `submit` share, made from the options' declarations."""
 
 from __future__ import annotations
 
@@ -8,52 +8,13 @@ from typing import Any
 
 import click
 
-from tidemill.config.jobs.options import JOB_OPTIONS, JobOptions, parse_options
+from tidemill.common.options import Option
+from tidemill.config.jobs.option_table import JOB_OPTIONS, KEYS
+from tidemill.config.jobs.options import JobOptions, parse_options
+from tidemill.config.jobs.syntaxes import SYNTAXES
 from tidemill.model.errors import InputError
 
 _BARE = "\0"  # stands for --after-any without a job; no argument can hold it
-_SWITCHES = ("in_place", "exclusive")  # a project may turn them on, so each has a --no- form
-_FLAGS = ("dry_run", "no_workdir", *_SWITCHES)
-_REPEATED = ("after", "after_any", "output", "env", "env_file", "secret", "setup_key", "checkpoint")
-_METAVARS = {
-    "cpus": "N",
-    "memory": "SIZE",
-    "scratch": "SIZE",
-    "gpus": "[MODEL,...:]N",
-    "gpu_memory": "SIZE",
-    "name": "NAME",
-    "queue": "NAME",
-    "priority": "N",
-    "pool": "NAME",
-    "market": "MARKET",
-    "instance_type": "TYPE",
-    "retries": "N",
-    "timeout": "DURATION",
-    "queue_timeout": "DURATION",
-    "grace": "DURATION",
-    "checkpoint": "PATH",
-    "checkpoint_every": "DURATION",
-    "after": "JOB",
-    "after_any": "[JOB]",
-    "array": "N",
-    "each": "FILE.csv",
-    "max_parallel": "N",
-    "nodes": "N|MIN:MAX",
-    "engine": "ray|dask",
-    "workdir": "DIR",
-    "output": "GLOB",
-    "env": "K[=V]",
-    "env_file": "FILE",
-    "secret": "K",
-    "environment": "auto|none|FILE",
-    "setup": "CMD",
-    "setup_key": "FILE",
-    "image": "IMAGE",
-}
-_HELP = {
-    "after_any": "A job that must end first, in any way. With no job, makes every --after so.",
-    "env": "A variable for the job. With no value, it has yours.",
-}
 
 
 class JobCommand(click.Command):
@@ -63,32 +24,28 @@ class JobCommand(click.Command):
 
     def __init__(self, *args: Any, **settings: Any) -> None:
         super().__init__(*args, **settings)
-        options = [_option(key.name, key.help) for key in JOB_OPTIONS if key.name in (*_FLAGS, *_METAVARS)]
+        options = [_flag(option) for option in JOB_OPTIONS if "command line" not in option.not_in]
         command = click.Argument(["command"], nargs=-1, type=click.UNPROCESSED, metavar="-- CMD [ARG]...")
         self.params = [*options, *self.params, command]
 
 
-def _option(name: str, text: str) -> click.Option:
-    flag, text = "--" + name.replace("_", "-"), _HELP.get(name, text)
-    if name in _SWITCHES:
-        return click.Option([f"{flag}/--no-{flag[2:]}"], default=None, help=text)
-    if name in _FLAGS:
-        return click.Option([flag], is_flag=True, help=text)
-    settings: dict[str, Any] = {"is_flag": False, "flag_value": _BARE} if name == "after_any" else {}
-    if name in ("workdir", "each", "setup_key", "env_file"):
-        settings["type"] = click.Path(readable=False)  # for completion
-    repeats = name in _REPEATED
-    return click.Option(
-        [flag], metavar=_METAVARS[name], multiple=repeats, help=text + " Repeats." * repeats, **settings
-    )
+def _flag(option: Option) -> click.Option:
+    word, syntax = option.name.replace("_", "-"), SYNTAXES[option.syntax]
+    text = (option.flag_help or KEYS[option.name].help) + " Repeats." * syntax.repeats
+    if option.syntax == "switch":
+        # What a project may turn on, the command line must be able to turn off.
+        flags = f"--{word}" if "project" in option.not_in else f"--{word}/--no-{word}"
+        return click.Option([flags], is_flag=True, default=None, help=text)
+    settings: dict[str, Any] = {"metavar": option.metavar or syntax.metavar, "multiple": syntax.repeats}
+    if option.syntax == "jobs or switch":
+        settings.update(is_flag=False, flag_value=_BARE)
+    if syntax.names_files:
+        settings.update(type=click.Path(readable=False))
+    return click.Option([f"--{word}"], help=text, **settings)
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in options.items()
-        if value not in (None, ()) and (value is not False or name in _SWITCHES)
-    }
+    return {name: value for name, value in options.items() if value not in (None, ())}
 
 
 def parse_job(command: Sequence[str], options: dict[str, Any]) -> JobOptions:

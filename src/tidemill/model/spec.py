@@ -5,59 +5,94 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tidemill.common.agent_options import AgentOptions
+from tidemill.common.options import option
+from tidemill.model.offers import MARKETS
 from tidemill.model.policy import DEFAULT_QUEUE
 from tidemill.model.resources import GIB, MILLI, Resources
 
-ENGINES = ("ray", "dask")
+MAX_ARRAY_SIZE = 250_000
+MAX_RETRIES = 1000
+MAX_PRIORITY = 1_000_000_000
 
 
-@dataclass(frozen=True, slots=True)
-class JobSpec:
-    """Shared by all members of an array. Holds no secret value."""
+@dataclass(frozen=True, slots=True, init=False, repr=False, eq=False)
+class _Command:
+    """A base of its own, so that these come first among the fields."""
 
     command: tuple[str, ...]  # with `shell`, one line for `sh -c`; empty for a hold
     shell: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class JobSpec(AgentOptions, _Command):
+    """Shared by all members of an array. Holds no secret value."""
+
+    name: str = option("queueing", "name", "A name to refer to the job by.", "")
+    queue: str = option("queueing", "name", "The queue to wait in.", DEFAULT_QUEUE)
+    priority: int = option("queueing", "whole", "Higher goes first.", 0, (-MAX_PRIORITY, MAX_PRIORITY))
+    pool: str = option("queueing", "name", "Run only on this pool.", "")
+    market: str = option(
+        "queueing",
+        "choice",
+        "How its machines are bought, within what the pool allows.",
+        "",
+        MARKETS,
+        metavar="MARKET",
+    )
+    instance_type: str = option("queueing", "instance type", "Run only on this type.", "")
+    exclusive: bool = option("queueing", "switch", "Share no cloud machine with another job.", False)
+    queue_timeout_s: float | None = option("queueing", "duration", "The longest that the job may wait.", None)
+    after: tuple[str, ...] = option(  # names or ids as typed; ids once accepted
+        "queueing",
+        "jobs",
+        "Jobs that must succeed first. Their outputs are laid over the working copy.",
+        (),
+        not_in=("project",),
+    )
+    retries: int = option("attempts", "whole", "Reruns after the job's own failures.", 0, (0, MAX_RETRIES))
+    array: int = option(
+        "arrays", "whole", "Run this many members.", 0, (1, MAX_ARRAY_SIZE), not_in=("project",)
+    )
+    max_parallel: int = option(
+        "arrays", "whole", "The most members at a time; 0 is no limit.", 0, (0, MAX_ARRAY_SIZE)
+    )
+    in_place: bool = option(
+        "files", "switch", "Run in the workdir itself, not in a copy.", False, not_in=("api",)
+    )
+    env: Mapping[str, str] = option(
+        "variables",
+        "variables",
+        "Variables: a mapping, or a list of NAME=VALUE, or of NAME for the submitter's value.",
+        {},
+        flag_help="A variable for the job. With no value, it has yours.",
+    )
+    secrets: tuple[str, ...] = option(
+        "variables",
+        "variable names",
+        "Variables to take from the submitter, and never show.",
+        (),
+        names=("secret", "secrets"),
+    )
+    environment: str = option(  # empty for the pool's default
+        "software",
+        "path",
+        "What to build the job's Python environment from: auto, none or a file.",
+        "",
+        metavar="auto|none|FILE",
+    )
+
+    # The client makes these from its own options, and from what it finds.
     need: Resources = Resources(MILLI, GIB)  # noqa: RUF009
-    name: str = ""
-    queue: str = DEFAULT_QUEUE
-    priority: int = 0
-    pool: str = ""
-    market: str = ""
-    instance_type: str = ""
-    retries: int = 0
-    timeout_s: float | None = None
-    queue_timeout_s: float | None = None
-    grace_s: float = 10.0
-    checkpoint_every_s: float = 300.0
-    after: tuple[str, ...] = ()  # names or ids as typed; ids once accepted
-    after_any: tuple[str, ...] = ()
-    array: int = 0  # how many members; 0 for a plain job
-    columns: tuple[str, ...] = ()  # the header of an --each table
-    max_parallel: int = 0  # 0 for no limit
+    cpus_stated: bool = False  # by the user, so that libraries are held to that many threads
     nodes: int = 1
     max_nodes: int = 0  # the MAX of an elastic engine job; else 0
-    engine: str = ""
-    snapshot: str = ""  # digest of the workdir's manifest; empty for none
+    after_any: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()  # the header of an --each table
     workdir: str = ""  # the submitter's folder, where an in-place job runs
-    in_place: bool = False
-    outputs: tuple[str, ...] = ()
-    env: Mapping[str, str] = field(default_factory=dict)
-    secrets: tuple[str, ...] = ()  # names
     local_path: str = ""  # the submitter's PATH, for local pools
-    checkpoints: tuple[str, ...] = ()  # files and folders of the working copy, by relative path
-    environment: str = ""  # "auto", "none" or a file's path in the workdir; empty for the pool's default
     environment_plan: str = ""  # JSON: how to build it, as the client read that from the project
     archs: tuple[str, ...] = ()  # of the machines that it can be built on; empty for any
-    setup: str = ""
-    setup_key: str = ""  # digest of the key files' contents
-    image: str = ""
-    exclusive: bool = False  # has its cloud machines to itself, and all their resources
-    # A hold keeps machines under this name. It runs no command: its ranks serve sessions, and each ends on
-    # its own. Its cloud machines are exclusive, stop when it ends, and come back for the next of that name.
-    hold: str = ""
-    idle_expiry_s: float | None = None  # a rank that no session has used for this long ends, as "expired"
-    cpus_stated: bool = False  # by the user, so that libraries are held to that many threads
-    umask: int | None = None  # the submitter's
     git_commit: str = ""
     git_dirty: bool | None = None  # whether the workdir differed from that commit; None if not known
     options: str = field(default="", compare=False)  # JSON: those that were given, by name

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
+from tidemill.common.agent_options import AgentOptions
 from tidemill.protocol.forecasts import Forecast
 
 PROTOCOL_VERSION = 2
@@ -32,40 +33,33 @@ class Overlay:
     prefix: str = ""  # a relative folder, such as "sweep.3"
 
 
-@dataclass(frozen=True)
-class Start:
-    """Runs one rank. Repeating it for a key that the agent knows does nothing."""
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class _Command:
+    """A base of its own, so that these come first among the fields."""
 
     key: Key
     argv: list[str]  # empty for a hold, which runs nothing and serves sessions until it is stopped
     env: dict[str, str] = field(default_factory=dict)  # the user's, and all that the controller knows
+
+
+@dataclass(frozen=True)
+class Start(AgentOptions, _Command):
+    """Runs one rank. Repeating it for a key that the agent knows does nothing."""
+
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     path: str = ""  # the submitter's PATH, on a local pool
     millicpus: int = 1000
     memory_bytes: int = 0
     scratch_bytes: int = 0
     gpu_devices: list[int] = field(default_factory=list)  # indices among the node's GPUs
-    snapshot: str = ""  # a manifest's digest
     overlays: list[Overlay] = field(default_factory=list)
     in_place: str = ""  # run in this folder, with no copy and no outputs
-    outputs: list[str] = field(default_factory=list)  # globs; none means all
     checkpoint: str = ""  # the manifest of the last complete copy
-    checkpoint_every_s: float = 300.0
-    timeout_s: float | None = None
-    grace_s: float = 10.0
-    setup: str = ""
-    setup_key: str = ""
-    image: str = ""
-    engine: str = ""  # "ray" or "dask": argv is handed to that engine's runner
-    hold: str = ""
-    idle_expiry_s: float | None = None
     user: str = ""  # whose budget it runs on
-    checkpoint_paths: list[str] = field(default_factory=list)  # in the working copy; saved with the folder
     environment: str = ""  # JSON: how to build its Python environment; empty for none
     tools: list[str] = field(default_factory=list)  # manifests of the programs that build it
     # The submitter's own variables, on the machine they submitted from. `env` and `secrets` override them.
     inherited: dict[str, str] = field(default_factory=dict, repr=False)
-    umask: int | None = None  # None leaves the agent's
     registry_login: str = field(default="", repr=False)  # for the image: "user:password", in base64
     registry_problem: str = ""  # why there is none
 

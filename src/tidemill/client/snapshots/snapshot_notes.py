@@ -96,7 +96,7 @@ def _left_out(snapshot: Snapshot, spec: JobSpec, named: Collection[str]) -> Iter
         path
         for path, why in listing.left_out.items()
         if (why is Omitted.IGNORED or (why is Omitted.CACHE and path in needed))
-        and not is_within(path.rstrip("/"), spec.checkpoints)
+        and not is_within(path.rstrip("/"), spec.checkpoint_paths)
     ]
     ignored.sort(key=lambda path: (path not in needed, path.count("/", 0, -1), path))
     dotenvs = [path for path in ignored if _DOTENV.fullmatch(path)]
@@ -147,7 +147,7 @@ def _links(snapshot: Snapshot, spec: JobSpec) -> Iterator[str]:
     if pairs := [" and ".join(pair) for pair in snapshot.found.hard_links()]:
         yield f"these hard links are separate files in the job: {_some_of(pairs)}. A symlink would stay one."
     leaving = {path for path, link in links.items() if link.outside}
-    for path in spec.checkpoints:
+    for path in spec.checkpoint_paths:
         if is_within(path, leaving):
             yield f"--checkpoint {path} lies behind such a link, so it is not saved. Remove the link."
 
@@ -174,7 +174,7 @@ def _loses_mode(mode: int) -> bool:
 
 def _checkpoints(snapshot: Snapshot, spec: JobSpec) -> Iterator[str]:
     """An earlier run may have brought some back, from which a script would go on."""
-    for path in spec.checkpoints:
+    for path in spec.checkpoint_paths:
         left_out = [
             name
             for name in snapshot.found.left_out

@@ -12,7 +12,7 @@ from dotenv.parser import Binding, parse_stream
 from dotenv.variables import Variable, parse_variables
 
 from tidemill.config import limits
-from tidemill.config.jobs.job_keys import ARGUMENT, VARIABLE
+from tidemill.config.jobs.syntaxes import ARGUMENT, VARIABLE
 from tidemill.config.kinds import MAX_ITEMS, Problem
 from tidemill.inputs.text import CodePage, FilePath, error_at, read_text
 

@@ -12,6 +12,7 @@ from tidemill.config.kinds import Problem, as_text, expected
 from tidemill.inputs.names import closest, fold, listing, shown
 from tidemill.inputs.tables import read_table
 from tidemill.model.errors import InputError
+from tidemill.model.spec import MAX_ARRAY_SIZE
 
 Rows = tuple[tuple[str, ...], ...]
 _PLACEHOLDER = re.compile(r"(\$?)\{([^{}]+)\}")
@@ -40,7 +41,7 @@ def _from_file(path: Path, used: Sequence[str]) -> tuple[tuple[str, ...], Rows]:
         table = read_table(
             path,
             likely_names=used,
-            max_rows=limits.MAX_ARRAY_SIZE,
+            max_rows=MAX_ARRAY_SIZE,
             max_cells=limits.MAX_EACH_CELLS,
             max_bytes=limits.MAX_EACH_BYTES,
         )
@@ -50,8 +51,8 @@ def _from_file(path: Path, used: Sequence[str]) -> tuple[tuple[str, ...], Rows]:
 
 
 def _from_mappings(entries: Sequence[object]) -> tuple[tuple[str, ...], Rows]:
-    if len(entries) > limits.MAX_ARRAY_SIZE:
-        raise Problem(f"there are more rows than the limit of {limits.MAX_ARRAY_SIZE:,}. Split them.")
+    if len(entries) > MAX_ARRAY_SIZE:
+        raise Problem(f"there are more rows than the limit of {MAX_ARRAY_SIZE:,}. Split them.")
     keys = list(entries[0]) if entries and isinstance(entries[0], Mapping) else []
     rows = []
     for index, entry in enumerate(entries):

@@ -7,21 +7,26 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tidemill.config import limits
-from tidemill.config.jobs.job_keys import ARGUMENT, JOB_OPTIONS, PATH
-from tidemill.config.kinds import Problem, list_of, name, record, whole
+from tidemill.config.jobs.option_table import KEYS, SPEC_OPTIONS
+from tidemill.config.jobs.syntaxes import ARGUMENT, PATH
+from tidemill.config.kinds import Problem, list_of, name, whole
 from tidemill.inputs.names import shown
 from tidemill.model.errors import InputError
 from tidemill.model.resources import MILLI
 from tidemill.model.spec import JobRequest, JobSpec
 
-_OPTIONS = record(JOB_OPTIONS)
-_DIGEST = name("a digest", r"[\w:\-]*")
-_COMMIT = name("a commit's hash", "[0-9a-f]*")
-_UMASK = whole(0, 0o777)
-_ARCHS = list_of(name("a processor such as x86_64", r"\w+"))
 _BYTES_PER_CHAR = 4
-# Reading these trims them or changes their case, and the rest of Tidemill compares them exactly.
-_TIDIED = ("name", "queue", "pool", "market", "instance_type", "engine", "image", "hold")
+_DIGEST = name("a digest", r"[\w:\-]*")
+# The fields of a spec that no option gives.
+_FILLED_IN = {
+    "snapshot": _DIGEST,
+    "setup_key": _DIGEST,
+    "archs": list_of(name("a processor such as x86_64", r"\w+")),
+    "workdir": PATH,
+    "local_path": ARGUMENT,
+    "git_commit": name("a commit's hash", "[0-9a-f]*"),
+    "umask": whole(0, 0o777),
+}
 
 
 def check_job(spec: JobSpec, rows: Sequence[Sequence[str]]) -> None:
@@ -62,12 +67,10 @@ def check_request(request: JobRequest) -> None:
         _check_options(spec)
         for word in spec.command[: limits.MAX_ARGUMENTS + 1]:
             ARGUMENT.read_at("command", word)
-        _DIGEST.read_at("snapshot", spec.snapshot)
-        _DIGEST.read_at("setup_key", spec.setup_key)
-        _ARCHS.read_at("archs", spec.archs)
-        PATH.read_at("workdir", spec.workdir or "/")
-        ARGUMENT.read_at("local_path", spec.local_path)
-        _check_origin(spec)
+        for key, kind in _FILLED_IN.items():
+            if value := getattr(spec, key):
+                kind.read_at(key, value)
+        _check_option_record(spec)
         check_job(spec, request.rows)
         _check_secrets(request)
     except Problem as problem:
@@ -89,10 +92,7 @@ def check_inherited(variables: Mapping[str, str]) -> None:
         raise InputError(str(problem)) from None
 
 
-def _check_origin(spec: JobSpec) -> None:
-    _COMMIT.read_at("git_commit", spec.git_commit)
-    if spec.umask is not None:
-        _UMASK.read_at("umask", spec.umask)
+def _check_option_record(spec: JobSpec) -> None:
     if len(spec.options) > limits.MAX_OPTIONS_CHARS:
         raise Problem(f"they are over the limit of {limits.MAX_OPTIONS_CHARS:,} characters.", "options")
     try:
@@ -105,32 +105,30 @@ def _check_origin(spec: JobSpec) -> None:
 
 
 def _check_options(spec: JobSpec) -> None:
-    checked = _OPTIONS.read(as_options(spec))
-    sent = {key: getattr(spec, key) for key in _TIDIED if key in checked}
-    sent["gpus"] = (spec.need.milligpus, spec.need.gpu_model)
-    for key, value in sent.items():
-        if value != checked[key]:
-            raise Problem(f"it must be sent as {shown(checked[key])}.", key)
-    if not spec.queue:
-        raise Problem("it is empty. Name a queue.", "queue")
+    for key, value in as_options(spec).items():
+        checked = KEYS[key].kind.read_at(key, value)
+        # Reading may trim text or change its case, and the rest of Tidemill compares it exactly.
+        sent = (spec.need.milligpus, spec.need.gpu_model) if key == "gpus" else value
+        if (key == "gpus" or isinstance(sent, str)) and sent != checked:
+            raise Problem(f"it must be sent as {shown(checked)}.", key)
 
 
 def as_options(spec: JobSpec) -> dict[str, Any]:
-    """The options that would give this spec."""
+    """The options that would give this spec: its needs, and those that are not at their default."""
     need = spec.need
-    gpus = need.milligpus / MILLI if abs(need.milligpus) < 1 << 63 else -1
+    cpus, gpus = (each / MILLI if abs(each) < 1 << 63 else -1 for each in (need.millicpus, need.milligpus))
     options: dict[str, Any] = {
-        "cpus": need.millicpus / MILLI if abs(need.millicpus) < 1 << 63 else -1,
+        "cpus": cpus,
         "memory": need.memory_bytes,
         "scratch": need.scratch_bytes,
         "gpus": f"{need.gpu_model}:{gpus}" if need.gpu_model else gpus,
-        "gpu_memory": need.gpu_memory_bytes or None,
         "nodes": (spec.nodes, spec.max_nodes or spec.nodes),
-        "array": spec.array or None,
+        "after_any": spec.after_any,
     }
-    for option in JOB_OPTIONS:
-        value = getattr(spec, option.attribute or option.name, None)
-        if option.name not in options and option.name != "workdir" and value != "":
+    if need.gpu_memory_bytes:
+        options["gpu_memory"] = need.gpu_memory_bytes
+    for option in SPEC_OPTIONS:
+        if (value := getattr(spec, option.attribute)) != option.default:
             options[option.name] = value
     return options
 

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from tidemill.config import limits
-from tidemill.config.jobs.job_keys import ARGUMENT, JOB_OPTIONS, SCRIPT
+from tidemill.config.jobs.option_table import keys_in
 from tidemill.config.jobs.options import JobOptions, build_job
+from tidemill.config.jobs.syntaxes import ARGUMENT, SCRIPT
 from tidemill.config.kinds import Field, Kind, Problem, expected, record, spelling
 from tidemill.inputs.names import shown
 from tidemill.inputs.text import CodePage, FilePath
 from tidemill.inputs.yaml_text import read_yaml
+from tidemill.model.spec import MAX_ARRAY_SIZE
 
 _ARGUMENTS = {"type": "array", "items": ARGUMENT.schema, "minItems": 1, "maxItems": limits.MAX_ARGUMENTS}
 _COMMAND = Field(
@@ -22,9 +24,7 @@ _COMMAND = Field(
     "A list of arguments, or one line for sh -c.",
     required=True,
 )
-# A dry run is asked for on the command line, and a hold is of use only to the program that made it.
-_NOT_IN_FILES = ("dry_run", "hold", "idle_expiry")
-_ENTRY = record([_COMMAND, *(option for option in JOB_OPTIONS if option.name not in _NOT_IN_FILES)])
+_ENTRY = record([_COMMAND, *keys_in("jobs file").values()])
 
 
 def _read_entries(entries: object) -> Sequence[Any]:
@@ -71,8 +71,8 @@ def _build_all(entries: Sequence[Any], folder: Path) -> list[JobOptions]:
     for index, entry in enumerate(entries):
         jobs.append(Kind(build, _ENTRY.schema).read_at(index, entry))
         members += jobs[-1].spec.array or 1
-        if members > limits.MAX_ARRAY_SIZE:
-            raise Problem(f"the file passes the limit of {limits.MAX_ARRAY_SIZE:,} members. Split it.", index)
+        if members > MAX_ARRAY_SIZE:
+            raise Problem(f"the file passes the limit of {MAX_ARRAY_SIZE:,} members. Split it.", index)
     return jobs
 
 

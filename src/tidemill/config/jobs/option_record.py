@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from tidemill.config.jobs.job_checks import as_options
-from tidemill.config.jobs.job_keys import JOB_OPTIONS
+from tidemill.config.jobs.option_table import JOB_OPTIONS
+from tidemill.config.jobs.syntaxes import SYNTAXES
 from tidemill.config.kinds import Problem, as_number
 from tidemill.inputs.names import fold
 from tidemill.inputs.scalars import is_null
 from tidemill.model.resources import MILLI
 from tidemill.model.spec import JobSpec
 
-_BY_SPELLING = {fold(word): each for each in JOB_OPTIONS for word in (each.name, *each.aliases)}
-# Their checked values are in base units, which nobody would know again.
-_AS_TYPED = (
-    *("cpus", "memory", "scratch", "gpus", "gpu_memory", "nodes"),
-    *("timeout", "queue_timeout", "grace", "checkpoint_every", "idle_expiry"),
-)
+_BY_SPELLING = {fold(word): each for each in JOB_OPTIONS for word in (each.name, *each.names)}
 
 
 def describe_options(typed: Mapping[str, object], checked: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,14 +27,12 @@ def describe_options(typed: Mapping[str, object], checked: Mapping[str, Any]) ->
         option = _BY_SPELLING[fold(str(key))]
         if is_null(value) or option.name == "dry_run":
             continue
-        if option.name in _AS_TYPED:
+        if SYNTAXES[option.syntax].is_shown_as_typed:
             described[option.name] = _plain(value)
-        elif option.name == "each":
-            described["each"] = (
-                str(value) if isinstance(value, str) or hasattr(value, "__fspath__") else "rows"
-            )
+        elif option.syntax == "table":
+            described[option.name] = str(value) if isinstance(value, str | os.PathLike) else "rows"
         else:
-            described[option.name] = checked[option.attribute or option.name]
+            described[option.name] = checked[option.attribute]
     return described
 
 

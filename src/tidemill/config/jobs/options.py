@@ -5,24 +5,24 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tidemill.config import limits
-from tidemill.config.jobs.job_checks import check_job, check_request
-from tidemill.config.jobs.job_keys import ARGUMENT, JOB_OPTIONS, SCRIPT
+from tidemill.config.jobs.client_options import ClientOptions
+from tidemill.config.jobs.job_checks import check_job
 from tidemill.config.jobs.option_record import describe_options
+from tidemill.config.jobs.option_table import ALL_KEYS, CLIENT_OPTIONS, KEYS, SPEC_OPTIONS
 from tidemill.config.jobs.project_defaults import ProjectDefaults, read_defaults
+from tidemill.config.jobs.syntaxes import ARGUMENT, SCRIPT
 from tidemill.config.jobs.variables import Variables, find_file
-from tidemill.config.kinds import Problem, expected, record
+from tidemill.config.kinds import Problem, expected
 from tidemill.model.errors import InputError
 from tidemill.model.resources import GIB, MILLI, Resources
 from tidemill.model.spec import JobSpec
 
-__all__ = ["JOB_OPTIONS", "JobOptions", "build_job", "check_request", "parse_options"]
-
-_OPTIONS = record(JOB_OPTIONS)
+Rows = tuple[tuple[str, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class JobOptions:
     """A checked job. Its spec's snapshot, setup_key and local_path are left for the client to fill."""
 
     spec: JobSpec
-    rows: tuple[tuple[str, ...], ...] = field(default=(), repr=False)
+    rows: Rows = field(default=(), repr=False)
     workdir: Path | None = None  # the folder to take a snapshot of; None also for an in-place job
     setup_key_files: tuple[Path, ...] = ()  # empty for the snapshot's requirements and lock files
     dry_run: bool = False
@@ -61,16 +61,17 @@ def build_job(
     command: object, options: Mapping[str, object], folder: Path, *, defaults: bool = True
 ) -> JobOptions:
     """As parse_options, but a list is never a shell line, paths start at `folder`, and it raises Problem."""
-    values: dict[str, Any] = _OPTIONS.read(options)
+    values: dict[str, Any] = ALL_KEYS.read(options)
     described = own = describe_options(options, values)
-    values["command"], values["shell"] = _command(command)
-    workdir = _workdir(values, folder)
+    words, shell = _command(command)
+    workdir = _workdir(*_split(values, words, shell), folder)
     project = read_defaults(workdir) if defaults and workdir and not values.get("hold") else None
     variables = Variables()
     if project:
         described = {**_add_defaults(values, project, variables), **described}
     try:
-        return _assemble(values, described, variables, folder, workdir)
+        variables.take(values, (folder, workdir or folder))
+        return _assemble(*_split(values, words, shell), described, variables, folder, workdir)
     except Problem as problem:
         option = str(problem.path[0]) if problem.path else ""
         if project and option in described and option not in own:
@@ -78,28 +79,44 @@ def build_job(
         raise
 
 
+def _split(values: Mapping[str, Any], words: tuple[str, ...], shell: bool) -> tuple[ClientOptions, JobSpec]:
+    """Checked values, by who acts on them."""
+    client, spec = (
+        {each.attribute: values[each.attribute] for each in declared if each.attribute in values}
+        for declared in (CLIENT_OPTIONS, SPEC_OPTIONS)
+    )
+    return ClientOptions(**client), JobSpec(words, shell, **spec)
+
+
 def _assemble(
-    values: dict[str, Any],
+    client: ClientOptions,
+    spec: JobSpec,
     described: dict[str, Any],
     variables: Variables,
     folder: Path,
     workdir: Path | None,
 ) -> JobOptions:
-    variables.take(values, (folder, workdir or folder))
     if variables.env:
         described["env"] = variables.env
     if named := [name for name, value in variables.secrets.items() if value is None]:
         described["secret"] = named
-    values["cpus_stated"] = "cpus" in values
-    values["need"] = _need(values)
-    least, most = values.pop("nodes", (1, 1))
-    values.update(nodes=least, max_nodes=most if most > least else 0)
-    _settle_after(values)
-    rows = _rows(values, folder)
-    key_files = _setup_key_files(values, folder, workdir)
-    dry_run = values.pop("dry_run", False)
-    spec = JobSpec(
-        **values,
+    after, after_any = _dependencies(client, spec)
+    columns, rows = _table(client, spec, folder)
+    if client.setup_key_files and not spec.setup:
+        raise Problem("there is no setup to run again. Give `setup` too.", "setup_key")
+    folders = (folder, workdir or folder)
+    key_files = tuple(find_file(each, folders, "setup_key").absolute() for each in client.setup_key_files)
+    least, most = client.nodes
+    spec = replace(
+        spec,
+        need=_need(client),
+        cpus_stated="cpus" in described,
+        nodes=least,
+        max_nodes=most if most > least else 0,
+        after=after,
+        after_any=after_any,
+        array=len(rows) or spec.array,
+        columns=columns,
         workdir=str(workdir or ""),
         env=variables.env,
         secrets=tuple(variables.secrets),
@@ -109,14 +126,14 @@ def _assemble(
     _refuse_placeholders_in_paths(spec)
     from_files = {name: value for name, value in variables.secrets.items() if value is not None}
     sent = None if spec.in_place else workdir
-    return JobOptions(spec, rows, sent, key_files, dry_run, from_files, tuple(variables.files))
+    return JobOptions(spec, rows, sent, key_files, client.dry_run, from_files, tuple(variables.files))
 
 
 def _refuse_placeholders_in_paths(spec: JobSpec) -> None:
     """They would match nothing, and the files would be lost."""
     for option, paths, cure in (
         ("output", spec.outputs, "Write * in its place."),
-        ("checkpoint", spec.checkpoints, "Name the folder above it: each member has its own copy."),
+        ("checkpoint", spec.checkpoint_paths, "Name the folder above it: each member has its own copy."),
     ):
         for placeholder in (f"{{{column}}}" for column in spec.columns):
             if any(placeholder in path for path in paths):
@@ -125,16 +142,16 @@ def _refuse_placeholders_in_paths(spec: JobSpec) -> None:
 
 def _add_defaults(values: dict[str, Any], project: ProjectDefaults, variables: Variables) -> dict[str, Any]:
     """Fills in what the job's own options leave open, and describes what it took."""
-    defaults: dict[str, Any] = _OPTIONS.read(project.options)
+    defaults: dict[str, Any] = ALL_KEYS.read(project.options)
     described = describe_options(project.options, defaults)
     # Defaults that only qualify another option lapse where the job does without that one.
     lapsed = {
         "max_parallel": "array" not in values and "each" not in values,
         "gpu_memory": "gpus" in values and not values["gpus"][0],
-        "env_file": "env_file" in values,
+        "env_file": "env_files" in values,
     }
     for name in (name for name, has_lapsed in lapsed.items() if has_lapsed):
-        defaults.pop(name, None)
+        defaults.pop(KEYS[name].attribute, None)
         described.pop(name, None)
     try:
         variables.take(defaults, [project.path.parent])
@@ -170,45 +187,39 @@ def _command(command: object) -> tuple[tuple[str, ...], bool]:
         raise Problem(problem.message, "command", *problem.path) from None
 
 
-def _need(values: dict[str, Any]) -> Resources:
-    millicpus = round(values.pop("cpus", 1) * MILLI)
-    gpu_memory_bytes = values.pop("gpu_memory", 0)
-    milligpus, gpu_model = values.pop("gpus", (MILLI if gpu_memory_bytes else 0, ""))
-    memory_bytes = values.pop("memory", millicpus * GIB // MILLI)
-    return Resources(
-        millicpus, memory_bytes, milligpus, values.pop("scratch", 0), gpu_model, gpu_memory_bytes
-    )
+def _need(client: ClientOptions) -> Resources:
+    millicpus = round(client.cpus * MILLI)
+    milligpus, model = client.gpus or (MILLI if client.gpu_memory_bytes else 0, "")
+    memory_bytes = client.memory_bytes or millicpus * GIB // MILLI
+    return Resources(millicpus, memory_bytes, milligpus, client.scratch_bytes, model, client.gpu_memory_bytes)
 
 
-def _settle_after(values: dict[str, Any]) -> None:
-    lenient = values.pop("after_any", False)
-    if lenient is True:
-        if not values.get("after"):
-            raise Problem("there is no job to wait for. Name one here, or with `after`.", "after_any")
-        values["after_any"] = values.pop("after")
-    elif lenient:
-        values["after_any"] = tuple(job for job in lenient if job not in values.get("after", ()))
+def _dependencies(client: ClientOptions, spec: JobSpec) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The jobs that must succeed, and those that need only end."""
+    if client.after_any is not True:
+        return spec.after, tuple(job for job in client.after_any or () if job not in spec.after)
+    if not spec.after:
+        raise Problem("there is no job to wait for. Name one here, or with `after`.", "after_any")
+    return (), spec.after
 
 
-def _rows(values: dict[str, Any], folder: Path) -> tuple[tuple[str, ...], ...]:
-    if "each" not in values:
-        return ()
-    if "array" in values:
+def _table(client: ClientOptions, spec: JobSpec, folder: Path) -> tuple[tuple[str, ...], Rows]:
+    if client.each is None:
+        return (), ()
+    if spec.array:
         raise Problem("`each` already makes one member for each row. Give only one of the two.", "array")
     from tidemill.config.jobs.each import read_each
 
     try:
-        values["columns"], rows = read_each(values.pop("each"), values["command"], folder)
+        return read_each(client.each, spec.command, folder)
     except Problem as problem:
         raise Problem(problem.message, "each", *problem.path) from None
-    values["array"] = len(rows)
-    return rows
 
 
-def _workdir(values: dict[str, Any], folder: Path) -> Path | None:
-    given = values.pop("workdir", None)
-    if values.pop("no_workdir", False) or given is False:
-        if given or values.get("in_place"):
+def _workdir(client: ClientOptions, spec: JobSpec, folder: Path) -> Path | None:
+    given = client.workdir
+    if client.no_workdir or given is False:
+        if given or spec.in_place:
             other = "`workdir`" if given else "`in_place`"
             raise Problem(f"it contradicts {other}. Give only one of the two.", "no_workdir")
         return None
@@ -224,14 +235,4 @@ def _workdir(values: dict[str, Any], folder: Path) -> Path | None:
             "the current folder no longer exists. Change to another, or name one.", "workdir"
         ) from None
     is_too_much = str(current) in ("/", os.path.realpath(os.path.expanduser("~")))
-    is_asked_for = given or values.get("in_place")
-    return current if is_asked_for or not (is_too_much or values.get("hold")) else None
-
-
-def _setup_key_files(values: dict[str, Any], folder: Path, workdir: Path | None) -> tuple[Path, ...]:
-    paths = []
-    for typed in values.pop("setup_key_files", ()):
-        if not values.get("setup"):
-            raise Problem("there is no setup to run again. Give `setup` too.", "setup_key")
-        paths.append(find_file(typed, (folder, workdir or folder), "setup_key").absolute())
-    return tuple(paths)
+    return current if given or spec.in_place or not (is_too_much or spec.hold) else None

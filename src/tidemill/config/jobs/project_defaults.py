@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tidemill.config.jobs.job_keys import JOB_OPTIONS
+from tidemill.config.jobs.option_table import KEYS, keys_in
 from tidemill.config.kinds import Field, Kind, Problem, record
 from tidemill.inputs.names import fold
 from tidemill.inputs.text import error_at, read_text
@@ -18,32 +18,14 @@ from tidemill.model.resources import MIB
 PYPROJECT = "pyproject.toml"
 OWN_FILE = "tidemill.toml"
 MAX_FILE_BYTES = 4 * MIB
-_OF_ONE_JOB = (
-    "after",
-    "after_any",
-    "array",
-    "each",
-    "dry_run",
-    "workdir",
-    "no_workdir",
-    "hold",
-    "idle_expiry",
-)
 
 
 def _refuse(_: object) -> None:
     raise Problem("this belongs to one job, not to the project. Give it on the command line.")
 
 
-_DEFAULTS = record(
-    [
-        *(
-            Field(each.name, Kind(_refuse, {}), "") if each.name in _OF_ONE_JOB else each
-            for each in JOB_OPTIONS
-        ),
-        Field("command", Kind(_refuse, {}), ""),
-    ]
-)
+_REFUSED = {name: Field(name, Kind(_refuse, {}), "") for name in (*KEYS, "command")}
+_DEFAULTS = record(list((_REFUSED | keys_in("project")).values()))
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ class Variables:
 
     def take(self, options: dict[str, Any], folders: Sequence[Path]) -> None:
         """Moves the variables out of checked options, over earlier ones. Files are sought in `folders`."""
-        for typed in options.pop("env_file", ()):
+        for typed in options.pop("env_files", ()):
             from tidemill.config.jobs.dotenv_file import read_dotenv
 
             path = find_file(typed, folders, "env_file")

@@ -26,32 +26,20 @@ def start_message(context: Context, effect: StartAttempt, node: NodeRecord) -> S
     secrets = _secrets(context, effect)
     threads = _threads(effect, argv, {*spec.env, *secrets, *(() if spec.image else inherited)})
     start = Start(
+        **spec.agent_options(),
         key=Key(*slot.key),
         argv=argv,
         env={**_rendezvous(effect), **threads, **spec.env, **row_variables, **_facts(effect, node)},
         secrets=secrets,
         inherited=inherited,
-        umask=spec.umask,
         path=spec.local_path if is_here and not job.submission.remote else "",
         millicpus=granted.millicpus,
         memory_bytes=granted.memory_bytes,
         scratch_bytes=spec.need.scratch_bytes,
         gpu_devices=list(slot.devices),
-        snapshot=spec.snapshot,
         overlays=[Overlay(output.manifest, output.prefix) for output in earlier],
         in_place=spec.workdir if spec.in_place else "",
-        outputs=list(spec.outputs),
         checkpoint=store.checkpoint(job.id, slot.rank) if slot.attempt > 1 else "",
-        checkpoint_paths=list(spec.checkpoints),
-        checkpoint_every_s=spec.checkpoint_every_s,
-        timeout_s=spec.timeout_s,
-        grace_s=spec.grace_s,
-        setup=spec.setup,
-        setup_key=spec.setup_key,
-        image=spec.image,
-        engine=spec.engine,
-        hold=spec.hold,
-        idle_expiry_s=spec.idle_expiry_s,
         user=job.submission.user,
     )
     return with_environment(context, start, job, node)

@@ -10,9 +10,7 @@ import time
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
-from tidemill.config.jobs.job_checks import check_inherited
-from tidemill.config.jobs.options import check_request
-from tidemill.config.limits import MAX_ARRAY_SIZE
+from tidemill.config.jobs.job_checks import check_inherited, check_request
 from tidemill.controller.agents.environments import check_plan
 from tidemill.controller.jobs import inherited_variables, large_arrays
 from tidemill.controller.stepper import Stepper
@@ -25,7 +23,7 @@ from tidemill.model.errors import ConflictError, ForbiddenError, InputError, Not
 from tidemill.model.jobs import JobRecord, JobState, Submission, split_id
 from tidemill.model.machines import Fault
 from tidemill.model.offers import Offer
-from tidemill.model.spec import Caller, JobRequest, JobSpec
+from tidemill.model.spec import MAX_ARRAY_SIZE, Caller, JobRequest, JobSpec
 from tidemill.schema import views
 from tidemill.store import restores, staging
 from tidemill.store.store import SubmissionExtras

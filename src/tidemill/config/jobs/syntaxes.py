@@ -1,36 +1,30 @@
-"""The one table of a job's options, for the command line, Python and jobs.yaml alike."""
+"""The ways in which the value of a job option is written, for the command line, Python and files alike."""
 
 from __future__ import annotations
 
 import os
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
-from tidemill.config import limits
+from tidemill.config import kinds, limits
 from tidemill.config.kinds import (
-    FLAG,
     MAX_ITEMS,
-    Field,
     Kind,
     Problem,
     as_text,
-    choice,
-    either,
     expected,
     list_of,
-    mapping_of,
     name,
     number,
     text,
     whole,
 )
-from tidemill.config.units import DAY_S, duration, size
+from tidemill.config.units import duration, size
 from tidemill.inputs.names import shown
 from tidemill.inputs.scalars import Plain
-from tidemill.model.offers import MARKETS
-from tidemill.model.resources import MIB, MILLI
-from tidemill.model.spec import ENGINES
+from tidemill.model.resources import MILLI
 
 MAX_PATH_BYTES = 4096
 _VARIABLE_PATTERN = r"[A-Za-z_][A-Za-z0-9_]*"
@@ -56,7 +50,7 @@ def _read_variable(value: object) -> str:
 
 
 VARIABLE = Kind(_read_variable, {"type": "string", "pattern": f"^{_VARIABLE_PATTERN}$"})
-_VARIABLES = mapping_of(
+_VARIABLES = kinds.mapping_of(
     VARIABLE,
     Kind(
         lambda value: ARGUMENT.read(
@@ -65,7 +59,6 @@ _VARIABLES = mapping_of(
         {"type": ["string", "number", "boolean", "null"]},
     ),
 )
-_ASSIGNMENTS = list_of(ARGUMENT)
 
 
 def _own_value(typed: str) -> str:
@@ -140,7 +133,7 @@ def _switch_or(kind: Kind) -> Kind:
     def read(value: object) -> object:
         return kind.read(value) if (switch := _as_switch(value)) is None else switch
 
-    return either(read, kind, Kind(bool, {"type": "boolean"}))
+    return kinds.either(read, kind, Kind(bool, {"type": "boolean"}))
 
 
 _NOT_WITHIN = "is absolute or leads out of the workdir"
@@ -170,100 +163,43 @@ def _inside_workdir(typed: str) -> str:
     return path
 
 
-_EACH = Kind(
-    lambda value: value, {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "object"}}]}
-)
+_TABLE = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "object"}}]}
+_GPUS = {"type": ["number", "string"], "minimum": 0, "maximum": limits.MAX_GPUS}
 _PAIR = {"type": "array", "items": _NODE_COUNT.schema, "minItems": 1, "maxItems": 2}
+_NODES = {"anyOf": [_NODE_COUNT.schema, {"type": "string", "pattern": "^[0-9]+(:[0-9]+)?$"}, _PAIR]}
 
-# Where an option has the attribute of a JobSpec field, its value goes there as it is.
-JOB_OPTIONS = (
-    Field("cpus", number(1 / MILLI, limits.MAX_CPUS), "Cpus per node. Default: 1."),
-    Field("memory", size(MIB), "Memory per node, such as 8GiB. Default: 1 GiB for each cpu."),
-    Field("scratch", size(), "Scratch space per node."),
-    Field(
-        "gpus",
-        Kind(_read_gpus, {"type": ["number", "string"], "minimum": 0, "maximum": limits.MAX_GPUS}),
-        "GPUs per node: 1, 0.5, A10G:4, or A10G,L4:1 for either model.",
-        aliases=("gpu",),
+
+class Syntax(NamedTuple):
+    metavar: str
+    kind: Callable[..., Kind]  # takes the option's bounds
+    repeats: bool = False  # on the command line
+    names_files: bool = False  # of the submitter's, so the shell completes it
+    is_shown_as_typed: bool = False  # its checked value is in base units, which nobody would know again
+
+
+SYNTAXES = {
+    "switch": Syntax("", lambda: kinds.FLAG),
+    "whole": Syntax("N", whole),
+    "number": Syntax("N", number, is_shown_as_typed=True),
+    "size": Syntax("SIZE", size, is_shown_as_typed=True),
+    "duration": Syntax("DURATION", lambda least=0.001, *most: duration(least, *most), is_shown_as_typed=True),
+    "gpus": Syntax("[MODEL,...:]N", lambda: Kind(_read_gpus, _GPUS), is_shown_as_typed=True),
+    "nodes": Syntax("N|MIN:MAX", lambda: Kind(_read_nodes, _NODES), is_shown_as_typed=True),
+    "choice": Syntax("WORD", kinds.choice),
+    "name": Syntax("NAME", name),
+    "instance type": Syntax("TYPE", lambda: name("an instance type").then(str.lower)),
+    "image": Syntax("IMAGE", lambda: name("a container image such as python:3.12", r"[A-Za-z0-9]\S*", 1024)),
+    "script": Syntax("CMD", lambda: SCRIPT),
+    "path": Syntax("PATH", lambda: PATH),
+    "table": Syntax("FILE.csv", lambda: Kind(lambda table: table, _TABLE), names_files=True),
+    "folder or switch": Syntax("DIR", lambda: _switch_or(PATH), names_files=True),
+    "files": Syntax("FILE", lambda: list_of(PATH), repeats=True, names_files=True),
+    "inner paths": Syntax("PATH", lambda: list_of(PATH.then(_inside_workdir)), repeats=True),
+    "globs": Syntax("GLOB", lambda: list_of(PATH.then(_output)), repeats=True),
+    "jobs": Syntax("JOB", lambda: _JOBS, repeats=True),
+    "jobs or switch": Syntax("[JOB]", lambda: _switch_or(_JOBS), repeats=True),
+    "variables": Syntax(
+        "K[=V]", lambda: kinds.either(_read_env, _VARIABLES, list_of(ARGUMENT)), repeats=True
     ),
-    Field("gpu_memory", size(MIB), "The least memory of each GPU, such as 24GiB."),
-    Field("name", name(), "A name to refer to the job by."),
-    Field("queue", name("a queue's name"), "The queue to wait in."),
-    Field("priority", whole(-limits.MAX_PRIORITY, limits.MAX_PRIORITY), "Higher goes first. Default: 0."),
-    Field("pool", name("a pool's name"), "Run only on this pool."),
-    Field("market", choice(*MARKETS), "How its machines are bought, within what the pool allows."),
-    Field("instance_type", name("an instance type").then(str.lower), "Run only on this type."),
-    Field("dry_run", FLAG, "Show the placement, price and upload, and submit nothing."),
-    Field("retries", whole(0, limits.MAX_RETRIES), "Reruns after the job's own failures. Default: 0."),
-    Field("timeout", duration(0.001), "The longest that an attempt may run.", "timeout_s"),
-    Field("queue_timeout", duration(0.001), "The longest that the job may wait.", "queue_timeout_s"),
-    Field("grace", duration(0, DAY_S), "The time from SIGTERM to SIGKILL. Default: 10s.", "grace_s"),
-    Field(
-        "checkpoint",
-        list_of(PATH.then(_inside_workdir)),
-        "A file or folder of the working copy that is saved, and put back for the next attempt.",
-        "checkpoints",
-        ("checkpoints",),
-    ),
-    Field(
-        "checkpoint_every",
-        duration(0.1),
-        "How often the checkpoint is copied. Default: 5m.",
-        "checkpoint_every_s",
-    ),
-    Field("after", _JOBS, "Jobs that must succeed first. Their outputs are laid over the working copy."),
-    Field(
-        "after_any", _switch_or(_JOBS), "Jobs that must end first, in any way; true makes all of `after` so."
-    ),
-    Field("array", whole(1, limits.MAX_ARRAY_SIZE), "Run this many members."),
-    Field("each", _EACH, "A table: one member for each row, with {column} replaced in the command."),
-    Field("max_parallel", whole(0, limits.MAX_ARRAY_SIZE), "The most members at a time."),
-    Field(
-        "nodes",
-        Kind(
-            _read_nodes,
-            {"anyOf": [_NODE_COUNT.schema, {"type": "string", "pattern": "^[0-9]+(:[0-9]+)?$"}, _PAIR]},
-        ),
-        "Nodes that start together, or MIN:MAX with an engine.",
-    ),
-    Field("engine", choice(*ENGINES), "An engine to start across the nodes."),
-    Field("workdir", _switch_or(PATH), "The folder to take a snapshot of. Default: the current one."),
-    Field("no_workdir", FLAG, "Start in an empty folder."),
-    Field(
-        "output", list_of(PATH.then(_output)), "Patterns that narrow the outputs.", "outputs", ("outputs",)
-    ),
-    Field("in_place", FLAG, "Run in the workdir itself, not in a copy."),
-    Field(
-        "env",
-        either(_read_env, _VARIABLES, _ASSIGNMENTS),
-        "Variables: a mapping, or a list of NAME=VALUE, or of NAME for the submitter's value.",
-    ),
-    Field(
-        "env_file", list_of(PATH), "A dotenv file, whose values are kept as secrets.", aliases=("env_files",)
-    ),
-    Field(
-        "secret",
-        list_of(VARIABLE),
-        "Variables to take from the submitter, and never show.",
-        "secrets",
-        ("secrets",),
-    ),
-    Field("environment", PATH, "What to build the job's Python environment from: auto, none or a file."),
-    Field("setup", SCRIPT, "A shell command, run once per node, that installs into $TIDEMILL_ENV."),
-    Field(
-        "setup_key", list_of(PATH), "Files whose change runs setup again.", "setup_key_files", ("setup_keys",)
-    ),
-    Field(
-        "image",
-        name("a container image such as python:3.12", r"[A-Za-z0-9]\S*", 1024),
-        "A container image to run in.",
-    ),
-    Field("exclusive", FLAG, "Share no cloud machine with another job."),
-    Field("hold", name(), "Keep machines under this name, in place of running a command."),
-    Field(
-        "idle_expiry",
-        duration(0.001),
-        "End a hold's machine once it is unused for this long.",
-        "idle_expiry_s",
-    ),
-)
+    "variable names": Syntax("K", lambda: list_of(VARIABLE), repeats=True),
+}

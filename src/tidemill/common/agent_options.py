@@ -1,0 +1,62 @@
+"""The part of a job's spec that the agent acts on. `JobSpec` and the `Start` message both extend it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from tidemill.common.options import Place, option
+
+MAX_GRACE_S = 86400
+# A hold is of use only to the program that made it.
+_FOR_PEOPLE: tuple[Place, ...] = ("command line", "jobs file", "project")
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class AgentOptions:
+    __slots__ = ()
+
+    timeout_s: float | None = option("attempts", "duration", "The longest that an attempt may run.", None)
+    grace_s: float = option(
+        "attempts", "duration", "The time from SIGTERM to SIGKILL.", 10.0, (0, MAX_GRACE_S)
+    )
+    checkpoint_paths: tuple[str, ...] = option(
+        "attempts",
+        "inner paths",
+        "A file or folder of the working copy that is saved, and put back for the next attempt.",
+        (),
+        names=("checkpoint", "checkpoints"),
+    )
+    checkpoint_every_s: float = option(
+        "attempts", "duration", "How often the checkpoint is copied.", 300.0, (0.1,)
+    )
+    outputs: tuple[str, ...] = option(
+        "files", "globs", "Patterns that narrow the outputs.", (), names=("output", "outputs")
+    )
+    setup: str = option(
+        "software", "script", "A shell command, run once per node, that installs into $TIDEMILL_ENV.", ""
+    )
+    image: str = option("software", "image", "A container image to run in.", "")
+    engine: str = option(
+        "software", "choice", "An engine to start across the nodes.", "", ("ray", "dask"), metavar="ray|dask"
+    )
+    # A hold runs no command: its ranks serve sessions, and each ends on its own. Its cloud machines are
+    # exclusive, stop when it ends, and come back for the next of that name.
+    hold: str = option(
+        "holds",
+        "name",
+        "Keep machines under this name, in place of running a command.",
+        "",
+        not_in=_FOR_PEOPLE,
+    )
+    idle_expiry_s: float | None = option(
+        "holds", "duration", "End a hold's machine once it is unused for this long.", None, not_in=_FOR_PEOPLE
+    )
+
+    # The client fills these in.
+    snapshot: str = ""  # digest of the workdir's manifest; empty for none
+    setup_key: str = ""  # digest of the key files' contents
+    umask: int | None = None  # the submitter's; None leaves the agent's
+
+    def agent_options(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(AgentOptions)}
