@@ -13,6 +13,7 @@ from tidemill.model.machines import Fault, MachineState
 from tidemill.model.nodes import NodeRecord
 from tidemill.model.offers import ON_DEMAND, SPOT
 from tidemill.model.policy import Budget, Limits
+from tidemill.providers.base import ProviderError
 from tidemill.store import ledger
 
 SMALL = ["c.small"]
@@ -228,6 +229,21 @@ def test_a_machine_that_came_and_went_unseen_is_billed_as_an_estimate():
     sim.finish()
     assert margin(sim).less_usd
     assert sim.check_books() == pytest.approx(sim.cloud.bill_usd(), rel=0.05)
+
+
+@pytest.mark.parametrize("fault", [Fault.SPENT_TOKEN, Fault.CALLED_OFF, Fault.SITE_REMOVED])
+def test_only_a_spent_token_shows_that_an_unanswered_launch_rented_a_machine(fault, monkeypatch):
+    def refuse(_cloud, _parameters):
+        raise ProviderError(answer, "no")
+
+    sim, answer = new_sim(), Fault.UNKNOWN
+    monkeypatch.setattr(type(sim.cloud), "launch", refuse)
+    sim.submit(job())
+    sim.run(120)
+    answer = fault
+    assert sim.run(HOUR_S, lambda: "node-1" not in sim.state.nodes)
+    assert bool(sim.check_books()) == (fault is Fault.SPENT_TOKEN)
+    assert not sim.state.pools["pool"].problem
 
 
 def test_a_machine_that_is_found_after_two_restarts_is_billed_from_its_launch():

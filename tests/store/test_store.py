@@ -9,7 +9,8 @@ from tests.simulation.clock import START_S
 from tests.simulation.harness import Simulation, job
 from tidemill.model.changes import Changes
 from tidemill.model.errors import StoreError
-from tidemill.model.jobs import JobRecord, Submission
+from tidemill.model.jobs import Ending, JobRecord, Outcome, Slot, Submission
+from tidemill.model.reasons import Why
 from tidemill.model.resources import Resources
 from tidemill.model.spec import JobSpec
 from tidemill.store import codec, ledger, migrations
@@ -62,6 +63,29 @@ def test_version_1_opens_whole_and_its_work_goes_on(tmp_path):
     sim.cloud.prepare(None, stored.launches[0].order)
     sim.controller.start()  # its two machines are unknown to this cloud, so the gang runs again
     assert sim.finish() == {"succeeded": 6, "failed": 1}
+
+
+def test_the_words_of_version_1_stay_whole_and_are_not_read(tmp_path):
+    restored(tmp_path / "state.db", 1).close()
+    words = '{"code": "released", "fields": {}} [it was released|]'
+    store = Store(tmp_path / "state.db")
+    store.database.rows("UPDATE jobs SET reason = ?", [words])
+    for _ in range(2):
+        (failed,) = store.read_jobs("state = 'failed'")
+        assert (failed.reason.code, str(failed.reason)) == ("text", words)
+        store.commit(Changes(jobs={failed.id: failed}))
+
+
+def test_a_reason_keeps_its_code_and_its_cause():
+    store = Store(None)
+    submit(store, job())
+    (stored,) = store.read_jobs("1")
+    cause = Why.MACHINE_TERMINATED(message="caf\udce9")
+    stored.reason = Why.RERUN(cause=cause)
+    stored.slots = [Slot(stored.id, 0, "node-1", ending=Ending(Outcome.LOST, None, START_S, cause=cause))]
+    store.commit(Changes(jobs={stored.id: stored}))
+    (loaded,) = store.read_jobs("1")
+    assert (loaded.reason, loaded.slots[0].ending.cause) == (stored.reason, cause)
 
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):

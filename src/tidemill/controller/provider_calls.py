@@ -134,7 +134,7 @@ class ProviderCalls:
         configured = (pool.site for pool in self._context.config.pools.values() if pool.site.key == key)
         site = next(configured, None) or self.used_sites.get(key)
         if site is None:
-            raise ProviderError(Fault.SPENT_TOKEN, f"{key} is no longer in the config.")
+            raise ProviderError(Fault.SITE_REMOVED, f"{key} is no longer in the config.")
         return site
 
     def _provider(self, site: Site) -> Provider:
@@ -187,7 +187,7 @@ class ProviderCalls:
         pool = context.config.pools.get(order.pool)
         if pool is None or pool.site.key != effect.site:
             raise ProviderError(
-                Fault.SPENT_TOKEN, f"the pool {order.pool} changed before its launch was sent."
+                Fault.CALLED_OFF, f"the pool {order.pool} changed before its launch was sent."
             )
         if self.used_sites.get(effect.site) != pool.site:
             sites.save_sites(context.home, {**self.used_sites, effect.site: pool.site})
@@ -197,5 +197,5 @@ class ProviderCalls:
         if context.queries.is_going_down or not context.store.fix_launch(
             order.launch_id, parameters, settings
         ):
-            raise ProviderError(Fault.SPENT_TOKEN, "the launch was called off before it was sent.")
+            raise ProviderError(Fault.CALLED_OFF, "the launch was called off before it was sent.")
         return parameters

@@ -12,10 +12,12 @@ from typing import NamedTuple
 PACKAGES = ("common", "protocol", "files", "agent", "engines")
 # Isolated from the node's packages and variables; UTF-8 whatever its locale, so that bytes stay as they are.
 PYTHON_OPTIONS = ("-I", "-S", "-X", "utf8")
+EXIT_NO_PYTHON = 127  # the shell's own code where there is none at all
 _MAIN = """import sys
 
 if sys.version_info < (3, 9):
-    sys.exit("Tidemill needs python3 3.9 or later on a node, and this is " + sys.version.split()[0])
+    sys.stderr.write("Tidemill needs python3 3.9 or later on a node, and this is " + sys.version.split()[0])
+    sys.exit(%d)
 from tidemill.agent.main import main
 
 main(sys.argv[1:], "%s")
@@ -39,7 +41,7 @@ def agent_archive() -> Archive:
         for path in sorted((package / name).rglob("*.py")):
             sources[f"tidemill/{path.relative_to(package).as_posix()}"] = path.read_bytes()
     code = hashlib.sha256(repr((sources, _MAIN)).encode()).hexdigest()[:16]
-    sources["__main__.py"] = (_MAIN % code).encode()
+    sources["__main__.py"] = (_MAIN % (EXIT_NO_PYTHON, code)).encode()
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, source in sources.items():

@@ -14,7 +14,7 @@ with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # it mentions old ciphers, which are never used here
     import asyncssh
 
-from tidemill.links.archive import PYTHON_OPTIONS, agent_archive
+from tidemill.links.archive import EXIT_NO_PYTHON, PYTHON_OPTIONS, agent_archive
 from tidemill.links.interface import SshTarget
 from tidemill.links.transport import SHOWN_OUTPUT_CHARACTERS, START_TIMEOUT_S, UnusableNodeError
 from tidemill.protocol.channel import Reader, Writer
@@ -166,8 +166,8 @@ class SshTransport:
         if exit_code == 0:
             return
         detail = f"the agent did not start: {output.strip()[-SHOWN_OUTPUT_CHARACTERS:]}"
-        is_unusable = exit_code == 127 or "Tidemill needs python3" in output
-        raise UnusableNodeError(detail) if is_unusable else ConnectionError(detail)
+
+        raise UnusableNodeError(detail) if exit_code == EXIT_NO_PYTHON else ConnectionError(detail)
 
     async def _run(self, script: str, stdin: bytes = b"") -> tuple[int | None, str]:
         async def run() -> tuple[int | None, str]:

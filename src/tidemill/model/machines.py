@@ -73,6 +73,8 @@ class Fault(str, Enum):
     DENIED = "denied"  # credentials or permissions
     INVALID = "invalid"  # the configuration is wrong
     SPENT_TOKEN = "spent-token"  # this token's machines were launched, and have since been terminated
+    CALLED_OFF = "called-off"  # the launch was never sent, as it is not wanted or its pool has changed
+    SITE_REMOVED = "site-removed"  # no call was made, as the config has no such account or region
 
 
 @dataclass(frozen=True, slots=True)

@@ -209,7 +209,7 @@ def _learn(state: State, site: Site, request: LaunchOrder, failure: Failure) -> 
         market.set_aside(state, site, offer, timings.sold_out_s, failure.reason, subnet=True)
     elif failure.fault is Fault.QUOTA:
         learn_quota(state, site, offer, request.min_count, failure)
-    elif failure.fault is Fault.SPENT_TOKEN:
+    elif failure.fault in (Fault.SPENT_TOKEN, Fault.CALLED_OFF, Fault.SITE_REMOVED):
         state.back_off(site.launch_backoff)
     elif pool := state.pools.get(request.pool):
         for_s = timings.denied_pause_s if failure.fault is Fault.DENIED else timings.long_pause_s

@@ -146,7 +146,8 @@ class Launcher:
             except AwsError as error:
                 fault = error.failure.fault
                 may_have_run |= fault == Fault.UNKNOWN
-                if attempt < ATTEMPTS and (fault in PASSING_FAULTS or _may_be_new(error)):
+                # `ray up` launches the head moments after it made the group and the role.
+                if attempt < ATTEMPTS and (fault in PASSING_FAULTS or error.lacks_group_or_profile):
                     pause(attempt)
                     continue
                 if may_have_run and fault in (*PASSING_FAULTS, Fault.DENIED):
@@ -159,11 +160,6 @@ class Launcher:
 
 def _purpose(tags: Mapping[str, str]) -> dict[str, str]:
     return {key: value for key, value in tags.items() if key != TAG_RAY_LAUNCH_REQUEST}
-
-
-def _may_be_new(error: AwsError) -> bool:
-    """`ray up` launches the head moments after it made the group and the role."""
-    return error.code == "InvalidGroup.NotFound" or "iaminstanceprofile" in error.detail.lower()
 
 
 def _request(

@@ -101,6 +101,11 @@ class AwsError(ProviderError):
         self.code = code
         self.detail = detail
 
+    @property
+    def lacks_group_or_profile(self) -> bool:
+        """For a launch. A missing instance profile has no code of its own."""
+        return self.code == "InvalidGroup.NotFound" or "iaminstanceprofile" in self.detail.lower()
+
 
 def translate(error: Exception, action: str, region: str | None) -> AwsError:
     code, detail, status = _dissect(error)
