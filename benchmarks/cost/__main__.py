@@ -31,7 +31,9 @@ def main():
     prices, parts = args.data / "prices-us-east-1.csv", args.only or PARTS
     for path in (prices, *(args.data / "traces" / name for name in TRACES.values())):
         if not path.is_file():
-            parser.error(f"{path} is missing; docs/cloud/costs.md says where the data comes from")
+            parser.error(
+                f"{path} is missing; docs/internals/cost-benchmark.md says where the data comes from"
+            )
     types = read_types(prices)
     workloads = {name: read_jobs(args.data / "traces" / file, types) for name, file in TRACES.items()}
     workloads |= {name: holdable(make(args.seed, SEEDED_JOBS), types) for name, make in WORKLOADS.items()}

@@ -59,6 +59,18 @@ def shell_lines(page):
     return [line for line in lines if calls(line)]
 
 
+def sample_output(page):
+    """The lines that the page's `console` blocks show on stdout, by the command that printed them."""
+    shown = {}
+    for text in blocks(page, "console"):
+        for line in text.replace("\\\n", "").splitlines():
+            if prompt := _PROMPT.match(line):
+                output = shown[line[prompt.end() :]] = []
+            elif not line.startswith("tidemill: "):
+                output.append(line)
+    return shown
+
+
 def calls(line):
     """The arguments of each call of `tidemill` in a shell line."""
     found = [shlex.split(words) for words in _CALL.findall(line)]

@@ -26,6 +26,7 @@ ONLY_PARSED = {
     "serve --listen 0.0.0.0": "listens beyond loopback; the page's other lines get a server on loopback",
     "tidemill forward ": "runs until it is interrupted",
 }
+VARYING = ("tidemill jobs", "tidemill nodes")  # in times and types, so only their headings are compared
 GPU_CONFIG = "pools:\n  here: {provider: local, cpus: 4, memory: 8GiB, gpus: 1, allow_remote: true}\n"
 SWEEP_FOLDERS = [f"sweep.{index}" for index in range(4)]
 
@@ -61,6 +62,17 @@ class Reader:
             assert done.returncode == 0, f"{line}\n{done.stdout}\n{done.stderr}"
             printed += done.stdout
         return printed
+
+    def compare(self, lines):
+        """Types the lines, and checks each one's stdout if the page shows it."""
+        shown = pages.sample_output(self.page)
+        for line in lines:
+            printed = self.type([line]).splitlines()
+            if line in VARYING:
+                columns = shown[line][0].split()
+                assert printed[0].split()[: len(columns)] == columns, line
+            elif line in shown:
+                assert printed == shown[line], line
 
 
 WALKED = set()
@@ -117,6 +129,20 @@ def test_getting_started_on_aws(booting_cloud, reader):
     assert booting_cloud.leftovers() == []
 
 
+@walks("docs/tutorial.md")
+def test_the_tutorial(booting_cloud, reader):
+    lines = runnable(reader.page)
+    edit_at = lines.index("tidemill doctor") + 1
+    reader.compare(lines[:edit_at])
+    config = (reader.home.path / "config.yaml").read_text()
+    (edited,) = pages.blocks(reader.page, "text")
+    reader.home.configure(config.replace("    market: on-demand", edited.rstrip()))
+    reader.compare(lines[edit_at:-1])
+    assert [node.market for node in reader.home.client.nodes() if node.pool == "cloud"] == ["spot"]
+    reader.type(lines[-1:])
+    assert booting_cloud.leftovers() == []
+
+
 @walks("docs/guides/jobs.md")
 def test_jobs(reader):
     reader.type()
@@ -151,18 +177,43 @@ def test_environments(reader):
     assert "accuracy" in reader.type()
 
 
+@walks("docs/guides/checkpoints.md")
+def test_checkpoints(reader):
+    reader.home.write(
+        "train.py",
+        """
+        import os
+        if not os.path.exists("checkpoints/last.pt"):
+            os.mkdir("checkpoints")
+            open("checkpoints/last.pt", "w").close()
+            raise SystemExit(1)
+        print("resumed")
+        """,
+    )
+    assert reader.type() == "resumed\n"
+
+
 @walks("docs/cloud/costs.md")
 def test_costs(reader):
-    reader.home.write("jobs.csv", "submit_s,duration_s,cpus,memory_gib,gpus,nodes\n0,60,1,1,0,1\n")
-    for name, market in (("now.yaml", "on-demand"), ("spot.yaml", "spot")):
-        reader.home.write(name, f"pools: {{cloud: {{provider: ec2, region: us-east-1, market: {market}}}}}")
     reader.home.client.submit(["true"]).wait()
-    reader.type()
-    assert len(json.loads((reader.work / "schedule.json").read_text())["jobs"]) == 1
+    assert "Total" in reader.type()
+    assert (reader.work / "spend.csv").read_text().startswith("day,")
+
+
+@walks("docs/cloud/simulate.md")
+def test_predicting_costs(reader):
+    home = reader.home
+    home.write("jobs.csv", pages.blocks(reader.page, "csv")[0])
+    for name, market in (("now.yaml", "on-demand"), ("spot.yaml", "spot")):
+        home.write(name, f"pools: {{cloud: {{provider: ec2, region: us-east-1, market: {market}}}}}")
+    home.client.submit(["true"]).wait()
+    home.cli("init", "ec2", "--region", "us-east-1")
+    reader.compare(runnable(reader.page))
+    assert len(json.loads((reader.work / "schedule.json").read_text())["jobs"]) == 3
     assert "<svg" in (reader.work / "out.svg").read_text()
 
 
-@walks("docs/guides/cluster.md")
+@walks("docs/reference/commands.md")
 def test_ssh(reader):
     home = reader.home
     home.configure(LOCAL_CONFIG)
