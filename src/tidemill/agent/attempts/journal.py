@@ -11,8 +11,8 @@ import os
 import zlib
 from dataclasses import dataclass, field
 
+from tidemill.common.filesystem import write_atomically
 from tidemill.common.records import from_peer, to_json
-from tidemill.files.blobs import sync_path
 from tidemill.protocol.messages import Key
 
 JOURNAL_BYTES = 1 << 20
@@ -99,13 +99,7 @@ class Journal:
     def _rewrite(self) -> None:
         content = b"".join(_line(key, record) for key, record in self.records.items())
         size = max(JOURNAL_BYTES, 2 * len(content))
-        fresh = self._path + ".new"
-        with open(os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(content.ljust(size, b"\0"))
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(fresh, self._path)
-        sync_path(os.path.dirname(self._path))
+        write_atomically(self._path, content.ljust(size, b"\0"))
         descriptor = os.open(self._path, os.O_WRONLY)
         if self._descriptor >= 0:
             os.close(self._descriptor)

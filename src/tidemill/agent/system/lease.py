@@ -7,6 +7,7 @@ import contextlib
 import logging
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 from tidemill.common.filesystem import write_atomically
@@ -70,36 +71,40 @@ def metadata_endpoint() -> str | None:
     return _setting("AWS_EC2_METADATA_SERVICE_ENDPOINT") or DEFAULT_METADATA_ENDPOINT
 
 
-async def _request(endpoint: str, method: str, path: str, header: str) -> tuple[int, str]:
+def _request(endpoint: str, method: str, path: str, headers: dict[str, str]) -> tuple[int, str]:
+    """The status is 0 if there is no answer."""
+    import http.client  # with email and ssl, which a local agent never needs
+
     url = urlsplit(endpoint)
-    reader, writer = await asyncio.open_connection(url.hostname, url.port or 80)
     try:
-        lines = [f"{method} {url.path.rstrip('/')}{path} HTTP/1.0", f"Host: {url.netloc}", header]
-        writer.write("\r\n".join([*lines, "Content-Length: 0", "Connection: close", "", ""]).encode())
-        reply = b""
-        while len(reply) < MAX_METADATA_BYTES and (data := await reader.read(MAX_METADATA_BYTES)):
-            reply += data
-    finally:
-        writer.close()
-    head, _, body = reply.decode(errors="replace").partition("\r\n\r\n")
-    return int(head.partition(" ")[2][:3]), body.strip()
+        with contextlib.closing(
+            http.client.HTTPConnection(url.netloc, timeout=METADATA_TIMEOUT_S)
+        ) as channel:
+            channel.request(method, url.path.rstrip("/") + path, headers=headers)
+            reply = channel.getresponse()
+            return reply.status, reply.read(MAX_METADATA_BYTES).decode(errors="replace").strip()
+    except (OSError, ValueError, http.client.HTTPException):
+        return 0, ""
 
 
 async def wait_for_spot_notice(endpoint: str) -> str:
     """Returns the notice's text."""
+    # A thread of its own, so that the notice never waits behind work on the disk.
+    loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1)
+
+    async def request(method: str, path: str, headers: dict[str, str]) -> tuple[int, str]:
+        return await loop.run_in_executor(thread, _request, endpoint, method, path, headers)
+
     token = ""
     while True:
-        with contextlib.suppress(OSError, ValueError, asyncio.TimeoutError):
-            if not token:
-                header = f"X-aws-ec2-metadata-token-ttl-seconds: {TOKEN_LIFE_S}"
-                asking = _request(endpoint, "PUT", "/latest/api/token", header)
-                status, text = await asyncio.wait_for(asking, METADATA_TIMEOUT_S)
-                token = text if status == 200 else ""
-            if token:
-                header = f"X-aws-ec2-metadata-token: {token}"
-                asking = _request(endpoint, "GET", "/latest/meta-data/spot/instance-action", header)
-                status, text = await asyncio.wait_for(asking, METADATA_TIMEOUT_S)
-                if status == 200:
-                    return " ".join(text.split())[:200]
-                token = token if status == 404 else ""
+        if not token:
+            headers = {"X-aws-ec2-metadata-token-ttl-seconds": str(TOKEN_LIFE_S)}
+            status, text = await request("PUT", "/latest/api/token", headers)
+            token = text if status == 200 else ""
+        if token:
+            headers = {"X-aws-ec2-metadata-token": token}
+            status, text = await request("GET", "/latest/meta-data/spot/instance-action", headers)
+            if status == 200:
+                return " ".join(text.split())[:200]
+            token = token if status == 404 else ""
         await asyncio.sleep(SPOT_POLL_S)
