@@ -140,3 +140,12 @@ def test_each_line_of_a_single_column_is_one_value(values, is_named):
         assert not is_named
     else:
         assert rows == [(value,) for value in values]
+
+
+@pytest.mark.parametrize(
+    "text", ['{"lr": 1}\n{"lr": 2}\n', '{"a": 1, "b": 2}\n', '[\n  {\n    "lr": 1\n  }\n]\n']
+)
+def test_json_is_refused_and_not_read_as_one_column(tmp_path, text):
+    (tmp_path / "t.json").write_text(text)
+    with pytest.raises(InputError, match="is JSON, not a table"):
+        read_table(tmp_path / "t.json")

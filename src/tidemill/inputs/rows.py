@@ -23,6 +23,7 @@ SAMPLE_ROWS = 60
 SAMPLE_LINES = 10_000
 _NO_SEPARATOR = "\ud800"  # no decoded text holds it
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _CONTENT = re.compile(r'[^\s,;|"]')
 
 
@@ -54,6 +55,8 @@ def find_layout(text: str, source: FilePath, wanted: Collection[str]) -> Layout:
         raise error_at(source, None, f"there are more lines than the limit of {MAX_LINES:,}. Split the file.")
     if not _CONTENT.search(text):
         raise error_at(source, None, "the file is empty. It needs a header, and a row for each entry.")
+    if _JSON_START.match(text):
+        raise error_at(source, None, "the file is JSON, not a table. Save it as CSV, with a header.")
     hint = _EXCEL_HINT.match(text)
     keys = {header_key(name) for name in wanted}
     guesses = []
