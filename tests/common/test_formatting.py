@@ -1,4 +1,4 @@
-from tidemill.common.formatting import counted, describe_bytes, dollars, duration
+from tidemill.common.formatting import counted, describe_bytes, dollars, duration, some_of
 
 
 def test_small_amounts_are_not_rounded_away():
@@ -15,3 +15,7 @@ def test_a_duration_shows_its_two_largest_units():
 
 def test_only_one_is_singular():
     assert [counted(number, "job") for number in (0, 1, 1200)] == ["0 jobs", "1 job", "1,200 jobs"]
+
+
+def test_a_long_list_is_cut_and_the_rest_counted():
+    assert [some_of(list(names), most=2) for names in ("ab", "abcde")] == ["a, b", "a, b and 3 more"]

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tidemill.client.shell_context import own_variables
+from tidemill.common.formatting import some_of
 from tidemill.model.spec import JobSpec
 
 MAX_FILES_READ = 500
 MAX_FILE_BYTES = 256 << 10
-MAX_NAMED = 10
 _NAME = rb"([A-Za-z_][A-Za-z0-9_]*)"
 _IN_CODE = re.compile(rb"""(?:environ(?:\.get|\.pop|\.setdefault)?|getenv)\s*[\[(]\s*["']""" + _NAME)
 _IN_SCRIPTS = re.compile(rb"\$[{(]?(?:(?:oc\.)?env:)?" + _NAME)
@@ -46,10 +46,9 @@ def variables_note(spec: JobSpec, folder: Path | None, paths: Iterable[str]) -> 
     names = sorted(name for name in missing if not _OF_THE_MACHINE.fullmatch(name))
     if not names:
         return ""
-    rest = f" and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
     return (
         "on another machine or in a container, the job will not have these variables of yours, which it may "
-        f"read: {', '.join(names[:MAX_NAMED])}{rest}. "
+        f"read: {some_of(names)}. "
         f"Pass each as in `--env {names[0]}` or `--secret {names[0]}`."
     )
 

@@ -1,6 +1,10 @@
-"""Sizes, money, durations and counts, as messages show them."""
+"""Sizes, money, durations, counts and lists, as messages show them."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+
+MAX_NAMED = 10
 
 
 def describe_bytes(size_bytes: float) -> str:
@@ -28,3 +32,8 @@ def duration(length_s: float) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def some_of(names: Sequence[str], most: int = MAX_NAMED) -> str:
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

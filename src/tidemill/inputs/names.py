@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from tidemill.common.formatting import some_of
+
 MAX_SHOWN_CHARS = 60
 MAX_LISTED = 12
 _SPACING = re.compile(r"[\s_\-\u200b\ufeff]+")
@@ -38,6 +40,4 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def listing(names: Iterable[str]) -> str:
-    words = [shown(name)[1:-1] for name in names]
-    more = f" and {len(words) - MAX_LISTED} more" if len(words) > MAX_LISTED else ""
-    return ", ".join(words[:MAX_LISTED]) + more
+    return some_of([shown(name)[1:-1] for name in names], MAX_LISTED)
