@@ -55,7 +55,9 @@ def size(minimum_bytes: int = 0, maximum_bytes: int = MAX_SIZE_BYTES, *, bare_un
         return round(amount)
 
     pattern = r"^[0-9.,]+ *([KkMmGgTtPp][Ii]?)?[Bb]?$"
-    return Kind(read, {"type": ["string", "number"], "pattern": pattern, "minimum": 0})
+    return Kind(
+        read, {"type": ["string", "number"], "pattern": pattern, "minimum": 0, "maximum": maximum_bytes}
+    )
 
 
 def _amount_and_unit(value: object) -> tuple[float, str | None]:
@@ -80,7 +82,9 @@ def duration(minimum_s: float = 0.0, maximum_s: float = MAX_DURATION_S) -> Kind:
         return seconds
 
     pattern = r"^(([0-9.,]+ *[A-Za-z]+ *)+|[0-9.,]+|([0-9]+-)?[0-9]+:[0-5][0-9]:[0-5][0-9])$"
-    return Kind(read, {"type": ["string", "number"], "pattern": pattern, "minimum": minimum_s})
+    return Kind(
+        read, {"type": ["string", "number"], "pattern": pattern, "minimum": minimum_s, "maximum": maximum_s}
+    )
 
 
 def _seconds(value: object) -> float:
