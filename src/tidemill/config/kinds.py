@@ -35,6 +35,12 @@ class Problem(Exception):
         return f"{steps.removeprefix('.')}: {self.message}" if steps else self.message
 
 
+class UnknownKeyProblem(Problem):
+    def __init__(self, key: str, hint: str) -> None:
+        super().__init__(f"unknown key. {hint}", key)
+        self.hint = hint
+
+
 class Kind(NamedTuple):
     read: Callable[[Any], Any]
     schema: dict[str, Any]
@@ -217,7 +223,7 @@ def record(fields: Sequence[Field], *, spare_prefix: str = "") -> Kind:
                 continue
             field = by_name.get(fold(key))
             if field is None:
-                raise Problem(f"unknown key. {suggest(key, (field.name for field in fields))}", key)
+                raise UnknownKeyProblem(key, suggest(key, (field.name for field in fields)))
             if is_null(entry):
                 continue
             if (field.attribute or field.name) in result:

@@ -126,7 +126,7 @@ class Why(Enum):
     DEPENDENCY_CANCELLED = "job {job}, which it comes after, was cancelled"
     TOO_MANY_BOOT_FAILURES = "{count} machines in a row failed to come up for it; the last: {cause}"
     TOO_MANY_INTERRUPTIONS = "it was interrupted {count} times; the last time, {cause}"
-    MEMBERS_ENDED = "{count} of {members} members {state}; {first}: {cause}"
+    MEMBERS_ENDED = "{count} of {size} members {state}; {first}: {cause}"
     RETRY = "retry {retry} of {retries}, since {cause}"
     RERUN = "it runs again, since {cause}"
     DAILY_BUDGET_SPENT = (

@@ -83,18 +83,17 @@ def init(provider: str, region: str | None, profile: str | None, as_json: bool) 
 
 
 def _ec2_config(region: str | None, profile: str | None) -> str:
-    from tidemill.config.loader import parse_config
+    from tidemill.config.kinds import Problem
+    from tidemill.config.pools import build_pool
 
-    given = {key: value for key, value in (("region", region), ("profile", profile)) if value is not None}
     try:
-        pool = parse_config(json.dumps({"pools": {"cloud": {"provider": "ec2", **given}}}), "init").pools[
-            "cloud"
-        ]
-    except InputError as error:
-        if region is None and "region" in str(error):
-            raise InputError("Your AWS settings name no region. Give one: --region us-east-1") from None
-        # The user typed options, and has no file with lines and keys yet.
-        raise InputError(str(error).replace("init, line 1: pools.cloud.", "--")) from None
+        pool = build_pool(
+            "cloud", {"provider": "ec2", "region": region, "profile": profile}, {}, registered=False
+        )
+    except Problem as problem:
+        if problem.path:  # the key, which the user typed as an option
+            raise InputError(f"--{problem}") from None
+        raise InputError("Your AWS settings name no region. Give one: --region us-east-1") from None
     profile_line = f"\n    profile: {json.dumps(pool.profile)}" if pool.profile else ""
     return _EC2_CONFIG.format(region=pool.region, profile=profile_line)
 

@@ -17,7 +17,7 @@ from tidemill.config.jobs.option_table import ALL_KEYS, CLIENT_OPTIONS, KEYS, SP
 from tidemill.config.jobs.project_defaults import ProjectDefaults, read_defaults
 from tidemill.config.jobs.syntaxes import ARGUMENT, SCRIPT
 from tidemill.config.jobs.variables import Variables, find_file
-from tidemill.config.kinds import Problem, expected
+from tidemill.config.kinds import Problem, UnknownKeyProblem, expected
 from tidemill.model.errors import InputError
 from tidemill.model.resources import GIB, MILLI, Resources
 from tidemill.model.spec import JobSpec
@@ -53,8 +53,10 @@ def parse_options(command: object, options: Mapping[str, object], *, defaults: b
         option = str(option)
         flag = option if option in ("", "command") else "--" + option.replace("_", "-")
         within = [step for step in rest if option == "command" or not isinstance(step, int)]
-        message = str(Problem(problem.message, *filter(None, [flag]), *within))
-        raise InputError(message.replace("unknown key.", "unknown option.")) from None
+        message = (
+            f"unknown option. {problem.hint}" if isinstance(problem, UnknownKeyProblem) else problem.message
+        )
+        raise InputError(str(Problem(message, *filter(None, [flag]), *within))) from None
 
 
 def build_job(

@@ -167,8 +167,11 @@ class JobViews:
             )
             condition = f"number = ?2 AND member = ({lowest})"
             first = self._context.store.read_jobs(condition, [ended, submission.number])[0]
-            counts = {"count": summary.members[ended], "members": submission.spec.array}
-            _set_reason(view, Why.MEMBERS_ENDED(**counts, state=ended, first=first.id, cause=first.reason))
+            count, size = summary.members[ended], submission.spec.array
+            reason = Why.MEMBERS_ENDED(
+                count=count, size=size, state=ended, first=first.id, cause=first.reason
+            )
+            _set_reason(view, reason)
             view.exit_code = first.exit_code
         return view
 
