@@ -84,7 +84,8 @@ def a_silent_nodes_jobs_rerun_at_once(patch):
 
 @breaks(Rule.TRUE_SUCCESS, Faults.power_cut)
 def a_lost_rank_counts_as_a_success(patch):
-    patch.wrap(attempts, "_succeeded")(lambda real, ending: real(ending) or ending.outcome is Outcome.LOST)
+    real = Ending.succeeded.fget
+    patch.set(Ending, "succeeded", property(lambda ending: real(ending) or ending.outcome is Outcome.LOST))
 
 
 @breaks(Rule.FAILS_FOR_A_REASON, Faults.power_cut)

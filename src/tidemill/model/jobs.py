@@ -64,6 +64,10 @@ class Ending:
     outputs: str = ""  # digest of a manifest that is safely in the home; empty for none
     cause: Reason | None = None  # where the controller, and not an agent, found that it had ended
 
+    @property
+    def succeeded(self) -> bool:
+        return self.outcome is Outcome.EXITED and self.exit_code == 0
+
 
 @dataclass(slots=True, eq=False)
 class Slot:

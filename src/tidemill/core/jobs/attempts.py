@@ -8,6 +8,7 @@ from tidemill.core import reconciliation
 from tidemill.core.effects import ReleaseAttempt, StartAttempt, StopAttempt
 from tidemill.core.events import AgentReady, AttemptEnded, ScaleAsked
 from tidemill.core.jobs import job_lifecycle
+from tidemill.core.jobs.kinds import Response, kind_of
 from tidemill.core.money import billing, funding
 from tidemill.core.nodes import fleet, upgrades
 from tidemill.core.scheduling import reservations
@@ -26,6 +27,7 @@ from tidemill.model.reasons import Reason, Why
 MAX_INTERRUPTIONS = 10
 MAX_WORKERS_LOST = 100  # an engine job's, in one attempt; no more are replaced
 MAX_RANKS_EVER = 10_000
+SCRATCH_GROWTH = 4
 # Below the ephemeral ports, and above those of Ray's workers.
 _MASTER_PORTS = range(20_000, 30_000)
 _PORT_TRIES = 16
@@ -52,7 +54,7 @@ def start_ready(state: State) -> None:
             _begin(state, job)
         elif job.state is not JobState.RUNNING or not ready:
             continue
-        elif job.spec.hold:
+        elif kind_of(job.spec).restarts_ranks:
             job.attempts += 1  # a rank that comes back must not share its key with its former self
         for slot in ready:
             _start_rank(state, job, slot)
@@ -71,7 +73,7 @@ def on_scale_asked(state: State, event: ScaleAsked) -> None:
     job = state.jobs.get(event.key.job_id)
     if (
         job
-        and job.spec.engine
+        and kind_of(job.spec).is_resizable
         and any(s.key == event.key and not (s.ending or s.stop_asked) for s in job.slots)
     ):
         job.target_ranks = max(job.spec.nodes, min(event.ranks, job.spec.max_nodes))
@@ -107,18 +109,21 @@ def end_rank(state: State, slot: Slot, ending: Ending) -> None:
     job, node = state.jobs[slot.job_id], state.nodes[slot.node_id]
     ended_at = max(min(ending.ended_at, state.now), slot.started_at or 0.0)
     slot.ending = replace(ending, ended_at=ended_at)
+    if ending.outcome is Outcome.NODE_FULL:
+        _book_more_scratch(job, node)
     billing.attempt_ended(state, node, slot, ended_at)
     reservations.vacate(state, slot)
     state.pool_of(node).last_ending_at = state.now
     state.changes.attempts.append(slot)
     state.save_job(job)
-    if all(other.ending or not other.attempt for other in job.slots):
+    response = kind_of(job.spec).response_to(slot.rank, ending)
+    if not any(other.is_running for other in job.slots):
         job_lifecycle.stop_ranks(state, job)
         _conclude(state, job)
-    elif job.spec.engine and slot.rank > 0:
-        _worker_left(state, job, slot)
-    elif job.spec.engine or not (job.spec.hold or _succeeded(ending)):
+    elif response is Response.STOP_OTHERS:
         job_lifecycle.stop_ranks(state, job)
+    elif response is Response.RESIZE:
+        _on_worker_ended(state, job, ending)
 
 
 def _begin(state: State, job: JobRecord) -> None:
@@ -134,53 +139,58 @@ def _begin(state: State, job: JobRecord) -> None:
 
 
 def _start_rank(state: State, job: JobRecord, slot: Slot) -> None:
-    node = state.nodes[slot.node_id]
+    node, kind = state.nodes[slot.node_id], kind_of(job.spec)
     slot.attempt, slot.started_at = job.attempts, state.now
     job.wanted_ranks = tuple(rank for rank in job.wanted_ranks if rank != slot.rank)
-    if job.spec.hold:
+    if kind.restarts_ranks:
         job.slots = [other for other in job.slots if other is slot or other.rank != slot.rank]
-        if node.capabilities.owns_machines:
-            fleet.set_holder(state, node, job.spec.hold, slot.rank)
+    if kind.keeps_machines and node.capabilities.owns_machines:
+        fleet.set_holder(state, node, job.spec.hold, slot.rank)
     billing.attempt_started(state, node, slot)
     state.save_job(job)
     state.changes.attempts.append(slot)
     state.effects.append(StartAttempt(job, slot, node.slots[slot].granted))
 
 
-def _worker_left(state: State, job: JobRecord, slot: Slot) -> None:
-    """An engine outlives its workers: one that was drained stays away, and one that was lost is replaced."""
+def _book_more_scratch(job: JobRecord, node: Node) -> None:
+    """For a job of one rank that meets a full disk again, so that fewer like it run together."""
+    if job.interruptions and job.spec.nodes == 1 and not kind_of(job.spec).is_resizable:
+        whole_bytes = node.capacity.scratch_bytes
+        share_bytes = max(job.least_scratch_bytes, int(job.spec.need.share_of(node.capacity) * whole_bytes))
+        job.least_scratch_bytes = min(SCRATCH_GROWTH * share_bytes, whole_bytes)
+
+
+def _on_worker_ended(state: State, job: JobRecord, ending: Ending) -> None:
+    """One that was drained stays away, and one that was lost is replaced."""
     if job.slots[0].ending or job.slots[0].stop_asked:
         return
-    if slot.ending and _succeeded(slot.ending):
-        job.target_ranks = max(job.spec.nodes, min(job.target_ranks, _ranks_in_hand(job)))
-    if _ranks_in_hand(job) < job.target_ranks:
+    if ending.succeeded:
+        job.target_ranks = max(job.spec.nodes, min(job.target_ranks, _rank_count(job)))
+    if _rank_count(job) < job.target_ranks:
         job.workers_lost += 1
     _resize(state, job)
 
 
-def _ranks_in_hand(job: JobRecord) -> int:
-    return sum(1 for slot in job.slots if slot.attempt and not slot.ending) + len(job.wanted_ranks)
+def _rank_count(job: JobRecord) -> int:
+    """Those that run, and those that are still to come."""
+    return sum(slot.is_running for slot in job.slots) + len(job.wanted_ranks)
 
 
 def _resize(state: State, job: JobRecord) -> None:
-    while job.wanted_ranks and _ranks_in_hand(job) > job.target_ranks:
+    while job.wanted_ranks and _rank_count(job) > job.target_ranks:
         reservations.withdraw(state, job, job.wanted_ranks[-1])
         job.wanted_ranks = job.wanted_ranks[:-1]
     first = max([slot.rank for slot in job.slots] + list(job.wanted_ranks)) + 1
     if job.workers_lost <= MAX_WORKERS_LOST:
-        for rank in range(first, min(first + job.target_ranks - _ranks_in_hand(job), MAX_RANKS_EVER)):
+        for rank in range(first, min(first + job.target_ranks - _rank_count(job), MAX_RANKS_EVER)):
             add_rank(state, job, rank)
     state.save_job(job)
 
 
-def _succeeded(ending: Ending) -> bool:
-    return ending.outcome is Outcome.EXITED and ending.exit_code == 0
-
-
 def _conclude(state: State, job: JobRecord) -> None:
-    endings = [(slot.ending, slot.rank) for slot in job.slots if slot.ending]
-    at = max(ending.ended_at for ending, _ in endings)
-    bad = [pair for pair in (endings[:1] if job.spec.engine else endings) if not _succeeded(pair[0])]
+    """Judges an attempt whose ranks have all ended."""
+    kind, at = kind_of(job.spec), max(slot.ending.ended_at for slot in job.slots if slot.ending)
+    bad = [(x.ending, x.rank) for x in kind.deciding_slots(job.slots) if x.ending and not x.ending.succeeded]
     if not bad:
         job_lifecycle.finish(state, job, JobState.SUCCEEDED, None, 0, at)
         return
@@ -189,14 +199,14 @@ def _conclude(state: State, job: JobRecord) -> None:
         bad,
         key=lambda p: (p[0].outcome not in _NOT_ITS_FAULT, p[0].outcome is Outcome.STOPPED, p[0].ended_at),
     )
-    cause = reason_for(ending) if len(endings) == 1 else Why.IN_RANK(rank=rank, cause=reason_for(ending))
+    cause = reason_for(ending) if len(job.slots) == 1 else Why.IN_RANK(rank=rank, cause=reason_for(ending))
     if job.cancelling:
         job_lifecycle.finish(state, job, JobState.CANCELLED, job.reason, ending.exit_code, at)
     elif ending.outcome is Outcome.UNFUNDED and funding.ended_too_soon(state, job, at):
         _rerun(state, job, Why.UNFUNDED_BY_MISTAKE(), at)
     elif ending.outcome in (Outcome.UNFUNDED, Outcome.EXPIRED):
         job_lifecycle.finish(state, job, JobState.CANCELLED, cause, ending.exit_code, at)
-    elif ending.outcome in _NOT_ITS_FAULT and not job.spec.hold:
+    elif ending.outcome in _NOT_ITS_FAULT and kind.reruns:
         _rerun(state, job, cause, at)
     elif job.failures < job.spec.retries:
         job.failures += 1

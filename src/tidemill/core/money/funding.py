@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from tidemill.core.effects import Allowance, Cost, Fund
 from tidemill.core.events import AttemptEnded, Event
+from tidemill.core.jobs.kinds import kind_of
 from tidemill.core.money import billing, estimates
 from tidemill.core.money.billing import FLEET
 from tidemill.core.state import Allocation, Node, State
@@ -95,8 +96,8 @@ def ended_too_soon(state: State, job: JobRecord, at: float) -> bool:
 
     A node that is on its own must assume that the others are still as busy as they were.
     """
-    if job.spec.hold:
-        return False  # what its sessions held is lost, so there is nothing to run again
+    if not kind_of(job.spec).reruns:
+        return False
     if state.spend.closed_at != state.now:
         billing.close_ledger(state)
     for who in (FLEET, job.submission.user):

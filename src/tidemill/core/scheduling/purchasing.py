@@ -55,7 +55,7 @@ def place_or_buy(
     if (
         not waiting
         or pool.plan
-        or (not waiting[0].requirements.hold and batching.should_wait(state, pool, waiting))
+        or (waiting[0].requirements.is_batched and batching.should_wait(state, pool, waiting))
     ):
         return
     # Sets go first, being harder to place, unless a plain job is more urgent.

@@ -73,7 +73,7 @@ def reserve(state: State, job_class: JobClass, nodes: Sequence[Node]) -> None:
 
 def occupy(state: State, node: Node, slot: Slot, allocation: Allocation) -> None:
     node.slots[slot] = allocation
-    if _is_instructive(node, allocation):
+    if _feeds_history(state, node, allocation):
         state.pool_of(node).history.placed(allocation.granted, allocation.since)
     if node.idle_since is not None:
         node.idle_since = None
@@ -87,7 +87,7 @@ def vacate(state: State, slot: Slot) -> None:
     allocation = node.slots.pop(slot)
     node.disk_waits.pop(slot.key, None)
     node.room.give_back(allocation.granted, slot.devices)
-    if _is_instructive(node, allocation):
+    if _feeds_history(state, node, allocation):
         ending = slot.ending
         ended = ending is not None and ending.outcome not in (Outcome.LOST, Outcome.INTERRUPTED)
         left_at = ending.ended_at if ending else state.now
@@ -121,10 +121,10 @@ def evict(state: State, node: Node) -> list[JobRecord]:
     return [send_back(state, slot) for slot in list(node.slots) if not slot.attempt and slot in node.slots]
 
 
-def _is_instructive(node: Node, allocation: Allocation) -> bool:
+def _feeds_history(state: State, node: Node, allocation: Allocation) -> bool:
     """The planner learns from the jobs that it places: those of one node that may share a rented machine."""
-    spec = allocation.job.spec
-    return spec.nodes == 1 and not (node.capabilities.has_fixed_size or spec.exclusive or spec.hold)
+    requirements = state.groups[allocation.job.submission.id].requirements
+    return requirements.is_plain and not node.capabilities.has_fixed_size
 
 
 def _drop_if_empty(state: State, job_class: JobClass) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from sortedcontainers import SortedList
 
+from tidemill.core.jobs.kinds import kind_of
 from tidemill.model.jobs import JobRecord
 from tidemill.model.offers import ON_DEMAND, SPOT, SPOT_FIRST, Offer
 from tidemill.model.policy import Policy, PoolPolicy
@@ -59,14 +60,17 @@ class JobRequirements(NamedTuple):
     market: str
     instance_type: str
     exclusive: bool
-    hold: str
+    hold: str  # the name under which machines may be waiting for it
     in_place: bool
     user: str
     remote: bool
-    archs: tuple[str, ...] = ()
+    archs: tuple[str, ...]
+    is_batched: bool
+    needs_its_type: bool
 
     @classmethod
     def of(cls, spec: JobSpec, user: str, remote: bool) -> JobRequirements:
+        kind = kind_of(spec)
         return cls(
             spec.need,
             spec.nodes,
@@ -75,12 +79,14 @@ class JobRequirements(NamedTuple):
             spec.pool,
             spec.market,
             spec.instance_type,
-            spec.exclusive or bool(spec.hold),
+            spec.exclusive or kind.keeps_machines,
             spec.hold,
             spec.in_place,
             user,
             remote,
             spec.archs,
+            kind.is_batched,
+            kind.needs_its_type,
         )
 
     @property
@@ -121,10 +127,9 @@ class JobRequirements(NamedTuple):
         return [policy.pools[name] for name in names if name in policy.pools]
 
     def fitted_to(self, policy: Policy) -> JobRequirements:
-        """A script that holds EC2 types by name runs unchanged where there are only local pools."""
-        if self.hold and all(pool.capabilities.has_fixed_size for pool in self.named_pools(policy)):
-            return self._replace(instance_type="", market="")
-        return self
+        if self.needs_its_type or not all(x.capabilities.has_fixed_size for x in self.named_pools(policy)):
+            return self
+        return self._replace(instance_type="", market="")
 
     def pools(self, policy: Policy) -> tuple[str, ...]:
         requirements = self.fitted_to(policy)
