@@ -28,7 +28,7 @@ def step_times_s(nodes):
 
     sim.submit(*(another() for _ in range(running + running // 10)))
     sim.run(600)
-    assert (len(sim.state.nodes), sim.state.running) == (nodes, running)
+    assert (len(sim.state.nodes), sim.state.jobs.running) == (nodes, running)
     gc.collect()
     sim.controller.step_times_s.clear()
     arrive()

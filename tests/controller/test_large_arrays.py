@@ -138,9 +138,9 @@ def test_cancel_and_retry_reach_every_member_and_what_comes_after(with_service):
 def test_members_join_the_line_over_several_steps_and_keep_their_order(max_parallel):
     sim = Simulation(policy_of(max_nodes=1), ["c.medium"])
     (array,) = sim.submit(job(5, array=MEMBERS, max_parallel=max_parallel))
-    assert sim.state.groups[array].admitted == 10
+    assert sim.state.jobs.submissions[array].admitted == 10
     sim.run(2)
-    assert sim.state.groups[array].admitted == (max_parallel or MEMBERS)
+    assert sim.state.jobs.submissions[array].admitted == (max_parallel or MEMBERS)
     sim.finish()
     starts = [sim.started_at(f"{array}.{n}") for n in range(MEMBERS)]
     assert starts == sorted(starts)

@@ -95,7 +95,7 @@ def a_lost_node_is_the_jobs_fault(patch):
 
 @breaks(Rule.NO_JOB_LOST)
 def a_job_that_loses_its_place_is_not_queued_again(patch):
-    @patch.wrap(reservations, "send_back")
+    @patch.wrap(reservations, "unreserve")
     def _(real, state, slot):
         reservations.dequeue(state, job := real(state, slot))
         return job
@@ -103,20 +103,20 @@ def a_job_that_loses_its_place_is_not_queued_again(patch):
 
 @breaks(Rule.DEPENDENCIES)
 def dependencies_are_not_awaited(patch):
-    patch.set(job_lifecycle, "_await_dependencies", lambda state, group, ended: "")
+    patch.set(job_lifecycle, "_await_dependencies", lambda state, live, ended: "")
 
 
 @breaks(Rule.MAX_PARALLEL)
 def running_members_are_not_counted(patch):
     @patch.wrap(job_lifecycle, "_admit")
-    def _(real, state, group, **options):
-        group.admitted = 0
-        real(state, group, **options)
+    def _(real, state, live, **options):
+        live.admitted = 0
+        real(state, live, **options)
 
 
 @breaks(Rule.COMES_TO_REST, Faults.crash)
 def a_start_that_was_lost_is_not_repeated(patch):
-    @patch.wrap(attempts, "catch_up")
+    @patch.wrap(attempts, "resynchronize")
     def _(real, state, node, event):
         count = len(state.effects)
         real(state, node, event)
@@ -149,7 +149,7 @@ def no_node_is_kept_for_a_blocked_job(patch):
 
 @breaks(Rule.NO_STARVATION)
 def no_room_is_made_for_a_larger_machine(patch):
-    patch.set(backfill, "_claim", lambda *_: None)
+    patch.set(backfill, "_start_drain", lambda *_: None)
 
 
 # Machines

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tidemill.core.events import CancelAsked, Reopened
+from tidemill.core.events import Reopened
 from tidemill.core.jobs import job_lifecycle
 from tidemill.core.nodes import fleet, node_lifecycle
 from tidemill.core.state import State
@@ -12,7 +12,7 @@ from tidemill.model.reasons import Why
 def stay_down(state: State) -> None:
     """At a start. Whatever is still live was ended by a `down` that could not record it, or was cut short."""
     state.is_down, reason = True, Why.DOWN()
-    job_lifecycle.on_cancel_asked(state, CancelAsked(list(reversed(state.groups)), reason))
+    job_lifecycle.cancel_all(state, reason)
     for node in list(state.nodes.values()):
         fleet.set_holder(state, node, "")
         node_lifecycle.doom(state, node, reason)

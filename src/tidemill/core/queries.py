@@ -10,11 +10,11 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from tidemill.core.cloud import limits
-from tidemill.core.jobs import admission, explain
-from tidemill.core.jobs.admission import Placement
+from tidemill.core.jobs import explain, feasibility
 from tidemill.core.jobs.explain import Explainer
+from tidemill.core.jobs.feasibility import Placement
 from tidemill.core.money import billing, estimates
-from tidemill.core.scheduling.waiting_jobs import JobRequirements
+from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.core.state import ASLEEP, LINKED, State
 from tidemill.model.capabilities import Capabilities
 from tidemill.model.changes import HOUR_S
@@ -91,22 +91,22 @@ class Queries:
 
     @property
     def running_jobs(self) -> int:
-        return self._state.running
+        return self._state.jobs.running
 
     def members(self, submission_id: str) -> MappingProxyType[str, JobRecord]:
         """Those that have not ended."""
-        group = self._state.groups.get(submission_id)
-        return MappingProxyType(group.jobs if group else {})
+        live = self._state.jobs.submissions.get(submission_id)
+        return MappingProxyType(live.jobs if live else {})
 
     def is_live(self, job_id: str) -> bool:
         """Of a job, or of a whole array."""
-        return job_id in self._state.jobs or job_id in self._state.groups
+        return self._state.jobs.is_live(job_id)
 
     def explainer(self) -> Explainer:
         return Explainer(self._state)
 
     def hold_is_live(self, name: str) -> bool:
-        return name in self._state.holds
+        return name in self._state.jobs.holds
 
     def held_nodes(self, name: str) -> Mapping[int, NodeRecord]:
         """By rank."""
@@ -115,29 +115,29 @@ class Queries:
     # Jobs that are being submitted
 
     def requirements(self, spec: JobSpec, user: str, remote: bool) -> JobRequirements:
-        return JobRequirements.of(spec, user, remote).fitted_to(self.policy)
+        return JobRequirements.of(spec, user, remote).relaxed_for(self.policy)
 
     def allowed_pools(self, spec: JobSpec, user: str, remote: bool) -> list[PoolPolicy]:
         """Where the config lets the job run, whatever the machines' sizes."""
         return [self.policy.pools[name] for name in JobRequirements.of(spec, user, remote).pools(self.policy)]
 
     def routing_problem(self, requirements: JobRequirements) -> Reason | None:
-        return admission.routing_problem(self.policy, requirements)
+        return feasibility.routing_problem(self.policy, requirements)
 
     def objection(self, pool: str, requirements: JobRequirements, offers: Sequence[Offer]) -> Reason | None:
-        return admission.objection(self._state, self._state.pools[pool], requirements, offers)
+        return feasibility.objection(self._state, self._state.pools[pool], requirements, offers)
 
     def refusal(self, requirements: JobRequirements, objections: Mapping[str, Reason]) -> str:
-        return admission.refusal(self.policy, requirements, objections)
+        return feasibility.refusal(self.policy, requirements, objections)
 
     def placement(self, pools: Iterable[str], requirements: JobRequirements) -> Placement | None:
-        return admission.likely_placement(self._state, [self._state.pools[x] for x in pools], requirements)
+        return feasibility.likely_placement(self._state, [self._state.pools[x] for x in pools], requirements)
 
     def out_of_money(self, pool: str, user: str) -> Reason | None:
         return limits.out_of_money(self._state, self._state.pools[pool], user)
 
     def beyond_budget(self, requirements: JobRequirements) -> str:
-        return admission.beyond_budget(self._state, requirements)
+        return feasibility.beyond_budget(self._state, requirements)
 
     # The fleet
 

@@ -38,7 +38,7 @@ def blocking_site(state: State, site_name: str, pools: Iterable[str] = ()) -> st
     if not memory.sites:
         return ""
     # Only a job from before the restore can have been started elsewhere.
-    if not any(group.submission.number < memory.restore.first_job for group in state.groups.values()):
+    if not any(live.submission.number < memory.restore.first_job for live in state.jobs.submissions.values()):
         return ""
     others = (state.pools[name].policy.site for name in pools if name in state.pools)
     return next((name for name in others if name in memory.sites), "")
@@ -46,7 +46,7 @@ def blocking_site(state: State, site_name: str, pools: Iterable[str] = ()) -> st
 
 def site_blocking(state: State, job: JobRecord, site_name: str) -> str:
     """Likewise, for a job that has its place."""
-    requirements = state.groups[job.submission.id].requirements
+    requirements = state.jobs.submission_of(job).requirements
     return blocking_site(
         state, site_name, requirements.pools(state.policy) if state.reconciliation.sites else ()
     )
@@ -208,7 +208,7 @@ def _finish(state: State, site_name: str) -> None:
         memory.unrecorded_machines.clear()
         state.changes.reconciled = True
     for node in state.nodes.values():
-        state.startable.update(
+        state.queue.startable.update(
             {slot.job_id: each.job for slot, each in node.slots.items() if not slot.attempt}
         )
     state.supply_grew()

@@ -10,11 +10,10 @@ from tidemill.core.cloud import launches, limits, market
 from tidemill.core.jobs import disk_waits, job_lifecycle
 from tidemill.core.money import billing, budget
 from tidemill.core.nodes import fleet, node_lifecycle, pool_health
-from tidemill.core.scheduling import reservations
-from tidemill.core.state import ASLEEP, LINKED, Allocation, Node, Pool, Site, State
+from tidemill.core.scheduling import reservations, scheduler
+from tidemill.core.state import ASLEEP, LINKED, Node, Pool, Site, State
 from tidemill.core.timers import Timers
 from tidemill.model.changes import Stored
-from tidemill.model.jobs import JobState
 from tidemill.model.nodes import NodeRecord, NodeState
 from tidemill.model.policy import Policy, PoolPolicy
 from tidemill.model.reasons import Why
@@ -35,7 +34,7 @@ def restore(state: State, stored: Stored) -> None:
             fleet.ask_for_power(state, node)
     for launch in stored.launches:
         launches.track(state, launch).uncertain = launch.order.launch_id not in stored.unsent
-    job_lifecycle.take_in(state, stored.jobs, stored.ended, stored.unsuccessful)
+    job_lifecycle.add_stored(state, stored.jobs, stored.ended, stored.unsuccessful)
     for job in stored.jobs:
         _restore_places(state, job.id)
     reconciliation.load(state, stored)
@@ -59,14 +58,11 @@ def _restore_places(state: State, job_id: str) -> None:
     for slot in job.slots:
         if slot.ending is None:
             node = state.nodes[slot.node_id]
-            granted = reservations.granted_on(node, reservations.requirements_of(state, job))
-            node.room.take(granted, slot.devices)
-            allocation = Allocation(job, granted, slot.started_at or state.now)
-            reservations.occupy(state, node, slot, allocation)
+            reservations.occupy(state, job, slot, reservations.requirements_of(state, job))
             disk_waits.take_up(state, node, slot)
             if slot.attempt:
-                node.busy_share += billing.share(node, allocation)
-                node.usage_since = max(node.usage_since, allocation.since)
+                node.busy_share += billing.share(node, node.slots[slot])
+                node.usage_since = max(node.usage_since, node.slots[slot].since)
     for rank in job.wanted_ranks:
         if not any(slot.rank == rank and not slot.attempt for slot in job.slots):
             reservations.enqueue(state, job, rank)
@@ -75,20 +71,17 @@ def _restore_places(state: State, job_id: str) -> None:
 def wake(state: State) -> None:
     """Nothing that was timed before now can be trusted: time may have jumped either way."""
     state.timers = Timers()
-    state.last_arrival_at = state.previous_arrival_at = state.claimed_at = float("-inf")
     state.spend.funding, state.spend.needs_closing, state.spend.woke_at = None, True, state.now
     for site in state.sites.values():
         _wake_site(state, site)
     for pool in state.pools.values():
         pool.offer_indexes.clear()
-        pool.batch_opened_at, pool.last_ending_at = None, float("-inf")
         pool.offers_due_at, pool.failed_at = 0.0, min(pool.failed_at, state.now)
         pool.paused_until = min(pool.paused_until, state.now)
     for node in state.nodes.values():
         _wake_node(state, node)
-    for job in state.jobs.values():
-        if job.state is JobState.QUEUED and job.id not in state.held_back:
-            job_lifecycle.watch_queue_time(state, job)
+    job_lifecycle.on_woke(state)
+    scheduler.on_woke(state)
     state.supply_grew()
 
 
@@ -138,12 +131,10 @@ def configure(state: State, policy: Policy) -> None:
             pool.memory_found.clear()
             market.forgive(state, settings.site)
         pool.policy, pool.offers_due_at = settings, 0.0
-        pool.offers = pool.offers_problem = pool.plan = None
+        pool.offers = pool.offers_problem = None
         pool.offer_indexes.clear()
         pool_health.recovered(pool)
-    for job_class in state.job_classes.values():
-        job_class.pools, job_class.stuck = job_class.requirements.pools(policy), False
-        job_class.packed_in_round.clear()
+    scheduler.on_configured(state)
     review_nodes(state)
     for who, reason in state.spend.exhausted.items():
         if who in budget.exhausted_now(state):

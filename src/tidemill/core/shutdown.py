@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tidemill.core.cloud import launches
-from tidemill.core.events import CancelAsked, DownAsked, SiteCleared
+from tidemill.core.events import DownAsked, SiteCleared
 from tidemill.core.jobs import job_lifecycle
 from tidemill.core.money import billing, estimates, unseen_runs
 from tidemill.core.nodes import fleet, node_lifecycle
@@ -14,7 +14,7 @@ from tidemill.model.offers import SPOT
 
 def on_down_asked(state: State, event: DownAsked) -> None:
     state.closing = True
-    job_lifecycle.on_cancel_asked(state, CancelAsked(list(reversed(state.groups)), event.reason))
+    job_lifecycle.cancel_all(state, event.reason)
     # Should some stay unconfirmed, the next controller goes on terminating them.
     for node in list(state.nodes.values()):
         fleet.set_holder(state, node, "")

@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import hashlib
 import random
-from collections import Counter, deque
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tidemill.core.effects import START, STOP, TERMINATE, Effect, Fund
 from tidemill.core.events import AttemptEnded
+from tidemill.core.jobs.records import LiveJobs
 from tidemill.core.reconciliation_state import Reconciliation
-from tidemill.core.scheduling.waiting_jobs import JobClass, JobRequirements, QueueEntry, TypeFilter
+from tidemill.core.scheduling.records import JobQueue, PoolSchedule
+from tidemill.core.scheduling.requirements import TypeFilter
 from tidemill.core.timers import Alarm, Backoff, Bucket, Timers
 from tidemill.core.timings import Timings
 from tidemill.model.capabilities import CLOUD, Capabilities
 from tidemill.model.changes import Changes, Note
 from tidemill.model.disks import DiskWait
-from tidemill.model.jobs import AttemptKey, JobRecord, Slot, Submission
+from tidemill.model.jobs import AttemptKey, JobRecord, Slot
 from tidemill.model.nodes import LaunchRecord, NodeRecord, NodeState
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy, PoolPolicy
 from tidemill.model.reasons import Reason
 from tidemill.model.resources import Resources, Room
-from tidemill.planner import History, OfferIndex
+from tidemill.planner import OfferIndex
 
 COMING_UP = (NodeState.REQUESTED, NodeState.BOOTING, NodeState.PREPARING, NodeState.RESUMING)
 LINKED = (NodeState.BOOTING, NodeState.PREPARING, NodeState.READY, NodeState.DRAINING)
@@ -86,42 +88,12 @@ class Node(NodeRecord):
 
 
 @dataclass(slots=True, eq=False)
-class Group:
-    """A submission with members that have not ended."""
-
-    submission: Submission
-    requirements: JobRequirements
-    jobs: dict[str, JobRecord] = field(default_factory=dict)
-    unsuccessful: int = 0
-    awaited: set[str] = field(default_factory=set)
-    backlog: deque[JobRecord] | None = None  # held back by `awaited` or by max_parallel
-    admitted: int = 0
-
-
-class PendingPlan(NamedTuple):
-    request_id: int
-    market: str
-    job_classes: list[JobClass]
-    supply: int
-
-
-class Claim(NamedTuple):
-    """Room that is being made for a job, which later jobs must leave alone."""
-
-    job_class: JobClass
-    entry: QueueEntry
-    victims: frozenset[str]
-    pools: frozenset[str]  # where later jobs may not buy
-
-
-@dataclass(slots=True, eq=False)
 class Pool:
     policy: PoolPolicy
     nodes: dict[str, Node] = field(default_factory=dict)
     open: dict[str, Node] = field(default_factory=dict)  # take jobs, and have a cpu to spare
     freed: dict[str, Node] = field(default_factory=dict)  # gained room since the last round
     coming: dict[str, Node] = field(default_factory=dict)  # on their way up
-    round: int = 0
     offers: list[Offer] | None = None
     offers_due_at: float = 0.0
     fetching: bool = False
@@ -133,12 +105,7 @@ class Pool:
     paused_until: float = 0.0
     failed_rounds: int = 0
     failed_at: float = float("-inf")
-    batch_opened_at: float | None = None
-    last_ending_at: float = float("-inf")
-    plan: PendingPlan | None = None
-    claim: Claim | None = None
-    outgrown_check_at: float = float("-inf")
-    history: History = field(default_factory=History)
+    schedule: PoolSchedule = field(default_factory=PoolSchedule)
 
     @property
     def name(self) -> str:
@@ -205,7 +172,7 @@ class Site:
     orphans: dict[str, float] = field(default_factory=dict)
     access_refreshed_at: float = float("-inf")
     set_aside: dict[tuple[object, ...], Refusal] = field(default_factory=dict)
-    quotas: dict[tuple[str, str], Refusal] = field(default_factory=dict)  # by (market, quota group)
+    quotas: dict[tuple[str, str], Refusal] = field(default_factory=dict)  # by (market, quota live)
     used_millicpus: Counter[tuple[str, str]] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
@@ -249,14 +216,8 @@ class State:
         self.changes = Changes()
         self.effects: list[Effect] = []
 
-        self.jobs: dict[str, JobRecord] = {}
-        self.groups: dict[str, Group] = {}
-        self.dependents: dict[str, dict[str, Group]] = {}
-        self.holds: dict[str, JobRecord] = {}
-        self.job_classes: dict[JobRequirements, JobClass] = {}
-        self.held_back: set[str] = set()  # the jobs in backlogs
-        self.admitting: dict[str, bool] = {}  # arrays with more to admit, and whether they awaited a job
-        self.running = 0
+        self.jobs = LiveJobs()
+        self.queue = JobQueue()
 
         self.pools: dict[str, Pool] = {}
         self.sites: dict[str, Site] = {}
@@ -267,17 +228,12 @@ class State:
         self.nodes_ever = 0
         self.spend = Spend(metered_to=now)
         self.supply = 0  # grows whenever a purchase that was refused might now be possible
-        self.plans_asked = 0
-        self.claimed_at = float("-inf")  # when room was last being made for a job
-        self.last_arrival_at = self.previous_arrival_at = float("-inf")
         self.closing = False
         self.reconciliation = Reconciliation()
-        self.deferred: dict[str, JobRecord] = {}  # placed on nodes that serve, but may not start yet
         self.is_down = False  # from `down` until the next job
 
         # Left for the end of the step.
         self.reschedule = False
-        self.startable: dict[str, JobRecord] = {}
         self.touched_nodes: dict[str, Node] = {}
         self.touched_sites: dict[str, Site] = {}
 

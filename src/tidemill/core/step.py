@@ -60,7 +60,7 @@ class Core:
         state = self.state
         state.now = now
         billing.meter(state)
-        if state.admitting:
+        if state.jobs.admitting:
             job_lifecycle.admit_more(state)
         for event in happened:
             leases.observe(state, event)
@@ -75,7 +75,7 @@ class Core:
                 break
         else:
             state.reschedule_at(now + _CARRY_OVER_S)
-        if state.admitting:
+        if state.jobs.admitting:
             state.reschedule_at(now + _CARRY_OVER_S)
         step = Step(state.changes, state.effects, state.timers.next_at())
         state.changes, state.effects = Changes(), []
@@ -113,7 +113,7 @@ def _decide(state: State) -> bool:
             state.timers.set(Alarm.SITE, site.name, due_at)
     if state.spend.needs_review:
         budget.review(state)
-    return bool(state.reschedule or state.startable or state.touched_nodes or state.touched_sites)
+    return bool(state.reschedule or state.queue.startable or state.touched_nodes or state.touched_sites)
 
 
 def _on_submitted(state: State, event: events.Submitted) -> None:

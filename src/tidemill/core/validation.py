@@ -6,6 +6,7 @@ from dataclasses import fields
 from operator import attrgetter
 
 from tidemill.core.cloud import invariants as cloud_invariants
+from tidemill.core.jobs import invariants as job_invariants
 from tidemill.core.money import invariants as money_invariants
 from tidemill.core.nodes import invariants as node_invariants
 from tidemill.core.state import State
@@ -28,6 +29,7 @@ class Validator:
 
     def check(self, state: State, changes: Changes) -> None:
         state.timers.check()
+        job_invariants.check(state)
         node_invariants.check(state)
         cloud_invariants.check(state)
         money_invariants.check(state)

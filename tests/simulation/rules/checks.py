@@ -121,7 +121,7 @@ def _check_gpus(sim, instance, starts):
 
 
 def check_memory(sim):
-    """The store holds all that memory does, and the running totals are true."""
+    """The store holds all that memory does."""
     state, stored = sim.state, sim.controller.store.load(sim.controller.now)
 
     def of_jobs(jobs):
@@ -138,16 +138,14 @@ def check_memory(sim):
     def of_nodes(nodes):
         return {node.id: (node.state, node.instance_id, node.held_by) for node in nodes}
 
-    running = sum(job.state is JobState.RUNNING for job in state.jobs.values())
     for kind, kept, known in (
         ("jobs", of_jobs(stored.jobs), of_jobs(state.jobs.values())),
         ("nodes", of_nodes(stored.nodes), of_nodes(state.nodes.values())),
-        ("jobs", {"running": running}, {"running": state.running}),
     ):
         for key in sorted({*kept, *known}) if kept != known else ():
             pair = kept.get(key), known.get(key)
             sim.require(pair[0] == pair[1], Rule.STORE_IS_WHOLE, f"{kind}, {key}: {pair}")
-    in_line = {entry.job.id for job_class in state.job_classes.values() for entry in job_class.entries}
+    queued = {entry.job.id for job_class in state.queue.classes.values() for entry in job_class.entries}
     for job in state.jobs.values():
-        places = (job.id in in_line, job.id in state.held_back, bool(job.slots))
+        places = (job.id in queued, job.id in state.jobs.held_back, bool(job.slots))
         sim.require(sum(places) == 1 or job.wanted_ranks, Rule.NO_JOB_LOST, f"{job.id} is in {places}")

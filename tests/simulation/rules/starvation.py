@@ -32,7 +32,7 @@ def check_large_job_starts(sim, workload):
         return False
 
     large = []
-    stream(FIRST_START_S, lambda: sim.state.running)
+    stream(FIRST_START_S, lambda: sim.state.jobs.running)
     stream(FILL_S, None)
     shape = random.choice(LOCAL_SHAPES if pool.capabilities.has_fixed_size else LARGE_SHAPES)
     large += workload.submit(job(1, pool=pool.name, **shape), random.choice(["ada", "bob"]))

@@ -82,7 +82,7 @@ class Workload:
                 {"hold": random.choice("xy"), "idle_expiry_s": random.choice([100, 900])},
             ]
         )
-        if kind.get("hold") in self._sim.state.holds:
+        if kind.get("hold") in self._sim.state.jobs.holds:
             kind = {}
         if "hold" in kind:
             self._holds.add(kind["hold"])

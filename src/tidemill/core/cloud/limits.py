@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tidemill.core.money.billing import FLEET
 from tidemill.core.nodes import pool_health
-from tidemill.core.scheduling.waiting_jobs import JobRequirements
+from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.core.state import Node, Pool, State
 from tidemill.model.nodes import NodeState
 from tidemill.model.offers import Offer

@@ -272,7 +272,7 @@ def _enforce_deadline(state: State, site: Site, node: Node, doubting: bool) -> N
 
 def _next_listing_s(state: State, site: Site) -> float:
     timings = state.timings
-    jobs_wait = bool(state.job_classes) or any(node.slots and not node.linked for node in site.nodes.values())
+    jobs_wait = state.queue.classes or any(node.slots and not node.linked for node in site.nodes.values())
     growth = _EAGER_POLL_GROWTH if jobs_wait else _LAZY_POLL_GROWTH
     site.poll_s = min(max(growth * site.poll_s, timings.poll_first_s), timings.poll_longest_s)
     if not (site.nodes or site.launches or site.orphans):

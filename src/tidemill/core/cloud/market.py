@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tidemill.core.effects import FetchOffers
 from tidemill.core.events import OffersFetched
-from tidemill.core.scheduling.waiting_jobs import JobRequirements, TypeFilter
+from tidemill.core.scheduling.requirements import JobRequirements, TypeFilter
 from tidemill.core.state import Node, Pool, Refusal, Site, State
 from tidemill.core.timers import Alarm
 from tidemill.model.offers import ON_DEMAND, SPOT, Offer

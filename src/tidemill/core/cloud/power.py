@@ -82,7 +82,7 @@ def _may_be_unknown(state: State, node: Node) -> bool:
 
 def _is_awaited(state: State, site: Site, action: str, asked: list[Node]) -> bool:
     """If no job waits for these machines, the listings that watch an earlier batch can serve this one too."""
-    if action == START or state.job_classes or any(node.slots for node in asked):
+    if action == START or state.queue.classes or any(node.slots for node in asked):
         return True
     return not any(node.state in fleet.POWER_ACTIONS and node.answered_at for node in site.nodes.values())
 

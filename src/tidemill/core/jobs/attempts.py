@@ -37,7 +37,8 @@ _NOT_ITS_FAULT = (Outcome.LOST, Outcome.INTERRUPTED, Outcome.NODE_FULL)
 
 def start_ready(state: State) -> None:
     """Starts each job whose reserved nodes all serve: a gang starts together or not at all."""
-    startable, state.startable, state.deferred = state.deferred | state.startable, {}, {}
+    queue = state.queue
+    startable, queue.startable, queue.deferred = queue.deferred | queue.startable, {}, {}
     for job in startable.values():
         reserved = [slot for slot in job.slots if not slot.attempt]
         ready = [slot for slot in reserved if state.nodes[slot.node_id].is_serving]
@@ -48,7 +49,7 @@ def start_ready(state: State) -> None:
             state.nodes[slot.node_id].capabilities.costs_money for slot in ready
         )
         if awaits_budget or upgrades.node_in_the_way(state, job, ready):
-            state.deferred[job.id] = job
+            queue.deferred[job.id] = job
             continue
         if job.state is JobState.QUEUED and ready and len(ready) == len(reserved):
             _begin(state, job)
@@ -80,12 +81,12 @@ def on_scale_asked(state: State, event: ScaleAsked) -> None:
         _resize(state, job)
 
 
-def catch_up(state: State, node: Node, event: AgentReady) -> None:
+def resynchronize(state: State, node: Node, event: AgentReady) -> None:
     """Repeats what a broken link or a crash may have swallowed. Both messages are safe to repeat."""
     known = set(event.known)
     for slot, allocation in list(node.slots.items()):
         if not slot.attempt:
-            state.startable[slot.job_id] = allocation.job
+            state.queue.startable[slot.job_id] = allocation.job
         elif slot.key not in known and event.outdated:
             end_rank(state, slot, Ending(Outcome.LOST, None, state.now, cause=Why.AGENT_REPLACED()))
         elif slot.key not in known and reconciliation.predates_restore(state, slot):
@@ -113,7 +114,7 @@ def end_rank(state: State, slot: Slot, ending: Ending) -> None:
         _book_more_scratch(job, node)
     billing.attempt_ended(state, node, slot, ended_at)
     reservations.vacate(state, slot)
-    state.pool_of(node).last_ending_at = state.now
+    state.pool_of(node).schedule.last_ending_at = state.now
     state.changes.attempts.append(slot)
     state.save_job(job)
     response = kind_of(job.spec).response_to(slot.rank, ending)

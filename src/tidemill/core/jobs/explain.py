@@ -6,9 +6,9 @@ from functools import partial
 
 from tidemill.core import after_down, reconciliation
 from tidemill.core.cloud import limits, listing, market
-from tidemill.core.jobs import admission, disk_waits
+from tidemill.core.jobs import disk_waits, feasibility
 from tidemill.core.nodes import pool_health, upgrades
-from tidemill.core.scheduling.waiting_jobs import JobRequirements
+from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.core.state import Node, Pool, State
 from tidemill.model.jobs import JobRecord, JobState
 from tidemill.model.nodes import NodeState
@@ -49,22 +49,22 @@ class Explainer:
 
     def _while_queued(self, job: JobRecord) -> Reason | None:
         state = self._state
-        group = state.groups[job.submission.id]
-        if job.id in state.held_back and job.submission.id not in state.admitting:
+        live = state.jobs.submission_of(job)
+        if job.id in state.jobs.held_back and job.submission.id not in state.jobs.admitting:
             if job.submission.id not in self._by_submission:
-                self._by_submission[job.submission.id] = _held_back(job, sorted(group.awaited))
+                self._by_submission[job.submission.id] = _held_back(job, sorted(live.awaited))
             return self._by_submission[job.submission.id]
-        if state.reconciliation.sites and (site := _unreconciled_site(state, group.requirements)):
+        if state.reconciliation.sites and (site := _unreconciled_site(state, live.requirements)):
             return reconciliation.reason_to_wait(state, site)
         if late := next((n for slot in job.slots if not (n := state.nodes[slot.node_id]).is_serving), None):
             return _waiting_for_node(state, late)
         if old := upgrades.node_in_the_way(state, job, job.slots):
             return Why.AWAITS_UPGRADE(node=old.id)
-        if group.requirements not in self._by_requirements:
-            self._by_requirements[group.requirements] = _waiting_in_line(
-                state, group.requirements.fitted_to(state.policy)
+        if live.requirements not in self._by_requirements:
+            self._by_requirements[live.requirements] = _waiting_in_line(
+                state, live.requirements.relaxed_for(state.policy)
             )
-        return self._by_requirements[group.requirements]
+        return self._by_requirements[live.requirements]
 
 
 def node_condition(node: Node) -> Reason:
@@ -141,7 +141,7 @@ def _waiting_for_node(state: State, node: Node) -> Reason:
 
 
 def _waiting_in_line(state: State, requirements: JobRequirements) -> Reason | None:
-    if problem := admission.routing_problem(state.policy, requirements):
+    if problem := feasibility.routing_problem(state.policy, requirements):
         return problem
     pools = [state.pools[settings.name] for settings in requirements.named_pools(state.policy)]
     usable = [pool for pool in pools if not requirements.objection(pool.policy)] or pools
@@ -155,11 +155,11 @@ def _obstacle(state: State, pool: Pool, requirements: JobRequirements) -> Reason
         return Why.AWAITS_PAUSED_POOL(cause=pool.problem)
     if pool.offers is None:
         return pool.offers_problem or Why.AWAITS_OFFERS()
-    if reason := admission.objection(state, pool, requirements, pool.offers):
-        return Why.CANNOT_HOLD(need=admission.describe_need(requirements), cause=reason)
+    if reason := feasibility.objection(state, pool, requirements, pool.offers):
+        return Why.CANNOT_HOLD(need=feasibility.describe_need(requirements), cause=reason)
     site = state.site(pool.policy.site)
     if pool.capabilities.has_fixed_size:
-        need = admission.describe_need(requirements)
+        need = feasibility.describe_need(requirements)
         if refused := market.refusal(site, pool.offers[0]):
             return Why.AWAITS_ROOM(need=need, cause=refused.reason, draining=None)
         return Why.AWAITS_ROOM(need=need, cause=None, draining=_draining(pool))
@@ -188,6 +188,6 @@ def _limit_in_the_way(state: State, pool: Pool, requirements: JobRequirements, o
         return Why.AT_MAX_NODES(max_nodes=most, holds=held[:_MAX_IDS_SHOWN], draining=_draining(pool))
     if pool_health.is_probing(pool):
         return Why.PROBING(cause=pool.problem)
-    if any(pool.name in other.claim.pools for other in state.pools.values() if other.claim):
+    if any(pool.name in other.schedule.drain.pools for other in state.pools.values() if other.schedule.drain):
         return Why.ROOM_RESERVED()
     return state.site(pool.policy.site).problem or Why.CHOOSING()

@@ -12,7 +12,7 @@ from tidemill.model.reasons import Why
 
 def on_released(state: State, event: HoldReleased) -> None:
     machines = list(state.held.get(event.name, {}).values())
-    if job := state.holds.get(event.name):
+    if job := state.jobs.holds.get(event.name):
         machines += [state.nodes[slot.node_id] for slot in job.slots if not slot.ending]
         job_lifecycle.cancel(state, job, Why.RELEASED())
     for node in machines:
@@ -22,7 +22,7 @@ def on_released(state: State, event: HoldReleased) -> None:
 
 
 def on_revived(state: State, event: HoldRevived) -> None:
-    job = state.holds.get(event.name)
+    job = state.jobs.holds.get(event.name)
     if job is None or job.state is not JobState.RUNNING or job.cancelling:
         return
     for rank in [slot.rank for slot in job.slots if slot.ending and slot.rank not in job.wanted_ranks]:

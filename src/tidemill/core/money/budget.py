@@ -54,7 +54,7 @@ def enforce(state: State, who: str, reason: Reason) -> None:
             if slot not in node.slots or who not in (FLEET, allocation.job.submission.user):
                 continue
             if not slot.attempt:
-                reservations.send_back(state, slot)
+                reservations.unreserve(state, slot)
             elif node_lifecycle.can_stop(node) and disk_waits.has_waiting_results(node, slot):
                 continue  # a cancel would give its results up, and its machine is stopped instead
             elif state.policy.budget.on_exceed == "stop":

@@ -50,7 +50,7 @@ def on_ready(state: State, event: AgentReady) -> None:
             doom(state, node, Why.AGENT_OUTDATED())
         state.supply_grew()
     fleet.index(state, node, gained_room=True)
-    attempts.catch_up(state, node, event)
+    attempts.resynchronize(state, node, event)
 
 
 def on_failed(state: State, event: AgentFailed) -> None:
@@ -243,7 +243,7 @@ def _review_empty(state: State, node: Node) -> None:
         elif node.silent_since is not None and not node.written_off:
             pass  # as after a sleep: it is worth keeping if it answers, and is reviewed again either way
         elif not node.capabilities.costs_money and any(
-            pool.name in job_class.pools for job_class in state.job_classes.values()
+            pool.name in job_class.pools for job_class in state.queue.classes.values()
         ):
             # It costs nothing, and a gang that waits for the other nodes would only start it again.
             state.timers.set_no_later(Alarm.NODE, node.id, state.now + state.timings.poll_longest_s)
@@ -304,12 +304,12 @@ def _yield_to_higher_priority(state: State, node: Node) -> None:
     """A reservation does not hold against a more urgent job that came during the boot and found no place."""
     rivals = [
         job_class.requirements.priority
-        for job_class in state.job_classes.values()
-        if job_class.stuck
+        for job_class in state.queue.classes.values()
+        if job_class.is_blocked
         and node.pool in job_class.pools
         and node.capacity.holds(job_class.requirements.need)
     ]
     for slot, allocation in list(node.slots.items()) if rivals else ():
         job = allocation.job
         if slot in node.slots and job.state is JobState.QUEUED and job.spec.priority < max(rivals):
-            reservations.send_back(state, slot)
+            reservations.unreserve(state, slot)

@@ -8,7 +8,7 @@ from tidemill.core.effects import Notify
 from tidemill.core.jobs import job_lifecycle
 from tidemill.core.state import Node, Pool, State
 from tidemill.core.timers import Alarm
-from tidemill.model.jobs import EXIT_TIDEMILL_FAILED, JobRecord, JobState
+from tidemill.model.jobs import JobRecord
 from tidemill.model.reasons import Reason, Why
 
 ROUNDS_BEFORE_PAUSE = 3
@@ -56,10 +56,4 @@ def boot_failed(state: State, node: Node, problem: Reason, evicted: Sequence[Job
         pause(state, pool, state.timings.long_pause_s * 2**doublings, problem)
     pool.problem = problem
     for job in evicted:
-        job.boot_failures += 1
-        if job.state is not JobState.QUEUED:
-            continue
-        pools = state.groups[job.submission.id].requirements.pools(state.policy)
-        if job.boot_failures >= ROUNDS_BEFORE_PAUSE * len(pools):
-            reason = Why.TOO_MANY_BOOT_FAILURES(count=job.boot_failures, cause=problem)
-            job_lifecycle.finish(state, job, JobState.FAILED, reason, EXIT_TIDEMILL_FAILED)
+        job_lifecycle.count_boot_failure(state, job, problem, ROUNDS_BEFORE_PAUSE)

@@ -1,7 +1,7 @@
 """Backfill without starvation, with no knowledge of how long jobs run.
 
 Later jobs may pass a blocked one for as long as earlier jobs are in its way too. Once only later jobs are in
-its way, the nodes that it could use are fenced off, so it waits for one round of them at the most. A gang
+its way, the nodes that it could use are kept for it, so it waits for one round of them at the most. A gang
 may wait a second round, if one of its nodes idles out while the others drain.
 """
 
@@ -12,8 +12,8 @@ from collections.abc import Sequence
 
 from tidemill.core.cloud import limits, market
 from tidemill.core.nodes import fleet, node_lifecycle, pool_health
-from tidemill.core.scheduling.waiting_jobs import JobClass, QueueEntry
-from tidemill.core.state import ASLEEP, Claim, Node, Pool, State
+from tidemill.core.scheduling.records import Drain, JobClass, QueueEntry
+from tidemill.core.state import ASLEEP, Node, Pool, State
 from tidemill.model.nodes import NodeState
 from tidemill.model.offers import Offer
 from tidemill.model.reasons import Why
@@ -29,7 +29,7 @@ class BackfillLimit:
     def __init__(self, state: State, pool: Pool) -> None:
         self._pool = pool
         self._protected: list[JobClass] = []
-        self._claims = live_claims(state)
+        self._drains = [d for each in state.pools.values() if (d := each.schedule.drain) and d.is_needed]
         self._users_are_capped = state.policy.budget.per_user.hourly_usd is not None
         self._gang_nodes: dict[JobClass, set[str]] = {}
 
@@ -38,7 +38,7 @@ class BackfillLimit:
             self._protected.append(job_class)
 
     def allows(self, node: Node, entry: QueueEntry) -> bool:
-        if any(claim.entry < entry and self._would_undo(claim, node, entry) for claim in self._claims):
+        if any(drain.entry < entry and self._would_undo(drain, node, entry) for drain in self._drains):
             return False
         return not any(
             job_class.entries and job_class.head < entry and self._owes(node, job_class)
@@ -47,17 +47,17 @@ class BackfillLimit:
 
     def allows_buying(self, job_class: JobClass) -> bool:
         return not any(
-            claim.entry < job_class.head
-            and (self._pool.name in claim.pools or self._shares_cap(claim, job_class.head))
-            for claim in self._claims
+            drain.entry < job_class.head
+            and (self._pool.name in drain.pools or self._shares_cap(drain, job_class.head))
+            for drain in self._drains
         )
 
-    def _would_undo(self, claim: Claim, node: Node, entry: QueueEntry) -> bool:
-        return node.id in claim.victims or (node.capabilities.costs_money and self._shares_cap(claim, entry))
+    def _would_undo(self, drain: Drain, node: Node, entry: QueueEntry) -> bool:
+        return node.id in drain.node_ids or (node.capabilities.costs_money and self._shares_cap(drain, entry))
 
-    def _shares_cap(self, claim: Claim, entry: QueueEntry) -> bool:
+    def _shares_cap(self, drain: Drain, entry: QueueEntry) -> bool:
         """On any rented node, a user's later job would spend the hourly budget that is being freed."""
-        return self._users_are_capped and entry.job.submission.user == claim.job_class.requirements.user
+        return self._users_are_capped and entry.job.submission.user == drain.job_class.requirements.user
 
     def _owes(self, node: Node, job_class: JobClass) -> bool:
         if job_class.requirements.nodes == 1:
@@ -67,36 +67,28 @@ class BackfillLimit:
         return node.id in self._gang_nodes[job_class]
 
 
-def live_claims(state: State) -> list[Claim]:
-    return [
-        claim
-        for pool in state.pools.values()
-        if (claim := pool.claim) and claim.entry in claim.job_class.entries
-    ]
-
-
-def make_room(state: State, pool: Pool, stuck: Sequence[JobClass]) -> None:
-    """Where a cap keeps the first stuck job from the machines that it needs, gives up others for it."""
-    former, pool.claim = pool.claim, None
+def make_room(state: State, pool: Pool, blocked: Sequence[JobClass]) -> None:
+    """Where a cap keeps the first blocked job from the machines that it needs, gives up others for it."""
+    former, pool.schedule.drain = pool.schedule.drain, None
     if not pool.capabilities.has_fixed_size and not pool_health.is_paused(state, pool):
-        for job_class in _claimants(state, pool, stuck, former):
+        for job_class in _classes_to_drain_for(state, pool, blocked, former):
             if offer := _attainable_offer(state, pool, job_class):
-                pool.claim = _claim(state, pool, job_class, offer, former)
+                pool.schedule.drain = _start_drain(state, pool, job_class, offer, former)
                 break
-    if former and (pool.claim is None or former.victims - pool.claim.victims):
+    if former and (pool.schedule.drain is None or former.node_ids - pool.schedule.drain.node_ids):
         state.reschedule = True
 
 
-def _claimants(
-    state: State, pool: Pool, stuck: Sequence[JobClass], former: Claim | None
+def _classes_to_drain_for(
+    state: State, pool: Pool, blocked: Sequence[JobClass], former: Drain | None
 ) -> Sequence[JobClass]:
-    """A class is not stuck while it tries to buy with part of the room, and must not lose the rest then."""
-    if former is None or former.entry not in former.job_class.entries:
-        return stuck
+    """A class is not blocked while it tries to buy with part of the room, and must not lose the rest then."""
+    if former is None or not former.is_needed:
+        return blocked
     job_class = former.job_class
     if pool.name not in job_class.pools or limits.out_of_money(state, pool, job_class.requirements.user):
-        return stuck
-    return sorted({*stuck, job_class}, key=lambda each: each.head)
+        return blocked
+    return sorted({*blocked, job_class}, key=lambda each: each.head)
 
 
 def _ranks_owed(pool: Pool, node: Node, job_class: JobClass) -> int:
@@ -112,7 +104,7 @@ def _ranks_owed(pool: Pool, node: Node, job_class: JobClass) -> int:
         return int(_has_only_later_jobs(node, head))
     room = node.room.copy()
     for slot, allocation in node.slots.items():
-        if QueueEntry.of(allocation.job)[:3] > head[:3]:
+        if head.goes_before(allocation.job):
             room.give_back(allocation.granted, slot.devices)
     return min(
         copies_in(room, requirements.need), requirements.nodes if node.capabilities.ranks_share_nodes else 1
@@ -120,7 +112,7 @@ def _ranks_owed(pool: Pool, node: Node, job_class: JobClass) -> int:
 
 
 def _has_only_later_jobs(node: Node, entry: QueueEntry) -> bool:
-    return all(QueueEntry.of(allocation.job)[:3] > entry[:3] for allocation in node.slots.values())
+    return all(entry.goes_before(allocation.job) for allocation in node.slots.values())
 
 
 def _nodes_owed_to_gang(pool: Pool, job_class: JobClass) -> set[str]:
@@ -199,34 +191,36 @@ class _Shortfall:
         return True
 
 
-def _claim(state: State, pool: Pool, job_class: JobClass, offer: Offer, former: Claim | None) -> Claim | None:
+def _start_drain(
+    state: State, pool: Pool, job_class: JobClass, offer: Offer, former: Drain | None
+) -> Drain | None:
     requirements, entry = job_class.requirements, job_class.head
     shortfall = _Shortfall(state, pool, offer, requirements.nodes, requirements.user)
     if not shortfall or requirements.hold in state.held:
         return None
     pools = shortfall.pools(state)
     # Busy nodes are drained only for a job that waiting for present nodes would never serve.
-    drain = not _could_run_on_present_nodes(pool, job_class) or _loses_its_nodes(pool, job_class, former)
+    takes_busy = not _could_run_on_present_nodes(pool, job_class) or _loses_its_nodes(pool, job_class, former)
     candidates = [
         node
         for node in state.nodes.values()
-        if (not node.slots or (drain and _has_only_later_jobs(node, entry)))
+        if (not node.slots or (takes_busy and _has_only_later_jobs(node, entry)))
         and not (node.held_by or node.capabilities.has_fixed_size)
         and fleet.is_counted(node)
-        and (drain or not _ranks_owed(pool, node, job_class) or node.state is NodeState.STOPPED)
+        and (takes_busy or not _ranks_owed(pool, node, job_class) or node.state is NodeState.STOPPED)
     ]
     candidates.sort(key=lambda n: (n.state is not NodeState.TERMINATING, len(n.slots), n.state not in ASLEEP))
-    victims = [node for node in candidates if shortfall and shortfall.ease(node)]
+    given_up = [node for node in candidates if shortfall and shortfall.ease(node)]
     if shortfall:
         return None
-    for node in victims:
+    for node in given_up:
         if not node.slots and node.state is not NodeState.TERMINATING:
             node_lifecycle.doom(state, node, Why.MAKES_ROOM_FOR_JOB(job=entry.job.id))
-    state.claimed_at = state.now
-    return Claim(job_class, entry, frozenset(node.id for node in victims), pools)
+    state.queue.last_drain_at = state.now
+    return Drain(job_class, entry, frozenset(node.id for node in given_up), pools)
 
 
-def _loses_its_nodes(pool: Pool, job_class: JobClass, former: Claim | None) -> bool:
+def _loses_its_nodes(pool: Pool, job_class: JobClass, former: Drain | None) -> bool:
     """A gang's nodes may each idle out before the next has drained, and later jobs would buy that room."""
     requirements = job_class.requirements
     if requirements.nodes == 1:

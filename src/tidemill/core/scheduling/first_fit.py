@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from tidemill.core.cloud import limits
 from tidemill.core.scheduling import gangs, reservations
 from tidemill.core.scheduling.backfill import BackfillLimit
-from tidemill.core.scheduling.waiting_jobs import JobClass
+from tidemill.core.scheduling.records import JobClass
 from tidemill.core.state import ASLEEP, Node, Pool, State
 
 
@@ -18,7 +18,7 @@ class Packer:
     def __init__(self, state: State, pool: Pool) -> None:
         self._state, self._pool = state, pool
         self._freed, pool.freed = pool.freed, {}
-        pool.round += 1
+        pool.schedule.round += 1
         self.backfill_limit = BackfillLimit(state, pool)
 
     def pack(self, job_classes: Sequence[JobClass]) -> None:
@@ -30,7 +30,7 @@ class Packer:
         while line:
             job_class = line[0][1]
             if job_class not in choices:
-                seen_before = job_class.packed_in_round.get(pool.name, -1) >= pool.round - 1
+                seen_before = job_class.packed_in_round.get(pool.name, -1) >= pool.schedule.round - 1
                 choices[job_class] = self._choices(job_class, freed if seen_before else pool.open.values())
             placed = self._place_one(job_class, choices[job_class])
             if placed and job_class.entries:
@@ -38,13 +38,13 @@ class Packer:
                 continue
             heapq.heappop(line)
             if not placed:
-                job_class.packed_in_round[pool.name] = pool.round
-                if job_class.stuck or job_class.pools[-1] == pool.name:
+                job_class.packed_in_round[pool.name] = pool.schedule.round
+                if job_class.is_blocked or job_class.pools[-1] == pool.name:
                     self.backfill_limit.protect(job_class)
 
     def pack_onto(self, job_classes: Sequence[JobClass], nodes: Collection[Node]) -> None:
         for job_class in job_classes:
-            choices = self._choices(job_class, nodes) if job_class.requirements.is_plain else []
+            choices = self._choices(job_class, nodes) if job_class.requirements.is_packable else []
             while job_class.entries and choices and self._place_one(job_class, choices):
                 pass
 
@@ -65,7 +65,7 @@ class Packer:
 
     def _place_one(self, job_class: JobClass, choices: list[Node]) -> bool:
         state, pool, requirements = self._state, self._pool, job_class.requirements
-        if not requirements.is_plain:
+        if not requirements.is_packable:
             placed = gangs.place_on_present_nodes(state, pool, job_class, self.backfill_limit, float("inf"))
             if not placed and choices:
                 pool.freed.update((node.id, node) for node in choices)
@@ -96,16 +96,16 @@ def move_to_idle_nodes(state: State, pool: Pool) -> None:
     for late in list(pool.coming.values()) if idle else ():
         for slot, allocation in list(late.slots.items()):
             job = allocation.job
-            requirements = state.groups[job.submission.id].requirements
-            if slot.attempt or not requirements.is_plain or len(job.slots) > 1:
+            requirements = state.jobs.submission_of(job).requirements
+            if slot.attempt or not requirements.is_packable or len(job.slots) > 1:
                 continue
             for node in idle:
                 if (
                     node.offer.hourly_usd <= late.offer.hourly_usd
                     and node.room.fits(requirements.need)
                     and requirements.accepts(node.offer, pool.policy)
-                    and requirements not in state.job_classes
+                    and requirements not in state.queue.classes
                 ):
-                    reservations.send_back(state, slot)
-                    reservations.reserve(state, state.job_classes[requirements], [node])
+                    reservations.unreserve(state, slot)
+                    reservations.reserve(state, state.queue.classes[requirements], [node])
                     break

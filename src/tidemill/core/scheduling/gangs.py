@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from tidemill.core.cloud import launches, limits, market
 from tidemill.core.scheduling import reservations
 from tidemill.core.scheduling.backfill import BackfillLimit
-from tidemill.core.scheduling.waiting_jobs import JobClass
+from tidemill.core.scheduling.records import JobClass
 from tidemill.core.state import ASLEEP, Node, Pool, State
 from tidemill.model.offers import Offer
 from tidemill.planner.fitting import copies_in

@@ -12,8 +12,9 @@ from tidemill.core.events import Planned
 from tidemill.core.nodes import node_lifecycle, pool_health
 from tidemill.core.scheduling import batching, gangs, reservations
 from tidemill.core.scheduling.backfill import BackfillLimit
-from tidemill.core.scheduling.waiting_jobs import JobClass, TypeFilter
-from tidemill.core.state import ASLEEP, Node, PendingPlan, Pool, State
+from tidemill.core.scheduling.records import JobClass, PendingPlan
+from tidemill.core.scheduling.requirements import TypeFilter
+from tidemill.core.state import ASLEEP, Node, Pool, State
 from tidemill.model.offers import Offer
 from tidemill.model.reasons import Why
 from tidemill.model.resources import Resources, Room
@@ -41,7 +42,7 @@ def place_or_buy(
     counters: dict[tuple[str, str, TypeFilter, str], list[JobClass]] = {}
     by_user = state.policy.budget.per_user.hourly_usd is not None
     for job_class, name in buyers.items():
-        if job_class.requirements.is_plain and job_class.entries:
+        if job_class.requirements.is_packable and job_class.entries:
             key = (
                 name,
                 job_class.requirements.market,
@@ -54,19 +55,19 @@ def place_or_buy(
     waiting = [job_class for job_class in buyers if job_class.entries]
     if (
         not waiting
-        or pool.plan
+        or pool.schedule.plan
         or (waiting[0].requirements.is_batched and batching.should_wait(state, pool, waiting))
     ):
         return
     # Sets go first, being harder to place, unless a plain job is more urgent.
     urgent = max(
-        (job_class.requirements.priority for job_class in waiting if job_class.requirements.is_plain),
+        (job_class.requirements.priority for job_class in waiting if job_class.requirements.is_packable),
         default=float("-inf"),
     )
     sets = [
         job_class
         for job_class in waiting
-        if not job_class.requirements.is_plain and job_class.requirements.priority >= urgent
+        if not job_class.requirements.is_packable and job_class.requirements.priority >= urgent
     ]
     for job_class in sets:
         _buy_sets(state, pool, job_class, buyers[job_class], backfill_limit)
@@ -80,8 +81,8 @@ def place_or_buy(
 
 def on_planned(state: State, event: Planned) -> None:
     for pool in state.pools.values():
-        if pool.plan and pool.plan.request_id == event.request_id:
-            plan, pool.plan = pool.plan, None
+        if pool.schedule.plan and pool.schedule.plan.request_id == event.request_id:
+            plan, pool.schedule.plan = pool.schedule.plan, None
             _carry_out(state, pool, plan, event.purchases)
             state.reschedule = True
 
@@ -101,7 +102,7 @@ def keep_warm(state: State, pool: Pool) -> None:
     if missing <= 0 or state.closing or limits.out_of_money(state, pool, ""):
         return
     # Room that was made for a job must not be filled again at once, only to be made again.
-    if state.now < (calm_at := state.claimed_at + state.timings.sold_out_s):
+    if state.now < (calm_at := state.queue.last_drain_at + state.timings.sold_out_s):
         state.reschedule_at(calm_at)
         return
     market.want_offers(state, pool)
@@ -149,7 +150,7 @@ def _fill(
         if not (batch and waiting):
             continue
         for fill in planner.fill(
-            offer_index, _demands(waiting), batch, state.now, pool.history.forecast(state.now)
+            offer_index, _demands(waiting), batch, state.now, pool.schedule.history.forecast(state.now)
         ):
             _load(state, pool, batch[fill.host_index], [(waiting[fill.demand_index], fill.jobs)])
 
@@ -177,16 +178,19 @@ def _buy_sets(
 def _buy(state: State, pool: Pool, market_name: str, job_classes: list[JobClass]) -> None:
     requirements, timings, demands = job_classes[0].requirements, state.timings, _demands(job_classes)
     offer_index = market.offer_index(state, pool, market_name, requirements.types)
-    headroom, forecast = limits.headroom(state, pool, requirements.user), pool.history.forecast(state.now)
-    state.plans_asked += 1
-    plan = PendingPlan(state.plans_asked, market_name, job_classes, state.supply)
+    headroom, forecast = (
+        limits.headroom(state, pool, requirements.user),
+        pool.schedule.history.forecast(state.now),
+    )
+    state.queue.plans_asked += 1
+    plan = PendingPlan(state.queue.plans_asked, market_name, job_classes, state.supply)
     if (
         len(demands) <= timings.inline_plan_shapes
         and sum(d.jobs for d in demands) <= timings.inline_plan_jobs
     ):
         _carry_out(state, pool, plan, planner.buy(offer_index, demands, headroom, forecast))
     else:
-        pool.plan = plan
+        pool.schedule.plan = plan
         state.effects.append(PlanPurchases(plan.request_id, offer_index, demands, headroom, forecast))
 
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from tidemill.core.money import billing
 from tidemill.core.nodes import fleet
-from tidemill.core.scheduling.waiting_jobs import WHOLE_JOB, JobClass, JobRequirements, QueueEntry
+from tidemill.core.scheduling.records import WHOLE_JOB, JobClass, QueueEntry
+from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.core.state import Allocation, Node, State
 from tidemill.model.jobs import JobRecord, JobState, Outcome, Slot
 from tidemill.model.nodes import NodeState
@@ -14,67 +15,57 @@ from tidemill.model.resources import Resources
 
 
 def requirements_of(state: State, job: JobRecord, rank: int = WHOLE_JOB) -> JobRequirements:
-    requirements = state.groups[job.submission.id].requirements
+    requirements = state.jobs.submission_of(job).requirements
     if job.least_scratch_bytes > requirements.need.scratch_bytes:
-        requirements = requirements._replace(
-            need=requirements.need._replace(scratch_bytes=job.least_scratch_bytes)
-        )
+        need = requirements.need._replace(scratch_bytes=job.least_scratch_bytes)
+        requirements = requirements._replace(need=need)
     if rank == WHOLE_JOB:
         return requirements
     # An added rank must be able to reach the others.
-    pools = (state.nodes[slot.node_id].pool for slot in job.slots if slot.attempt and not slot.ending)
+    pools = (state.nodes[slot.node_id].pool for slot in job.slots if slot.is_running)
     return requirements._replace(nodes=1, pool=next(pools, requirements.pool))
 
 
 def enqueue(state: State, job: JobRecord, rank: int = WHOLE_JOB) -> None:
-    requirements = requirements_of(state, job, rank)
-    job_class = state.job_classes.get(requirements)
-    if job_class is None:
-        job_class = state.job_classes[requirements] = JobClass(requirements, requirements.pools(state.policy))
-    job_class.entries.add(QueueEntry.of(job, rank))
-    if state.last_arrival_at != state.now:
-        state.previous_arrival_at, state.last_arrival_at = state.last_arrival_at, state.now
+    state.queue.add(requirements_of(state, job, rank), QueueEntry.of(job, rank), state.policy, state.now)
     state.reschedule = True
 
 
 def dequeue(state: State, job: JobRecord, rank: int = WHOLE_JOB) -> None:
     entry = QueueEntry.of(job, rank)
-    affected = [requirements_of(state, job)] if rank == WHOLE_JOB else list(state.job_classes)
+    affected = [requirements_of(state, job)] if rank == WHOLE_JOB else list(state.queue.classes)
     for requirements in affected:
-        if (job_class := state.job_classes.get(requirements)) and entry in job_class.entries:
-            job_class.entries.remove(entry)
-            _drop_if_empty(state, job_class)
+        if (job_class := state.queue.classes.get(requirements)) and entry in job_class.entries:
+            state.queue.pop(job_class, job_class.entries.index(entry))
             state.reschedule = True
 
 
-def granted_on(node: Node, requirements: JobRequirements) -> Resources:
-    return (
-        node.capacity
-        if requirements.exclusive and not node.capabilities.ranks_share_nodes
-        else requirements.need
-    )
+def _granted_on(node: Node, requirements: JobRequirements) -> Resources:
+    has_it_all = requirements.exclusive and not node.capabilities.ranks_share_nodes
+    return node.capacity if has_it_all else requirements.need
 
 
 def reserve(state: State, job_class: JobClass, nodes: Sequence[Node]) -> None:
     """Gives the job class's first entry one node for each of its ranks. It starts when they all serve."""
-    entry = job_class.entries.pop(0)
-    _drop_if_empty(state, job_class)
+    entry = state.queue.pop(job_class)
     job = entry.job
     for rank, node in zip(entry.ranks, nodes, strict=True):
-        granted = granted_on(node, job_class.requirements)
-        slot = Slot(job.id, rank, node.id, node.room.take(granted))
-        job.slots.append(slot)
-        occupy(state, node, slot, Allocation(job, granted, state.now))
+        job.slots.append(Slot(job.id, rank, node.id))
+        occupy(state, job, job.slots[-1], job_class.requirements)
         if node.state is NodeState.STOPPED:
             fleet.move(state, node, NodeState.RESUMING)
     state.save_job(job)
-    state.startable[job.id] = job
+    state.queue.startable[job.id] = job
 
 
-def occupy(state: State, node: Node, slot: Slot, allocation: Allocation) -> None:
-    node.slots[slot] = allocation
+def occupy(state: State, job: JobRecord, slot: Slot, requirements: JobRequirements) -> None:
+    """A slot that is read back from the store keeps its GPUs."""
+    node = state.nodes[slot.node_id]
+    granted = _granted_on(node, requirements)
+    slot.devices = node.room.take(granted, slot.devices or None)
+    allocation = node.slots[slot] = Allocation(job, granted, slot.started_at or state.now)
     if _feeds_history(state, node, allocation):
-        state.pool_of(node).history.placed(allocation.granted, allocation.since)
+        state.pool_of(node).schedule.history.placed(allocation.granted, allocation.since)
     if node.idle_since is not None:
         node.idle_since = None
         state.save_node(node)
@@ -91,7 +82,7 @@ def vacate(state: State, slot: Slot) -> None:
         ending = slot.ending
         ended = ending is not None and ending.outcome not in (Outcome.LOST, Outcome.INTERRUPTED)
         left_at = ending.ended_at if ending else state.now
-        state.pool_of(node).history.left(allocation.granted, allocation.since, left_at, ended=ended)
+        state.pool_of(node).schedule.history.left(allocation.granted, allocation.since, left_at, ended=ended)
     billing.split_rate(state, node)
     fleet.index(state, node, gained_room=True)
     if state.policy.budget.per_user.hourly_usd is not None:
@@ -107,8 +98,8 @@ def withdraw(state: State, job: JobRecord, rank: int = WHOLE_JOB) -> None:
     state.save_job(job)
 
 
-def send_back(state: State, slot: Slot) -> JobRecord:
-    """Puts a reserved job back in line, at its old place. A gang gives up all its nodes."""
+def unreserve(state: State, slot: Slot) -> JobRecord:
+    """Puts a reserved job back in the queue, at its old place. A gang gives up all its nodes."""
     job = state.jobs[slot.job_id]
     rank = WHOLE_JOB if job.state is JobState.QUEUED else slot.rank
     withdraw(state, job, rank)
@@ -118,15 +109,10 @@ def send_back(state: State, slot: Slot) -> JobRecord:
 
 def evict(state: State, node: Node) -> list[JobRecord]:
     """Sends back every job that is only reserved on the node."""
-    return [send_back(state, slot) for slot in list(node.slots) if not slot.attempt and slot in node.slots]
+    return [unreserve(state, slot) for slot in list(node.slots) if not slot.attempt and slot in node.slots]
 
 
 def _feeds_history(state: State, node: Node, allocation: Allocation) -> bool:
     """The planner learns from the jobs that it places: those of one node that may share a rented machine."""
-    requirements = state.groups[allocation.job.submission.id].requirements
-    return requirements.is_plain and not node.capabilities.has_fixed_size
-
-
-def _drop_if_empty(state: State, job_class: JobClass) -> None:
-    if not job_class.entries:
-        del state.job_classes[job_class.requirements]
+    requirements = state.jobs.submission_of(allocation.job).requirements
+    return requirements.is_packable and not node.capabilities.has_fixed_size

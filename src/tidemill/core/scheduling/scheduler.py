@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Sequence
 
 from tidemill.core import reconciliation
 from tidemill.core.cloud import limits, market
 from tidemill.core.nodes import node_lifecycle
 from tidemill.core.scheduling import backfill, first_fit, purchasing, upsizing
-from tidemill.core.scheduling.waiting_jobs import JobClass
+from tidemill.core.scheduling.records import JobClass
 from tidemill.core.state import Pool, State
 
 
@@ -17,21 +18,21 @@ def run_pass(state: State) -> None:
     state.reschedule = False
     if state.closing:
         return
-    stuck = _serve_all(state) if state.job_classes else []
+    blocked = _serve_all(state) if state.queue.classes else []
     for pool in state.pools.values():
-        if pool.claim or stuck:
+        if pool.schedule.drain or blocked:
             mine = (
                 x
-                for x in stuck
+                for x in blocked
                 if pool.name in x.pools and not limits.out_of_money(state, pool, x.requirements.user)
             )
             first = heapq.nsmallest(
                 backfill.MAX_PROTECTED_JOB_CLASSES, mine, key=lambda job_class: job_class.head
             )
             backfill.make_room(state, pool, first)
-            upsizing.trade_up(state, pool, first)
-        if not state.job_classes:
-            pool.batch_opened_at = None
+            upsizing.upsize(state, pool, first)
+        if not state.queue.classes:
+            pool.schedule.batch_opened_at = None
         first_fit.move_to_idle_nodes(state, pool)
         # A job that is about to buy goes first, or a warm node would be bought only to make room for it.
         if (
@@ -39,16 +40,30 @@ def run_pass(state: State) -> None:
             and not state.is_down
             and not _must_look_first(state, pool)
             and not any(
-                pool.name in job_class.pools for job_class in {*state.job_classes.values()} - {*stuck}
+                pool.name in job_class.pools for job_class in {*state.queue.classes.values()} - {*blocked}
             )
         ):
             purchasing.keep_warm(state, pool)
 
 
+def on_configured(state: State) -> None:
+    for name in state.policy.pools:
+        state.pools[name].schedule.plan = None
+    for job_class in state.queue.classes.values():
+        job_class.pools, job_class.is_blocked = job_class.requirements.pools(state.policy), False
+        job_class.packed_in_round.clear()
+
+
+def on_woke(state: State) -> None:
+    state.queue.last_arrival_at = state.queue.previous_arrival_at = state.queue.last_drain_at = -math.inf
+    for pool in state.pools.values():
+        pool.schedule.batch_opened_at, pool.schedule.last_ending_at = None, -math.inf
+
+
 def _serve_all(state: State) -> list[JobClass]:
     """Returns the job classes that no pool could serve."""
-    stuck = []
-    to_try = {job_class: job_class.pools for job_class in state.job_classes.values() if job_class.pools}
+    blocked = []
+    to_try = {job_class: job_class.pools for job_class in state.queue.classes.values() if job_class.pools}
     while to_try:
         name = _next_pool(list(dict.fromkeys(to_try.values())))
         job_classes = [job_class for job_class, pools in to_try.items() if pools[0] == name]
@@ -63,9 +78,9 @@ def _serve_all(state: State) -> list[JobClass]:
             if rest:
                 to_try[job_class] = rest
             else:
-                job_class.stuck = True
-                stuck.append(job_class)
-    return stuck
+                job_class.is_blocked = True
+                blocked.append(job_class)
+    return blocked
 
 
 def _next_pool(routes: Sequence[tuple[str, ...]]) -> str:
@@ -113,5 +128,5 @@ def _serve(state: State, pool: Pool, job_classes: list[JobClass]) -> set[JobClas
         packer.pack_onto(list(buyers), node_lifecycle.warm_nodes(pool))
         purchasing.place_or_buy(state, pool, buyers, packer.backfill_limit)
     if not any(job_class.entries for job_class in buyers):
-        pool.batch_opened_at = None
+        pool.schedule.batch_opened_at = None
     return set(buyers)

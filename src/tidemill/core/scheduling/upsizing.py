@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tidemill.core.cloud import limits, market
 from tidemill.core.nodes import node_lifecycle
-from tidemill.core.scheduling.waiting_jobs import JobClass
+from tidemill.core.scheduling.records import JobClass
 from tidemill.core.state import Node, Pool, State
 from tidemill.model.nodes import NodeState
 from tidemill.model.reasons import Why
@@ -20,20 +20,20 @@ LEAST_GROWTH = 4  # a node is traded only for one that holds this many times the
 BACKLOG_ROUNDS = 2  # and only if the backlog would fill the present nodes this many times over
 
 
-def trade_up(state: State, pool: Pool, stuck: Sequence[JobClass]) -> None:
+def upsize(state: State, pool: Pool, blocked: Sequence[JobClass]) -> None:
     """Drains the smallest node, one at a time. The planner then sizes its successor for the backlog."""
-    job_class = stuck[0] if stuck else None
+    job_class = blocked[0] if blocked else None
     if (
         job_class is None
         or pool.capabilities.has_fixed_size
-        or pool.claim
-        or not job_class.requirements.is_plain
+        or pool.schedule.drain
+        or not job_class.requirements.is_packable
         or state.now - job_class.head.job.queued_at < BACKLOG_AGE_S
         or state.node_counts[pool.cap_pool] != limits.max_nodes(state, pool)
-        or 0 <= state.now - pool.outgrown_check_at < CHECK_EVERY_S
+        or 0 <= state.now - pool.schedule.upsize_checked_at < CHECK_EVERY_S
     ):
         return
-    pool.outgrown_check_at = state.now
+    pool.schedule.upsize_checked_at = state.now
     if any(node.doomed for node in pool.nodes.values()):
         return
     need = job_class.requirements.need

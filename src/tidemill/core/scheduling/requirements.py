@@ -1,40 +1,16 @@
-"""Waiting work, in classes of jobs that are alike, so that a step costs by the shape and not by the job."""
+"""What a job requires of a pool and of a machine."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from sortedcontainers import SortedList
-
 from tidemill.core.jobs.kinds import kind_of
-from tidemill.model.jobs import JobRecord
 from tidemill.model.offers import ON_DEMAND, SPOT, SPOT_FIRST, Offer
 from tidemill.model.policy import Policy, PoolPolicy
 from tidemill.model.reasons import Reason, Why
 from tidemill.model.resources import Resources
 from tidemill.model.spec import JobSpec
-
-WHOLE_JOB = -1
-
-
-class QueueEntry(NamedTuple):
-    """A place in line. Entries sort by who goes first, and never tie."""
-
-    negated_priority: int
-    number: int
-    member: int
-    rank: int  # WHOLE_JOB, or one rank to add to a running job
-    job: JobRecord
-
-    @classmethod
-    def of(cls, job: JobRecord, rank: int = WHOLE_JOB) -> QueueEntry:
-        return cls(-job.spec.priority, job.submission.number, job.index, rank, job)
-
-    @property
-    def ranks(self) -> range:
-        return range(self.job.spec.nodes) if self.rank == WHOLE_JOB else range(self.rank, self.rank + 1)
 
 
 class TypeFilter(NamedTuple):
@@ -94,7 +70,7 @@ class JobRequirements(NamedTuple):
         return TypeFilter(self.instance_type, self.archs)
 
     @property
-    def is_plain(self) -> bool:
+    def is_packable(self) -> bool:
         """The planner packs these; the rest get whole sets of nodes."""
         return self.nodes == 1 and not self.exclusive
 
@@ -126,29 +102,13 @@ class JobRequirements(NamedTuple):
         names = (self.pool,) if self.pool else policy.queues.get(self.queue, ())
         return [policy.pools[name] for name in names if name in policy.pools]
 
-    def fitted_to(self, policy: Policy) -> JobRequirements:
+    def relaxed_for(self, policy: Policy) -> JobRequirements:
         if self.needs_its_type or not all(x.capabilities.has_fixed_size for x in self.named_pools(policy)):
             return self
         return self._replace(instance_type="", market="")
 
     def pools(self, policy: Policy) -> tuple[str, ...]:
-        requirements = self.fitted_to(policy)
+        requirements = self.relaxed_for(policy)
         return tuple(
             pool.name for pool in requirements.named_pools(policy) if not requirements.objection(pool)
         )
-
-
-@dataclass(slots=True, eq=False)
-class JobClass:
-    requirements: JobRequirements
-    pools: tuple[str, ...]
-    entries: SortedList[QueueEntry] = field(default_factory=SortedList)
-    stuck: bool = False  # no pool could serve it in the last pass
-    # By pool: the last round in which it fitted no node. One round on, only freed nodes need a look.
-    packed_in_round: dict[str, int] = field(default_factory=dict)
-    # By (pool, market): the state of supply in which nothing could be bought for it.
-    refused_at_supply: dict[tuple[str, str], int] = field(default_factory=dict)
-
-    @property
-    def head(self) -> QueueEntry:
-        return self.entries[0]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tidemill.core.cloud import limits, market
-from tidemill.core.scheduling.waiting_jobs import JobRequirements
+from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.core.state import Pool, State
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy
@@ -111,7 +111,7 @@ def likely_placement(state: State, pools: Sequence[Pool], requirements: JobRequi
     """Among pools that could hold the job: the first that has or may rent a place, or else the first."""
     places = [(pool, offer) for pool in pools if (offer := market.cheapest(state, pool, requirements))]
     for pool, offer in places:
-        for node in pool.open.values() if requirements.is_plain else ():
+        for node in pool.open.values() if requirements.is_packable else ():
             no_dearer = node.offer.hourly_usd <= offer.hourly_usd or not limits.may_rent(state, pool)
             if (
                 no_dearer
@@ -119,7 +119,7 @@ def likely_placement(state: State, pools: Sequence[Pool], requirements: JobRequi
                 and requirements.accepts(node.offer, pool.policy)
             ):
                 return Placement(pool.name, node.offer, node.id)
-        if limits.may_rent(state, pool) or (pool.capabilities.has_fixed_size and not state.running):
+        if limits.may_rent(state, pool) or (pool.capabilities.has_fixed_size and not state.jobs.running):
             return Placement(pool.name, offer)
     return Placement(places[0][0].name, places[0][1]) if places else None
 

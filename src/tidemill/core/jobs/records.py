@@ -1,0 +1,68 @@
+"""The jobs that have not ended, and the indexes over them."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from tidemill.core.scheduling.requirements import JobRequirements
+from tidemill.model.jobs import JobRecord, JobState, Submission
+
+
+@dataclass(slots=True, eq=False)
+class LiveSubmission:
+    """A submission with jobs that have not ended."""
+
+    submission: Submission
+    requirements: JobRequirements
+    unsuccessful: int  # of those that have ended
+    jobs: dict[str, JobRecord] = field(default_factory=dict)
+    awaited: set[str] = field(default_factory=set)  # its live dependencies
+    backlog: deque[JobRecord] | None = None  # held back by `awaited` or by max_parallel; some may have ended
+    admitted: int = 0  # the jobs that are past the backlog
+
+
+class LiveJobs(dict[str, JobRecord]):
+    """By id. Only `job_lifecycle` changes it."""
+
+    def __init__(self) -> None:
+        self.submissions: dict[str, LiveSubmission] = {}
+        self.dependents: dict[str, dict[str, LiveSubmission]] = {}  # by the id that they wait for
+        self.holds: dict[str, JobRecord] = {}  # by name
+        self.held_back: set[str] = set()  # the jobs in backlogs
+        self.admitting: dict[str, bool] = {}  # arrays with more to admit, and whether they awaited a job
+        self.running = 0
+
+    def submission_of(self, job: JobRecord) -> LiveSubmission:
+        return self.submissions[job.submission.id]
+
+    def is_live(self, job_id: str) -> bool:
+        """Of a job, or of a whole array."""
+        return job_id in self or job_id in self.submissions
+
+    def is_admitted_and_queued(self, job: JobRecord) -> bool:
+        return job.state is JobState.QUEUED and job.id not in self.held_back
+
+    def add(self, live: LiveSubmission, jobs: dict[str, JobRecord], *, have_slots: bool = False) -> None:
+        self.update(jobs)
+        live.jobs.update(jobs)
+        if name := live.submission.spec.hold:
+            self.holds[name] = jobs[live.submission.id]
+        if have_slots:
+            live.admitted += len(jobs)
+            self.running += sum(job.state is JobState.RUNNING for job in jobs.values())
+        else:
+            live.backlog = live.backlog or deque()
+            live.backlog.extend(jobs.values())
+            self.held_back.update(jobs)
+
+    def remove(self, job: JobRecord) -> None:
+        """For one that has ended."""
+        live = self.submission_of(job)
+        live.admitted -= job.id not in self.held_back
+        live.unsuccessful += job.state is not JobState.SUCCEEDED
+        self.held_back.discard(job.id)
+        self.holds.pop(job.spec.hold, None)
+        del self[job.id], live.jobs[job.id]
+        if not live.jobs:
+            del self.submissions[job.submission.id]

@@ -1,0 +1,111 @@
+"""The queue. Jobs that are alike wait in one class, so that a step costs by the shape and not by the job."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sortedcontainers import SortedList
+
+from tidemill.core.scheduling.requirements import JobRequirements
+from tidemill.model.jobs import JobRecord
+from tidemill.model.policy import Policy
+from tidemill.planner import History
+
+WHOLE_JOB = -1
+
+
+class QueueEntry(NamedTuple):
+    """Entries sort by who goes first, and never tie."""
+
+    negated_priority: int
+    number: int
+    member: int
+    rank: int  # WHOLE_JOB, or one rank to add to a running job
+    job: JobRecord
+
+    @classmethod
+    def of(cls, job: JobRecord, rank: int = WHOLE_JOB) -> QueueEntry:
+        return cls(-job.spec.priority, job.submission.number, job.index, rank, job)
+
+    @property
+    def ranks(self) -> range:
+        return range(self.job.spec.nodes) if self.rank == WHOLE_JOB else range(self.rank, self.rank + 1)
+
+    def goes_before(self, job: JobRecord) -> bool:
+        return self[:3] < (-job.spec.priority, job.submission.number, job.index)
+
+
+@dataclass(slots=True, eq=False)
+class JobClass:
+    requirements: JobRequirements
+    pools: tuple[str, ...]
+    entries: SortedList[QueueEntry] = field(default_factory=SortedList)
+    is_blocked: bool = False  # no pool could serve it in the last pass
+    # By pool: the last round in which it fitted no node. One round on, only freed nodes need a look.
+    packed_in_round: dict[str, int] = field(default_factory=dict)
+    # By (pool, market): the state of supply in which nothing could be bought for it.
+    refused_at_supply: dict[tuple[str, str], int] = field(default_factory=dict)
+
+    @property
+    def head(self) -> QueueEntry:
+        return self.entries[0]
+
+
+@dataclass(slots=True, eq=False)
+class JobQueue:
+    classes: dict[JobRequirements, JobClass] = field(default_factory=dict)  # none is empty
+    startable: dict[str, JobRecord] = field(default_factory=dict)  # to look at before the step ends
+    deferred: dict[str, JobRecord] = field(default_factory=dict)  # on nodes that serve, but may not start yet
+    last_arrival_at: float = -math.inf
+    previous_arrival_at: float = -math.inf
+    last_drain_at: float = -math.inf
+    plans_asked: int = 0
+
+    def add(self, requirements: JobRequirements, entry: QueueEntry, policy: Policy, now: float) -> None:
+        if (job_class := self.classes.get(requirements)) is None:
+            job_class = self.classes[requirements] = JobClass(requirements, requirements.pools(policy))
+        job_class.entries.add(entry)
+        if self.last_arrival_at != now:
+            self.previous_arrival_at, self.last_arrival_at = self.last_arrival_at, now
+
+    def pop(self, job_class: JobClass, index: int = 0) -> QueueEntry:
+        if len(job_class.entries) == 1:
+            del self.classes[job_class.requirements]
+        return job_class.entries.pop(index)
+
+
+class PendingPlan(NamedTuple):
+    """Purchases that are being planned in a thread."""
+
+    request_id: int
+    market: str
+    job_classes: list[JobClass]
+    supply: int
+
+
+class Drain(NamedTuple):
+    """Nodes that are given up, so that the limits let a blocked job rent what it needs."""
+
+    job_class: JobClass
+    entry: QueueEntry
+    node_ids: frozenset[str]  # these take no later job
+    pools: frozenset[str]  # where later jobs may not buy
+
+    @property
+    def is_needed(self) -> bool:
+        return self.entry in self.job_class.entries
+
+
+@dataclass(slots=True, eq=False)
+class PoolSchedule:
+    """What the scheduler remembers of one pool."""
+
+    round: int = 0
+    batch_opened_at: float | None = None
+    last_ending_at: float = -math.inf
+    upsize_checked_at: float = -math.inf
+    plan: PendingPlan | None = None
+    drain: Drain | None = None
+    history: History = field(default_factory=History)
