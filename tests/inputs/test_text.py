@@ -26,6 +26,10 @@ def test_a_letter_of_windows_1252_is_found_however_late_it_comes():
     assert decode(text.encode("cp1252"), "f") == text
 
 
+def test_a_short_file_with_the_end_mark_of_windows_is_not_taken_for_binary():
+    assert decode(b"name\r\ncaf\xe9\r\n\x1a", "f") == "name\ncafé\n"
+
+
 def test_windows_1252_is_reported_once_and_without_the_line_that_may_be_a_secret(caplog, tmp_path):
     for _ in range(2):
         decode("a: 1\ntoken: sécret\n".encode("cp1252"), tmp_path)

@@ -65,9 +65,7 @@ def decode(data: bytes, source: FilePath, *, code_page: CodePage = CodePage.READ
     for signature, what in _NOT_TEXT.items():
         if data.startswith(signature):
             raise error_at(source, None, f"the file is {what}.")
-    encoding = _encoding(data, (*_UNICODE, _WINDOWS_1252))
-    if encoding == _WINDOWS_1252:
-        _check_code_page(data, source, code_page)
+    encoding = _encoding(data, _WINDOWS_1252)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -79,6 +77,8 @@ def decode(data: bytes, source: FilePath, *, code_page: CodePage = CodePage.READ
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise error_at(source, line, "there is a NUL byte, so this is not a text file. Save it as UTF-8.")
+    if encoding == _WINDOWS_1252:
+        _check_code_page(data, source, code_page)
     return _without_fence(text)
 
 
@@ -92,19 +92,24 @@ def _without_fence(text: str) -> str:
 
 def decode_leniently(data: bytes) -> str:
     """For files that other tools read as bytes. It never fails, and tries no code page."""
-    encoding = _encoding(data, _UNICODE)
+    encoding = _encoding(data, "utf-8")
     return data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "replace").lstrip("\ufeff")
 
 
-def _encoding(data: bytes, candidates: tuple[str, ...]) -> str:
+def _encoding(data: bytes, default: str) -> str:
+    """One of Unicode's, or else `default`."""
     if b"\0" not in data and "\ufffd" not in data.decode(errors="replace"):
         return "utf-8"  # loading chardet would add 80 ms and 28 MiB to every command
     import chardet
 
     found = chardet.detect(
-        data, max_bytes=len(data), include_encodings=candidates, compat_names=False, no_match_encoding=None
+        data,
+        max_bytes=len(data),
+        include_encodings=(*_UNICODE, default),
+        no_match_encoding=default,
+        compat_names=False,
     )
-    return found["encoding"] or "utf-8"
+    return found["encoding"] or default
 
 
 def _check_code_page(data: bytes, source: FilePath, code_page: CodePage) -> None:
