@@ -13,7 +13,7 @@ from tidemill import Client
 from tidemill.cluster import LaunchError, launcher, make_run
 from tidemill.schema import wire
 
-LATER_KEYS = ("options", "cpus_stated")  # of a job, which the first release refuses
+LATER_KEYS = ("options", "cpus_stated", "umask")  # of a job, which the first release refuses
 
 
 @pytest.fixture(autouse=True)
