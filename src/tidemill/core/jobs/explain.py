@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from tidemill.core import after_down, reconciliation
 from tidemill.core.cloud import limits, listing, market
 from tidemill.core.jobs import disk_waits, feasibility
@@ -175,13 +173,15 @@ def _obstacle(state: State, pool: Pool, requirements: JobRequirements) -> Reason
 def _limit_in_the_way(state: State, pool: Pool, requirements: JobRequirements, offer: Offer) -> Reason:
     budget, left = state.policy.budget, limits.headroom(state, pool, requirements.user)
     hourly_usd, key = requirements.nodes * offer.total_hourly_usd, (offer.market, offer.quota_group)
-    over_budget = partial(Why.HOURLY_BUDGET, instance_type=offer.instance_type, hourly_usd=hourly_usd)
+
     if requirements.nodes * offer.capacity.millicpus > left.millicpus.get(key, float("inf")):
         return Why.QUOTA(cause=state.site(pool.policy.site).quotas[key].reason)
-    if hourly_usd > limits.fleet_hourly_left_usd(state):
-        return over_budget(user="", cap_usd=budget.fleet.hourly_usd)
-    if hourly_usd > limits.user_hourly_left_usd(state, requirements.user):
-        return over_budget(user=requirements.user, cap_usd=budget.per_user.hourly_usd)
+    is_over_fleets = hourly_usd > limits.fleet_hourly_left_usd(state)
+    if is_over_fleets or hourly_usd > limits.user_hourly_left_usd(state, requirements.user):
+        user, caps = ("", budget.fleet) if is_over_fleets else (requirements.user, budget.per_user)
+        return Why.HOURLY_BUDGET(
+            user=user, cap_usd=caps.hourly_usd, instance_type=offer.instance_type, hourly_usd=hourly_usd
+        )
     if left.nodes < requirements.nodes:
         held = sorted({node.held_by for node in pool.nodes.values()} - {"", requirements.hold})
         most = limits.max_nodes(state, pool)
