@@ -4,7 +4,7 @@ import tarfile
 
 import pytest
 
-from tidemill.api.backups import back_up, restore_into
+from tidemill.api.backups.archive import back_up, restore_into
 from tidemill.config.home import Home
 from tidemill.controller.runtime import Controller
 from tidemill.model.errors import InputError

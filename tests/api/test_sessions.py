@@ -10,11 +10,11 @@ from websockets.asyncio.client import unix_connect
 from websockets.exceptions import ConnectionClosedError, ConnectionClosedOK
 
 from tidemill.api import limits
-from tidemill.api.access import Access
+from tidemill.api.access import Authenticator
 from tidemill.api.app import create_app
 from tidemill.api.calls import AppState
-from tidemill.api.gate import Gate
 from tidemill.api.listeners import Listeners, bind_private
+from tidemill.api.middleware import Middleware
 from tidemill.api.tokens import TokenFile
 from tidemill.config.home import Home
 
@@ -39,15 +39,15 @@ class Echo:
 
 @contextlib.asynccontextmanager
 async def serving(folder):
-    echo, listeners, access = Echo(), Listeners(), Access(TokenFile(folder))
-    gate, path = Gate(access, 1), Home(folder).socket_path
-    app = create_app(AppState(SimpleNamespace(service=echo), access, gate, None))
-    await listeners.add(gate.before(app, trusted=True), bind_private(path))
+    echo, listeners, access = Echo(), Listeners(), Authenticator(TokenFile(folder))
+    middleware, path = Middleware(access, 1), Home(folder).socket_path
+    app = create_app(AppState(SimpleNamespace(service=echo), access, middleware, None))
+    await listeners.add(middleware.wrap(app, trusted=True), bind_private(path))
     try:
         yield echo, str(path)
     finally:
         listeners.stop_accepting()
-        await gate.close()
+        await middleware.close()
         await listeners.hang_up()
         path.unlink()
 

@@ -14,7 +14,7 @@ import pytest
 
 from tests.support.servers import make_certificate
 from tidemill.api import limits
-from tidemill.api.access import MAX_PASSES, Access, Identity, Passes
+from tidemill.api.access import MAX_SECRETS, Authenticator, ExpiringSecrets, Identity
 from tidemill.api.endpoint import check_endpoint
 from tidemill.api.logs import MAX_LOG_BYTES
 from tidemill.api.plain_jobs import request_from_options
@@ -31,12 +31,12 @@ def test_a_token_is_stored_only_as_a_hash_in_a_private_file(tmp_path):
     secret = tokens.create("ada", "user")
     assert secret[3:] not in tokens.path.read_text()
     assert stat.S_IMODE(tokens.path.stat().st_mode) == 0o600
-    assert Access(TokenFile(tmp_path)).by_token(secret).user == "ada"
+    assert Authenticator(TokenFile(tmp_path)).by_token(secret).user == "ada"
 
 
 def test_the_first_token_format_is_still_read(tmp_path):
     shutil.copy(Path(__file__).with_name("tokens-v1.json"), tmp_path / "tokens.json")
-    identity = Access(TokenFile(tmp_path)).by_token("tm_example")
+    identity = Authenticator(TokenFile(tmp_path)).by_token("tm_example")
     assert (identity.user, identity.role) == ("ada", "viewer")
 
 
@@ -66,9 +66,9 @@ def test_tokens_made_at_the_same_time_are_all_kept(tmp_path):
 
 def test_passes_expire_and_one_user_cannot_push_out_anothers():
     now = [0.0]
-    passes = Passes(60, lambda: now[0])
+    passes = ExpiringSecrets(60, lambda: now[0])
     adas = passes.issue(Identity("ada", "user"))
-    bos = [passes.issue(Identity("bo", "user")) for _ in range(MAX_PASSES + 1)]
+    bos = [passes.issue(Identity("bo", "user")) for _ in range(MAX_SECRETS + 1)]
     assert [bool(passes.find(secret)) for secret in (adas, bos[0], bos[1])] == [True, False, True]
     now[0] = 61
     assert passes.find(adas) is None
@@ -85,7 +85,10 @@ def test_a_rate_limit_allows_a_burst_and_then_the_rate_for_each_client():
 
 @pytest.mark.parametrize("host", ["localhost:80", "127.0.0.1:1", "[::1]:1", "LAB.example", "a.gpu.example"])
 def test_own_names_and_literal_addresses_are_known_hosts(tmp_path, host):
-    assert Access(TokenFile(tmp_path), ["lab.example", "*.gpu.example"]).check_host({"host": host}) is None
+    assert (
+        Authenticator(TokenFile(tmp_path), ["lab.example", "*.gpu.example"]).check_host({"host": host})
+        is None
+    )
 
 
 @pytest.mark.parametrize(
@@ -93,7 +96,7 @@ def test_own_names_and_literal_addresses_are_known_hosts(tmp_path, host):
 )
 def test_other_hosts_are_refused(tmp_path, host):
     with pytest.raises(ForbiddenError, match="--allow-host"):
-        Access(TokenFile(tmp_path), ["lab.example"]).check_host({"host": host})
+        Authenticator(TokenFile(tmp_path), ["lab.example"]).check_host({"host": host})
 
 
 def endpoint(listen, cert=None, key=None, insecure=False):

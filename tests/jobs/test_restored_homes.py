@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import eventually
 from tests.support.homes import is_alive
-from tidemill.api import backups
+from tidemill.api.backups import archive
 from tidemill.config.home import Home
 from tidemill.files.blobs import BlobStore
 from tidemill.files.manifest import read_manifest
@@ -24,7 +24,7 @@ def until(path):
 
 def back_up_around(home, monkeypatch, meanwhile, step):
     """Makes a backup, and calls `meanwhile` once, right after that step of it."""
-    real, pending = getattr(backups, step), [meanwhile]
+    real, pending = getattr(archive, step), [meanwhile]
 
     def then_more(*arguments, **options):
         result = real(*arguments, **options)
@@ -33,8 +33,8 @@ def back_up_around(home, monkeypatch, meanwhile, step):
         return result
 
     with monkeypatch.context() as patch:
-        patch.setattr(backups, step, then_more)
-        backups.back_up(Home(home.path), home.path.parent / "saved.tar", with_job_files=True)
+        patch.setattr(archive, step, then_more)
+        archive.back_up(Home(home.path), home.path.parent / "saved.tar", with_job_files=True)
     return home.path.parent / "saved.tar"
 
 
@@ -51,7 +51,7 @@ def test_a_job_during_a_backup_leaves_no_log_and_its_id_is_not_reused(home, make
     assert new.client.status().home_id == old_id != home.client.status().home_id
 
 
-@pytest.mark.parametrize("step", ["copy_store", "Moment"])
+@pytest.mark.parametrize("step", ["copy_store", "HomeFiles"])
 def test_a_checkpoint_that_is_replaced_during_a_backup_is_not_lost(
     home, make_home, monkeypatch, tmp_path, step
 ):
@@ -104,7 +104,7 @@ def test_a_store_that_is_put_back_by_hand_runs_its_jobs_with_logs_of_their_own(h
     home.client.submit(until(tmp_path / "go"))
     job = home.client.submit(f"cat {tmp_path}/go")
     home.until(1, "running")
-    backups.copy_store(home.path / "state.db", tmp_path / "state.db")
+    archive.copy_store(home.path / "state.db", tmp_path / "state.db")
     (tmp_path / "go").write_text("a long first run\n")
     later = home.client.submit("echo later").wait(60)
 
@@ -201,7 +201,7 @@ def test_a_home_that_is_put_back_waits_until_the_lost_ones_jobs_have_ended(home,
 
 def test_a_controller_does_not_go_on_writing_to_a_store_that_was_replaced(home, tmp_path):
     pid = home.client.status().pid
-    backups.copy_store(home.path / "state.db", tmp_path / "state.db")
+    archive.copy_store(home.path / "state.db", tmp_path / "state.db")
     (tmp_path / "state.db").replace(home.path / "state.db")
     eventually(lambda: not is_alive(pid), "the controller to exit")
 

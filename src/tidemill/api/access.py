@@ -20,7 +20,7 @@ from tidemill.schema.wire import SignInError
 
 LINK_LIFE_S = 5 * 60
 COOKIE_LIFE_S = 7 * 24 * 3600
-MAX_PASSES = 50  # links, and likewise cookies, for each user; the oldest gives way
+MAX_SECRETS = 50  # links, and likewise cookies, for each user; the oldest gives way
 CSRF_HEADER = "x-tidemill-key"
 
 
@@ -46,43 +46,43 @@ def owner_identity() -> Identity:
         return Identity(os.environ.get("USER") or str(os.getuid()), ADMIN)
 
 
-class Passes:
+class ExpiringSecrets:
     """Secrets that stand for an identity for a while. They end with the process."""
 
     def __init__(self, life_s: float, clock: Callable[[], float] = time.time) -> None:
         self._life_s = life_s
         self._clock = clock
-        self._passes: dict[str, tuple[Identity, float]] = {}
+        self._secrets: dict[str, tuple[Identity, float]] = {}
 
     def issue(self, identity: Identity) -> str:
         now = self._clock()
-        self._passes = {key: entry for key, entry in self._passes.items() if entry[1] > now}
-        own = [key for key, entry in self._passes.items() if entry[0].user == identity.user]
-        if len(own) >= MAX_PASSES:
-            del self._passes[own[0]]
+        self._secrets = {key: entry for key, entry in self._secrets.items() if entry[1] > now}
+        own = [key for key, entry in self._secrets.items() if entry[0].user == identity.user]
+        if len(own) >= MAX_SECRETS:
+            del self._secrets[own[0]]
         secret = new_secret()
-        self._passes[fingerprint(secret)] = (identity, now + self._life_s)
+        self._secrets[fingerprint(secret)] = (identity, now + self._life_s)
         return secret
 
     def find(self, secret: str) -> Identity | None:
-        entry = self._passes.get(fingerprint(secret))
+        entry = self._secrets.get(fingerprint(secret))
         return entry[0] if entry and entry[1] > self._clock() else None
 
-    def spend(self, secret: str) -> Identity | None:
+    def use_once(self, secret: str) -> Identity | None:
         identity = self.find(secret)
-        self._passes.pop(fingerprint(secret), None)
+        self._secrets.pop(fingerprint(secret), None)
         return identity
 
 
-class Access:
+class Authenticator:
     def __init__(self, tokens: TokenFile, host_names: Iterable[str] = ()) -> None:
         self.tokens = tokens
-        self.links = Passes(LINK_LIFE_S)
-        self.cookies = Passes(COOKIE_LIFE_S)
+        self.links = ExpiringSecrets(LINK_LIFE_S)
+        self.cookies = ExpiringSecrets(COOKIE_LIFE_S)
         self._host_names = {"localhost", *(name.lower() for name in host_names)}
         self._csrf_secret = new_secret().encode()
 
-    def stands(self, identity: Identity) -> bool:
+    def is_still_valid(self, identity: Identity) -> bool:
         return not identity.token or identity.token in self.tokens.current()
 
     def by_token(self, secret: str) -> Identity:
@@ -94,14 +94,14 @@ class Access:
         return Identity(token.name, token.role, key)
 
     def by_link(self, code: str) -> Identity:
-        identity = self.links.spend(code)
-        if identity is None or not self.stands(identity):
+        identity = self.links.use_once(code)
+        if identity is None or not self.is_still_valid(identity):
             raise SignInError("This link was used already, or has expired. Run `tidemill dashboard` again.")
         return identity
 
     def by_cookie(self, cookie: str, headers: Mapping[str, str], *, needs_key: bool) -> Identity:
         identity = self.cookies.find(cookie)
-        if identity is None or not self.stands(identity):
+        if identity is None or not self.is_still_valid(identity):
             raise SignInError("You are signed out. Sign in again.")
         self.check_browser(headers)
         shown = headers.get(CSRF_HEADER, "").encode()

@@ -12,7 +12,7 @@ from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 
 from tidemill.api import limits
-from tidemill.api.access import Access, Identity
+from tidemill.api.access import Authenticator, Identity
 from tidemill.api.bodies import read_body
 from tidemill.api.replies import JSON
 from tidemill.model.errors import ForbiddenError, InputError
@@ -21,7 +21,7 @@ from tidemill.model.spec import Caller
 from tidemill.schema import wire
 
 if TYPE_CHECKING:
-    from tidemill.api.gate import Gate
+    from tidemill.api.middleware import Middleware
     from tidemill.controller.runtime import Controller
     from tidemill.controller.service import Service
 
@@ -38,17 +38,17 @@ class AppState:
     """What all requests share."""
 
     controller: Controller
-    access: Access
-    gate: Gate
+    access: Authenticator
+    middleware: Middleware
     dashboard_url: Callable[[], Awaitable[str]]  # opens a loopback listener if there is no other
 
 
 @dataclass(frozen=True)
-class Rule:
+class RouteRule:
     method: str
     path: str
     handler: Callable[..., Awaitable[Response]]
-    role: str | None  # None for the gate's public paths
+    role: str | None  # None for the middleware's public paths
     browser: bool  # whether a cookie will do
     takes: Any  # a type, a function that returns a JSON Schema, or a media type; None for no body
     gives: Any
@@ -58,7 +58,7 @@ class Rule:
 class Routes:
     def __init__(self, tag: str, prefix: str = wire.API) -> None:
         self.tag = tag
-        self.rules: list[Rule] = []
+        self.rules: list[RouteRule] = []
         self._prefix = prefix
 
     def add(
@@ -75,7 +75,9 @@ class Routes:
 
         def register(handler: _Handler) -> _Handler:
             code = 204 if gives is None else status
-            self.rules.append(Rule(method, self._prefix + path, handler, role, browser, takes, gives, code))
+            self.rules.append(
+                RouteRule(method, self._prefix + path, handler, role, browser, takes, gives, code)
+            )
             return handler
 
         return register

@@ -28,7 +28,7 @@ class _Collector(Collector):
         self._app_state = app_state
 
     def collect(self) -> Iterator[Metric]:
-        controller, gate = self._app_state.controller, self._app_state.gate
+        controller, middleware = self._app_state.controller, self._app_state.middleware
         status = controller.service.status()
         yield from _fleet(status)
         yield from _money(status)
@@ -39,10 +39,10 @@ class _Collector(Collector):
         made = {(action,): count for action, count in calls.made().items()}
         yield _counter("ec2_calls", "Calls to AWS, failed ones included.", ["action"], made)
         yield _counter("ec2_errors", "Calls to AWS that failed.", ["action", "code"], calls.failed())
-        replies = {(str(code),): count for code, count in gate.replies.items() if code}
+        replies = {(str(code),): count for code, count in middleware.replies.items() if code}
         yield _counter("http_replies", "Replies of the API.", ["status"], replies)
         yield GaugeMetricFamily(
-            "tidemill_http_open_requests", "Streams and waits included.", gate.open_requests
+            "tidemill_http_open_requests", "Streams and waits included.", middleware.open_requests
         )
 
 

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from tidemill import __version__
 from tidemill.api.bodies import body_adapter
-from tidemill.api.calls import Rule
+from tidemill.api.calls import RouteRule
 from tidemill.api.replies import BYTES, JSON
 from tidemill.api.routes import GROUPS
 from tidemill.api.routes.dashboard import HTML
@@ -65,7 +65,7 @@ def describe(app: FastAPI) -> dict[str, Any]:
     return document
 
 
-def _complete(operation: dict[str, Any], rule: Rule, schemas: dict[str, Any]) -> None:
+def _complete(operation: dict[str, Any], rule: RouteRule, schemas: dict[str, Any]) -> None:
     success: dict[str, Any] = {"description": "Done."}
     if rule.gives is not None:
         success["content"] = _content(rule.gives, TypeAdapter, schemas)

@@ -7,12 +7,12 @@ import logging
 import signal
 import socket
 
-from tidemill.api.access import Access
+from tidemill.api.access import Authenticator
 from tidemill.api.app import create_app
 from tidemill.api.calls import AppState
 from tidemill.api.endpoint import LOOPBACK, Endpoint
-from tidemill.api.gate import Gate
 from tidemill.api.listeners import Listeners, bind_private
+from tidemill.api.middleware import Middleware
 from tidemill.api.replies import race
 from tidemill.api.tokens import TokenFile
 from tidemill.config.home import Home
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-class Server:
+class ApiServer:
     def __init__(
         self, controller: Controller, home: Home, endpoint: Endpoint | None, requests_per_s: float
     ) -> None:
@@ -34,9 +34,9 @@ class Server:
         self._listeners = Listeners()
         self._url = ""
         self._opening = asyncio.Lock()
-        access = Access(TokenFile(home.path), endpoint.names if endpoint else ())
-        self._gate = Gate(access, requests_per_s)
-        self.app = create_app(AppState(controller, access, self._gate, self._dashboard_url))
+        access = Authenticator(TokenFile(home.path), endpoint.names if endpoint else ())
+        self._middleware = Middleware(access, requests_per_s)
+        self.app = create_app(AppState(controller, access, self._middleware, self._dashboard_url))
 
     async def run(self, *, until_idle: bool) -> DownReport | None:
         """Returns the report of its own `down`, if it ran until it was idle. A signal hides a clean one."""
@@ -44,19 +44,19 @@ class Server:
         tcp = self._endpoint.bind() if self._endpoint else None
         path = self._home.socket_path
         try:
-            await self._listeners.add(self._gate.before(self.app, trusted=True), bind_private(path))
+            await self._listeners.add(self._middleware.wrap(self.app, trusted=True), bind_private(path))
             if self._endpoint and tcp:
                 await self._listen(self._endpoint, tcp)
             log.info("The controller of %s is ready.", self._home.path)
             report = await self._controller.run(until_idle=until_idle)
             if report is None or report.unconfirmed:
                 return report
-            await race(self._gate.let_downloads_end(), signalled.wait())
+            await race(self._middleware.let_downloads_end(), signalled.wait())
             return None if signalled.is_set() else report
         finally:
             path.unlink(missing_ok=True)
             self._listeners.stop_accepting()
-            await self._gate.close()
+            await self._middleware.close()
             await self._listeners.hang_up()
 
     def _stop_on_signals(self) -> asyncio.Event:
@@ -72,7 +72,7 @@ class Server:
         return signalled
 
     async def _listen(self, endpoint: Endpoint, listener: socket.socket) -> None:
-        await self._listeners.add(self._gate.before(self.app, trusted=False), listener, endpoint.tls)
+        await self._listeners.add(self._middleware.wrap(self.app, trusted=False), listener, endpoint.tls)
         self._url = endpoint.url(listener.getsockname()[1])
         log.info("Listening on %s", self._url)
 

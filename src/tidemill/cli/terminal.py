@@ -30,7 +30,7 @@ def window() -> tuple[int, int]:
     return USUAL_WINDOW
 
 
-def converse(session: Session, *, on_terminal: bool, reads_stdin: bool, may_detach: bool) -> int:
+def attach(session: Session, *, on_terminal: bool, reads_stdin: bool, may_detach: bool) -> int:
     """Returns the program's exit code."""
     with _raw(on_terminal and reads_stdin and os.isatty(STDIN)):
         if on_terminal:

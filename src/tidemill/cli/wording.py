@@ -18,7 +18,7 @@ STATES = ("queued", "running", "succeeded", "failed", "cancelled")
 MAX_NAMED = 10
 
 
-def tally(counts: Mapping[str, int]) -> str:
+def state_counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
 
 
@@ -26,7 +26,7 @@ def cost(usd: float, is_estimate: bool) -> str:
     return dollars(usd) + " (estimate)" * is_estimate
 
 
-def span(estimate: RangeView) -> str:
+def cost_range(estimate: RangeView) -> str:
     return f"{dollars(estimate.least_usd)} to {dollars(estimate.most_usd)}"
 
 
@@ -45,7 +45,7 @@ def local_time(iso_time: str | None) -> str | None:
 
 def ending(job: JobView) -> str:
     if job.members is not None:
-        return f"array {job.id}: {tally(job.members)}. See `tidemill jobs --array {job.id}`."
+        return f"array {job.id}: {state_counts(job.members)}. See `tidemill jobs --array {job.id}`."
     cause = job.reason or (f"exit code {job.exit_code}" if job.exit_code else "")
     verb = "was cancelled" if job.state == "cancelled" else job.state
     return f"job {job.id} {verb}" + (f": {cause}" if cause and cause != job.state else "")

@@ -25,8 +25,8 @@ from tidemill.schema import wire
 
 CONNECT_TIMEOUT_S = 10.0
 REPLY_TIMEOUT_S = 60.0
-PATIENCE_S = 30.0  # with a controller that was there and is away
-FOLLOWER_PATIENCE_S = 900.0
+RECONNECT_FOR_S = 30.0  # with a controller that was there and is away
+FOLLOWER_RECONNECT_FOR_S = 900.0
 RESTART_GRACE_S = 1.0  # for whoever stopped the controller to start it again, before a follower does
 MAX_IDLE_CHANNELS = 4
 MAX_IDLE_S = 30.0
@@ -114,9 +114,9 @@ class Connection:
         self._following_since: float | None = None
         weakref.finalize(self, _close_all, self._idle)
         if self.url:
-            self._aim(token or os.environ.get("TIDEMILL_TOKEN", ""))
+            self._parse_url(token or os.environ.get("TIDEMILL_TOKEN", ""))
 
-    def _aim(self, token: str) -> None:
+    def _parse_url(self, token: str) -> None:
         try:
             parts = urlsplit(self.url)
             self._address = (parts.hostname or "", parts.port or {"http": 80, "https": 443}[parts.scheme])
@@ -191,7 +191,7 @@ class Connection:
 
     def retrying(self, action: Callable[[], _T]) -> _T:
         """Repeats `action` while the controller is away or busy, for a bounded time."""
-        patience_s = FOLLOWER_PATIENCE_S if self._following_since else PATIENCE_S
+        reconnect_for_s = FOLLOWER_RECONNECT_FOR_S if self._following_since else RECONNECT_FOR_S
         deadline, backoff = None, Backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S)
         while True:
             try:
@@ -200,7 +200,7 @@ class Connection:
                 raise
             except UnavailableError as error:
                 has_waited = isinstance(error.__cause__, TimeoutError) and not self._following_since
-                deadline = deadline or time.monotonic() + patience_s
+                deadline = deadline or time.monotonic() + reconnect_for_s
                 is_link = isinstance(error, LinkError)
                 if has_waited or time.monotonic() > deadline or (is_link and self.url and not self._reached):
                     raise (self.unreachable(error) if is_link else error) from None

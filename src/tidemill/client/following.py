@@ -17,7 +17,7 @@ LIVE_STATES = ("queued", "running")
 LONG_POLL_S = 30.0
 MAX_FOLLOWED_RANKS = 32
 MAX_HELD_LINE_BYTES = 64 << 10
-MAX_FRUITLESS_RESUMES = 50
+MAX_EMPTY_RESUMES = 50
 # A quiet log and a dead link look alike, so the link is made afresh after this long.
 QUIET_LOG_S = 120.0
 # A change between two polls shows only when the second times out, so they start short.
@@ -43,7 +43,7 @@ def read_log(
     connection: Connection, ref: str, stream: str, *, attempt: int | None, rank: int, follow: bool
 ) -> Iterator[bytes]:
     """Each byte comes once, however often the link breaks."""
-    path, offset, fruitless = f"/jobs/{escape(ref)}/logs/{stream}", 0, 0
+    path, offset, empty_resumes = f"/jobs/{escape(ref)}/logs/{stream}", 0, 0
 
     def begin(stack: ExitStack) -> Reply:
         query = {"attempt": attempt, "rank": rank, "offset": offset, "follow": follow}
@@ -54,16 +54,16 @@ def read_log(
             reply = connection.retrying(partial(begin, stack))
             try:
                 for chunk in reply.chunks():
-                    offset, fruitless = offset + len(chunk), 0
+                    offset, empty_resumes = offset + len(chunk), 0
                     yield chunk
                 return
             except LinkError as error:
-                fruitless = 0 if isinstance(error.__cause__, TimeoutError) else fruitless + 1
-                if fruitless > MAX_FRUITLESS_RESUMES:
+                empty_resumes = 0 if isinstance(error.__cause__, TimeoutError) else empty_resumes + 1
+                if empty_resumes > MAX_EMPTY_RESUMES:
                     raise LinkError(f"The log of job {ref} keeps breaking off: {error}.") from None
 
 
-class Follower:
+class LogFollower:
     """Hands a job's logs to `sink`, one attempt after another, until the job has ended."""
 
     def __init__(

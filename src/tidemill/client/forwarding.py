@@ -26,9 +26,9 @@ class Forwarder:
         self._open_session = open_session
         self._turns = threading.Semaphore(MAX_CONNECTIONS)
 
-    def start(self, complain: Callable[[str], None]) -> None:
+    def start(self, on_error: Callable[[str], None]) -> None:
         """It serves in the background, until it is closed or the process ends."""
-        threading.Thread(target=self._accept, args=(complain,), daemon=True).start()
+        threading.Thread(target=self._accept, args=(on_error,), daemon=True).start()
 
     def close(self) -> None:
         """Frees the port. Open connections go on."""
@@ -36,7 +36,7 @@ class Forwarder:
             self._listener.shutdown(socket.SHUT_RDWR)  # on Linux, only this wakes the accepting thread
         self._listener.close()
 
-    def _accept(self, complain: Callable[[str], None]) -> None:
+    def _accept(self, on_error: Callable[[str], None]) -> None:
         while self._turns.acquire():
             try:
                 local, _ = self._listener.accept()
@@ -45,16 +45,16 @@ class Forwarder:
             except OSError:  # it was closed
                 return
             else:
-                threading.Thread(target=self._carry, args=(local, complain), daemon=True).start()
+                threading.Thread(target=self._carry, args=(local, on_error), daemon=True).start()
 
-    def _carry(self, local: socket.socket, complain: Callable[[str], None]) -> None:
+    def _carry(self, local: socket.socket, on_error: Callable[[str], None]) -> None:
         try:
             with local, self._open_session() as session:
                 session.ask(sessions.Dial(self._remote_port), Done)
                 with suppress(OSError, SessionLostError):
                     _relay(local, session)
         except TidemillError as error:
-            complain(str(error))
+            on_error(str(error))
         finally:
             self._turns.release()
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TextIO
 
 from tidemill.client.connection import Connection
-from tidemill.client.following import LIVE_STATES, LONG_POLL_S, STREAMS, Follower, look_up, poll, read_log
+from tidemill.client.following import LIVE_STATES, LONG_POLL_S, STREAMS, LogFollower, look_up, poll, read_log
 from tidemill.client.job_pages import job_rows
 from tidemill.client.outputs import Fetched, choose_part, fetch_outputs
 from tidemill.model.errors import InputError
@@ -110,7 +110,7 @@ class Job:
             files[stream].write(decoders[stream].decode(chunk))
             files[stream].flush()
 
-        follower = Follower(self._connection, show)
+        follower = LogFollower(self._connection, show)
         for job in self.members() or [self]:
             follower.follow(job.id)
         return self

@@ -23,7 +23,7 @@ from tidemill.schema import wire
 SILENCE_S = 12 * sessions.PING_EVERY_S
 
 _M = TypeVar("_M")
-_unheard = logging.Logger("tidemill.sessions", logging.CRITICAL + 1)  # every fault is raised instead
+_silent_logger = logging.Logger("tidemill.sessions", logging.CRITICAL + 1)  # every fault is raised instead
 
 
 class SessionLostError(LinkError):
@@ -118,7 +118,7 @@ def _open(connection: Connection, target: str, rank: int, until: ExitStack) -> C
             open_timeout=REPLY_TIMEOUT_S,
             ping_interval=None,
             max_size=wire.MAX_FRAME_BYTES,
-            logger=_unheard,
+            logger=_silent_logger,
         )
         return until.enter_context(opening)
     except InvalidStatus as refusal:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tidemill.client import blobs
 from tidemill.client.connection import Connection
-from tidemill.client.environments.planner import Plan, Planner
+from tidemill.client.environments.planner import EnvironmentPlan, EnvironmentPlanner
 from tidemill.client.shell_context import own_umask, own_variables
 from tidemill.client.snapshots.commits import Commit, commit_of
 from tidemill.client.snapshots.snapshot import (
@@ -54,8 +54,8 @@ class Submission:
             name: _secret(name) for job in jobs for name in job.spec.secrets if name not in job.secret_values
         }
         connection.hidden_variables.update(self._secrets)
-        self._planner = Planner(connection)
-        self._plans: dict[int, Plan] = {}  # by the id of the job's options
+        self._planner = EnvironmentPlanner(connection)
+        self._plans: dict[int, EnvironmentPlan] = {}  # by the id of the job's options
 
     @property
     def environment_notes(self) -> list[str]:
@@ -170,7 +170,7 @@ class Submission:
         )
         secrets = ChainMap(dict(job.secret_values), self._secrets)
         request = JobRequest(spec, job.rows, {name: secrets[name] for name in spec.secrets})
-        return self._plans.get(id(job), Plan()).complete(request)
+        return self._plans.get(id(job), EnvironmentPlan()).complete(request)
 
     def _commit(self, workdir: str) -> Commit:
         if workdir not in self._commits:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from starlette.responses import Response
 
 from tidemill.api.calls import Call, Routes
-from tidemill.api.gate import cookie_name
+from tidemill.api.middleware import cookie_name
 from tidemill.api.replies import done, reply
 from tidemill.api.tokens import ADMIN, USER, VIEWER, TokenView
 
@@ -62,7 +62,7 @@ async def create_token(call: Call) -> Response:
 async def revoke_token(call: Call, name: str) -> Response:
     """Ends a token at once, with its cookies, streams and sessions. Its jobs go on."""
     await asyncio.to_thread(call.app_state.access.tokens.revoke, name)
-    call.app_state.gate.cut_revoked()
+    call.app_state.middleware.abort_revoked()
     return done()
 
 
@@ -79,6 +79,6 @@ async def sign_out(call: Call) -> Response:
     """Ends the browser's sign-in."""
     response = done()
     if call.identity.browser:
-        call.app_state.access.cookies.spend(call.cookies[cookie_name(call)])
+        call.app_state.access.cookies.use_once(call.cookies[cookie_name(call)])
         response.delete_cookie(cookie_name(call))
     return response

@@ -5,7 +5,7 @@ from starlette.responses import RedirectResponse, Response
 from tidemill.api import pages
 from tidemill.api.access import COOKIE_LIFE_S
 from tidemill.api.calls import Call, Routes
-from tidemill.api.gate import cookie_name
+from tidemill.api.middleware import cookie_name
 from tidemill.api.replies import JSON, reply
 from tidemill.api.tokens import VIEWER
 from tidemill.schema import wire

@@ -57,7 +57,7 @@ async def _accept(
 ) -> Response:
     # With the user in the key, nobody can draw another's receipt.
     own_key = f"{call.caller.user}:{key or uuid.uuid4()}"
-    await call.app_state.gate.take_turn()
+    await call.app_state.middleware.take_turn()
     return reply(await call.service.submit(call.caller, requests, own_key, inherited), 201)
 
 

@@ -30,7 +30,7 @@ def backup(file: Path, no_files: bool, as_json: bool) -> None:
 
     It holds SSH keys and the secrets of waiting jobs, so keep it private.
     """
-    from tidemill.api.backups import back_up
+    from tidemill.api.backups.archive import back_up
 
     count = back_up(_own_home("backup"), file, with_job_files=not no_files)
     note(f"Saved {counted(count, 'file')} to {file}.")
@@ -50,7 +50,7 @@ def restore(file: Path, as_copy: bool, as_json: bool) -> None:
     The home takes the place of the one that was saved, with that one's machines.
     Whatever was started there after the backup is ended, and unfinished jobs run again.
     """
-    from tidemill.api.backups import restore_into
+    from tidemill.api.backups.archive import restore_into
 
     home = _own_home("restore")
     count = restore_into(home, file, as_copy=as_copy)

@@ -45,7 +45,7 @@ def controller() -> None:
 def status(as_json: bool) -> None:
     """Say whether a controller runs, where, and which version. This starts and replaces none."""
     connection = Connection(autostart=False)
-    view = _look(connection)
+    view = _controller_view(connection)
     if as_json:
         print_json(view)
     elif not view.running:
@@ -83,11 +83,11 @@ def restart(as_json: bool) -> None:
     home = _own_home("restart")
     connection = Connection(home, autostart=False)
     with contextlib.suppress(UnavailableError):  # one that hangs is restarted too
-        version = _look(connection).version
+        version = _controller_view(connection).version
         if version and release_of(version) > release_of(__version__):
             raise InputError(f"The controller runs Tidemill {version}, which is newer. Upgrade this one.")
     restart_controller(home)
-    view = _look(Connection(home, autostart=False))
+    view = _controller_view(Connection(home, autostart=False))
     note(f"The controller now runs Tidemill {view.version}, as process {view.pid}.")
     if as_json:
         print_json(view)
@@ -100,7 +100,7 @@ def _own_home(command: str) -> Home:
     return connection.home
 
 
-def _look(connection: Connection) -> ControllerView:
+def _controller_view(connection: Connection) -> ControllerView:
     url, home = connection.url, connection.home
     view = (
         ControllerView(urlsplit(url).hostname or url, None) if url else ControllerView("here", str(home.path))

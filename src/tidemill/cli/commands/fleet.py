@@ -53,11 +53,14 @@ def _print_status(view: views.StatusView) -> None:
     budget = view.budget
     print_fields(
         [
-            ("Jobs", wording.tally(view.jobs) or "none"),
-            ("Nodes", wording.tally(view.nodes) or "none"),
-            ("Rate", _against(view.hourly_usd, budget.hourly_usd) + " an hour"),
-            ("Today", _against(budget.spent_today_usd, budget.daily_usd, budget.today_estimate)),
-            ("This month", _against(budget.spent_this_month_usd, budget.monthly_usd, budget.month_estimate)),
+            ("Jobs", wording.state_counts(view.jobs) or "none"),
+            ("Nodes", wording.state_counts(view.nodes) or "none"),
+            ("Rate", _amount_of_cap(view.hourly_usd, budget.hourly_usd) + " an hour"),
+            ("Today", _amount_of_cap(budget.spent_today_usd, budget.daily_usd, budget.today_estimate)),
+            (
+                "This month",
+                _amount_of_cap(budget.spent_this_month_usd, budget.monthly_usd, budget.month_estimate),
+            ),
             ("Controller", f"version {view.version}, process {view.pid}, home id {view.home_id}"),
         ]
     )
@@ -71,9 +74,9 @@ def _print_status(view: views.StatusView) -> None:
         say(f"\nWarning: {warning}")
 
 
-def _against(amount_usd: float, cap_usd: float | None, estimate: views.RangeView | None = None) -> str:
+def _amount_of_cap(amount_usd: float, cap_usd: float | None, estimate: views.RangeView | None = None) -> str:
     text = dollars(amount_usd) + ("" if cap_usd is None else f" of {dollars(cap_usd)}")
-    return f"{text} (an estimate: {wording.span(estimate)})" if estimate else text
+    return f"{text} (an estimate: {wording.cost_range(estimate)})" if estimate else text
 
 
 @click.command()
@@ -136,7 +139,7 @@ def cost(by: str, as_csv: bool, as_json: bool) -> None:
     if view.estimate:
         note(
             f"this is an estimate, as it is not known how long some machines ran; the true total is "
-            f"{wording.span(view.estimate)}. It is corrected when they report, if they still can."
+            f"{wording.cost_range(view.estimate)}. It is corrected when they report, if they still can."
         )
     elif view.estimated_jobs:
         note("the jobs' parts are an estimate until their nodes answer again; meanwhile their cost is idle")

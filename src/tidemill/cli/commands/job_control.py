@@ -34,12 +34,12 @@ _jobs_argument = click.argument("refs", metavar="JOB...", nargs=-1, required=Tru
 def wait(refs: tuple[str, ...], timeout: str | None, as_json: bool) -> None:
     """Wait until the jobs have ended. Exits 0 if all succeeded, else 1."""
     jobs = _wait(Connection(), refs, parse_duration(timeout, "--timeout") if timeout else math.inf)
-    unwell = [job for job in jobs if job.state != "succeeded"]
-    for job in unwell:
+    unsuccessful = [job for job in jobs if job.state != "succeeded"]
+    for job in unsuccessful:
         note(f"job {job.id} is still {job.state}" if job.state in LIVE_STATES else wording.ending(job))
     if as_json:
         print_json(jobs)
-    sys.exit(1 if unwell else 0)
+    sys.exit(1 if unsuccessful else 0)
 
 
 def _wait(connection: Connection, refs: Sequence[str], timeout_s: float) -> list[JobView]:

@@ -25,7 +25,7 @@ from tidemill.cli.output import (
     to_json,
 )
 from tidemill.client.connection import Connection
-from tidemill.client.following import LIVE_STATES, STREAMS, Follower, look_up, read_log
+from tidemill.client.following import LIVE_STATES, STREAMS, LogFollower, look_up, read_log
 from tidemill.client.job_pages import job_rows
 from tidemill.model.errors import InputError
 from tidemill.model.resources import MILLI, Resources
@@ -91,7 +91,7 @@ def jobs(
 
 
 def _line(row: dict[str, Any]) -> list[object]:
-    detail = wording.tally(row["members"]) if row["members"] else row["reason"]
+    detail = wording.state_counts(row["members"]) if row["members"] else row["reason"]
     return [
         row["id"],
         row["name"],
@@ -129,7 +129,7 @@ def show(ref: str, as_json: bool) -> None:
             ("Name", job.name),
             ("State", job.state),
             ("Why", job.reason),
-            ("Members", wording.tally(job.members or {})),
+            ("Members", wording.state_counts(job.members or {})),
             ("Exit code", job.exit_code),
             ("Command", wording.command_line(job.command)),
             ("Options", shlex.join(_as_arguments(job.options or {}))),
@@ -210,7 +210,7 @@ def logs(ref: str, follow: bool, attempt: int | None, rank: int, as_json: bool) 
             console.note(f"job {member['id']}:")
         if follow:
             first = attempt or max(member["attempts"], 1)
-            follower = Follower(
+            follower = LogFollower(
                 connection, sink, rank=rank, on_rerun=lambda j, n: console.note(wording.rerun(j, n))
             )
             follower.follow(member["id"], first, last_attempt=attempt)

@@ -61,7 +61,7 @@ def ssh(
             session.ask(sessions.AttachShell(*size) if attach else sessions.Spawn(argv, kind, *size), Done)
             if attach:
                 note("attached; Ctrl-] leaves the shell running")
-            code = terminal.converse(
+            code = terminal.attach(
                 session, on_terminal=on_terminal, reads_stdin=not no_stdin, may_detach=attach
             )
         except SessionLostError as error:

@@ -20,7 +20,7 @@ from tidemill.cli.failures import EXIT_CLOSED_PIPE, EXIT_RUN_FAILED
 from tidemill.cli.job_options import JobCommand, parse_job
 from tidemill.cli.output import json_option, print_json
 from tidemill.client.connection import Connection
-from tidemill.client.following import LIVE_STATES, MAX_FOLLOWED_RANKS, Follower, look_up, poll
+from tidemill.client.following import LIVE_STATES, MAX_FOLLOWED_RANKS, LogFollower, look_up, poll
 from tidemill.client.job_pages import job_rows
 from tidemill.client.outputs import fetch_outputs
 from tidemill.client.shell_context import STDIN_NOTE, has_unread_stdin
@@ -59,7 +59,7 @@ def run(command: tuple[str, ...], as_json: bool, **options: Any) -> None:
         return
     upload(submission, console)
     hints = [NO_SNAPSHOT] if lacks_snapshot(job, options) else []
-    sys.exit(_Run(connection, console, job, as_json).attend(submission, hints))
+    sys.exit(_Run(connection, console, job, as_json).submit_and_follow(submission, hints))
 
 
 class _HungUp(BaseException):
@@ -79,7 +79,7 @@ class _Run:
         self._active_at = time.monotonic()
         self._explained = ""
 
-    def attend(self, submission: Submission, hints: list[str]) -> int:
+    def submit_and_follow(self, submission: Submission, hints: list[str]) -> int:
         """Returns the exit code. `hints` are for a person who watches, or to explain a failure."""
         # Before the submit, so that no signal can come between a job's acceptance and its handling.
         signal.signal(signal.SIGINT, self._interrupt)
@@ -93,7 +93,7 @@ class _Run:
             job = self._watch(submission, receipt)
             for hint in hints if self._console.is_terminal or job.state == "failed" else ():
                 self._console.note(hint)
-            return self._conclude(job)
+            return self._finish(job)
         except _HungUp:
             return self._detach(_SIGNAL_EXIT_BASE + signal.SIGHUP)
         except KeyboardInterrupt:
@@ -148,8 +148,8 @@ class _Run:
             )
         return exit_code
 
-    def _follower(self) -> Follower:
-        return Follower(
+    def _follower(self) -> LogFollower:
+        return LogFollower(
             self._connection,
             (lambda _, chunk: self._console.write("stderr", chunk)) if self._as_json else self._console.write,
             on_poll=self._explain_wait,
@@ -186,7 +186,7 @@ class _Run:
             drawing.join()
         return look_up(self._connection, self._id)
 
-    def _finish_array(self, follower: Follower, after_index: int) -> None:
+    def _finish_array(self, follower: LogFollower, after_index: int) -> None:
         """Of a cancelled array, most members never ran."""
         for row in job_rows(self._connection, array_id=self._id):
             if row["attempts"] and int(row["id"].rpartition(".")[2]) > after_index:
@@ -210,7 +210,7 @@ class _Run:
             self._explained, self._active_at = reason, time.monotonic()
             self._console.note(f"job {job.id}: {reason}")
 
-    def _conclude(self, job: JobView) -> int:
+    def _finish(self, job: JobView) -> int:
         if job.state != "succeeded" and (self._console.is_terminal or not _exited_by_itself(job)):
             self._console.note(wording.ending(job))
         spec = self._options.spec

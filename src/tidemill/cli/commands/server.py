@@ -104,13 +104,13 @@ def _run_controller(
     gc.disable()  # importing makes many objects and no garbage
     controller = _open_controller(home)
     try:
-        from tidemill.api.server import Server
+        from tidemill.api.server import ApiServer
 
         if background:
             start_logging(home.controller_log)
         elif not until_idle:
             controller.reopen()
-        server = Server(controller, home, endpoint, requests_per_s)
+        server = ApiServer(controller, home, endpoint, requests_per_s)
         gc.freeze()
         gc.set_threshold(*GC_THRESHOLDS)
         gc.enable()

@@ -15,7 +15,7 @@ from tidemill.client.environments.declarations.indexes import Indexes, local_pat
 from tidemill.client.environments.declarations.project_files import ProjectFiles
 from tidemill.client.environments.declarations.requirements import CondaRequirements, Requirements
 from tidemill.client.environments.interpreters import active_python
-from tidemill.client.environments.local_paths import MAX_SCANNED_FILES, beginning
+from tidemill.client.environments.local_paths import MAX_SCANNED_FILES, read_start
 from tidemill.client.environments.uv_program import ResolveError, run_tool
 from tidemill.model.spec import JobSpec
 
@@ -66,7 +66,7 @@ class ActiveEnvironment:
         if len(code) > MAX_SCANNED_FILES:
             return bool(self.packages)
         for path in ("", *code):
-            text = beginning(f"{self._files.workdir}/{path}") if path else " ".join(spec.command)
+            text = read_start(f"{self._files.workdir}/{path}") if path else " ".join(spec.command)
             imported = {
                 word for found in _IMPORT.findall(text) for word in re.findall(r"\w+", " ".join(found))
             }

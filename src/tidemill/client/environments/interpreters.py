@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from tidemill.client.environments.declarations.commands import Command
+from tidemill.client.environments.declarations.commands import ParsedCommand
 from tidemill.client.environments.declarations.project_files import ProjectFiles
 from tidemill.client.environments.uv_program import ResolveError, run_tool, run_uv
 from tidemill.model.errors import InputError
@@ -21,7 +21,7 @@ _ASK = "import os, sys; print(*sys.version_info[:3], sep='.'); print(os.path.rea
 
 
 @dataclass(frozen=True)
-class Python:
+class PythonVersion:
     version: str  # with its patch
     bounds: str = ""  # the project's
     path: str = ""  # empty if this machine lacks it
@@ -41,7 +41,7 @@ def active_python() -> str:
     return shutil.which("python") or shutil.which("python3") or ""
 
 
-def choose_python(files: ProjectFiles, command: Command, requires_python: str) -> Python:
+def choose_python(files: ProjectFiles, command: ParsedCommand, requires_python: str) -> PythonVersion:
     try:
         bounds = SpecifierSet(requires_python)
     except InvalidSpecifier:
@@ -53,14 +53,14 @@ def choose_python(files: ProjectFiles, command: Command, requires_python: str) -
     own = own[::-1] if os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX") else own
     for program in [pin] if "/" in pin else own:
         if (found := _ask(program, files)) and found[0] in wanted:
-            return Python(found[0], str(bounds), found[1])
+            return PythonVersion(found[0], str(bounds), found[1])
     with contextlib.suppress(ResolveError):
         program = run_uv(["python", "find", "--no-project", str(wanted) or "3"], files.workdir).strip()
         if found := _ask(program, files):
-            return Python(found[0], str(bounds), found[1])
+            return PythonVersion(found[0], str(bounds), found[1])
     for minor in _MINORS:
         if fitting := [each for patch in _PATCHES if (each := f"3.{minor}.{patch}") in wanted]:
-            return Python(fitting[-1], str(bounds))
+            return PythonVersion(fitting[-1], str(bounds))
     asked = f"Python {pin} is asked for, but the project" if version else "No Python 3 fits: the project"
     raise InputError(f"{asked} requires Python {bounds}. Correct .python-version or requires-python.")
 

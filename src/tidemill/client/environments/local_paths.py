@@ -61,7 +61,7 @@ def _editable_paths(spec: JobSpec, snapshot: Snapshot, search_path: str) -> list
     found = []
     for path in (path for pattern in patterns for path in glob.glob(pattern)):
         if path.endswith(".pth") or "editable" in os.path.basename(path):
-            found += re.findall(r"""(?m)^/.*|(?<=['"])/[^'"\n]+""", beginning(path))
+            found += re.findall(r"""(?m)^/.*|(?<=['"])/[^'"\n]+""", read_start(path))
     return found
 
 
@@ -95,7 +95,7 @@ def _is_imported(code: Path, spec: JobSpec, snapshot: Snapshot) -> bool:
     }
     pattern = re.compile(rf"(?:\bimport|\bfrom|\s-m)\s+(?:[\w.]+, *)*({'|'.join(map(re.escape, names))})\b")
     paths = [path for path in snapshot.manifest.by_path if path.endswith((".py", ".sh"))][:MAX_SCANNED_FILES]
-    texts = (beginning(f"{snapshot.folder}/{path}") for path in paths)
+    texts = (read_start(f"{snapshot.folder}/{path}") for path in paths)
     return bool(pattern.search(" ".join(spec.command))) or any(map(pattern.search, texts))
 
 
@@ -106,17 +106,17 @@ def _has_editables(spec: JobSpec, snapshot: Snapshot, search_path: str) -> bool:
     program = shutil.which(spec.command[0], path=search_path) if spec.command else None
     # A script, or a shim such as pyenv's, may choose any environment, which may hold any package here.
     is_plain_python = program and not spec.shell and os.path.basename(program).startswith("python")
-    if is_plain_python and not beginning(str(program), 2).startswith("#!"):
+    if is_plain_python and not read_start(str(program), 2).startswith("#!"):
         return False
     return any(
         path.endswith("setup.py")
-        or re.search(r"\[(build-system|project)\]", beginning(f"{snapshot.folder}/{path}"))
+        or re.search(r"\[(build-system|project)\]", read_start(f"{snapshot.folder}/{path}"))
         for path in snapshot.manifest.by_path
         if path.endswith(_PROJECT_FILES)
     )
 
 
-def beginning(path: str, size_chars: int = MAX_SCANNED_CHARS) -> str:
+def read_start(path: str, size_chars: int = MAX_SCANNED_CHARS) -> str:
     with contextlib.suppress(OSError), open(path, errors="surrogateescape") as file:
         return file.read(size_chars)
     return ""

@@ -21,13 +21,24 @@ from tidemill.schema import wire
 from tidemill.schema.environments import PoolEnvironments
 
 _ROUTING = ("queue", "pool", "market", "instance_type", "hold", "in_place")
-_BEARING = ("workdir", "environment", "command", "shell", "image", "setup", "engine", "need", "archs", "env")
+_RELEVANT_OPTIONS = (
+    "workdir",
+    "environment",
+    "command",
+    "shell",
+    "image",
+    "setup",
+    "engine",
+    "need",
+    "archs",
+    "env",
+)
 
 SnapshotOf = Callable[[Path], Snapshot]
 
 
 @dataclass
-class Plan:
+class EnvironmentPlan:
     recipes: dict[str, Recipe] = field(default_factory=dict)
     credentials: dict[str, str] = field(default_factory=dict, repr=False)
     archs: tuple[str, ...] = ()  # all that it could be resolved for, if there were others
@@ -41,23 +52,25 @@ class Plan:
         return replace(request, spec=spec, secret_values=secrets)
 
 
-class Planner:
+class EnvironmentPlanner:
     """For one submission."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._pools: dict[tuple[object, ...], PoolEnvironments] = {}
         self._local_recipes: dict[str, Recipe] = {}
-        self._plans: dict[str, Plan] = {}
+        self._plans: dict[str, EnvironmentPlan] = {}
         self.bundles = Bundles()
         self.notes: list[str] = []
 
-    def plan(self, job: JobOptions, snapshot_of: SnapshotOf, on_resolving: Callable[[str], None]) -> Plan:
+    def plan(
+        self, job: JobOptions, snapshot_of: SnapshotOf, on_resolving: Callable[[str], None]
+    ) -> EnvironmentPlan:
         """Raises InputError if it cannot be resolved."""
         spec, snapshot = job.spec, snapshot_of(job.workdir) if job.workdir else None
         if not spec.workdir and spec.hold and not spec.environment:  # a bare machine was asked for
-            return Plan()
-        key = repr([getattr(spec, name) for name in (*_ROUTING, *_BEARING)])
+            return EnvironmentPlan()
+        key = repr([getattr(spec, name) for name in (*_ROUTING, *_RELEVANT_OPTIONS)])
         if key not in self._plans:
             self._plans[key] = self._plan(spec, snapshot, snapshot_of, on_resolving)
         return self._plans[key]
@@ -68,7 +81,7 @@ class Planner:
         snapshot: Snapshot | None,
         snapshot_of: SnapshotOf,
         on_resolving: Callable[[str], None],
-    ) -> Plan:
+    ) -> EnvironmentPlan:
         known = self._pool_environments(spec)
         targets: list[str] = []
         is_near = False
@@ -78,7 +91,7 @@ class Planner:
             if (spec.environment or ("none" if spec.image else pool.environment)) != "none":
                 platforms = map(recipes.container_platform, pool.platforms) if spec.image else pool.platforms
                 targets += [LOCAL] if is_submitters and not spec.image else platforms
-        plan = Plan()
+        plan = EnvironmentPlan()
         if targets:
             from tidemill.client.environments.resolutions import Resolution
 
@@ -87,7 +100,7 @@ class Planner:
             self.notes += [note for note in resolved.notes if note not in self.notes]
             made = recipes.load_plan(resolved.plan)
             made = {target: _with_sources(each, spec, snapshot, snapshot_of) for target, each in made.items()}
-            plan = Plan(made, resolution.credentials if made else {}, tuple(resolved.archs))
+            plan = EnvironmentPlan(made, resolution.credentials if made else {}, tuple(resolved.archs))
         if is_near and snapshot and LOCAL not in plan.recipes and not spec.image:
             self.notes += {live_code_note(spec, snapshot)} - {"", *self.notes}
         if is_near and snapshot and (near := self._local_recipe(spec, snapshot)).workdir:

@@ -13,11 +13,11 @@ from packaging.utils import canonicalize_name
 
 from tidemill.client.environments.bundles import Bundles
 from tidemill.client.environments.declarations import projects
-from tidemill.client.environments.declarations.commands import Command
+from tidemill.client.environments.declarations.commands import ParsedCommand
 from tidemill.client.environments.declarations.indexes import Indexes, without_logins
 from tidemill.client.environments.declarations.project_files import ProjectFiles, table
 from tidemill.client.environments.declarations.requirements import Requirements
-from tidemill.client.environments.interpreters import Python, choose_python
+from tidemill.client.environments.interpreters import PythonVersion, choose_python
 from tidemill.client.environments.locks import Lock, file_name
 from tidemill.client.environments.resolver import Resolver
 from tidemill.client.environments.uv_program import ResolveError
@@ -32,7 +32,7 @@ MAX_ALL_LINKS_BYTES = 64 << 20
 
 
 @dataclass
-class Findings:
+class ResolverFindings:
     """What resolving taught, over all kinds of node."""
 
     versions: dict[str, str] = field(default_factory=dict)
@@ -46,7 +46,7 @@ class RecipeMaker:
         self,
         files: ProjectFiles,
         indexes: Indexes,
-        command: Command,
+        command: ParsedCommand,
         bundles: Bundles,
         home: Home,
         scratch: Path,
@@ -58,7 +58,7 @@ class RecipeMaker:
         self._home = home
         self._scratch = scratch
         self.resolver = Resolver(files, indexes, command, scratch)
-        self.findings = Findings()
+        self.findings = ResolverFindings()
 
     def make(self, requirements: Requirements, target: str, *, needs_uv: bool, has_gpus: bool) -> Recipe:
         """Raises ResolveError."""
@@ -96,7 +96,7 @@ class RecipeMaker:
 
     def _solve_conda(
         self, requirements: Requirements, target: str, content: dict[str, bytes | Path], has_gpus: bool
-    ) -> tuple[Requirements, Python | None, str]:
+    ) -> tuple[Requirements, PythonVersion | None, str]:
         """Returns what is left for uv, the Python that conda brings, and the node's micromamba."""
         from tidemill.client.environments import conda, tools
 
@@ -115,7 +115,7 @@ class RecipeMaker:
         place = (
             str(program) if target == LOCAL else self._bundles.add({"micromamba": program}, are_programs=True)
         )
-        return left, Python(solved.python) if solved.python else None, place
+        return left, PythonVersion(solved.python) if solved.python else None, place
 
     def _add_lock(self, lock: Lock, target: str, content: dict[str, bytes | Path]) -> list[str]:
         """Returns the fingerprints of the files that stay where they are."""

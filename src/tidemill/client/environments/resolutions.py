@@ -101,7 +101,7 @@ class Resolution:
         is_unedited = last.needs == needs and all(fingerprint(p) == seen for p, seen in last.files.items())
         if is_unedited and last.inputs == inputs and self._holds(last):
             return last
-        resolved = self._resolve_afresh(
+        resolved = self._resolve_uncached(
             requirements, targets, uv_platform, last.versions if is_unedited else {}
         )
         resolved.needs, resolved.inputs = needs, inputs
@@ -124,7 +124,7 @@ class Resolution:
         self._indexes.add_netrc_logins(last.origins)
         return sorted(self._indexes.logins) == last.logins and not blobs.missing(self._connection, last.blobs)
 
-    def _resolve_afresh(
+    def _resolve_uncached(
         self,
         requirements: Requirements | None,
         targets: list[str],

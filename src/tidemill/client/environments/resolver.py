@@ -13,11 +13,11 @@ from pathlib import Path
 import tomli_w
 from packaging.utils import canonicalize_name
 
-from tidemill.client.environments.declarations.commands import Command
+from tidemill.client.environments.declarations.commands import ParsedCommand
 from tidemill.client.environments.declarations.indexes import Indexes
 from tidemill.client.environments.declarations.project_files import ProjectFiles, parse_toml, table
 from tidemill.client.environments.declarations.requirements import Requirements, RequirementsReader
-from tidemill.client.environments.interpreters import Python
+from tidemill.client.environments.interpreters import PythonVersion
 from tidemill.client.environments.locks import Lock
 from tidemill.client.environments.uv_program import ResolveError, run_uv, uv_platform
 from tidemill.protocol.recipes import LOCAL, this_platform
@@ -28,7 +28,7 @@ MAX_NAMED = 5
 class Resolver:
     """`scratch` is a private folder. Nothing is written in the project."""
 
-    def __init__(self, files: ProjectFiles, indexes: Indexes, command: Command, scratch: Path) -> None:
+    def __init__(self, files: ProjectFiles, indexes: Indexes, command: ParsedCommand, scratch: Path) -> None:
         self._files = files
         self._indexes = indexes
         self._command = command
@@ -37,7 +37,7 @@ class Resolver:
         self.notes: list[str] = []
         self.dynamic: set[Path] = set()  # projects whose needs only their build backend knows
 
-    def resolve(self, requirements: Requirements, python: Python, target: str) -> Lock:
+    def resolve(self, requirements: Requirements, python: PythonVersion, target: str) -> Lock:
         """`target` is a platform, or LOCAL."""
         lock = None
         if requirements.lock and requirements.lock.suffix == ".lock":
@@ -54,16 +54,16 @@ class Resolver:
         if self._command.additions:
             requirements = self._with_additions(requirements, lock)
         if not lock or self._command.additions:
-            with self._leaving_no_trace():
-                lock = self._compile_afresh(requirements, python, target)
+            with self._removing_new_metadata():
+                lock = self._compile_uncached(requirements, python, target)
             lock.narrow(python.version, target)
             lock.keep_to(requirements.hashes)
-            self._note_departures(requirements, lock)
+            self._note_changed_pins(requirements, lock)
         for folder in lock.folders():
             self._is_dynamic(folder)
         return lock
 
-    def _export(self, requirements: Requirements, python: Python) -> tuple[Lock | None, Requirements]:
+    def _export(self, requirements: Requirements, python: PythonVersion) -> tuple[Lock | None, Requirements]:
         """No lock if uv.lock may be out of date. Its versions are then kept wherever they still fit."""
         words = ["export", "--format=pylock.toml", f"--output-file={self._output}", *self._command.choices]
         words += [f"--python={python.path}"] if python.path else []
@@ -71,7 +71,7 @@ class Resolver:
             words.append(f"--script={str(requirements.lock).removesuffix('.lock')}")
         folder, is_frozen = requirements.project or self._files.workdir, self._command.values("--frozen")
         try:
-            with self._leaving_no_trace():
+            with self._removing_new_metadata():
                 run_uv(
                     [*words, "--frozen" if is_frozen else "--locked"], folder, self._indexes.lock_variables()
                 )
@@ -104,7 +104,7 @@ class Resolver:
         reader.read_lines(self._command.additions, self._files.workdir / "--with")
         return added
 
-    def _compile_afresh(self, requirements: Requirements, python: Python, target: str) -> Lock:
+    def _compile_uncached(self, requirements: Requirements, python: PythonVersion, target: str) -> Lock:
         """uv remembers an index's listing, and what a setup.py said, even when either has changed."""
         try:
             lock = self.compile(requirements, python, target)
@@ -121,7 +121,7 @@ class Resolver:
         refreshed = [f"--refresh-package={name}" for name in names]
         return self.compile(requirements, python, target, refreshed) if names else lock
 
-    def _refused_logins(self, requirements: Requirements, python: Python, target: str) -> str:
+    def _refused_logins(self, requirements: Requirements, python: PythonVersion, target: str) -> str:
         """With pip's rule for several indexes, uv passes in silence over one that refuses the login."""
         try:
             if self._indexes.settings.get("index-strategy", "").startswith("unsafe"):
@@ -131,7 +131,7 @@ class Resolver:
         return ""
 
     def compile(
-        self, requirements: Requirements, python: Python, target: str, options: Sequence[str] = ()
+        self, requirements: Requirements, python: PythonVersion, target: str, options: Sequence[str] = ()
     ) -> Lock:
         inputs = {"requirements.in": requirements.lines, "constraints.in": requirements.constraints}
         for name, lines in inputs.items():
@@ -186,18 +186,18 @@ class Resolver:
             self.dynamic.add(folder)
         return folder in self.dynamic
 
-    def _note_departures(self, requirements: Requirements, lock: Lock) -> None:
+    def _note_changed_pins(self, requirements: Requirements, lock: Lock) -> None:
         pins = {str(canonicalize_name(name)): version for name, version in requirements.preferences.items()}
-        departed = [f"{name} {v}" for name, v in lock.versions().items() if pins.get(name) != v]
-        if requirements.is_pinned and departed:
-            some = ", ".join(departed[:MAX_NAMED]) + " and more" * (len(departed) > MAX_NAMED)
+        changed = [f"{name} {v}" for name, v in lock.versions().items() if pins.get(name) != v]
+        if requirements.is_pinned and changed:
+            some = ", ".join(changed[:MAX_NAMED]) + " and more" * (len(changed) > MAX_NAMED)
             self.notes.append(
                 f"{requirements.source} does not cover pyproject.toml, so the job also gets "
                 f"{some}. Lock it again."
             )
 
     @contextlib.contextmanager
-    def _leaving_no_trace(self) -> Iterator[None]:
+    def _removing_new_metadata(self) -> Iterator[None]:
         """setuptools writes a folder of metadata in a project whenever it is asked what that needs."""
 
         def metadata_folders() -> set[str]:

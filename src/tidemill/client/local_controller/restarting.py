@@ -38,7 +38,7 @@ def stop_controller(home: Home) -> int | None:
 
 def restart_controller(home: Home) -> None:
     """The next one gets this process's environment."""
-    with starting.turn_to_start(home):
+    with starting.start_lock(home):
         _check_can_replace(home)
         stop_controller(home)
         starting.spawn_controller(home, ())
@@ -48,7 +48,7 @@ def replace_controller(home: Home, hidden_variables: Collection[str], is_due: Ca
     """Unasked, so the next one keeps the AWS settings of the last. False if another command was first."""
     if os.environ.get("TIDEMILL_JOB_ID"):
         raise ConflictError("This command runs inside a job. Run `tidemill controller restart` outside it.")
-    with starting.turn_to_start(home):
+    with starting.start_lock(home):
         if not is_due():
             return False
         if shutil.disk_usage(home.path).free < MIN_FREE_BYTES:

@@ -79,12 +79,12 @@ def _down_marker(home: Home) -> Path:
 def start_controller(home: Home, hidden_variables: Collection[str] = ()) -> None:
     """Returns once a controller listens. Of many callers, one starts it while the others wait."""
     if not is_running(home):
-        with turn_to_start(home, unless=lambda: is_running(home)):
+        with start_lock(home, unless=lambda: is_running(home)):
             spawn_controller(home, hidden_variables)
 
 
 @contextlib.contextmanager
-def turn_to_start(home: Home, unless: Callable[[], bool] = lambda: False) -> Iterator[None]:
+def start_lock(home: Home, unless: Callable[[], bool] = lambda: False) -> Iterator[None]:
     """Meanwhile no other command starts a controller. `unless` ends the wait for that early."""
     deadline = time.monotonic() + START_TIMEOUT_S
     with open(home.ensure().path / "start.lock", "ab") as turn:
@@ -135,7 +135,7 @@ def _spawn(home: Home, environment: Mapping[str, str], deadline: float) -> None:
         return
     if process.returncode != EXIT_BAD_CONFIG:
         _refuse_if_full(home)
-    cause = _last_words(home, log_start) or f"it exited with {process.returncode}"
+    cause = _log_tail(home, log_start) or f"it exited with {process.returncode}"
     if process.returncode == EXIT_BAD_CONFIG:
         raise InputError(cause)
     raise TidemillError(f"The controller could not start: {cause}\nIts log is {home.controller_log}.")
@@ -169,7 +169,7 @@ def _environment(home: Home, hidden_variables: Collection[str], given: Mapping[s
     return env
 
 
-def _last_words(home: Home, log_start: int) -> str:
+def _log_tail(home: Home, log_start: int) -> str:
     with open(home.controller_log, "rb") as log:
         log.seek(max(log_start, log.seek(0, os.SEEK_END) - _MAX_CAUSE_BYTES))
         text = log.read().decode(errors="replace").strip()

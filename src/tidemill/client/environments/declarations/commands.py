@@ -38,7 +38,7 @@ _OTHERS_WITH_VALUE = (
 
 
 @dataclass
-class Command:
+class ParsedCommand:
     program: str = ""
     script: str = ""  # the first Python file of the workdir that it runs
     project: str = "."  # the folder in which `uv run` or `poetry run` would look for one
@@ -73,8 +73,8 @@ class Command:
         return lines
 
 
-def read_command(spec: JobSpec, workdir: Path) -> Command:
-    words, command = _words(spec), Command()
+def read_command(spec: JobSpec, workdir: Path) -> ParsedCommand:
+    words, command = _words(spec), ParsedCommand()
     pairs = [(os.path.basename(one), other) for one, other in pairwise(words)]
     start = 0
     if ("uv", "run") in pairs[: None if spec.shell else 1]:
@@ -123,7 +123,7 @@ def _words(spec: JobSpec) -> list[str]:
         return spec.command[0].split()
 
 
-def _read_uv_options(words: list[str], position: int, command: Command) -> int:
+def _read_uv_options(words: list[str], position: int, command: ParsedCommand) -> int:
     """Returns where the program stands."""
     is_understood = True
     while position < len(words) and words[position].startswith("-"):

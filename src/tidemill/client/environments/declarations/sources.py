@@ -8,7 +8,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from tidemill.client.environments.declarations.commands import Command
+from tidemill.client.environments.declarations.commands import ParsedCommand
 from tidemill.client.environments.declarations.indexes import Indexes
 from tidemill.client.environments.declarations.project_files import ProjectFiles, parse_toml, table
 from tidemill.client.environments.declarations.requirements import (
@@ -37,7 +37,7 @@ def script_block(workdir: Path, script: str) -> str | None:
     return block and re.sub(r"(?m)^# ?", "", block["content"])
 
 
-def find_source(files: ProjectFiles, command: Command) -> str:
+def find_source(files: ProjectFiles, command: ParsedCommand) -> str:
     """Empty if the workdir has none."""
     if script_block(files.workdir, command.script) is not None:
         return command.script
@@ -55,7 +55,7 @@ def find_source(files: ProjectFiles, command: Command) -> str:
     return next(filter(files.has, _CONDA_FILES), "")
 
 
-def _project_folder(files: ProjectFiles, command: Command) -> Path:
+def _project_folder(files: ProjectFiles, command: ParsedCommand) -> Path:
     """The workdir, unless the command runs `uv` or `poetry` in a project below it."""
     start = Path(os.path.normpath(files.workdir / command.project))
     for folder in (start, *start.parents):
@@ -80,7 +80,7 @@ def _uv_lock(files: ProjectFiles, project: Path) -> str:
     return os.path.relpath(root / "uv.lock", files.workdir)
 
 
-def read_source(name: str, files: ProjectFiles, indexes: Indexes, command: Command) -> Requirements:
+def read_source(name: str, files: ProjectFiles, indexes: Indexes, command: ParsedCommand) -> Requirements:
     path, requirements = files.workdir / name, Requirements(name)
     reader = RequirementsReader(files, indexes, requirements)
     block = script_block(files.workdir, name) if name == command.script or path.suffix == ".py" else None
@@ -119,7 +119,7 @@ def _read_script(block: dict[str, Any], path: Path, requirements: Requirements, 
 
 
 def _read_project(
-    path: Path, files: ProjectFiles, indexes: Indexes, command: Command, requirements: Requirements
+    path: Path, files: ProjectFiles, indexes: Indexes, command: ParsedCommand, requirements: Requirements
 ) -> None:
     folder = _project_folder(files, command)
     if requirements.source != _uv_lock(files, folder):
@@ -149,7 +149,7 @@ def _read_project(
         requirements.lines.append(f"-e {folder.as_uri()}" + (f"[{','.join(extras)}]" if extras else ""))
 
 
-def _groups(pyproject: dict[str, Any], command: Command) -> list[str]:
+def _groups(pyproject: dict[str, Any], command: ParsedCommand) -> list[str]:
     """Those that `uv run` would install."""
     known = list(table(pyproject, "dependency-groups"))
     defaults = table(pyproject, "tool", "uv").get("default-groups", ["dev"])

@@ -27,14 +27,14 @@ def retire_predecessors(unpacked: Home, successor: Home) -> None:
     }
     predecessors = [old for old in candidates - {successor} if identity.holds(old, saved.home_id)]
     for old in predecessors:
-        _refuse_if_at_work(old)
+        _refuse_if_in_use(old)
     for old in predecessors:
         _retire(old, saved.home_id, successor)
     for old in {*candidates, successor}:
         local_processes.wait_for_leaving_agents(old)
 
 
-def _refuse_if_at_work(old: Home) -> None:
+def _refuse_if_in_use(old: Home) -> None:
     if starting.is_running(old):
         jobs = Connection(old, autostart=False).get("/status")["jobs"]
         if jobs["queued"] or jobs["running"]:
@@ -45,7 +45,7 @@ def _refuse_if_at_work(old: Home) -> None:
 
 
 def _retire(old: Home, home_id: str, successor: Home) -> None:
-    with starting.turn_to_start(old):
+    with starting.start_lock(old):
         stop_controller(old)
         nodes = LocalProvider(Owner(home_id, old.path))
         try:

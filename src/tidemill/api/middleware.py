@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tidemill.api import limits, pages
-from tidemill.api.access import Access, Identity, owner_identity
+from tidemill.api.access import Authenticator, Identity, owner_identity
 from tidemill.api.replies import refusal
 from tidemill.config import build
 from tidemill.model.errors import ForbiddenError, StoreError, TidemillError, UnavailableError
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 PUBLIC_PATHS = ("/healthz", "/sign-in")
 SAFE_METHODS = ("GET", "HEAD")
 SIGN_OUT_PATH = f"{API}/sign-out"  # needs no key, so that a browser that lost its own can start again
-LAST_NEWS_S = 0.05  # for waits and logs to pass on what the controller's last step told them
+LAST_UPDATES_S = 0.05  # for waits and logs to pass on what the controller's last step told them
 LAST_WRITES_S = 3.0  # for requests that change something, such as `down`, to send their replies
 LAST_DOWNLOADS_S = 3600.0
 DOWNLOAD_GAP_S = 2.0  # between the batches of one fetch
@@ -35,7 +35,7 @@ _HEADERS = [
     (b"referrer-policy", b"same-origin"),
     (b"cross-origin-resource-policy", b"same-origin"),
 ]
-_INERT = (b"content-security-policy", b"default-src 'none'; frame-ancestors 'none'; sandbox")
+_SANDBOX_POLICY = (b"content-security-policy", b"default-src 'none'; frame-ancestors 'none'; sandbox")
 _STOPPING = "The controller is stopping. Try again in a moment."
 
 
@@ -44,7 +44,7 @@ def cookie_name(connection: HTTPConnection) -> str:
     return f"tidemill_{connection.scope['server'][1]}"
 
 
-class _Exchange:
+class _OpenRequest:
     """One request, while it is open."""
 
     def __init__(self, scope: Scope, send: Send, build_header: tuple[bytes, bytes]) -> None:
@@ -54,7 +54,7 @@ class _Exchange:
         )
         self.identity: Identity | None = None
         self.status = 0
-        self.cut_by: TidemillError | None = None
+        self.aborted_by: TidemillError | None = None
         self.task: asyncio.Task[Any] | None = asyncio.current_task()
         self._send = send
         self._build_header = build_header
@@ -65,25 +65,25 @@ class _Exchange:
             headers = [*message.get("headers", ()), *_HEADERS]
             if self.identity:
                 headers.append(self._build_header)
-            if all(name != _INERT[0] for name, _ in headers):
-                headers.append(_INERT)
+            if all(name != _SANDBOX_POLICY[0] for name, _ in headers):
+                headers.append(_SANDBOX_POLICY)
             message["headers"] = headers
         await self._send(message)
 
-    def cut(self, error: TidemillError) -> None:
-        if self.task and self.task is not asyncio.current_task() and not self.cut_by:
-            self.cut_by = error
+    def abort(self, error: TidemillError) -> None:
+        if self.task and self.task is not asyncio.current_task() and not self.aborted_by:
+            self.aborted_by = error
             self.task.cancel()
 
 
-class Gate:
-    def __init__(self, access: Access, requests_per_s: float) -> None:
+class Middleware:
+    def __init__(self, access: Authenticator, requests_per_s: float) -> None:
         self.replies: Counter[int] = Counter()  # by status
         self._access = access
         self._owner = owner_identity()
         self._rate = limits.RateLimit(requests_per_s)
         self._refusal_rate = limits.RateLimit(limits.REFUSALS_PER_S)
-        self._open: set[_Exchange] = set()
+        self._open: set[_OpenRequest] = set()
         self._open_by_user: Counter[str] = Counter()
         self._tokens_seen: object = None
         self._turn = asyncio.Lock()
@@ -95,22 +95,22 @@ class Gate:
     def open_requests(self) -> int:
         return len(self._open)
 
-    def before(self, app: ASGIApp, *, trusted: bool) -> ASGIApp:
+    def wrap(self, app: ASGIApp, *, trusted: bool) -> ASGIApp:
         """`trusted` is for the home's socket, which only its owner can open."""
 
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             # Routing on the quoted path lets a name hold a slash.
             scope["path"] = scope["raw_path"].decode("ascii")
-            exchange = _Exchange(scope, send, self._build_header)
+            request = _OpenRequest(scope, send, self._build_header)
             try:
-                self.cut_revoked()
-                scope["identity"] = exchange.identity = self._admit(HTTPConnection(scope), trusted)
-                await self._pass_on(app, scope, receive, exchange)
+                self.abort_revoked()
+                scope["identity"] = request.identity = self._admit(HTTPConnection(scope), trusted)
+                await self._pass_on(app, scope, receive, request)
             except TidemillError as error:
-                if not exchange.status:
-                    await _refusal_for(scope, error)(scope, receive, exchange.send)
+                if not request.status:
+                    await _refusal_for(scope, error)(scope, receive, request.send)
             finally:
-                self.replies[exchange.status] += 1
+                self.replies[request.status] += 1
 
         return guarded
 
@@ -122,16 +122,16 @@ class Gate:
         async with self._turn:
             await asyncio.sleep(0)
 
-    def cut_revoked(self) -> None:
+    def abort_revoked(self) -> None:
         try:
             tokens = self._access.tokens.current()
         except StoreError:
             return  # every new request with a token is refused meanwhile
         if tokens is not self._tokens_seen:
             self._tokens_seen = tokens
-            for exchange in self._open:
-                if exchange.identity and not self._access.stands(exchange.identity):
-                    exchange.cut(SignInError("This token was revoked."))
+            for request in self._open:
+                if request.identity and not self._access.is_still_valid(request.identity):
+                    request.abort(SignInError("This token was revoked."))
 
     async def let_downloads_end(self) -> None:
         """For a controller that ran out of work: `run` may still be bringing the last job's outputs back."""
@@ -139,32 +139,32 @@ class Gate:
         while (now := time.monotonic()) < deadline:
             if now > self._downloaded_at + DOWNLOAD_GAP_S and not any(one.is_download for one in self._open):
                 return
-            await asyncio.sleep(LAST_NEWS_S)
+            await asyncio.sleep(LAST_UPDATES_S)
 
     async def close(self) -> None:
         self._closing = True
-        for grace_s, only_reads in ((LAST_NEWS_S, True), (LAST_WRITES_S, False), (LAST_NEWS_S, False)):
-            if tasks := [exchange.task for exchange in self._open if exchange.task]:
+        for grace_s, only_reads in ((LAST_UPDATES_S, True), (LAST_WRITES_S, False), (LAST_UPDATES_S, False)):
+            if tasks := [request.task for request in self._open if request.task]:
                 await asyncio.wait(tasks, timeout=grace_s)
-            for exchange in self._open:
-                if exchange.only_reads or not only_reads:
-                    exchange.cut(UnavailableError(_STOPPING))
+            for request in self._open:
+                if request.only_reads or not only_reads:
+                    request.abort(UnavailableError(_STOPPING))
 
-    async def _pass_on(self, app: ASGIApp, scope: Scope, receive: Receive, exchange: _Exchange) -> None:
-        user = exchange.identity.user if exchange.identity else ""
-        self._open.add(exchange)
+    async def _pass_on(self, app: ASGIApp, scope: Scope, receive: Receive, request: _OpenRequest) -> None:
+        user = request.identity.user if request.identity else ""
+        self._open.add(request)
         self._open_by_user[user] += 1
         try:
             with suppress(ClientDisconnect):
-                await app(scope, receive, exchange.send)
+                await app(scope, receive, request.send)
         except asyncio.CancelledError:
-            if exchange.cut_by is None:
+            if request.aborted_by is None:
                 raise
-            raise exchange.cut_by from None
+            raise request.aborted_by from None
         finally:
-            self._open.remove(exchange)
+            self._open.remove(request)
             self._open_by_user[user] -= 1
-            if exchange.is_download:
+            if request.is_download:
                 self._downloaded_at = time.monotonic()
 
     def _admit(self, connection: HTTPConnection, trusted: bool) -> Identity | None:
@@ -174,12 +174,12 @@ class Gate:
             return self._owner
         if connection.scope["path"] in PUBLIC_PATHS:
             if connection.scope["path"] != "/healthz":
-                self._pace_stranger(connection)
+                self._limit_refusals(connection)
             return None
         try:
             identity = self._identify(connection)
         except ForbiddenError:
-            self._pace_stranger(connection)
+            self._limit_refusals(connection)
             raise
         except StoreError as error:
             log.error("%s", error)
@@ -202,7 +202,7 @@ class Gate:
             return self._access.by_cookie(cookie, connection.headers, needs_key=not is_safe)
         raise SignInError("This needs a token. Set TIDEMILL_TOKEN, or send `Authorization: Bearer TOKEN`.")
 
-    def _pace_stranger(self, connection: HTTPConnection) -> None:
+    def _limit_refusals(self, connection: HTTPConnection) -> None:
         if not self._refusal_rate.allows(connection.client.host if connection.client else ""):
             raise TooFastError(
                 f"An address may make {limits.REFUSALS_PER_S} requests a second without a valid token."

@@ -33,7 +33,7 @@ class CheckpointReplacedError(Exception):
     """The copy of the store names a checkpoint that the controller has deleted since."""
 
 
-class Moment:
+class HomeFiles:
     """Make it right after the copy, and keep it open until the files have been read."""
 
     def __init__(self, home: Home, store_copy: Path, *, with_job_files: bool) -> None:

@@ -14,15 +14,15 @@ import zlib
 from pathlib import Path
 from typing import BinaryIO
 
-from tidemill.api.backup_files import (
+from tidemill.api.backups.home_files import (
     STAGE_PREFIX,
     TRANSIENT,
     CheckpointReplacedError,
-    Moment,
+    HomeFiles,
     matches,
     recorded_logs,
 )
-from tidemill.api.predecessors import retire_predecessors
+from tidemill.api.backups.predecessors import retire_predecessors
 from tidemill.common.filesystem import replace_durably, sync_path
 from tidemill.config.home import Home
 from tidemill.controller.home import home_disk, identity, ownership
@@ -33,7 +33,7 @@ from tidemill.store.backup import copy_store
 from tidemill.store.store import Store
 
 FORMAT_VERSION = 1
-SEAL = "tidemill-backup.json"  # the last member, so that a cut archive is known for one
+END_MARKER = "tidemill-backup.json"  # the last member, so that a cut archive is known for one
 MAX_TRIES = 5
 
 
@@ -59,17 +59,17 @@ def _save(home: Home, target: Path, with_job_files: bool) -> int:
         # The store first: a file is in the home before the store names it.
         copy_store(home.store_file, store)
         with (
-            contextlib.closing(Moment(home, store, with_job_files=with_job_files)) as moment,
+            contextlib.closing(HomeFiles(home, store, with_job_files=with_job_files)) as home_files,
             tarfile.open(draft, "w:gz" if target.suffix in (".gz", ".tgz") else "w") as archive,
         ):
             _add(archive, home.store_file.name, store.open("rb"))
             count = 1
-            for path, most_bytes in moment.files.items():
-                if file := moment.open(path):
+            for path, most_bytes in home_files.files.items():
+                if file := home_files.open(path):
                     _add(archive, str(path.relative_to(home.path)), file, most_bytes)
                     count += 1
-            seal = json.dumps({"version": FORMAT_VERSION}).encode()
-            archive.addfile(_header(SEAL, len(seal)), io.BytesIO(seal))
+            end_marker = json.dumps({"version": FORMAT_VERSION}).encode()
+            archive.addfile(_header(END_MARKER, len(end_marker)), io.BytesIO(end_marker))
         replace_durably(draft, target)
     return count
 
@@ -136,7 +136,7 @@ def _unpack(source: Path, folder: Path) -> int:
                 check_path(member.name)
                 if not member.isfile() or not (content := archive.extractfile(member)):
                     raise ValueError(f"{member.name!r:.100} is not a plain file")
-                if member.name == SEAL:
+                if member.name == END_MARKER:
                     if json.load(content)["version"] != FORMAT_VERSION:
                         raise ValueError("it was made by a newer Tidemill")
                     return count
