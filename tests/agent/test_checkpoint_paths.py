@@ -4,9 +4,10 @@ import pytest
 
 from tests.support import eventually
 from tidemill.agent.attempts.journal import read_journal
+from tidemill.common.attempt_key import AttemptKey
 from tidemill.files.checkpoints import split_checkpoint
 from tidemill.files.manifest import read_manifest
-from tidemill.protocol.messages import Key, Stop
+from tidemill.protocol.messages import Stop
 
 PATHS = {"checkpoint_paths": ["saves", "deep/last.pt"]}
 LIST = "find . -type f | sort | xargs grep ''"
@@ -45,15 +46,15 @@ def test_paths_that_the_job_never_wrote_are_neither_saved_nor_outputs(node):
 
 def test_a_later_attempt_says_when_nothing_is_put_back(node):
     first = node.run("mkdir saves; echo 1 > saves/best; exit 1", **PATHS)
-    resumed = node.run("true", key=Key("resumed", 2, 0), checkpoint=first.checkpoint, **PATHS)
-    afresh = node.run("true", key=Key("afresh", 2, 0), **PATHS)
+    resumed = node.run("true", key=AttemptKey("resumed", 2, 0), checkpoint=first.checkpoint, **PATHS)
+    afresh = node.run("true", key=AttemptKey("afresh", 2, 0), **PATHS)
     assert node.log(first.key, "stderr") == node.log(resumed.key, "stderr") == b""
     assert b"no earlier attempt saved anything at saves, deep/last.pt" in node.log(afresh.key, "stderr")
 
 
 def test_a_later_rank_does_not_return_the_paths_of_rank_0(node):
     first = node.run("mkdir saves; echo 1 > saves/best; exit 1", **PATHS)
-    other = node.run("cat saves/best", key=Key("gang", 2, 1), checkpoint=first.checkpoint, **PATHS)
+    other = node.run("cat saves/best", key=AttemptKey("gang", 2, 1), checkpoint=first.checkpoint, **PATHS)
     assert (node.log(other.key), other.outputs) == (b"1\n", "")
 
 

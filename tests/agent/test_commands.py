@@ -6,8 +6,9 @@ import pytest
 
 from tests.support import eventually, require
 from tests.support.nodes import NodeRig
+from tidemill.common.attempt_key import AttemptKey
 from tidemill.links import log_path
-from tidemill.protocol.messages import Funding, Key, Release, Stop
+from tidemill.protocol.messages import Funding, Release, Stop
 
 AWKWARD = ["a b", "", "'\"", "$HOME;`id`", "line\nbreak", "ü", os.fsdecode(b"\xff\xfe"), "*", "-n"]
 SHOW = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))"
@@ -25,7 +26,7 @@ def test_streams_stay_apart_and_whole(node):
 
 
 def test_an_empty_stream_has_no_file(node):
-    ended = node.run(["true"], key=Key("70.3", 2, 1))
+    ended = node.run(["true"], key=AttemptKey("70.3", 2, 1))
     assert log_path(node.logs_dir, ended.key, "stdout").parent == node.logs_dir / "70"
     assert not (node.logs_dir / "70").exists()
 
@@ -92,7 +93,7 @@ def test_a_timeout_is_no_success_even_after_a_clean_exit(node):
 
 
 def test_a_start_runs_once_however_often_it_is_sent(node, tmp_path):
-    key = Key("once", 1, 0)
+    key = AttemptKey("once", 1, 0)
     for _ in range(2):
         node.start(f"echo ran >> {tmp_path}/count", key=key)
     node.ending(key)
@@ -103,7 +104,7 @@ def test_a_start_runs_once_however_often_it_is_sent(node, tmp_path):
 
 
 def test_a_stop_may_come_before_its_start(node, tmp_path):
-    key = Key("early", 1, 0)
+    key = AttemptKey("early", 1, 0)
     node.send(Stop(key))
     node.start(f"touch {tmp_path}/ran", key=key)
     assert node.ending(key).outcome == "stopped"

@@ -8,8 +8,9 @@ from tests.support import eventually
 from tests.support.nodes import NodeRig, is_running
 from tidemill.agent.attempts import journal
 from tidemill.agent.attempts.journal import AttemptRecord, Journal, read_journal
+from tidemill.common.attempt_key import AttemptKey
 from tidemill.links import archive
-from tidemill.protocol.messages import PROTOCOL_VERSION, Key, Release
+from tidemill.protocol.messages import PROTOCOL_VERSION, Release
 
 
 @pytest.fixture
@@ -143,9 +144,9 @@ def test_the_journal_survives_compaction_and_a_torn_line(tmp_path, monkeypatch):
     path = tmp_path / "journal"
     written = Journal(str(path))
     for number in range(100):
-        written.put(Key(str(number), 1, 0), AttemptRecord(outcome="exited", exit_code=0))
+        written.put(AttemptKey(str(number), 1, 0), AttemptRecord(outcome="exited", exit_code=0))
         if number % 10:
-            written.forget(Key(str(number), 1, 0))
+            written.forget(AttemptKey(str(number), 1, 0))
     written.sync()
     assert read_journal(str(path)) == written.records
     assert len(written.records) == 10

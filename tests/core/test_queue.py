@@ -9,7 +9,6 @@ from tidemill.core.jobs import attempts
 from tidemill.model.jobs import AttemptKey
 from tidemill.model.offers import SPOT
 from tidemill.model.policy import Budget, Limits
-from tidemill.protocol.messages import Key
 
 
 def one_node():
@@ -72,7 +71,7 @@ def test_a_gang_starts_together_in_one_zone_and_ends_together():
     times = [at for _, at in sim.spawns.values()]
     assert max(times) - min(times) < 1
     assert {sim.instance_of(gang, rank).offer.zone for rank in range(3)} == {"b"}
-    sim.instance_of(gang, 2).agent.end(Key(gang, 1, 2), "exited", 7)
+    sim.instance_of(gang, 2).agent.end(AttemptKey(gang, 1, 2), "exited", 7)
     assert sim.finish(within_s=600) == {"failed": 1}
     assert (sim.job(gang).exit_code, str(sim.job(gang).reason)) == (7, "rank 2: it exited with code 7")
 
@@ -82,7 +81,7 @@ def test_a_gang_whose_peer_fails_first_on_a_lost_node_uses_no_retry():
     (gang,) = sim.submit(job(600, nodes=2))
     sim.until_running(2)
     sim.cloud.reclaim(sim.instance_of(gang, 1), 0)
-    sim.instance_of(gang, 0).agent.end(Key(gang, 1, 0), "exited", 1)
+    sim.instance_of(gang, 0).agent.end(AttemptKey(gang, 1, 0), "exited", 1)
     assert sim.finish() == {"succeeded": 1}
 
 
@@ -118,9 +117,9 @@ def test_an_engine_job_grows_and_outlives_its_workers():
     sim.tell(events.ScaleAsked(AttemptKey(job_id, 1, 0), 50))
     sim.run(200)
     assert sorted(key.rank for key in sim.spawns) == [0, 1, 2]
-    sim.instance_of(job_id, 1).agent.end(Key(job_id, 1, 1), "out-of-memory", 137)
+    sim.instance_of(job_id, 1).agent.end(AttemptKey(job_id, 1, 1), "out-of-memory", 137)
     sim.run(200)
-    sim.instance_of(job_id, 2).agent.end(Key(job_id, 1, 2), "exited", 0)
+    sim.instance_of(job_id, 2).agent.end(AttemptKey(job_id, 1, 2), "exited", 0)
     assert sim.finish() == {"succeeded": 1}
     assert sorted(key.rank for key in sim.spawns) == [0, 1, 2, 3]
 

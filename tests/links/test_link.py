@@ -7,9 +7,10 @@ import pytest
 
 from tests.support import eventually
 from tests.support.nodes import NodeRig, is_running
+from tidemill.common.attempt_key import AttemptKey
 from tidemill.files.manifest import read_manifest
 from tidemill.links import SessionRefusedError, control_connection, log_path
-from tidemill.protocol.messages import Key, Stop
+from tidemill.protocol.messages import Stop
 
 # Stands in for agent.sessions: spawns one process, stays busy, and echoes.
 ECHO_SESSIONS = """
@@ -111,7 +112,7 @@ def test_a_session_belongs_to_its_attempt_and_keeps_it_from_expiring(node):
     node.start_altered_agent(ECHO_SESSIONS)
     node.connect()
     with pytest.raises(SessionRefusedError, match="job 9 is not running"):
-        node.wait_for(node.link.open_session(Key("9", 1, 0)))
+        node.wait_for(node.link.open_session(AttemptKey("9", 1, 0)))
     key = node.start([], hold="h", idle_expiry_s=0.3)
     session = node.wait_for(node.link.open_session(key))
     pid = int(node.wait_for(session.read(100)))

@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 
+from tidemill.common.attempt_key import AttemptKey
 from tidemill.model.jobs import Outcome
 from tidemill.protocol import messages, outcomes, wire
 from tidemill.protocol.framing import HEADER, MAX_BODY_BYTES, Decoder, ProtocolError, encode
-from tidemill.protocol.messages import Key
 
-KEY = Key("7.2", 1, 0)
+KEY = AttemptKey("7.2", 1, 0)
 ENDED = messages.Ended(KEY, "exited", 3, 0.5, "why", "o", "c")
 # What version-1.frames holds. Agents that are still running speak it, so that file never changes.
 VERSION_1 = [

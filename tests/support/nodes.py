@@ -9,12 +9,13 @@ import threading
 from pathlib import Path
 
 from tests.support.waiting import eventually
+from tidemill.common.attempt_key import AttemptKey
 from tidemill.files.blobs import BlobStore
 from tidemill.files.manifest import FILE, Entry, Manifest, read_manifest
 from tidemill.links import NodeLink, log_path
 from tidemill.links.archive import PYTHON_OPTIONS, agent_archive
 from tidemill.links.interface import LinkListener, LocalTarget, NodeSettings
-from tidemill.protocol.messages import Key, Start
+from tidemill.protocol.messages import Start
 
 
 class Heard:
@@ -124,7 +125,7 @@ class NodeRig:
 
     def start(self, command, **fields):
         """`command` is a shell line, or a list."""
-        key = fields.pop("key", None) or Key(str(next(self._numbers)), 1, 0)
+        key = fields.pop("key", None) or AttemptKey(str(next(self._numbers)), 1, 0)
         self.send(Start(key, ["/bin/sh", "-c", command] if isinstance(command, str) else command, **fields))
         return key
 

@@ -18,8 +18,8 @@ from tidemill.agent.storage.workspaces import Workspaces
 from tidemill.agent.system.process_table import PortableSystem
 from tidemill.agent.system.process_trees import ProcessTree
 from tidemill.agent.system.spawning import Spawner
+from tidemill.common.attempt_key import AttemptKey
 from tidemill.protocol.channel import Channel
-from tidemill.protocol.messages import Key
 from tidemill.protocol.wire import Configure
 
 OOM_COUNT_FRESH_S = 1.0
@@ -69,7 +69,7 @@ class NodeContext:
         if self.controller:
             self.controller.post(message, body)
 
-    def record(self, key: Key, record: AttemptRecord) -> None:
+    def record(self, key: AttemptKey, record: AttemptRecord) -> None:
         """If the disk is full even without the spare space, the journal's next sync says so."""
         try:
             self.journal.put(key, record)

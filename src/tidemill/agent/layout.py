@@ -7,7 +7,7 @@ import hashlib
 import os
 import re
 
-from tidemill.protocol.messages import Key
+from tidemill.common.attempt_key import AttemptKey
 
 
 class Layout:
@@ -37,7 +37,7 @@ class Layout:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(folder)
 
-    def log(self, key: Key, stream: str) -> str:
+    def log(self, key: AttemptKey, stream: str) -> str:
         return f"{self.logs}/{key.job_id}-{key.attempt}-{key.rank}.{stream}"
 
     def hold(self, user: str, name: str, rank: int, *, is_cloud: bool) -> str:

@@ -33,7 +33,7 @@ class ShapeError(ValueError):
 
 @functools.cache
 def field_types(cls: Any) -> dict[str, Any]:
-    if sys.version_info >= (3, 10):
+    if sys.version_info >= (3, 10) or not dataclasses.is_dataclass(cls):
         return typing.get_type_hints(cls)
     # Python 3.9 cannot evaluate `X | None`.
     names = {**vars(sys.modules[cls.__module__]), "Optional": typing.Optional}
@@ -63,7 +63,10 @@ to_json = json.JSONEncoder(separators=(",", ":"), default=_encodable, check_circ
 
 
 def from_peer(hint: type[_T], data: Any) -> _T:
-    """For what another version may have written: checks each type, and skips unknown keys."""
+    """For what another version may have written: checks each type, and skips unknown keys.
+
+    A record that has a method `check` may refuse its values there, with ValueError.
+    """
     return typing.cast(_T, _reader(typing.cast(Any, hint), True)(data))
 
 
@@ -123,8 +126,11 @@ def _record_reader(cls: Any, checks: bool) -> _Reader:
                 except ShapeError as error:
                     raise ShapeError(f".{name}{error}") from None
         try:
-            return cls(**fields)
+            record = cls(**fields)
         except TypeError as error:
             raise ShapeError(f" has the wrong keys: {error}") from None
+        if checks and hasattr(cls, "check"):
+            record.check()
+        return record
 
     return _expecting((dict, list), "an object", read_record)

@@ -228,9 +228,9 @@ class Stepper(Driver):
             case effects.StartAttempt():
                 links.start(effect)
             case effects.ReleaseAttempt():
-                links.send(effect.node_id, messages.Release(messages.Key(*effect.key)))
+                links.send(effect.node_id, messages.Release(effect.key))
             case effects.StopAttempt():
-                links.send(effect.node_id, messages.Stop(messages.Key(*effect.key)))
+                links.send(effect.node_id, messages.Stop(effect.key))
             case effects.Connect():
                 links.connect(effect.node)
             case effects.Disconnect():

@@ -10,6 +10,7 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
+from tidemill.common.attempt_key import AttemptKey
 from tidemill.files.blobs import BlobStore
 from tidemill.links.blob_transfers import BlobTransfers, UndeliverableError
 from tidemill.links.interface import LinkListener
@@ -25,7 +26,6 @@ from tidemill.protocol.messages import (
     Ended,
     Funding,
     Hello,
-    Key,
     Release,
     ScaleWanted,
     SpotNotice,
@@ -58,9 +58,9 @@ class ControlConnection:
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
         self._pings_unanswered = 0
-        self._starting: dict[Key, asyncio.Task[None]] = {}  # whose files are on their way
-        self._newest_checkpoints: dict[Key, Checkpointed] = {}
-        self._fetching_checkpoints: dict[Key, asyncio.Task[None]] = {}
+        self._starting: dict[AttemptKey, asyncio.Task[None]] = {}  # whose files are on their way
+        self._newest_checkpoints: dict[AttemptKey, Checkpointed] = {}
+        self._fetching_checkpoints: dict[AttemptKey, asyncio.Task[None]] = {}
         self.ready_at: float | None = None
 
     async def _open(self, purpose: str, stall_s: float | None) -> Channel:
@@ -141,7 +141,7 @@ class ControlConnection:
         elif isinstance(message, wire.Retiring):
             raise RetiredError
 
-    def _on_start_wait(self, key: Key, size_bytes: int) -> None:
+    def _on_start_wait(self, key: AttemptKey, size_bytes: int) -> None:
         self._listener.waits_for_room(RoomWait(key, Waiting.START if size_bytes else None, size_bytes))
 
     def send(self, message: Start | Stop | Release | Funding) -> None:
@@ -188,7 +188,7 @@ class ControlConnection:
         if message.key not in self._fetching_checkpoints:
             self._fetching_checkpoints[message.key] = self._spawn(self._fetch_checkpoints(message.key))
 
-    async def _fetch_checkpoints(self, key: Key) -> None:
+    async def _fetch_checkpoints(self, key: AttemptKey) -> None:
         while message := self._newest_checkpoints.pop(key, None):
             try:
                 await self._download(key, message.manifest, lambda: key in self._newest_checkpoints)
@@ -197,7 +197,7 @@ class ControlConnection:
             self._listener.checkpointed(message)
         del self._fetching_checkpoints[key]
 
-    async def _download(self, key: Key, manifest: str, is_outdated: Callable[[], bool] = bool) -> None:
+    async def _download(self, key: AttemptKey, manifest: str, is_outdated: Callable[[], bool] = bool) -> None:
         await self._waits.transfer(key, functools.partial(self._transfers.download, manifest), is_outdated)
 
     def _on_finished(self, finished: wire.Finished, inline_logs: bytes) -> None:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from tidemill.common.attempt_key import AttemptKey
 from tidemill.links.room_waits import RoomWait
-from tidemill.protocol.messages import Checkpointed, Ended, Hello, Key, ScaleWanted, SpotNotice
+from tidemill.protocol.messages import Checkpointed, Ended, Hello, ScaleWanted, SpotNotice
 
 
 class Stream(Protocol):
@@ -68,7 +69,7 @@ class LinkListener(Protocol):
 
     def lost(self, detail: str) -> None: ...
 
-    def log_grew(self, key: Key) -> None: ...
+    def log_grew(self, key: AttemptKey) -> None: ...
 
     def ended(self, message: Ended) -> None:
         """Only once every log byte and every blob that it names is checked and synced in the home."""

@@ -10,6 +10,7 @@ import random
 import time
 from pathlib import Path
 
+from tidemill.common.attempt_key import AttemptKey
 from tidemill.common.waiting import Backoff
 from tidemill.files.blobs import BlobStore
 from tidemill.links.archive import agent_archive
@@ -20,7 +21,7 @@ from tidemill.links.transport import LocalTransport, SessionRefusedError, Transp
 from tidemill.protocol import wire
 from tidemill.protocol.channel import Reader, Writer, read_one
 from tidemill.protocol.framing import encode
-from tidemill.protocol.messages import Funding, Key, Release, Start, Stop
+from tidemill.protocol.messages import Funding, Release, Start, Stop
 
 FIRST_RETRY_S = 0.1
 MAX_RETRY_S = 5.0
@@ -64,7 +65,7 @@ class NodeLink:
         if self._control:
             self._control.send(message)
 
-    async def open_session(self, key: Key | None) -> Stream:
+    async def open_session(self, key: AttemptKey | None) -> Stream:
         """To a running attempt, once its setup is done, or else to the node. Raises ConnectionError."""
         if not (self._transport and self._control and self._control.ready_at):
             raise ConnectionError(f"node {self._settings.node_id} is not connected")

@@ -7,6 +7,7 @@ import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+from tidemill.common.attempt_key import AttemptKey
 from tidemill.files.blobs import sync_path
 from tidemill.files.disk import BLOCK_BYTES
 from tidemill.links.room_waits import RoomWaits
@@ -14,17 +15,17 @@ from tidemill.links.space import POLL_S, NoRoomError
 from tidemill.protocol import wire
 from tidemill.protocol.channel import Channel, expect
 from tidemill.protocol.framing import ProtocolError
-from tidemill.protocol.messages import Key
 
 # Each log gets at most this much in a round, so that a huge one does not hold up the others.
 ROUND_BYTES = 8 << 20
 MAX_LOGS_IN_ROUND = 256
 
 
-def log_path(logs_dir: Path, key: Key, stream: str) -> Path:
+def log_path(logs_dir: Path, key: AttemptKey, stream: str) -> Path:
     """All files of one job, or of one array, share a folder. An empty stream has no file."""
     if stream not in wire.STREAMS:
         raise ValueError(f"{stream!r} is neither stdout nor stderr")
+    key.check()
     return logs_dir / key.job_id.partition(".")[0] / f"{key.job_id}-{key.attempt}-{key.rank}.{stream}"
 
 
@@ -64,17 +65,17 @@ class LogMirror:
         self,
         logs_dir: Path,
         open_channel: Callable[[], Awaitable[Channel]],
-        on_growth: Callable[[Key], None],
+        on_growth: Callable[[AttemptKey], None],
         waits: RoomWaits,
     ) -> None:
         self._waits = waits
         self._logs_dir = logs_dir
         self._open_channel = open_channel
         self._on_growth = on_growth
-        self._behind: dict[tuple[Key, str], _Backlog] = {}
+        self._behind: dict[tuple[AttemptKey, str], _Backlog] = {}
         self._has_work = asyncio.Event()
 
-    def want(self, key: Key, stdout_bytes: int, stderr_bytes: int) -> None:
+    def want(self, key: AttemptKey, stdout_bytes: int, stderr_bytes: int) -> None:
         for stream, size in zip(wire.STREAMS, (stdout_bytes, stderr_bytes), strict=True):
             if size:
                 log = self._behind.get((key, stream)) or _Backlog(log_path(self._logs_dir, key, stream))
@@ -103,7 +104,7 @@ class LogMirror:
         elif lost_bytes := sum(log.given_up_bytes for log in logs):
             raise NoRoomError(lost_bytes)
 
-    def _finish(self, key: Key, *contents: bytes) -> None:
+    def _finish(self, key: AttemptKey, *contents: bytes) -> None:
         for stream, content in zip(wire.STREAMS, contents, strict=True):
             path = log_path(self._logs_dir, key, stream)
             if content:

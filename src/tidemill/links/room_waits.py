@@ -6,13 +6,13 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
+from tidemill.common.attempt_key import AttemptKey
 from tidemill.links.space import POLL_S, HomeSpace, NoRoomError
 from tidemill.model.disks import Waiting
-from tidemill.protocol.messages import Key
 
 
 class RoomWait(NamedTuple):
-    key: Key
+    key: AttemptKey
     what: Waiting | None  # None when it no longer waits
     size_bytes: int
 
@@ -23,27 +23,27 @@ class RoomWaits:
     def __init__(self, space: HomeSpace, report: Callable[[RoomWait], None]) -> None:
         self.space = space
         self._report = report
-        self._ended: set[Key] = set()
-        self._stopped: set[Key] = set()
-        self._waits: dict[Key, dict[object, int]] = {}
+        self._ended: set[AttemptKey] = set()
+        self._stopped: set[AttemptKey] = set()
+        self._waits: dict[AttemptKey, dict[object, int]] = {}
 
-    def note_ended(self, key: Key) -> None:
+    def note_ended(self, key: AttemptKey) -> None:
         self._ended.add(key)
         if key in self._waits:
             self._announce(key)
 
-    def note_stopped(self, key: Key) -> None:
+    def note_stopped(self, key: AttemptKey) -> None:
         """What does not fit of a stopped rank is given up, or else a cancel could never end."""
         self._stopped.add(key)
 
-    def forget(self, key: Key) -> None:
+    def forget(self, key: AttemptKey) -> None:
         self._ended.discard(key)
         self._stopped.discard(key)
 
-    def is_given_up(self, key: Key) -> bool:
+    def is_given_up(self, key: AttemptKey) -> bool:
         return key in self._stopped and key in self._ended
 
-    def set_wait(self, key: Key, subject: object, size_bytes: int) -> None:
+    def set_wait(self, key: AttemptKey, subject: object, size_bytes: int) -> None:
         """A size of 0 ends the wait."""
         waits = self._waits.setdefault(key, {})
         has_changed = bool(size_bytes) != (subject in waits)
@@ -55,13 +55,13 @@ class RoomWaits:
         if has_changed:
             self._announce(key)
 
-    def _announce(self, key: Key) -> None:
+    def _announce(self, key: AttemptKey) -> None:
         what = Waiting.RESULTS if key in self._ended else Waiting.PROGRESS
         sizes = self._waits.get(key, {}).values()
         self._report(RoomWait(key, what if sizes else None, max(sizes, default=0)))
 
     async def transfer(
-        self, key: Key, attempt: Callable[[], Awaitable[None]], is_outdated: Callable[[], bool] = bool
+        self, key: AttemptKey, attempt: Callable[[], Awaitable[None]], is_outdated: Callable[[], bool] = bool
     ) -> None:
         """Raises NoRoomError only once the transfer is outdated or given up."""
         while True:

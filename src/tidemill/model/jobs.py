@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple
 
+from tidemill.common.attempt_key import AttemptKey as AttemptKey
 from tidemill.model.reasons import Reason
 from tidemill.model.spec import JobSpec
 
@@ -47,12 +47,6 @@ class Outcome(str, Enum):
     UNFUNDED = "unfunded"  # the budget ran out
     INTERRUPTED = "interrupted"  # a spot notice
     LOST = "lost"  # its node or its agent went away, and its processes are dead
-
-
-class AttemptKey(NamedTuple):
-    job_id: str
-    attempt: int
-    rank: int
 
 
 @dataclass(frozen=True, slots=True)

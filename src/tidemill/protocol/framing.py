@@ -8,11 +8,10 @@ from __future__ import annotations
 import dataclasses
 import json
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tidemill.common.records import from_peer
 from tidemill.protocol import forecasts, messages, sessions, wire
-from tidemill.protocol.messages import Key
 
 FRAMING_VERSION = 1
 MAX_MESSAGE_BYTES = 32 << 20
@@ -29,22 +28,18 @@ class Frame(NamedTuple):
     body: bytes = b""
 
 
-def _plain(value: Any) -> object:
-    return [value.job_id, value.attempt, value.rank] if isinstance(value, Key) else vars(value)
-
-
-_to_json = json.JSONEncoder(separators=(",", ":"), default=_plain, check_circular=False).encode
+_to_json = json.JSONEncoder(separators=(",", ":"), default=vars, check_circular=False).encode
 _from_json = json.JSONDecoder().decode
 _TYPES: dict[str, type] = {
     name: value
     for module in (forecasts, messages, sessions, wire)
     for name, value in vars(module).items()
-    if isinstance(value, type) and dataclasses.is_dataclass(value) and value is not Key
+    if isinstance(value, type) and dataclasses.is_dataclass(value)
 }
 
 
 def encode(message: object, body: bytes = b"") -> bytes:
-    text = _to_json([type(message).__name__, vars(message)]).encode("ascii")
+    text = _to_json([type(message).__name__, message]).encode("ascii")
     if len(text) > MAX_MESSAGE_BYTES or len(body) > MAX_BODY_BYTES:
         raise ValueError(f"this {type(message).__name__} message is over {MAX_MESSAGE_BYTES >> 20} MiB")
     return b"".join((HEADER.pack(FRAMING_VERSION, len(text), len(body)), text, body))

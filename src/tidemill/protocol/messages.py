@@ -2,27 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field
 
 from tidemill.common.agent_options import AgentOptions
+from tidemill.common.attempt_key import AttemptKey
 from tidemill.protocol.forecasts import Forecast
 
 PROTOCOL_VERSION = 2
-
-# A job's id becomes part of file names on both sides.
-_JOB_ID = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
-
-
-@dataclass(frozen=True)
-class Key:
-    job_id: str
-    attempt: int
-    rank: int
-
-    def __post_init__(self) -> None:
-        if not (_JOB_ID.fullmatch(self.job_id) and type(self.attempt) is int and type(self.rank) is int):
-            raise ValueError(f"{self!r:.200} does not name an attempt")
 
 
 @dataclass(frozen=True)
@@ -37,7 +23,7 @@ class Overlay:
 class _Command:
     """A base of its own, so that these come first among the fields."""
 
-    key: Key
+    key: AttemptKey
     argv: list[str]  # empty for a hold, which runs nothing and serves sessions until it is stopped
     env: dict[str, str] = field(default_factory=dict)  # the user's, and all that the controller knows
 
@@ -78,14 +64,14 @@ class Start(AgentOptions, _Command):
 class Stop:
     """Ends a rank's whole process tree. For a key that it never saw, the agent answers Ended, as stopped."""
 
-    key: Key
+    key: AttemptKey
 
 
 @dataclass(frozen=True)
 class Release:
     """The controller has committed this rank's end: the agent may delete all that it kept of it."""
 
-    key: Key
+    key: AttemptKey
 
 
 @dataclass(frozen=True)
@@ -102,7 +88,7 @@ class Hello:
     protocol_version: int
     memory_bytes: int  # all that the machine has
     gpus: int
-    known: list[Key]  # every attempt not yet released, running or ended
+    known: list[AttemptKey]  # every attempt not yet released, running or ended
     platform: str = ""  # such as linux-x86_64
     problem: str = ""  # why it should get no new attempts
     # For the bill. How long ago each of `known` ended, if it has, and the machine's last few power-offs.
@@ -114,7 +100,7 @@ class Hello:
 class Ended:
     """All of the rank's processes are dead. Repeated on each connection until it is released."""
 
-    key: Key
+    key: AttemptKey
     outcome: str  # a value of tidemill.model.jobs.Outcome
     exit_code: int | None
     age_s: float  # how long ago it ended; a duration, since clocks differ
@@ -125,7 +111,7 @@ class Ended:
 
 @dataclass(frozen=True)
 class Checkpointed:
-    key: Key
+    key: AttemptKey
     manifest: str
 
 
@@ -133,7 +119,7 @@ class Checkpointed:
 class ScaleWanted:
     """An engine's runner wants this many ranks in all."""
 
-    key: Key
+    key: AttemptKey
     ranks: int
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tidemill.protocol.messages import Ended, Key
+from tidemill.common.attempt_key import AttemptKey
+from tidemill.protocol.messages import Ended
 
 # What a connection is for.
 CONTROL = "control"
@@ -38,7 +39,7 @@ class Open:
     """The first frame of every connection."""
 
     purpose: str
-    key: Key | None = None  # the attempt that a session is for
+    key: AttemptKey | None = None  # the attempt that a session is for
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Pong:
 class Abort:
     """A Start's files could not be sent. Does nothing to an attempt that the agent knows."""
 
-    key: Key
+    key: AttemptKey
     outcome: str
     detail: str
 
@@ -99,13 +100,13 @@ class Abort:
 class WaitsForRoom:
     """The attempt does not start until the node's disk has this much free. A size of 0 ends the wait."""
 
-    key: Key
+    key: AttemptKey
     size_bytes: int
 
 
 @dataclass(frozen=True)
 class LogsGrew:
-    key: Key
+    key: AttemptKey
     stdout_bytes: int
     stderr_bytes: int
 
@@ -123,7 +124,7 @@ class Finished:
 class ReadLog:
     """Answered by LogParts, then Done."""
 
-    key: Key
+    key: AttemptKey
     stream: str
     offset: int
     size: int

@@ -5,9 +5,10 @@ import pytest
 from tests.simulation.clock import Clock
 from tests.simulation.machines.agent import SimulatedAgent
 from tests.support.nodes import NodeRig
-from tidemill.protocol.messages import Ended, Funding, Key, Release, Start, Stop
+from tidemill.common.attempt_key import AttemptKey
+from tidemill.protocol.messages import Ended, Funding, Release, Start, Stop
 
-KEY, OTHER = Key("1", 1, 0), Key("2", 1, 0)
+KEY, OTHER = AttemptKey("1", 1, 0), AttemptKey("2", 1, 0)
 
 
 class Real:

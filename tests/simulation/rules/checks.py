@@ -7,13 +7,13 @@ import dataclasses
 import math
 
 from tests.simulation.rules.rule import Rule
+from tidemill.common.attempt_key import AttemptKey
 from tidemill.core import effects
 from tidemill.model.jobs import JobState, split_id
 from tidemill.model.machines import UP, MachineState
 from tidemill.model.nodes import NodeState
 from tidemill.model.reasons import Why
 from tidemill.model.resources import MILLI
-from tidemill.protocol.messages import Key
 from tidemill.store import codec
 
 
@@ -29,7 +29,7 @@ def check_step(sim, step):
     for job in step.changes.jobs.values():
         if job.state is JobState.SUCCEEDED:
             for rank in range(1 if job.spec.engine else job.spec.nodes):
-                key = Key(job.id, job.attempts, rank)
+                key = AttemptKey(job.id, job.attempts, rank)
                 sim.require(sim.endings.get(key) == ("exited", 0), Rule.TRUE_SUCCESS, key)
     for effect in step.effects:
         if isinstance(effect, effects.Power) and effect.action != effects.START:
@@ -47,7 +47,7 @@ def _check_nothing_is_lost(sim, instance, action):
         return
     for key, attempt in instance.agent.attempts.items():
         job = sim.state.jobs.get(key.job_id)
-        slots = [s for s in job.slots if s.key == dataclasses.astuple(key) and not s.ending] if job else []
+        slots = [s for s in job.slots if s.key == key and not s.ending] if job else []
         is_awaited = any(not _is_from_another_history(sim, slot, instance) for slot in slots)
         is_awaited = is_awaited and job.reason != Why.DOWN()
         # A job that was already being cancelled when `down` came keeps its first reason.

@@ -13,7 +13,6 @@ from tidemill.model.changes import DAY_S, HOUR_S
 from tidemill.model.errors import StoreError
 from tidemill.model.jobs import JobState
 from tidemill.model.reasons import Why
-from tidemill.protocol.messages import Key
 from tidemill.sim.cloud import BY_USER
 from tidemill.store import ledger
 
@@ -49,7 +48,7 @@ class Audit:
         self._forget_answered_starts(changes.nodes.values())
         for slot in begun:
             instance = sim.controller.instance(sim.state.nodes[slot.node_id].instance_id)
-            self._undelivered[instance, Key(*slot.key)] = sim.clock.now
+            self._undelivered[instance, slot.key] = sim.clock.now
         if not self._can_judge_budgets():
             return
         for job in changes.jobs.values():

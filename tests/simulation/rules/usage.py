@@ -4,13 +4,13 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from tidemill.common.attempt_key import AttemptKey
 from tidemill.model.changes import HOUR_S
-from tidemill.protocol.messages import Key
 
 
 @dataclass
 class Use:
-    key: Key
+    key: AttemptKey
     user: str
     share: float  # the largest, of any resource
     since: float

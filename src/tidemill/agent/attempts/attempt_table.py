@@ -17,8 +17,9 @@ from tidemill.agent.attempts.resource_pressure import ResourcePressure
 from tidemill.agent.context import NodeContext
 from tidemill.agent.system.peers import PeerProbes
 from tidemill.agent.system.process_trees import ProcessTree, new_mark
+from tidemill.common.attempt_key import AttemptKey
 from tidemill.protocol import outcomes
-from tidemill.protocol.messages import Checkpointed, Ended, Funding, Key, SpotNotice, Start
+from tidemill.protocol.messages import Checkpointed, Ended, Funding, SpotNotice, Start
 from tidemill.protocol.wire import STREAMS, Finished
 
 TICK_S = 0.25
@@ -35,11 +36,11 @@ class AttemptTable:
     def __init__(self, context: NodeContext) -> None:
         self.context = context
         self.records = context.journal.records
-        self.attempts: dict[Key, Attempt] = {}  # those that have not ended
+        self.attempts: dict[AttemptKey, Attempt] = {}  # those that have not ended
         self.notice: SpotNotice | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         # Against a late copy of a Start. A restored controller may rightly use an earlier connection's key.
-        self._started: OrderedDict[Key, None] = OrderedDict()
+        self._started: OrderedDict[AttemptKey, None] = OrderedDict()
         self._pressure = ResourcePressure(context)
         self._ticking: asyncio.TimerHandle | None = None
         self._refusal: tuple[str, str] | None = None  # how any new attempt ends
@@ -50,7 +51,7 @@ class AttemptTable:
         unfinished = [(key, record) for key, record in self.records.items() if not record.outcome]
         await asyncio.gather(*(self._end_leftover(key, record) for key, record in unfinished))
 
-    async def _end_leftover(self, key: Key, record: AttemptRecord) -> None:
+    async def _end_leftover(self, key: AttemptKey, record: AttemptRecord) -> None:
         if record.container:
             await remove_container(self.context, record.container, self.context.base_env)
         tree = ProcessTree(self.context.spawner, record.mark)
@@ -59,14 +60,14 @@ class AttemptTable:
         else:
             self._record_loss(key, record)
 
-    async def _report_when_dead(self, key: Key, record: AttemptRecord, tree: ProcessTree) -> None:
+    async def _report_when_dead(self, key: AttemptKey, record: AttemptRecord, tree: ProcessTree) -> None:
         """The node serves meanwhile, and the attempt counts as running."""
         await self.context.unkillable.wait_until_dead(key, tree)
         self._tasks.discard(asyncio.current_task())
         self._record_loss(key, record)
         self._report(key, record)
 
-    def _record_loss(self, key: Key, record: AttemptRecord) -> None:
+    def _record_loss(self, key: AttemptKey, record: AttemptRecord) -> None:
         paths = [self.context.layout.log(key, stream) for stream in STREAMS]
         record.stdout_bytes, record.stderr_bytes = (
             os.path.getsize(p) if os.path.exists(p) else 0 for p in paths
@@ -99,20 +100,20 @@ class AttemptTable:
         self.context.record(key, record)
         self._report(key, record)
 
-    def stop(self, key: Key) -> None:
+    def stop(self, key: AttemptKey) -> None:
         if key in self.attempts:
             self.attempts[key].stop(outcomes.STOPPED)
         else:
             self.end_unstarted(key, outcomes.STOPPED, "")
 
-    def end_unstarted(self, key: Key, outcome: str, detail: str) -> None:
+    def end_unstarted(self, key: AttemptKey, outcome: str, detail: str) -> None:
         if key not in self.records:
             self._remember_start(key)
             record = AttemptRecord(outcome=outcome, detail=detail, ended_at=time.time())
             self.context.record(key, record)
             self._report(key, record)
 
-    def release(self, key: Key) -> None:
+    def release(self, key: AttemptKey) -> None:
         record = self.records.get(key)
         if record is None or not record.outcome or key in self.attempts:
             return
@@ -122,7 +123,7 @@ class AttemptTable:
         with contextlib.suppress(OSError):
             self.context.journal.forget(key)
 
-    def _remember_start(self, key: Key) -> None:
+    def _remember_start(self, key: AttemptKey) -> None:
         self._started[key] = None
         if len(self._started) > MAX_STARTS_REMEMBERED:
             self._started.popitem(last=False)
@@ -176,7 +177,7 @@ class AttemptTable:
         except OSError as error:
             _log.error("the journal could not be synced: %s", error)
 
-    def _report(self, key: Key, record: AttemptRecord) -> None:
+    def _report(self, key: AttemptKey, record: AttemptRecord) -> None:
         age_s = round(max(time.time() - record.ended_at, 0.0), 3)
         ended = Ended(
             key, record.outcome, record.exit_code, age_s, record.detail, record.outputs, record.checkpoint

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING
 
 from tidemill.agent.storage.node_storage import SPARE_SPACE_BYTES, reserve_bytes
 from tidemill.agent.storage.workspaces import Workspace
+from tidemill.common.attempt_key import AttemptKey
 from tidemill.common.formatting import describe_bytes
 from tidemill.files.disk import bytes_on_disk, free_and_total_bytes
 from tidemill.files.manifest import read_manifest
 from tidemill.protocol import outcomes
-from tidemill.protocol.messages import Key, Start
+from tidemill.protocol.messages import Start
 from tidemill.protocol.wire import WaitsForRoom
 
 if TYPE_CHECKING:
@@ -50,9 +51,9 @@ class _Admitted:
 class DiskAdmission:
     def __init__(self, context: NodeContext) -> None:
         self._context = context
-        self._admitted: dict[Key, _Admitted] = {}
+        self._admitted: dict[AttemptKey, _Admitted] = {}
         self._sizes: dict[str, int] = {}  # of trees, by manifest
-        self._only_attempt: Key | None = None  # set while no second one has ever started here
+        self._only_attempt: AttemptKey | None = None  # set while no second one has ever started here
         self.short_at = float("-inf")  # when the disk was last seen to be short of space
         # The free space before the first attempt; a file, so that a resumed node does not pass for new.
         self._baseline_file = f"{context.layout.directory}/free-when-new"
@@ -83,7 +84,7 @@ class DiskAdmission:
                 file.write(str(self._baseline_bytes))
         self._admitted[start.key] = _Admitted(workspace, copy_bytes, time.monotonic())
 
-    def leave(self, key: Key) -> None:
+    def leave(self, key: AttemptKey) -> None:
         self._admitted.pop(key, None)
 
     async def until_room(self, need_bytes: int) -> AsyncIterator[None]:
@@ -154,7 +155,7 @@ class DiskAdmission:
     def _free_bytes_in_all(self) -> int:
         return sum(self._free_bytes_by_disk())
 
-    def explains_failure(self, key: Key, *, says_disk_full: bool) -> bool:
+    def explains_failure(self, key: AttemptKey, *, says_disk_full: bool) -> bool:
         """Whether a full disk is why it failed. Many programs delete what they had half written."""
         if self._context.is_short_of_disk():
             return says_disk_full or min(self._free_bytes_by_disk()) < EXHAUSTED_BYTES

@@ -11,9 +11,9 @@ import os
 import zlib
 from dataclasses import dataclass, field
 
+from tidemill.common.attempt_key import AttemptKey
 from tidemill.common.filesystem import write_atomically
 from tidemill.common.records import from_peer, to_json
-from tidemill.protocol.messages import Key
 
 JOURNAL_BYTES = 1 << 20
 _sync_data = getattr(os, "fdatasync", os.fsync)
@@ -36,25 +36,25 @@ class AttemptRecord:
     small_logs: str = ""  # both streams as Latin-1, when they are small enough to go with the ending
 
 
-def _line(key: Key, record: AttemptRecord | None) -> bytes:
+def _line(key: AttemptKey, record: AttemptRecord | None) -> bytes:
     state = None if record is None else {n: v for n, v in vars(record).items() if v or n == "exit_code"}
     text = to_json([key.job_id, key.attempt, key.rank, state]).encode("ascii")
     return b"%08x %s\n" % (zlib.crc32(text), text)
 
 
-def read_journal(path: str) -> dict[Key, AttemptRecord]:
+def read_journal(path: str) -> dict[AttemptKey, AttemptRecord]:
     """Each key's last line counts. A line torn by a power cut is skipped."""
     try:
         with open(path, "rb") as file:
             lines = file.read().split(b"\n")
     except FileNotFoundError:
         return {}
-    records: dict[Key, AttemptRecord] = {}
+    records: dict[AttemptKey, AttemptRecord] = {}
     for line in lines:
         if line[:9] != b"%08x " % zlib.crc32(line[9:]):
             continue
         job_id, attempt, rank, state = json.loads(line[9:])
-        key = Key(job_id, attempt, rank)
+        key = AttemptKey(job_id, attempt, rank)
         if state is None:
             records.pop(key, None)
         else:
@@ -71,13 +71,13 @@ class Journal:
         self._size = 0
         self._needs_sync = False
 
-    def put(self, key: Key, record: AttemptRecord) -> None:
+    def put(self, key: AttemptKey, record: AttemptRecord) -> None:
         """The record is kept in memory even if it cannot be written."""
         self.records[key] = record
         self._needs_sync = True
         self._append(_line(key, record))
 
-    def forget(self, key: Key) -> None:
+    def forget(self, key: AttemptKey) -> None:
         """Needs no sync: an ending that comes back is released again."""
         del self.records[key]
         self._append(_line(key, None))

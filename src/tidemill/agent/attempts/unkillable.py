@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 
 from tidemill.agent.system.process_trees import ProcessTree
-from tidemill.protocol.messages import Key
+from tidemill.common.attempt_key import AttemptKey
 
 # After this long, only switching the machine off will end them. A rented one must not be paid for meanwhile.
 STUCK_AFTER_S = 300.0
@@ -26,16 +26,16 @@ def describe_unkillable(pids: list[int], *, is_cloud: bool) -> str:
 
 class UnkillableAttempts:
     def __init__(self) -> None:
-        self._since: dict[Key, float] = {}
+        self._since: dict[AttemptKey, float] = {}
 
-    async def wait_until_dead(self, key: Key, tree: ProcessTree) -> None:
+    async def wait_until_dead(self, key: AttemptKey, tree: ProcessTree) -> None:
         self._since[key] = time.monotonic()
         try:
             await tree.wait_until_dead()
         finally:
             del self._since[key]
 
-    def are_all_stuck(self, keys: Iterable[Key]) -> bool:
+    def are_all_stuck(self, keys: Iterable[AttemptKey]) -> bool:
         """True of no attempts at all."""
         now = time.monotonic()
         return all(now - self._since.get(key, now) > STUCK_AFTER_S for key in keys)

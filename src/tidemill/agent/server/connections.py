@@ -16,10 +16,11 @@ from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.server.transfers import serve_blobs, serve_logs
 from tidemill.agent.system import lease, pool_setup
 from tidemill.agent.system.readiness import Readiness, get_ready
+from tidemill.common.attempt_key import AttemptKey
 from tidemill.protocol import wire
 from tidemill.protocol.channel import Channel, RefusedError, expect, read_one
 from tidemill.protocol.framing import encode
-from tidemill.protocol.messages import PROTOCOL_VERSION, Funding, Hello, Key, Release, Start, Stop
+from tidemill.protocol.messages import PROTOCOL_VERSION, Funding, Hello, Release, Start, Stop
 
 OPEN_TIMEOUT_S = 60.0
 # Longer than any pause of a live controller's, so that one that has vanished is let go.
@@ -41,7 +42,7 @@ class AgentServer:
         self._readying: asyncio.Task[Readiness] | None = None
         self._is_setting_up = False
         self._spot_watch: asyncio.Task[None] | None = None
-        self._hosts: dict[Key | None, SessionHost] = {}
+        self._hosts: dict[AttemptKey | None, SessionHost] = {}
         self.heard_at = time.monotonic()
 
     async def handle(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -179,7 +180,7 @@ class AgentServer:
         self._table.interrupt(await lease.wait_for_spot_notice(endpoint))
 
     async def _serve_session(
-        self, key: Key | None, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self, key: AttemptKey | None, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         attempt = self._table.attempts.get(key) if key else None
         if attempt:

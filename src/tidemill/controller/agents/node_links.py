@@ -27,7 +27,6 @@ from tidemill.model.offers import SPOT
 from tidemill.model.resources import MILLI
 from tidemill.protocol import messages
 from tidemill.protocol.gpus import describe_missing_gpus
-from tidemill.protocol.messages import Key
 from tidemill.protocol.wire import STREAMS
 from tidemill.providers.local import mark_outdated
 
@@ -70,7 +69,7 @@ class NodeLinks:
         node = self._context.queries.nodes.get(effect.slot.node_id)
         if node is None or node.id not in self._links or node.id in self.outdated:
             return
-        self._clear_logs(Key(*effect.slot.key))
+        self._clear_logs(effect.slot.key)
         capabilities = self._context.queries.capabilities_of(node.site)
         if effect.job.spec.hold and capabilities.owns_machines:
             name = f"{effect.slot.rank}.{effect.job.spec.name or effect.job.spec.hold}"
@@ -87,7 +86,7 @@ class NodeLinks:
             ending = Ending(Outcome.ERROR, None, time.time(), str(error))
             self._context.post(events.AttemptEnded(node.id, effect.slot.key, ending))
 
-    def _clear_logs(self, key: Key) -> None:
+    def _clear_logs(self, key: AttemptKey) -> None:
         """A home that was set back may hold a log of this name, which the new one would only continue."""
         for stream in STREAMS:
             with contextlib.suppress(OSError):
@@ -116,7 +115,7 @@ class NodeLinks:
         if node_id not in self._links:
             raise UnavailableError(f"{node_id} is not connected yet. Try again shortly.")
         try:
-            return await self._links[node_id].open_session(Key(*key) if key else None)
+            return await self._links[node_id].open_session(key)
         except OSError as error:
             raise UnavailableError(f"{node_id} cannot be reached ({error}). Try again shortly.") from error
 
@@ -192,12 +191,11 @@ class _Listener:
         if outdated and shares_gpus and not (self._node.held_by or self._node.doomed):
             mark_outdated(self._context.home.path, self._node.instance_id)
         self._links.tell_funding(self._node.id)
-        known = [_attempt_key(key) for key in hello.known]
-        now, ages_s = time.time(), zip(known, hello.ended_ages_s, strict=False)
+        now, ages_s = time.time(), zip(hello.known, hello.ended_ages_s, strict=False)
         ready = events.AgentReady(
             self._node.id,
             hello.memory_bytes,
-            known,
+            hello.known,
             outdated,
             self._missing_gpus(hello) or hello.problem,
             ended_at={key: now - age_s for key, age_s in ages_s if age_s is not None},
@@ -214,11 +212,11 @@ class _Listener:
     def lost(self, detail: str) -> None:
         self._context.post(events.LinkLost(self._node.id, detail))
 
-    def log_grew(self, key: Key) -> None:
+    def log_grew(self, key: AttemptKey) -> None:
         self._context.log_changes.fire(key.job_id)
 
     def ended(self, message: messages.Ended) -> None:
-        key = _attempt_key(message.key)
+        key = message.key
         if not (self._is_whole(key, message.outputs) and self._keep_checkpoint(key, message.checkpoint)):
             self._collect_again()
             return
@@ -229,14 +227,13 @@ class _Listener:
         self._context.post(events.AttemptEnded(self._node.id, key, ending))
 
     def checkpointed(self, message: messages.Checkpointed) -> None:
-        self._keep_checkpoint(_attempt_key(message.key), message.manifest)
+        self._keep_checkpoint(message.key, message.manifest)
 
     def waits_for_room(self, wait: RoomWait) -> None:
-        key = _attempt_key(wait.key)
-        self._context.post(events.DiskWaitChanged(self._node.id, key, wait.what, wait.size_bytes))
+        self._context.post(events.DiskWaitChanged(self._node.id, wait.key, wait.what, wait.size_bytes))
 
     def scale_wanted(self, message: messages.ScaleWanted) -> None:
-        self._context.post(events.ScaleAsked(_attempt_key(message.key), message.ranks))
+        self._context.post(events.ScaleAsked(message.key, message.ranks))
 
     def spot_notice(self, message: messages.SpotNotice) -> None:
         self._context.post(events.SpotNoticed(self._node.id))
@@ -285,7 +282,3 @@ class _Listener:
     def _collect_again(self) -> None:
         self.lost("its results are collected again")
         asyncio.get_running_loop().call_soon(self._links.connect, self._node, _RECONNECT_WAIT_S)
-
-
-def _attempt_key(key: Key) -> AttemptKey:
-    return AttemptKey(key.job_id, key.attempt, key.rank)

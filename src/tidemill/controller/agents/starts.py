@@ -12,7 +12,7 @@ from tidemill.model.errors import StoreError
 from tidemill.model.nodes import NodeRecord
 from tidemill.model.resources import MILLI
 from tidemill.model.threads import thread_variables
-from tidemill.protocol.messages import Key, Overlay, Start
+from tidemill.protocol.messages import Overlay, Start
 
 
 def start_message(context: Context, effect: StartAttempt, node: NodeRecord) -> Start:
@@ -27,7 +27,7 @@ def start_message(context: Context, effect: StartAttempt, node: NodeRecord) -> S
     threads = _threads(effect, argv, {*spec.env, *secrets, *(() if spec.image else inherited)})
     start = Start(
         **spec.agent_options(),
-        key=Key(*slot.key),
+        key=slot.key,
         argv=argv,
         env={**_rendezvous(effect), **threads, **spec.env, **row_variables, **_facts(effect, node)},
         secrets=secrets,

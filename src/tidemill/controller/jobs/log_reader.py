@@ -11,7 +11,6 @@ from tidemill.controller.views.job_views import is_array, resolve
 from tidemill.links import log_path
 from tidemill.model.errors import InputError, NotFoundError
 from tidemill.model.jobs import AttemptKey, JobState, split_id
-from tidemill.protocol.messages import Key
 
 CHUNK_BYTES = 256 << 10
 STREAMS = ("stdout", "stderr")
@@ -41,7 +40,7 @@ async def read(
     context: Context, key: AttemptKey, stream: str, offset: int, follow: bool
 ) -> AsyncIterator[bytes]:
     """A negative offset counts back from the present end."""
-    path = log_path(context.home.logs_dir, Key(*key), stream)
+    path = log_path(context.home.logs_dir, key, stream)
     if offset < 0:
         offset = max(0, (path.stat().st_size if path.exists() else 0) + offset)
     has_begun = False

@@ -7,6 +7,7 @@ import re
 import time
 from datetime import datetime, timezone
 
+from tidemill.common.attempt_key import AttemptKey
 from tidemill.config.jobs.option_record import options_of
 from tidemill.config.jobs.placeholders import shown_command
 from tidemill.controller.context import Context
@@ -15,7 +16,6 @@ from tidemill.model.errors import InputError, NotFoundError
 from tidemill.model.jobs import JobState, Submission, split_id
 from tidemill.model.reasons import Reason, Why
 from tidemill.model.resources import GIB, MILLI
-from tidemill.protocol.messages import Key
 from tidemill.protocol.wire import STREAMS
 from tidemill.schema import views
 from tidemill.store.history import Search
@@ -82,7 +82,7 @@ class JobViews:
             views.AttemptView(
                 *(row.attempt, row.rank, row.node, iso(row.started_at), iso_or_none(row.ended_at)),
                 *(row.outcome, row.exit_code, row.detail),
-                self._log_bytes(Key(view.id, row.attempt, row.rank)) if row.outcome else None,
+                self._log_bytes(AttemptKey(view.id, row.attempt, row.rank)) if row.outcome else None,
             )
             for row in self._history.attempts(submission.number, member)
         ]
@@ -175,7 +175,7 @@ class JobViews:
             view.exit_code = first.exit_code
         return view
 
-    def _log_bytes(self, key: Key) -> int:
+    def _log_bytes(self, key: AttemptKey) -> int:
         size_bytes = 0
         for stream in STREAMS:
             with contextlib.suppress(FileNotFoundError):
