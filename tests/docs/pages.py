@@ -1,6 +1,7 @@
 """Reads the README, the manual and the examples' READMEs as a Markdown renderer would."""
 
 import functools
+import itertools
 import re
 import shlex
 from pathlib import Path
@@ -37,6 +38,17 @@ def code_spans(page):
 
 def links(page):
     return [link.attrs.get("href") or link.attrs["src"] for link in _inline(page, "link_open", "image")]
+
+
+def table_rows(page):
+    """The Markdown of each cell, in the rows below the headings of the page's tables."""
+    rows = []
+    for token, following in itertools.pairwise(_tokens(page)):
+        if token.type == "tr_open" and following.type == "td_open":
+            rows.append([])
+        elif token.type == "td_open":
+            rows[-1].append(following.content)
+    return rows
 
 
 def anchors(page):

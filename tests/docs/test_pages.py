@@ -38,6 +38,12 @@ def test_relative_links_and_anchors_resolve(page):
     assert broken == []
 
 
+@pytest.mark.parametrize("page", [page for page in PAGES if not page.startswith("examples/")])
+def test_paths_of_the_repository_exist(page):
+    named = [re.match(r"(src|tests|benchmarks|scripts)/[\w./-]+", span) for span in pages.code_spans(page)]
+    assert [path[0] for path in named if path and not (ROOT / path[0]).exists()] == []
+
+
 def test_the_readme_links_to_every_page_of_the_manual():
     assert {page for page in PAGES if page.startswith("docs/")} <= set(pages.links("README.md"))
 
