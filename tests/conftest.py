@@ -8,7 +8,12 @@ import pytest
 
 from tests.support import environment, network_guard
 
-pytest_plugins = ["tests.support.disks", "tests.support.homes", "tests.testcloud.fixtures"]
+pytest_plugins = [
+    "tests.support.quick",
+    "tests.support.disks",
+    "tests.support.homes",
+    "tests.testcloud.fixtures",
+]
 
 # At import, so that collection and fixtures of any scope are covered too.
 environment.make_safe(os.environ)

@@ -3,13 +3,16 @@ import contextlib
 import pytest
 
 from tests.support.homes import TempHome
+from tests.support.quick import even_if_quick
 from tests.support.servers import TEAM_CONFIG, TeamServer
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """One team server for all of a module's tests."""
-    with contextlib.closing(TempHome(tmp_path_factory.mktemp("h"), TEAM_CONFIG)) as home:
+    with even_if_quick():
+        home = TempHome(tmp_path_factory.mktemp("h"), TEAM_CONFIG)
+    with contextlib.closing(home):
         with contextlib.closing(TeamServer(home)) as running:
             yield running
         assert "Traceback" not in home.log()

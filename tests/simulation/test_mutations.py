@@ -286,6 +286,7 @@ def a_budget_ends_no_work(patch):
     patch.set(funding, "tell_agents", lambda state: None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mutation", MUTATIONS, ids=lambda mutation: mutation.__name__)
 def test_the_simulation_fails_if(mutation, patch):
     rule, kinds = MUTATIONS[mutation]

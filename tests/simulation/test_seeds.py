@@ -4,11 +4,17 @@ import pytest
 
 from tests.simulation.seeded.run import SeededRun
 
-SEEDS = 200
+SEEDS, QUICK_SEEDS = 200, 100
 SEEDS_PER_TEST = 20
 
 
-@pytest.mark.parametrize("first", range(0, SEEDS, SEEDS_PER_TEST))
+@pytest.mark.parametrize(
+    "first",
+    [
+        pytest.param(first, marks=[pytest.mark.slow] * (first >= QUICK_SEEDS))
+        for first in range(0, SEEDS, SEEDS_PER_TEST)
+    ],
+)
 def test_every_rule_holds(first):
     for seed in range(first, first + SEEDS_PER_TEST):
         print(f"replay with: python -m tests.simulation {seed}")
@@ -16,8 +22,5 @@ def test_every_rule_holds(first):
 
 
 def test_a_seed_replays_exactly():
-    assert (
-        SeededRun(7).run().trace.digest()
-        == SeededRun(7).run().trace.digest()
-        != SeededRun(8).run().trace.digest()
-    )
+    first, again, other = (SeededRun(seed).run().trace.digest() for seed in (7, 7, 8))
+    assert first == again != other

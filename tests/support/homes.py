@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.quick import skip_if_quick
 from tests.support.waiting import eventually
 
 COMMAND = [sys.executable, "-m", "tidemill"]
@@ -24,6 +25,7 @@ class TempHome:
     """`config` is the text of config.yaml, or a dict; None writes no file."""
 
     def __init__(self, root, config=None, *, env=None, prefix=(), name="home"):
+        skip_if_quick()
         self.path = Path(root).resolve() / name
         self.work = Path(root).resolve() / "work"  # where commands run, unless given `cwd`
         self.env = dict(env or {})  # over os.environ; None removes a variable
@@ -120,19 +122,19 @@ class TempHome:
     def close(self):
         if self._client:
             self._client.close()
-        doomed = self.processes()
+        running = self.processes()
         for process in self._processes:
             process.kill()
             with contextlib.suppress(OSError), process:
                 pass
         for _ in range(_KILL_ROUNDS):
-            for process in doomed:
+            for process in running:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
-            eventually(lambda doomed=doomed: not any(is_alive(p.pid) for p in doomed), "processes to end")
-            if not (doomed := self.processes()):
+            eventually(lambda running=running: not any(is_alive(p.pid) for p in running), "processes to end")
+            if not (running := self.processes()):
                 return
-        raise AssertionError(f"processes of {self.path} keep coming: {doomed}")
+        raise AssertionError(f"processes of {self.path} keep coming: {running}")
 
 
 def is_alive(pid):

@@ -8,6 +8,7 @@ import sys
 import threading
 from pathlib import Path
 
+from tests.support.quick import skip_if_quick
 from tests.support.waiting import eventually
 from tidemill.common.attempt_key import AttemptKey
 from tidemill.files.blobs import BlobStore
@@ -37,6 +38,7 @@ class NodeRig:
     """Use it as a context manager. Its loop runs in a thread, so that tests can be plain functions."""
 
     def __init__(self, folder, target=None, **settings):
+        skip_if_quick()
         self.directory = Path(folder) / "nodes" / "node"
         self.directory.mkdir(parents=True)
         self.blobs = BlobStore(Path(folder) / "blobs")

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import require
+from tests.support.quick import skip_if_quick
 
 
 def _point_at(cloud, monkeypatch):
@@ -13,6 +14,7 @@ def _point_at(cloud, monkeypatch):
 @pytest.fixture
 def cloud(monkeypatch):
     """A fresh cloud in which nothing boots. The environment points at it."""
+    skip_if_quick()
     from tests.testcloud.cloud import Cloud
 
     with Cloud() as cloud:
