@@ -41,7 +41,7 @@ def reported(ctx: click.Context) -> Iterator[None]:
     except Exception as error:
         if os.environ.get("TIDEMILL_DEBUG"):
             raise
-        note(f"error: {_describe(error)}")
+        note(notices.ERROR_MARK + _describe(error))
         _discard_stdout()
         if isinstance(error, InputError):
             sys.exit(EXIT_BAD_INPUT)

@@ -13,6 +13,8 @@ from typing import Any
 
 import click
 
+from tidemill.client import notices
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 _GAP = "  "
@@ -43,7 +45,7 @@ def say(text: str = "") -> None:
 def note(text: str) -> None:
     """Prints progress, a warning or an error. A closed stderr does not stop the command."""
     with suppress(OSError):
-        sys.stderr.write(f"tidemill: {printable_lines(text)}\n")
+        sys.stderr.write(f"{notices.PREFIX}{printable_lines(text)}\n")
         sys.stderr.flush()
 
 

@@ -48,7 +48,7 @@ def ending(job: JobView) -> str:
         return f"array {job.id}: {state_counts(job.members)}. See `tidemill jobs --array {job.id}`."
     cause = job.reason or (f"exit code {job.exit_code}" if job.exit_code else "")
     verb = "was cancelled" if job.state == "cancelled" else job.state
-    return f"job {job.id} {verb}" + (f": {cause}" if cause and cause != job.state else "")
+    return f"job {job.id} {verb}" + (f": {cause}" if cause else "")
 
 
 def attempt_ending(rank: AttemptView) -> str:

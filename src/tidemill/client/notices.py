@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+PREFIX = "tidemill: "
+# Begins a command's last message. Whoever starts a controller finds the cause of its failure by it.
+ERROR_MARK = "error: "
+
 
 def _log(text: str) -> None:
     import logging

@@ -10,7 +10,6 @@ from tidemill.config.types import Config
 from tidemill.controller.stepper import Stepper
 from tidemill.core import effects, events
 from tidemill.model.errors import InputError, UnavailableError
-from tidemill.schema.views import BROKEN_CONFIG
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +33,9 @@ class ConfigWatch:
             config = load_config(context.home)
         except InputError as error:
             log.warning("The config was not reloaded: %s", error)
-            context.problems["config"] = f"{BROKEN_CONFIG} {error}"
+            context.problems["config"] = (
+                f"The config is broken, so the last good one is still in force. {error}"
+            )
             self._stamp = stamp
             return
         former = context.config

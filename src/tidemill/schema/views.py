@@ -8,8 +8,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-BROKEN_CONFIG = "The config is broken, so the last good one is still in force."  # begins a note or a warning
-
 
 @dataclass(slots=True)
 class AttemptView:
@@ -78,6 +76,7 @@ class Receipt:
     ids: list[str]  # one for each entry, in order
     notes: list[str]  # what the submitter should know, in plain words
     inherits: bool = False  # every job will have the submitter's variables, wherever it runs
+    warnings: list[str] | None = None  # the notes that matter also to one who watches the job; 0.1.0 has none
 
 
 @dataclass(slots=True)

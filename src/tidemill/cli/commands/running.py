@@ -27,7 +27,7 @@ from tidemill.client.shell_context import STDIN_NOTE, has_unread_stdin
 from tidemill.client.submitting import Submission
 from tidemill.config.jobs.options import JobOptions
 from tidemill.model.errors import InputError, TidemillError
-from tidemill.schema.views import BROKEN_CONFIG, JobView, Receipt
+from tidemill.schema.views import JobView, Receipt
 
 EXPLAIN_WAIT_AFTER_S = 3.0
 BAR_POLL_S = 0.25
@@ -113,8 +113,7 @@ class _Run:
             self._console.clear()
 
     def _watch(self, submission: Submission, receipt: Receipt) -> JobView:
-        # The receipt's other notes are for someone who does not stay to watch.
-        notes = [text for text in receipt.notes if text.startswith(BROKEN_CONFIG)]
+        notes = receipt.notes if receipt.warnings is None else receipt.warnings
         had_stdin = has_unread_stdin()
         for text in (*notes, *submission.variable_notes(receipt), *[STDIN_NOTE] * had_stdin):
             self._console.note(text)

@@ -13,13 +13,14 @@ from pathlib import Path
 import tomli_w
 from packaging.utils import canonicalize_name
 
+from tidemill.client.environments import uv_program
 from tidemill.client.environments.declarations.commands import ParsedCommand
 from tidemill.client.environments.declarations.indexes import Indexes
 from tidemill.client.environments.declarations.project_files import ProjectFiles, parse_toml, table
 from tidemill.client.environments.declarations.requirements import Requirements, RequirementsReader
 from tidemill.client.environments.interpreters import PythonVersion
 from tidemill.client.environments.locks import Lock
-from tidemill.client.environments.uv_program import ResolveError, run_uv, uv_platform
+from tidemill.client.environments.uv_program import NoSolutionError, ResolveError, StaleLockError, run_uv
 from tidemill.protocol.recipes import LOCAL, this_platform
 
 MAX_NAMED = 5
@@ -77,7 +78,7 @@ class Resolver:
                 )
             return self._read_output(), requirements
         except ResolveError as error:
-            is_stale = "needs to be updated" in str(error)
+            is_stale = isinstance(error, StaleLockError)
             if is_frozen or (is_stale and self._command.values("--locked")):
                 raise
             is_one_project = requirements.arguments and not self._command.values(
@@ -108,9 +109,7 @@ class Resolver:
         """uv remembers an index's listing, and what a setup.py said, even when either has changed."""
         try:
             lock = self.compile(requirements, python, target)
-        except ResolveError as error:
-            if "No solution found" not in str(error):
-                raise
+        except NoSolutionError:
             try:
                 lock = self.compile(requirements, python, target, ["--refresh"])
             except ResolveError as again:
@@ -127,7 +126,7 @@ class Resolver:
             if self._indexes.settings.get("index-strategy", "").startswith("unsafe"):
                 self.compile(requirements, python, target, ["--index-strategy=first-index"])
         except ResolveError as error:
-            return "".join(re.findall(r"\nhint: .*(?:401 Unauthorized|403 Forbidden).*", str(error)))
+            return uv_program.login_hints(error)
         return ""
 
     def compile(
@@ -143,7 +142,7 @@ class Resolver:
         words = ["pip", "compile", "--quiet", f"{self._scratch}/requirements.in", *requirements.arguments]
         words += [f"--constraints={self._scratch}/constraints.in", f"--output-file={self._output}", *options]
         words += [f"--python-version={python.version}", *([f"--python={python.path}"] if python.path else [])]
-        words += [] if target == LOCAL else [f"--python-platform={uv_platform(target)}"]
+        words += [] if target == LOCAL else [f"--python-platform={uv_program.uv_platform(target)}"]
         words += [str(self._bind_to_indexes(requirements))] if requirements.from_index else []
         words += ["--no-index"] if self._indexes.is_off else []
         words += ["--no-deps"] if requirements.keeps_pins_alone and target in (LOCAL, this_platform()) else []
@@ -151,7 +150,7 @@ class Resolver:
             run_uv(words, self._files.workdir, self._indexes.resolver_variables())
         except ResolveError as error:
             scratch_file = rf"[^\s`]*{re.escape(self._scratch.name)}/\w+\.in"
-            raise ResolveError(re.sub(scratch_file, lambda _: requirements.source, str(error))) from None
+            raise type(error)(re.sub(scratch_file, lambda _: requirements.source, str(error))) from None
         return self._read_output()
 
     def _bind_to_indexes(self, requirements: Requirements) -> Path:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,6 +19,18 @@ _DROPPED = ("UV_FROZEN", "UV_LOCKED", "UV_PYTHON", "UV_PROJECT", "UV_WORKING_DIR
 
 class ResolveError(InputError):
     """The message is the resolver's own reason."""
+
+
+class StaleLockError(ResolveError):
+    """uv.lock no longer matches its project."""
+
+
+class NoSolutionError(ResolveError):
+    """No versions satisfy all the requirements."""
+
+
+# uv's exit code does not tell these apart.
+_BY_UV_WORDS = {"needs to be updated": StaleLockError, "No solution found": NoSolutionError}
 
 
 def run_tool(argv: Sequence[str], folder: Path, variables: Mapping[str, str]) -> str:
@@ -40,7 +53,8 @@ def run_tool(argv: Sequence[str], folder: Path, variables: Mapping[str, str]) ->
         raise ResolveError(f"{argv[0]} cannot be run: {error.strerror}") from None
     if done.returncode:
         reason = without_logins(done.stderr.strip() or done.stdout.strip())
-        raise ResolveError(reason[-MAX_REASON_CHARS:] or f"{name} exited with code {done.returncode}")
+        kind = next((kind for words, kind in _BY_UV_WORDS.items() if words in reason), ResolveError)
+        raise kind(reason[-MAX_REASON_CHARS:] or f"{name} exited with code {done.returncode}")
     return done.stdout
 
 
@@ -48,6 +62,11 @@ def run_uv(words: Sequence[str], folder: Path, variables: Mapping[str, str] | No
     import uv
 
     return run_tool([uv.find_uv_bin(), "--no-python-downloads", *words], folder, variables or {})
+
+
+def login_hints(error: ResolveError) -> str:
+    """The lines in which uv says that an index refused the login."""
+    return "".join(re.findall(r"\nhint: .*(?:401 Unauthorized|403 Forbidden).*", str(error)))
 
 
 def uv_platform(platform: str) -> str:

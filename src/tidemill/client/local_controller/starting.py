@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
+from tidemill.client import notices
 from tidemill.common.filesystem import try_lock
 from tidemill.config.home import Home
 from tidemill.model.errors import InputError, TidemillError, UnavailableError
@@ -173,5 +174,5 @@ def _log_tail(home: Home, log_start: int) -> str:
     with open(home.controller_log, "rb") as log:
         log.seek(max(log_start, log.seek(0, os.SEEK_END) - _MAX_CAUSE_BYTES))
         text = log.read().decode(errors="replace").strip()
-    _, found, message = text.rpartition("tidemill: error: ")
+    _, found, message = text.rpartition(notices.PREFIX + notices.ERROR_MARK)
     return message if found else text.rpartition("\n")[2]

@@ -79,7 +79,9 @@ class Intake:
         inherits = bool(inherited) and all(
             inherited_variables.is_certain(self._context, each) for each in submissions
         )
-        return views.Receipt([each.id for each in submissions], self._notes(submissions), inherits)
+        warnings = [problem] if (problem := self._context.problems.get("config")) else []
+        notes = warnings + self._notes(submissions)
+        return views.Receipt([each.id for each in submissions], notes, inherits, warnings)
 
     async def _stage(
         self, submissions: Sequence[Submission], requests: Sequence[JobRequest]
@@ -329,7 +331,7 @@ class Intake:
     def _notes(self, submissions: Sequence[Submission]) -> list[str]:
         queries = self._context.queries
         distinct: dict[JobRequirements, None] = {}
-        notes = [self._context.problems.get("config", "")]
+        notes = []
         for each in submissions:
             members = queries.members(each.id)
             if not members:
