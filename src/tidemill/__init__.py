@@ -1,13 +1,14 @@
 """Tidemill: a job queue that rents its own machines."""
 
-# The agent imports this package too, so nothing else is loaded until it is asked for.
+from tidemill.version import __version__
+
+# Every command imports this package, so nothing else is loaded until it is asked for.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from tidemill.client.client import Client
     from tidemill.client.job import Job
     from tidemill.model.errors import InputError, NotFoundError, TidemillError, UnavailableError
 
-__version__ = "0.2.0"
 __all__ = ["Client", "InputError", "Job", "NotFoundError", "TidemillError", "UnavailableError", "__version__"]
 
 _MODULES = {"Client": "client.client", "Job": "client.job"}

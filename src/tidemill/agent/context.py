@@ -7,7 +7,6 @@ import contextlib
 import os
 import time
 
-from tidemill.agent.attempts.disk_admission import DiskAdmission
 from tidemill.agent.attempts.journal import AttemptRecord, Journal
 from tidemill.agent.attempts.unkillable import UnkillableAttempts
 from tidemill.agent.builds.cache import BuildCache
@@ -36,7 +35,6 @@ class NodeContext:
         self.journal = Journal(layout.journal)
         self.storage = NodeStorage(layout)
         self.workspaces = Workspaces(layout)
-        self.disk = DiskAdmission(self)
         self.short_paths = ShortPaths(layout)
         self.unkillable = UnkillableAttempts()
         self.settings = Configure("", "", 0, "", False, None, 0.0, 0, 0)  # until a controller connects

@@ -73,6 +73,7 @@ def create_app(app_state: AppState) -> FastAPI:
         exception_handlers={HTTPException: _no_route, Exception: _crashed},
     )
     app.state.app_state = app_state
+    app.state.rules = _RULES.values()
     for group in GROUPS:
         for rule in group.rules:
             app.router.add_api_route(

@@ -11,12 +11,10 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic import TypeAdapter
 
-from tidemill import __version__
 from tidemill.api.bodies import body_adapter
 from tidemill.api.calls import RouteRule
-from tidemill.api.replies import BYTES, JSON
-from tidemill.api.routes import GROUPS
-from tidemill.api.routes.dashboard import HTML
+from tidemill.api.replies import BYTES, HTML, JSON
+from tidemill.version import __version__
 
 _REF = "#/components/schemas/{model}"
 _INTRODUCTION = (
@@ -52,7 +50,7 @@ def describe(app: FastAPI) -> dict[str, Any]:
         title="Tidemill", version=__version__, description=_INTRODUCTION, routes=app.routes
     )
     schemas: dict[str, Any] = {"Error": _ERROR_SCHEMA}
-    for rule in (rule for group in GROUPS for rule in group.rules):
+    for rule in app.state.rules:
         if rule.gives == HTML:
             del document["paths"][rule.path]
         else:

@@ -18,6 +18,7 @@ from tidemill.schema import wire
 
 BYTES = "application/octet-stream"
 CSV = "text/csv"
+HTML = "text/html"
 JSON = "application/json"
 _FORMULA_START = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}

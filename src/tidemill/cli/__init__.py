@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tidemill import __version__
 from tidemill.cli.failures import reported
+from tidemill.version import __version__
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tidemill import __version__
+from tidemill.version import __version__
 
 HEADER = "Tidemill-Build"
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))

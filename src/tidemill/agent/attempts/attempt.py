@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 
 from tidemill.agent.attempts.container_engines import NoEngineError
 from tidemill.agent.attempts.containers import ENGINE_FAILED_EXIT_CODE
-from tidemill.agent.attempts.disk_admission import DiskFullError
+from tidemill.agent.attempts.disk_admission import DiskAdmission, DiskFullError
 from tidemill.agent.attempts.execution import CannotStartError, Execution
 from tidemill.agent.attempts.journal import AttemptRecord
 from tidemill.agent.attempts.monitor import AttemptMonitor
@@ -36,7 +36,9 @@ _log = logging.getLogger(__name__)
 
 
 class Attempt:
-    def __init__(self, start: Start, record: AttemptRecord, context: NodeContext) -> None:
+    def __init__(
+        self, start: Start, record: AttemptRecord, context: NodeContext, disk: DiskAdmission
+    ) -> None:
         self.start = start
         self.execution = Execution(start, record, context)
         self.monitor = AttemptMonitor(start, record, context, self.execution)
@@ -45,7 +47,7 @@ class Attempt:
         self.settled = asyncio.Event()  # set once it is ready, or ending
         self.ending = asyncio.Event()
         self._record = record
-        self._context = context
+        self._context, self._disk = context, disk
         self._exit_code: int | None = None
         self._notes: list[str] = []
         self._is_node_full = False  # it ran out of disk, and others are to blame
@@ -86,7 +88,7 @@ class Attempt:
             await self._keep_results()
         except Exception as error:
             self._fail("its results could not be kept", error)
-        self._context.disk.leave(self.start.key)
+        self._disk.leave(self.start.key)
         self.execution.release_builds()
         self._fill_record()
 
@@ -110,7 +112,7 @@ class Attempt:
 
     async def _execute(self) -> None:
         start, execution = self.start, self.execution
-        await self._context.disk.admit(start, execution.workspace)
+        await self._disk.admit(start, execution.workspace)
         await execution.prepare()
         if start.checkpoint or start.checkpoint_paths:
             await asyncio.to_thread(self.monitor.checkpoints.note_given)
@@ -169,7 +171,7 @@ class Attempt:
         if self._exit_code and self.outcome in (outcomes.EXITED, outcomes.SETUP_FAILED):
             await self._explain_failure(self._exit_code)
         if self.outcome == outcomes.OUT_OF_DISK:
-            self._is_node_full = await self._context.disk.are_others_to_blame(self.start)
+            self._is_node_full = await self._disk.are_others_to_blame(self.start)
             await asyncio.to_thread(remove_tree, execution.workspace.scratch)
         await self.monitor.finish_copying()
         await self.monitor.copy_last_checkpoint(
@@ -186,7 +188,7 @@ class Attempt:
         if has_oom_killed and exit_code == 128 + signal.SIGKILL:
             self.outcome = outcomes.OUT_OF_MEMORY
             self._notes.append("the kernel killed it, as memory ran out; ask for more with --memory")
-        elif self._context.disk.explains_failure(self.start.key, says_disk_full=says_disk_full) or (
+        elif self._disk.explains_failure(self.start.key, says_disk_full=says_disk_full) or (
             is_disk_short and await self.monitor.disk_excess_bytes() > 0
         ):
             self.outcome = outcomes.OUT_OF_DISK

@@ -12,6 +12,7 @@ from collections import OrderedDict
 from tidemill.agent.attempts.attempt import Attempt
 from tidemill.agent.attempts.budget import BudgetCheck
 from tidemill.agent.attempts.containers import remove_container
+from tidemill.agent.attempts.disk_admission import DiskAdmission
 from tidemill.agent.attempts.journal import AttemptRecord
 from tidemill.agent.attempts.resource_pressure import ResourcePressure
 from tidemill.agent.context import NodeContext
@@ -35,13 +36,14 @@ _log = logging.getLogger(__name__)
 class AttemptTable:
     def __init__(self, context: NodeContext) -> None:
         self.context = context
+        self.disk = DiskAdmission(context)
         self.records = context.journal.records
         self.attempts: dict[AttemptKey, Attempt] = {}  # those that have not ended
         self.notice: SpotNotice | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         # Against a late copy of a Start. A restored controller may rightly use an earlier connection's key.
         self._started: OrderedDict[AttemptKey, None] = OrderedDict()
-        self._pressure = ResourcePressure(context)
+        self._pressure = ResourcePressure(context, self.disk)
         self._ticking: asyncio.TimerHandle | None = None
         self._refusal: tuple[str, str] | None = None  # how any new attempt ends
         self.budget = BudgetCheck(PeerProbes())
@@ -88,7 +90,7 @@ class AttemptTable:
         else:
             record = AttemptRecord(mark=new_mark())
             self.context.record(key, record)
-            self.attempts[key] = attempt = Attempt(start, record, self.context)
+            self.attempts[key] = attempt = Attempt(start, record, self.context, self.disk)
             self._tasks.add(asyncio.create_task(self._run(attempt, record)))
             self._ticking = self._ticking or asyncio.get_running_loop().call_later(TICK_S, self._tick)
 

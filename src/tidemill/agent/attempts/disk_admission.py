@@ -8,8 +8,8 @@ import os
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from tidemill.agent.context import NodeContext
 from tidemill.agent.storage.node_storage import SPARE_SPACE_BYTES, reserve_bytes
 from tidemill.agent.storage.workspaces import Workspace
 from tidemill.common.attempt_key import AttemptKey
@@ -19,9 +19,6 @@ from tidemill.files.manifest import read_manifest
 from tidemill.protocol import outcomes
 from tidemill.protocol.messages import Start
 from tidemill.protocol.wire import WaitsForRoom
-
-if TYPE_CHECKING:
-    from tidemill.agent.context import NodeContext
 
 POLL_S = 0.2
 MAX_CACHED_SIZES = 1024

@@ -7,6 +7,7 @@ import time
 from collections.abc import Collection
 
 from tidemill.agent.attempts.attempt import Attempt
+from tidemill.agent.attempts.disk_admission import DiskAdmission
 from tidemill.agent.context import NodeContext
 from tidemill.common.formatting import describe_bytes
 from tidemill.protocol import outcomes
@@ -19,8 +20,8 @@ DISK_RECHECK_S = 2.0
 
 
 class ResourcePressure:
-    def __init__(self, context: NodeContext) -> None:
-        self._context = context
+    def __init__(self, context: NodeContext, disk: DiskAdmission) -> None:
+        self._context, self._disk = context, disk
         self._memory_check_at = 0.0
         self._freeing_disk: asyncio.Task[None] | None = None
         share_bytes = int(context.system.total_memory_bytes() * MIN_AVAILABLE_FRACTION)
@@ -35,7 +36,7 @@ class ResourcePressure:
             self._memory_check_at = time.monotonic() + self._context.system.table_interval_s
             self._check_memory(active)
         if self._context.is_short_of_disk():
-            self._context.disk.short_at = time.monotonic()
+            self._disk.short_at = time.monotonic()
             self._context.storage.is_room_wanted = True
             self._freeing_disk = self._freeing_disk or asyncio.create_task(self._free_disk(active))
 

@@ -51,7 +51,7 @@ class AgentServer:
             if opening.purpose == wire.CONTROL:
                 await self._serve_control(Channel(reader, writer))
             elif opening.purpose == wire.BLOBS:
-                await serve_blobs(self._context, Channel(reader, writer, STALL_S))
+                await serve_blobs(self._context, self._table.disk, Channel(reader, writer, STALL_S))
             elif opening.purpose == wire.LOGS:
                 await serve_logs(self._context, Channel(reader, writer))
             elif opening.purpose == wire.SESSION:

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import os
 
-from tidemill.agent.attempts.disk_admission import DiskFullError
+from tidemill.agent.attempts.disk_admission import DiskAdmission, DiskFullError
 from tidemill.agent.context import NodeContext
 from tidemill.files.blobs import BlobError
 from tidemill.files.disk import is_disk_full_error
@@ -16,7 +16,7 @@ from tidemill.protocol.framing import MAX_BODY_BYTES, ProtocolError, encode
 from tidemill.protocol.transfer import receive_blobs, send_blobs
 
 
-async def serve_blobs(context: NodeContext, channel: Channel) -> None:
+async def serve_blobs(context: NodeContext, disk: DiskAdmission, channel: Channel) -> None:
     storage = context.storage
     try:
         with contextlib.ExitStack() as upload:
@@ -29,7 +29,7 @@ async def serve_blobs(context: NodeContext, channel: Channel) -> None:
                     missing = await asyncio.to_thread(storage.missing, request.digests)
                     await channel.send(wire.Missing(missing))
                 elif isinstance(request, wire.AskForRoom):
-                    async for _ in context.disk.until_room(request.size_bytes):
+                    async for _ in disk.until_room(request.size_bytes):
                         await channel.send(wire.NoRoomYet())
                     await channel.send(wire.Done())
                 elif isinstance(request, wire.Fetch):
@@ -45,7 +45,7 @@ async def serve_blobs(context: NodeContext, channel: Channel) -> None:
         await channel.send(wire.Refused(str(error), True, error.outcome == outcomes.NODE_FULL))
     except (OSError, BlobError) as error:
         is_full = is_disk_full_error(error)
-        await channel.send(wire.Refused(str(error), is_full, is_full and not context.disk.is_node_new))
+        await channel.send(wire.Refused(str(error), is_full, is_full and not disk.is_node_new))
     # The sender reads the refusal only once it has sent everything.
     while True:
         await channel.receive()

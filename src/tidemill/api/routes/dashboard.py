@@ -6,11 +6,10 @@ from tidemill.api import pages
 from tidemill.api.access import COOKIE_LIFE_S
 from tidemill.api.calls import Call, Routes
 from tidemill.api.middleware import cookie_name
-from tidemill.api.replies import JSON, reply
+from tidemill.api.replies import HTML, JSON, reply
 from tidemill.api.tokens import VIEWER
 from tidemill.schema import wire
 
-HTML = "text/html"
 PROMETHEUS_TEXT = "text/plain; version=0.0.4"
 
 routes = Routes("server", prefix="")

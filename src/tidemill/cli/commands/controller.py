@@ -8,7 +8,6 @@ from urllib.parse import urlsplit
 
 import click
 
-from tidemill import __version__
 from tidemill.cli.output import json_option, note, print_json, say
 from tidemill.client.connection import Connection, LinkError
 from tidemill.client.local_controller import versions
@@ -19,6 +18,7 @@ from tidemill.config.build import is_outdated, release_of, this_build
 from tidemill.config.home import Home
 from tidemill.config.lock_holder import is_in_background, lock_holder
 from tidemill.model.errors import InputError, UnavailableError
+from tidemill.version import __version__
 
 
 @dataclass

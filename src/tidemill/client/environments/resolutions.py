@@ -9,7 +9,6 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import tidemill
 from tidemill.client import blobs
 from tidemill.client.connection import Connection
 from tidemill.client.environments.bundles import Bundles
@@ -24,6 +23,7 @@ from tidemill.model.errors import InputError
 from tidemill.model.spec import JobSpec
 from tidemill.protocol import recipes
 from tidemill.protocol.recipes import LOCAL
+from tidemill.version import __version__
 
 if TYPE_CHECKING:
     from tidemill.client.environments.active import ActiveEnvironment
@@ -83,7 +83,7 @@ class Resolution:
         source = self._named_source() or find_source(files, command)
         requirements = read_source(source, files, self._indexes, command) if source else None
         memo = Memo(self._connection.home, "environments", files.workdir)
-        rows, key = memo.load(), _hash(tidemill.__version__, source, targets, command.options)
+        rows, key = memo.load(), _hash(__version__, source, targets, command.options)
         last = Resolved(**rows.pop(key, [{}])[0])
         settings = {n: v for n, v in os.environ.items() if n.startswith(_SETTING_PREFIXES) or n in _SETTINGS}
         inputs = _hash(

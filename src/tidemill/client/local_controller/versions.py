@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection
 
-from tidemill import __version__
 from tidemill.client import notices
 from tidemill.client.local_controller import starting
 from tidemill.config.build import Build, is_outdated, release_of, this_build
 from tidemill.config.home import Home
 from tidemill.model.errors import TidemillError
+from tidemill.version import __version__
 
 FIRST_VERSION = "0.1.0"  # the only one that does not name its build
 

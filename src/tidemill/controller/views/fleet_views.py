@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-import tidemill
 from tidemill.controller.context import Context
 from tidemill.controller.views.job_views import iso, iso_or_none
 from tidemill.core.queries import Queries
@@ -20,6 +19,7 @@ from tidemill.model.reasons import Reason
 from tidemill.model.resources import MILLI
 from tidemill.schema import views
 from tidemill.store import ledger
+from tidemill.version import __version__
 
 
 def _reason_keys(key: str, reason: Reason | None) -> dict[str, Any]:
@@ -69,7 +69,7 @@ def status(context: Context, ended_counts: Mapping[str, int]) -> views.StatusVie
         if (pool := queries.pool_status(name)) and (not settings.registered or pool.nodes)
     ]
     return views.StatusView(
-        version=tidemill.__version__,
+        version=__version__,
         home_id=context.identity.home_id,
         pid=os.getpid(),
         jobs=jobs,

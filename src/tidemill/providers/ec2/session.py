@@ -14,7 +14,6 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.parsers import ResponseParserError
 
-from tidemill import __version__
 from tidemill.config.types import Site
 from tidemill.model.machines import Fault
 from tidemill.providers import calls
@@ -22,6 +21,7 @@ from tidemill.providers.base import ProviderError
 from tidemill.providers.ec2 import credentials
 from tidemill.providers.ec2.errors import CREDENTIAL_CODES, AwsError, translate
 from tidemill.providers.ec2.models import shared_loader
+from tidemill.version import __version__
 
 CONNECT_TIMEOUT_S = 5
 READ_TIMEOUT_S = 30
