@@ -36,6 +36,7 @@ def test_a_cut_log_and_cut_outputs_are_stated(shared_home):
     assert done.stdout.count("\0") == 64 << 10
     assert "cut" in done.stderr
     assert "huge" in done.stderr
+    assert "failed: Tidemill could not complete it" in done.stderr
     assert os.listdir() == ["small"]
 
 

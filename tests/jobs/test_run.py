@@ -74,7 +74,7 @@ def test_each_attempt_is_streamed_and_kept(shared_home):
     script = 'echo "try $TIDEMILL_ATTEMPT"; test $TIDEMILL_ATTEMPT = 2'
     done = shared_home.cli("run", "--name", "twice", "--retries", "3", script)
     assert done.stdout == "try 1\ntry 2\n"
-    assert "attempt 2" in done.stderr
+    assert "attempt 2 starts (attempt 1: exit code 1)" in done.stderr
     assert shared_home.cli("logs", "--attempt", "1", "twice").stdout == "try 1\n"
 
 

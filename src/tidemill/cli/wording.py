@@ -61,7 +61,7 @@ def attempt_ending(rank: AttemptView) -> str:
 def rerun(job: JobView, attempt: int) -> str:
     before = [rank for rank in job.history if rank.attempt == attempt - 1]
     before.sort(key=lambda rank: (rank.outcome == "stopped", rank.exit_code == 0))
-    why = f"; the last ended with {attempt_ending(before[0])}" if before else ""
+    why = f" (attempt {attempt - 1}: {attempt_ending(before[0])})" if before else ""
     return f"job {job.id}: attempt {attempt} starts{why}"
 
 

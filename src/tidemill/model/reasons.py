@@ -105,7 +105,7 @@ class Why(Enum):
     OUT_OF_DISK = "it ran out of disk space[: {detail}]"
     NODE_FULL = "its node's disk was full[: {detail}]"
     SETUP_FAILED = "its setup failed[: {detail}]"
-    ERROR = "Tidemill could not run it[: {detail}]"
+    ERROR = "Tidemill could not complete it[: {detail}]"
     STOPPED = "it was stopped[: {detail}]"
     EXPIRED = "it was left idle, and expired[: {detail}]"
     UNFUNDED = "[{detail}|the budget ran out]"
