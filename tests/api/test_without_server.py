@@ -16,8 +16,8 @@ from tests.support.servers import make_certificate
 from tidemill.api import limits
 from tidemill.api.access import MAX_SECRETS, Authenticator, ExpiringSecrets, Identity
 from tidemill.api.endpoint import check_endpoint
+from tidemill.api.job_options import request_from_options
 from tidemill.api.logs import MAX_LOG_BYTES
-from tidemill.api.plain_jobs import request_from_options
 from tidemill.api.replies import csv_lines
 from tidemill.api.tokens import TokenFile
 from tidemill.api.uploads import BatchUpload

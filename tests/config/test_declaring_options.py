@@ -13,7 +13,7 @@ import tidemill
 from tests.support.homes import TempHome
 from tests.support.servers import TEAM_CONFIG, TeamServer
 from tests.upgrades.releases import importing_from
-from tidemill.api.plain_jobs import request_from_options
+from tidemill.api.job_options import request_from_options
 from tidemill.config.jobs.option_table import JOB_OPTIONS
 from tidemill.config.jobs.syntaxes import SYNTAXES
 from tidemill.model.errors import InputError

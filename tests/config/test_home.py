@@ -59,7 +59,7 @@ def test_a_socket_folder_that_others_can_enter_is_refused(tmp_path, monkeypatch)
 
 def test_what_every_run_imports_needs_only_the_standard_library():
     script = (
-        "import sys; before = set(sys.modules); import tidemill.config.home, tidemill.config.jobs.options;"
+        "import sys; before = set(sys.modules); import tidemill.config.home, tidemill.config.jobs.parsing;"
         "print({name.split('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "{'tidemill'}"

@@ -8,7 +8,7 @@ import pytest
 
 from tidemill.config.jobs.job_checks import check_request
 from tidemill.config.jobs.option_table import JOB_OPTIONS
-from tidemill.config.jobs.options import parse_options
+from tidemill.config.jobs.parsing import parse_options
 from tidemill.config.jobs.placeholders import fill_command
 from tidemill.model.errors import InputError
 from tidemill.model.resources import GIB, MIB, Resources

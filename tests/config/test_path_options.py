@@ -2,7 +2,7 @@
 
 import pytest
 
-from tidemill.config.jobs.options import parse_options
+from tidemill.config.jobs.parsing import parse_options
 from tidemill.model.errors import InputError
 
 

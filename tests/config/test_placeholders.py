@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import require
 from tidemill.config.jobs.job_checks import check_request
-from tidemill.config.jobs.options import parse_options
+from tidemill.config.jobs.parsing import parse_options
 from tidemill.config.jobs.placeholders import fill_command, shown_command
 from tidemill.model.errors import InputError
 from tidemill.model.spec import JobRequest, JobSpec

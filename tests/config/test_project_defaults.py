@@ -1,6 +1,6 @@
 import pytest
 
-from tidemill.config.jobs.options import parse_options
+from tidemill.config.jobs.parsing import parse_options
 from tidemill.model.errors import InputError
 from tidemill.model.resources import GIB
 

@@ -16,7 +16,7 @@ from tidemill.config import limits
 from tidemill.config.kinds import MAX_ITEMS, MAX_NAME_CHARS
 from tidemill.config.loader import MAX_CONFIG_BYTES, parse_config
 from tidemill.config.pool_keys import MAX_TAGS
-from tidemill.controller.jobs.intake import MAX_LIVE_JOBS
+from tidemill.controller.jobs.submissions import MAX_LIVE_JOBS
 from tidemill.core.jobs.attempts import MAX_INTERRUPTIONS, MAX_WORKERS_LOST
 from tidemill.files import manifest
 from tidemill.inputs import rows, tables, yaml_text

@@ -20,7 +20,7 @@ from tidemill.model.policy import Budget, Policy, PoolPolicy
 from tidemill.model.resources import GIB, MILLI, USABLE_MEMORY_FRACTION, Resources
 from tidemill.model.spec import JobSpec
 from tidemill.store import codec, ledger
-from tidemill.store.store import SubmissionExtras
+from tidemill.store.store import SubmissionAttachments
 
 OTHER_SITE = "other region"
 HOUR_S = 3600.0
@@ -125,7 +125,7 @@ class Simulation:
             for number, spec in enumerate(specs, first)
         ]
         self.controller.apply(
-            [events.Submitted(made, store.ended_dependencies(made))], SubmissionExtras(f"key-{first}")
+            [events.Submitted(made, store.ended_dependencies(made))], SubmissionAttachments(f"key-{first}")
         )
         return store.receipt(f"key-{first}")
 

@@ -12,7 +12,7 @@ from tests.support import eventually
 from tests.support.homes import LOCAL_CONFIG, is_alive
 from tests.support.servers import TEAM_CONFIG, TeamServer
 from tests.upgrades.releases import FIRST, importing_from
-from tidemill.config.build import Build, is_outdated, parse_build
+from tidemill.config.build_info import BuildInfo, is_outdated, parse_build
 
 
 def controller(home, verb="status", **settings):
@@ -128,4 +128,4 @@ def test_status_starts_nothing_and_stop_and_restart_leave_jobs_running(home, tmp
     ],
 )
 def test_which_build_is_older(header, expected):
-    assert is_outdated(parse_build(header), Build("0.10.0", "aaaaaaaa", "00000000", 5)) is expected
+    assert is_outdated(parse_build(header), BuildInfo("0.10.0", "aaaaaaaa", "00000000", 5)) is expected

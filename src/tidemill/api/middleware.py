@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tidemill.api import limits, pages
 from tidemill.api.access import Authenticator, Identity, owner_identity
 from tidemill.api.replies import refusal
-from tidemill.config import build
+from tidemill.config import build_info
 from tidemill.model.errors import ForbiddenError, StoreError, TidemillError, UnavailableError
 from tidemill.schema.wire import API, SignInError, TooFastError
 
@@ -89,7 +89,7 @@ class Middleware:
         self._turn = asyncio.Lock()
         self._downloaded_at = float("-inf")
         self._closing = False
-        self._build_header = (build.HEADER.lower().encode(), build.this_build().header().encode())
+        self._build_header = (build_info.HEADER.lower().encode(), build_info.this_build().header().encode())
 
     @property
     def open_requests(self) -> int:

@@ -10,7 +10,7 @@ import click
 
 from tidemill.common.options import Option
 from tidemill.config.jobs.option_table import JOB_OPTIONS, KEYS
-from tidemill.config.jobs.options import JobOptions, parse_options
+from tidemill.config.jobs.parsing import CheckedJob, parse_options
 from tidemill.config.jobs.syntaxes import SYNTAXES
 from tidemill.model.errors import InputError
 
@@ -48,7 +48,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value not in (None, ())}
 
 
-def parse_job(command: Sequence[str], options: dict[str, Any]) -> JobOptions:
+def parse_job(command: Sequence[str], options: dict[str, Any]) -> CheckedJob:
     if len(command) == 1 and _is_yaml_file(command[0]):
         raise InputError(f"{command[0]} is not a program. For a file of jobs, use `tidemill submit -f FILE`.")
     options = given(options)

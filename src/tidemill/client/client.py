@@ -13,9 +13,9 @@ from tidemill.client.job import Job
 from tidemill.client.job_pages import job_rows
 from tidemill.client.local_controller import starting
 from tidemill.client.local_controller.stopping import ask_down
-from tidemill.client.submitting import DryRun, Submission
+from tidemill.client.submitting import DryRun, PendingSubmission
 from tidemill.config.home import Home
-from tidemill.config.jobs.options import JobOptions, parse_options
+from tidemill.config.jobs.parsing import CheckedJob, parse_options
 from tidemill.model.errors import InputError
 from tidemill.schema import views, wire
 
@@ -83,14 +83,14 @@ class Client:
 
     def dry_run(self, command: Command = None, **options: object) -> DryRun:
         """Where the job would run, at what price, and how much would be uploaded."""
-        return Submission(self.connection, [parse_options(command, options)]).dry_run()[0]
+        return PendingSubmission(self.connection, [parse_options(command, options)]).dry_run()[0]
 
-    def _submit(self, jobs: Sequence[JobOptions]) -> list[Job]:
+    def _submit(self, jobs: Sequence[CheckedJob]) -> list[Job]:
         if any(job.dry_run for job in jobs):
             raise InputError("A dry run makes no job. Call Client.dry_run for each entry.")
         if not jobs:
             return []
-        submission = Submission(self.connection, jobs)
+        submission = PendingSubmission(self.connection, jobs)
         submission.upload()
         for text in submission.file_notes():
             _log.warning("%s", text)

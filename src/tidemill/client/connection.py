@@ -18,7 +18,7 @@ from urllib.parse import quote, urlsplit
 from tidemill.client.local_controller import starting, versions
 from tidemill.client.local_controller.starting import StoppedError
 from tidemill.common.waiting import Backoff
-from tidemill.config import build
+from tidemill.config import build_info
 from tidemill.config.home import Home
 from tidemill.model.errors import InputError, StoreError, TidemillError, UnavailableError
 from tidemill.schema import wire
@@ -109,7 +109,7 @@ class Connection:
         self._tls: ssl.SSLContext | None = None
         self._idle: list[tuple[int, float, http.client.HTTPConnection]] = []  # with process id and time
         self._reached = False
-        self.build: build.Build | None = None  # of the controller that last replied
+        self.build: build_info.BuildInfo | None = None  # of the controller that last replied
         self._is_build_checked = False
         self._following_since: float | None = None
         weakref.finalize(self, _close_all, self._idle)
@@ -246,13 +246,13 @@ class Connection:
             channel.close()
 
     def _note_build(self, response: http.client.HTTPResponse) -> None:
-        self.build = build.parse_build(response.getheader(build.HEADER))
+        self.build = build_info.parse_build(response.getheader(build_info.HEADER))
         # Other replies may be a proxy's, or to a stranger.
         is_from_api = response.status in _API_STATUSES and response.getheader("Content-Type") == _JSON
         if self.url and is_from_api:
             versions.name_server(self.url, self.build)
 
-    def _ask_build(self) -> build.Build | None:
+    def _ask_build(self) -> build_info.BuildInfo | None:
         with closing(Connection(self.home, autostart=False)) as probe:
             probe.call("GET", "/me", resend=False)
         return probe.build

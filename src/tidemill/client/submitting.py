@@ -22,7 +22,7 @@ from tidemill.client.snapshots.snapshot import (
 )
 from tidemill.client.snapshots.snapshot_notes import notes_for_all
 from tidemill.client.variable_notes import variables_note
-from tidemill.config.jobs.options import JobOptions
+from tidemill.config.jobs.parsing import CheckedJob
 from tidemill.model.errors import InputError
 from tidemill.model.spec import JobRequest
 from tidemill.schema import views, wire
@@ -41,10 +41,10 @@ class DryRun(views.PlacementView):
     upload_bytes: int
 
 
-class Submission:
+class PendingSubmission:
     """Jobs that are accepted together or not at all. Those of one folder share its snapshot."""
 
-    def __init__(self, connection: Connection, jobs: Sequence[JobOptions]) -> None:
+    def __init__(self, connection: Connection, jobs: Sequence[CheckedJob]) -> None:
         self._connection = connection
         self._jobs = jobs
         self._snapshots: dict[Path, Snapshot] = {}
@@ -145,7 +145,7 @@ class Submission:
             blob.size_bytes for blob in snapshot.missing(self._connection) if blob.digest != snapshot.digest
         )
 
-    def _place(self, job: JobOptions) -> dict[str, object]:
+    def _place(self, job: CheckedJob) -> dict[str, object]:
         """The controller knows neither the snapshot nor the other entries yet, so they are left out."""
         request, others = self._request(job), {other.spec.name for other in self._jobs if other is not job}
         spec = replace(
@@ -156,7 +156,7 @@ class Submission:
         )
         return dict(self._connection.post("/placements", wire.request_to_json(replace(request, spec=spec))))
 
-    def _request(self, job: JobOptions) -> JobRequest:
+    def _request(self, job: CheckedJob) -> JobRequest:
         snapshot = self._snapshots.get(job.workdir) if job.workdir else None
         commit = self._commit(job.spec.workdir)
         spec = replace(
@@ -177,7 +177,7 @@ class Submission:
             self._commits[workdir] = commit_of(Path(workdir)) if workdir else Commit()
         return self._commits[workdir]
 
-    def _setup_key(self, job: JobOptions, snapshot: Snapshot | None) -> str:
+    def _setup_key(self, job: CheckedJob, snapshot: Snapshot | None) -> str:
         if job.setup_key_files:
             return key_of_files(job.setup_key_files)
         if job.spec.in_place:

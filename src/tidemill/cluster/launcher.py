@@ -22,7 +22,7 @@ from tidemill.cluster.held_machines import (
 from tidemill.cluster.pools import choose_pool, local_pools
 from tidemill.cluster.progress import report
 from tidemill.cluster.settings import Settings
-from tidemill.config.jobs.options import parse_options
+from tidemill.config.jobs.parsing import parse_options
 from tidemill.config.units import describe_duration
 from tidemill.model.errors import ConflictError, InputError, UnavailableError
 from tidemill.model.reasons import Why

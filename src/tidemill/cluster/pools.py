@@ -9,7 +9,7 @@ from typing import Any
 
 from tidemill.client.client import Client
 from tidemill.cluster.settings import Settings
-from tidemill.config.jobs.options import parse_options
+from tidemill.config.jobs.parsing import parse_options
 from tidemill.config.types import LOCAL
 from tidemill.model.spec import JobRequest
 from tidemill.schema import wire

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tidemill.cluster.errors import UsageError
-from tidemill.config.jobs.options import parse_options
+from tidemill.config.jobs.parsing import parse_options
 from tidemill.config.units import parse_duration
 from tidemill.inputs.names import suggest
 from tidemill.model.errors import InputError

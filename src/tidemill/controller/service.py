@@ -16,8 +16,8 @@ from tidemill.controller.agents.environments import pool_environments
 from tidemill.controller.config_watch import ConfigWatch
 from tidemill.controller.home import home_disk
 from tidemill.controller.jobs import large_arrays, log_reader
-from tidemill.controller.jobs.intake import Intake
 from tidemill.controller.jobs.outputs import outputs_of
+from tidemill.controller.jobs.submissions import SubmissionHandler
 from tidemill.controller.stepper import Stepper
 from tidemill.controller.views import fleet_views
 from tidemill.controller.views.job_views import JobViews, is_array, iso, resolve
@@ -45,7 +45,7 @@ class Service:
         self, stepper: Stepper, watch: ConfigWatch, down: Callable[[], Awaitable[views.DownReport]]
     ) -> None:
         self._stepper, self._context, self._watch, self._down = stepper, stepper.context, watch, down
-        self._intake = Intake(stepper)
+        self._submissions = SubmissionHandler(stepper)
         self._ledger_closed_at = float("-inf")
         self.blobs, self.space = stepper.context.blobs, stepper.context.space
 
@@ -58,12 +58,12 @@ class Service:
     ) -> views.Receipt:
         """Accepts all or none, and returns once they are durable. `after` may name other entries."""
         self._watch.check()
-        return await self._intake.submit(caller, requests, idempotency_key, inherited)
+        return await self._submissions.submit(caller, requests, idempotency_key, inherited)
 
     async def place(self, caller: Caller, request: JobRequest) -> views.PlacementView:
         """A dry run: refuses what `submit` would."""
         self._watch.check()
-        return await self._intake.place(caller, request)
+        return await self._submissions.place(caller, request)
 
     def pool_environments(self, caller: Caller, spec: JobSpec) -> PoolEnvironments:
         self._watch.check()
@@ -79,7 +79,7 @@ class Service:
     async def retry(self, caller: Caller, refs: Sequence[str]) -> list[str]:
         """Returns the ids of the jobs that were queued again."""
         self._watch.check()
-        return await self._intake.retry(self._own_ids(caller, refs))
+        return await self._submissions.retry(self._own_ids(caller, refs))
 
     def job(self, ref: str) -> views.JobView:
         return JobViews(self._context).one(*resolve(self._context, ref))

@@ -36,7 +36,7 @@ from tidemill.model.errors import StoreError, TidemillError, UnavailableError
 from tidemill.model.jobs import LIVE_STATES
 from tidemill.model.policy import Policy
 from tidemill.protocol import messages
-from tidemill.store.store import Store, SubmissionExtras
+from tidemill.store.store import Store, SubmissionAttachments
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +88,9 @@ class Stepper(Driver):
                 self._drain_due = True
                 asyncio.get_running_loop().call_soon(self._drain)
 
-    def apply(self, happened: Sequence[events.Event], extras: SubmissionExtras | None = None) -> None:
+    def apply(
+        self, happened: Sequence[events.Event], attachments: SubmissionAttachments | None = None
+    ) -> None:
         """Returns once the events' consequences are durable. Raises if they are not, with nothing changed."""
         self.ensure_running()
         if any(isinstance(event, (events.Submitted, events.Retried)) for event in happened):
@@ -96,7 +98,9 @@ class Stepper(Driver):
         started_s = time.perf_counter()
         if self._read_clock():
             self.inbox.insert(0, events.Woke())
-        step = self.step(self._clock, happened, lambda changes: self.context.store.commit(changes, extras))
+        step = self.step(
+            self._clock, happened, lambda changes: self.context.store.commit(changes, attachments)
+        )
         self._set_alarm(step.wake_at)
         self.metrics.step_s.observe(time.perf_counter() - started_s)
         self._clock = max(self._clock, time.time())  # a long step is no sleep

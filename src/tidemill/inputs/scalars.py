@@ -11,14 +11,14 @@ _NULLS = ("~", "null", "Null", "NULL")
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
-class Plain(str):
+class Unquoted(str):
     """Text that stood in a YAML file without quotes."""
 
     __slots__ = ()
 
 
 def is_null(value: object) -> bool:
-    return value is None or (isinstance(value, Plain) and value in _NULLS)
+    return value is None or (isinstance(value, Unquoted) and value in _NULLS)
 
 
 def typed(value: Any, text_keys: Container[str] = ()) -> Any:
@@ -30,7 +30,7 @@ def typed(value: Any, text_keys: Container[str] = ()) -> Any:
         }
     if isinstance(value, list | tuple):
         return [typed(item, text_keys) for item in value]
-    if not isinstance(value, Plain):
+    if not isinstance(value, Unquoted):
         return value
     if is_null(value):
         return None

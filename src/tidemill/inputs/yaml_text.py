@@ -12,7 +12,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
 from tidemill.inputs.names import shown
-from tidemill.inputs.scalars import Plain
+from tidemill.inputs.scalars import Unquoted
 from tidemill.inputs.text import CodePage, FilePath, error_at, read_text
 from tidemill.model.errors import InputError
 from tidemill.model.resources import MIB
@@ -42,7 +42,7 @@ class _List(list[Any]):
 
 @dataclass(frozen=True)
 class Document:
-    """`data` holds dicts, lists, text (a `Plain` where it had no quotes) and None for what was left empty."""
+    """`data` holds dicts, lists, text (`Unquoted` if it had no quotes) and None for what was left empty."""
 
     source: FilePath
     data: Any
@@ -144,7 +144,7 @@ class _Builder:
         elif event.style or str(event.tag).endswith((":str", "!")):
             value = str(event.value).replace("\a", "") if event.style == ">" else str(event.value)
         else:
-            value = Plain(event.value) if event.value else None
+            value = Unquoted(event.value) if event.value else None
         if event.anchor:
             spent = (self._values - values, self._chars - chars, self._deepest - depth)
             self._anchors[event.anchor] = _Anchored(value, *spent)
@@ -182,7 +182,7 @@ class _Builder:
             if _ODD_INDENT.match(key):
                 raise self._error(event, "indent with ordinary spaces, not non-breaking ones.")
             value = self._value(next(self._stream), depth)
-            if isinstance(key, Plain) and key == _MERGE_KEY:
+            if isinstance(key, Unquoted) and key == _MERGE_KEY:
                 merged += value if isinstance(value, list) else [value]
                 if not all(isinstance(other, _Map) for other in merged):
                     raise self._error(event, "'<<' merges mappings only. Point it at one.")

@@ -24,7 +24,7 @@ _SPENDING_DAYS = 32
 
 
 @dataclass(frozen=True)
-class SubmissionExtras:
+class SubmissionAttachments:
     """What is committed with a submission, but is no business of the core. By submission number."""
 
     idempotency_key: str = ""
@@ -41,12 +41,12 @@ class Store:
     def close(self) -> None:
         self.database.close()
 
-    def commit(self, changes: Changes, extras: SubmissionExtras | None = None) -> None:
+    def commit(self, changes: Changes, attachments: SubmissionAttachments | None = None) -> None:
         if not changes:
             return
         with self.database.transaction() as db:
             if changes.submissions:
-                _insert_submissions(db, changes.submissions, extras or SubmissionExtras())
+                _insert_submissions(db, changes.submissions, attachments or SubmissionAttachments())
             if changes.jobs:
                 sql = "INSERT OR REPLACE INTO jobs VALUES (?,?,?,'',?,?,?,?,?,?,?,?,?)"
                 db.executemany(sql, map(_job_row, changes.jobs.values()))
@@ -182,7 +182,7 @@ def _place(job_id: str) -> tuple[int, int]:
 
 
 def _insert_submissions(
-    db: sqlite3.Connection, submissions: Sequence[Submission], extras: SubmissionExtras
+    db: sqlite3.Connection, submissions: Sequence[Submission], attachments: SubmissionAttachments
 ) -> None:
     for each in submissions:
         spec, number = each.spec, each.number
@@ -195,19 +195,19 @@ def _insert_submissions(
         ]
         db.execute(
             "INSERT INTO submissions VALUES (?,?,?,?,?,?,?,?,?,0)",
-            [number, *texts, spec.snapshot, codec.dump_spec(spec), extras.sealed_secrets.get(number)],
+            [number, *texts, spec.snapshot, codec.dump_spec(spec), attachments.sealed_secrets.get(number)],
         )
         targets = dict.fromkeys((*spec.after, *spec.after_any))
         db.executemany("INSERT INTO dependencies VALUES (?,?)", [(target, number) for target in targets])
-        rows = enumerate(extras.rows.get(number, ()))
+        rows = enumerate(attachments.rows.get(number, ()))
         db.executemany(
             "INSERT INTO table_rows VALUES (?,?,?)", ((number, n, codec.dumps(row)) for n, row in rows)
         )
-    if extras.inherited:
-        inherited.insert(db, extras.inherited, [each.number for each in submissions])
-    if extras.idempotency_key:
+    if attachments.inherited:
+        inherited.insert(db, attachments.inherited, [each.number for each in submissions])
+    if attachments.idempotency_key:
         ids = codec.dumps([each.id for each in submissions])
-        receipt = [storable(extras.idempotency_key), ids, submissions[0].submitted_at]
+        receipt = [storable(attachments.idempotency_key), ids, submissions[0].submitted_at]
         db.execute("INSERT INTO receipts VALUES (?,?,?)", receipt)
 
 

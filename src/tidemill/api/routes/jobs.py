@@ -10,7 +10,7 @@ from fastapi import Header, Query
 from starlette.responses import Response
 
 from tidemill.api.calls import Call, Routes
-from tidemill.api.plain_jobs import plain_job_schema, request_from_options
+from tidemill.api.job_options import job_options_schema, request_from_options
 from tidemill.api.replies import CSV, Streamed, attachment, csv_lines, done, hang_up, race, reply
 from tidemill.api.tokens import USER, VIEWER
 from tidemill.model.errors import InputError
@@ -37,7 +37,7 @@ routes = Routes("jobs")
 
 
 @dataclass
-class Submission:
+class SubmissionBody:
     requests: list[JobRequest]
     inherited: dict[str, str] = field(default_factory=dict, repr=False)  # heeded only on the home's socket
 
@@ -61,16 +61,16 @@ async def _accept(
     return reply(await call.service.submit(call.caller, requests, own_key, inherited), 201)
 
 
-@routes.add("POST /jobs", USER, takes=plain_job_schema, gives=views.Receipt, status=201)
+@routes.add("POST /jobs", USER, takes=job_options_schema, gives=views.Receipt, status=201)
 async def submit_job(call: Call, idempotency_key: IdempotencyKey = None) -> Response:
     """Queues one job or array, given as `command` and the options by name. Replies once it is durable."""
     return await _accept(call, [request_from_options(await call.read_json())], idempotency_key)
 
 
-@routes.add("POST /submissions", USER, takes=Submission, gives=views.Receipt, status=201)
+@routes.add("POST /submissions", USER, takes=SubmissionBody, gives=views.Receipt, status=201)
 async def submit_requests(call: Call, idempotency_key: IdempotencyKey = None) -> Response:
     """Queues all of the requests or none. Their snapshots must have been uploaded as blobs."""
-    body = await call.read(Submission, wire.MAX_JSON_BYTES)
+    body = await call.read(SubmissionBody, wire.MAX_JSON_BYTES)
     if not body.requests:
         raise InputError("The submission is empty. Give at least one request.")
     return await _accept(call, body.requests, idempotency_key, body.inherited)

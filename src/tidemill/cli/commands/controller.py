@@ -14,7 +14,7 @@ from tidemill.client.local_controller import versions
 from tidemill.client.local_controller.restarting import restart_controller, stop_controller
 from tidemill.client.local_controller.starting import StoppedError
 from tidemill.client.local_controller.stopping import PROBE_TIMEOUT_S
-from tidemill.config.build import is_outdated, release_of, this_build
+from tidemill.config.build_info import is_outdated, release_of, this_build
 from tidemill.config.home import Home
 from tidemill.config.lock_holder import is_in_background, lock_holder
 from tidemill.model.errors import InputError, UnavailableError

@@ -24,8 +24,8 @@ from tidemill.client.following import LIVE_STATES, MAX_FOLLOWED_RANKS, LogFollow
 from tidemill.client.job_pages import job_rows
 from tidemill.client.outputs import fetch_outputs
 from tidemill.client.shell_context import STDIN_NOTE, has_unread_stdin
-from tidemill.client.submitting import Submission
-from tidemill.config.jobs.options import JobOptions
+from tidemill.client.submitting import PendingSubmission
+from tidemill.config.jobs.parsing import CheckedJob
 from tidemill.model.errors import InputError, TidemillError
 from tidemill.schema.views import JobView, Receipt
 
@@ -53,7 +53,7 @@ def run(command: tuple[str, ...], as_json: bool, **options: Any) -> None:
     goes to stderr, and stdout gets the ended job.
     """
     job, connection, console = parse_job(command, options), Connection(), Console()
-    submission = Submission(connection, [job])
+    submission = PendingSubmission(connection, [job])
     if job.dry_run:
         print_dry_run(submission, as_json)
         return
@@ -67,7 +67,7 @@ class _HungUp(BaseException):
 
 
 class _Run:
-    def __init__(self, connection: Connection, console: Console, job: JobOptions, as_json: bool) -> None:
+    def __init__(self, connection: Connection, console: Console, job: CheckedJob, as_json: bool) -> None:
         self._connection = connection.follower()
         self._console = console
         self._options = job
@@ -79,7 +79,7 @@ class _Run:
         self._active_at = time.monotonic()
         self._explained = ""
 
-    def submit_and_follow(self, submission: Submission, hints: list[str]) -> int:
+    def submit_and_follow(self, submission: PendingSubmission, hints: list[str]) -> int:
         """Returns the exit code. `hints` are for a person who watches, or to explain a failure."""
         # Before the submit, so that no signal can come between a job's acceptance and its handling.
         signal.signal(signal.SIGINT, self._interrupt)
@@ -112,7 +112,7 @@ class _Run:
         finally:
             self._console.clear()
 
-    def _watch(self, submission: Submission, receipt: Receipt) -> JobView:
+    def _watch(self, submission: PendingSubmission, receipt: Receipt) -> JobView:
         notes = receipt.notes if receipt.warnings is None else receipt.warnings
         had_stdin = has_unread_stdin()
         for text in (*notes, *submission.variable_notes(receipt), *[STDIN_NOTE] * had_stdin):

@@ -12,9 +12,9 @@ from tidemill.cli.job_options import JobCommand, given, parse_job
 from tidemill.cli.output import json_option, note, print_fields, print_json, say
 from tidemill.client.connection import Connection
 from tidemill.client.shell_context import STDIN_NOTE, has_unread_stdin
-from tidemill.client.submitting import DryRun, Submission
+from tidemill.client.submitting import DryRun, PendingSubmission
 from tidemill.common.formatting import counted, describe_bytes, dollars
-from tidemill.config.jobs.options import JobOptions
+from tidemill.config.jobs.parsing import CheckedJob
 from tidemill.model.errors import InputError
 
 NO_SNAPSHOT = "no files were sent, as this folder is your home or /; work in another, or give --workdir"
@@ -43,7 +43,7 @@ def submit(command: tuple[str, ...], file: str | None, as_json: bool, **options:
     The arguments reach the program unchanged; a command that is one single string is a shell line.
     """
     jobs = [parse_job(command, options)] if file is None else _read_file(file, command, options)
-    submission = Submission(Connection(), jobs)
+    submission = PendingSubmission(Connection(), jobs)
     if options["dry_run"]:
         print_dry_run(submission, as_json, as_list=file is not None)
         return
@@ -61,7 +61,7 @@ def submit(command: tuple[str, ...], file: str | None, as_json: bool, **options:
         note(STDIN_NOTE)
 
 
-def _read_file(file: str, command: Sequence[str], options: dict[str, Any]) -> list[JobOptions]:
+def _read_file(file: str, command: Sequence[str], options: dict[str, Any]) -> list[CheckedJob]:
     from tidemill.config.jobs.jobs_file import read_jobs_file
 
     if extra := ["a command"] * bool(command) + [
@@ -71,12 +71,12 @@ def _read_file(file: str, command: Sequence[str], options: dict[str, Any]) -> li
     return read_jobs_file(file)
 
 
-def lacks_snapshot(job: JobOptions, options: dict[str, Any]) -> bool:
+def lacks_snapshot(job: CheckedJob, options: dict[str, Any]) -> bool:
     """Though the user did not ask for that."""
     return not job.spec.workdir and not options["no_workdir"]
 
 
-def upload(submission: Submission, console: Console) -> None:
+def upload(submission: PendingSubmission, console: Console) -> None:
     def show(sent_bytes: int, total_bytes: int) -> None:
         console.progress(f"{bar(sent_bytes, total_bytes)} uploading {describe_bytes(total_bytes)}")
 
@@ -87,12 +87,12 @@ def upload(submission: Submission, console: Console) -> None:
     _print_file_notes(submission)
 
 
-def _print_file_notes(submission: Submission) -> None:
+def _print_file_notes(submission: PendingSubmission) -> None:
     for text in (*submission.file_notes(), *submission.environment_notes):
         note(text)
 
 
-def print_dry_run(submission: Submission, as_json: bool, *, as_list: bool = False) -> None:
+def print_dry_run(submission: PendingSubmission, as_json: bool, *, as_list: bool = False) -> None:
     results = submission.dry_run()
     _print_file_notes(submission)
     if as_json:

@@ -12,7 +12,7 @@ from tidemill.client.environments.bundles import Bundles
 from tidemill.client.environments.declarations.projects import version_by_git
 from tidemill.client.environments.local_paths import live_code_note, local_recipe
 from tidemill.client.snapshots.snapshot import Snapshot
-from tidemill.config.jobs.options import JobOptions
+from tidemill.config.jobs.parsing import CheckedJob
 from tidemill.model.errors import InputError, NotFoundError
 from tidemill.model.spec import JobRequest, JobSpec
 from tidemill.protocol import recipes
@@ -64,7 +64,7 @@ class EnvironmentPlanner:
         self.notes: list[str] = []
 
     def plan(
-        self, job: JobOptions, snapshot_of: SnapshotOf, on_resolving: Callable[[str], None]
+        self, job: CheckedJob, snapshot_of: SnapshotOf, on_resolving: Callable[[str], None]
     ) -> EnvironmentPlan:
         """Raises InputError if it cannot be resolved."""
         spec, snapshot = job.spec, snapshot_of(job.workdir) if job.workdir else None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 
 from tidemill.client import notices
 from tidemill.client.local_controller import starting
-from tidemill.config.build import Build, is_outdated, release_of, this_build
+from tidemill.config.build_info import BuildInfo, is_outdated, release_of, this_build
 from tidemill.config.home import Home
 from tidemill.model.errors import TidemillError
 from tidemill.version import __version__
@@ -15,7 +15,7 @@ from tidemill.version import __version__
 FIRST_VERSION = "0.1.0"  # the only one that does not name its build
 
 
-def describe(theirs: Build | None, ours: Build | None = None) -> str:
+def describe(theirs: BuildInfo | None, ours: BuildInfo | None = None) -> str:
     """How a controller differs from this client, as the end of a sentence. Empty if it does not."""
     version = theirs.version if theirs else FIRST_VERSION
     if theirs is None or version != __version__:
@@ -28,7 +28,7 @@ def describe(theirs: Build | None, ours: Build | None = None) -> str:
 
 
 @functools.cache
-def name_server(url: str, theirs: Build | None) -> None:
+def name_server(url: str, theirs: BuildInfo | None) -> None:
     """Once for each process. A later release serves earlier clients, so that is no news."""
     is_newer = theirs and release_of(theirs.version) > release_of(__version__)
     if not is_newer and (difference := describe(theirs)):
@@ -37,7 +37,9 @@ def name_server(url: str, theirs: Build | None) -> None:
         )
 
 
-def update_controller(home: Home, hidden_variables: Collection[str], ask: Callable[[], Build | None]) -> None:
+def update_controller(
+    home: Home, hidden_variables: Collection[str], ask: Callable[[], BuildInfo | None]
+) -> None:
     """`ask` gives the build of the controller that runs at that moment."""
     theirs = ask()
     ours = this_build(theirs)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tidemill.config import limits
 from tidemill.config.jobs.option_table import keys_in
-from tidemill.config.jobs.options import JobOptions, build_job
+from tidemill.config.jobs.parsing import CheckedJob, build_job
 from tidemill.config.jobs.syntaxes import ARGUMENT, SCRIPT
 from tidemill.config.kinds import Field, Kind, Problem, expected, record, spelling
 from tidemill.inputs.names import shown
@@ -41,7 +41,7 @@ JOBS_FILE = record(
 )
 
 
-def read_jobs_file(path: FilePath) -> list[JobOptions]:
+def read_jobs_file(path: FilePath) -> list[CheckedJob]:
     """In the file's order. `after` may name a later entry, or a job that was submitted before."""
     document = read_yaml(path, code_page=CodePage.WARN)
     data = {} if document.data is None else document.data
@@ -60,8 +60,8 @@ def read_jobs_file(path: FilePath) -> list[JobOptions]:
     return jobs
 
 
-def _build_all(entries: Sequence[Any], folder: Path) -> list[JobOptions]:
-    def build(entry: object) -> JobOptions:
+def _build_all(entries: Sequence[Any], folder: Path) -> list[CheckedJob]:
+    def build(entry: object) -> CheckedJob:
         _ENTRY.read(entry)
         assert isinstance(entry, Mapping)
         options = dict(entry)
@@ -76,7 +76,7 @@ def _build_all(entries: Sequence[Any], folder: Path) -> list[JobOptions]:
     return jobs
 
 
-def _check_references(jobs: Sequence[JobOptions]) -> None:
+def _check_references(jobs: Sequence[CheckedJob]) -> None:
     indexes: dict[str, list[int]] = {}
     for index, job in enumerate(jobs):
         indexes.setdefault(job.spec.name, []).append(index)

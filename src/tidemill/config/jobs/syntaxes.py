@@ -23,7 +23,7 @@ from tidemill.config.kinds import (
 )
 from tidemill.config.units import duration, size
 from tidemill.inputs.names import shown
-from tidemill.inputs.scalars import Plain
+from tidemill.inputs.scalars import Unquoted
 from tidemill.model.resources import MILLI
 
 MAX_PATH_BYTES = 4096
@@ -124,7 +124,7 @@ def _read_nodes(value: object) -> tuple[int, int]:
 
 def _as_switch(value: object) -> bool | None:
     """Stricter than a flag, as `no` and `on` may be the names of jobs and folders."""
-    if isinstance(value, Plain):
+    if isinstance(value, Unquoted):
         return {"true": True, "false": False}.get(value.lower())
     return value if isinstance(value, bool) else None
 

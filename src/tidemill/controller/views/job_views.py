@@ -8,7 +8,7 @@ import time
 from datetime import datetime, timezone
 
 from tidemill.common.attempt_key import AttemptKey
-from tidemill.config.jobs.option_record import options_of
+from tidemill.config.jobs.given_options import options_of
 from tidemill.config.jobs.placeholders import shown_command
 from tidemill.controller.context import Context
 from tidemill.links import log_path

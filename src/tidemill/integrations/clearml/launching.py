@@ -13,7 +13,7 @@ from tidemill.client import blobs
 from tidemill.client.connection import Connection
 from tidemill.client.snapshots.snapshot import take_snapshot
 from tidemill.client.submitting import SUBMIT_TIMEOUT_S
-from tidemill.config.jobs.options import parse_options
+from tidemill.config.jobs.parsing import parse_options
 from tidemill.integrations.clearml import worker
 from tidemill.integrations.clearml.roles import PoolOptions, WorkerGroup
 from tidemill.integrations.clearml.server import ClearmlServer

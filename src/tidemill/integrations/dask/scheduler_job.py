@@ -17,8 +17,8 @@ from tidemill.client.following import LIVE_STATES
 from tidemill.client.forwarding import Forwarder
 from tidemill.client.job import Job
 from tidemill.client.sessions import Session
-from tidemill.client.submitting import Submission
-from tidemill.config.jobs.options import JobOptions, parse_options
+from tidemill.client.submitting import PendingSubmission
+from tidemill.config.jobs.parsing import CheckedJob, parse_options
 from tidemill.model.errors import InputError, TidemillError
 
 POLL_S = 0.2
@@ -38,7 +38,7 @@ class SchedulerAddress:
     certificate: str
 
 
-def describe_job(options: Mapping[str, object], max_nodes: int, variables: Mapping[str, str]) -> JobOptions:
+def describe_job(options: Mapping[str, object], max_nodes: int, variables: Mapping[str, str]) -> CheckedJob:
     """Raises InputError."""
     for name in _NOT_FOR_A_CLUSTER:
         if name in options:
@@ -55,7 +55,7 @@ def describe_job(options: Mapping[str, object], max_nodes: int, variables: Mappi
 
 
 class SchedulerJob:
-    def __init__(self, client: Client, options: JobOptions) -> None:
+    def __init__(self, client: Client, options: CheckedJob) -> None:
         self.job: Job | None = None
         self._attempt = 0
         self._client = client
@@ -68,7 +68,7 @@ class SchedulerJob:
         with self._submitting:
             if self._ending.is_set():
                 raise TidemillError("The Dask cluster was closed before it started.")
-            submission = Submission(self._client.connection, [self._options])
+            submission = PendingSubmission(self._client.connection, [self._options])
             submission.upload()
             self.job = job = Job(self._client.connection, submission.send().ids[0])
         notice = json.loads(self._wait_for_first_line(job, timeout_s))

@@ -15,7 +15,7 @@ from tidemill.config.units import MAX_DURATION_S, describe_duration
 from tidemill.inputs.names import shown, suggest
 from tidemill.inputs.text import FilePath
 from tidemill.inputs.yaml_text import Document, parse_yaml, read_yaml
-from tidemill.integrations.importers.launch_request import ROOT_DEVICES, region_of_zone, translate
+from tidemill.integrations.importers.launch_request import ROOT_DEVICES, region_of_zone, settings_from
 from tidemill.integrations.importers.sections import Section, as_mapping
 from tidemill.model.errors import InputError
 
@@ -162,11 +162,11 @@ def _resource(key: str, section: Section, profile: Mapping[str, str], unmapped: 
     }
     extra = section.take("extra_configurations", Kind(_read_extra, {}), {})
     try:
-        translation = translate(_merged(request, extra))
+        imported = settings_from(_merged(request, extra))
     except Problem as problem:
         raise section.error(problem.message, "extra_configurations", *problem.path) from None
-    unmapped += [section.place("extra_configurations", parameter) for parameter in translation.unmapped]
-    return Resource(key, instance_type, section.take("cpu_only", FLAG, False), translation.settings)
+    unmapped += [section.place("extra_configurations", parameter) for parameter in imported.unmapped]
+    return Resource(key, instance_type, section.take("cpu_only", FLAG, False), imported.settings)
 
 
 def _volumes(section: Section) -> list[dict[str, Any]]:

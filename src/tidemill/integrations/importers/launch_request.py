@@ -28,7 +28,7 @@ _NOT_PASSED_ON = (*OWN_PARAMETERS, "DisableApiTermination", "DisableApiStop", "S
 
 
 @dataclass
-class Translation:
+class ImportedSettings:
     settings: dict[str, Any] = field(default_factory=dict)
     unmapped: list[str] = field(default_factory=list)  # parameters, as dotted paths
 
@@ -47,9 +47,9 @@ class Translation:
         self.unmapped += [f"{parameter}.{key}" for key, value in rest.items() if not is_blank(value)]
 
 
-def translate(request: Mapping[str, Any]) -> Translation:
+def settings_from(request: Mapping[str, Any]) -> ImportedSettings:
     """Raises Problem where a parameter does not have the shape that EC2 wants."""
-    result = Translation()
+    result = ImportedSettings()
     for parameter, value in typed(request, TEXT_PARAMETERS).items():
         if is_blank(value) or (parameter == "ImageId" and str(value).lower() in _DEFAULT_IMAGES):
             continue
@@ -76,7 +76,7 @@ def region_of_zone(zones: Sequence[str]) -> str | None:
     return match[0] if match else None
 
 
-def _market(options: dict[str, Any], result: Translation) -> None:
+def _market(options: dict[str, Any], result: ImportedSettings) -> None:
     if options.get("MarketType", SPOT) == SPOT:
         options.pop("MarketType", None)
         result.settings["market"] = SPOT
@@ -88,7 +88,7 @@ def _market(options: dict[str, Any], result: Translation) -> None:
     result.leave("InstanceMarketOptions", options)
 
 
-def _disks(mappings: list[dict[str, Any]], result: Translation) -> None:
+def _disks(mappings: list[dict[str, Any]], result: ImportedSettings) -> None:
     root = next((mapping for mapping in mappings if mapping["DeviceName"] in ROOT_DEVICES), None)
     if root and (volume := root.get("Ebs")):
         disk = {_DISK_KEYS[key]: value for key, value in volume.items() if key in _DISK_KEYS and value}
@@ -101,7 +101,7 @@ def _disks(mappings: list[dict[str, Any]], result: Translation) -> None:
     result.override("BlockDeviceMappings", mappings)
 
 
-def _placement(placement: dict[str, Any], result: Translation) -> None:
+def _placement(placement: dict[str, Any], result: ImportedSettings) -> None:
     if zone := placement.pop("AvailabilityZone", None):
         result.extend("zones", zone)
     if group := placement.pop("GroupName", None):
@@ -109,7 +109,7 @@ def _placement(placement: dict[str, Any], result: Translation) -> None:
     result.override("Placement", placement)
 
 
-def _interfaces(interfaces: list[dict[str, Any]], result: Translation) -> None:
+def _interfaces(interfaces: list[dict[str, Any]], result: ImportedSettings) -> None:
     first = interfaces[0]
     result.extend("subnets", first.pop("SubnetId", None))
     result.extend("security_groups", first.pop("Groups", None))
@@ -121,7 +121,7 @@ def _interfaces(interfaces: list[dict[str, Any]], result: Translation) -> None:
     result.unmapped += [f"NetworkInterfaces[{index}]" for index in range(1, len(interfaces))]
 
 
-def _tags(specifications: list[dict[str, Any]], result: Translation) -> None:
+def _tags(specifications: list[dict[str, Any]], result: ImportedSettings) -> None:
     for specification in specifications:
         resource = specification["ResourceType"]
         for tag in specification["Tags"]:
@@ -133,15 +133,15 @@ def _tags(specifications: list[dict[str, Any]], result: Translation) -> None:
                 result.unmapped.append(f"TagSpecifications.{resource}.{tag['Key']}")
 
 
-def _profile(profile: dict[str, Any], result: Translation) -> None:
+def _profile(profile: dict[str, Any], result: ImportedSettings) -> None:
     result.settings["iam_profile"] = profile.get("Arn") or profile["Name"]
 
 
-def _monitoring(monitoring: dict[str, Any], result: Translation) -> None:
+def _monitoring(monitoring: dict[str, Any], result: ImportedSettings) -> None:
     result.settings["monitoring"] = monitoring["Enabled"]
 
 
-_STRUCTURED: dict[str, Callable[[Any, Translation], None]] = {
+_STRUCTURED: dict[str, Callable[[Any, ImportedSettings], None]] = {
     "InstanceMarketOptions": _market,
     "BlockDeviceMappings": _disks,
     "Placement": _placement,

@@ -11,7 +11,7 @@ from tidemill.config.types import EC2
 from tidemill.config.units import MAX_DURATION_S, describe_duration
 from tidemill.inputs.text import FilePath
 from tidemill.integrations.importers.draft import Draft, Imported
-from tidemill.integrations.importers.launch_request import region_of_zone, translate
+from tidemill.integrations.importers.launch_request import region_of_zone, settings_from
 from tidemill.integrations.importers.ray_file import DEFAULT_IDLE_MINUTES, DEFAULT_MAX_WORKERS, read_ray_file
 from tidemill.integrations.importers.secrets import Secrets
 from tidemill.integrations.importers.sections import Section
@@ -92,11 +92,11 @@ def _launch_settings(node_type: Section, draft: Draft) -> dict[str, Any]:
     node_config = node_type.child("node_config")
     node_config.skip(*node_config.data)
     try:
-        translation = translate(node_config.data)
+        imported = settings_from(node_config.data)
     except Problem as problem:
         raise node_config.error(problem.message, *problem.path) from None
-    settings = translation.settings
-    draft.unmapped(map(node_config.place, translation.unmapped))
+    settings = imported.settings
+    draft.unmapped(map(node_config.place, imported.unmapped))
     if "user_data" in settings:
         settings["user_data"] = draft.script(node_config.place("UserData"), str(settings["user_data"]))
     if node_config.has("LaunchTemplate"):

@@ -10,7 +10,7 @@ from typing import Any
 from ruamel.yaml import YAML, events
 from ruamel.yaml.tag import Tag
 
-from tidemill.inputs.scalars import TRUTH, Plain
+from tidemill.inputs.scalars import TRUTH, Unquoted
 
 MAX_FLOW_CHARS = 70
 _TEXT_TAG = Tag(suffix="tag:yaml.org,2002:str")  # never written, but the emitter wants one
@@ -53,6 +53,6 @@ def _scalar(value: object) -> Any:
         value = "null" if value is None else str(value).lower()
     elif "\n" in value:
         style = "|" if value[0] not in " \n" else '"'
-    elif not isinstance(value, Plain) and (value.lower() in TRUTH or _NOT_TEXT.fullmatch(value)):
+    elif not isinstance(value, Unquoted) and (value.lower() in TRUTH or _NOT_TEXT.fullmatch(value)):
         style = "'"
     return events.ScalarEvent(None, _TEXT_TAG, (True, True, True), str(value), style=style)

@@ -16,7 +16,7 @@ _SUFFIXES = (".py", ".sh", ".txt", ".js", ".css", ".html")
 _HEADER_VALUE = re.compile(r"([0-9][\w.+]{0,40}) ([0-9a-f]{8}) ([0-9a-f]{8}) ([0-9]{1,20})( .*)?", re.ASCII)
 
 
-class Build(NamedTuple):
+class BuildInfo(NamedTuple):
     version: str
     checksum: str  # of the package's files
     folder: str  # a checksum of where they are installed
@@ -26,13 +26,13 @@ class Build(NamedTuple):
         return " ".join(map(str, self))
 
 
-def parse_build(header: str | None) -> Build | None:
+def parse_build(header: str | None) -> BuildInfo | None:
     """None for version 0.1, which sends no such header."""
     match = _HEADER_VALUE.fullmatch(header or "")
-    return Build(match[1], match[2], match[3], int(match[4])) if match else None
+    return BuildInfo(match[1], match[2], match[3], int(match[4])) if match else None
 
 
-def this_build(known: Build | None = None) -> Build:
+def this_build(known: BuildInfo | None = None) -> BuildInfo:
     """As it is on the disk now. If `known` is of the very same files, they are not read."""
     files = sorted(_files(_PACKAGE), key=lambda entry: entry.path)
     folder = f"{zlib.crc32(os.fsencode(_PACKAGE)):08x}"
@@ -43,7 +43,7 @@ def this_build(known: Build | None = None) -> Build:
     for entry in files:
         with open(entry, "rb") as file:
             checksum = zlib.crc32(os.fsencode(entry.name) + file.read(), checksum)
-    return Build(__version__, f"{checksum:08x}", folder, modified_ns)
+    return BuildInfo(__version__, f"{checksum:08x}", folder, modified_ns)
 
 
 def release_of(version: str) -> tuple[int, ...]:
@@ -51,7 +51,7 @@ def release_of(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"[0-9]+", version)[:3]))
 
 
-def is_outdated(theirs: Build | None, ours: Build) -> bool:
+def is_outdated(theirs: BuildInfo | None, ours: BuildInfo) -> bool:
     """For two builds on one machine. Of two with one version, the one that was installed last is newer."""
     if theirs is None:
         return True

@@ -26,7 +26,7 @@ from tidemill.model.offers import Offer
 from tidemill.model.spec import MAX_ARRAY_SIZE, Caller, JobRequest, JobSpec
 from tidemill.schema import views
 from tidemill.store import restores, staging
-from tidemill.store.store import SubmissionExtras
+from tidemill.store.store import SubmissionAttachments
 
 MAX_LIVE_JOBS = 1_000_000
 OFFERS_WAIT_S = 20.0  # then the price table decides whether a job could ever run
@@ -37,7 +37,7 @@ _AWAKE_NOTE = (
 )
 
 
-class Intake:
+class SubmissionHandler:
     def __init__(self, stepper: Stepper) -> None:
         self._stepper, self._context = stepper, stepper.context
         self._staging = asyncio.Lock()
@@ -70,9 +70,9 @@ class Intake:
                 stored = await self._stage(submissions, requests) if is_large else {}
                 # Nothing waits from here on, so what is read stays true until the commit.
                 self._check_holds(caller, submissions)
-                extras = self._extras(submissions, requests, idempotency_key, inherited, stored)
+                attachments = self._attachments(submissions, requests, idempotency_key, inherited, stored)
                 ended = store.ended_dependencies(submissions)
-                self._stepper.apply([events.Submitted(submissions, ended, stored)], extras)
+                self._stepper.apply([events.Submitted(submissions, ended, stored)], attachments)
             finally:
                 if is_large:
                     large_arrays.discard(store.database, [each.number for each in submissions])
@@ -98,17 +98,17 @@ class Intake:
             raise ConflictError("This home has just been found to be older than its nodes. Submit again.")
         return stored
 
-    def _extras(
+    def _attachments(
         self,
         submissions: Sequence[Submission],
         requests: Sequence[JobRequest],
         idempotency_key: str,
         inherited: Mapping[str, str],
         stored_ids: Container[str],
-    ) -> SubmissionExtras:
+    ) -> SubmissionAttachments:
         pairs = list(zip(submissions, requests, strict=True))
         seal = self._context.identity.seal
-        return SubmissionExtras(
+        return SubmissionAttachments(
             idempotency_key,
             {
                 each.number: request.rows

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tidemill.config.jobs.option_table import KEYS, keys_in
-from tidemill.config.jobs.options import build_job
+from tidemill.config.jobs.parsing import build_job
 from tidemill.config.kinds import Problem
 from tidemill.inputs.names import shown, suggest
 from tidemill.model.errors import InputError
@@ -51,7 +51,7 @@ def _check_option(key: str, value: object) -> None:
         raise InputError(f"{key}: give {_BY_VALUE[key][1]}.")
 
 
-def plain_job_schema() -> dict[str, Any]:
+def job_options_schema() -> dict[str, Any]:
     properties = {
         name: {**option.kind.schema, "description": option.help} for name, option in _OPTIONS.items()
     }

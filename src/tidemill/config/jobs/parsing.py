@@ -11,8 +11,8 @@ from typing import Any
 
 from tidemill.config import limits
 from tidemill.config.jobs.client_options import ClientOptions
+from tidemill.config.jobs.given_options import describe_options
 from tidemill.config.jobs.job_checks import check_job
-from tidemill.config.jobs.option_record import describe_options
 from tidemill.config.jobs.option_table import ALL_KEYS, CLIENT_OPTIONS, KEYS, SPEC_OPTIONS
 from tidemill.config.jobs.project_defaults import ProjectDefaults, read_defaults
 from tidemill.config.jobs.syntaxes import ARGUMENT, SCRIPT
@@ -26,7 +26,7 @@ Rows = tuple[tuple[str, ...], ...]
 
 
 @dataclass(frozen=True)
-class JobOptions:
+class CheckedJob:
     """A checked job. Its spec's snapshot, setup_key and local_path are left for the client to fill."""
 
     spec: JobSpec
@@ -38,7 +38,7 @@ class JobOptions:
     secret_files: tuple[Path, ...] = ()  # those files
 
 
-def parse_options(command: object, options: Mapping[str, object], *, defaults: bool = True) -> JobOptions:
+def parse_options(command: object, options: Mapping[str, object], *, defaults: bool = True) -> CheckedJob:
     """`command` is a list of arguments; a single string, alone or in a list, is a shell line.
 
     Options may be text or Python values, with - or _ in their names. None means not given.
@@ -61,7 +61,7 @@ def parse_options(command: object, options: Mapping[str, object], *, defaults: b
 
 def build_job(
     command: object, options: Mapping[str, object], folder: Path, *, defaults: bool = True
-) -> JobOptions:
+) -> CheckedJob:
     """As parse_options, but a list is never a shell line, paths start at `folder`, and it raises Problem."""
     values: dict[str, Any] = ALL_KEYS.read(options)
     described = own = describe_options(options, values)
@@ -97,7 +97,7 @@ def _assemble(
     variables: Variables,
     folder: Path,
     workdir: Path | None,
-) -> JobOptions:
+) -> CheckedJob:
     if variables.env:
         described["env"] = variables.env
     if named := [name for name, value in variables.secrets.items() if value is None]:
@@ -128,7 +128,7 @@ def _assemble(
     _refuse_placeholders_in_paths(spec)
     from_files = {name: value for name, value in variables.secrets.items() if value is not None}
     sent = None if spec.in_place else workdir
-    return JobOptions(spec, rows, sent, key_files, client.dry_run, from_files, tuple(variables.files))
+    return CheckedJob(spec, rows, sent, key_files, client.dry_run, from_files, tuple(variables.files))
 
 
 def _refuse_placeholders_in_paths(spec: JobSpec) -> None:
