@@ -15,7 +15,7 @@ from tests.support import eventually
 from tests.support.homes import LOCAL_CONFIG
 from tidemill.cli.commands import server as commands
 from tidemill.client.local_controller.starting import is_running
-from tidemill.providers.ec2 import host
+from tidemill.providers.ec2.instances import own_instance
 from tidemill.schema.views import DownReport
 
 LARGE_BYTES = 30_000_000  # more than the sockets' buffers hold
@@ -73,9 +73,11 @@ def test_until_idle_finishes_the_queue_and_a_download_and_leaves_nothing(make_se
 )
 def test_the_host_ends_only_once_all_else_is_confirmed_gone(home, monkeypatch, report, code, ended):
     terminated = []
-    monkeypatch.setattr(host, "check_can_terminate_own_instance", lambda: None)
+    monkeypatch.setattr(own_instance, "check_can_terminate_own_instance", lambda: None)
     monkeypatch.setattr(
-        host, "terminate_own_instance", lambda: terminated.append("i-1") or SimpleNamespace(instance_id="i-1")
+        own_instance,
+        "terminate_own_instance",
+        lambda: terminated.append("i-1") or SimpleNamespace(instance_id="i-1"),
     )
     monkeypatch.setattr(commands, "_run_controller", lambda *_: report)
     result = CliRunner().invoke(commands.serve, ["--until-idle", "--terminate-host"])

@@ -8,7 +8,7 @@ from tidemill.config.config_file import CONFIG
 from tidemill.config.home import Home
 from tidemill.config.loader import config_stamp, load_config, parse_config, register_pool
 from tidemill.config.pool_keys import COMMON_KEYS, EC2_KEYS, LOCAL_KEYS
-from tidemill.config.types import Credentials, Disk, Site
+from tidemill.config.settings import Credentials, Disk, Site
 from tidemill.model.errors import ConflictError, ForbiddenError, InputError
 from tidemill.model.policy import Budget, Limits
 from tidemill.model.resources import GIB, MIB

@@ -8,10 +8,10 @@ import pytest
 
 from tests.docs import pages
 from tests.docs.pages import PAGES, ROOT
-from tidemill.catalog.prices import read_prices
 from tidemill.cli import tidemill
 from tidemill.config.jobs.jobs_file import read_jobs_file
 from tidemill.config.loader import parse_config
+from tidemill.providers.ec2.catalog.price_files import read_prices
 
 CONTEXT = click.Context(tidemill)
 COMMANDS = {name: tidemill.get_command(CONTEXT, name) for name in tidemill.list_commands(CONTEXT)}

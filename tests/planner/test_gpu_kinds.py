@@ -6,10 +6,10 @@ from random import Random
 import pytest
 
 from tests.planner.price_list import NO_LIMITS, need, offer, served, types_of
-from tidemill.catalog.prices import built_in_prices, read_prices
 from tidemill.model.resources import GIB, MIB, gpu_memory_as_sold
 from tidemill.planner import OfferIndex, buy
 from tidemill.planner.types import Demand
+from tidemill.providers.ec2.catalog.price_files import built_in_prices, read_prices
 
 CARDS = [("T4", 16, 0.5), ("L4", 24, 0.8), ("A10G", 24, 1.0), ("A100", 40, 2.7), ("A100", 80, 3.4)]
 

@@ -10,7 +10,7 @@ from tests.simulation.machines.cloud import FaultyCloud
 from tests.simulation.machines.host import SimulatedHost
 from tests.simulation.rules import checks
 from tests.simulation.rules.rule import Rule, ViolationError
-from tidemill.config.types import CAPABILITIES, EC2
+from tidemill.config.settings import CAPABILITIES, EC2
 from tidemill.core import events
 from tidemill.core.jobs.explain import Explainer
 from tidemill.model.jobs import Submission, split_id

@@ -9,7 +9,7 @@ import pytest
 from tests.support.homes import LOCAL_CONFIG
 from tests.upgrades.releases import FIRST, FIXTURES, unpack
 from tidemill.config.loader import parse_config
-from tidemill.config.types import GIB
+from tidemill.config.settings import GIB
 
 FILES = FIXTURES / FIRST
 

@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from tidemill.api.calls import AppState
 from tidemill.controller.metrics import Histogram
 from tidemill.model.nodes import NodeState
-from tidemill.providers import calls
+from tidemill.providers import call_counts
 from tidemill.schema.views import StatusView
 
 
@@ -36,9 +36,9 @@ class _Collector(Collector):
         yield _histogram(
             "step_seconds", "One step of the controller, with its commit.", controller.metrics.step_s
         )
-        made = {(action,): count for action, count in calls.made().items()}
+        made = {(action,): count for action, count in call_counts.made().items()}
         yield _counter("ec2_calls", "Calls to AWS, failed ones included.", ["action"], made)
-        yield _counter("ec2_errors", "Calls to AWS that failed.", ["action", "code"], calls.failed())
+        yield _counter("ec2_errors", "Calls to AWS that failed.", ["action", "code"], call_counts.failed())
         replies = {(str(code),): count for code, count in middleware.replies.items() if code}
         yield _counter("http_replies", "Replies of the API.", ["status"], replies)
         yield GaugeMetricFamily(

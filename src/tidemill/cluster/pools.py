@@ -10,7 +10,7 @@ from typing import Any
 from tidemill.client.client import Client
 from tidemill.cluster.settings import Settings
 from tidemill.config.jobs.parsing import parse_options
-from tidemill.config.types import LOCAL
+from tidemill.config.settings import LOCAL
 from tidemill.model.spec import JobRequest
 from tidemill.schema import wire
 

@@ -25,7 +25,7 @@ from tidemill.config.kinds import (
 from tidemill.config.limits import MAX_USD
 from tidemill.config.pool_keys import POOL_NAME
 from tidemill.config.pools import UNCHECKED_POOL, build_pool
-from tidemill.config.types import LOCAL, Config, PoolConfig
+from tidemill.config.settings import LOCAL, Config, PoolConfig
 from tidemill.config.units import duration, size
 from tidemill.inputs.names import shown, suggest
 from tidemill.model.policy import DEFAULT_QUEUE, Budget, Limits

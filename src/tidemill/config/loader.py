@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from tidemill.config import registry
+from tidemill.config import registered_pools
 from tidemill.config.config_file import build_config
 from tidemill.config.home import Home
 from tidemill.config.kinds import Problem, spelling
-from tidemill.config.types import Config, PoolConfig
+from tidemill.config.settings import Config, PoolConfig
 from tidemill.inputs.text import FilePath
 from tidemill.inputs.yaml_text import Document, parse_yaml, read_yaml
 from tidemill.model.errors import InputError
@@ -24,7 +24,7 @@ FileStamp = tuple[int, int, int, int] | None
 
 def load_config(home: Home) -> Config:
     config = _own_config(home)
-    return replace(config, pools={**config.pools, **registry.read_pools(home, config.pools)})
+    return replace(config, pools={**config.pools, **registered_pools.read_pools(home, config.pools)})
 
 
 def load_config_file(path: FilePath) -> Config:
@@ -38,7 +38,7 @@ def parse_config(text: str, source: FilePath = "config.yaml") -> Config:
 
 def register_pool(home: Home, name: str, settings: Mapping[str, object], *, trusted: bool) -> PoolConfig:
     """Checks and stores a pool that is in no queue. `settings` has the keys of a pool in config.yaml."""
-    return registry.register(home, name, settings, _own_config(home).pools, trusted=trusted)
+    return registered_pools.register(home, name, settings, _own_config(home).pools, trusted=trusted)
 
 
 def config_stamp(home: Home) -> tuple[object, ...]:
@@ -46,7 +46,7 @@ def config_stamp(home: Home) -> tuple[object, ...]:
     own = _file_stamp(home.config_file)
     prices = _prices_path(home.config_file, own) if own else None
     # Registering replaces a file, which its folder's stamp could miss within one tick of the clock.
-    registered = tuple((path.name, _file_stamp(path)) for path in registry.pool_files(home))
+    registered = tuple((path.name, _file_stamp(path)) for path in registered_pools.pool_files(home))
     return own, prices and _file_stamp(prices), registered
 
 

@@ -25,7 +25,7 @@ from tidemill.config.kinds import (
     whole,
 )
 from tidemill.config.limits import GPU_MODEL, MAX_ARGUMENT_BYTES, MAX_CPUS, MAX_GPUS, MAX_USD
-from tidemill.config.types import EC2, LOCAL, PROVIDERS, Credentials, Disk
+from tidemill.config.settings import EC2, LOCAL, PROVIDERS, Credentials, Disk
 from tidemill.config.units import duration, size
 from tidemill.inputs.names import shown
 from tidemill.inputs.scalars import typed

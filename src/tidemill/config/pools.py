@@ -10,7 +10,7 @@ from typing import Any
 
 from tidemill.config.kinds import Kind, Problem, expected, record, spelling
 from tidemill.config.pool_keys import BASE, COMMON_KEYS, CREDENTIALS, EC2_KEYS, KEYS_OF, LOCAL_KEYS, PROVIDER
-from tidemill.config.types import EC2, LOCAL, PoolConfig
+from tidemill.config.settings import EC2, LOCAL, PoolConfig
 from tidemill.inputs.names import fold, shown, suggest
 from tidemill.inputs.scalars import is_null
 

@@ -6,7 +6,7 @@ import logging
 import time
 
 from tidemill.config.loader import config_stamp, load_config
-from tidemill.config.types import Config
+from tidemill.config.settings import Config
 from tidemill.controller.stepper import Stepper
 from tidemill.core import effects, events
 from tidemill.model.errors import InputError, UnavailableError

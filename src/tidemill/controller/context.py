@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tidemill.config.home import Home
-from tidemill.config.types import Config
+from tidemill.config.settings import Config
 from tidemill.controller.home.identity import Identity
 from tidemill.controller.job_waiters import Signals
 from tidemill.controller.views.cost_estimates import CostEstimates

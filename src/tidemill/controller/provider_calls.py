@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tidemill.config.types import PoolConfig, Site
+from tidemill.config.settings import PoolConfig, Site
 from tidemill.controller.context import Context
 from tidemill.controller.home import sites
 from tidemill.controller.threads import in_thread

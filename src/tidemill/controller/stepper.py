@@ -18,7 +18,7 @@ from typing_extensions import assert_never
 
 from tidemill import planner
 from tidemill.config.home import Home
-from tidemill.config.types import Config
+from tidemill.config.settings import Config
 from tidemill.controller.agents.node_links import NodeLinks
 from tidemill.controller.context import Context
 from tidemill.controller.home import home_disk, sites

@@ -5,16 +5,16 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tidemill.config.types import Site
+    from tidemill.config.settings import Site
     from tidemill.providers.base import Owner, Provider
 
 
 def open_provider(site: Site, owner: Owner) -> Provider:
     """Makes no remote call, and needs no credentials yet."""
-    from tidemill.config.types import LOCAL
+    from tidemill.config.settings import LOCAL
 
     if site.provider == LOCAL:
-        from tidemill.providers.local import LocalProvider
+        from tidemill.providers.local.provider import LocalProvider
 
         return LocalProvider(owner)
 

@@ -15,7 +15,7 @@ from tidemill.model.machines import Failure, Fault, LaunchOrder, Machine
 from tidemill.model.offers import Offer
 
 if TYPE_CHECKING:
-    from tidemill.config.types import Config, PoolConfig
+    from tidemill.config.settings import Config, PoolConfig
 
 
 class ProviderError(TidemillError):

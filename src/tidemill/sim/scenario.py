@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tidemill.catalog.offers import offline_offers
-from tidemill.config.types import Config
+from tidemill.config.settings import Config
 from tidemill.core.queries import JobRequirements
 from tidemill.core.step import Core
 from tidemill.core.timings import Timings
@@ -18,7 +17,8 @@ from tidemill.model.policy import Policy
 from tidemill.model.spec import JobSpec
 from tidemill.planner import OfferIndex
 from tidemill.providers.base import Owner
-from tidemill.providers.local import LocalProvider
+from tidemill.providers.ec2.catalog.offers import offline_offers
+from tidemill.providers.local.provider import LocalProvider
 from tidemill.sim.jobs import TraceJob
 
 _USER = "trace"

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from tidemill.cli import tidemill
 from tidemill.config.home import Home
 from tidemill.config.loader import parse_config, register_pool
-from tidemill.config.types import Credentials, Disk
+from tidemill.config.settings import Credentials, Disk
 from tidemill.inputs.scalars import typed
 from tidemill.inputs.yaml_text import parse_yaml
 from tidemill.integrations.importers.clearml_file import read_clearml_file

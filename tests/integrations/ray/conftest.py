@@ -13,7 +13,7 @@ def ray_cloud(cloud, tmp_path, monkeypatch):
     cloud.pending_s = cloud.stopping_s = 0
     cloud.throttling = False
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr("tidemill.providers.ec2.session.FIRST_PAUSE_S", 0.001)
+    monkeypatch.setattr("tidemill.providers.ec2.aws.session.FIRST_PAUSE_S", 0.001)
     monkeypatch.setattr("tidemill.integrations.ray.tag_writer.GATHER_S", 0.01)
     monkeypatch.setattr("ray.autoscaler._private.providers._provider_instances", {})
     return cloud

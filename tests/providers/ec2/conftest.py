@@ -9,7 +9,7 @@ def rig(cloud, tmp_path, monkeypatch):
     cloud.sell_only(*FEW_TYPES)
     cloud.pending_s = cloud.stopping_s = 0
     cloud.throttling = False
-    monkeypatch.setattr("tidemill.providers.ec2.session.FIRST_PAUSE_S", 0.001)
+    monkeypatch.setattr("tidemill.providers.ec2.aws.session.FIRST_PAUSE_S", 0.001)
 
     def make(home_id="home1", top_level=None, **settings):
         settings = EC2_POOL | {"market": "spot-first"} | settings

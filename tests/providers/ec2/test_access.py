@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tidemill.providers.base import ProviderError
-from tidemill.providers.ec2.session import enabled_regions
+from tidemill.providers.ec2.aws.session import enabled_regions
 
 
 def rules(cloud, name="tidemill-home1-pool"):
@@ -75,7 +75,8 @@ def test_a_failed_look_up_opens_nothing(cloud, rig, answer):
 )
 def test_private_nodes_admit_the_local_route_or_the_vpc(cloud, rig, monkeypatch, own, expected):
     monkeypatch.setattr(
-        "tidemill.providers.ec2.network._source_address", lambda _: own and ipaddress.ip_address(own)
+        "tidemill.providers.ec2.resources.network._source_address",
+        lambda _: own and ipaddress.ip_address(own),
     )
     cloud.my_address = None
     rig(public_ip=False).launch()
@@ -107,7 +108,7 @@ def test_clean_up_removes_its_own_and_waits_for_dependencies(cloud, rig):
 
 
 def test_clean_up_gives_up_and_names_what_is_left(cloud, rig, monkeypatch):
-    monkeypatch.setattr("tidemill.providers.ec2.cleanup.MAX_WAIT_S", 0.1)
+    monkeypatch.setattr("tidemill.providers.ec2.resources.cleanup.MAX_WAIT_S", 0.1)
     one = rig()
     one.prepare()
     cloud.fail("DeleteSecurityGroup", "DependencyViolation", "It is in use", times=None)

@@ -11,12 +11,12 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.testcloud.server import Server
+from tidemill.config.settings import EC2, Site
 from tidemill.config.tls import client_context
-from tidemill.config.types import EC2, Site
 from tidemill.model.machines import Fault
 from tidemill.providers.base import ProviderError
-from tidemill.providers.ec2.network import PublicAddress, look_up_address
-from tidemill.providers.ec2.session import Aws
+from tidemill.providers.ec2.aws.session import Aws
+from tidemill.providers.ec2.resources.network import PublicAddress, look_up_address
 
 ROLE = "role_arn = arn:aws:iam::123456789012:role/work"
 DEVICE = "arn:aws:iam::123456789012:mfa/ada"

@@ -1,6 +1,6 @@
 import pytest
 
-from tidemill.providers import calls
+from tidemill.providers import call_counts
 from tidemill.providers.base import ProviderError
 
 
@@ -39,12 +39,12 @@ def test_each_error_is_one_attempt_with_a_fault_and_a_cure(cloud, rig):
         ("IdempotentInstanceTerminated", "", "spent-token", "us-east-1"),
     ]:
         cloud.calls.clear()
-        errors_before = calls.failed().get(("RunInstances", code), 0)
+        errors_before = call_counts.failed().get(("RunInstances", code), 0)
         cloud.fail("RunInstances", code, message)
         failure = failure_of(one.provider.launch, parameters)
         assert (code, failure.fault, len(cloud.calls_to("RunInstances"))) == (code, fault, 1)
         assert words in failure.message
-        assert calls.failed()["RunInstances", code] == errors_before + 1
+        assert call_counts.failed()["RunInstances", code] == errors_before + 1
 
 
 def test_a_quota_error_gives_the_limit_and_the_command_also_on_a_restart(cloud, rig):

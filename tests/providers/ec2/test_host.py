@@ -5,7 +5,10 @@ import pytest
 
 from tests.support import eventually
 from tidemill.model.errors import InputError
-from tidemill.providers.ec2.host import check_can_terminate_own_instance, terminate_own_instance
+from tidemill.providers.ec2.instances.own_instance import (
+    check_can_terminate_own_instance,
+    terminate_own_instance,
+)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import botocore.client
 import pytest
 
 import tidemill.providers.ec2
-from tidemill.providers.ec2.checks import PoolChecks
+from tidemill.providers.ec2.doctor.checks import PoolChecks
 from tidemill.providers.ec2.iam import least_policy
 from tidemill.providers.ec2.tags import read_tags
 
@@ -148,7 +148,7 @@ def test_the_policy_allows_every_call_and_little_else(cloud, rig, monkeypatch, s
     assert granted - used - for_nodes == (on_our_behalf if settings is EVERYTHING else set())
     if settings is EVERYTHING:
         source = "".join(
-            path.read_text() for path in Path(tidemill.providers.ec2.__file__).parent.glob("*.py")
+            path.read_text() for path in Path(tidemill.providers.ec2.__file__).parent.rglob("*.py")
         )
         written = set(re.findall(r'\.(?:call|pages|create)\(\s*"(?:[\w-]+:)?(\w+)"', source))
         assert len(written) > 20

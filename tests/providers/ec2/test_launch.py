@@ -274,6 +274,6 @@ def test_the_account_is_asked_for_again_after_an_outage(cloud, rig, monkeypatch)
     one.provider.aws.read_credentials_again()
     cloud.fail("GetCallerIdentity", "InternalError", status=500)
     assert one.provider.machines()
-    monkeypatch.setattr("tidemill.providers.ec2.account.ASK_AGAIN_S", 0)
+    monkeypatch.setattr("tidemill.providers.ec2.aws.account_pin.ASK_AGAIN_S", 0)
     with pytest.raises(ProviderError, match="machines are in 999999999999"):
         one.provider.machines()

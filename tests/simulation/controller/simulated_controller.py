@@ -14,7 +14,7 @@ from tests.simulation.controller.links import SimulatedLink
 from tests.simulation.controller.process import Killed, Process
 from tidemill.config.home import Home
 from tidemill.config.loader import config_stamp, load_config
-from tidemill.config.types import EC2, LOCAL, Config, PoolConfig, Site
+from tidemill.config.settings import EC2, LOCAL, Config, PoolConfig, Site
 from tidemill.controller.down import teardown
 from tidemill.controller.home.local_processes import twins_at_work
 from tidemill.controller.runtime import Controller

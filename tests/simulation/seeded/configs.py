@@ -4,7 +4,7 @@ import random
 
 from tests.simulation.controller.simulated_controller import SITE
 from tests.simulation.harness import OTHER_SITE, policy_of, pool_policy
-from tidemill.config.types import LOCAL
+from tidemill.config.settings import LOCAL
 from tidemill.model.offers import MARKETS
 from tidemill.model.policy import Budget, Limits
 

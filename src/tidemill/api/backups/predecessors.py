@@ -10,7 +10,7 @@ from tidemill.config.home import Home
 from tidemill.controller.home import identity, local_processes
 from tidemill.model.errors import ConflictError, TidemillError
 from tidemill.providers.base import Owner, ProviderError
-from tidemill.providers.local import LocalProvider
+from tidemill.providers.local.provider import LocalProvider
 
 
 def retire_predecessors(unpacked: Home, successor: Home) -> None:

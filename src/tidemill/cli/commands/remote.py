@@ -16,7 +16,7 @@ from tidemill.client.connection import Connection
 from tidemill.client.following import look_up
 from tidemill.client.forwarding import LOOPBACK, Forwarder
 from tidemill.client.sessions import Session, SessionLostError
-from tidemill.config.types import LOCAL
+from tidemill.config.settings import LOCAL
 from tidemill.model.errors import InputError, TidemillError
 from tidemill.protocol import sessions
 from tidemill.protocol.wire import Done

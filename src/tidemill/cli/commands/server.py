@@ -75,9 +75,9 @@ def serve(
     if listen is not None:
         endpoint = check_endpoint(listen, tls_cert, tls_key, insecure=insecure, allowed_names=allow_host)
     if terminate_host:
-        from tidemill.providers.ec2 import host
+        from tidemill.providers.ec2.instances import own_instance
 
-        host.check_can_terminate_own_instance()
+        own_instance.check_can_terminate_own_instance()
     report = _run_controller(Home.from_env().ensure(), endpoint, rate_limit, until_idle, background)
     if report is None:
         return
@@ -88,7 +88,7 @@ def serve(
         )
     note("No job is left, and every machine is gone.")
     if terminate_host:
-        note(f"Terminating this host, {host.terminate_own_instance().instance_id}.")
+        note(f"Terminating this host, {own_instance.terminate_own_instance().instance_id}.")
 
 
 def _run_controller(

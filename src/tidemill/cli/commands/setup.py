@@ -16,8 +16,8 @@ from tidemill.config.home import Home
 from tidemill.model.errors import InputError
 
 if TYPE_CHECKING:
-    from tidemill.config.types import Config, PoolConfig
-    from tidemill.providers.ec2.findings import Finding
+    from tidemill.config.settings import Config, PoolConfig
+    from tidemill.providers.checks import Finding
 
 _LOCAL_CONFIG = """\
 # Tidemill rereads this file whenever it changes.
@@ -152,8 +152,8 @@ def _examine(home: Home, config: Config, pool: PoolConfig, launch: bool) -> Iter
     from tidemill.controller.home.identity import read_home_id
     from tidemill.providers import open_provider
     from tidemill.providers.base import Owner
-    from tidemill.providers.ec2.checks import PoolChecks
-    from tidemill.providers.ec2.findings import ERROR, OK, WARNING, Finding
+    from tidemill.providers.checks import ERROR, OK, WARNING, Finding
+    from tidemill.providers.ec2.doctor.checks import PoolChecks
 
     owner = Owner(read_home_id(home) or "new", home.ensure().path)
     if pool.capabilities.is_controller_host:
@@ -192,7 +192,7 @@ def iam_policy(as_json: bool) -> None:
         note(
             "The config has no EC2 pool, so this is for one as `tidemill init ec2` writes it, in any region."
         )
-        from tidemill.config.types import EC2, PoolConfig
+        from tidemill.config.settings import EC2, PoolConfig
 
         pools = [PoolConfig("cloud", EC2)]
     print_json(least_policy(pools, has_price_file=config.prices is not None))

@@ -15,13 +15,13 @@ from tidemill.cli.output import note
 from tidemill.client.client import Client
 from tidemill.common.formatting import dollars, duration
 from tidemill.config.home import Home
-from tidemill.config.types import Config, PoolConfig
+from tidemill.config.settings import Config, PoolConfig
 from tidemill.inputs.names import fold
 from tidemill.inputs.yaml_text import read_yaml
 from tidemill.model.errors import TidemillError
 from tidemill.model.offers import Offer
-from tidemill.providers.ec2.checks import PoolChecks
-from tidemill.providers.ec2.findings import ERROR, OK, WARNING, Finding
+from tidemill.providers.checks import ERROR, OK, WARNING, Finding
+from tidemill.providers.ec2.doctor.checks import PoolChecks
 
 # On top of the pool's own times for booting and setup.
 MAX_EXTRA_WAIT_S = 120

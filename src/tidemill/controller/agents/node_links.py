@@ -9,7 +9,7 @@ import secrets
 import time
 from typing import TYPE_CHECKING
 
-from tidemill.config.types import PoolConfig
+from tidemill.config.settings import PoolConfig
 from tidemill.controller.agents.funding_messages import funding_message
 from tidemill.controller.agents.registry_logins import with_registry_login
 from tidemill.controller.agents.starts import start_message
@@ -28,7 +28,7 @@ from tidemill.model.resources import MILLI
 from tidemill.protocol import messages
 from tidemill.protocol.gpus import describe_missing_gpus
 from tidemill.protocol.wire import STREAMS
-from tidemill.providers.local import mark_outdated
+from tidemill.providers.local.provider import mark_outdated
 
 if TYPE_CHECKING:
     from pathlib import Path

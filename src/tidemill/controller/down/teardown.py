@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tidemill.config.home import Home
 from tidemill.config.loader import load_config
-from tidemill.config.types import EC2, LOCAL, PoolConfig, Site
+from tidemill.config.settings import EC2, LOCAL, PoolConfig, Site
 from tidemill.controller.down.down_progress import DownProgress
 from tidemill.controller.down.sweeping import Leads, Swept, sweep
 from tidemill.controller.home import home_disk, identity, sites
@@ -205,7 +205,7 @@ def _sites_in(home: Home, regions: Sequence[str]) -> dict[str, Site]:
 
 
 def _tear_down_other(home: Home, home_id: str, regions: Sequence[str], progress: DownProgress) -> DownReport:
-    from tidemill.providers.ec2.session import enabled_regions
+    from tidemill.providers.ec2.aws.session import enabled_regions
 
     if not home_id.isalnum():
         raise InputError(

@@ -8,7 +8,7 @@ import time
 
 from tidemill.config.home import Home
 from tidemill.config.loader import load_config
-from tidemill.config.types import LOCAL
+from tidemill.config.settings import LOCAL
 from tidemill.controller.home import home_disk, identity, local_processes, sites
 from tidemill.controller.stepper import load_core
 from tidemill.core import events

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tidemill.config.home import Home
-from tidemill.config.types import Site
+from tidemill.config.settings import Site
 from tidemill.controller.home.private_files import read_json, write_json
 from tidemill.model.errors import StoreError
 

@@ -245,7 +245,7 @@ class SubmissionHandler:
                     raise InputError(failure.message)
         if pool.policy.capabilities.has_fixed_size:
             raise UnavailableError(f"The pool {name} is not ready: {pool.offers_problem or 'try again'}.")
-        from tidemill.catalog.offers import offline_offers
+        from tidemill.providers.ec2.catalog.offers import offline_offers
 
         return await in_thread(lambda: offline_offers(config, config.pools[name]))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tidemill.client.client import Client
 from tidemill.client.following import LIVE_STATES
-from tidemill.config.types import LOCAL
+from tidemill.config.settings import LOCAL
 from tidemill.inputs.names import shown, suggest
 from tidemill.integrations.clearml.roles import JOB_PREFIX, WorkerGroup
 from tidemill.model.errors import InputError, NotFoundError

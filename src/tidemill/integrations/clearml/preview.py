@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tidemill.catalog.offers import offline_offers
 from tidemill.client.client import Client
 from tidemill.client.local_controller.starting import StoppedError
 from tidemill.config.kinds import Problem
 from tidemill.config.loader import load_config
 from tidemill.config.pools import build_pool
-from tidemill.config.types import LOCAL, Config, PoolConfig
+from tidemill.config.settings import LOCAL, Config, PoolConfig
 from tidemill.inputs.names import shown
 from tidemill.integrations.clearml import fleet, launching
 from tidemill.integrations.clearml.credentials import find_access
@@ -21,6 +20,7 @@ from tidemill.integrations.clearml.server import ClearmlServer, ServerError
 from tidemill.integrations.importers.clearml_file import ClearmlFile
 from tidemill.model.errors import InputError
 from tidemill.model.offers import ON_DEMAND, SPOT
+from tidemill.providers.ec2.catalog.offers import offline_offers
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tidemill.config.kinds import FLAG, Kind, Problem, as_text, expected, list_of, name, number, text, whole
 from tidemill.config.limits import MAX_ARGUMENT_BYTES
 from tidemill.config.pool_keys import MAX_POOL_NODES
-from tidemill.config.types import EC2, Credentials
+from tidemill.config.settings import EC2, Credentials
 from tidemill.config.units import MAX_DURATION_S, describe_duration
 from tidemill.inputs.names import shown, suggest
 from tidemill.inputs.text import FilePath

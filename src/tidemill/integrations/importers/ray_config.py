@@ -7,7 +7,7 @@ from typing import Any
 from tidemill.config.kinds import FLAG, Kind, Problem, list_of, name, number, text, whole
 from tidemill.config.limits import MAX_ARGUMENT_BYTES
 from tidemill.config.pool_keys import MAX_POOL_NODES
-from tidemill.config.types import EC2
+from tidemill.config.settings import EC2
 from tidemill.config.units import MAX_DURATION_S, describe_duration
 from tidemill.inputs.text import FilePath
 from tidemill.integrations.importers.draft import Draft, Imported

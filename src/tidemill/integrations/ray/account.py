@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from tidemill.config.types import EC2, Credentials, Site
-from tidemill.providers.ec2.session import Aws
+from tidemill.config.settings import EC2, Credentials, Site
+from tidemill.providers.ec2.aws.session import Aws
 
 # Ray gives up after a few failed updates, so throttling and outages are ridden out here: for about 15 s.
 ATTEMPTS = 7

@@ -15,11 +15,11 @@ from tidemill.integrations.ray.nodes import ALIVE, STOPPED_STATES, Nodes
 from tidemill.integrations.ray.resources import describe_types, instance_type_of, with_template
 from tidemill.model.errors import InputError
 from tidemill.providers.base import ProviderError
-from tidemill.providers.ec2 import firewall, keys
-from tidemill.providers.ec2.images import Images
-from tidemill.providers.ec2.network import Network, public_address
-from tidemill.providers.ec2.pricing import read_type
-from tidemill.providers.ec2.session import Aws, Json
+from tidemill.providers.ec2.aws.session import Aws, Json
+from tidemill.providers.ec2.catalog.live_prices import read_type
+from tidemill.providers.ec2.instances.images import Images
+from tidemill.providers.ec2.resources import firewall, ssh_keys
+from tidemill.providers.ec2.resources.network import Network, public_address
 
 GROUP_DESCRIPTION = "Ray nodes, by Tidemill"
 KEY_FILE = "~/.ssh/tidemill-ray"
@@ -83,7 +83,7 @@ def _provide_key(aws: Aws, config: Json, node_configs: dict[str, Json]) -> None:
         return
     path = Path(KEY_FILE).expanduser()
     prefix = config["provider"].get("key_pair", {}).get("key_name") or "tidemill-ray"
-    key_name = keys.import_key_pair(aws, prefix, keys.public_key(path), {"ray-autoscaler": "true"})
+    key_name = ssh_keys.import_key_pair(aws, prefix, ssh_keys.public_key(path), {"ray-autoscaler": "true"})
     auth["ssh_private_key"] = str(path)
     for node_config in node_configs.values():
         node_config["KeyName"] = key_name

@@ -6,9 +6,9 @@ import json
 
 from ray.autoscaler.tags import TAG_RAY_CLUSTER_NAME
 
-from tidemill.providers.ec2.errors import AwsError
+from tidemill.providers.ec2.aws.errors import AwsError
+from tidemill.providers.ec2.aws.session import Aws, Json
 from tidemill.providers.ec2.iam import allow, policy, spot_role_statement
-from tidemill.providers.ec2.session import Aws, Json
 
 # Whoever has used Ray's own provider has this one, and may have granted it more.
 RAYS_PROFILE = "ray-autoscaler-v1"

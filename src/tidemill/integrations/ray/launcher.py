@@ -25,9 +25,9 @@ from tidemill.integrations.ray.nodes import (
     to_ec2,
 )
 from tidemill.model.machines import Fault
-from tidemill.providers.ec2.errors import AwsError
-from tidemill.providers.ec2.launch import run_instances
-from tidemill.providers.ec2.session import PASSING_FAULTS, Aws, Json, pause
+from tidemill.providers.ec2.aws.errors import AwsError
+from tidemill.providers.ec2.aws.session import PASSING_FAULTS, Aws, Json, pause
+from tidemill.providers.ec2.instances.launch import run_instances
 from tidemill.providers.ec2.tags import read_tags, tag_list
 
 SOLD_OUT_MEMORY_S = 180

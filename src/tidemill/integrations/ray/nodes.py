@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 
 from ray.autoscaler.tags import TAG_RAY_CLUSTER_NAME, TAG_RAY_NODE_NAME
 
-from tidemill.providers.ec2.inventory import describe_by_id, describe_instances, read_machine
-from tidemill.providers.ec2.session import Aws, Json, where
+from tidemill.providers.ec2.aws.session import Aws, Json, where
+from tidemill.providers.ec2.instances.inventory import describe_by_id, describe_instances, read_machine
 from tidemill.providers.ec2.tags import read_tags
 
 ALIVE = ("pending", "running")

@@ -19,8 +19,8 @@ from tidemill.integrations.ray.nodes import ALIVE, Node, Nodes, from_ec2
 from tidemill.integrations.ray.reuse import Reuse
 from tidemill.integrations.ray.tag_writer import TagWriter
 from tidemill.providers.base import ProviderError
-from tidemill.providers.ec2.errors import AwsError
-from tidemill.providers.ec2.power import MAX_IDS, NOT_FOUND_CODES, act_on_each
+from tidemill.providers.ec2.aws.errors import AwsError
+from tidemill.providers.ec2.instances.batch_calls import MAX_IDS, NOT_FOUND_CODES, act_on_each
 
 # Threads that wait for an address share a listing of this age.
 ADDRESS_MAX_AGE_S = 1.0

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from tidemill.integrations.ray.account import open_account
 from tidemill.model.errors import InputError
 from tidemill.model.resources import MIB
-from tidemill.providers.ec2.session import Aws, Json
+from tidemill.providers.ec2.aws.session import Aws, Json
 
 # Ray keeps this much of a node's memory for its object store.
 OBJECT_STORE_SHARE = 0.3

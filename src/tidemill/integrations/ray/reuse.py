@@ -12,9 +12,9 @@ from ray.autoscaler.tags import TAG_RAY_LAUNCH_CONFIG, TAG_RAY_NODE_KIND, TAG_RA
 from tidemill.integrations.ray.nodes import STOPPED_STATES, Node, Nodes
 from tidemill.integrations.ray.tag_writer import TagWriter
 from tidemill.model.machines import Fault
-from tidemill.providers.ec2.errors import AwsError
-from tidemill.providers.ec2.power import act_on_each
-from tidemill.providers.ec2.session import Aws
+from tidemill.providers.ec2.aws.errors import AwsError
+from tidemill.providers.ec2.aws.session import Aws
+from tidemill.providers.ec2.instances.batch_calls import act_on_each
 
 # The autoscaler lists its nodes just before it asks for more.
 LISTING_MAX_AGE_S = 5.0

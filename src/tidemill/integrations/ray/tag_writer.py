@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 
 from tidemill.integrations.ray.nodes import to_ec2
-from tidemill.providers.ec2.power import act_on_each
-from tidemill.providers.ec2.session import Aws
+from tidemill.providers.ec2.aws.session import Aws
+from tidemill.providers.ec2.instances.batch_calls import act_on_each
 from tidemill.providers.ec2.tags import tag_list
 
 GATHER_S = 1.0

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tidemill.config.types import PoolConfig
+from tidemill.config.settings import PoolConfig
 from tidemill.model.offers import ON_DEMAND
 from tidemill.providers.ec2 import tags
-from tidemill.providers.ec2.session import Json
+from tidemill.providers.ec2.aws.session import Json
 
 SPOT_ROLE = "AWSServiceRoleForEC2Spot"
 _SPOT_ROLE_ARN = f"arn:*:iam::*:role/aws-service-role/spot.amazonaws.com/{SPOT_ROLE}"

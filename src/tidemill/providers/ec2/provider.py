@@ -6,27 +6,28 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from tidemill.config.types import EC2, Config, PoolConfig, Site
+from tidemill.config.settings import EC2, Config, PoolConfig, Site
 from tidemill.model.machines import Fault, LaunchOrder, Machine, MachineState
 from tidemill.model.offers import Offer
 from tidemill.providers.base import Access, Console, Owner, ProviderError
-from tidemill.providers.ec2 import keys, tags
-from tidemill.providers.ec2.account import AccountPin
-from tidemill.providers.ec2.cache import Memo
-from tidemill.providers.ec2.cleanup import clean_up
-from tidemill.providers.ec2.efs import FileSystems
-from tidemill.providers.ec2.errors import AwsError
-from tidemill.providers.ec2.firewall import Firewall
-from tidemill.providers.ec2.images import Image, Images
-from tidemill.providers.ec2.inventory import Inventory
-from tidemill.providers.ec2.launch import Groundwork, build_request, run_instances
-from tidemill.providers.ec2.network import Network, Subnet
-from tidemill.providers.ec2.offers import Shop
-from tidemill.providers.ec2.placement import PlacementGroups
-from tidemill.providers.ec2.power import NOT_FOUND_CODES, WRONG_STATE
-from tidemill.providers.ec2.pricing import PriceLists
-from tidemill.providers.ec2.registry import Registries
-from tidemill.providers.ec2.session import Aws
+from tidemill.providers.ec2 import tags
+from tidemill.providers.ec2.aws.account_pin import AccountPin
+from tidemill.providers.ec2.aws.cache import Memo
+from tidemill.providers.ec2.aws.errors import AwsError
+from tidemill.providers.ec2.aws.session import Aws
+from tidemill.providers.ec2.catalog.live_offers import Shop
+from tidemill.providers.ec2.catalog.live_prices import PriceLists
+from tidemill.providers.ec2.instances.batch_calls import NOT_FOUND_CODES, WRONG_STATE
+from tidemill.providers.ec2.instances.images import Image, Images
+from tidemill.providers.ec2.instances.inventory import Inventory
+from tidemill.providers.ec2.instances.launch import Groundwork, build_request, run_instances
+from tidemill.providers.ec2.resources import ssh_keys
+from tidemill.providers.ec2.resources.cleanup import clean_up
+from tidemill.providers.ec2.resources.ecr import Registries
+from tidemill.providers.ec2.resources.efs import FileSystems
+from tidemill.providers.ec2.resources.firewall import Firewall
+from tidemill.providers.ec2.resources.network import Network, Subnet
+from tidemill.providers.ec2.resources.placement import PlacementGroups
 
 KEY_PAIR_MAX_AGE_S = 3600
 # So long after it was made, a group or key pair that a launch cannot find is taken to be late.
@@ -60,7 +61,7 @@ class Ec2Provider:
     def prepare(self, pool: PoolConfig, order: LaunchOrder) -> dict[str, Any]:
         self._account.require()
         image, subnet = self.image_for(pool, order.offer), self._subnet_for(pool, order.offer)
-        public_key = keys.public_key(self._key_file)
+        public_key = ssh_keys.public_key(self._key_file)
         group_id = self._firewall.group_id(pool, subnet.vpc)
         own_pair = None if pool.key_name else self._own_key_pair(public_key)
         if pool.placement_group:
@@ -114,7 +115,7 @@ class Ec2Provider:
         return self._inventory.console(instance_id)
 
     def access(self, pool: PoolConfig, instance_id: str) -> Access:
-        return Access(ssh_user=pool.ssh_user, ssh_key=keys.ensure_key(self._key_file))
+        return Access(ssh_user=pool.ssh_user, ssh_key=ssh_keys.ensure_key(self._key_file))
 
     def registry_login(self, image: str) -> str:
         return self._registries.login(image)
@@ -147,7 +148,9 @@ class Ec2Provider:
     def _own_key_pair(self, public_key: str) -> str:
         prefix, labels = f"tidemill-{self._home_id}", {tags.HOME: self._home_id}
         return self._key_pair.get(
-            public_key, KEY_PAIR_MAX_AGE_S, lambda: keys.import_key_pair(self.aws, prefix, public_key, labels)
+            public_key,
+            KEY_PAIR_MAX_AGE_S,
+            lambda: ssh_keys.import_key_pair(self.aws, prefix, public_key, labels),
         )
 
     def _names_something_new(self, error: AwsError) -> bool:

@@ -1,1 +1,0 @@
-"""Instance types, their prices, and the offers that a pool makes of them. Makes no remote call."""

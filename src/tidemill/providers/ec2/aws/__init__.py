@@ -1,0 +1,1 @@
+"""Calling AWS: sessions, credentials, errors and caches."""

@@ -1,0 +1,1 @@
+"""Instance types, their prices, and the offers that a pool makes of them."""

@@ -1,0 +1,1 @@
+"""What `tidemill doctor` asks of an AWS account. Nothing here makes, changes or rents anything."""

@@ -1,0 +1,256 @@
+"""What `tidemill doctor` asks of an AWS account. Nothing here makes, changes or rents anything."""
+
+from __future__ import annotations
+
+import shlex
+import tempfile
+import uuid
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from tidemill.config.settings import Config, PoolConfig
+from tidemill.inputs.names import listing
+from tidemill.model.errors import TidemillError
+from tidemill.model.machines import LaunchOrder
+from tidemill.model.offers import ON_DEMAND, SPOT, SPOT_FIRST, Offer
+from tidemill.model.resources import MILLI
+from tidemill.providers.base import Owner
+from tidemill.providers.checks import ERROR, OK, WARNING, Finding, Results
+from tidemill.providers.ec2 import tags
+from tidemill.providers.ec2.aws.errors import NO_ANSWER, SPOT_ROLE_COMMAND, SUGGESTED_VCPUS, AwsError
+from tidemill.providers.ec2.aws.session import Json, enabled_regions, where
+from tidemill.providers.ec2.catalog.price_files import BUILT_IN_SOURCE
+from tidemill.providers.ec2.catalog.quotas import STANDARD, increase_command, quota_code
+from tidemill.providers.ec2.doctor.free_plan import check_plan
+from tidemill.providers.ec2.doctor.network_checks import check_address, check_routes
+from tidemill.providers.ec2.iam import SPOT_ROLE
+from tidemill.providers.ec2.instances.images import lacks_driver_for
+from tidemill.providers.ec2.instances.inventory import describe_instances
+from tidemill.providers.ec2.instances.launch import Groundwork, build_request, run_instances
+from tidemill.providers.ec2.provider import Ec2Provider
+from tidemill.providers.ec2.resources import ssh_keys
+from tidemill.providers.ec2.resources.network import Subnet
+
+_USER_BY_IMAGE_NAME = {"al2023-": "ec2-user", "amzn2-": "ec2-user", "debian-": "admin", "ubuntu/": "ubuntu"}
+_TRIAL_NAME = "tidemill-doctor"
+
+
+class PoolChecks:
+    def __init__(self, config: Config, pool: PoolConfig, owner: Owner) -> None:
+        self._config = config
+        self._pool = pool
+        self._home_id = owner.home_id
+        self._provider = Ec2Provider(pool.site, owner)
+        self._aws = self._provider.aws
+        self.offers: list[Offer] = []  # the cheapest first
+        self._vcpu_quotas: dict[tuple[str, str], int] = {}
+
+    def run(self) -> Iterator[Finding]:
+        for check, function in (("credentials", self._credentials), ("region", self._region)):
+            if not (yield from self._findings(check, function)):
+                return
+        has_network = yield from self._findings("network", self._network)
+        if has_network:
+            yield from self._findings("routes", lambda: check_routes(self._aws, self._pool, self._subnets()))
+        if has_network and (yield from self._findings("offers", self._find_offers)):
+            types = {offer.instance_type for offer in self.offers}
+            yield from self._findings("plan", lambda: check_plan(self._aws, types))
+            yield from self._findings("image", self._images)
+            yield from self._findings("permissions", self._permissions)
+            yield from self._findings("quota", self._quotas)
+        if self._pool.market != ON_DEMAND:
+            yield from self._findings("spot role", self._spot_role)
+        yield from self._findings("address", lambda: check_address(self._pool))
+        yield from self._findings("other homes", self._other_homes)
+
+    def is_within_quota(self, offer: Offer) -> bool:
+        """True also if the quota could not be read."""
+        quota = self._vcpu_quotas.get((offer.quota_group, offer.market))
+        return quota is None or offer.capacity.millicpus <= quota * MILLI
+
+    def _findings(self, check: str, function: Callable[[], Results]) -> Generator[Finding, None, bool]:
+        """Returns whether the check could be carried out."""
+        try:
+            for status, message in function():
+                yield Finding(self._pool.name, check, status, message)
+        except TidemillError as error:
+            yield Finding(self._pool.name, check, ERROR, str(error))
+            return False
+        return True
+
+    def _credentials(self) -> Results:
+        try:
+            yield OK, self._aws.call("sts:GetCallerIdentity")["Arn"]
+        except AwsError as error:
+            if error.code != NO_ANSWER:
+                raise
+            cure = "Check the network, the spelling of the pool's region, and AWS_ENDPOINT_URL."
+            raise TidemillError(f"{error} {cure}") from error
+        if device := self._aws.mfa_device():
+            yield (
+                WARNING,
+                f"the profile needs a code from {device} for each session, which lasts an hour unless "
+                "duration_seconds is longer. From 15 minutes before its end, no machine is rented or "
+                "terminated until you run `tidemill doctor` again.",
+            )
+
+    def _region(self) -> Results:
+        if self._aws.region not in (regions := enabled_regions(self._pool.site)):
+            raise TidemillError(
+                f"{self._aws.region} is not enabled for this account. Use one of {', '.join(regions)}."
+            )
+        yield OK, self._aws.region
+
+    def _subnets(self) -> list[Subnet]:
+        return self._provider.network.subnets(self._pool.subnets, self._pool.zones)
+
+    def _network(self) -> Results:
+        subnets = self._subnets()
+        yield OK, f"{subnets[0].vpc}, in {', '.join(sorted({subnet.zone for subnet in subnets}))}"
+        if self._pool.efs and isinstance(self._pool.efs, str):
+            self._aws.call("efs:DescribeMountTargets", FileSystemId=self._pool.efs)
+
+    def _find_offers(self) -> Results:
+        markets = (ON_DEMAND, SPOT) if self._pool.market == SPOT_FIRST else (self._pool.market,)
+        offers = self._provider.offers(self._config, self._pool)
+        self.offers = sorted((one for one in offers if one.market in markets), key=lambda one: one.hourly_usd)
+        if not self.offers:
+            raise TidemillError(
+                f"nothing is sold {self._pool.market} within max_price. Raise it, or change market."
+            )
+        count, best = len({offer.instance_type for offer in self.offers}), self.offers[0]
+        yield (
+            OK,
+            f"types: {count}, from ${best.hourly_usd:g} an hour ({best.instance_type}, {best.market})",
+        )
+        if reason := self._provider.price_lists.fallback_reason:
+            yield WARNING, f"prices come from {BUILT_IN_SOURCE}. {reason} Or give `prices:` a file."
+
+    def _images(self) -> Results:
+        if named := [
+            name for name in self._pool.instance_types if lacks_driver_for(self._pool, name.lower())
+        ]:
+            yield (
+                WARNING,
+                f"{listing(named)} will not be rented, as the default GPU image has no driver to suit. "
+                "Set image to one that has.",
+            )
+        one_of_each = {(offer.arch, offer.capacity.milligpus > 0): offer for offer in self.offers}
+        for image in dict.fromkeys(self._provider.image_for(self._pool, one) for one in one_of_each.values()):
+            user = next((u for start, u in _USER_BY_IMAGE_NAME.items() if image.name.startswith(start)), None)
+            if image.lacks_drivers:
+                yield (
+                    WARNING,
+                    f"found no {image.arch} image with GPU drivers. Set image to one that has them.",
+                )
+            elif user not in (None, self._pool.ssh_user) and not self._pool.user_data:
+                yield WARNING, f"{image.name} has the user {user}, not {self._pool.ssh_user}. Set ssh_user."
+            else:
+                yield OK, f"{image.id} ({image.name})"
+
+    def _permissions(self) -> Results:
+        pool, offer, labels = self._pool, self.offers[0], {tags.HOME: self._home_id}
+        with tempfile.TemporaryDirectory() as folder:
+            key = ssh_keys.public_key(Path(folder) / "key")
+        image = self._provider.image_for(pool, offer)
+        order = LaunchOrder(_TRIAL_NAME, uuid.uuid4().hex, "", pool.name, offer, 1, 1, _TRIAL_NAME)
+        # Its placement group may be still to be made.
+        request = build_request(
+            replace(pool, placement_group=None),
+            order,
+            Groundwork(self._home_id, image, offer.subnet, None, pool.key_name, key),
+        )
+        group = {"GroupName": _TRIAL_NAME, "Description": _TRIAL_NAME}
+        group["VpcId"] = self._subnets()[0].vpc
+        trials: dict[str, Json] = {
+            "RunInstances": request,
+            "CreateSecurityGroup": {
+                **group,
+                "TagSpecifications": tags.tag_specifications(labels, "security-group"),
+            },
+        }
+        if not pool.key_name:
+            pair = {"KeyName": _TRIAL_NAME, "PublicKeyMaterial": key.encode()}
+            trials["ImportKeyPair"] = {
+                **pair,
+                "TagSpecifications": tags.tag_specifications(labels, "key-pair"),
+            }
+        failures = [failure for action, trial in trials.items() if (failure := self._dry_run(action, trial))]
+        yield from [(ERROR, failure) for failure in failures] or [(OK, f"dry runs of {', '.join(trials)}")]
+
+    def _dry_run(self, action: str, parameters: Json) -> str | None:
+        try:
+            if action == "RunInstances":
+                run_instances(self._aws, {**parameters, "DryRun": True})
+            else:
+                self._aws.call(action, DryRun=True, **parameters)
+        except AwsError as error:
+            if error.code != "DryRunOperation":
+                return str(error)
+        return None
+
+    def _quotas(self) -> Results:
+        smallest: dict[tuple[str, str], int] = {}
+        for offer in self.offers:
+            # Unless the pool names them, exotic types are not worth a warning.
+            if self._pool.instance_types or offer.quota_group == STANDARD or offer.capacity.milligpus:
+                key, vcpus = (offer.quota_group, offer.market), offer.capacity.millicpus // MILLI
+                smallest[key] = min(smallest.get(key, vcpus), vcpus)
+        try:
+            limits = {key: self._quota(*key) for key in smallest}
+        except AwsError as error:
+            yield WARNING, f"could not read the vCPU quotas ({error.code}). See the Service Quotas console."
+            return
+        self._vcpu_quotas = limits
+        is_stuck = all(limits[key] < vcpus for key, vcpus in smallest.items())
+        for (group, market), limit in limits.items():
+            found = f"{limit} {market} vCPUs for {group} instances"
+            wanted = max(SUGGESTED_VCPUS, smallest[group, market])
+            command = increase_command(
+                quota_code(group, market) or "", wanted, self._aws.region, self._pool.profile
+            )
+            if limit >= wanted:
+                yield OK, found
+            else:
+                verdict = "too few for any" if limit < smallest[group, market] else "few"
+                yield ERROR if is_stuck else WARNING, f"{found}: {verdict}. Ask for more with `{command}`."
+
+    def _quota(self, group: str, market: str) -> int:
+        code = quota_code(group, market)
+        if code is None:
+            return 0
+        return int(
+            self._aws.call("service-quotas:GetServiceQuota", ServiceCode="ec2", QuotaCode=code)["Quota"][
+                "Value"
+            ]
+        )
+
+    def _spot_role(self) -> Results:
+        try:
+            self._aws.call("iam:GetRole", RoleName=SPOT_ROLE)
+        except AwsError as error:
+            if error.code == "NoSuchEntity":
+                problem = "is missing; the first spot launch makes it only if it may"
+            else:
+                problem = f"could not be looked up ({error.code})"
+            yield WARNING, f"{SPOT_ROLE} {problem}. An administrator can run `{SPOT_ROLE_COMMAND}`."
+        else:
+            yield OK, SPOT_ROLE
+
+    def _other_homes(self) -> Results:
+        alive = where("instance-state-name", "pending", "running", "stopping", "stopped")
+        found = [
+            tags.read_tags(one) for one in describe_instances(self._aws, where("tag-key", tags.HOME), alive)
+        ]
+        counts = Counter(labels[tags.HOME] for labels in found if labels[tags.HOME] != self._home_id)
+        for home_id, count in sorted(counts.items()):
+            owners = sorted({labels.get(tags.OWNER, "?") for labels in found if labels[tags.HOME] == home_id})
+            yield (
+                WARNING,
+                f"home {home_id} ({', '.join(owners)}) has machines here: {count}. If that home is gone, "
+                f"`tidemill down --home-id {shlex.quote(home_id)}` ends them.",
+            )
+        if not counts:
+            yield OK, "they have no machines here"

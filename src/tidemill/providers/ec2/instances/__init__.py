@@ -1,0 +1,1 @@
+"""Launching, listing and ending instances."""

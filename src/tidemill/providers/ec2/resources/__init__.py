@@ -1,0 +1,1 @@
+"""What instances depend on: networks, groups, keys, file systems and registries."""

@@ -1,0 +1,35 @@
+"""Logins to ECR, for pulling a job's image."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from tidemill.config.settings import Site
+from tidemill.providers.ec2.aws.cache import Memo
+from tidemill.providers.ec2.aws.session import PATIENT_ATTEMPTS, Aws
+
+TOKEN_MAX_AGE_S = 600  # of the twelve hours that one lasts
+# Exact, since the token goes to whichever host the image names.
+_REGION = r"([a-z]{2}(?:-[a-z]+)+-\d)"
+_ECR_IMAGE = re.compile(
+    rf"\d{{12}}\.(?:dkr\.ecr(?:-fips)?\.{_REGION}\.amazonaws\.com(?:\.cn)?|dkr-ecr(?:-fips)?\.{_REGION}\.on\.aws)/"
+)
+
+
+class Registries:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._tokens = Memo()
+
+    def login(self, image: str) -> str:
+        """Empty for an image that is not in ECR."""
+        found = _ECR_IMAGE.match(image)
+        if found is None:
+            return ""
+        region = found[1] or found[2]
+        return self._tokens.get(region, TOKEN_MAX_AGE_S, lambda: self._fetch(region))
+
+    def _fetch(self, region: str) -> str:
+        reply = Aws(replace(self._site, region=region), PATIENT_ATTEMPTS).call("ecr:GetAuthorizationToken")
+        return str(reply["authorizationData"][0]["authorizationToken"])

@@ -1,0 +1,175 @@
+"""Security groups: nodes admit SSH from the controller, everything from each other, and nothing else."""
+
+from __future__ import annotations
+
+import logging
+import re
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from tidemill.config.settings import PoolConfig
+from tidemill.model.machines import Fault
+from tidemill.providers.base import ProviderError
+from tidemill.providers.ec2 import tags
+from tidemill.providers.ec2.aws.cache import Memo
+from tidemill.providers.ec2.aws.errors import AwsError
+from tidemill.providers.ec2.aws.session import Aws, Json, pause, where
+from tidemill.providers.ec2.resources.network import SSH_PORT, Network, public_address
+
+MAX_AGE_S = 600
+VISIBILITY_ATTEMPTS = 4
+ALL_TRAFFIC: Json = {"IpProtocol": "-1"}
+_SSH: Json = {"IpProtocol": "tcp", "FromPort": SSH_PORT, "ToPort": SSH_PORT}
+
+log = logging.getLogger(__name__)
+
+
+class Firewall:
+    """A group for each pool and VPC, since pools differ in who may reach them."""
+
+    def __init__(self, aws: Aws, network: Network, home_id: str) -> None:
+        self._aws = aws
+        self._network = network
+        self._home_id = home_id
+        self._memo = Memo()
+        self._lock = threading.Lock()
+        self._last_address: str | None = None
+
+    def group_id(self, pool: PoolConfig, vpc: str) -> str:
+        key = (_group_pool(pool), vpc, pool.ssh_cidrs, pool.public_ip)
+        return self._memo.get(key, MAX_AGE_S, lambda: self._ensure(pool, vpc))
+
+    def refresh(self, pools: Sequence[PoolConfig]) -> None:
+        by_name = {_group_pool(pool): pool for pool in sorted(pools, key=lambda pool: not pool.base)}
+        address = Memo()
+        failures = []
+        with self._lock:
+            for group in self.groups() if pools else ():
+                if pool := by_name.get(tags.read_tags(group).get(tags.POOL, "")):
+                    try:
+                        sources = self._sources(
+                            pool, group["VpcId"], lambda: address.get(0, MAX_AGE_S, self._look_up)
+                        )
+                        admit_ssh(self._aws, group, sources)
+                    except ProviderError as error:
+                        failures.append(error)
+        if failures:
+            raise failures[0]
+
+    def groups(self) -> list[Json]:
+        filters = [where(f"tag:{tags.HOME}", self._home_id)]
+        return list(self._aws.pages("DescribeSecurityGroups", "SecurityGroups", Filters=filters))
+
+    def forget(self) -> None:
+        self._memo.clear()
+
+    def _ensure(self, pool: PoolConfig, vpc: str) -> str:
+        name = group_name(self._home_id, pool)
+        with self._lock:
+            groups = {group["GroupName"]: group for group in self.groups() if group["VpcId"] == vpc}
+            sources = self._sources(pool, vpc, self._look_up_or_recall)
+            if name not in groups:
+                labels = {tags.HOME: self._home_id, tags.POOL: _group_pool(pool)}
+                groups[name] = create_group(self._aws, name, vpc, "Tidemill nodes", labels)
+            admit_ssh(self._aws, groups[name], sources)
+            for group in groups.values():
+                admit_groups(self._aws, group, [other["GroupId"] for other in groups.values()])
+            return str(groups[name]["GroupId"])
+
+    def _sources(self, pool: PoolConfig, vpc: str, look_up: Callable[[], str]) -> Sequence[str]:
+        return pool.ssh_cidrs or ([look_up()] if pool.public_ip else self._network.private_sources(vpc))
+
+    def _look_up(self) -> str:
+        self._last_address = public_address()
+        return self._last_address
+
+    def _look_up_or_recall(self) -> str:
+        try:
+            return self._look_up()
+        except ProviderError as error:
+            if self._last_address is None:
+                raise
+            log.warning("Keeping %s as this machine's address: %s", self._last_address, error)
+            return self._last_address
+
+
+def group_name(home_id: str, pool: PoolConfig) -> str:
+    return re.sub(r"[^\w.-]", "-", f"tidemill-{home_id}-{_group_pool(pool)}", flags=re.ASCII)
+
+
+def _group_pool(pool: PoolConfig) -> str:
+    return pool.base or pool.name
+
+
+def find_group(aws: Aws, name: str, vpc: str) -> Json | None:
+    filters = [where("group-name", name), where("vpc-id", vpc)]
+    return next(aws.pages("DescribeSecurityGroups", "SecurityGroups", Filters=filters), None)
+
+
+def create_group(aws: Aws, name: str, vpc: str, description: str, labels: Mapping[str, str]) -> Json:
+    created = aws.create(
+        "CreateSecurityGroup",
+        exists="InvalidGroup.Duplicate",
+        GroupName=name,
+        Description=description,
+        VpcId=vpc,
+        TagSpecifications=tags.tag_specifications(labels, "security-group"),
+    )
+    group = created or find_group(aws, name, vpc)
+    if group is None:
+        raise ProviderError(Fault.THROTTLED, f"the new security group {name} is not visible yet.")
+    return group
+
+
+def admit_ssh(aws: Aws, group: Json, sources: Sequence[str], *, exclusively: bool = True) -> None:
+    rules = [rule for rule in group.get("IpPermissions", ()) if _SSH.items() <= rule.items()]
+    present = {entry["CidrIp"] for rule in rules for entry in rule.get("IpRanges", ())}
+    present |= {entry["CidrIpv6"] for rule in rules for entry in rule.get("Ipv6Ranges", ())}
+    if missing := set(sources) - present:
+        authorize(aws, group["GroupId"], _ssh_rule(missing))
+    if exclusively and (former := present - set(sources)):
+        revoke(aws, group["GroupId"], [_ssh_rule(former)])
+
+
+def admit_groups(aws: Aws, group: Json, source_ids: Iterable[str], traffic: Json = ALL_TRAFFIC) -> None:
+    rules = [rule for rule in group.get("IpPermissions", ()) if traffic.items() <= rule.items()]
+    present = {pair["GroupId"] for rule in rules for pair in rule.get("UserIdGroupPairs", ())}
+    if missing := sorted(set(source_ids) - present):
+        authorize(
+            aws, group["GroupId"], {**traffic, "UserIdGroupPairs": [{"GroupId": one} for one in missing]}
+        )
+
+
+def authorize(aws: Aws, group_id: str, rule: Json) -> None:
+    for attempt in range(1, VISIBILITY_ATTEMPTS + 1):
+        try:
+            aws.create(
+                "AuthorizeSecurityGroupIngress",
+                exists="InvalidPermission.Duplicate",
+                GroupId=group_id,
+                IpPermissions=[rule],
+            )
+        except AwsError as error:
+            if error.code != "InvalidGroup.NotFound":
+                raise
+            pause(attempt)
+        else:
+            return
+    raise ProviderError(Fault.THROTTLED, f"the new security group {group_id} is not visible yet.")
+
+
+def revoke(aws: Aws, group_id: str, rules: list[Json]) -> None:
+    aws.create(
+        "RevokeSecurityGroupIngress",
+        exists="InvalidPermission.NotFound",
+        GroupId=group_id,
+        IpPermissions=rules,
+    )
+
+
+def _ssh_rule(cidrs: Iterable[str]) -> Json:
+    return {
+        **_SSH,
+        "IpRanges": [{"CidrIp": cidr} for cidr in sorted(cidrs) if ":" not in cidr],
+        "Ipv6Ranges": [{"CidrIpv6": cidr} for cidr in sorted(cidrs) if ":" in cidr],
+    }

@@ -1,0 +1,1 @@
+"""The controller's own host as a provider."""

@@ -1,0 +1,228 @@
+"""This machine as a provider. A node is a folder, in which its link starts an agent."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tidemill.model.machines import Fault, LaunchOrder, Machine, MachineState
+from tidemill.model.offers import ON_DEMAND, Offer
+from tidemill.model.resources import MILLI, Resources
+from tidemill.providers.base import Access, Console, Owner, ProviderError
+from tidemill.providers.local.this_machine import Gpu, find_gpus, usable_cpus, usable_memory_bytes
+
+if TYPE_CHECKING:
+    from tidemill.config.settings import Config, PoolConfig
+
+INSTANCE_TYPE = "local"
+ADDRESS = "127.0.0.1"
+STOP_TIMEOUT_S = 90.0
+CONSOLE_BYTES = 16 << 10
+LIST_TERMINATED_S = 3600.0
+_ID_PREFIX = "local-"
+_DESCRIPTION = "machine.json"
+_OUTDATED = "outdated"
+_TERMINATED_SUFFIX = ".terminated"
+
+
+class LocalProvider:
+    def __init__(self, owner: Owner) -> None:
+        self._folder = owner.directory / "local"
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def _gpus(self) -> dict[str, Gpu]:
+        return find_gpus()
+
+    def offers(self, config: Config, pool: PoolConfig) -> list[Offer]:
+        gpus = len(self._gpus) if pool.gpus is None else pool.gpus
+        models = {gpu.model for gpu in self._gpus.values()}
+        found_model = models.pop() if len(models) == 1 else ""
+        capacity = Resources(
+            millicpus=round((pool.cpus or usable_cpus()) * MILLI),
+            memory_bytes=pool.memory_bytes or usable_memory_bytes(),
+            milligpus=gpus * MILLI,
+            scratch_bytes=self._disk_bytes() if pool.scratch_bytes is None else pool.scratch_bytes,
+            gpu_model=(pool.gpu_model or found_model) if gpus else "",
+            gpu_memory_bytes=min((gpu.memory_bytes for gpu in self._gpus.values() if gpus), default=0),
+        )
+        arch = "arm64" if platform.machine() in ("arm64", "aarch64") else "x86_64"
+        return [Offer(INSTANCE_TYPE, ON_DEMAND, capacity, hourly_usd=0.0, arch=arch)]
+
+    def _disk_bytes(self) -> int:
+        """The disk's size rather than its free space, so that the offer stays the same."""
+        return shutil.disk_usage(next(path for path in self._folder.parents if path.exists())).total
+
+    def prepare(self, pool: PoolConfig, order: LaunchOrder) -> dict[str, Any]:
+        return {
+            "token": order.token,
+            "launch_id": order.launch_id,
+            "min_count": order.min_count,
+            "count": order.count,
+            "gpus": order.offer.capacity.milligpus // MILLI,
+        }
+
+    def launch(self, parameters: dict[str, Any]) -> list[Machine]:
+        stem = _ID_PREFIX + hashlib.sha256(parameters["token"].encode()).hexdigest()[:10]
+        names = [f"{stem}-{number}" for number in range(parameters["count"])]
+        with self._lock, _as_provider_error("start a local node"):
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if any(self._tombstone(name).exists() for name in names):
+                raise ProviderError(Fault.SPENT_TOKEN, "this launch's local nodes have been terminated")
+            new = [name for name in names if not (self._folder / name).exists()]
+            shares = self._share_out_gpus(parameters["gpus"], len(new))
+            if len(names) - len(new) + len(shares) < parameters["min_count"]:
+                message = (
+                    "other local nodes have this machine's GPUs; give each local pool its share in `gpus:`"
+                )
+                raise ProviderError(Fault.SOLD_OUT, message)
+            for name, devices in zip(new, shares, strict=False):
+                self._make_node(name, parameters["launch_id"], devices)
+            return [_describe(self._folder / name) for name in names if (self._folder / name).exists()]
+
+    def _share_out_gpus(self, each: int, nodes: int) -> list[list[str]]:
+        """Fewer shares than nodes if the devices run out."""
+        if not each:
+            return [[] for _ in range(nodes)]
+        keepers = [node for node in self._nodes() if not (node / _OUTDATED).exists()]
+        taken = {device for node in keepers for device in (node / "gpus").read_text().split()}
+        # Where none can be found, the pool's word is taken for it.
+        devices = self._gpus or map(str, range(len(taken) + each * nodes))
+        free = [device for device in devices if device not in taken]
+        return [free[first : first + each] for first in range(0, len(free) - each + 1, each)][:nodes]
+
+    def _make_node(self, name: str, launch_id: str, devices: list[str]) -> None:
+        draft = self._folder / f"new-{name}"
+        draft.mkdir(mode=0o700, exist_ok=True)
+        for file_name, text in (
+            (_DESCRIPTION, json.dumps({"launch_id": launch_id})),
+            ("gpus", " ".join(devices)),
+        ):
+            with (draft / file_name).open("w") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+        draft.rename(self._folder / name)
+
+    def _nodes(self) -> list[Path]:
+        return sorted(path.parent for path in self._folder.glob(f"{_ID_PREFIX}*/{_DESCRIPTION}"))
+
+    def _tombstone(self, instance_id: str) -> Path:
+        return self._folder / (instance_id + _TERMINATED_SUFFIX)
+
+    def machines(self, expected_ids: Sequence[str] = ()) -> list[Machine]:
+        with self._lock, _as_provider_error("list the local nodes"):
+            found = {name: Machine(name, MachineState.TERMINATED) for name in expected_ids}
+            for tombstone in self._folder.glob(f"*{_TERMINATED_SUFFIX}"):
+                ended_at = tombstone.stat().st_mtime
+                if time.time() - ended_at > LIST_TERMINATED_S:
+                    tombstone.unlink()
+                    continue
+                state, launch_id = MachineState.TERMINATED, _launch_id(tombstone)
+                found[tombstone.stem] = Machine(tombstone.stem, state, launch_id, changed_at=ended_at)
+            found.update((node.name, _describe(node)) for node in self._nodes())
+            return list(found.values())
+
+    def stop(self, instance_ids: Sequence[str]) -> None:
+        """A local node costs nothing to make again."""
+        self.terminate(instance_ids)
+
+    def start(self, instance_ids: Sequence[str]) -> None:
+        """A local node is never stopped."""
+
+    def set_name(self, instance_id: str, name: str) -> None:
+        """A local node is in nobody's lists."""
+
+    def terminate(self, instance_ids: Sequence[str]) -> None:
+        problems = []
+        for node in self._nodes():
+            try:
+                if node.name in instance_ids:
+                    with _as_provider_error(f"end the local node {node.name}"):
+                        self._terminate(node)
+            except ProviderError as error:
+                problems += [error] if node.exists() else []
+        if problems:
+            raise problems[0]
+
+    def _terminate(self, node: Path) -> None:
+        # The agent's own archive knows how to end it and its attempts, even if the daemon has died.
+        archive = max(node.glob("agent-*.pyz"), key=os.path.getmtime, default=None)
+        if archive:
+            command = [sys.executable, "-I", "-S", "-X", "utf8", str(archive), "stop", str(node)]
+            subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=STOP_TIMEOUT_S
+            )
+        with self._lock:
+            remains = node.rename(self._folder / f"old-{node.name}")
+            os.utime(remains / _DESCRIPTION)
+            (remains / _DESCRIPTION).replace(self._tombstone(node.name))
+        _remove(remains)
+
+    def console(self, instance_id: str) -> Console:
+        for node in self._nodes():
+            with contextlib.suppress(OSError):
+                if node.name == instance_id:
+                    return Console(
+                        (node / "agent.log").read_bytes()[-CONSOLE_BYTES:].decode(errors="replace")
+                    )
+        return Console()
+
+    def access(self, pool: PoolConfig, instance_id: str) -> Access:
+        return Access(local_directory=self._folder / instance_id)
+
+    def refresh_access(self, pools: Sequence[PoolConfig]) -> None:
+        """Nothing stands between the controller and a local node."""
+
+    def clean_up(self) -> list[str]:
+        """Holds' folders stay: they are their users' work."""
+        for remains in [*self._folder.glob("old-*"), *self._folder.glob("new-*")]:
+            _remove(remains)
+        return [f"the local node {node.name}" for node in self._nodes()]
+
+
+def mark_outdated(owner_directory: Path, instance_id: str) -> None:
+    """Lets the next node have this one's GPUs. The core starts no job on them until they are free."""
+    with contextlib.suppress(OSError):
+        (owner_directory / "local" / instance_id / _OUTDATED).touch()
+
+
+def _launch_id(description: Path) -> str:
+    try:
+        return str(json.loads(description.read_text())["launch_id"])
+    except (FileNotFoundError, ValueError, LookupError, TypeError):
+        return ""
+
+
+def _describe(node: Path) -> Machine:
+    launch_id = _launch_id(node / _DESCRIPTION)
+    return Machine(node.name, MachineState.RUNNING, launch_id, ADDRESS, ADDRESS, INSTANCE_TYPE)
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():  # a job left something read-only
+        subprocess.run(["chmod", "-R", "u+rwX", folder], capture_output=True, timeout=STOP_TIMEOUT_S)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _as_provider_error(action: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, subprocess.SubprocessError) as error:
+        output = getattr(error, "stderr", None) or b""
+        cause = output.decode(errors="replace").strip()[-500:] or error
+        raise ProviderError(Fault.UNKNOWN, f"could not {action}: {cause}") from error
