@@ -7,11 +7,12 @@ import pytest
 from tidemill.config.config_file import CONFIG
 from tidemill.config.home import Home
 from tidemill.config.loader import config_stamp, load_config, parse_config, register_pool
-from tidemill.config.pool_keys import COMMON_KEYS, EC2_KEYS, LOCAL_KEYS
-from tidemill.config.settings import Credentials, Disk, Site
+from tidemill.config.pools import COMMON_KEYS
+from tidemill.config.providers import PROVIDERS, definition_of
 from tidemill.model.errors import ConflictError, ForbiddenError, InputError
 from tidemill.model.policy import Budget, Limits
 from tidemill.model.resources import GIB, MIB
+from tidemill.providers.ec2.settings import Credentials, Disk, Ec2Site
 
 CLOUD = "pools:\n  cloud:\n    provider: ec2\n    region: us-east-1\n"
 KEYS = {"access_key_id": "AKIAEXAMPLE", "secret_access_key": "hunter2"}
@@ -216,7 +217,7 @@ def test_explicit_keys_are_stored_privately_and_never_shown(home):
     register_pool(home, "theirs", {**settings, "credentials": KEYS}, trusted=True)
     pool = load_config(home).pools["theirs"]
     assert pool.site.credentials == Credentials("AKIAEXAMPLE", "hunter2")
-    assert Site.from_json(json.loads(json.dumps(pool.site.to_json()))) == pool.site
+    assert Ec2Site.from_json(json.loads(json.dumps(pool.site.to_json()))) == pool.site
     assert pool.site.key != cloud().site.key
     assert pool.config_hash == cloud().config_hash
     assert not any(key in repr((pool, pool.site, pool.credentials)) for key in KEYS.values())
@@ -278,6 +279,7 @@ def test_the_stamp_changes_with_each_input_and_only_then(home):
 
 def test_the_manual_has_every_key_and_its_example_loads():
     manual = (Path(__file__).parents[2] / "docs/reference/config.md").read_text()
-    keys = [key.name for key in (*COMMON_KEYS, *LOCAL_KEYS, *EC2_KEYS)]
+    keys = ["provider", "base", *(key.name for key in COMMON_KEYS)]
+    keys += [key.name for provider in PROVIDERS for key in definition_of(provider).keys]
     assert [key for key in (*keys, *CONFIG.schema["properties"]) if f"`{key}`" not in manual] == []
     assert list(parse_config(manual.split("```yaml")[1].split("```")[0]).pools) == ["here", "cloud"]

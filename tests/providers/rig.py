@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from tidemill.config.loader import parse_config
 from tidemill.model.machines import LaunchOrder
-from tidemill.providers import open_provider
-from tidemill.providers.base import Owner
+from tidemill.providers.base import Owner, open_provider
 
 EC2_POOL = {"provider": "ec2", "region": "us-east-1", "instance_types": ["c6a.large"]}
 FEW_TYPES = ("c6a.large", "c7g.large", "c6id.large", "g5.xlarge", "t3.micro", "c4.large", "h1.2xlarge")

@@ -10,7 +10,7 @@ from tests.simulation.machines.cloud import FaultyCloud
 from tests.simulation.machines.host import SimulatedHost
 from tests.simulation.rules import checks
 from tests.simulation.rules.rule import Rule, ViolationError
-from tidemill.config.settings import CAPABILITIES, EC2
+from tidemill.config.providers import capabilities_of
 from tidemill.core import events
 from tidemill.core.jobs.explain import Explainer
 from tidemill.model.jobs import Submission, split_id
@@ -19,6 +19,7 @@ from tidemill.model.offers import ON_DEMAND, SPOT, Offer
 from tidemill.model.policy import Budget, Policy, PoolPolicy
 from tidemill.model.resources import GIB, MILLI, USABLE_MEMORY_FRACTION, Resources
 from tidemill.model.spec import JobSpec
+from tidemill.providers.ec2.settings import EC2
 from tidemill.store import codec, ledger
 from tidemill.store.store import SubmissionAttachments
 
@@ -56,7 +57,7 @@ def offers_of(names=None, zones=("a", "b")):
 
 
 def pool_policy(name, site, provider=EC2, **settings):
-    return PoolPolicy(name, site, CAPABILITIES[provider], **settings)
+    return PoolPolicy(name, site, capabilities_of(provider), **settings)
 
 
 def policy_of(*pools, budget=None, **settings):

@@ -10,13 +10,13 @@ from typing import Any
 from tidemill.client.client import Client
 from tidemill.cluster.settings import Settings
 from tidemill.config.jobs.parsing import parse_options
-from tidemill.config.settings import LOCAL
+from tidemill.config.providers import capabilities_of
 from tidemill.model.spec import JobRequest
 from tidemill.schema import wire
 
 
 def local_pools(client: Client) -> set[str]:
-    return {pool.name for pool in client.status().pools if pool.provider == LOCAL}
+    return {pool.name for pool in client.status().pools if capabilities_of(pool.provider).is_controller_host}
 
 
 def choose_pool(

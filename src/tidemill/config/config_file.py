@@ -23,9 +23,9 @@ from tidemill.config.kinds import (
     text,
 )
 from tidemill.config.limits import MAX_USD
-from tidemill.config.pool_keys import POOL_NAME
-from tidemill.config.pools import UNCHECKED_POOL, build_pool
-from tidemill.config.settings import LOCAL, Config, PoolConfig
+from tidemill.config.pools import POOL_NAME, build_pool, pool_schema
+from tidemill.config.providers import HOST_SITE
+from tidemill.config.settings import Config, PoolConfig
 from tidemill.config.units import duration, size
 from tidemill.inputs.names import shown, suggest
 from tidemill.model.policy import DEFAULT_QUEUE, Budget, Limits
@@ -78,9 +78,12 @@ _SIZE_LIMITS = record(
         Field("output_size", size(1), "The most output brought back from one attempt.", "max_output_bytes"),
     ]
 )
+# A pool is checked once its base and its provider are known, so this only passes the settings on.
+_UNCHECKED_POOL = Kind(lambda settings: settings, {})
+_DEFAULT_POOLS = {HOST_SITE.key: {"provider": HOST_SITE.provider}}
 CONFIG: Kind = record(
     [
-        Field("pools", mapping_of(POOL_NAME, UNCHECKED_POOL), "The places where jobs run, by name."),
+        Field("pools", mapping_of(POOL_NAME, _UNCHECKED_POOL), "The places where jobs run, by name."),
         Field(
             "queues",
             mapping_of(name("a queue's name"), list_of(POOL_NAME, commas=True)),
@@ -96,11 +99,17 @@ CONFIG: Kind = record(
 )
 
 
+def config_schema() -> dict[str, Any]:
+    keys = CONFIG.schema["properties"]
+    pools = {**keys["pools"], "additionalProperties": pool_schema()}
+    return {**CONFIG.schema, "properties": {**keys, "pools": pools}}
+
+
 def build_config(data: Any, folder: Path) -> Config:
     """`folder` is where relative paths start. Raises Problem."""
     data = {} if data is None else data
     values = CONFIG.read(data)
-    pools = _pools(values.pop("pools", {LOCAL: {"provider": LOCAL}}), spelling(data, "pools"))
+    pools = _pools(values.pop("pools", _DEFAULT_POOLS), spelling(data, "pools"))
     queues = _queues(values.pop("queues", {}), pools, spelling(data, "queues"))
     if "prices" in values:
         values["prices"] = _prices(values["prices"], folder, spelling(data, "prices"))

@@ -1,33 +1,44 @@
-"""Makes a pool from its settings: defaults, inheritance, and the checks that span several keys."""
+"""Makes a pool from its settings: the keys that every pool has, its provider's keys, and inheritance."""
 
 from __future__ import annotations
 
-import os
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tidemill.config.kinds import Kind, Problem, expected, record, spelling
-from tidemill.config.pool_keys import BASE, COMMON_KEYS, CREDENTIALS, EC2_KEYS, KEYS_OF, LOCAL_KEYS, PROVIDER
-from tidemill.config.settings import EC2, LOCAL, PoolConfig
+from tidemill.config.kinds import Field, Problem, choice, expected, name, record, spelling, text, whole
+from tidemill.config.limits import MAX_ARGUMENT_BYTES
+from tidemill.config.providers import PROVIDERS, SYNONYMS, definition_of
+from tidemill.config.settings import PoolConfig
+from tidemill.config.units import duration
 from tidemill.inputs.names import fold, shown, suggest
 from tidemill.inputs.scalars import is_null
 
-LOCAL_DEFAULTS: Mapping[str, Any] = {"max_nodes": 1, "keep_stopped_s": 0.0}
-_ZONE_ID = re.compile(r".+-az[0-9]+")
-_ALL_KEYS = record([*COMMON_KEYS, *LOCAL_KEYS, *EC2_KEYS, CREDENTIALS])
+MAX_POOL_NODES = 100_000
+POOL_NAME = name("a name of letters, digits, '.', '_' and '-'", r"\w[\w.\-]*", 100)
 
 
-def _schema_of(provider: str) -> dict[str, Any]:
-    schema = record([*COMMON_KEYS, *KEYS_OF[provider]]).schema
-    spellings = [word for word in PROVIDER.kind.schema["enum"] if PROVIDER.kind.read(word) == provider]
-    schema["properties"]["provider"]["enum"] = spellings
-    return {**schema, "anyOf": [{"required": [PROVIDER.name]}, {"required": [BASE.name]}]}
+_BASE = Field("base", POOL_NAME, "A pool whose settings this one inherits, and whose max_nodes it shares.")
+COMMON_KEYS = (
+    Field("min_nodes", whole(0, MAX_POOL_NODES), "Nodes that stay up with nothing to do."),
+    Field("max_nodes", whole(0, MAX_POOL_NODES), "The most nodes at a time."),
+    Field("idle_timeout", duration(), "How long an idle node waits for work.", "idle_timeout_s"),
+    Field("boot_timeout", duration(1), "How long a node may take to answer at first.", "boot_timeout_s"),
+    Field("lost_after", duration(1), "How long a node may be silent before it is given up.", "lost_after_s"),
+    Field("setup", text(MAX_ARGUMENT_BYTES), "A shell script, run once on each node before its first job."),
+    Field("setup_timeout", duration(1), "How long setup may take.", "setup_timeout_s"),
+    Field("environment", choice("auto", "none"), "The default of --environment, for jobs with no --image."),
+)
 
 
-# A pool is checked once its base is known, so this only passes the settings on.
-UNCHECKED_POOL = Kind(lambda settings: settings, {"anyOf": [_schema_of(provider) for provider in KEYS_OF]})
+def pool_schema() -> dict[str, Any]:
+    schemas = []
+    for provider in PROVIDERS:
+        schema = record([*_origin_keys(), *COMMON_KEYS, *definition_of(provider).keys]).schema
+        synonyms = [word for word, meaning in SYNONYMS.items() if meaning == provider]
+        schema["properties"]["provider"]["enum"] = [provider, *synonyms]
+        schemas.append({**schema, "anyOf": [{"required": [key.name]} for key in _origin_keys()]})
+    return {"anyOf": schemas}
 
 
 def build_pool(
@@ -35,29 +46,42 @@ def build_pool(
 ) -> PoolConfig:
     if not isinstance(settings, Mapping):
         raise expected("a pool's settings, such as {provider: local}", settings)
-    values = _ALL_KEYS.read(settings)
-    start = _starting_point(name, values, bases)
-    _refuse_foreign_keys(settings, start.provider)
-    if "credentials" in values and not registered:
-        raise Problem(
-            "keys do not belong in this file. Put them in an AWS profile, and name it with 'profile:'.",
-            spelling(settings, "credentials"),
-        )
-    if start.provider == EC2:
-        _fill_ec2_defaults(values, start)
-    pool = replace(start, **values, registered=registered)
+    start = _starting_point(name, settings, bases)
+    values = record(_keys_of(start.provider)).read(_without_foreign_keys(settings, start.provider))
     try:
-        _check(pool, bases.get(pool.base or ""))
+        pool = definition_of(start.provider).configure(replace(start, registered=registered), values)
+        _check_node_counts(pool, bases.get(pool.base or ""))
     except Problem as problem:
         raise Problem(problem.message, *(spelling(settings, str(key)) for key in problem.path)) from None
     return pool
 
 
-def _starting_point(name: str, values: Mapping[str, Any], bases: Mapping[str, PoolConfig]) -> PoolConfig:
+def _origin_keys() -> tuple[Field, Field]:
+    places = " or ".join(PROVIDERS)
+    return Field("provider", choice(*PROVIDERS, **SYNONYMS), f"Where the machines are: {places}."), _BASE
+
+
+def _keys_of(provider: str) -> list[Field]:
+    definition = definition_of(provider)
+    return [*_origin_keys(), *COMMON_KEYS, *definition.keys, *definition.private_keys]
+
+
+def _part_for(keys: Sequence[Field], settings: Mapping[Any, object]) -> dict[Any, object]:
+    words = {fold(word) for key in keys for word in (key.name, *key.aliases)}
+    return {key: value for key, value in settings.items() if fold(str(key)) in words}
+
+
+def _starting_point(name: str, settings: Mapping[Any, object], bases: Mapping[str, PoolConfig]) -> PoolConfig:
+    values = record(_origin_keys()).read(_part_for(_origin_keys(), settings))
+    if not values:
+        # A misspelt key is the likelier cause.
+        every_key = [key for provider in PROVIDERS for key in _keys_of(provider)]
+        known = _part_for(every_key, settings)
+        record(every_key).read({key: value for key, value in settings.items() if key not in known})
+        choices = " or ".join(f"'provider: {provider}'" for provider in PROVIDERS)
+        raise Problem(f"'provider' is missing. Add {choices}.")
     if "base" not in values:
-        if "provider" not in values:
-            raise Problem("'provider' is missing. Add 'provider: local' or 'provider: ec2'.")
-        return PoolConfig(name, values["provider"], **(LOCAL_DEFAULTS if values["provider"] == LOCAL else {}))
+        return definition_of(values["provider"]).pool_type(name, values["provider"])
     base = bases.get(values["base"])
     if base is None:
         raise Problem(
@@ -67,51 +91,25 @@ def _starting_point(name: str, values: Mapping[str, Any], bases: Mapping[str, Po
         raise Problem(f"{shown(base.name)} has a base itself. Use {shown(base.base)}.", "base")
     if values.get("provider", base.provider) != base.provider:
         raise Problem(f"the base's provider is {base.provider}. Leave this key out.", "provider")
-    return replace(base, name=name, min_nodes=0)
+    return replace(base, name=name, base=base.name, min_nodes=0)
 
 
-def _refuse_foreign_keys(settings: Mapping[Any, object], provider: str) -> None:
-    other, keys = (EC2, (*EC2_KEYS, CREDENTIALS)) if provider == LOCAL else (LOCAL, LOCAL_KEYS)
-    foreign = {fold(word) for key in keys for word in (key.name, *key.aliases)}
+def _without_foreign_keys(settings: Mapping[Any, object], provider: str) -> dict[Any, object]:
+    """Another provider's key is refused, unless it has no value."""
+    kept, own = dict(settings), _part_for(_keys_of(provider), settings)
     for key, value in settings.items():
-        if fold(str(key)) in foreign and not is_null(value):
-            hint = "" if provider == LOCAL else " An ec2 pool's machines are chosen with instance_types."
-            raise Problem(
-                f"this key is for {other} pools, and this pool is {provider}. Remove it.{hint}", str(key)
-            )
+        if key in own:
+            continue
+        others = " or ".join(other for other in PROVIDERS if _part_for(_keys_of(other), {key: value}))
+        if others and is_null(value):
+            del kept[key]
+        elif others:
+            message = f"this key is for {others} pools, and this pool is {provider}. Remove it."
+            raise Problem(f"{message} {definition_of(provider).foreign_key_hint}".strip(), str(key))
+    return kept
 
 
-def _fill_ec2_defaults(values: dict[str, Any], start: PoolConfig) -> None:
-    is_implied = "arch" not in values and (values.get("instance_types") or values.get("image"))
-    if values.get("arch") == "any" or is_implied:
-        values["arch"] = None
-    elif not start.base and "base" not in values:
-        values.setdefault("arch", "x86_64")
-    if "region" not in values and not start.region:
-        values["region"] = _usual_region(values.get("profile"))
-    if start.launch_overrides and "launch_overrides" in values:
-        values["launch_overrides"] = {**start.launch_overrides, **values["launch_overrides"]}
-
-
-def _usual_region(profile: str | None) -> str:
-    """Fixed at loading, so that a machine is always looked for in the region that it was launched in."""
-    region = os.environ.get("AWS_DEFAULT_REGION") or os.environ.get("AWS_REGION")
-    if not region:
-        from botocore.exceptions import BotoCoreError
-        from botocore.session import Session
-
-        try:
-            region = Session(profile=profile).get_config_variable("region")
-        except BotoCoreError:
-            region = None
-    if not region:
-        raise Problem(
-            "'region' is missing, and your AWS settings name none. Add one, such as 'region: us-east-1'."
-        )
-    return region
-
-
-def _check(pool: PoolConfig, base: PoolConfig | None) -> None:
+def _check_node_counts(pool: PoolConfig, base: PoolConfig | None) -> None:
     if pool.min_nodes > pool.max_nodes:
         raise Problem(
             f"{pool.min_nodes} is above max_nodes, {pool.max_nodes}. Lower it, or raise that.", "min_nodes"
@@ -120,12 +118,3 @@ def _check(pool: PoolConfig, base: PoolConfig | None) -> None:
         raise Problem(
             f"this pool shares the {base.max_nodes} nodes of its base. Raise that limit.", "max_nodes"
         )
-    if pool.gpu_model and pool.gpus == 0:
-        raise Problem("the pool has 'gpus: 0'. Remove one of the two.", "gpu_model")
-    if pool.profile and pool.credentials:
-        raise Problem("the pool also has a profile. Give one of the two.", "credentials")
-    for zone in pool.zones:
-        if not zone.startswith(pool.region or "") and not _ZONE_ID.fullmatch(zone):
-            raise Problem(
-                f"{shown(zone)} is not in {pool.region}. Give zones such as {pool.region}a.", "zones"
-            )

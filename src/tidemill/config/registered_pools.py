@@ -5,30 +5,24 @@ from __future__ import annotations
 import json
 import logging
 import os
-import tempfile
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from tidemill.common.filesystem import write_atomically
 from tidemill.config.home import PRIVATE_MODE, Home
 from tidemill.config.kinds import Problem, spelling
-from tidemill.config.pool_keys import POOL_NAME
-from tidemill.config.pools import build_pool
-from tidemill.config.settings import EC2, Credentials, Disk, PoolConfig
-from tidemill.inputs.names import fold, shown
+from tidemill.config.pools import POOL_NAME, build_pool
+from tidemill.config.providers import ONLY_ADMINS, definition_of
+from tidemill.config.settings import PoolConfig
+from tidemill.inputs.names import shown
+from tidemill.inputs.scalars import is_null
 from tidemill.inputs.text import read_text
 from tidemill.model.errors import ConflictError, ForbiddenError, InputError, StoreError
 from tidemill.model.resources import MIB
 
 MAX_REGISTERED_POOLS = 1000
 MAX_POOL_FILE_BYTES = 4 * MIB
-# What a team server's user may choose. The account, network, role and limits stay the administrator's.
-UNTRUSTED_KEYS = (
-    *("image", "image_owner", "zones", "market", "disk", "user_data", "monitoring", "placement_group"),
-    *("ssh_user", "efs", "launch_overrides"),
-)
-UNTRUSTED_OVERRIDES = ("BlockDeviceMappings",)
 _SUFFIX = ".json"
 
 _log = logging.getLogger(__name__)
@@ -90,40 +84,22 @@ def register(
 
 
 def _as_json(settings: object) -> str:
-    def plain(value: object) -> object:
-        if isinstance(value, Disk):
-            return {
-                "size": value.size_bytes,
-                "type": value.type,
-                "iops": value.iops,
-                "throughput": value.throughput,
-            }
-        if isinstance(value, Credentials):
-            return asdict(value)
-        if isinstance(value, Mapping):
-            return dict(value)
-        raise TypeError
-
     try:
-        return json.dumps(settings, sort_keys=True, indent=1, default=plain)
+        return json.dumps(settings, sort_keys=True, indent=1, default=_as_dict)
     except (TypeError, ValueError, RecursionError):
         raise Problem("settings may hold only text, numbers, truth values, lists and mappings.") from None
 
 
+def _as_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError
+    return dict(value)
+
+
 def _check_untrusted(settings: Mapping[str, Any], pool: PoolConfig, previous: str | None) -> None:
-    if not pool.base or pool.provider != EC2:
-        raise ForbiddenError(
-            "Only an admin may register a pool that has no ec2 pool as its 'base'. Name one."
-        )
-    overrides = settings.get(spelling(settings, "launch_overrides")) or {}
-    if refused := _beyond_untrusted(settings) or [key for key in overrides if key not in UNTRUSTED_OVERRIDES]:
-        raise ForbiddenError(
-            f"Only an admin may set {shown(refused[0])} on a pool. You may set: "
-            f"{', '.join(UNTRUSTED_KEYS)} (its {', '.join(UNTRUSTED_OVERRIDES)} only)."
-        )
-    if _keeps_a_volume(overrides.get("BlockDeviceMappings")):
-        raise ForbiddenError("Only an admin may keep a volume after its machine. Remove DeleteOnTermination.")
-    if previous is not None and _is_admins(previous):
+    if refusal := _refusal(settings, pool.provider):
+        raise ForbiddenError(refusal)
+    if previous is not None and _is_admins(previous, pool.provider):
         raise ForbiddenError(f"The pool {shown(pool.name)} was registered by an admin. Choose another name.")
     if previous is not None and previous != _as_json(settings):
         raise ForbiddenError(
@@ -132,21 +108,14 @@ def _check_untrusted(settings: Mapping[str, Any], pool: PoolConfig, previous: st
         )
 
 
-def _keeps_a_volume(mappings: object) -> bool:
-    entries = mappings if isinstance(mappings, list) else []
-    volumes = [entry.get("Ebs") for entry in entries if isinstance(entry, dict)]
-    return any(isinstance(volume, dict) and not volume.get("DeleteOnTermination", True) for volume in volumes)
+def _refusal(settings: Mapping[str, Any], provider: str) -> str:
+    has_base = not is_null(settings.get(spelling(settings, "base")))
+    return definition_of(provider).refuse_untrusted(settings) if has_base else ONLY_ADMINS
 
 
-def _beyond_untrusted(settings: Mapping[str, Any]) -> list[str]:
-    allowed = {fold(key) for key in ("provider", "base", "zone", *UNTRUSTED_KEYS)}
-    return [key for key, value in settings.items() if value is not None and fold(key) not in allowed]
-
-
-def _is_admins(content: str) -> bool:
+def _is_admins(content: str, provider: str) -> bool:
     try:
-        settings = json.loads(content)
-        return spelling(settings, "base") not in settings or bool(_beyond_untrusted(settings))
+        return bool(_refusal(json.loads(content), provider))
     except (ValueError, TypeError, AttributeError):
         return False
 
@@ -161,14 +130,6 @@ def _previous_content(path: Path) -> str | None:
 def _write_privately(path: Path, content: str) -> None:
     try:
         path.parent.mkdir(mode=PRIVATE_MODE, exist_ok=True)
-        descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".part")
-        try:
-            with open(descriptor, "w", encoding="utf-8") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(descriptor)
-            os.replace(temporary, path)
-        finally:
-            Path(temporary).unlink(missing_ok=True)
+        write_atomically(path, content)
     except OSError as error:
         raise StoreError(f"Cannot write {path}: {error.strerror}. Check the disk, and try again.") from None

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from tidemill.config.config_file import CONFIG
+from tidemill.config.config_file import config_schema
 from tidemill.config.jobs.jobs_file import JOBS_FILE
-
-_FILES = {"config": CONFIG, "jobs": JOBS_FILE}
 
 
 def json_schema(file: str) -> dict[str, Any]:
@@ -15,5 +13,5 @@ def json_schema(file: str) -> dict[str, Any]:
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": f"Tidemill's {file}.yaml",
-        **_FILES[file].schema,
+        **(config_schema() if file == "config" else JOBS_FILE.schema),
     }

@@ -48,7 +48,7 @@ class ConfigWatch:
         self._stamp = stamp
         context.problems.pop("config", None)
         log.info("The config was reloaded.")
-        for site in _sites_with_other_cidrs(former, config).intersection(context.queries.sites):
+        for site in _sites_admitting_others(former, config).intersection(context.queries.sites):
             context.spawn(self._stepper.calls.refresh_access(effects.RefreshAccess(site)))
 
     def _may_be_mid_save(self) -> bool:
@@ -66,9 +66,9 @@ class ConfigWatch:
         return self._had_text
 
 
-def _sites_with_other_cidrs(former: Config, config: Config) -> set[str]:
+def _sites_admitting_others(former: Config, config: Config) -> set[str]:
     return {
         pool.site.key
         for name, pool in config.pools.items()
-        if name in former.pools and pool.ssh_cidrs != former.pools[name].ssh_cidrs
+        if name in former.pools and pool.admitted_networks != former.pools[name].admitted_networks
     }

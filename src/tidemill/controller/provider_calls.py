@@ -8,22 +8,21 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tidemill.config.settings import PoolConfig, Site
+from tidemill.config.providers import pool_as_launched
+from tidemill.config.settings import PoolConfig, SiteConfig
 from tidemill.controller.context import Context
 from tidemill.controller.home import sites
 from tidemill.controller.threads import in_thread
 from tidemill.core import effects, events
 from tidemill.model.errors import InputError, TidemillError
 from tidemill.model.machines import Failure, Fault, Machine
-from tidemill.providers import open_provider
-from tidemill.providers.base import Console, Owner, Provider, ProviderError
+from tidemill.providers.base import Console, Owner, Provider, ProviderError, open_provider
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 MAX_CONSOLE_READS_AT_ONCE = 4
 _CONSOLE_READ_GAP_S = 0.25  # keeps those within EC2's 20 a second
-_NODE_SETTINGS = ("provider", "ssh_user", "ssh_cidrs", "public_ip", "setup", "lease_s", "hold_results_s")
 _MAX_OFFER_FETCHES = 5  # in a row, while the config keeps changing under them
 
 
@@ -42,7 +41,7 @@ class ProviderCalls:
         self._context = context
         self._owner = Owner(context.identity.home_id, context.home.path)
         self.used_sites = sites.used_sites(context.home)
-        self._providers: dict[str, tuple[Site, Provider]] = {}
+        self._providers: dict[str, tuple[SiteConfig, Provider]] = {}
         self._opening = threading.Lock()
         self._fetches: dict[str, asyncio.Task[events.OffersFetched]] = {}
         self._consoles = asyncio.Semaphore(MAX_CONSOLE_READS_AT_ONCE)
@@ -93,6 +92,10 @@ class ProviderCalls:
         except Exception as error:
             log.info("Cannot name %s: %s", instance_id, as_failure(error).message)
 
+    def mark_outdated(self, site_key: str, instance_id: str) -> None:
+        """At once, so that the next launch finds it done."""
+        self._provider(self._site(site_key)).mark_outdated(instance_id)
+
     async def console(self, site_key: str, instance_id: str) -> Console:
         """Empty if it cannot be read."""
         async with self._consoles:
@@ -124,12 +127,11 @@ class ProviderCalls:
         pools = {pool.name: pool for pool in context.config.pools.values() if pool.site.key == site_key}
         for node in context.queries.nodes.values():
             if node.site == site_key and node.instance_id and not {node.pool, node.cap_pool} & pools.keys():
-                was = context.store.node_settings(node.launch_id)
-                access = {"ssh_cidrs": tuple(was["ssh_cidrs"]), "public_ip": was["public_ip"]}
-                pools[node.cap_pool] = PoolConfig(node.cap_pool, was["provider"], **access)
+                stored = context.store.node_settings(node.launch_id)
+                pools[node.cap_pool] = pool_as_launched(node.cap_pool, stored)
         return list(pools.values())
 
-    def _site(self, key: str) -> Site:
+    def _site(self, key: str) -> SiteConfig:
         """The config's, since keys that were given with a pool may have been renewed."""
         configured = (pool.site for pool in self._context.config.pools.values() if pool.site.key == key)
         site = next(configured, None) or self.used_sites.get(key)
@@ -137,7 +139,7 @@ class ProviderCalls:
             raise ProviderError(Fault.SITE_REMOVED, f"{key} is no longer in the config.")
         return site
 
-    def _provider(self, site: Site) -> Provider:
+    def _provider(self, site: SiteConfig) -> Provider:
         """In a thread, as the first one imports its library."""
         with self._opening:
             if site.key not in self._providers or self._providers[site.key][0] != site:
@@ -193,7 +195,7 @@ class ProviderCalls:
             sites.save_sites(context.home, {**self.used_sites, effect.site: pool.site})
             self.used_sites[effect.site] = pool.site
         parameters = await self.call(effect.site, lambda provider: provider.prepare(pool, order))
-        settings = {key: getattr(pool, key) for key in _NODE_SETTINGS}
+        settings = pool.stored_settings()
         if context.queries.is_going_down or not context.store.fix_launch(
             order.launch_id, parameters, settings
         ):

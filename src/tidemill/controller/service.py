@@ -249,7 +249,7 @@ class Service:
     def _ssh_user(self, node: NodeRecord | None) -> str | None:
         if node is None or self._is_controller_host(node) or not node.instance_id:
             return None
-        return str(self._context.store.node_settings(node.launch_id)["ssh_user"])
+        return self._context.store.node_settings(node.launch_id).get("ssh_user")
 
     def _session_place(self, caller: Caller, target: str, rank: int) -> tuple[NodeRecord, AttemptKey | None]:
         queries = self._context.queries

@@ -18,6 +18,7 @@ from typing_extensions import assert_never
 
 from tidemill import planner
 from tidemill.config.home import Home
+from tidemill.config.providers import capabilities_of
 from tidemill.config.settings import Config
 from tidemill.controller.agents.node_links import NodeLinks
 from tidemill.controller.context import Context
@@ -52,7 +53,7 @@ _FOR_GOOD = float("inf")
 
 def load_core(home: Home, store: Store, policy: Policy) -> Core:
     now = time.time()
-    used = {key: site.capabilities for key, site in sites.used_sites(home).items()}
+    used = {key: capabilities_of(site.provider) for key, site in sites.used_sites(home).items()}
     stored = dataclasses.replace(store.load(now), sites=used)
     try:
         seed = secrets.randbits(_SEED_BITS)

@@ -3,19 +3,23 @@
 Calls block, are safe from several threads, are safe to repeat, never retry for long, and raise ProviderError.
 """
 
+# ruff: noqa: B027 - some calls mean nothing to most providers
+
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import Any
 
+from tidemill.config.providers import PROVIDERS, OwnPool
+from tidemill.config.settings import Config, SiteConfig
 from tidemill.model.errors import TidemillError
 from tidemill.model.machines import Failure, Fault, LaunchOrder, Machine
 from tidemill.model.offers import Offer
-
-if TYPE_CHECKING:
-    from tidemill.config.settings import Config, PoolConfig
+from tidemill.providers.checks import PoolChecks
 
 
 class ProviderError(TidemillError):
@@ -33,7 +37,7 @@ class Owner:
 
 
 @dataclass(frozen=True)
-class Access:
+class MachineAccess:
     """How to reach a machine's agent."""
 
     local_directory: Path | None = None  # set for a local node; the rest is for SSH
@@ -48,47 +52,83 @@ class Console:
     host_keys: list[str] = field(default_factory=list)  # OpenSSH public keys, where the text has them
 
 
-class Provider(Protocol):
-    """One site: this machine, or one region of one account. It only ever touches its owner's machines."""
+class Provider(ABC):
+    """One site. It only ever touches its owner's machines. The defaults suit one with few capabilities."""
 
-    def offers(self, config: Config, pool: PoolConfig) -> list[Offer]:
+    # The variables that choose the account and the way to it. `doctor` compares them with the controller's.
+    account_variables: Sequence[str] = ()
+
+    @abstractmethod
+    def __init__(self, site: Any, owner: Owner) -> None:
+        """`site` is its own kind of SiteConfig. Makes no remote call, and needs no credentials yet."""
+
+    @abstractmethod
+    def offers(self, config: Config, pool: OwnPool) -> list[Offer]:
         """All that the pool may rent, in each of its markets and places, within its max_price."""
 
-    def prepare(self, pool: PoolConfig, order: LaunchOrder) -> dict[str, Any]:
+    @abstractmethod
+    def prepare(self, pool: OwnPool, order: LaunchOrder) -> dict[str, Any]:
         """Makes what a launch depends on, and returns its exact parameters as JSON. Rents nothing."""
 
+    @abstractmethod
     def launch(self, parameters: dict[str, Any]) -> list[Machine]:
         """One call. The same parameters never launch twice."""
 
+    @abstractmethod
     def machines(self, expected_ids: Sequence[str] = ()) -> list[Machine]:
         """Those with the owner's tag, and those of `expected_ids` that have lost it. All or none."""
 
-    def stop(self, instance_ids: Sequence[str]) -> None:
-        """One unknown or unsuitable id does not keep the others from stopping."""
-
-    def start(self, instance_ids: Sequence[str]) -> None: ...
-
+    @abstractmethod
     def terminate(self, instance_ids: Sequence[str]) -> None:
         """One unknown id does not keep the others from ending."""
+
+    @abstractmethod
+    def access(self, pool: OwnPool, instance_id: str) -> MachineAccess:
+        """`pool` has only its stored settings. Makes no remote call."""
+
+    @abstractmethod
+    def clean_up(self) -> list[str]:
+        """With all machines gone, removes the rest of what was made for the owner. Returns what is left."""
+
+    def stop(self, instance_ids: Sequence[str]) -> None:
+        """With `can_stop`. One unknown or unsuitable id does not keep the others from stopping."""
+        self.terminate(instance_ids)
+
+    def start(self, instance_ids: Sequence[str]) -> None:
+        """With `can_stop`."""
+
+    def refresh_access(self, pools: Sequence[OwnPool]) -> None:
+        """With `has_firewall`: admits the controller's present address to these pools, and no former one."""
 
     def set_name(self, instance_id: str, name: str) -> None:
         """The name that people see in the provider's own lists. Nothing depends on it."""
 
-    def console(self, instance_id: str) -> Console: ...
-
-    def access(self, pool: PoolConfig, instance_id: str) -> Access:
-        """Makes no remote call."""
-
-    def refresh_access(self, pools: Sequence[PoolConfig]) -> None:
-        """Looks up the controller's address again, and lets it, and no former one, reach these pools."""
-
-    def clean_up(self) -> list[str]:
-        """With all machines gone, removes the rest of what was made for the owner. Returns what is left."""
-
-
-@runtime_checkable
-class RegistryProvider(Protocol):
-    """A provider whose account also has container registries."""
+    def console(self, instance_id: str) -> Console:
+        return Console()
 
     def registry_login(self, image: str) -> str:
-        """The user and password, as Docker's config.json holds them. Empty for anyone else's registry."""
+        """For a container registry of its own: the user and password, as Docker's config.json holds them."""
+        return ""
+
+    def mark_outdated(self, instance_id: str) -> None:
+        """The node's agent is of another version, and a new node may start beside it. Must not block."""
+
+    def forget_machines(self) -> None:
+        """The home is a copy. Drops what it holds of the original's machines, without touching them."""
+
+    def checks(self, config: Config, pool: OwnPool) -> PoolChecks:
+        return PoolChecks(pool, lambda: self.offers(config, pool))
+
+    @classmethod
+    def sites_to_search(cls, configured: Sequence[Any], regions: Sequence[str]) -> Sequence[SiteConfig]:
+        """Where `down` looks, given its sites in the config: in these regions, or with none, everywhere."""
+        return configured
+
+
+def provider_type(name: str) -> type[Provider]:
+    found: type[Provider] = import_module(f"{PROVIDERS[name]}.provider").PROVIDER
+    return found
+
+
+def open_provider(site: SiteConfig, owner: Owner) -> Provider:
+    return provider_type(site.provider)(site, owner)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
+from tidemill.config.providers import estimate_offers
 from tidemill.config.settings import Config
 from tidemill.core.queries import JobRequirements
 from tidemill.core.step import Core
@@ -16,9 +16,6 @@ from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy
 from tidemill.model.spec import JobSpec
 from tidemill.planner import OfferIndex
-from tidemill.providers.base import Owner
-from tidemill.providers.ec2.catalog.offers import offline_offers
-from tidemill.providers.local.provider import LocalProvider
 from tidemill.sim.jobs import TraceJob
 
 _USER = "trace"
@@ -42,13 +39,7 @@ class Scenario:
     @classmethod
     def of(cls, config: Config, label: str = "") -> Scenario:
         pools = {name: pool for name, pool in config.pools.items() if not pool.registered}
-        local = LocalProvider(Owner("", Path.cwd()))  # only asked for its sizes, so it writes nothing
-        offers = {
-            name: local.offers(config, pool)
-            if pool.capabilities.is_controller_host
-            else offline_offers(config, pool)
-            for name, pool in pools.items()
-        }
+        offers = {name: estimate_offers(config, pool) for name, pool in pools.items()}
         return cls(label, replace(config, pools=pools).policy(), offers)
 
     def with_idle_timeout(self, idle_timeout_s: float, label: str) -> Scenario:

@@ -8,13 +8,13 @@ from click.testing import CliRunner
 from tidemill.cli import tidemill
 from tidemill.config.home import Home
 from tidemill.config.loader import parse_config, register_pool
-from tidemill.config.settings import Credentials, Disk
 from tidemill.inputs.scalars import typed
 from tidemill.inputs.yaml_text import parse_yaml
 from tidemill.integrations.importers.clearml_file import read_clearml_file
 from tidemill.integrations.importers.secrets import Secrets
 from tidemill.integrations.importers.writing import dump_yaml
 from tidemill.model.resources import GIB
+from tidemill.providers.ec2.settings import Credentials, Disk
 
 RAY = """\
 cluster_name: lab

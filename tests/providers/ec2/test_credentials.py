@@ -11,12 +11,12 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.testcloud.server import Server
-from tidemill.config.settings import EC2, Site
 from tidemill.config.tls import client_context
 from tidemill.model.machines import Fault
 from tidemill.providers.base import ProviderError
 from tidemill.providers.ec2.aws.session import Aws
 from tidemill.providers.ec2.resources.network import PublicAddress, look_up_address
+from tidemill.providers.ec2.settings import EC2, Ec2Site
 
 ROLE = "role_arn = arn:aws:iam::123456789012:role/work"
 DEVICE = "arn:aws:iam::123456789012:mfa/ada"
@@ -32,7 +32,7 @@ def profile(cloud, tmp_path, monkeypatch):
     def write(text):
         keys = "aws_access_key_id = lasting\naws_secret_access_key = fake"
         (tmp_path / "config").write_text(f"[profile keys]\n{keys}\n[profile work]\n{text}\n")
-        return lambda: Aws(Site("site", EC2, "us-east-1", "work")).call("DescribeRegions")
+        return lambda: Aws(Ec2Site("site", EC2, "us-east-1", "work")).call("DescribeRegions")
 
     return write
 
@@ -137,7 +137,7 @@ def test_the_address_is_the_proxys_only_when_there_is_no_direct_way(cloud, proxy
 def test_a_proxy_that_is_down_is_named(proxy):
     proxy.close()
     with pytest.raises(ProviderError, match="Check HTTPS_PROXY"):
-        Aws(Site("site", EC2, "us-east-1")).call("DescribeRegions")
+        Aws(Ec2Site("site", EC2, "us-east-1")).call("DescribeRegions")
 
 
 def test_a_python_without_certificates_still_trusts_the_usual_authorities(monkeypatch, tmp_path):

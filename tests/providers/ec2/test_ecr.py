@@ -3,10 +3,10 @@ import base64
 import pytest
 
 from tests.testcloud.machines import packages  # noqa: F401 (registers ECR's handler)
-from tidemill.config.settings import Site
 from tidemill.providers.ec2.resources.ecr import Registries
+from tidemill.providers.ec2.settings import Ec2Site
 
-SITE = Site("site", "ec2", "us-east-1")
+SITE = Ec2Site("site", "ec2", "us-east-1")
 
 
 def test_the_token_is_for_the_images_region_and_is_reused(cloud):

@@ -8,7 +8,6 @@ import botocore.client
 import pytest
 
 import tidemill.providers.ec2
-from tidemill.providers.ec2.doctor.checks import PoolChecks
 from tidemill.providers.ec2.iam import least_policy
 from tidemill.providers.ec2.tags import read_tags
 
@@ -113,9 +112,7 @@ def everything_needed(cloud, one, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(botocore.client.BaseClient, "_make_api_call", recording)
-        assert "error" not in {
-            finding.status for finding in PoolChecks(one.config, one.pool, one.owner).run()
-        }
+        assert "error" not in {finding.status for finding in one.provider.checks(one.config, one.pool).run()}
         ids = one.launch() + one.launch(market="spot" if one.pool.market != "on-demand" else "on-demand")
         one.states()
         one.provider.console(ids[0])

@@ -14,7 +14,7 @@ from tests.simulation.controller.links import SimulatedLink
 from tests.simulation.controller.process import Killed, Process
 from tidemill.config.home import Home
 from tidemill.config.loader import config_stamp, load_config
-from tidemill.config.settings import EC2, LOCAL, Config, PoolConfig, Site
+from tidemill.config.settings import Config
 from tidemill.controller.down import teardown
 from tidemill.controller.home.local_processes import twins_at_work
 from tidemill.controller.runtime import Controller
@@ -26,8 +26,9 @@ from tidemill.files.disk import is_disk_full
 from tidemill.links import NodeLink
 from tidemill.model.errors import StoreError
 from tidemill.model.machines import Fault
-from tidemill.providers import open_provider
-from tidemill.providers.base import ProviderError
+from tidemill.providers.base import ProviderError, open_provider
+from tidemill.providers.ec2.settings import EC2, Ec2Pool
+from tidemill.providers.local.definition import LOCAL, LocalPool
 from tidemill.store.history import History
 from tidemill.store.store import Store
 
@@ -302,7 +303,7 @@ class SimulatedController:
         pools = {name: self._pool_config(pool) for name, pool in policy.pools.items()}
         leased = {
             name: dataclasses.replace(
-                pool, lease_s=pools[name].lease_s, hold_results_s=pools[name].hold_results_s
+                pool, lease_s=pools[name].policy().lease_s, hold_results_s=pools[name].policy().hold_results_s
             )
             for name, pool in policy.pools.items()
         }
@@ -311,9 +312,12 @@ class SimulatedController:
         self._edits += 1
 
     def _pool_config(self, pool):
-        provider, cloud = LOCAL if pool.capabilities.is_controller_host else EC2, self.cloud_at(pool.site)
-        config = PoolConfig(pool.name, provider, lease_s=cloud.lease_s, hold_results_s=cloud.hold_results_s)
-        vars(config)["site"] = Site(pool.site, provider)
+        cloud = self.cloud_at(pool.site)
+        if pool.capabilities.is_controller_host:
+            config = LocalPool(pool.name, LOCAL)
+        else:
+            config = Ec2Pool(pool.name, EC2, lease_s=cloud.lease_s, hold_results_s=cloud.hold_results_s)
+        vars(config)["site"] = dataclasses.replace(config.site, key=pool.site)
         return config
 
     # The controller's life

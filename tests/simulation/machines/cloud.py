@@ -12,7 +12,7 @@ from tests.testcloud.aws.bill import charge_usd
 from tidemill.model.machines import UP, Fault
 from tidemill.model.machines import MachineState as State
 from tidemill.model.offers import SPOT
-from tidemill.providers.base import Access, Console, ProviderError
+from tidemill.providers.base import Console, MachineAccess, ProviderError
 from tidemill.sim.cloud import Instance, SimulatedCloud
 
 TERMINATED_LISTED_S = 3000
@@ -118,7 +118,7 @@ class FaultyCloud(SimulatedCloud):
         return Console()
 
     def access(self, pool, instance_id):
-        return Access(ssh_user="ubuntu", ssh_key=Path("key"))
+        return MachineAccess(ssh_user="ubuntu", ssh_key=Path("key"))
 
     def set_name(self, instance_id, name):
         pass

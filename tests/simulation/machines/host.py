@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tests.simulation.machines.cloud import FaultyCloud
 from tidemill.model.machines import Machine, MachineState
-from tidemill.providers.base import Access
+from tidemill.providers.base import MachineAccess
 
 
 class SimulatedHost(FaultyCloud):
@@ -20,7 +20,7 @@ class SimulatedHost(FaultyCloud):
         self.terminate(instance_ids)
 
     def access(self, pool, instance_id):
-        return Access(local_directory=Path(instance_id))
+        return MachineAccess(local_directory=Path(instance_id))
 
     def _admit(self, action):
         self.calls[action] += 1

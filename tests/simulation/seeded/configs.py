@@ -4,9 +4,9 @@ import random
 
 from tests.simulation.controller.simulated_controller import SITE
 from tests.simulation.harness import OTHER_SITE, policy_of, pool_policy
-from tidemill.config.settings import LOCAL
 from tidemill.model.offers import MARKETS
 from tidemill.model.policy import Budget, Limits
+from tidemill.providers.local.definition import LOCAL
 
 LAYOUTS = [
     *[{"pool": SITE}] * 2,

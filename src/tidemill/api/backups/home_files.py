@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tidemill.config.home import Home
+from tidemill.config.providers import HOST_SITE
 from tidemill.controller.home.home_disk import RESERVE_FILE
 from tidemill.controller.home.ownership import STAMP_FILE
 from tidemill.files.blobs import BlobStore, is_digest
@@ -24,7 +25,6 @@ TRANSIENT = (
     *("*.lock", "controller.sock", "controller.log*", "last-down", "memos"),
     *(STAMP_FILE, RESERVE_FILE, f"{STAGE_PREFIX}*"),
 )
-_LOCAL_NODES = "local"
 _LOG_NAME = re.compile(r"([0-9]+)(?:\.([0-9]+))?-([0-9]+)-([0-9]+)\.\w+")
 _SPARE_DESCRIPTORS = 64
 
@@ -42,7 +42,7 @@ class HomeFiles:
         self._checkpoint_of: dict[Path, str] = {}
         skipped = [
             *TRANSIENT,
-            _LOCAL_NODES,
+            HOST_SITE.key,
             f"{home.store_file.name}*",
             home.blobs_dir.name,
             home.logs_dir.name,

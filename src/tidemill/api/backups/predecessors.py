@@ -7,10 +7,10 @@ from tidemill.client.connection import Connection
 from tidemill.client.local_controller import starting
 from tidemill.client.local_controller.restarting import stop_controller
 from tidemill.config.home import Home
+from tidemill.config.providers import HOST_SITE
 from tidemill.controller.home import identity, local_processes
 from tidemill.model.errors import ConflictError, TidemillError
-from tidemill.providers.base import Owner, ProviderError
-from tidemill.providers.local.provider import LocalProvider
+from tidemill.providers.base import Owner, ProviderError, open_provider
 
 
 def retire_predecessors(unpacked: Home, successor: Home) -> None:
@@ -47,7 +47,7 @@ def _refuse_if_in_use(old: Home) -> None:
 def _retire(old: Home, home_id: str, successor: Home) -> None:
     with starting.start_lock(old):
         stop_controller(old)
-        nodes = LocalProvider(Owner(home_id, old.path))
+        nodes = open_provider(HOST_SITE, Owner(home_id, old.path))
         try:
             nodes.terminate([machine.instance_id for machine in nodes.machines()])
         except ProviderError as error:

@@ -16,7 +16,7 @@ from tidemill.client.connection import Connection
 from tidemill.client.following import look_up
 from tidemill.client.forwarding import LOOPBACK, Forwarder
 from tidemill.client.sessions import Session, SessionLostError
-from tidemill.config.settings import LOCAL
+from tidemill.config.providers import capabilities_of
 from tidemill.model.errors import InputError, TidemillError
 from tidemill.protocol import sessions
 from tidemill.protocol.wire import Done
@@ -120,7 +120,11 @@ def _is_this_machine(connection: Connection, target: str, rank: int) -> bool:
     with suppress(InputError):
         history = look_up(connection, target).history
         job_nodes = [each.node for each in history if each.rank == rank and not each.ended_at]
-    local_pools = {pool["name"] for pool in connection.get("/status")["pools"] if pool["provider"] == LOCAL}
+    local_pools = {
+        pool["name"]
+        for pool in connection.get("/status")["pools"]
+        if capabilities_of(pool["provider"]).is_controller_host
+    }
     nodes = connection.get("/nodes")
     return any(node["pool"] in local_pools for node in nodes if node["id"] in (target, *job_nodes))
 

@@ -19,16 +19,12 @@ from tidemill.config.settings import Config, PoolConfig
 from tidemill.inputs.names import fold
 from tidemill.inputs.yaml_text import read_yaml
 from tidemill.model.errors import TidemillError
-from tidemill.model.offers import Offer
-from tidemill.providers.checks import ERROR, OK, WARNING, Finding
-from tidemill.providers.ec2.doctor.checks import PoolChecks
+from tidemill.providers.checks import ERROR, OK, WARNING, Finding, PoolChecks
 
 # On top of the pool's own times for booting and setup.
 MAX_EXTRA_WAIT_S = 120
-# If the cheapest type is sold out, one that costs up to this many times as much may be rented instead.
-MAX_PRICE_RATIO = 3
-MAX_TYPES = 20
-_ONE_SHORT_LIVED_NODE = {"min_nodes": 0, "max_nodes": 1, "keep_stopped": "0s", "hold_results": "10m"}
+# `environment: auto` would install all that is installed here.
+_ONE_PLAIN_NODE = {"min_nodes": 0, "max_nodes": 1, "environment": "none"}
 
 
 def try_launch(home: Home, config: Config, pool: PoolConfig, checks: PoolChecks) -> Iterator[Finding]:
@@ -53,17 +49,20 @@ def try_launch(home: Home, config: Config, pool: PoolConfig, checks: PoolChecks)
             )
             continue
         is_tried = True
-        findings = _try_one(_trial_config(home, config, pool, allowed), pool, check, has_gpus)
+        settings = _trial_config(home, config, pool, _ONE_PLAIN_NODE | checks.trial_settings(allowed))
+        note(f"renting a {'GPU ' if has_gpus else ''}machine in {checks.place}; this takes a few minutes")
+        findings = _try_one(settings, pool, check, has_gpus, checks.cleaned_up)
         yield from findings
         if any(finding.status == ERROR for finding in findings):
             return
 
 
-def _try_one(settings: dict[str, Any], pool: PoolConfig, check: str, has_gpus: bool) -> list[Finding]:
+def _try_one(
+    settings: dict[str, Any], pool: PoolConfig, check: str, has_gpus: bool, cleaned_up: str
+) -> list[Finding]:
     folder = Path(tempfile.mkdtemp(prefix="tidemill-trial-"))
     trial_home = Home(folder / "home").ensure()
     trial_home.config_file.write_text(json.dumps(settings, indent=1, ensure_ascii=False), encoding="utf-8")
-    note(f"renting a {'GPU ' if has_gpus else ''}machine in {pool.region}; this takes a few minutes")
     with Client(trial_home) as client:
         try:
             launch = Finding(pool.name, check, OK, _run_job(client, pool, folder, has_gpus))
@@ -71,7 +70,7 @@ def _try_one(settings: dict[str, Any], pool: PoolConfig, check: str, has_gpus: b
             launch = Finding(pool.name, check, ERROR, str(error))
         finally:
             # Also after Ctrl-C.
-            clean_up = _tear_down(client, pool, trial_home)
+            clean_up = _tear_down(client, pool, trial_home) or Finding(pool.name, "clean-up", OK, cleaned_up)
             if clean_up.status == OK:
                 shutil.rmtree(folder, ignore_errors=True)
             else:
@@ -79,17 +78,11 @@ def _try_one(settings: dict[str, Any], pool: PoolConfig, check: str, has_gpus: b
     return [launch, clean_up]
 
 
-def _trial_config(home: Home, config: Config, pool: PoolConfig, offers: list[Offer]) -> dict[str, Any]:
+def _trial_config(home: Home, config: Config, pool: PoolConfig, changes: dict[str, Any]) -> dict[str, Any]:
     sections = {fold(key): value for key, value in read_yaml(home.config_file).data.items()}
     written = sections["pools"].get(pool.name)
     if written is None:
         raise TidemillError(f"pool {pool.name} is not in config.yaml, so --launch cannot try it.")
-    changes = {**_ONE_SHORT_LIVED_NODE, "region": pool.region, "launch_overrides": pool.launch_overrides}
-    changes["environment"] = "none"  # `auto` would install all that is installed here
-    cheap = (one.instance_type for one in offers if one.hourly_usd <= MAX_PRICE_RATIO * offers[0].hourly_usd)
-    changes["instance_types"] = list(dict.fromkeys(cheap))[:MAX_TYPES]
-    if pool.efs is True:  # the temporary home would get a file system of its own, which is never deleted
-        changes["efs"] = False
     changed = {fold(key) for key in changes}
     settings = {key: value for key, value in written.items() if fold(key) not in changed} | changes
     return {"pools": {pool.name: settings}, **({"prices": str(config.prices)} if config.prices else {})}
@@ -117,7 +110,8 @@ def _run_job(client: Client, pool: PoolConfig, folder: Path, has_gpus: bool) -> 
     return f"{types} ran {job_kind} and returned its output in {took}, for {cost}"
 
 
-def _tear_down(client: Client, pool: PoolConfig, trial_home: Home) -> Finding:
+def _tear_down(client: Client, pool: PoolConfig, trial_home: Home) -> Finding | None:
+    """Returns the error, if there is one."""
     try:
         doubts = client.down().unconfirmed
     except TidemillError as error:
@@ -125,4 +119,4 @@ def _tear_down(client: Client, pool: PoolConfig, trial_home: Home) -> Finding:
     if doubts:
         cure = f"Run `TIDEMILL_HOME={trial_home.path} tidemill down --yes`."
         return Finding(pool.name, "clean-up", ERROR, f"not confirmed: {'; '.join(doubts)}. {cure}")
-    return Finding(pool.name, "clean-up", OK, "EC2 confirms that the machine, its group and its key are gone")
+    return None

@@ -18,8 +18,6 @@ from tidemill.protocol import recipes
 from tidemill.protocol.messages import Overlay, Start
 from tidemill.schema.environments import PoolEnvironment, PoolEnvironments
 
-ARCHS = ("x86_64", "arm64")
-
 _uv_digests: list[str] = []  # of the program and of its manifest, once they have been stored
 
 
@@ -28,7 +26,7 @@ def pool_environments(context: Context, caller: Caller, spec: JobSpec) -> PoolEn
     found = []
     for allowed in context.queries.allowed_pools(spec, caller.user, caller.remote):
         pool = context.config.pools[allowed.name]
-        platforms = [recipes.platform_name("linux", arch) for arch in ((pool.arch,) if pool.arch else ARCHS)]
+        platforms = [recipes.platform_name("linux", arch) for arch in pool.archs]
         platforms = [recipes.this_platform()] if pool.capabilities.is_controller_host else platforms
         found.append(
             PoolEnvironment(pool.name, pool.environment, pool.capabilities.is_controller_host, platforms)

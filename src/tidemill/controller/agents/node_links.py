@@ -9,6 +9,7 @@ import secrets
 import time
 from typing import TYPE_CHECKING
 
+from tidemill.config.providers import pool_as_launched
 from tidemill.config.settings import PoolConfig
 from tidemill.controller.agents.funding_messages import funding_message
 from tidemill.controller.agents.registry_logins import with_registry_login
@@ -28,7 +29,6 @@ from tidemill.model.resources import MILLI
 from tidemill.protocol import messages
 from tidemill.protocol.gpus import describe_missing_gpus
 from tidemill.protocol.wire import STREAMS
-from tidemill.providers.local.provider import mark_outdated
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -41,7 +41,7 @@ _RECONNECT_WAIT_S = 5.0
 
 class NodeLinks:
     def __init__(self, context: Context, calls: ProviderCalls) -> None:
-        self._context, self._calls = context, calls
+        self._context, self.calls = context, calls
         self._links: dict[str, NodeLink] = {}
         self._opening: dict[str, asyncio.Task[None]] = {}
         self._handshakes = asyncio.Semaphore(MAX_HANDSHAKES_AT_ONCE)
@@ -73,7 +73,7 @@ class NodeLinks:
         capabilities = self._context.queries.capabilities_of(node.site)
         if effect.job.spec.hold and capabilities.owns_machines:
             name = f"{effect.slot.rank}.{effect.job.spec.name or effect.job.spec.hold}"
-            self._context.spawn(self._calls.set_name(node.site, node.instance_id, name))
+            self._context.spawn(self.calls.set_name(node.site, node.instance_id, name))
         try:
             start = start_message(self._context, effect, node)
             if start.image and not capabilities.is_controller_host:
@@ -93,7 +93,7 @@ class NodeLinks:
                 log_path(self._context.home.logs_dir, key, stream).unlink()
 
     async def _log_in_and_start(self, site: str, slot: Slot, start: messages.Start) -> None:
-        start = await with_registry_login(self._calls, site, start)
+        start = await with_registry_login(self.calls, site, start)
         if (link := self._links.get(slot.node_id)) and not (slot.stop_asked or slot.ending):
             link.send(start)
 
@@ -126,22 +126,21 @@ class NodeLinks:
         await asyncio.sleep(after_s)
         context = self._context
         try:
-            launched = context.store.node_settings(node.launch_id)
-            target = await self._target(
-                node, PoolConfig(node.pool, launched["provider"], ssh_user=launched["ssh_user"])
-            )
+            pool = pool_as_launched(node.pool, context.store.node_settings(node.launch_id))
+            target = await self._target(node, pool)
         except Exception as error:
             context.post(events.LinkLost(node.id, as_failure(error).message))
             del self._opening[node.id]
             self.connect(node, _RECONNECT_WAIT_S)
             return
+        policy = pool.policy()
         settings = NodeSettings(
             node_id=node.id,
             capacity_memory_bytes=node.memory_bytes or node.offer.capacity.memory_bytes,
-            setup=launched["setup"] or "",
+            setup=pool.setup or "",
             is_spot=node.offer.market == SPOT,
-            lease_s=launched["lease_s"] if context.queries.capabilities_of(node.site).has_lease else None,
-            hold_results_s=launched["hold_results_s"],
+            lease_s=policy.lease_s if pool.capabilities.has_lease else None,
+            hold_results_s=policy.hold_results_s,
             max_log_bytes=context.config.max_log_bytes,
             max_output_bytes=context.config.max_output_bytes,
             epoch=context.queries.restore_epoch,
@@ -156,12 +155,12 @@ class NodeLinks:
         link.start()
 
     async def _target(self, node: NodeRecord, pool: PoolConfig) -> LocalTarget | SshTarget:
-        access = await self._calls.call(node.site, lambda provider: provider.access(pool, node.instance_id))
+        access = await self.calls.call(node.site, lambda provider: provider.access(pool, node.instance_id))
         if access.local_directory:
             return LocalTarget(access.local_directory)
 
         async def console_host_keys() -> list[str]:
-            return (await self._calls.console(node.site, node.instance_id)).host_keys
+            return (await self.calls.console(node.site, node.instance_id)).host_keys
 
         assert access.ssh_key
         pinned = self.pinned_key_file(node)
@@ -189,7 +188,7 @@ class _Listener:
         (self._links.outdated.add if outdated else self._links.outdated.discard)(self._node.id)
         shares_gpus = self._context.queries.capabilities_of(self._node.site).is_controller_host
         if outdated and shares_gpus and not (self._node.held_by or self._node.doomed):
-            mark_outdated(self._context.home.path, self._node.instance_id)
+            self._links.calls.mark_outdated(self._node.site, self._node.instance_id)
         self._links.tell_funding(self._node.id)
         now, ages_s = time.time(), zip(hello.known, hello.ended_ages_s, strict=False)
         ready = events.AgentReady(

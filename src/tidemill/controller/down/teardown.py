@@ -12,7 +12,8 @@ from pathlib import Path
 
 from tidemill.config.home import Home
 from tidemill.config.loader import load_config
-from tidemill.config.settings import EC2, LOCAL, PoolConfig, Site
+from tidemill.config.providers import HOST_SITE, PROVIDERS
+from tidemill.config.settings import SiteConfig
 from tidemill.controller.down.down_progress import DownProgress
 from tidemill.controller.down.sweeping import Leads, Swept, sweep
 from tidemill.controller.home import home_disk, identity, sites
@@ -25,8 +26,7 @@ from tidemill.core.timings import Timings
 from tidemill.model.errors import InputError, StoreError
 from tidemill.model.policy import Policy
 from tidemill.model.reasons import Why
-from tidemill.providers import open_provider
-from tidemill.providers.base import Owner
+from tidemill.providers.base import Owner, open_provider, provider_type
 from tidemill.schema.views import DownReport
 from tidemill.store.store import Store
 
@@ -34,8 +34,6 @@ log = logging.getLogger(__name__)
 
 MAX_SITES_AT_ONCE = 8
 SWEEP_STEP = "asking the providers for this home's machines, groups and keys"
-
-_FIRST_REGION = "us-east-1"  # only to ask which regions there are
 
 
 def tear_down(
@@ -70,19 +68,19 @@ def leads_from(core: Core, store: Store) -> dict[str, Leads]:
 
 def sweep_all(
     owner: Owner,
-    where: Mapping[str, Site],
+    where: Mapping[str, SiteConfig],
     leads: Mapping[str, Leads],
-    configured: Mapping[str, Site],
+    configured: Mapping[str, SiteConfig],
     progress: DownProgress,
 ) -> dict[str, Swept]:
     """Also wherever the store has machines, should the list of sites have been lost."""
     missed = [key for key, lead in leads.items() if key not in where and (lead.expected or lead.unanswered)]
-    known = {LOCAL: Site(LOCAL, LOCAL), **configured}
+    known = {HOST_SITE.key: HOST_SITE, **configured}
     where = {**where, **{key: known[key] for key in missed if key in known}}
     cure = "its pool is no longer in the config. Put it back, or name its region with --region."
     unreachable = {key: Swept(unconfirmed=[f"{key}: {cure}"]) for key in missed if key not in known}
 
-    def sweep_one(site: Site) -> Swept:
+    def sweep_one(site: SiteConfig) -> Swept:
         return sweep(
             site.key,
             open_provider(site, owner),
@@ -118,7 +116,9 @@ def _doubts_about_lasting(home: Home) -> list[str]:
 
 def report_of(swept: Mapping[str, Swept], cancelled_jobs: int = 0, doubts: Sequence[str] = ()) -> DownReport:
     # Two sites may lead to one account, and so to the same machines.
-    rented = sorted({each for key, result in swept.items() if key != LOCAL for each in result.terminated})
+    rented = sorted(
+        {each for key, result in swept.items() if key != HOST_SITE.key for each in result.terminated}
+    )
     unconfirmed = [each for result in swept.values() for each in result.unconfirmed]
     return DownReport(cancelled_jobs, rented, [*unconfirmed, *doubts])
 
@@ -137,7 +137,7 @@ def _forget_sites(home: Home, empty: set[str]) -> None:
     """Those that have left the config. Their credentials may go next, and every `down` would then fail."""
     with contextlib.suppress(StoreError):
         used = sites.used_sites(home)
-        if unwanted := (empty & used.keys()) - {LOCAL, *_configured_sites(home)}:
+        if unwanted := (empty & used.keys()) - {HOST_SITE.key, *_configured_sites(home)}:
             sites.save_sites(home, {key: site for key, site in used.items() if key not in unwanted})
 
 
@@ -170,21 +170,21 @@ def _tear_down_own(home: Home, regions: Sequence[str], progress: DownProgress) -
             store = core = None
             home_disk.mark_down(home)
         owner = Owner(own_identity(home, store).home_id, home.path)
-        where = {**_sites_to_clear(home), **_sites_in(home, regions)}
+        where = {**_sites_to_clear(home), **(_sites_to_search(home, regions) if regions else {})}
         swept = sweep_all(owner, where, leads, _configured_sites(home), progress)
         doubts = record(home, core, store, swept) if core and store else _doubts_about_lasting(home)
         return report_of(swept, cancelled_jobs, doubts)
 
 
-def _sites_to_clear(home: Home) -> dict[str, Site]:
+def _sites_to_clear(home: Home) -> dict[str, SiteConfig]:
     configured = _configured_sites(home)
     try:
         return {key: configured.get(key, site) for key, site in sites.used_sites(home).items()}
     except StoreError:
-        return {**configured, LOCAL: Site(LOCAL, LOCAL)}
+        return {**configured, HOST_SITE.key: HOST_SITE}
 
 
-def _configured_sites(home: Home) -> dict[str, Site]:
+def _configured_sites(home: Home) -> dict[str, SiteConfig]:
     try:
         return {
             pool.site.key: pool.site
@@ -195,24 +195,23 @@ def _configured_sites(home: Home) -> dict[str, Site]:
         return {}
 
 
-def _sites_in(home: Home, regions: Sequence[str]) -> dict[str, Site]:
-    """In each of the config's accounts."""
-    profiles = {site.profile for site in _configured_sites(home).values()} or {None}
-    found = [
-        PoolConfig("", EC2, region=region, profile=profile).site for region in regions for profile in profiles
-    ]
-    return {site.key: site for site in found}
+def _sites_to_search(home: Home, regions: Sequence[str]) -> dict[str, SiteConfig]:
+    configured = _configured_sites(home).values()
+    return {
+        site.key: site
+        for name in PROVIDERS
+        for site in provider_type(name).sites_to_search(
+            [s for s in configured if s.provider == name], regions
+        )
+    }
 
 
 def _tear_down_other(home: Home, home_id: str, regions: Sequence[str], progress: DownProgress) -> DownReport:
-    from tidemill.providers.ec2.aws.session import enabled_regions
-
     if not home_id.isalnum():
         raise InputError(
             f"{home_id!r} is not a home id. `tidemill doctor` lists the homes that have machines."
         )
-    if not regions:
-        known = next(iter((_configured_sites(home) or _sites_in(home, [_FIRST_REGION])).values()))
-        regions = enabled_regions(known)
     with tempfile.TemporaryDirectory() as folder:
-        return report_of(sweep_all(Owner(home_id, Path(folder)), _sites_in(home, regions), {}, {}, progress))
+        return report_of(
+            sweep_all(Owner(home_id, Path(folder)), _sites_to_search(home, regions), {}, {}, progress)
+        )

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import shutil
 import time
 
 from tidemill.config.home import Home
 from tidemill.config.loader import load_config
-from tidemill.config.settings import LOCAL
+from tidemill.config.providers import HOST_SITE
 from tidemill.controller.home import home_disk, identity, local_processes, sites
 from tidemill.controller.stepper import load_core
 from tidemill.core import events
@@ -16,6 +15,7 @@ from tidemill.model.changes import Note
 from tidemill.model.errors import InputError, StoreError
 from tidemill.model.policy import Policy
 from tidemill.model.reasons import Why
+from tidemill.providers.base import Owner, open_provider
 from tidemill.store import restores
 from tidemill.store.store import Store
 
@@ -34,7 +34,7 @@ def own_identity(home: Home, store: Store | None) -> identity.Identity:
     else:
         if found:
             _let_go(home, store, found)
-        elif set(sites.used_sites(home)) - {LOCAL}:
+        elif set(sites.used_sites(home)) - {HOST_SITE.key}:
             raise StoreError(
                 f"{home.path / identity.FILE_NAME} is missing, and with it the id on this home's machines. "
                 "Restore it, or from a new home run `tidemill doctor`, then the `down --home-id` it prints."
@@ -102,7 +102,7 @@ def _let_go(home: Home, store: Store | None, original: identity.Identity) -> Non
     changes = core.step([events.DownAsked(reason), *cleared], note.at).changes
     changes.notes.insert(0, note)
     store.commit(changes)
-    for node in home.path.glob(f"{LOCAL}/{LOCAL}-*"):  # holds' folders stay: they are their users' work
-        shutil.rmtree(node, ignore_errors=True)
+    for site in {HOST_SITE, *sites.used_sites(home).values()}:
+        open_provider(site, Owner(original.home_id, home.path)).forget_machines()
     sites.save_sites(home, {})
     home_disk.mark_down(home)  # so that looking at a copy rents nothing

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from tidemill.config.home import Home
-from tidemill.config.settings import Site
+from tidemill.config.providers import definition_of
+from tidemill.config.settings import SiteConfig
 from tidemill.controller.home.private_files import read_json, write_json
 from tidemill.model.errors import StoreError
 
@@ -11,15 +12,16 @@ FILE_NAME = "sites.json"
 _FORMAT = 1
 
 
-def used_sites(home: Home) -> dict[str, Site]:
+def used_sites(home: Home) -> dict[str, SiteConfig]:
     path = home.path / FILE_NAME
     try:
-        return {each["key"]: Site.from_json(each) for each in (read_json(path) or {"sites": []})["sites"]}
+        stored = (read_json(path) or {"sites": []})["sites"]
+        return {each["key"]: definition_of(each["provider"]).site_type.from_json(each) for each in stored}
     except (KeyError, TypeError):
         raise StoreError(f"{path} is damaged. Restore it from a backup.") from None
 
 
-def save_sites(home: Home, sites: dict[str, Site]) -> None:
+def save_sites(home: Home, sites: dict[str, SiteConfig]) -> None:
     write_json(
         home.path / FILE_NAME, {"format": _FORMAT, "sites": [site.to_json() for site in sites.values()]}
     )

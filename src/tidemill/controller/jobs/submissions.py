@@ -11,6 +11,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from tidemill.config.jobs.job_checks import check_inherited, check_request
+from tidemill.config.providers import estimate_offers
 from tidemill.controller.agents.environments import check_plan
 from tidemill.controller.jobs import inherited_variables, large_arrays
 from tidemill.controller.stepper import Stepper
@@ -245,9 +246,7 @@ class SubmissionHandler:
                     raise InputError(failure.message)
         if pool.policy.capabilities.has_fixed_size:
             raise UnavailableError(f"The pool {name} is not ready: {pool.offers_problem or 'try again'}.")
-        from tidemill.providers.ec2.catalog.offers import offline_offers
-
-        return await in_thread(lambda: offline_offers(config, config.pools[name]))
+        return await in_thread(lambda: estimate_offers(config, config.pools[name]))
 
     async def _check_snapshot(self, digest: str) -> None:
         blobs = self._context.blobs

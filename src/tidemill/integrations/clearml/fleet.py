@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from tidemill.client.client import Client
 from tidemill.client.following import LIVE_STATES
-from tidemill.config.settings import LOCAL
 from tidemill.inputs.names import shown, suggest
 from tidemill.integrations.clearml.roles import JOB_PREFIX, WorkerGroup
 from tidemill.model.errors import InputError, NotFoundError
+from tidemill.providers.local.definition import LOCAL
 from tidemill.schema import views
 
 # Enough to get past the names that merely contain the one that is looked for.

@@ -9,7 +9,7 @@ from tidemill.client.local_controller.starting import StoppedError
 from tidemill.config.kinds import Problem
 from tidemill.config.loader import load_config
 from tidemill.config.pools import build_pool
-from tidemill.config.settings import LOCAL, Config, PoolConfig
+from tidemill.config.settings import Config, PoolConfig
 from tidemill.inputs.names import shown
 from tidemill.integrations.clearml import fleet, launching
 from tidemill.integrations.clearml.credentials import find_access
@@ -21,6 +21,8 @@ from tidemill.integrations.importers.clearml_file import ClearmlFile
 from tidemill.model.errors import InputError
 from tidemill.model.offers import ON_DEMAND, SPOT
 from tidemill.providers.ec2.catalog.offers import offline_offers
+from tidemill.providers.ec2.settings import Ec2Pool
+from tidemill.providers.local.definition import LOCAL
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ def _own_pool(file: ClearmlFile, role: WorkerGroup) -> PoolConfig:
 def _machine(
     config: Config, pool: PoolConfig | None, instance_type: str
 ) -> tuple[str, str | None, float | None]:
-    if pool is None:
+    if not isinstance(pool, Ec2Pool):
         return instance_type, None, None
     try:
         offers = offline_offers(config, pool)

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from tidemill.config.kinds import FLAG, Kind, Problem, as_text, expected, list_of, name, number, text, whole
 from tidemill.config.limits import MAX_ARGUMENT_BYTES
-from tidemill.config.pool_keys import MAX_POOL_NODES
-from tidemill.config.settings import EC2, Credentials
+from tidemill.config.pools import MAX_POOL_NODES
 from tidemill.config.units import MAX_DURATION_S, describe_duration
 from tidemill.inputs.names import shown, suggest
 from tidemill.inputs.text import FilePath
@@ -18,6 +17,7 @@ from tidemill.inputs.yaml_text import Document, parse_yaml, read_yaml
 from tidemill.integrations.importers.launch_request import ROOT_DEVICES, region_of_zone, settings_from
 from tidemill.integrations.importers.sections import Section, as_mapping
 from tidemill.model.errors import InputError
+from tidemill.providers.ec2.settings import EC2, Credentials
 
 _TEXT = text(MAX_ARGUMENT_BYTES, may_be_empty=True)
 _WORD = name(max_chars=2048)

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tidemill.config.kinds import Problem
-from tidemill.config.pool_keys import OWN_PARAMETERS, RESERVED_TAG_PREFIXES, TEXT_PARAMETERS
 from tidemill.inputs.scalars import typed
 from tidemill.integrations.importers.sections import is_blank
 from tidemill.model.offers import SPOT
+from tidemill.providers.ec2.keys import OWN_PARAMETERS, RESERVED_TAG_PREFIXES, TEXT_PARAMETERS
 
 ROOT_DEVICES = ("/dev/sda1", "/dev/xvda")
 _RENAMED = {"ImageId": "image", "KeyName": "key_name", "UserData": "user_data"}

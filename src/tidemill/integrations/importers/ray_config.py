@@ -6,8 +6,7 @@ from typing import Any
 
 from tidemill.config.kinds import FLAG, Kind, Problem, list_of, name, number, text, whole
 from tidemill.config.limits import MAX_ARGUMENT_BYTES
-from tidemill.config.pool_keys import MAX_POOL_NODES
-from tidemill.config.settings import EC2
+from tidemill.config.pools import MAX_POOL_NODES
 from tidemill.config.units import MAX_DURATION_S, describe_duration
 from tidemill.inputs.text import FilePath
 from tidemill.integrations.importers.draft import Draft, Imported
@@ -16,6 +15,7 @@ from tidemill.integrations.importers.ray_file import DEFAULT_IDLE_MINUTES, DEFAU
 from tidemill.integrations.importers.secrets import Secrets
 from tidemill.integrations.importers.sections import Section
 from tidemill.model.policy import DEFAULT_QUEUE
+from tidemill.providers.ec2.settings import EC2
 
 _COUNT = whole(0, 1 << 53).then(lambda count: min(count, MAX_POOL_NODES - 1))
 _COMMAND = text(MAX_ARGUMENT_BYTES, may_be_empty=True)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from tidemill.config.settings import EC2, Credentials, Site
 from tidemill.providers.ec2.aws.session import Aws
+from tidemill.providers.ec2.settings import Credentials, site_in
 
 # Ray gives up after a few failed updates, so throttling and outages are ridden out here: for about 15 s.
 ATTEMPTS = 7
@@ -19,4 +19,4 @@ def open_account(provider_config: Mapping[str, Any]) -> Aws:
         keys = Credentials(
             given["aws_access_key_id"], given.get("aws_secret_access_key", ""), given.get("aws_session_token")
         )
-    return Aws(Site(EC2, EC2, provider_config.get("region"), credentials=keys), ATTEMPTS)
+    return Aws(site_in(provider_config.get("region"), keys=keys), ATTEMPTS)

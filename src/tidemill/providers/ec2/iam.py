@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tidemill.config.settings import PoolConfig
 from tidemill.model.offers import ON_DEMAND
 from tidemill.providers.ec2 import tags
 from tidemill.providers.ec2.aws.session import Json
+from tidemill.providers.ec2.settings import Ec2Pool
 
 SPOT_ROLE = "AWSServiceRoleForEC2Spot"
 _SPOT_ROLE_ARN = f"arn:*:iam::*:role/aws-service-role/spot.amazonaws.com/{SPOT_ROLE}"
@@ -20,7 +20,7 @@ _DESCRIBED = (
 )
 
 
-def least_policy(pools: Sequence[PoolConfig], has_price_file: bool) -> Json:
+def least_policy(pools: Sequence[Ec2Pool], has_price_file: bool) -> Json:
     """Limited to the pools' regions, and to what carries a home's tag, whichever home that is."""
     regions = sorted({pool.region or "*" for pool in pools})
 
@@ -94,7 +94,7 @@ def _has(side: str, tag: str = tags.HOME) -> Json:
     return {"Null": {f"aws:{side}Tag/{tag}": "false"}}
 
 
-def _reads(pools: Sequence[PoolConfig], has_price_file: bool) -> list[str]:
+def _reads(pools: Sequence[Ec2Pool], has_price_file: bool) -> list[str]:
     """These cannot be limited by tag."""
     actions = [*(f"ec2:Describe{what}" for what in _DESCRIBED), "servicequotas:GetServiceQuota"]
     actions.append("freetier:GetAccountPlanState")
@@ -109,7 +109,7 @@ def _reads(pools: Sequence[PoolConfig], has_price_file: bool) -> list[str]:
     return actions
 
 
-def _launch_extras(pools: Sequence[PoolConfig]) -> list[str]:
+def _launch_extras(pools: Sequence[Ec2Pool]) -> list[str]:
     kinds = {"placement-group" for pool in pools if pool.placement_group}
     kinds |= {"spot-instances-request" for pool in pools if pool.market != ON_DEMAND}
     by_override = {
@@ -122,7 +122,7 @@ def _launch_extras(pools: Sequence[PoolConfig]) -> list[str]:
     )
 
 
-def _by_feature(pools: Sequence[PoolConfig], group_arns: list[str]) -> list[Json]:
+def _by_feature(pools: Sequence[Ec2Pool], group_arns: list[str]) -> list[Json]:
     statements = []
     if any(not pool.image for pool in pools):
         statements.append(allow("FindImages", ["ssm:GetParameter"], ["arn:*:ssm:*::parameter/aws/service/*"]))

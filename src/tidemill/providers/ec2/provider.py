@@ -6,21 +6,22 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from tidemill.config.settings import EC2, Config, PoolConfig, Site
+from tidemill.config.settings import Config
 from tidemill.model.machines import Fault, LaunchOrder, Machine, MachineState
 from tidemill.model.offers import Offer
-from tidemill.providers.base import Access, Console, Owner, ProviderError
+from tidemill.providers.base import Console, MachineAccess, Owner, Provider, ProviderError
 from tidemill.providers.ec2 import tags
 from tidemill.providers.ec2.aws.account_pin import AccountPin
 from tidemill.providers.ec2.aws.cache import Memo
 from tidemill.providers.ec2.aws.errors import AwsError
-from tidemill.providers.ec2.aws.session import Aws
-from tidemill.providers.ec2.catalog.live_offers import Shop
+from tidemill.providers.ec2.aws.session import ANY_REGION, Aws, enabled_regions
+from tidemill.providers.ec2.catalog.live_offers import OfferFinder
 from tidemill.providers.ec2.catalog.live_prices import PriceLists
+from tidemill.providers.ec2.doctor.checks import Ec2Checks
 from tidemill.providers.ec2.instances.batch_calls import NOT_FOUND_CODES, WRONG_STATE
-from tidemill.providers.ec2.instances.images import Image, Images
+from tidemill.providers.ec2.instances.images import Images
 from tidemill.providers.ec2.instances.inventory import Inventory
-from tidemill.providers.ec2.instances.launch import Groundwork, build_request, run_instances
+from tidemill.providers.ec2.instances.launch import LaunchResources, build_request, run_instances
 from tidemill.providers.ec2.resources import ssh_keys
 from tidemill.providers.ec2.resources.cleanup import clean_up
 from tidemill.providers.ec2.resources.ecr import Registries
@@ -28,6 +29,7 @@ from tidemill.providers.ec2.resources.efs import FileSystems
 from tidemill.providers.ec2.resources.firewall import Firewall
 from tidemill.providers.ec2.resources.network import Network, Subnet
 from tidemill.providers.ec2.resources.placement import PlacementGroups
+from tidemill.providers.ec2.settings import EC2, Ec2Pool, Ec2Site, site_in
 
 KEY_PAIR_MAX_AGE_S = 3600
 # So long after it was made, a group or key pair that a launch cannot find is taken to be late.
@@ -35,13 +37,17 @@ VISIBILITY_S = 300
 _MISSING_CODES = ("InvalidGroup.NotFound", "InvalidKeyPair.NotFound", "InvalidPlacementGroup.Unknown")
 
 
-class Ec2Provider:
-    def __init__(self, site: Site, owner: Owner) -> None:
+class Ec2Provider(Provider):
+    account_variables = (
+        *("AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_ACCESS_KEY_ID", "AWS_ROLE_ARN", "AWS_ENDPOINT_URL"),
+        *("HTTPS_PROXY", "https_proxy"),
+    )
+
+    def __init__(self, site: Ec2Site, owner: Owner) -> None:
         folder = owner.directory / EC2
         self.aws = Aws(site)
         self.network = Network(self.aws)
         self.images = Images(self.aws)
-        self.price_lists = PriceLists(self.aws, folder / "cache")
         self._home_id = owner.home_id
         self._key_file = folder / "id_ed25519"
         self._key_pair = Memo()
@@ -51,16 +57,17 @@ class Ec2Provider:
         self._file_systems = FileSystems(self.aws, owner.home_id)
         self._inventory = Inventory(self.aws, owner.home_id)
         self._registries = Registries(site)
-        self._shop = Shop(self.price_lists, self.images, self.network, self._placement)
+        price_lists = PriceLists(self.aws, folder / "cache")
+        self._offer_finder = OfferFinder(price_lists, self.images, self.network, self._placement)
         # By the id or name of something that was made for launches.
         self._first_used_at: dict[str, float] = {}
 
-    def offers(self, config: Config, pool: PoolConfig) -> list[Offer]:
-        return self._shop.offers(config, pool, self.aws.region)
+    def offers(self, config: Config, pool: Ec2Pool) -> list[Offer]:
+        return self._offer_finder.offers(config, pool, self.aws.region)
 
-    def prepare(self, pool: PoolConfig, order: LaunchOrder) -> dict[str, Any]:
+    def prepare(self, pool: Ec2Pool, order: LaunchOrder) -> dict[str, Any]:
         self._account.require()
-        image, subnet = self.image_for(pool, order.offer), self._subnet_for(pool, order.offer)
+        image, subnet = self.images.for_offer(pool, order.offer), self._subnet_for(pool, order.offer)
         public_key = ssh_keys.public_key(self._key_file)
         group_id = self._firewall.group_id(pool, subnet.vpc)
         own_pair = None if pool.key_name else self._own_key_pair(public_key)
@@ -71,7 +78,7 @@ class Ec2Provider:
             self._first_used_at.setdefault(made, time.monotonic())
         key_name = pool.key_name or own_pair
         return build_request(
-            pool, order, Groundwork(self._home_id, image, subnet.id, group_id, key_name, public_key, efs)
+            pool, order, LaunchResources(self._home_id, image, subnet.id, group_id, key_name, public_key, efs)
         )
 
     def launch(self, parameters: dict[str, Any]) -> list[Machine]:
@@ -114,13 +121,13 @@ class Ec2Provider:
     def console(self, instance_id: str) -> Console:
         return self._inventory.console(instance_id)
 
-    def access(self, pool: PoolConfig, instance_id: str) -> Access:
-        return Access(ssh_user=pool.ssh_user, ssh_key=ssh_keys.ensure_key(self._key_file))
+    def access(self, pool: Ec2Pool, instance_id: str) -> MachineAccess:
+        return MachineAccess(ssh_user=pool.ssh_user, ssh_key=ssh_keys.ensure_key(self._key_file))
 
     def registry_login(self, image: str) -> str:
         return self._registries.login(image)
 
-    def refresh_access(self, pools: Sequence[PoolConfig]) -> None:
+    def refresh_access(self, pools: Sequence[Ec2Pool]) -> None:
         self._firewall.refresh(pools)
 
     def clean_up(self) -> list[str]:
@@ -131,13 +138,17 @@ class Ec2Provider:
             self._account.release()
         return left
 
-    def image_for(self, pool: PoolConfig, offer: Offer) -> Image:
-        image = self.images.find(pool, offer.arch, offer.capacity.milligpus > 0)
-        if image is None:
-            raise ProviderError(Fault.UNSUPPORTED, f"pool {pool.name} has no image for {offer.arch}.")
-        return image
+    def checks(self, config: Config, pool: Ec2Pool) -> Ec2Checks:
+        return Ec2Checks(config, pool, self._home_id, self.aws, self._offer_finder)
 
-    def _subnet_for(self, pool: PoolConfig, offer: Offer) -> Subnet:
+    @classmethod
+    def sites_to_search(cls, configured: Sequence[Ec2Site], regions: Sequence[str]) -> list[Ec2Site]:
+        """In each of the config's accounts."""
+        regions = regions or enabled_regions(configured[0] if configured else site_in(ANY_REGION))
+        profiles = {site.profile for site in configured} or {None}
+        return [site_in(region, profile) for region in regions for profile in profiles]
+
+    def _subnet_for(self, pool: Ec2Pool, offer: Offer) -> Subnet:
         for subnet in self.network.subnets(pool.subnets, pool.zones):
             if offer.subnet in ("", subnet.id) and offer.zone in ("", subnet.zone):
                 return subnet
@@ -161,3 +172,6 @@ class Ec2Provider:
         self._key_pair.clear()
         for part in (self._firewall, self._placement, self._file_systems, self.images):
             part.forget()
+
+
+PROVIDER = Ec2Provider

@@ -7,7 +7,6 @@ import functools
 import hashlib
 import json
 import os
-import platform
 import shutil
 import subprocess
 import sys
@@ -15,18 +14,17 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tidemill.common.filesystem import remove_tree, write_atomically
+from tidemill.config.settings import Config, SiteConfig
 from tidemill.model.machines import Fault, LaunchOrder, Machine, MachineState
-from tidemill.model.offers import ON_DEMAND, Offer
-from tidemill.model.resources import MILLI, Resources
-from tidemill.providers.base import Access, Console, Owner, ProviderError
-from tidemill.providers.local.this_machine import Gpu, find_gpus, usable_cpus, usable_memory_bytes
+from tidemill.model.offers import Offer
+from tidemill.model.resources import MILLI
+from tidemill.providers.base import Console, MachineAccess, Owner, Provider, ProviderError
+from tidemill.providers.local.definition import LOCAL, LocalPool
+from tidemill.providers.local.this_machine import Gpu, find_gpus
 
-if TYPE_CHECKING:
-    from tidemill.config.settings import Config, PoolConfig
-
-INSTANCE_TYPE = "local"
 ADDRESS = "127.0.0.1"
 STOP_TIMEOUT_S = 90.0
 CONSOLE_BYTES = 16 << 10
@@ -37,35 +35,19 @@ _OUTDATED = "outdated"
 _TERMINATED_SUFFIX = ".terminated"
 
 
-class LocalProvider:
-    def __init__(self, owner: Owner) -> None:
-        self._folder = owner.directory / "local"
+class LocalProvider(Provider):
+    def __init__(self, site: SiteConfig, owner: Owner) -> None:
+        self._folder = owner.directory / LOCAL
         self._lock = threading.Lock()
 
     @functools.cached_property
     def _gpus(self) -> dict[str, Gpu]:
         return find_gpus()
 
-    def offers(self, config: Config, pool: PoolConfig) -> list[Offer]:
-        gpus = len(self._gpus) if pool.gpus is None else pool.gpus
-        models = {gpu.model for gpu in self._gpus.values()}
-        found_model = models.pop() if len(models) == 1 else ""
-        capacity = Resources(
-            millicpus=round((pool.cpus or usable_cpus()) * MILLI),
-            memory_bytes=pool.memory_bytes or usable_memory_bytes(),
-            milligpus=gpus * MILLI,
-            scratch_bytes=self._disk_bytes() if pool.scratch_bytes is None else pool.scratch_bytes,
-            gpu_model=(pool.gpu_model or found_model) if gpus else "",
-            gpu_memory_bytes=min((gpu.memory_bytes for gpu in self._gpus.values() if gpus), default=0),
-        )
-        arch = "arm64" if platform.machine() in ("arm64", "aarch64") else "x86_64"
-        return [Offer(INSTANCE_TYPE, ON_DEMAND, capacity, hourly_usd=0.0, arch=arch)]
+    def offers(self, config: Config, pool: LocalPool) -> list[Offer]:
+        return [pool.offer(self._folder, self._gpus.values())]
 
-    def _disk_bytes(self) -> int:
-        """The disk's size rather than its free space, so that the offer stays the same."""
-        return shutil.disk_usage(next(path for path in self._folder.parents if path.exists())).total
-
-    def prepare(self, pool: PoolConfig, order: LaunchOrder) -> dict[str, Any]:
+    def prepare(self, pool: LocalPool, order: LaunchOrder) -> dict[str, Any]:
         return {
             "token": order.token,
             "launch_id": order.launch_id,
@@ -106,14 +88,8 @@ class LocalProvider:
     def _make_node(self, name: str, launch_id: str, devices: list[str]) -> None:
         draft = self._folder / f"new-{name}"
         draft.mkdir(mode=0o700, exist_ok=True)
-        for file_name, text in (
-            (_DESCRIPTION, json.dumps({"launch_id": launch_id})),
-            ("gpus", " ".join(devices)),
-        ):
-            with (draft / file_name).open("w") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
+        write_atomically(draft / _DESCRIPTION, json.dumps({"launch_id": launch_id}))
+        write_atomically(draft / "gpus", " ".join(devices))
         draft.rename(self._folder / name)
 
     def _nodes(self) -> list[Path]:
@@ -134,16 +110,6 @@ class LocalProvider:
                 found[tombstone.stem] = Machine(tombstone.stem, state, launch_id, changed_at=ended_at)
             found.update((node.name, _describe(node)) for node in self._nodes())
             return list(found.values())
-
-    def stop(self, instance_ids: Sequence[str]) -> None:
-        """A local node costs nothing to make again."""
-        self.terminate(instance_ids)
-
-    def start(self, instance_ids: Sequence[str]) -> None:
-        """A local node is never stopped."""
-
-    def set_name(self, instance_id: str, name: str) -> None:
-        """A local node is in nobody's lists."""
 
     def terminate(self, instance_ids: Sequence[str]) -> None:
         problems = []
@@ -169,7 +135,7 @@ class LocalProvider:
             remains = node.rename(self._folder / f"old-{node.name}")
             os.utime(remains / _DESCRIPTION)
             (remains / _DESCRIPTION).replace(self._tombstone(node.name))
-        _remove(remains)
+        remove_tree(remains)
 
     def console(self, instance_id: str) -> Console:
         for node in self._nodes():
@@ -180,23 +146,23 @@ class LocalProvider:
                     )
         return Console()
 
-    def access(self, pool: PoolConfig, instance_id: str) -> Access:
-        return Access(local_directory=self._folder / instance_id)
+    def access(self, pool: LocalPool, instance_id: str) -> MachineAccess:
+        return MachineAccess(local_directory=self._folder / instance_id)
 
-    def refresh_access(self, pools: Sequence[PoolConfig]) -> None:
-        """Nothing stands between the controller and a local node."""
+    def mark_outdated(self, instance_id: str) -> None:
+        """Lets the next node have this one's GPUs. The core starts no job on them until they are free."""
+        with contextlib.suppress(OSError):
+            (self._folder / instance_id / _OUTDATED).touch()
+
+    def forget_machines(self) -> None:
+        for node in self._folder.glob(f"{_ID_PREFIX}*"):
+            shutil.rmtree(node, ignore_errors=True)
 
     def clean_up(self) -> list[str]:
         """Holds' folders stay: they are their users' work."""
         for remains in [*self._folder.glob("old-*"), *self._folder.glob("new-*")]:
-            _remove(remains)
+            remove_tree(remains)
         return [f"the local node {node.name}" for node in self._nodes()]
-
-
-def mark_outdated(owner_directory: Path, instance_id: str) -> None:
-    """Lets the next node have this one's GPUs. The core starts no job on them until they are free."""
-    with contextlib.suppress(OSError):
-        (owner_directory / "local" / instance_id / _OUTDATED).touch()
 
 
 def _launch_id(description: Path) -> str:
@@ -208,14 +174,7 @@ def _launch_id(description: Path) -> str:
 
 def _describe(node: Path) -> Machine:
     launch_id = _launch_id(node / _DESCRIPTION)
-    return Machine(node.name, MachineState.RUNNING, launch_id, ADDRESS, ADDRESS, INSTANCE_TYPE)
-
-
-def _remove(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    if folder.exists():  # a job left something read-only
-        subprocess.run(["chmod", "-R", "u+rwX", folder], capture_output=True, timeout=STOP_TIMEOUT_S)
-        shutil.rmtree(folder, ignore_errors=True)
+    return Machine(node.name, MachineState.RUNNING, launch_id, ADDRESS, ADDRESS, LOCAL)
 
 
 @contextlib.contextmanager
@@ -226,3 +185,6 @@ def _as_provider_error(action: str) -> Iterator[None]:
         output = getattr(error, "stderr", None) or b""
         cause = output.decode(errors="replace").strip()[-500:] or error
         raise ProviderError(Fault.UNKNOWN, f"could not {action}: {cause}") from error
+
+
+PROVIDER = LocalProvider

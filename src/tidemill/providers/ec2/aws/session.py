@@ -6,6 +6,7 @@ import random
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import botocore.session
@@ -14,13 +15,13 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.parsers import ResponseParserError
 
-from tidemill.config.settings import Site
 from tidemill.model.machines import Fault
 from tidemill.providers import call_counts
 from tidemill.providers.base import ProviderError
 from tidemill.providers.ec2.aws import credentials
 from tidemill.providers.ec2.aws.errors import CREDENTIAL_CODES, AwsError, translate
 from tidemill.providers.ec2.aws.service_models import shared_loader
+from tidemill.providers.ec2.settings import Ec2Site
 from tidemill.version import __version__
 
 CONNECT_TIMEOUT_S = 5
@@ -28,6 +29,7 @@ READ_TIMEOUT_S = 30
 MAX_CONNECTIONS = 16
 MAX_PAGES = 1000
 MAX_FILTER_VALUES = 200
+ANY_REGION = "us-east-1"  # only to ask which regions there are
 # For calls that nobody else repeats. The pause doubles each time.
 PATIENT_ATTEMPTS = 3
 FIRST_PAUSE_S = 0.25
@@ -51,7 +53,7 @@ _building = threading.RLock()
 class Aws:
     """One region of one account."""
 
-    def __init__(self, site: Site, attempts: int = 1) -> None:
+    def __init__(self, site: Ec2Site, attempts: int = 1) -> None:
         self.site = site
         self._attempts = attempts
         self._session: botocore.session.Session | None = None
@@ -158,15 +160,13 @@ class Aws:
         return client
 
 
-def enabled_regions(site: Site) -> list[str]:
+def enabled_regions(site: Ec2Site) -> list[str]:
     """Every region that the site's account can use."""
     aws = Aws(site, PATIENT_ATTEMPTS)
     try:
         aws.region  # noqa: B018 (any region can answer, if the site names none)
     except ProviderError:
-        aws = Aws(
-            Site(site.key, site.provider, "us-east-1", site.profile, site.credentials), PATIENT_ATTEMPTS
-        )
+        aws = Aws(replace(site, region=ANY_REGION), PATIENT_ATTEMPTS)
     regions = aws.call("DescribeRegions")["Regions"]
     return sorted(region["RegionName"] for region in regions if region.get("OptInStatus") != "not-opted-in")
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from tidemill.config.settings import PoolConfig
 from tidemill.model.errors import InputError
+from tidemill.providers.ec2.settings import Ec2Pool
 
 X86_64, ARM64 = "x86_64", "arm64"
 
@@ -47,7 +47,7 @@ def is_default_choice(name: str) -> bool:
     return not (is_burstable(name) or _OLD.match(name) or _SPECIAL.match(name))
 
 
-def select_types(pool: PoolConfig, known: Sequence[InstanceType], source: str) -> list[InstanceType]:
+def select_types(pool: Ec2Pool, known: Sequence[InstanceType], source: str) -> list[InstanceType]:
     """The types that the pool allows. `source` says, for errors, where `known` came from."""
     if pool.instance_types:
         names = [kind.name for kind in known]
@@ -65,7 +65,7 @@ def select_types(pool: PoolConfig, known: Sequence[InstanceType], source: str) -
     return suited
 
 
-def _matches(pool: PoolConfig, pattern: str, names: Sequence[str], source: str) -> list[str]:
+def _matches(pool: Ec2Pool, pattern: str, names: Sequence[str], source: str) -> list[str]:
     found = [name for name in names if fnmatchcase(name, pattern.lower())]
     if found:
         return found

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from tidemill.config.settings import Config, PoolConfig
+from tidemill.config.settings import Config
 from tidemill.inputs.names import listing
 from tidemill.model.machines import Fault
 from tidemill.model.offers import ON_DEMAND, SPOT, Offer
@@ -17,23 +17,24 @@ from tidemill.providers.ec2.catalog.price_files import built_in_prices, read_pri
 from tidemill.providers.ec2.instances.images import Images, lacks_driver_for
 from tidemill.providers.ec2.resources.network import Network, Subnet
 from tidemill.providers.ec2.resources.placement import PlacementGroups
+from tidemill.providers.ec2.settings import Ec2Pool
 
 
-class Shop:
+class OfferFinder:
     def __init__(self, lists: PriceLists, images: Images, network: Network, placement: PlacementGroups):
-        self._lists = lists
-        self._images = images
-        self._network = network
+        self.price_lists = lists
+        self.images = images
+        self.network = network
         self._placement = placement
 
-    def offers(self, config: Config, pool: PoolConfig, region: str) -> list[Offer]:
-        subnets = self._network.subnets(pool.subnets, pool.zones)
+    def offers(self, config: Config, pool: Ec2Pool, region: str) -> list[Offer]:
+        subnets = self.network.subnets(pool.subnets, pool.zones)
         if config.prices:
             kinds = select_types(pool, read_prices(config.prices), str(config.prices))
         else:
-            kinds = select_types(pool, self._lists.types(), region)
+            kinds = select_types(pool, self.price_lists.types(), region)
         kinds = self._bootable(pool, kinds, region)
-        sold_in = self._lists.zones_by_type()
+        sold_in = self.price_lists.zones_by_type()
         if pool.placement_group and self._placement.is_cluster(pool.placement_group):
             kinds = [kind for kind in kinds if not is_burstable(kind.name)]
             subnets = self._in_one_zone(pool.placement_group, subnets, kinds)
@@ -51,7 +52,7 @@ class Shop:
             )
         return within_max_price(pool, list(self._priced(pool, places, live=not config.prices)))
 
-    def _bootable(self, pool: PoolConfig, kinds: list[InstanceType], region: str) -> list[InstanceType]:
+    def _bootable(self, pool: Ec2Pool, kinds: list[InstanceType], region: str) -> list[InstanceType]:
         driven = [kind for kind in kinds if not lacks_driver_for(pool, kind.name)]
         if not driven:
             raise ProviderError(
@@ -60,7 +61,7 @@ class Shop:
                 f"{listing([kind.name for kind in kinds])}. "
                 "Set image to one that has, or change instance_types.",
             )
-        bootable = [kind for kind in driven if self._images.find(pool, kind.arch, kind.gpus > 0)]
+        bootable = [kind for kind in driven if self.images.find(pool, kind.arch, kind.gpus > 0)]
         if not bootable:
             arches = " or ".join(sorted({kind.arch for kind in kinds}))
             raise ProviderError(
@@ -72,22 +73,20 @@ class Shop:
 
     def _in_one_zone(self, group: str, subnets: list[Subnet], kinds: Sequence[InstanceType]) -> list[Subnet]:
         """A cluster group lives in one zone: where its machines are, or else where most types are sold."""
-        sold_in = self._lists.zones_by_type()
+        sold_in = self.price_lists.zones_by_type()
         types_in = Counter(zone for kind in kinds for zone in sold_in.get(kind.name, ()))
         occupied = self._placement.zone_of(group)
         best = min(subnets, key=lambda subnet: (subnet.zone != occupied, -types_in[subnet.zone], subnet.zone))
         return [subnet for subnet in subnets if subnet.zone == best.zone]
 
-    def _priced(
-        self, pool: PoolConfig, places: dict[InstanceType, list[Subnet]], live: bool
-    ) -> Iterator[Offer]:
-        on_demand = self._lists.on_demand_usd() if live else {}
+    def _priced(self, pool: Ec2Pool, places: dict[InstanceType, list[Subnet]], live: bool) -> Iterator[Offer]:
+        on_demand = self.price_lists.on_demand_usd() if live else {}
         # No job of an on-demand pool can run on spot, so its history is not worth the calls.
         wants_spot = live and pool.market != ON_DEMAND
-        spot = self._lists.spot_usd([kind.name for kind in places]) if wants_spot else {}
+        spot = self.price_lists.spot_usd([kind.name for kind in places]) if wants_spot else {}
         estimates = {kind.name: kind.spot_usd for kind in built_in_prices()} if spot is None else {}
         for kind, subnets in places.items():
-            image = self._images.find(pool, kind.arch, kind.gpus > 0)
+            image = self.images.find(pool, kind.arch, kind.gpus > 0)
             assert image
             for subnet in subnets:
                 quoted = (spot or {}).get(kind.name, {}).get(subnet.zone)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tidemill.config.settings import Config, Disk, PoolConfig
+from tidemill.config.settings import Config
 from tidemill.model.errors import InputError
 from tidemill.model.offers import ON_DEMAND, SPOT, Offer
 from tidemill.model.resources import GIB, MILLI, USABLE_MEMORY_FRACTION, Resources
 from tidemill.providers.ec2.catalog.instance_types import InstanceType, select_types
 from tidemill.providers.ec2.catalog.price_files import BUILT_IN_SOURCE, built_in_prices, read_prices
 from tidemill.providers.ec2.catalog.quotas import quota_group
+from tidemill.providers.ec2.settings import Disk, Ec2Pool
 
 PUBLIC_ADDRESS_HOURLY_USD = 0.005
 HOURS_A_MONTH = 730
@@ -25,7 +26,7 @@ _GP3_FREE_IOPS, _GP3_IOPS_USD, _IO_IOPS_USD = 3000, 0.005, 0.065
 _GP3_FREE_MIBPS, _GP3_MIBPS_USD = 125, 0.04
 
 
-def offline_offers(config: Config, pool: PoolConfig) -> list[Offer]:
+def offline_offers(config: Config, pool: Ec2Pool) -> list[Offer]:
     """An EC2 pool's offers without asking AWS: in both markets where priced, and in no particular zone."""
     if config.prices:
         kinds = select_types(pool, read_prices(config.prices), str(config.prices))
@@ -41,7 +42,7 @@ def offline_offers(config: Config, pool: PoolConfig) -> list[Offer]:
 
 
 def make_offer(
-    pool: PoolConfig,
+    pool: Ec2Pool,
     kind: InstanceType,
     market: str,
     hourly_usd: float,
@@ -76,11 +77,11 @@ def make_offer(
     )
 
 
-def root_disk_gib(pool: PoolConfig, image_gib: int) -> int:
+def root_disk_gib(pool: Ec2Pool, image_gib: int) -> int:
     return max((pool.disk or Disk()).size_gib, image_gib)
 
 
-def within_max_price(pool: PoolConfig, offers: Sequence[Offer]) -> list[Offer]:
+def within_max_price(pool: Ec2Pool, offers: Sequence[Offer]) -> list[Offer]:
     """Drops what is too dear, and refuses to leave the pool with nothing."""
     if not offers:
         raise InputError(

@@ -1,4 +1,4 @@
-"""What `tidemill doctor` asks of an AWS account. Nothing here makes, changes or rents anything."""
+"""The checks of an EC2 pool, in the order in which each needs the one before."""
 
 from __future__ import annotations
 
@@ -6,21 +6,21 @@ import shlex
 import tempfile
 import uuid
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tidemill.config.settings import Config, PoolConfig
+from tidemill.config.settings import Config
 from tidemill.inputs.names import listing
 from tidemill.model.errors import TidemillError
 from tidemill.model.machines import LaunchOrder
 from tidemill.model.offers import ON_DEMAND, SPOT, SPOT_FIRST, Offer
 from tidemill.model.resources import MILLI
-from tidemill.providers.base import Owner
-from tidemill.providers.checks import ERROR, OK, WARNING, Finding, Results
+from tidemill.providers.checks import ERROR, OK, WARNING, Finding, PoolChecks, Results
 from tidemill.providers.ec2 import tags
 from tidemill.providers.ec2.aws.errors import NO_ANSWER, SPOT_ROLE_COMMAND, SUGGESTED_VCPUS, AwsError
-from tidemill.providers.ec2.aws.session import Json, enabled_regions, where
+from tidemill.providers.ec2.aws.session import Aws, Json, enabled_regions, where
+from tidemill.providers.ec2.catalog.live_offers import OfferFinder
 from tidemill.providers.ec2.catalog.price_files import BUILT_IN_SOURCE
 from tidemill.providers.ec2.catalog.quotas import STANDARD, increase_command, quota_code
 from tidemill.providers.ec2.doctor.free_plan import check_plan
@@ -28,23 +28,28 @@ from tidemill.providers.ec2.doctor.network_checks import check_address, check_ro
 from tidemill.providers.ec2.iam import SPOT_ROLE
 from tidemill.providers.ec2.instances.images import lacks_driver_for
 from tidemill.providers.ec2.instances.inventory import describe_instances
-from tidemill.providers.ec2.instances.launch import Groundwork, build_request, run_instances
-from tidemill.providers.ec2.provider import Ec2Provider
+from tidemill.providers.ec2.instances.launch import LaunchResources, build_request, run_instances
 from tidemill.providers.ec2.resources import ssh_keys
 from tidemill.providers.ec2.resources.network import Subnet
+from tidemill.providers.ec2.settings import Ec2Pool
 
 _USER_BY_IMAGE_NAME = {"al2023-": "ec2-user", "amzn2-": "ec2-user", "debian-": "admin", "ubuntu/": "ubuntu"}
 _TRIAL_NAME = "tidemill-doctor"
+# If the cheapest type is sold out, `--launch` may rent one that costs up to this many times as much.
+MAX_TRIAL_PRICE_RATIO = 3
+MAX_TRIAL_TYPES = 20
 
 
-class PoolChecks:
-    def __init__(self, config: Config, pool: PoolConfig, owner: Owner) -> None:
-        self._config = config
-        self._pool = pool
-        self._home_id = owner.home_id
-        self._provider = Ec2Provider(pool.site, owner)
-        self._aws = self._provider.aws
-        self.offers: list[Offer] = []  # the cheapest first
+class Ec2Checks(PoolChecks):
+    cleaned_up = "EC2 confirms that the machine, its group and its key are gone"
+    _pool: Ec2Pool
+
+    def __init__(self, config: Config, pool: Ec2Pool, home_id: str, aws: Aws, finder: OfferFinder) -> None:
+        super().__init__(pool, lambda: finder.offers(config, pool, aws.region))
+        self.place = pool.region or self.place
+        self._home_id = home_id
+        self._aws = aws
+        self._finder = finder
         self._vcpu_quotas: dict[tuple[str, str], int] = {}
 
     def run(self) -> Iterator[Finding]:
@@ -70,15 +75,18 @@ class PoolChecks:
         quota = self._vcpu_quotas.get((offer.quota_group, offer.market))
         return quota is None or offer.capacity.millicpus <= quota * MILLI
 
-    def _findings(self, check: str, function: Callable[[], Results]) -> Generator[Finding, None, bool]:
-        """Returns whether the check could be carried out."""
-        try:
-            for status, message in function():
-                yield Finding(self._pool.name, check, status, message)
-        except TidemillError as error:
-            yield Finding(self._pool.name, check, ERROR, str(error))
-            return False
-        return True
+    def trial_settings(self, offers: Sequence[Offer]) -> Json:
+        pool, most_usd = self._pool, MAX_TRIAL_PRICE_RATIO * offers[0].hourly_usd
+        cheap = dict.fromkeys(one.instance_type for one in offers if one.hourly_usd <= most_usd)
+        return {
+            "region": pool.region,
+            "launch_overrides": pool.launch_overrides,
+            "instance_types": list(cheap)[:MAX_TRIAL_TYPES],
+            "keep_stopped": "0s",
+            "hold_results": "10m",
+            # The temporary home would get a file system of its own, which is never deleted.
+            "efs": pool.efs is not True and pool.efs,
+        }
 
     def _credentials(self) -> Results:
         try:
@@ -104,7 +112,7 @@ class PoolChecks:
         yield OK, self._aws.region
 
     def _subnets(self) -> list[Subnet]:
-        return self._provider.network.subnets(self._pool.subnets, self._pool.zones)
+        return self._finder.network.subnets(self._pool.subnets, self._pool.zones)
 
     def _network(self) -> Results:
         subnets = self._subnets()
@@ -114,7 +122,7 @@ class PoolChecks:
 
     def _find_offers(self) -> Results:
         markets = (ON_DEMAND, SPOT) if self._pool.market == SPOT_FIRST else (self._pool.market,)
-        offers = self._provider.offers(self._config, self._pool)
+        offers = self._list_offers()
         self.offers = sorted((one for one in offers if one.market in markets), key=lambda one: one.hourly_usd)
         if not self.offers:
             raise TidemillError(
@@ -125,7 +133,7 @@ class PoolChecks:
             OK,
             f"types: {count}, from ${best.hourly_usd:g} an hour ({best.instance_type}, {best.market})",
         )
-        if reason := self._provider.price_lists.fallback_reason:
+        if reason := self._finder.price_lists.fallback_reason:
             yield WARNING, f"prices come from {BUILT_IN_SOURCE}. {reason} Or give `prices:` a file."
 
     def _images(self) -> Results:
@@ -138,7 +146,9 @@ class PoolChecks:
                 "Set image to one that has.",
             )
         one_of_each = {(offer.arch, offer.capacity.milligpus > 0): offer for offer in self.offers}
-        for image in dict.fromkeys(self._provider.image_for(self._pool, one) for one in one_of_each.values()):
+        for image in dict.fromkeys(
+            self._finder.images.for_offer(self._pool, one) for one in one_of_each.values()
+        ):
             user = next((u for start, u in _USER_BY_IMAGE_NAME.items() if image.name.startswith(start)), None)
             if image.lacks_drivers:
                 yield (
@@ -154,13 +164,13 @@ class PoolChecks:
         pool, offer, labels = self._pool, self.offers[0], {tags.HOME: self._home_id}
         with tempfile.TemporaryDirectory() as folder:
             key = ssh_keys.public_key(Path(folder) / "key")
-        image = self._provider.image_for(pool, offer)
+        image = self._finder.images.for_offer(pool, offer)
         order = LaunchOrder(_TRIAL_NAME, uuid.uuid4().hex, "", pool.name, offer, 1, 1, _TRIAL_NAME)
         # Its placement group may be still to be made.
         request = build_request(
             replace(pool, placement_group=None),
             order,
-            Groundwork(self._home_id, image, offer.subnet, None, pool.key_name, key),
+            LaunchResources(self._home_id, image, offer.subnet, None, pool.key_name, key),
         )
         group = {"GroupName": _TRIAL_NAME, "Description": _TRIAL_NAME}
         group["VpcId"] = self._subnets()[0].vpc

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tidemill.config.settings import PoolConfig
 from tidemill.providers.checks import ERROR, OK, WARNING, Results
 from tidemill.providers.ec2.aws.errors import AwsError
 from tidemill.providers.ec2.aws.session import Aws
 from tidemill.providers.ec2.doctor.routes import DefaultRoute, default_routes
 from tidemill.providers.ec2.resources.network import Subnet, look_up_address
+from tidemill.providers.ec2.settings import Ec2Pool
 
 _NO_SSH = (
     "so this machine cannot reach nodes there at their public addresses. Route 0.0.0.0/0 to an internet "
@@ -21,7 +21,7 @@ _NO_DOWNLOADS = (
 )
 
 
-def check_routes(aws: Aws, pool: PoolConfig, subnets: Sequence[Subnet]) -> Results:
+def check_routes(aws: Aws, pool: Ec2Pool, subnets: Sequence[Subnet]) -> Results:
     try:
         routes = default_routes(aws, subnets)
     except AwsError as error:
@@ -35,7 +35,7 @@ def check_routes(aws: Aws, pool: PoolConfig, subnets: Sequence[Subnet]) -> Resul
         yield status, f"{found}, {consequence}" if consequence else found
 
 
-def _judge(pool: PoolConfig, route: DefaultRoute) -> tuple[str, str]:
+def _judge(pool: Ec2Pool, route: DefaultRoute) -> tuple[str, str]:
     if not pool.public_ip:
         has_way_out = route in (DefaultRoute.NAT_GATEWAY, DefaultRoute.OTHER)
         return (OK, "") if has_way_out else (WARNING, _NO_DOWNLOADS)
@@ -47,7 +47,7 @@ def _judge(pool: PoolConfig, route: DefaultRoute) -> tuple[str, str]:
     return WARNING if route is DefaultRoute.MISSING and not pool.subnets else ERROR, _NO_SSH
 
 
-def check_address(pool: PoolConfig) -> Results:
+def check_address(pool: Ec2Pool) -> Results:
     if any(cidr.endswith("/0") for cidr in pool.ssh_cidrs):
         yield WARNING, "SSH is open to the whole internet. Narrow ssh_cidrs, or leave it out."
     elif pool.ssh_cidrs:

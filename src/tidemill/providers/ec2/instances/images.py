@@ -6,13 +6,14 @@ import logging
 import re
 from dataclasses import dataclass, replace
 
-from tidemill.config.settings import PoolConfig
 from tidemill.model.machines import Fault
+from tidemill.model.offers import Offer
 from tidemill.providers.base import ProviderError
 from tidemill.providers.ec2.aws.cache import Memo
 from tidemill.providers.ec2.aws.errors import CREDENTIAL_CODES, AwsError
 from tidemill.providers.ec2.aws.session import Aws, Json, where
 from tidemill.providers.ec2.catalog.instance_types import ARM64, X86_64
+from tidemill.providers.ec2.settings import Ec2Pool
 
 CANONICAL = "099720109477"
 AMAZON_LINUX = "137112412989"
@@ -39,7 +40,7 @@ class Image:
     lacks_drivers: bool = False  # it stands in for a GPU image that could not be found
 
 
-def lacks_driver_for(pool: PoolConfig, instance_type: str) -> bool:
+def lacks_driver_for(pool: Ec2Pool, instance_type: str) -> bool:
     """A pool that chooses its types and runs a script of its own may install the driver itself."""
     may_bring_one = pool.image or (pool.instance_types and (pool.setup or pool.user_data))
     return not may_bring_one and bool(_BEYOND_THE_GPU_IMAGE.match(instance_type))
@@ -50,12 +51,18 @@ class Images:
         self._aws = aws
         self._memo = Memo()
 
-    def find(self, pool: PoolConfig, arch: str, has_gpus: bool) -> Image | None:
+    def find(self, pool: Ec2Pool, arch: str, has_gpus: bool) -> Image | None:
         """None where the pool has no image for that architecture."""
         if pool.image:
             named = self.named(pool.image, pool.image_owner)
             return next((image for image in named if image.arch == arch), None)
         return self.default(arch, has_gpus)
+
+    def for_offer(self, pool: Ec2Pool, offer: Offer) -> Image:
+        image = self.find(pool, offer.arch, offer.capacity.milligpus > 0)
+        if image is None:
+            raise ProviderError(Fault.UNSUPPORTED, f"pool {pool.name} has no image for {offer.arch}.")
+        return image
 
     def named(self, image: str, owner: str | None = None) -> list[Image]:
         """By id or name pattern: the newest of each architecture."""

@@ -6,7 +6,6 @@ import base64
 import string
 from dataclasses import dataclass
 
-from tidemill.config.settings import Disk, PoolConfig
 from tidemill.model.machines import Fault, LaunchOrder
 from tidemill.model.offers import SPOT
 from tidemill.providers.base import ProviderError
@@ -18,13 +17,14 @@ from tidemill.providers.ec2.instances.images import Image
 from tidemill.providers.ec2.instances.overrides import apply_overrides
 from tidemill.providers.ec2.instances.user_data import build_user_data
 from tidemill.providers.ec2.resources.efs import Mount
+from tidemill.providers.ec2.settings import Disk, Ec2Pool
 
 # Families whose instance store is not NVMe, and so must be asked for: the most disks that any size has.
 _MAPPED_STORES = {"c3": 2, "m3": 2, "r3": 2, "x1": 2, "x1e": 2, "h1": 8, "i2": 8, "d2": 24}
 
 
 @dataclass(frozen=True)
-class Groundwork:
+class LaunchResources:
     """What exists in the account by the time of a launch."""
 
     home_id: str
@@ -36,7 +36,7 @@ class Groundwork:
     efs: Mount | None = None
 
 
-def build_request(pool: PoolConfig, order: LaunchOrder, ground: Groundwork) -> Json:
+def build_request(pool: Ec2Pool, order: LaunchOrder, resources: LaunchResources) -> Json:
     """As JSON, so the user-data is in base64."""
     offer = order.offer
     store_count = _MAPPED_STORES.get(offer.instance_type.split(".")[0], 0) if pool.instance_store else 0
@@ -44,18 +44,18 @@ def build_request(pool: PoolConfig, order: LaunchOrder, ground: Groundwork) -> J
     user_data = build_user_data(
         pool,
         order.proof,
-        ground.public_key,
+        resources.public_key,
         has_store=pool.instance_store,
         store_letters=store_letters,
-        efs=ground.efs,
+        efs=resources.efs,
     )
-    groups = [ground.group_id, *pool.security_groups, ground.efs and ground.efs.group_id]
+    groups = [resources.group_id, *pool.security_groups, resources.efs and resources.efs.group_id]
     request: Json = {
         "ClientToken": order.token,
         "MinCount": order.min_count,
         "MaxCount": order.count,
         "InstanceType": offer.instance_type,
-        "ImageId": ground.image.id,
+        "ImageId": resources.image.id,
         "UserData": base64.b64encode(user_data).decode(),
         # A stopped machine keeps its results. Spot machines cannot stop.
         "InstanceInitiatedShutdownBehavior": "stop",
@@ -67,16 +67,16 @@ def build_request(pool: PoolConfig, order: LaunchOrder, ground: Groundwork) -> J
         "NetworkInterfaces": [
             {
                 "DeviceIndex": 0,
-                "SubnetId": ground.subnet_id,
+                "SubnetId": resources.subnet_id,
                 "Groups": [group for group in groups if group],
                 "AssociatePublicIpAddress": pool.public_ip,
             }
         ],
-        "BlockDeviceMappings": _disks(pool, ground.image, store_letters),
+        "BlockDeviceMappings": _disks(pool, resources.image, store_letters),
         "TagSpecifications": tags.tag_specifications(
-            _tags(pool, order, ground.home_id), "instance", "volume", "network-interface"
+            _tags(pool, order, resources.home_id), "instance", "volume", "network-interface"
         ),
-        **_options(pool, order, ground),
+        **_options(pool, order, resources),
     }
     try:
         return apply_overrides(request, pool.launch_overrides)
@@ -100,13 +100,13 @@ def run_instances(aws: Aws, request: Json) -> list[Json]:
         raise
 
 
-def _options(pool: PoolConfig, order: LaunchOrder, ground: Groundwork) -> Json:
+def _options(pool: Ec2Pool, order: LaunchOrder, resources: LaunchResources) -> Json:
     options: Json = {}
     if order.offer.market == SPOT:
         # No MaxPrice: the market's price is paid in any case, and a cap only adds interruptions.
         options["InstanceMarketOptions"] = {"MarketType": "spot"}
-    if ground.key_name:
-        options["KeyName"] = ground.key_name
+    if resources.key_name:
+        options["KeyName"] = resources.key_name
     if pool.iam_profile:
         options["IamInstanceProfile"] = {
             "Arn" if pool.iam_profile.startswith("arn:") else "Name": pool.iam_profile
@@ -118,7 +118,7 @@ def _options(pool: PoolConfig, order: LaunchOrder, ground: Groundwork) -> Json:
     return options
 
 
-def _disks(pool: PoolConfig, image: Image, store_letters: str) -> list[Json]:
+def _disks(pool: Ec2Pool, image: Image, store_letters: str) -> list[Json]:
     disk = pool.disk or Disk()
     root: Json = {"VolumeSize": root_disk_gib(pool, image.root_gib), "VolumeType": disk.type}
     if disk.iops:
@@ -136,7 +136,7 @@ def _disks(pool: PoolConfig, image: Image, store_letters: str) -> list[Json]:
     ]
 
 
-def _tags(pool: PoolConfig, order: LaunchOrder, home_id: str) -> dict[str, str]:
+def _tags(pool: Ec2Pool, order: LaunchOrder, home_id: str) -> dict[str, str]:
     return {
         "Name": f"tidemill-{pool.name}",
         **{key: value for key, value in pool.tags.items() if not key.startswith(tags.PREFIX)},

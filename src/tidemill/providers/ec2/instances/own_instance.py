@@ -9,10 +9,10 @@ import urllib.error
 import urllib.request
 from dataclasses import dataclass
 
-from tidemill.config.settings import EC2, Site
 from tidemill.model.errors import InputError
 from tidemill.providers.ec2.aws.errors import AwsError
 from tidemill.providers.ec2.aws.session import Aws
+from tidemill.providers.ec2.settings import site_in
 
 METADATA_URL = "http://169.254.169.254"
 METADATA_TIMEOUT_S = 2
@@ -82,4 +82,4 @@ def _ask(method: str, url: str, headers: dict[str, str]) -> str:
 
 
 def _aws(host: Host) -> Aws:
-    return Aws(Site(f"{EC2}:{host.region}", EC2, host.region), TERMINATE_ATTEMPTS)
+    return Aws(site_in(host.region), TERMINATE_ATTEMPTS)

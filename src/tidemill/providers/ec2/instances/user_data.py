@@ -10,10 +10,10 @@ import re
 import shlex
 from importlib import resources
 
-from tidemill.config.settings import PoolConfig
 from tidemill.model.machines import Fault
 from tidemill.providers.base import ProviderError
 from tidemill.providers.ec2.resources.efs import Mount
+from tidemill.providers.ec2.settings import Ec2Pool
 
 MAX_USER_DATA_BYTES = 16384
 MIN_FIRST_LEASE_S = 30
@@ -26,7 +26,7 @@ _MIME_HEADER = re.compile(r"(content-type|mime-version):", re.IGNORECASE)
 
 
 def build_user_data(
-    pool: PoolConfig,
+    pool: Ec2Pool,
     proof: str,
     public_key: str,
     *,

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from tidemill.config.settings import Site
 from tidemill.providers.ec2.aws.cache import Memo
 from tidemill.providers.ec2.aws.session import PATIENT_ATTEMPTS, Aws
+from tidemill.providers.ec2.settings import Ec2Site
 
 TOKEN_MAX_AGE_S = 600  # of the twelve hours that one lasts
 # Exact, since the token goes to whichever host the image names.
@@ -18,7 +18,7 @@ _ECR_IMAGE = re.compile(
 
 
 class Registries:
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Ec2Site) -> None:
         self._site = site
         self._tokens = Memo()
 

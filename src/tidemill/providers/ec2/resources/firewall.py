@@ -7,7 +7,6 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from tidemill.config.settings import PoolConfig
 from tidemill.model.machines import Fault
 from tidemill.providers.base import ProviderError
 from tidemill.providers.ec2 import tags
@@ -15,6 +14,7 @@ from tidemill.providers.ec2.aws.cache import Memo
 from tidemill.providers.ec2.aws.errors import AwsError
 from tidemill.providers.ec2.aws.session import Aws, Json, pause, where
 from tidemill.providers.ec2.resources.network import SSH_PORT, Network, public_address
+from tidemill.providers.ec2.settings import Ec2Pool
 
 MAX_AGE_S = 600
 VISIBILITY_ATTEMPTS = 4
@@ -35,11 +35,11 @@ class Firewall:
         self._lock = threading.Lock()
         self._last_address: str | None = None
 
-    def group_id(self, pool: PoolConfig, vpc: str) -> str:
+    def group_id(self, pool: Ec2Pool, vpc: str) -> str:
         key = (_group_pool(pool), vpc, pool.ssh_cidrs, pool.public_ip)
         return self._memo.get(key, MAX_AGE_S, lambda: self._ensure(pool, vpc))
 
-    def refresh(self, pools: Sequence[PoolConfig]) -> None:
+    def refresh(self, pools: Sequence[Ec2Pool]) -> None:
         by_name = {_group_pool(pool): pool for pool in sorted(pools, key=lambda pool: not pool.base)}
         address = Memo()
         failures = []
@@ -63,7 +63,7 @@ class Firewall:
     def forget(self) -> None:
         self._memo.clear()
 
-    def _ensure(self, pool: PoolConfig, vpc: str) -> str:
+    def _ensure(self, pool: Ec2Pool, vpc: str) -> str:
         name = group_name(self._home_id, pool)
         with self._lock:
             groups = {group["GroupName"]: group for group in self.groups() if group["VpcId"] == vpc}
@@ -76,7 +76,7 @@ class Firewall:
                 admit_groups(self._aws, group, [other["GroupId"] for other in groups.values()])
             return str(groups[name]["GroupId"])
 
-    def _sources(self, pool: PoolConfig, vpc: str, look_up: Callable[[], str]) -> Sequence[str]:
+    def _sources(self, pool: Ec2Pool, vpc: str, look_up: Callable[[], str]) -> Sequence[str]:
         return pool.ssh_cidrs or ([look_up()] if pool.public_ip else self._network.private_sources(vpc))
 
     def _look_up(self) -> str:
@@ -93,11 +93,11 @@ class Firewall:
             return self._last_address
 
 
-def group_name(home_id: str, pool: PoolConfig) -> str:
+def group_name(home_id: str, pool: Ec2Pool) -> str:
     return re.sub(r"[^\w.-]", "-", f"tidemill-{home_id}-{_group_pool(pool)}", flags=re.ASCII)
 
 
-def _group_pool(pool: PoolConfig) -> str:
+def _group_pool(pool: Ec2Pool) -> str:
     return pool.base or pool.name
 
 

@@ -1,4 +1,4 @@
-"""Every key of a pool, and the check of its value."""
+"""The keys of an EC2 pool, and the check of each value."""
 
 from __future__ import annotations
 
@@ -24,15 +24,14 @@ from tidemill.config.kinds import (
     truth_of,
     whole,
 )
-from tidemill.config.limits import GPU_MODEL, MAX_ARGUMENT_BYTES, MAX_CPUS, MAX_GPUS, MAX_USD
-from tidemill.config.settings import EC2, LOCAL, PROVIDERS, Credentials, Disk
+from tidemill.config.limits import MAX_USD
 from tidemill.config.units import duration, size
 from tidemill.inputs.names import shown
 from tidemill.inputs.scalars import typed
 from tidemill.model.offers import MARKETS
-from tidemill.model.resources import GIB, MIB
+from tidemill.model.resources import GIB
+from tidemill.providers.ec2.settings import Credentials, Disk
 
-MAX_POOL_NODES = 100_000
 MAX_TAGS = 40  # EC2 takes 50, and Tidemill adds its own
 MAX_CIDRS = 50  # a security group takes 60 rules
 MAX_USER_DATA_BYTES = 64 * 1024  # before it is compressed to fit EC2's 16 KB
@@ -56,8 +55,6 @@ OWN_PARAMETERS = {
     "UserData": "user_data",
     "InstanceInitiatedShutdownBehavior": "keep_stopped",
 }
-
-POOL_NAME = name("a name of letters, digits, '.', '_' and '-'", r"\w[\w.\-]*", 100)
 
 
 def _network(cidr: str) -> str:
@@ -166,30 +163,7 @@ CREDENTIALS = Field(
     ).then(lambda keys: Credentials(**keys)),
     "Explicit AWS keys.",
 )
-BASE = Field("base", POOL_NAME, "A pool whose settings this one inherits, and whose max_nodes it shares.")
-PROVIDER = Field("provider", choice(*PROVIDERS, aws=EC2), "Where the machines are: local or ec2.")
-
-COMMON_KEYS = (
-    PROVIDER,
-    BASE,
-    Field("min_nodes", whole(0, MAX_POOL_NODES), "Nodes that stay up with nothing to do."),
-    Field("max_nodes", whole(0, MAX_POOL_NODES), "The most nodes at a time."),
-    Field("idle_timeout", duration(), "How long an idle node waits for work.", "idle_timeout_s"),
-    Field("boot_timeout", duration(1), "How long a node may take to answer at first.", "boot_timeout_s"),
-    Field("lost_after", duration(1), "How long a node may be silent before it is given up.", "lost_after_s"),
-    Field("setup", text(MAX_ARGUMENT_BYTES), "A shell script, run once on each node before its first job."),
-    Field("setup_timeout", duration(1), "How long setup may take.", "setup_timeout_s"),
-    Field("environment", choice("auto", "none"), "The default of --environment, for jobs with no --image."),
-)
-LOCAL_KEYS = (
-    Field("cpus", number(0.001, MAX_CPUS), "Cpus per node. Default: this machine's."),
-    Field("memory", size(MIB), "Memory per node. Default: this machine's.", "memory_bytes"),
-    Field("gpus", whole(0, MAX_GPUS), "GPUs per node. Default: this machine's."),
-    Field("gpu_model", GPU_MODEL, "The name that jobs may ask for the GPUs by."),
-    Field("scratch", size(), "Scratch space per node. Default: the free disk.", "scratch_bytes"),
-    Field("allow_remote", FLAG, "Take jobs that were submitted with a token."),
-)
-EC2_KEYS = (
+KEYS = (
     Field(
         "region",
         name("a region such as us-east-1", r"[A-Za-z]+(-[A-Za-z]+)+-[0-9]+").then(str.lower),
@@ -276,4 +250,3 @@ EC2_KEYS = (
     Field("user_data", text(MAX_USER_DATA_BYTES), "A script for the first boot. Jobs can read it."),
     Field("launch_overrides", Kind(_read_overrides, {"type": "object"}), "Raw RunInstances parameters."),
 )
-KEYS_OF = {LOCAL: LOCAL_KEYS, EC2: EC2_KEYS}

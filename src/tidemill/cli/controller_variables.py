@@ -1,8 +1,9 @@
-"""A controller keeps the AWS variables that it started with, while `doctor` uses the shell's."""
+"""A controller keeps the variables that it started with, while `doctor` uses the shell's."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 
 import psutil
 
@@ -10,15 +11,10 @@ from tidemill.client.connection import Connection
 from tidemill.config.home import Home
 from tidemill.model.errors import TidemillError
 
-# Those that choose the account, and the way to it.
-_COMPARED = (
-    *("AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_ACCESS_KEY_ID", "AWS_ROLE_ARN", "AWS_ENDPOINT_URL"),
-    *("HTTPS_PROXY", "https_proxy"),
-)
 _STATUS_TIMEOUT_S = 5
 
 
-def describe_mismatch(home: Home) -> str | None:
+def describe_mismatch(home: Home, names: Sequence[str]) -> str | None:
     """With the cure, and never a value. None also if no controller runs, or it cannot be asked."""
     try:
         connection = Connection(home, autostart=False)
@@ -26,7 +22,7 @@ def describe_mismatch(home: Home) -> str | None:
         its_own = psutil.Process(pid).environ()
     except (TidemillError, OSError, psutil.Error):
         return None
-    differing = [name for name in _COMPARED if its_own.get(name, "") != os.environ.get(name, "")]
+    differing = [name for name in names if its_own.get(name, "") != os.environ.get(name, "")]
     if not differing:
         return None
     return (

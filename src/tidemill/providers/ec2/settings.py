@@ -1,0 +1,143 @@
+"""An EC2 pool's checked settings, in base units."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from tidemill.config.settings import ARCHS, PoolConfig, SiteConfig
+from tidemill.model.capabilities import CLOUD, Pacing, Rate
+from tidemill.model.offers import ON_DEMAND
+from tidemill.model.policy import PoolPolicy
+from tidemill.model.resources import GIB
+
+EC2 = "ec2"
+_PACING = Pacing(
+    # Just inside EC2's buckets for RunInstances.
+    launch_calls=Rate(4, 1.5),
+    launched_machines=Rate(1000, 2.0),
+    start_calls=Rate(4, 1.5),
+    # Far below EC2's limit, so that nodes that fall idle together share a call.
+    stop_calls=Rate(3, 0.1),
+    terminate_calls=Rate(3, 0.1),
+)
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """Explicit AWS keys, for a pool that was registered from another tool's file."""
+
+    access_key_id: str = field(repr=False)
+    secret_access_key: str = field(repr=False)
+    session_token: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Ec2Site(SiteConfig):
+    """One region of one account."""
+
+    region: str | None = None
+    profile: str | None = None
+    credentials: Credentials | None = field(default=None, repr=False, hash=False)
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Ec2Site:
+        keys = Credentials(**data["credentials"]) if data.get("credentials") else None
+        return cls(data["key"], EC2, data.get("region"), data.get("profile"), keys)
+
+
+def site_in(region: str | None, profile: str | None = None, keys: Credentials | None = None) -> Ec2Site:
+    return Ec2Site(":".join(filter(None, [EC2, region, profile])), EC2, region, profile, keys)
+
+
+@dataclass(frozen=True)
+class Disk:
+    """The root volume. It is never made smaller than the image."""
+
+    size_bytes: int = 100 * GIB
+    type: str = "gp3"
+    iops: int | None = None
+    throughput: int | None = None  # MiB/s
+
+    @property
+    def size_gib(self) -> int:
+        return -(-self.size_bytes // GIB)
+
+
+@dataclass(frozen=True)
+class Ec2Pool(PoolConfig):
+    capabilities = replace(CLOUD, pacing=_PACING)
+    machine_fields = (
+        *("region", "profile", "image", "image_owner", "ssh_user", "subnets", "security_groups", "public_ip"),
+        *(
+            "key_name",
+            "iam_profile",
+            "placement_group",
+            "disk",
+            "instance_store",
+            "efs",
+            "tags",
+            "monitoring",
+        ),
+        *("user_data", "launch_overrides", "lease_s", "hold_results_s"),
+    )
+    stored_fields = ("ssh_user", "ssh_cidrs", "public_ip", "lease_s", "hold_results_s")
+
+    region: str | None = None  # None only with a profile or environment that names one
+    profile: str | None = None
+    credentials: Credentials | None = field(default=None, repr=False)
+    instance_types: tuple[str, ...] = ()  # names and shell-style patterns
+    arch: str | None = None  # "x86_64" or "arm64"; None for any
+    market: str = ON_DEMAND
+    max_price: float | None = None  # dollars per node-hour
+    keep_stopped_s: float = 3600.0
+    lease_s: float = 900.0
+    hold_results_s: float = 12 * 3600.0
+    image: str | None = None  # an id, or a name pattern
+    image_owner: str | None = None
+    ssh_user: str = "ubuntu"
+    ssh_cidrs: tuple[str, ...] = ()  # each with its prefix length; empty for the controller's own address
+    zones: tuple[str, ...] = ()
+    subnets: tuple[str, ...] = ()
+    security_groups: tuple[str, ...] = ()
+    public_ip: bool = True
+    key_name: str | None = None
+    iam_profile: str | None = None  # a name or an ARN
+    placement_group: str | None = None
+    disk: Disk | None = None
+    instance_store: bool = False
+    efs: str | bool = False  # a file system's id, or True for one that is made on request
+    tags: Mapping[str, str] = field(default_factory=dict)
+    monitoring: bool = False
+    user_data: str | None = field(default=None, repr=False)
+    launch_overrides: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def site(self) -> Ec2Site:
+        site = site_in(self.region, self.profile, self.credentials)
+        # Explicit keys may be for any account, so their pool is listed on its own.
+        return replace(site, key=f"{site.key}:pool={self.name}") if self.credentials else site
+
+    @property
+    def archs(self) -> tuple[str, ...]:
+        return (self.arch,) if self.arch else ARCHS
+
+    @property
+    def admitted_networks(self) -> tuple[str, ...]:
+        return self.ssh_cidrs
+
+    def _machine_settings(self) -> dict[str, Any]:
+        groups = {"security_groups": sorted(self.security_groups)} if self.security_groups else {}
+        return super()._machine_settings() | groups
+
+    def policy(self) -> PoolPolicy:
+        return replace(
+            super().policy(),
+            market=self.market,
+            keep_stopped_s=self.keep_stopped_s,
+            lease_s=self.lease_s,
+            hold_results_s=self.hold_results_s,
+            shares_files=bool(self.efs),
+        )
