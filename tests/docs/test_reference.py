@@ -15,7 +15,6 @@ from tidemill.client.snapshots.walking import MAX_SNAPSHOT_BYTES, MAX_SNAPSHOT_F
 from tidemill.config import limits
 from tidemill.config.kinds import MAX_ITEMS, MAX_NAME_CHARS
 from tidemill.config.loader import MAX_CONFIG_BYTES, parse_config
-from tidemill.config.pool_keys import MAX_TAGS
 from tidemill.controller.jobs.submissions import MAX_LIVE_JOBS
 from tidemill.core.jobs.attempts import MAX_INTERRUPTIONS, MAX_WORKERS_LOST
 from tidemill.files import manifest
@@ -23,6 +22,7 @@ from tidemill.inputs import rows, tables, yaml_text
 from tidemill.inputs.text import MAX_TEXT_BYTES
 from tidemill.model.spec import MAX_ARRAY_SIZE, MAX_RETRIES
 from tidemill.protocol.sessions import MAX_CAPTURE_BYTES
+from tidemill.providers.ec2.keys import MAX_TAGS
 from tidemill.schema.wire import API, MAX_BATCH_BLOBS, MAX_FRAME_BYTES, MAX_JSON_BYTES
 
 DEFAULTS = parse_config("pools: {here: {provider: local}}", "config.yaml")
