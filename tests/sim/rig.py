@@ -8,7 +8,7 @@ from benchmarks.cost.audit import audit_schedule
 from benchmarks.cost.data import read_types
 from tidemill.config.loader import load_config_file
 from tidemill.sim.driver import Conditions
-from tidemill.sim.jobs import TraceJob, need_of
+from tidemill.sim.jobs import TraceJob, spec_of
 from tidemill.sim.replay import replay
 from tidemill.sim.scenario import Scenario
 
@@ -53,4 +53,4 @@ class Rig:
 
 
 def rows_of(jobs):
-    return [TraceJob(row, j.submit_s, j.duration_s, need_of(*j.shape), j.nodes) for row, j in enumerate(jobs)]
+    return [TraceJob(row, j.submit_s, j.duration_s, spec_of(*j.shape, j.nodes)) for row, j in enumerate(jobs)]

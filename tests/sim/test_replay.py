@@ -142,8 +142,7 @@ def test_a_plan_places_gangs_whole_and_leaves_out_what_a_cap_does(rig):
 
 
 def test_an_effect_with_no_handler_is_an_error(rig):
-    scenario = rig.scenario()
-    driver = ReplayDriver(scenario.new_core(0.0), 0.0, scenario, Conditions(), {})
+    driver = ReplayDriver(rig.scenario(), Conditions(), {}, 0.0)
     with pytest.raises(AssertionError, match="a new effect"):
         driver.perform("a new effect")
 

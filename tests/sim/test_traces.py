@@ -22,10 +22,10 @@ def read(tmp_path):
                 j.row,
                 j.submit_s,
                 j.duration_s,
-                j.need.millicpus,
-                j.need.memory_bytes / GIB,
-                j.need.milligpus,
-                j.nodes,
+                j.spec.need.millicpus,
+                j.spec.need.memory_bytes / GIB,
+                j.spec.need.milligpus,
+                j.spec.nodes,
             )
             for j in trace.jobs
         ]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import math
 from collections.abc import Sequence
 from html import escape
@@ -73,14 +75,9 @@ def _panel(title: str, lines: list[list[float]], top: float, span: float) -> lis
 
 def _peaks(steps: Steps, edges: list[float]) -> list[float]:
     """The highest level up to each edge since the one before, so that no short peak is lost."""
-    peaks, position, level = [], 0, 0.0
-    for edge in edges:
-        peak = level
-        while position < len(steps) and steps[position][0] <= edge:
-            level = steps[position][1]
-            peak, position = max(peak, level), position + 1
-        peaks.append(peak)
-    return peaks
+    levels = [0.0, *(level for _, level in steps)]
+    ends = [bisect.bisect(steps, (edge, math.inf)) for edge in edges]
+    return [max(levels[start : end + 1]) for start, end in itertools.pairwise([0, *ends])]
 
 
 def _totals(hourly: Steps, edges: list[float]) -> list[float]:

@@ -12,8 +12,10 @@ from tidemill import planner
 from tidemill.core import effects, events
 from tidemill.core.driver import Driver
 from tidemill.core.step import Core
+from tidemill.core.timings import Timings
+from tidemill.model.changes import DAY_S
 from tidemill.model.jobs import AttemptKey, Ending, Outcome, Slot
-from tidemill.model.machines import ENDING, Machine, MachineState
+from tidemill.model.machines import Machine, MachineState
 from tidemill.model.nodes import NodeRecord
 from tidemill.model.offers import SPOT
 from tidemill.model.policy import Budget
@@ -25,6 +27,7 @@ from tidemill.sim.scenario import Scenario
 
 SPOT_NOTICE_S = 120.0
 _MAX_UNLISTED_SHARE = 1 / 8
+_NEVER = 1e12
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,15 @@ class _Agent:
 
 
 class ReplayDriver(Driver):
+    # Decisions are made as they are live. Only the periodic checks that guard against faults are left out.
+    timings = Timings(
+        sweep_s=_NEVER, empty_sweep_s=_NEVER, offers_fresh_s=_NEVER, ledger_s=DAY_S, heartbeat_share=_NEVER
+    )
+
     def __init__(
-        self, core: Core, now: float, scenario: Scenario, conditions: Conditions, jobs: Mapping[str, TraceJob]
+        self, scenario: Scenario, conditions: Conditions, jobs: Mapping[str, TraceJob], now: float
     ) -> None:
-        super().__init__(core)
+        super().__init__(Core(scenario.policy, now, seed=0, timings=self.timings))
         self.clock = VirtualClock(now)
         self.rentals: list[Rental] = []
         self.runs: dict[tuple[str, int], Run] = {}
@@ -145,17 +153,14 @@ class ReplayDriver(Driver):
         else:
             for key in list(agent.running):
                 self._end_attempt(agent, key, Outcome.INTERRUPTED)
-            if agent.rental.ended_s is None:
-                agent.rental.ended_s = now
-            if instance.state in ENDING:
-                agent.rental.disk_until_s = now
+            agent.rental.ended_s, agent.rental.disk_until_s = min(agent.rental.ended_s, now), now
 
     def _connect(self, node: NodeRecord) -> None:
         agent = self._connected[node.id] = self._agents[node.instance_id]
         agent.node_id, rental = node.id, agent.rental
 
         def answer() -> None:
-            if rental.ended_s is None:
+            if rental.ended_s > self.clock.now:
                 self.inbox.append(events.AgentReady(node.id, 0, list(agent.running)))
 
         boots = self._pools[node.pool].capabilities.owns_machines

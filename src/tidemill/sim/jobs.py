@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tidemill.model.policy import DEFAULT_QUEUE
 from tidemill.model.resources import GIB, MILLI, Resources
+from tidemill.model.spec import JobSpec
 
-MAX_TRACE_JOBS = 1_000_000
+MAX_JOBS = 1_000_000
 MAX_SUBMIT_S = 1e10  # leaves room for Unix times, though not in milliseconds
 MAX_DURATION_S = 10 * 366 * 86400.0
 MAX_AMOUNT = 1e6  # of cpus, GiB, GPUs or nodes
@@ -19,13 +20,7 @@ class TraceJob(NamedTuple):
     row: int
     submit_s: float
     duration_s: float
-    need: Resources
-    nodes: int = 1
-    queue: str = DEFAULT_QUEUE
-    priority: int = 0
-    pool: str = ""
-    market: str = ""
-    instance_type: str = ""
+    spec: JobSpec
 
 
 class Trace(NamedTuple):
@@ -33,8 +28,17 @@ class Trace(NamedTuple):
     skipped: int = 0  # records of jobs that never ran, or have not ended
 
 
-def need_of(cpus: float, memory_gib: float | None, gpus: float) -> Resources:
+@functools.cache  # most jobs of a trace are alike, and so share one
+def spec_of(
+    cpus: float,
+    memory_gib: float | None,
+    gpus: float,
+    nodes: int,
+    gpu: tuple[str, int] = ("", 0),
+    **options: Any,
+) -> JobSpec:
     """Unknown memory is 1 GiB a cpu, as at submit. Only one GPU can be shared, so more are whole."""
     milligpus = math.ceil(gpus * MILLI - _ROUNDING) if gpus < 1 else math.ceil(gpus - _ROUNDING) * MILLI
     memory_bytes = int((cpus if memory_gib is None else memory_gib) * GIB)
-    return Resources(max(1, math.ceil(cpus * MILLI - _ROUNDING)), memory_bytes, milligpus)
+    need = Resources(max(1, math.ceil(cpus * MILLI - _ROUNDING)), memory_bytes, milligpus, 0, *gpu)
+    return JobSpec(("true",), need=need, nodes=nodes, **options)

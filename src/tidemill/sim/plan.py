@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from tidemill.core import effects, events
 from tidemill.sim.driver import Conditions, ReplayDriver
 from tidemill.sim.jobs import TraceJob
-from tidemill.sim.scenario import TIMINGS, Scenario
+from tidemill.sim.scenario import Scenario
 
 MAX_STEPS = 100_000
 
@@ -37,6 +37,7 @@ class PlanReport:
 
 
 class _PlanDriver(ReplayDriver):
+    timings = replace(ReplayDriver.timings, batch_quiet_s=0.0, inline_plan_jobs=0)
     planning_s = 0.0
 
     def perform(self, effect: effects.Effect) -> None:
@@ -63,12 +64,11 @@ def plan_now(scenario: Scenario, jobs: Sequence[TraceJob]) -> PlanReport:
 def _plan_now(scenario: Scenario, jobs: Sequence[TraceJob]) -> PlanReport:
     began = time.perf_counter()
     accepted, too_large = scenario.submissions(jobs)
-    core = scenario.new_core(0.0, replace(TIMINGS, batch_quiet_s=0.0, inline_plan_jobs=0))
-    driver = _PlanDriver(core, 0.0, scenario, Conditions(), {})
+    driver = _PlanDriver(scenario, Conditions(), {}, 0.0)
     driver.inbox.append(events.Submitted([submission for _, submission in accepted]))
     for _ in range(MAX_STEPS):
         driver.step(0.0)
-        if not driver.inbox and not core.queries.has_scheduling_left:
+        if not driver.inbox and not driver.core.queries.has_scheduling_left:
             break
     rows = {submission.id: job.row for job, submission in accepted}
     nodes = [
@@ -77,9 +77,9 @@ def _plan_now(scenario: Scenario, jobs: Sequence[TraceJob]) -> PlanReport:
             node.offer.instance_type,
             node.offer.market,
             node.offer.hourly_usd,
-            sorted(rows[job_id] for job_id in core.queries.node_status(node.id).job_ids),
+            sorted(rows[job_id] for job_id in driver.core.queries.node_status(node.id).job_ids),
         )
-        for node in core.queries.nodes.values()
+        for node in driver.core.queries.nodes.values()
     ]
     total_s = time.perf_counter() - began
     placed = {row for node in nodes for row in node.jobs}

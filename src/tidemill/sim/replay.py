@@ -31,8 +31,8 @@ def replay(
     accepted, refused = scenario.submissions(sorted(jobs, key=lambda job: job.submit_s))
     coming = deque(submission for _, submission in accepted)
     now = coming[0].submitted_at if coming else 0.0
-    core, steps, steps_at_this_time = scenario.new_core(now), 0, 0
-    driver = ReplayDriver(core, now, scenario, conditions, {each.id: job for job, each in accepted})
+    driver = ReplayDriver(scenario, conditions, {each.id: job for job, each in accepted}, now)
+    core, steps, steps_at_this_time = driver.core, 0, 0
     while accepted:
         driver.advance(now)
         arrived = []
@@ -82,5 +82,5 @@ def _close_rentals(scenario: Scenario, rentals: list[Rental], last_activity_s: f
         closing_s = last_activity_s + pool.idle_timeout_s
         if pool.min_nodes and rental.launched_s > closing_s:
             rentals.remove(rental)
-        elif rental.ended_s is None or (pool.min_nodes and rental.ended_s > closing_s + HOUR_S):
+        elif rental.ended_s == math.inf or (pool.min_nodes and rental.ended_s > closing_s + HOUR_S):
             rental.ended_s = rental.disk_until_s = max(closing_s, rental.launched_s)

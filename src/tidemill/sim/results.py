@@ -25,8 +25,12 @@ class Rental:
     pool: str
     offer: Offer
     launched_s: float
-    ended_s: float | None = None
-    disk_until_s: float | None = None  # later than ended_s if it was kept stopped
+    ended_s: float = math.inf
+    disk_until_s: float = math.inf  # later than ended_s if it was kept stopped
+
+    @property
+    def billed_hours(self) -> float:
+        return max(self.ended_s - self.launched_s, MINIMUM_BILLED_S) / HOUR_S
 
 
 @dataclass
@@ -38,15 +42,6 @@ class Run:
     nodes: list[str] = field(default_factory=list)  # ids of rentals, by rank
     end_s: float | None = None
     finished: bool = False
-
-
-def ended_s(rental: Rental) -> float:
-    assert rental.ended_s is not None
-    return rental.ended_s
-
-
-def billed_hours(rental: Rental) -> float:
-    return max(ended_s(rental) - rental.launched_s, MINIMUM_BILLED_S) / HOUR_S
 
 
 class Result:
@@ -67,10 +62,9 @@ class Result:
         starts = self._first_starts
         waits_s = sorted(starts[job.row] - job.submit_s for job in self._jobs if job.row in starts) or [0.0]
         finished = {run.job.row for run in self._runs if run.finished}
-        by_type: dict[str, float] = {}
+        by_type: dict[str, float] = defaultdict(float)
         for rental in self.rentals:
-            name = rental.offer.instance_type
-            by_type[name] = by_type.get(name, 0.0) + rental.offer.hourly_usd * billed_hours(rental)
+            by_type[rental.offer.instance_type] += rental.offer.hourly_usd * rental.billed_hours
         return {
             "cost_usd": round(sum(by_type.values()), _USD_DIGITS),
             "mean_wait_s": sum(waits_s) / len(waits_s),
@@ -112,10 +106,10 @@ class Result:
         }
 
     def nodes_over_time(self) -> Steps:
-        return _levels([(rental.launched_s, ended_s(rental), 1.0) for rental in self.rentals])
+        return _levels([(rental.launched_s, rental.ended_s, 1.0) for rental in self.rentals])
 
     def hourly_usd_over_time(self) -> Steps:
-        return _levels([(r.launched_s, ended_s(r), r.offer.hourly_usd) for r in self.rentals])
+        return _levels([(r.launched_s, r.ended_s, r.offer.hourly_usd) for r in self.rentals])
 
     def waiting_over_time(self) -> Steps:
         starts = self._first_starts
@@ -126,8 +120,8 @@ class Result:
         total_usd, full_offers = 0.0, self.scenario.full_offers()
         for rental in self.rentals:
             offer = full_offers[rental.pool, rental.offer.instance_type]
-            disk_hours = ((rental.disk_until_s or ended_s(rental)) - rental.launched_s) / HOUR_S
-            total_usd += offer.address_hourly_usd * billed_hours(rental) + offer.disk_hourly_usd * disk_hours
+            disk_hours = (rental.disk_until_s - rental.launched_s) / HOUR_S
+            total_usd += offer.address_hourly_usd * rental.billed_hours + offer.disk_hourly_usd * disk_hours
         return total_usd
 
 

@@ -10,7 +10,7 @@ from datetime import datetime, timezone
 
 from tidemill.inputs.names import fold, shown
 from tidemill.inputs.text import FilePath, error_at
-from tidemill.sim.jobs import MAX_AMOUNT, MAX_DURATION_S, MAX_TRACE_JOBS, Trace, TraceJob, need_of
+from tidemill.sim.jobs import MAX_AMOUNT, MAX_DURATION_S, MAX_JOBS, Trace, TraceJob, spec_of
 
 COMMAND = "sacct --allocations --parsable2 --format=JobID,Submit,Elapsed,State,NNodes,NCPUS,ReqMem,AllocTRES"
 _SAMPLE_CHARS = 4096
@@ -54,8 +54,8 @@ def parse(text: str, source: FilePath) -> Trace:
         record = {name: cell for name, cell in zip(names, cells, strict=True) if cell not in _UNKNOWN}
         if "." in _first(record, "jobid", "jobidraw"):
             continue
-        if rows == MAX_TRACE_JOBS:
-            raise error_at(source, number, f"there are more than {MAX_TRACE_JOBS:,} jobs. Split the file.")
+        if rows == MAX_JOBS:
+            raise error_at(source, number, f"there are more than {MAX_JOBS:,} jobs. Split the file.")
         try:
             jobs += filter(None, [_job(rows, record)])
         except ValueError as error:
@@ -81,8 +81,8 @@ def _job(row: int, record: Record) -> TraceJob | None:
     typed_gpus = sum(_count(amount) for name, amount in totals.items() if name.startswith("gres/gpu:"))
     gpus = _count(totals["gres/gpu"]) if "gres/gpu" in totals else typed_gpus
     memory_gib = _memory_gib(totals.get("mem") or record.get("reqmem", "0").rstrip("?"), cpus, nodes)
-    need = need_of(cpus, memory_gib or None, math.ceil(gpus / nodes))
-    return TraceJob(row, _moment_s(record["submit"]), duration_s, need, nodes)
+    spec = spec_of(cpus, memory_gib or None, math.ceil(gpus / nodes), nodes)
+    return TraceJob(row, _moment_s(record["submit"]), duration_s, spec)
 
 
 def _first(record: Record, *names: str) -> str:

@@ -2,32 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from tidemill.config.providers import estimate_offers
 from tidemill.config.settings import Config
 from tidemill.core.queries import JobRequirements
-from tidemill.core.step import Core
-from tidemill.core.timings import Timings
-from tidemill.model.changes import DAY_S
 from tidemill.model.jobs import Submission
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy
-from tidemill.model.spec import JobSpec
 from tidemill.planner import OfferIndex
 from tidemill.sim.jobs import TraceJob
 
 _USER = "trace"
-_NEVER_S = 1e12
-# Decisions are made as they are live. Only the chores that guard against faults are left out.
-TIMINGS = Timings(
-    sweep_s=_NEVER_S,
-    empty_sweep_s=_NEVER_S,
-    offers_fresh_s=_NEVER_S,
-    ledger_s=DAY_S,
-    heartbeat_share=_NEVER_S,
-)
 
 
 @dataclass(frozen=True)
@@ -48,9 +36,6 @@ class Scenario:
         }
         return Scenario(label, replace(self.policy, pools=pools), self.offers)
 
-    def new_core(self, now: float, timings: Timings = TIMINGS) -> Core:
-        return Core(self.policy, now, seed=0, timings=timings)
-
     def bare_offers(self, pool: str) -> list[Offer]:
         """At the machines' own prices, so that a plan can be checked against a price list."""
         return [replace(offer, disk_hourly_usd=0.0, address_hourly_usd=0.0) for offer in self.offers[pool]]
@@ -68,40 +53,22 @@ class Scenario:
             for pool, offers in self.offers.items()
             for market in {offer.market for offer in offers}
         }
-        specs: dict[tuple[object, ...], JobSpec | None] = {}
+
+        @functools.cache
+        def could_run(requirements: JobRequirements) -> bool:
+            return any(
+                (offer_index := offer_indexes.get((pool.name, market)))
+                and offer_index.cheapest(requirements.need)
+                and (pool.capabilities.ranks_share_nodes or requirements.nodes <= pool.max_nodes)
+                for pool in requirements.named_pools(self.policy)
+                for market in requirements.markets(pool)
+            )
+
         accepted: list[tuple[TraceJob, Submission]] = []
         refused = []
         for job in jobs:
-            kind = (job.need, job.nodes, job.queue, job.priority, job.pool, job.market, job.instance_type)
-            if kind not in specs:
-                wanted = JobSpec(
-                    ("true",),
-                    need=job.need,
-                    nodes=job.nodes,
-                    queue=job.queue,
-                    priority=job.priority,
-                    pool=job.pool,
-                    market=job.market,
-                    instance_type=job.instance_type,
-                )
-                specs[kind] = (
-                    wanted
-                    if self._could_run(JobRequirements.of(wanted, _USER, False), offer_indexes)
-                    else None
-                )
-            if spec := specs[kind]:
-                accepted.append((job, Submission(len(accepted) + 1, spec, _USER, False, job.submit_s)))
+            if could_run(JobRequirements.of(job.spec, _USER, False)):
+                accepted.append((job, Submission(len(accepted) + 1, job.spec, _USER, False, job.submit_s)))
             else:
                 refused.append(job.row)
         return accepted, refused
-
-    def _could_run(
-        self, requirements: JobRequirements, offer_indexes: dict[tuple[str, str], OfferIndex]
-    ) -> bool:
-        return any(
-            (offer_index := offer_indexes.get((pool.name, market)))
-            and offer_index.cheapest(requirements.need)
-            and (pool.capabilities.ranks_share_nodes or requirements.nodes <= pool.max_nodes)
-            for pool in requirements.named_pools(self.policy)
-            for market in requirements.markets(pool)
-        )

@@ -7,15 +7,7 @@ import math
 import re
 
 from tidemill.inputs.text import FilePath, error_at
-from tidemill.sim.jobs import (
-    MAX_AMOUNT,
-    MAX_DURATION_S,
-    MAX_SUBMIT_S,
-    MAX_TRACE_JOBS,
-    Trace,
-    TraceJob,
-    need_of,
-)
+from tidemill.sim.jobs import MAX_AMOUNT, MAX_DURATION_S, MAX_JOBS, MAX_SUBMIT_S, Trace, TraceJob, spec_of
 
 FIELDS = 18
 _FIELDS_USED = 10
@@ -41,8 +33,8 @@ def parse(text: str, source: FilePath) -> Trace:
         if not line or line.startswith(";"):
             continue
         row += 1
-        if row == MAX_TRACE_JOBS:
-            raise error_at(source, number, f"there are more than {MAX_TRACE_JOBS:,} jobs. Split the file.")
+        if row == MAX_JOBS:
+            raise error_at(source, number, f"there are more than {MAX_JOBS:,} jobs. Split the file.")
         _, submit_s, _, duration_s, used, _, used_kib, asked, _, asked_kib = _numbers(line, source, number)
         cpus, kib_per_cpu = asked if asked > 0 else used, asked_kib if asked_kib > 0 else used_kib
         if submit_s < 0 or duration_s <= 0 or cpus <= 0:
@@ -53,7 +45,7 @@ def parse(text: str, source: FilePath) -> Trace:
         nodes = math.ceil(cpus / node_cpus) if node_cpus > 1 else 1
         cpus = math.ceil(cpus / nodes)
         memory_gib = min(MAX_AMOUNT, kib_per_cpu * cpus / _KIB_PER_GIB) if kib_per_cpu > 0 else None
-        jobs.append(TraceJob(row, submit_s, duration_s, need_of(cpus, memory_gib, 0), nodes))
+        jobs.append(TraceJob(row, submit_s, duration_s, spec_of(cpus, memory_gib, 0, nodes)))
     return Trace(jobs, skipped=row + 1 - len(jobs))
 
 

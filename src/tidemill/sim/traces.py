@@ -7,15 +7,7 @@ import os
 from tidemill.inputs.tables import Column, parse_table
 from tidemill.inputs.text import FilePath, read_text
 from tidemill.sim import sacct, swf
-from tidemill.sim.jobs import (
-    MAX_AMOUNT,
-    MAX_DURATION_S,
-    MAX_SUBMIT_S,
-    MAX_TRACE_JOBS,
-    Trace,
-    TraceJob,
-    need_of,
-)
+from tidemill.sim.jobs import MAX_AMOUNT, MAX_DURATION_S, MAX_JOBS, MAX_SUBMIT_S, Trace, TraceJob, spec_of
 
 
 def read_trace(path: FilePath, format_name: str | None = None, *, timed: bool = True) -> Trace:
@@ -42,10 +34,9 @@ def _parse_csv(text: str, source: FilePath, timed: bool) -> Trace:
         Column("gpus", numeric=True, minimum=0, maximum=MAX_AMOUNT),
         Column("nodes", numeric=True, required=False, minimum=1, maximum=MAX_AMOUNT, whole=True),
     ]
-    table = parse_table(text, source, columns, max_rows=MAX_TRACE_JOBS)
-    return Trace(
-        [
-            TraceJob(row, submit_s or 0.0, duration_s or 0.0, need_of(cpus, gib, gpus or 0), int(nodes or 1))
-            for row, (submit_s, duration_s, cpus, gib, gpus, nodes) in enumerate(table.rows)
-        ]
-    )
+    table = parse_table(text, source, columns, max_rows=MAX_JOBS)
+    jobs = [
+        TraceJob(row, submit_s or 0.0, duration_s or 0.0, spec_of(cpus, gib, gpus or 0, int(nodes or 1)))
+        for row, (submit_s, duration_s, cpus, gib, gpus, nodes) in enumerate(table.rows)
+    ]
+    return Trace(jobs)

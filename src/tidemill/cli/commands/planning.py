@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -26,6 +25,7 @@ MAX_SCENARIOS = 16
 USUAL_SPOT_LIFETIME = "1d"
 _SHOWN_ROWS = 8
 _SHOWN_TYPES = 5
+_TOO_LARGE = "no pool has machines that are large or many enough"
 
 _format_option = click.option(
     "--format",
@@ -63,7 +63,7 @@ def plan(trace: str | None, format_name: str | None, config_path: str | None, as
         return
     _print_plan(report)
     held_back = sorted({*report.unplaced} - {*report.too_large})
-    _say_left_out(named(report.too_large), "no pool has machines that are large or many enough")
+    _say_left_out(named(report.too_large), _TOO_LARGE)
     _say_left_out(named(held_back), "they must wait, because of max_nodes or the budget")
 
 
@@ -196,7 +196,7 @@ def _queued_jobs() -> tuple[list[TraceJob], list[str]]:
     from tidemill.client.job_pages import job_rows
     from tidemill.client.local_controller.starting import StoppedError
     from tidemill.model.resources import GIB
-    from tidemill.sim.jobs import TraceJob, need_of
+    from tidemill.sim.jobs import TraceJob, spec_of
 
     connection = Connection(autostart=False)
     try:
@@ -208,12 +208,12 @@ def _queued_jobs() -> tuple[list[TraceJob], list[str]]:
         note("The queue is the server's, but the config is this machine's. Give the server's with --config.")
     jobs = []
     for index, row in enumerate(rows):
-        need = need_of(row["cpus"], row["memory_bytes"] / GIB, row["gpus"])
-        need = need._replace(
-            gpu_model=row["gpu_model"] or "", gpu_memory_bytes=row.get("gpu_memory_bytes") or 0
-        )
-        narrowing = (row["pool"] or "", row["market"] or "", row["instance_type"] or "")
-        jobs.append(TraceJob(index, 0.0, 0.0, need, row["ranks"], row["queue"], row["priority"], *narrowing))
+        gpu = row["gpu_model"] or "", row.get("gpu_memory_bytes") or 0
+        options = {
+            key: row[key] for key in ("queue", "priority", "pool", "market", "instance_type") if row[key]
+        }
+        spec = spec_of(row["cpus"], row["memory_bytes"] / GIB, row["gpus"], row["ranks"], gpu, **options)
+        jobs.append(TraceJob(index, 0.0, 0.0, spec))
     return jobs, [row["id"] for row in rows]
 
 
@@ -254,19 +254,17 @@ def _print_plan(report: PlanReport) -> None:
     if not report.nodes:
         say("Nothing would be rented.")
         return
-    nodes: Counter[tuple[str, str, str, float]] = Counter()
-    jobs: dict[tuple[str, str, str, float], set[int]] = {}
+    kinds: dict[tuple[str, str, str, float], list[list[int]]] = {}  # each node's jobs
     for node in report.nodes:
-        kind = (node.pool, node.instance_type, node.market, node.hourly_usd)
-        nodes[kind] += 1
-        jobs.setdefault(kind, set()).update(node.jobs)
+        kinds.setdefault((node.pool, node.instance_type, node.market, node.hourly_usd), []).append(node.jobs)
     header = ["POOL", "TYPE", "MARKET", "NODES", "JOBS", "AN HOUR"]
-    kinds = sorted(nodes, key=lambda kind: -nodes[kind] * kind[3])
-    rows = ([*kind[:3], nodes[kind], len(jobs[kind]), dollars(nodes[kind] * kind[3])] for kind in kinds)
-    print_table(header, rows, right=header[3:])
-    extras = f", and {dollars(report.extras_hourly_usd)} for disks and addresses" * bool(
-        report.extras_hourly_usd
+    rows = (
+        [*kind[:3], len(nodes), len(set().union(*nodes)), dollars(len(nodes) * kind[3])]
+        for kind, nodes in sorted(kinds.items(), key=lambda item: -len(item[1]) * item[0][3])
     )
+    print_table(header, rows, right=header[3:])
+    extras_usd = report.extras_hourly_usd
+    extras = f", and {dollars(extras_usd)} for disks and addresses" if extras_usd else ""
     say(f"\n{dollars(report.hourly_usd)} an hour for {counted(len(report.nodes), 'node')}{extras}.")
 
 
@@ -277,49 +275,39 @@ def _print_results(results: Sequence[Result], as_json: bool) -> None:
     elif len(summaries) == 1:
         _print_summary(summaries[0], results[0].too_large)
     else:
-        header = [
-            "REPLAY",
-            "MACHINES",
-            "EXTRAS",
-            "MEAN WAIT",
-            "P95 WAIT",
-            "PEAK NODES",
-            "FINISHED",
-            "LEFT OUT",
-        ]
-        print_table(header, map(_comparison_row, summaries), right=header[1:])
+        rows = [_comparison_row(summary) for summary in summaries]
+        header = list(rows[0])
+        print_table(header, (list(row.values()) for row in rows), right=header[1:])
 
 
-def _comparison_row(summary: dict[str, Any]) -> list[object]:
-    return [
-        summary["label"],
-        dollars(summary["cost_usd"]),
-        dollars(summary["extras_usd"]),
-        duration(summary["mean_wait_s"]),
-        duration(summary["p95_wait_s"]),
-        summary["peak_nodes"],
-        summary["finished"],
-        len(summary["unplaced"]) + len(summary["unfinished"]),
-    ]
+def _comparison_row(summary: dict[str, Any]) -> dict[str, object]:
+    return {
+        "REPLAY": summary["label"],
+        "MACHINES": dollars(summary["cost_usd"]),
+        "EXTRAS": dollars(summary["extras_usd"]),
+        "MEAN WAIT": duration(summary["mean_wait_s"]),
+        "P95 WAIT": duration(summary["p95_wait_s"]),
+        "PEAK NODES": summary["peak_nodes"],
+        "FINISHED": summary["finished"],
+        "LEFT OUT": len(summary["unplaced"]) + len(summary["unfinished"]),
+    }
 
 
 def _print_summary(summary: dict[str, Any], too_large: list[int]) -> None:
-    dearest = list(summary["cost_by_type_usd"].items())[:_SHOWN_TYPES]
+    costliest = list(summary["cost_by_type_usd"].items())[:_SHOWN_TYPES]
+    wait = f"{duration(summary['mean_wait_s'])} on average, {duration(summary['p95_wait_s'])} at p95"
     print_fields(
         [
             ("Machines", dollars(summary["cost_usd"])),
             ("Disks and addresses", dollars(summary["extras_usd"])),
             ("Finished", counted(summary["finished"], "job")),
             ("Cut short", counted(summary["interrupted"], "attempt") if summary["interrupted"] else None),
-            (
-                "Wait",
-                f"{duration(summary['mean_wait_s'])} on average, {duration(summary['p95_wait_s'])} at p95",
-            ),
+            ("Wait", wait),
             ("Nodes", f"{summary['launches']:,} started, {summary['peak_nodes']:,} at most at one time"),
-            ("Dearest types", "\n".join(f"{name}  {dollars(usd)}" for name, usd in dearest if usd)),
+            ("Dearest types", "\n".join(f"{name}  {dollars(usd)}" for name, usd in costliest if usd)),
         ]
     )
-    _say_left_out(too_large, "no pool has machines that are large or many enough")
+    _say_left_out(too_large, _TOO_LARGE)
     _say_left_out(
         sorted({*summary["unplaced"]} - {*too_large}), "max_nodes or the budget never let them start"
     )
