@@ -1,9 +1,17 @@
-"""The shape of the repository: no import circle."""
+"""The shape of the repository: no import circle, and no folder with too many files."""
 
 import graphlib
+import subprocess
+from collections import Counter
+from pathlib import Path
 
 import grimp
 import pytest
+
+from tests.support import require
+
+ROOT = Path(__file__).parent.parent
+MAX_FILES_IN_A_FOLDER = 22
 
 
 def packages_of(module):
@@ -45,3 +53,12 @@ def test_a_hidden_circle_is_found(tmp_path, monkeypatch, package, sources, circl
         path.write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     assert set(find_import_circle(package)) == circle
+
+
+def test_no_folder_has_much_over_twenty_files():
+    require((ROOT / ".git").exists(), "needs a git checkout")
+    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    paths = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    counts = Counter(Path(path).parent for path in paths.split("\0") if path)
+    assert counts[Path("tests")]
+    assert {folder: count for folder, count in counts.items() if count > MAX_FILES_IN_A_FOLDER} == {}
