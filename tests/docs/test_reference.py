@@ -13,8 +13,8 @@ from tidemill.client import forwarding
 from tidemill.client.following import MAX_FOLLOWED_RANKS
 from tidemill.client.snapshots.walking import MAX_SNAPSHOT_BYTES, MAX_SNAPSHOT_FILES
 from tidemill.config import limits
-from tidemill.config.kinds import MAX_ITEMS, MAX_NAME_CHARS
 from tidemill.config.loader import MAX_CONFIG_BYTES, parse_config
+from tidemill.config.value_types import MAX_ITEMS, MAX_NAME_CHARS
 from tidemill.controller.jobs.submissions import MAX_LIVE_JOBS
 from tidemill.core.jobs.attempts import MAX_INTERRUPTIONS, MAX_WORKERS_LOST
 from tidemill.files import manifest

@@ -7,7 +7,7 @@ from typing import Any
 
 from tidemill.config.jobs.option_table import KEYS, keys_in
 from tidemill.config.jobs.parsing import build_job
-from tidemill.config.kinds import Problem
+from tidemill.config.value_types import BadValue
 from tidemill.inputs.names import shown, suggest
 from tidemill.model.errors import InputError
 from tidemill.model.spec import JobRequest
@@ -37,7 +37,7 @@ def request_from_options(body: dict[str, Any]) -> JobRequest:
         job = build_job(
             command, {**options, "secret": list(secret_values) or None, "no_workdir": True}, Path()
         )
-    except Problem as problem:
+    except BadValue as problem:
         raise InputError(str(problem)) from None
     return JobRequest(job.spec, job.rows, secret_values)
 
@@ -53,7 +53,7 @@ def _check_option(key: str, value: object) -> None:
 
 def job_options_schema() -> dict[str, Any]:
     properties = {
-        name: {**option.kind.schema, "description": option.help} for name, option in _OPTIONS.items()
+        name: {**option.type.schema, "description": option.help} for name, option in _OPTIONS.items()
     }
     properties.update(
         {name: {**schema, "description": f"Give {what}."} for name, (_, what, schema) in _BY_VALUE.items()}

@@ -8,10 +8,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from tidemill.config.kinds import (
-    Field,
-    Kind,
-    Problem,
+from tidemill.config.limits import MAX_USD
+from tidemill.config.pools import POOL_NAME, build_pool, pool_schema
+from tidemill.config.providers import HOST_SITE
+from tidemill.config.settings import Config, PoolConfig
+from tidemill.config.units import duration, size
+from tidemill.config.value_types import (
+    BadValue,
+    Setting,
+    ValueType,
     choice,
     either,
     list_of,
@@ -22,19 +27,14 @@ from tidemill.config.kinds import (
     spelling,
     text,
 )
-from tidemill.config.limits import MAX_USD
-from tidemill.config.pools import POOL_NAME, build_pool, pool_schema
-from tidemill.config.providers import HOST_SITE
-from tidemill.config.settings import Config, PoolConfig
-from tidemill.config.units import duration, size
 from tidemill.inputs.names import shown, suggest
 from tidemill.model.policy import DEFAULT_QUEUE, Budget, Limits
 
 _USD = number(0, MAX_USD)
 _LIMIT_KEYS = (
-    Field("hourly_usd", _USD, "The most dollars an hour."),
-    Field("daily_usd", _USD, "The most dollars in a day (UTC)."),
-    Field("monthly_usd", _USD, "The most dollars in a month (UTC)."),
+    Setting("hourly_usd", _USD, "The most dollars an hour."),
+    Setting("daily_usd", _USD, "The most dollars in a day (UTC)."),
+    Setting("monthly_usd", _USD, "The most dollars in a month (UTC)."),
 )
 _LIMITS = record(_LIMIT_KEYS)
 
@@ -58,42 +58,44 @@ def _webhook(url: str) -> str:
     except ValueError:
         is_valid = False
     if not is_valid or not url.isprintable() or " " in url.strip():
-        raise Problem("expected an address that begins with https:// or http://, and has no spaces.")
+        raise BadValue("expected an address that begins with https:// or http://, and has no spaces.")
     return url.strip()
 
 
 _BUDGET = record(
     [
         *_LIMIT_KEYS,
-        Field("on_exceed", choice("drain", "stop"), "Start nothing new, or also end running jobs."),
-        Field(
+        Setting("on_exceed", choice("drain", "stop"), "Start nothing new, or also end running jobs."),
+        Setting(
             "per_user", either(_read_per_user, _USD, _LIMITS), "Limits for each user; a number is monthly."
         ),
     ]
 )
-_NOTIFY = record([Field("webhook", text(4096).then(_webhook), "An address to post events to.")])
+_NOTIFY = record([Setting("webhook", text(4096).then(_webhook), "An address to post events to.")])
 _SIZE_LIMITS = record(
     [
-        Field("log_size", size(1), "The most log kept of one attempt on one node.", "max_log_bytes"),
-        Field("output_size", size(1), "The most output brought back from one attempt.", "max_output_bytes"),
+        Setting("log_size", size(1), "The most log kept of one attempt on one node.", "max_log_bytes"),
+        Setting("output_size", size(1), "The most output brought back from one attempt.", "max_output_bytes"),
     ]
 )
 # A pool is checked once its base and its provider are known, so this only passes the settings on.
-_UNCHECKED_POOL = Kind(lambda settings: settings, {})
+_UNCHECKED_POOL = ValueType(lambda settings: settings, {})
 _DEFAULT_POOLS = {HOST_SITE.key: {"provider": HOST_SITE.provider}}
-CONFIG: Kind = record(
+CONFIG: ValueType = record(
     [
-        Field("pools", mapping_of(POOL_NAME, _UNCHECKED_POOL), "The places where jobs run, by name."),
-        Field(
+        Setting("pools", mapping_of(POOL_NAME, _UNCHECKED_POOL), "The places where jobs run, by name."),
+        Setting(
             "queues",
             mapping_of(name("a queue's name"), list_of(POOL_NAME, commas=True)),
             "Each queue's pools, in order of preference. The default queue has all, unless it is listed.",
         ),
-        Field("budget", _BUDGET.then(_budget), "Limits on spending."),
-        Field("prices", name("a file's path", max_chars=4096), "A price list to use instead of AWS's."),
-        Field("notify", _NOTIFY, "Where to tell of ended jobs, a reached budget and paused pools."),
-        Field("retention", duration(), "How long the logs and files of ended jobs are kept.", "retention_s"),
-        Field("limits", _SIZE_LIMITS, "Limits on what a job leaves behind."),
+        Setting("budget", _BUDGET.then(_budget), "Limits on spending."),
+        Setting("prices", name("a file's path", max_chars=4096), "A price list to use instead of AWS's."),
+        Setting("notify", _NOTIFY, "Where to tell of ended jobs, a reached budget and paused pools."),
+        Setting(
+            "retention", duration(), "How long the logs and files of ended jobs are kept.", "retention_s"
+        ),
+        Setting("limits", _SIZE_LIMITS, "Limits on what a job leaves behind."),
     ],
     spare_prefix="x-",
 )
@@ -106,7 +108,7 @@ def config_schema() -> dict[str, Any]:
 
 
 def build_config(data: Any, folder: Path) -> Config:
-    """`folder` is where relative paths start. Raises Problem."""
+    """`folder` is where relative paths start. Raises BadValue."""
     data = {} if data is None else data
     values = CONFIG.read(data)
     pools = _pools(values.pop("pools", _DEFAULT_POOLS), spelling(data, "pools"))
@@ -119,13 +121,13 @@ def build_config(data: Any, folder: Path) -> Config:
 
 def _pools(settings_by_name: Mapping[str, object], key: str) -> dict[str, PoolConfig]:
     if not settings_by_name:
-        raise Problem("there is no pool. Add one, or remove this key to run on this machine.", key)
+        raise BadValue("there is no pool. Add one, or remove this key to run on this machine.", key)
     pools: dict[str, PoolConfig] = {}
     for pool_name, settings in settings_by_name.items():
         try:
             pools[pool_name] = build_pool(pool_name, settings, pools, registered=False)
-        except Problem as problem:
-            raise Problem(problem.message, key, pool_name, *problem.path) from None
+        except BadValue as problem:
+            raise BadValue(problem.message, key, pool_name, *problem.path) from None
     return pools
 
 
@@ -134,10 +136,10 @@ def _queues(
 ) -> dict[str, tuple[str, ...]]:
     for queue, members in queues.items():
         if not members:
-            raise Problem("the queue has no pool. List one, or remove the queue.", key, queue)
+            raise BadValue("the queue has no pool. List one, or remove the queue.", key, queue)
         for index, member in enumerate(members):
             if member not in pools:
-                raise Problem(
+                raise BadValue(
                     f"there is no pool {shown(member)}. {suggest(member, pools)}", key, queue, index
                 )
     return {DEFAULT_QUEUE: tuple(pools), **queues}
@@ -146,7 +148,7 @@ def _queues(
 def _prices(typed_path: str, folder: Path, key: str) -> Path:
     path = folder / os.path.expanduser(typed_path)
     if not os.path.isfile(path):
-        raise Problem(
+        raise BadValue(
             f"there is no file {path}. Give a path from this file's folder, or remove the key.", key
         )
     return path

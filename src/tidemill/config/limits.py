@@ -1,6 +1,6 @@
 """The bounds that pools and jobs share, each set well above real use."""
 
-from tidemill.config.kinds import name
+from tidemill.config.value_types import name
 from tidemill.model.resources import MIB
 
 MAX_CPUS = 100_000

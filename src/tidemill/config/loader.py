@@ -11,8 +11,8 @@ from pathlib import Path
 from tidemill.config import registered_pools
 from tidemill.config.config_file import build_config
 from tidemill.config.home import Home
-from tidemill.config.kinds import Problem, spelling
 from tidemill.config.settings import Config, PoolConfig
+from tidemill.config.value_types import BadValue, spelling
 from tidemill.inputs.text import FilePath
 from tidemill.inputs.yaml_text import Document, parse_yaml, read_yaml
 from tidemill.model.errors import InputError
@@ -62,7 +62,7 @@ def _own_config(home: Home) -> Config:
 def _config_of(document: Document) -> Config:
     try:
         return build_config(document.data, Path(document.source).absolute().parent)
-    except Problem as problem:
+    except BadValue as problem:
         raise document.error(problem.path, str(problem)) from None
 
 

@@ -6,11 +6,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tidemill.config.kinds import Field, Problem, choice, expected, name, record, spelling, text, whole
 from tidemill.config.limits import MAX_ARGUMENT_BYTES
 from tidemill.config.providers import PROVIDERS, SYNONYMS, definition_of
 from tidemill.config.settings import PoolConfig
 from tidemill.config.units import duration
+from tidemill.config.value_types import (
+    BadValue,
+    Setting,
+    choice,
+    expected,
+    name,
+    record,
+    spelling,
+    text,
+    whole,
+)
 from tidemill.inputs.names import fold, shown, suggest
 from tidemill.inputs.scalars import is_null
 
@@ -18,16 +28,18 @@ MAX_POOL_NODES = 100_000
 POOL_NAME = name("a name of letters, digits, '.', '_' and '-'", r"\w[\w.\-]*", 100)
 
 
-_BASE = Field("base", POOL_NAME, "A pool whose settings this one inherits, and whose max_nodes it shares.")
+_BASE = Setting("base", POOL_NAME, "A pool whose settings this one inherits, and whose max_nodes it shares.")
 COMMON_KEYS = (
-    Field("min_nodes", whole(0, MAX_POOL_NODES), "Nodes that stay up with nothing to do."),
-    Field("max_nodes", whole(0, MAX_POOL_NODES), "The most nodes at a time."),
-    Field("idle_timeout", duration(), "How long an idle node waits for work.", "idle_timeout_s"),
-    Field("boot_timeout", duration(1), "How long a node may take to answer at first.", "boot_timeout_s"),
-    Field("lost_after", duration(1), "How long a node may be silent before it is given up.", "lost_after_s"),
-    Field("setup", text(MAX_ARGUMENT_BYTES), "A shell script, run once on each node before its first job."),
-    Field("setup_timeout", duration(1), "How long setup may take.", "setup_timeout_s"),
-    Field("environment", choice("auto", "none"), "The default of --environment, for jobs with no --image."),
+    Setting("min_nodes", whole(0, MAX_POOL_NODES), "Nodes that stay up with nothing to do."),
+    Setting("max_nodes", whole(0, MAX_POOL_NODES), "The most nodes at a time."),
+    Setting("idle_timeout", duration(), "How long an idle node waits for work.", "idle_timeout_s"),
+    Setting("boot_timeout", duration(1), "How long a node may take to answer at first.", "boot_timeout_s"),
+    Setting(
+        "lost_after", duration(1), "How long a node may be silent before it is given up.", "lost_after_s"
+    ),
+    Setting("setup", text(MAX_ARGUMENT_BYTES), "A shell script, run once on each node before its first job."),
+    Setting("setup_timeout", duration(1), "How long setup may take.", "setup_timeout_s"),
+    Setting("environment", choice("auto", "none"), "The default of --environment, for jobs with no --image."),
 )
 
 
@@ -51,22 +63,22 @@ def build_pool(
     try:
         pool = definition_of(start.provider).configure(replace(start, registered=registered), values)
         _check_node_counts(pool, bases.get(pool.base or ""))
-    except Problem as problem:
-        raise Problem(problem.message, *(spelling(settings, str(key)) for key in problem.path)) from None
+    except BadValue as problem:
+        raise BadValue(problem.message, *(spelling(settings, str(key)) for key in problem.path)) from None
     return pool
 
 
-def _origin_keys() -> tuple[Field, Field]:
+def _origin_keys() -> tuple[Setting, Setting]:
     places = " or ".join(PROVIDERS)
-    return Field("provider", choice(*PROVIDERS, **SYNONYMS), f"Where the machines are: {places}."), _BASE
+    return Setting("provider", choice(*PROVIDERS, **SYNONYMS), f"Where the machines are: {places}."), _BASE
 
 
-def _keys_of(provider: str) -> list[Field]:
+def _keys_of(provider: str) -> list[Setting]:
     definition = definition_of(provider)
     return [*_origin_keys(), *COMMON_KEYS, *definition.keys, *definition.private_keys]
 
 
-def _part_for(keys: Sequence[Field], settings: Mapping[Any, object]) -> dict[Any, object]:
+def _part_for(keys: Sequence[Setting], settings: Mapping[Any, object]) -> dict[Any, object]:
     words = {fold(word) for key in keys for word in (key.name, *key.aliases)}
     return {key: value for key, value in settings.items() if fold(str(key)) in words}
 
@@ -79,18 +91,18 @@ def _starting_point(name: str, settings: Mapping[Any, object], bases: Mapping[st
         known = _part_for(every_key, settings)
         record(every_key).read({key: value for key, value in settings.items() if key not in known})
         choices = " or ".join(f"'provider: {provider}'" for provider in PROVIDERS)
-        raise Problem(f"'provider' is missing. Add {choices}.")
+        raise BadValue(f"'provider' is missing. Add {choices}.")
     if "base" not in values:
         return definition_of(values["provider"]).pool_type(name, values["provider"])
     base = bases.get(values["base"])
     if base is None:
-        raise Problem(
+        raise BadValue(
             f"no pool {shown(values['base'])} comes before this one. {suggest(values['base'], bases)}", "base"
         )
     if base.base:
-        raise Problem(f"{shown(base.name)} has a base itself. Use {shown(base.base)}.", "base")
+        raise BadValue(f"{shown(base.name)} has a base itself. Use {shown(base.base)}.", "base")
     if values.get("provider", base.provider) != base.provider:
-        raise Problem(f"the base's provider is {base.provider}. Leave this key out.", "provider")
+        raise BadValue(f"the base's provider is {base.provider}. Leave this key out.", "provider")
     return replace(base, name=name, base=base.name, min_nodes=0)
 
 
@@ -105,16 +117,16 @@ def _without_foreign_keys(settings: Mapping[Any, object], provider: str) -> dict
             del kept[key]
         elif others:
             message = f"this key is for {others} pools, and this pool is {provider}. Remove it."
-            raise Problem(f"{message} {definition_of(provider).foreign_key_hint}".strip(), str(key))
+            raise BadValue(f"{message} {definition_of(provider).foreign_key_hint}".strip(), str(key))
     return kept
 
 
 def _check_node_counts(pool: PoolConfig, base: PoolConfig | None) -> None:
     if pool.min_nodes > pool.max_nodes:
-        raise Problem(
+        raise BadValue(
             f"{pool.min_nodes} is above max_nodes, {pool.max_nodes}. Lower it, or raise that.", "min_nodes"
         )
     if base and pool.max_nodes > base.max_nodes:
-        raise Problem(
+        raise BadValue(
             f"this pool shares the {base.max_nodes} nodes of its base. Raise that limit.", "max_nodes"
         )

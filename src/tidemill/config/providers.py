@@ -12,8 +12,8 @@ from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
-from tidemill.config.kinds import Field
 from tidemill.config.settings import Config, PoolConfig, SiteConfig
+from tidemill.config.value_types import Setting
 from tidemill.model.capabilities import CLOUD, Capabilities
 from tidemill.model.errors import InputError
 from tidemill.model.offers import Offer
@@ -35,13 +35,13 @@ class ProviderDefinition(ABC):
 
     pool_type: type[PoolConfig]
     site_type: type[SiteConfig] = SiteConfig
-    keys: Sequence[Field] = ()  # beside those that every pool has
-    private_keys: Sequence[Field] = ()  # left out of the schema, since only programs give them
+    keys: Sequence[Setting] = ()  # beside those that every pool has
+    private_keys: Sequence[Setting] = ()  # left out of the schema, since only programs give them
     foreign_key_hint = ""  # for a pool that was given another provider's key
     first_config_text: str  # what `tidemill init` writes
 
     def configure(self, start: OwnPool, values: dict[str, Any]) -> PoolConfig:
-        """Lays values over the defaults or a base. Raises Problem for those that do not go together."""
+        """Lays values over the defaults or a base. Raises BadValue for those that do not go together."""
         pool: PoolConfig = replace(start, **values)
         return pool
 

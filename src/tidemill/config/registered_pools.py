@@ -11,10 +11,10 @@ from typing import Any
 
 from tidemill.common.filesystem import write_atomically
 from tidemill.config.home import PRIVATE_MODE, Home
-from tidemill.config.kinds import Problem, spelling
 from tidemill.config.pools import POOL_NAME, build_pool
 from tidemill.config.providers import ONLY_ADMINS, definition_of
 from tidemill.config.settings import PoolConfig
+from tidemill.config.value_types import BadValue, spelling
 from tidemill.inputs.names import shown
 from tidemill.inputs.scalars import is_null
 from tidemill.inputs.text import read_text
@@ -46,7 +46,7 @@ def read_pools(home: Home, configured: Mapping[str, PoolConfig]) -> dict[str, Po
         try:
             settings = json.loads(read_text(path, MAX_POOL_FILE_BYTES))
             pools[path.stem] = build_pool(path.stem, settings, configured, registered=True)
-        except (Problem, ValueError) as error:
+        except (BadValue, ValueError) as error:
             _log.info("The registered pool %s is ignored: %s", path.stem, error)
     return pools
 
@@ -64,7 +64,7 @@ def register(
         content = _as_json(settings)
         stored = json.loads(content)
         pool = build_pool(name, stored, configured, registered=True)
-    except Problem as problem:
+    except BadValue as problem:
         raise InputError(f"Pool {shown(name)}: {problem}") from None
     if name in configured:
         raise ConflictError(f"config.yaml already has a pool {shown(name)}. Choose another name.")
@@ -87,7 +87,7 @@ def _as_json(settings: object) -> str:
     try:
         return json.dumps(settings, sort_keys=True, indent=1, default=_as_dict)
     except (TypeError, ValueError, RecursionError):
-        raise Problem("settings may hold only text, numbers, truth values, lists and mappings.") from None
+        raise BadValue("settings may hold only text, numbers, truth values, lists and mappings.") from None
 
 
 def _as_dict(value: object) -> dict[Any, Any]:

@@ -6,7 +6,7 @@ import re
 from datetime import timedelta
 
 from tidemill.common.formatting import describe_bytes
-from tidemill.config.kinds import Kind, Problem, as_number, expected
+from tidemill.config.value_types import BadValue, ValueType, as_number, expected
 from tidemill.inputs.names import shown
 from tidemill.inputs.numbers import MAX_NUMBER_CHARS
 from tidemill.model.errors import InputError
@@ -36,26 +36,28 @@ _A_SIZE = "a size such as 512MiB or 8GiB"
 _A_DURATION = "a duration such as 30s, 5m or 1h30m"
 
 
-def size(minimum_bytes: int = 0, maximum_bytes: int = MAX_SIZE_BYTES, *, bare_unit_bytes: int = 0) -> Kind:
+def size(
+    minimum_bytes: int = 0, maximum_bytes: int = MAX_SIZE_BYTES, *, bare_unit_bytes: int = 0
+) -> ValueType:
     """Read into bytes. G, GB and GiB all mean 1024 MiB, as they do for Docker and Slurm."""
 
     def read(value: object) -> int:
         amount, unit = _amount_and_unit(value)
         if amount < 0:
-            raise Problem(f"{shown(value)} is negative. Give {_A_SIZE}.")
+            raise BadValue(f"{shown(value)} is negative. Give {_A_SIZE}.")
         if unit:
             amount *= 1024 ** "bkmgtp".index(unit[0])
         elif bare_unit_bytes and amount < MIB:
             amount *= bare_unit_bytes
         elif 0 < amount < MIB:  # nobody means so few bytes
-            raise Problem(f"{shown(value)} has no unit. Write {amount:g}GiB or {amount:g}MiB.")
+            raise BadValue(f"{shown(value)} has no unit. Write {amount:g}GiB or {amount:g}MiB.")
         if not minimum_bytes <= amount <= maximum_bytes:
             limits = f"{describe_bytes(minimum_bytes)} to {describe_bytes(maximum_bytes)}"
             raise expected(f"a size from {limits}", value)
         return round(amount)
 
     pattern = r"^[0-9.,]+ *([KkMmGgTtPp][Ii]?)?[Bb]?$"
-    return Kind(
+    return ValueType(
         read, {"type": ["string", "number"], "pattern": pattern, "minimum": 0, "maximum": maximum_bytes}
     )
 
@@ -69,20 +71,20 @@ def _amount_and_unit(value: object) -> tuple[float, str | None]:
     return as_number(match[1]), match[2]
 
 
-def duration(minimum_s: float = 0.0, maximum_s: float = MAX_DURATION_S) -> Kind:
+def duration(minimum_s: float = 0.0, maximum_s: float = MAX_DURATION_S) -> ValueType:
     """Read into seconds, which is also what a bare number means."""
 
     def read(value: object) -> float:
         seconds = _seconds(value)
         if seconds < 0:
-            raise Problem(f"{shown(value)} is negative. Give {_A_DURATION}.")
+            raise BadValue(f"{shown(value)} is negative. Give {_A_DURATION}.")
         if not minimum_s <= seconds <= maximum_s:
             limits = f"{describe_duration(minimum_s)} to {describe_duration(maximum_s)}"
             raise expected(f"a duration from {limits}", value)
         return seconds
 
     pattern = r"^(([0-9.,]+ *[A-Za-z]+ *)+|[0-9.,]+|([0-9]+-)?[0-9]+:[0-5][0-9]:[0-5][0-9])$"
-    return Kind(
+    return ValueType(
         read, {"type": ["string", "number"], "pattern": pattern, "minimum": minimum_s, "maximum": maximum_s}
     )
 
@@ -105,7 +107,7 @@ def _seconds(value: object) -> float:
     if not parts or _DURATION_PART.sub("", words) or any(unit not in _SECONDS for _, unit in parts):
         raise expected(_A_DURATION, value)
     if any(amount.startswith("-") for amount, _ in parts):
-        raise Problem(f"{shown(value)} is negative. Give {_A_DURATION}.")
+        raise BadValue(f"{shown(value)} is negative. Give {_A_DURATION}.")
     return sum(as_number(amount) * _SECONDS[unit] for amount, unit in parts)
 
 
@@ -121,5 +123,5 @@ def parse_duration(value: object, option: str) -> float:
     """Seconds, for a command's own option, which the error names."""
     try:
         return float(duration().read(value))
-    except Problem as problem:
+    except BadValue as problem:
         raise InputError(f"{option}: {problem}") from None

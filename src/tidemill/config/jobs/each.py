@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tidemill.config import limits
-from tidemill.config.kinds import Problem, as_text, expected
+from tidemill.config.value_types import BadValue, as_text, expected
 from tidemill.inputs.names import closest, fold, listing, shown
 from tidemill.inputs.tables import read_table
 from tidemill.model.errors import InputError
@@ -30,7 +30,7 @@ def read_each(value: object, command: Sequence[str], folder: Path) -> tuple[tupl
     else:
         raise expected("a table's path, or a list of mappings", value)
     if not rows:
-        raise Problem(f"there is no row below the header ({listing(columns)}). Add one for each member.")
+        raise BadValue(f"there is no row below the header ({listing(columns)}). Add one for each member.")
     columns = _spelt_as_used(columns, used)
     _refuse_slips(columns, used, command)
     return columns, rows
@@ -46,18 +46,18 @@ def _from_file(path: Path, used: Sequence[str]) -> tuple[tuple[str, ...], Rows]:
             max_bytes=limits.MAX_EACH_BYTES,
         )
     except InputError as error:
-        raise Problem(str(error)) from None
+        raise BadValue(str(error)) from None
     return table.columns, tuple(table.rows)
 
 
 def _from_mappings(entries: Sequence[object]) -> tuple[tuple[str, ...], Rows]:
     if len(entries) > MAX_ARRAY_SIZE:
-        raise Problem(f"there are more rows than the limit of {MAX_ARRAY_SIZE:,}. Split them.")
+        raise BadValue(f"there are more rows than the limit of {MAX_ARRAY_SIZE:,}. Split them.")
     keys = list(entries[0]) if entries and isinstance(entries[0], Mapping) else []
     rows = []
     for index, entry in enumerate(entries):
         if not isinstance(entry, Mapping) or not keys or entry.keys() != set(keys):
-            raise Problem("every row must be a mapping, with the same keys as the first.", index)
+            raise BadValue("every row must be a mapping, with the same keys as the first.", index)
         cells = ["" if entry[key] is None else entry[key] for key in keys]
         rows.append(tuple(str(cell) if isinstance(cell, bool) else as_text(cell) for cell in cells))
     return tuple(map(as_text, keys)), tuple(rows)
@@ -70,7 +70,7 @@ def _spelt_as_used(columns: tuple[str, ...], used: Sequence[str]) -> tuple[str, 
             continue
         alike = [column for column in names if fold(column) == fold(placeholder)]
         if len(alike) > 1 or (alike and alike[0] in used):
-            raise Problem(
+            raise BadValue(
                 f"{{{placeholder}}} is ambiguous beside {listing(alike)}. Spell it as the header does."
             )
         if alike:
@@ -84,6 +84,6 @@ def _refuse_slips(names: Sequence[str], used: Sequence[str], command: Sequence[s
     lone = {match[1] for word in command if (match := _LONE_PLACEHOLDER.fullmatch(word))} - {"print"}
     for stray in (word for word in used if word not in names and word.isidentifier()):
         if near := closest(stray, unused):
-            raise Problem(f"there is no column {shown(stray)}. Did you mean {{{near}}}?")
+            raise BadValue(f"there is no column {shown(stray)}. Did you mean {{{near}}}?")
         if stray in lone or len(unused) == len(names):
-            raise Problem(f"there is no column {shown(stray)}. The header has: {listing(names)}.")
+            raise BadValue(f"there is no column {shown(stray)}. The header has: {listing(names)}.")

@@ -11,7 +11,7 @@ from typing import Any
 from tidemill.config.jobs.job_checks import as_options
 from tidemill.config.jobs.option_table import JOB_OPTIONS
 from tidemill.config.jobs.syntaxes import SYNTAXES
-from tidemill.config.kinds import Problem, as_number
+from tidemill.config.value_types import BadValue, as_number
 from tidemill.inputs.names import fold
 from tidemill.inputs.scalars import is_null
 from tidemill.model.resources import MILLI
@@ -39,7 +39,7 @@ def describe_options(typed: Mapping[str, object], checked: Mapping[str, Any]) ->
 def _plain(value: object) -> object:
     if isinstance(value, list | tuple):
         return ":".join(map(str, value))
-    with contextlib.suppress(Problem):
+    with contextlib.suppress(BadValue):
         number = as_number(value)
         return int(number) if number.is_integer() else number
     return str(value)

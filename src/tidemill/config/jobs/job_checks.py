@@ -9,7 +9,7 @@ from typing import Any
 from tidemill.config import limits
 from tidemill.config.jobs.option_table import KEYS, SPEC_OPTIONS
 from tidemill.config.jobs.syntaxes import ARGUMENT, PATH
-from tidemill.config.kinds import Problem, list_of, name, whole
+from tidemill.config.value_types import BadValue, list_of, name, whole
 from tidemill.inputs.names import shown
 from tidemill.model.errors import InputError
 from tidemill.model.resources import MILLI
@@ -30,27 +30,27 @@ _FILLED_IN = {
 
 
 def check_job(spec: JobSpec, rows: Sequence[Sequence[str]]) -> None:
-    """Raises Problem."""
+    """Raises BadValue."""
     _check_command(spec)
     if spec.max_nodes and not spec.engine:
-        raise Problem("only a job with an engine can grow. Give one number, or add `engine`.", "nodes")
+        raise BadValue("only a job with an engine can grow. Give one number, or add `engine`.", "nodes")
     if spec.need.gpu_memory_bytes and not spec.need.milligpus:
-        raise Problem("the job asks for no GPU. Ask for one with `gpus`, or leave this out.", "gpu_memory")
+        raise BadValue("the job asks for no GPU. Ask for one with `gpus`, or leave this out.", "gpu_memory")
     if spec.max_parallel and not spec.array:
-        raise Problem("it limits the members of an array. Add `array` or `each`.", "max_parallel")
+        raise BadValue("it limits the members of an array. Add `array` or `each`.", "max_parallel")
     if spec.array and "/" in spec.name:
-        raise Problem("an array's name also names its output folders. Leave out the '/'.", "name")
+        raise BadValue("an array's name also names its output folders. Leave out the '/'.", "name")
     if spec.array * max(spec.nodes, spec.max_nodes) > limits.MAX_ARRAY_RANKS:
-        raise Problem(
+        raise BadValue(
             f"members times nodes is over the limit of {limits.MAX_ARRAY_RANKS:,}. Split it.", "nodes"
         )
     if spec.idle_expiry_s is not None and not spec.hold:
-        raise Problem("it is for holds. To end a job, use `timeout`.", "idle_expiry")
+        raise BadValue("it is for holds. To end a job, use `timeout`.", "idle_expiry")
     if spec.in_place and not spec.workdir.startswith("/"):
-        raise Problem("it needs the full path of a workdir. Name one.", "in_place")
+        raise BadValue("it needs the full path of a workdir. Name one.", "in_place")
     for variable in spec.secrets:
         if variable in spec.env:
-            raise Problem(
+            raise BadValue(
                 f"{shown(variable)} is also given with `env`, where it would show. Keep one.", "secret"
             )
     _check_rows(spec, rows)
@@ -67,13 +67,13 @@ def check_request(request: JobRequest) -> None:
         _check_options(spec)
         for word in spec.command[: limits.MAX_ARGUMENTS + 1]:
             ARGUMENT.read_at("command", word)
-        for key, kind in _FILLED_IN.items():
+        for key, value_type in _FILLED_IN.items():
             if value := getattr(spec, key):
-                kind.read_at(key, value)
+                value_type.read_at(key, value)
         _check_option_record(spec)
         check_job(spec, request.rows)
         _check_secrets(request)
-    except Problem as problem:
+    except BadValue as problem:
         raise InputError(str(problem)) from None
 
 
@@ -88,29 +88,29 @@ def check_inherited(variables: Mapping[str, str]) -> None:
     try:
         for text in (*variables, *variables.values()):
             ARGUMENT.read_at("inherited", text)
-    except Problem as problem:
+    except BadValue as problem:
         raise InputError(str(problem)) from None
 
 
 def _check_option_record(spec: JobSpec) -> None:
     if len(spec.options) > limits.MAX_OPTIONS_CHARS:
-        raise Problem(f"they are over the limit of {limits.MAX_OPTIONS_CHARS:,} characters.", "options")
+        raise BadValue(f"they are over the limit of {limits.MAX_OPTIONS_CHARS:,} characters.", "options")
     try:
         options = json.loads(spec.options or "{}")
         json.dumps(options, allow_nan=False)
     except (ValueError, RecursionError):
         options = None
     if not isinstance(options, dict):
-        raise Problem("it must be the text of a JSON object.", "options")
+        raise BadValue("it must be the text of a JSON object.", "options")
 
 
 def _check_options(spec: JobSpec) -> None:
     for key, value in as_options(spec).items():
-        checked = KEYS[key].kind.read_at(key, value)
+        checked = KEYS[key].type.read_at(key, value)
         # Reading may trim text or change its case, and the rest of Tidemill compares it exactly.
         sent = (spec.need.milligpus, spec.need.gpu_model) if key == "gpus" else value
         if (key == "gpus" or isinstance(sent, str)) and sent != checked:
-            raise Problem(f"it must be sent as {shown(checked)}.", key)
+            raise BadValue(f"it must be sent as {shown(checked)}.", key)
 
 
 def as_options(spec: JobSpec) -> dict[str, Any]:
@@ -136,15 +136,15 @@ def as_options(spec: JobSpec) -> dict[str, Any]:
 def _check_command(spec: JobSpec) -> None:
     if spec.hold:
         if spec.command or spec.array or spec.engine:
-            raise Problem("a hold takes no command, array or engine. Leave them out.", "hold")
+            raise BadValue("a hold takes no command, array or engine. Leave them out.", "hold")
     elif not spec.command or not spec.command[0].strip():
-        raise Problem("it is missing. Give one, as in `tidemill run -- python train.py`.", "command")
+        raise BadValue("it is missing. Give one, as in `tidemill run -- python train.py`.", "command")
     if spec.shell and len(spec.command) > 1:
-        raise Problem("a shell line is one single string.", "command")
+        raise BadValue("a shell line is one single string.", "command")
     words = [*spec.command, *spec.env, *spec.env.values()]
     if len(spec.command) > limits.MAX_ARGUMENTS or sum(map(_size_bytes, words)) > limits.MAX_COMMAND_BYTES:
         limit = f"{limits.MAX_ARGUMENTS:,} arguments or {limits.MAX_COMMAND_BYTES:,} bytes"
-        raise Problem(
+        raise BadValue(
             f"with its variables it is over the limit of {limit}. Put the data in a file.", "command"
         )
 
@@ -152,11 +152,11 @@ def _check_command(spec: JobSpec) -> None:
 def _check_rows(spec: JobSpec, rows: Sequence[Sequence[str]]) -> None:
     width = len(spec.columns)
     if len(rows) != (spec.array if width else 0) or (width and not rows):
-        raise Problem("a table needs a header, and one row for each member.", "each")
+        raise BadValue("a table needs a header, and one row for each member.", "each")
     if len(set(spec.columns)) < width:
-        raise Problem("a column's name is a duplicate. Rename one.", "each")
+        raise BadValue("a column's name is a duplicate. Rename one.", "each")
     if width * len(rows) > limits.MAX_EACH_CELLS:
-        raise Problem(f"the table is over the limit of {limits.MAX_EACH_CELLS:,} values. Split it.", "each")
+        raise BadValue(f"the table is over the limit of {limits.MAX_EACH_CELLS:,} values. Split it.", "each")
     for column in spec.columns:
         ARGUMENT.read_at("each", column)
     total_chars = 0
@@ -164,30 +164,30 @@ def _check_rows(spec: JobSpec, rows: Sequence[Sequence[str]]) -> None:
         whole_row = "".join(row)
         total_chars += len(whole_row)
         if len(row) != width:
-            raise Problem(f"row {index} has {len(row)} values, but the header has {width}.", "each")
+            raise BadValue(f"row {index} has {len(row)} values, but the header has {width}.", "each")
         if len(whole_row) * _BYTES_PER_CHAR > limits.MAX_ARGUMENT_BYTES or not whole_row.isprintable():
             _check_cells(index, row)
     if total_chars > limits.MAX_EACH_BYTES:
-        raise Problem(f"the table is over the limit of {limits.MAX_EACH_BYTES:,} bytes. Split it.", "each")
+        raise BadValue(f"the table is over the limit of {limits.MAX_EACH_BYTES:,} bytes. Split it.", "each")
 
 
 def _check_cells(index: int, row: Sequence[str]) -> None:
     try:
         for cell in row:
             ARGUMENT.read(cell)
-    except Problem as problem:
-        raise Problem(f"a value in row {index}: {problem.message}", "each") from None
+    except BadValue as problem:
+        raise BadValue(f"a value in row {index}: {problem.message}", "each") from None
 
 
 def _check_secrets(request: JobRequest) -> None:
     for variable in request.spec.secrets:
         if variable not in request.secret_values:
-            raise Problem(f"{shown(variable)} has no value. Export it before you submit.", "secret")
+            raise BadValue(f"{shown(variable)} has no value. Export it before you submit.", "secret")
         ARGUMENT.read_at(variable, request.secret_values[variable])
     if len(request.secret_values) > len(set(request.spec.secrets)):
-        raise Problem("a value was sent for a secret that the job does not name.", "secret")
+        raise BadValue("a value was sent for a secret that the job does not name.", "secret")
     if sum(map(_size_bytes, request.secret_values.values())) > limits.MAX_COMMAND_BYTES:
-        raise Problem(f"together they are over the limit of {limits.MAX_COMMAND_BYTES:,} bytes.", "secret")
+        raise BadValue(f"together they are over the limit of {limits.MAX_COMMAND_BYTES:,} bytes.", "secret")
 
 
 def _size_bytes(word: str) -> int:

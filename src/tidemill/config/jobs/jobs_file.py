@@ -11,16 +11,16 @@ from tidemill.config import limits
 from tidemill.config.jobs.option_table import keys_in
 from tidemill.config.jobs.parsing import CheckedJob, build_job
 from tidemill.config.jobs.syntaxes import ARGUMENT, SCRIPT
-from tidemill.config.kinds import Field, Kind, Problem, expected, record, spelling
+from tidemill.config.value_types import BadValue, Setting, ValueType, expected, record, spelling
 from tidemill.inputs.names import shown
 from tidemill.inputs.text import CodePage, FilePath
 from tidemill.inputs.yaml_text import read_yaml
 from tidemill.model.spec import MAX_ARRAY_SIZE
 
 _ARGUMENTS = {"type": "array", "items": ARGUMENT.schema, "minItems": 1, "maxItems": limits.MAX_ARGUMENTS}
-_COMMAND = Field(
+_COMMAND = Setting(
     "command",
-    Kind(lambda command: command, {"anyOf": [_ARGUMENTS, SCRIPT.schema]}),
+    ValueType(lambda command: command, {"anyOf": [_ARGUMENTS, SCRIPT.schema]}),
     "A list of arguments, or one line for sh -c.",
     required=True,
 )
@@ -31,13 +31,14 @@ def _read_entries(entries: object) -> Sequence[Any]:
     if not isinstance(entries, list) or not entries:
         raise expected("at least one job, each beginning with '- command:'", entries or None)
     if len(entries) > limits.MAX_FILE_JOBS:
-        raise Problem(f"there are more than the limit of {limits.MAX_FILE_JOBS:,}. Use `each` or `array`.")
+        raise BadValue(f"there are more than the limit of {limits.MAX_FILE_JOBS:,}. Use `each` or `array`.")
     return entries
 
 
 _ENTRIES = {"type": "array", "items": _ENTRY.schema, "minItems": 1, "maxItems": limits.MAX_FILE_JOBS}
 JOBS_FILE = record(
-    [Field("jobs", Kind(_read_entries, _ENTRIES), "The list of jobs.", required=True)], spare_prefix="x-"
+    [Setting("jobs", ValueType(_read_entries, _ENTRIES), "The list of jobs.", required=True)],
+    spare_prefix="x-",
 )
 
 
@@ -50,12 +51,12 @@ def read_jobs_file(path: FilePath) -> list[CheckedJob]:
         try:
             jobs = _build_all(entries, Path(path).parent)
             _check_references(jobs)
-        except Problem as problem:
+        except BadValue as problem:
             index, option, *rest = (*problem.path, "")
             entry = entries[int(index)]
             keys = [spelling(entry, str(option))] if option else []
-            raise Problem(problem.message, spelling(data, "jobs"), index, *keys, *rest[:-1]) from None
-    except Problem as problem:
+            raise BadValue(problem.message, spelling(data, "jobs"), index, *keys, *rest[:-1]) from None
+    except BadValue as problem:
         raise document.error(problem.path, str(problem)) from None
     return jobs
 
@@ -69,10 +70,10 @@ def _build_all(entries: Sequence[Any], folder: Path) -> list[CheckedJob]:
 
     jobs, members = [], 0
     for index, entry in enumerate(entries):
-        jobs.append(Kind(build, _ENTRY.schema).read_at(index, entry))
+        jobs.append(ValueType(build, _ENTRY.schema).read_at(index, entry))
         members += jobs[-1].spec.array or 1
         if members > MAX_ARRAY_SIZE:
-            raise Problem(f"the file passes the limit of {MAX_ARRAY_SIZE:,} members. Split it.", index)
+            raise BadValue(f"the file passes the limit of {MAX_ARRAY_SIZE:,} members. Split it.", index)
     return jobs
 
 
@@ -84,13 +85,15 @@ def _check_references(jobs: Sequence[CheckedJob]) -> None:
     for index, job in enumerate(jobs):
         for name in (*job.spec.after, *job.spec.after_any):
             if len(indexes.get(name, ())) > 1:
-                raise Problem(f"several entries are named {shown(name)}. Rename all but one.", index, "after")
+                raise BadValue(
+                    f"several entries are named {shown(name)}. Rename all but one.", index, "after"
+                )
             order.add(index, *indexes.get(name, ()))
     try:
         order.prepare()
     except CycleError as error:
         cycle = error.args[1]
         names = " -> ".join(jobs[index].spec.name for index in cycle[:20])
-        raise Problem(
+        raise BadValue(
             f"these jobs wait for each other in a cycle: {names}. Break it.", cycle[0], "after"
         ) from None

@@ -7,8 +7,8 @@ from typing import get_args
 from tidemill.common.options import Option, Place, Topic, declared_in
 from tidemill.config.jobs.client_options import ClientOptions
 from tidemill.config.jobs.syntaxes import SYNTAXES
-from tidemill.config.kinds import Field, record
 from tidemill.config.units import describe_duration
+from tidemill.config.value_types import Setting, record
 from tidemill.model.spec import JobSpec
 
 SPEC_OPTIONS = declared_in(JobSpec)
@@ -16,7 +16,7 @@ CLIENT_OPTIONS = declared_in(ClientOptions)
 JOB_OPTIONS = sorted(SPEC_OPTIONS + CLIENT_OPTIONS, key=lambda option: get_args(Topic).index(option.topic))
 
 
-def _key(option: Option) -> Field:
+def _key(option: Option) -> Setting:
     text = option.help
     if option.syntax == "duration" and option.default is not None:
         text += f" Default: {describe_duration(option.default)}."
@@ -26,13 +26,13 @@ def _key(option: Option) -> Field:
         and option.default >= option.bounds[0]
     ):
         text += f" Default: {option.default:g}."
-    kind = SYNTAXES[option.syntax].kind(*option.bounds)
-    return Field(option.name, kind, text, option.attribute, option.names[1:])
+    value_type = SYNTAXES[option.syntax].type(*option.bounds)
+    return Setting(option.name, value_type, text, option.attribute, option.names[1:])
 
 
 KEYS = {option.name: _key(option) for option in JOB_OPTIONS}
 ALL_KEYS = record(list(KEYS.values()))
 
 
-def keys_in(place: Place) -> dict[str, Field]:
+def keys_in(place: Place) -> dict[str, Setting]:
     return {option.name: KEYS[option.name] for option in JOB_OPTIONS if place not in option.not_in}

@@ -17,7 +17,7 @@ from tidemill.config.jobs.option_table import ALL_KEYS, CLIENT_OPTIONS, KEYS, SP
 from tidemill.config.jobs.project_defaults import ProjectDefaults, read_defaults
 from tidemill.config.jobs.syntaxes import ARGUMENT, SCRIPT
 from tidemill.config.jobs.variables import Variables, find_file
-from tidemill.config.kinds import Problem, UnknownKeyProblem, expected
+from tidemill.config.value_types import BadValue, UnknownKey, expected
 from tidemill.model.errors import InputError
 from tidemill.model.resources import GIB, MILLI, Resources
 from tidemill.model.spec import JobSpec
@@ -48,21 +48,19 @@ def parse_options(command: object, options: Mapping[str, object], *, defaults: b
         command = command[0]
     try:
         return build_job(command, options, Path(), defaults=defaults)
-    except Problem as problem:
+    except BadValue as problem:
         option, *rest = problem.path or ("",)
         option = str(option)
         flag = option if option in ("", "command") else "--" + option.replace("_", "-")
         within = [step for step in rest if option == "command" or not isinstance(step, int)]
-        message = (
-            f"unknown option. {problem.hint}" if isinstance(problem, UnknownKeyProblem) else problem.message
-        )
-        raise InputError(str(Problem(message, *filter(None, [flag]), *within))) from None
+        message = f"unknown option. {problem.hint}" if isinstance(problem, UnknownKey) else problem.message
+        raise InputError(str(BadValue(message, *filter(None, [flag]), *within))) from None
 
 
 def build_job(
     command: object, options: Mapping[str, object], folder: Path, *, defaults: bool = True
 ) -> CheckedJob:
-    """As parse_options, but a list is never a shell line, paths start at `folder`, and it raises Problem."""
+    """As parse_options, but a list is never a shell line, paths start at `folder`, and it raises BadValue."""
     values: dict[str, Any] = ALL_KEYS.read(options)
     described = own = describe_options(options, values)
     words, shell = _command(command)
@@ -74,7 +72,7 @@ def build_job(
     try:
         variables.take(values, (folder, workdir or folder))
         return _assemble(*_split(values, words, shell), described, variables, folder, workdir)
-    except Problem as problem:
+    except BadValue as problem:
         option = str(problem.path[0]) if problem.path else ""
         if project and option in described and option not in own:
             raise InputError(f"{project.path}: {problem}") from None
@@ -105,7 +103,7 @@ def _assemble(
     after, after_any = _dependencies(client, spec)
     columns, rows = _table(client, spec, folder)
     if client.setup_key_files and not spec.setup:
-        raise Problem("there is no setup to run again. Give `setup` too.", "setup_key")
+        raise BadValue("there is no setup to run again. Give `setup` too.", "setup_key")
     folders = (folder, workdir or folder)
     key_files = tuple(find_file(each, folders, "setup_key").absolute() for each in client.setup_key_files)
     least, most = client.nodes
@@ -139,7 +137,7 @@ def _refuse_placeholders_in_paths(spec: JobSpec) -> None:
     ):
         for placeholder in (f"{{{column}}}" for column in spec.columns):
             if any(placeholder in path for path in paths):
-                raise Problem(f"{placeholder} is filled in only in the command. {cure}", option)
+                raise BadValue(f"{placeholder} is filled in only in the command. {cure}", option)
 
 
 def _add_defaults(values: dict[str, Any], project: ProjectDefaults, variables: Variables) -> dict[str, Any]:
@@ -162,7 +160,7 @@ def _add_defaults(values: dict[str, Any], project: ProjectDefaults, variables: V
                 find_file(each, [project.path.parent], "setup_key") for each in defaults["setup_key_files"]
             )
             defaults["setup_key_files"] = tuple(map(str, paths))
-    except Problem as problem:
+    except BadValue as problem:
         raise InputError(f"{project.path}: {problem}") from None
     for name, value in defaults.items():
         values.setdefault(name, value)
@@ -178,15 +176,15 @@ def _command(command: object) -> tuple[tuple[str, ...], bool]:
         command = [command]
     if not isinstance(command, Sequence) or isinstance(command, bytes):
         cure = " In YAML, quote a line that has ': '." if isinstance(command, Mapping) else ""
-        raise Problem(expected("a list of arguments, or one shell line", command).message + cure, "command")
+        raise BadValue(expected("a list of arguments, or one shell line", command).message + cure, "command")
     if len(command) > limits.MAX_ARGUMENTS:
-        raise Problem(
+        raise BadValue(
             f"it has more arguments than the limit of {limits.MAX_ARGUMENTS:,}. Use a file.", "command"
         )
     try:
         return tuple(ARGUMENT.read_at(index, word) for index, word in enumerate(command)), False
-    except Problem as problem:
-        raise Problem(problem.message, "command", *problem.path) from None
+    except BadValue as problem:
+        raise BadValue(problem.message, "command", *problem.path) from None
 
 
 def _need(client: ClientOptions) -> Resources:
@@ -201,7 +199,7 @@ def _dependencies(client: ClientOptions, spec: JobSpec) -> tuple[tuple[str, ...]
     if client.after_any is not True:
         return spec.after, tuple(job for job in client.after_any or () if job not in spec.after)
     if not spec.after:
-        raise Problem("there is no job to wait for. Name one here, or with `after`.", "after_any")
+        raise BadValue("there is no job to wait for. Name one here, or with `after`.", "after_any")
     return (), spec.after
 
 
@@ -209,13 +207,13 @@ def _table(client: ClientOptions, spec: JobSpec, folder: Path) -> tuple[tuple[st
     if client.each is None:
         return (), ()
     if spec.array:
-        raise Problem("`each` already makes one member for each row. Give only one of the two.", "array")
+        raise BadValue("`each` already makes one member for each row. Give only one of the two.", "array")
     from tidemill.config.jobs.each import read_each
 
     try:
         return read_each(client.each, spec.command, folder)
-    except Problem as problem:
-        raise Problem(problem.message, "each", *problem.path) from None
+    except BadValue as problem:
+        raise BadValue(problem.message, "each", *problem.path) from None
 
 
 def _workdir(client: ClientOptions, spec: JobSpec, folder: Path) -> Path | None:
@@ -223,17 +221,17 @@ def _workdir(client: ClientOptions, spec: JobSpec, folder: Path) -> Path | None:
     if client.no_workdir or given is False:
         if given or spec.in_place:
             other = "`workdir`" if given else "`in_place`"
-            raise Problem(f"it contradicts {other}. Give only one of the two.", "no_workdir")
+            raise BadValue(f"it contradicts {other}. Give only one of the two.", "no_workdir")
         return None
     if isinstance(given, str):
         workdir = Path(os.path.realpath(folder / os.path.expanduser(given)))
         if not os.path.isdir(workdir):
-            raise Problem(f"there is no folder {workdir}. Check the path.", "workdir")
+            raise BadValue(f"there is no folder {workdir}. Check the path.", "workdir")
         return workdir
     try:
         current = Path.cwd()
     except OSError:
-        raise Problem(
+        raise BadValue(
             "the current folder no longer exists. Change to another, or name one.", "workdir"
         ) from None
     is_too_much = str(current) in ("/", os.path.realpath(os.path.expanduser("~")))

@@ -12,7 +12,7 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tidemill.config.kinds import Problem
+from tidemill.config.value_types import BadValue
 from tidemill.inputs.names import shown
 from tidemill.inputs.shell import Context, Position, Reading
 from tidemill.model.errors import InputError
@@ -94,7 +94,7 @@ _Word = tuple[str | _Placeholder, ...]
 
 
 def check_sweep(spec: JobSpec, rows: Sequence[Sequence[str]]) -> None:
-    """Raises Problem unless every value will arrive as typed."""
+    """Raises BadValue unless every value will arrive as typed."""
     words = _template(spec)
     placeholders = list(_placeholders(words))
     _refuse_placeholders_in_env(spec, {spec.columns[one.column] for one in placeholders})
@@ -123,7 +123,7 @@ def fill_command(spec: JobSpec, row: tuple[str, ...]) -> tuple[list[str], dict[s
         for one in _placeholders(words):
             if rule := next((rule for rule in one.rules if not rule.allows(row[one.column])), None):
                 raise _refusal(spec, one.column, row[one.column], rule, "")
-    except Problem as problem:
+    except BadValue as problem:
         raise InputError(problem.message) from None
     argv = [
         "".join(part if isinstance(part, str) else part.reference or part.text(row) for part in word)
@@ -152,14 +152,14 @@ def _placeholders(words: Sequence[_Word]) -> Iterator[_Placeholder]:
     return (part for word in words for part in word if isinstance(part, _Placeholder))
 
 
-def _refusal(spec: JobSpec, column: int, value: str, rule: _Rule, whose: str) -> Problem:
+def _refusal(spec: JobSpec, column: int, value: str, rule: _Rule, whose: str) -> BadValue:
     name = f"{{{spec.columns[column]}}}"
     cure = (
         f'Begin the line with `export V={name};` and write "$V" there, where the shell expands it'
         if spec.shell
         else f'Put `env V={name}` before the command, and write "$V" in the script'
     )
-    return Problem(
+    return BadValue(
         f"the value {shown(value)}{whose} would not arrive as typed: {name} {rule.why}. {cure}.", "each"
     )
 
@@ -168,7 +168,7 @@ def _refuse_placeholders_in_env(spec: JobSpec, used: set[str]) -> None:
     for variable, value in spec.env.items():
         for name in _PLACEHOLDER.findall(value):
             if name in spec.columns and name not in used:
-                raise Problem(
+                raise BadValue(
                     f"{{{name}}} is filled in only in the command. "
                     f"Begin it with `env {variable}={{{name}}}`.",
                     "env",
@@ -206,7 +206,7 @@ def _parse(
         reading.read_arguments(marked)
     if len(reading.positions) > MAX_PLACEHOLDERS_IN_SCRIPTS:
         limit = f"{MAX_PLACEHOLDERS_IN_SCRIPTS:,}"
-        raise Problem(
+        raise BadValue(
             f"its shell text has more placeholders than the limit of {limit}. Use a script.", "command"
         )
 
@@ -271,7 +271,7 @@ def _is_a_variable(name: str, positions: list[Position], is_set: bool, is_also_b
     if is_set:
         return True
     if any(_active_text_before(position).endswith("$") for position in positions):
-        raise Problem(
+        raise BadValue(
             f"${{{name}}} is a shell variable, which nothing sets. Write {{{name}}} for the column, "
             f"or ${name} for a variable.",
             "command",
@@ -286,13 +286,13 @@ def _refuse_neighbours(name: str, position: Position, is_text: bool) -> None:
     else:
         follows_backslash = context not in _WITHOUT_EXPANSION and _is_escaped(before)
     if follows_backslash:
-        raise Problem(
+        raise BadValue(
             f"the backslash before {{{name}}} could mean two things. Double it for a backslash and then "
             f"the value, or rename the column to keep the braces.",
             "command",
         )
     if is_text and re.search(r"\$([A-Za-z_][A-Za-z0-9_]*)\Z", _active_text_before(position)):
-        raise Problem(
+        raise BadValue(
             f"the value of {{{name}}} would become part of a variable's name. Put that name in braces.",
             "command",
         )

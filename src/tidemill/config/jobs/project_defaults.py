@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tidemill.config.jobs.option_table import KEYS, keys_in
-from tidemill.config.kinds import Field, Kind, Problem, record
+from tidemill.config.value_types import BadValue, Setting, ValueType, record
 from tidemill.inputs.names import fold
 from tidemill.inputs.text import error_at, read_text
 from tidemill.model.errors import InputError
@@ -21,10 +21,10 @@ MAX_FILE_BYTES = 4 * MIB
 
 
 def _refuse(_: object) -> None:
-    raise Problem("this belongs to one job, not to the project. Give it on the command line.")
+    raise BadValue("this belongs to one job, not to the project. Give it on the command line.")
 
 
-_REFUSED = {name: Field(name, Kind(_refuse, {}), "") for name in (*KEYS, "command")}
+_REFUSED = {name: Setting(name, ValueType(_refuse, {}), "") for name in (*KEYS, "command")}
 _DEFAULTS = record(list((_REFUSED | keys_in("project")).values()))
 
 
@@ -54,8 +54,8 @@ def _read(path: Path) -> ProjectDefaults | None:
     _respell_switches(table)
     try:
         _DEFAULTS.read(table)
-    except Problem as problem:
-        raise error_at(path, None, str(Problem(problem.message, *keys, *problem.path))) from None
+    except BadValue as problem:
+        raise error_at(path, None, str(BadValue(problem.message, *keys, *problem.path))) from None
     return ProjectDefaults(path, table)
 
 

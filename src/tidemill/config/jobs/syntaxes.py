@@ -8,11 +8,12 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from tidemill.config import kinds, limits
-from tidemill.config.kinds import (
+from tidemill.config import limits, value_types
+from tidemill.config.units import duration, size
+from tidemill.config.value_types import (
     MAX_ITEMS,
-    Kind,
-    Problem,
+    BadValue,
+    ValueType,
     as_text,
     expected,
     list_of,
@@ -21,7 +22,6 @@ from tidemill.config.kinds import (
     text,
     whole,
 )
-from tidemill.config.units import duration, size
 from tidemill.inputs.names import shown
 from tidemill.inputs.scalars import Unquoted
 from tidemill.model.resources import MILLI
@@ -33,7 +33,7 @@ ARGUMENT = text(limits.MAX_ARGUMENT_BYTES, may_be_empty=True)
 SCRIPT = text(limits.MAX_ARGUMENT_BYTES)
 PATH = text(MAX_PATH_BYTES)
 _JOB_NAME = name("a job's id or name")
-_JOB = Kind(lambda job: _JOB_NAME.read(getattr(job, "id", job)), _JOB_NAME.schema)
+_JOB = ValueType(lambda job: _JOB_NAME.read(getattr(job, "id", job)), _JOB_NAME.schema)
 _JOBS = list_of(_JOB, limits.MAX_DEPENDENCIES)
 _GPU_COUNT = number(0, limits.MAX_GPUS)
 _NODE_COUNT = whole(1, limits.MAX_JOB_NODES)
@@ -43,16 +43,16 @@ def _read_variable(value: object) -> str:
     """Its messages never show the text, which may be a secret given in the name's place."""
     variable = as_text(value)
     if "=" in variable:
-        raise Problem("give the variable's name alone, and export its value: an argument would expose it.")
+        raise BadValue("give the variable's name alone, and export its value: an argument would expose it.")
     if not re.fullmatch(_VARIABLE_PATTERN, variable) or len(variable) > MAX_PATH_BYTES:
-        raise Problem("a variable's name has letters, digits and '_', and does not begin with a digit.")
+        raise BadValue("a variable's name has letters, digits and '_', and does not begin with a digit.")
     return variable
 
 
-VARIABLE = Kind(_read_variable, {"type": "string", "pattern": f"^{_VARIABLE_PATTERN}$"})
-_VARIABLES = kinds.mapping_of(
+VARIABLE = ValueType(_read_variable, {"type": "string", "pattern": f"^{_VARIABLE_PATTERN}$"})
+_VARIABLES = value_types.mapping_of(
     VARIABLE,
-    Kind(
+    ValueType(
         lambda value: ARGUMENT.read(
             "" if value is None else str(value) if isinstance(value, bool) else value
         ),
@@ -65,7 +65,7 @@ def _own_value(typed: str) -> str:
     """Its message shows only what is plainly a name, as the text may be a value that was given alone."""
     if typed not in os.environ:
         which = shown(typed) if re.fullmatch(r"[A-Z]+[0-9]?(_[A-Z0-9]+)*", typed) else "one"
-        raise Problem(
+        raise BadValue(
             f"{which} has no '=', and no variable of that name is set here. Export it, or write NAME=VALUE."
         )
     return os.environ[typed]
@@ -83,7 +83,7 @@ def _read_env(value: object) -> dict[str, str]:
 
 def _gpu_models(typed: str) -> str:
     if ":" in typed:
-        raise Problem("several models share one count. Write it once, as in A10G,L4:1.")
+        raise BadValue("several models share one count. Write it once, as in A10G,L4:1.")
     models = list_of(limits.GPU_MODEL, limits.MAX_GPU_MODELS).read(typed.split(","))
     return ",".join(sorted(models))
 
@@ -100,7 +100,7 @@ def _read_gpus(value: object) -> tuple[int, str]:
         model, count = _gpu_models(value), 1
     try:
         gpus = _GPU_COUNT.read(count)
-    except Problem:
+    except BadValue:
         raise expected(
             f"up to {limits.MAX_GPUS} GPUs, in a form such as 1, 0.5, A10G:4 or A10G,L4:1", value
         ) from None
@@ -118,7 +118,7 @@ def _read_nodes(value: object) -> tuple[int, int]:
         raise expected("a number, or MIN:MAX", value)
     least, most = _NODE_COUNT.read(ends[0]), _NODE_COUNT.read(ends[-1])
     if least > most:
-        raise Problem(f"the minimum, {least}, is above the maximum. Write {most}:{least}.")
+        raise BadValue(f"the minimum, {least}, is above the maximum. Write {most}:{least}.")
     return least, most
 
 
@@ -129,11 +129,11 @@ def _as_switch(value: object) -> bool | None:
     return value if isinstance(value, bool) else None
 
 
-def _switch_or(kind: Kind) -> Kind:
+def _switch_or(value_type: ValueType) -> ValueType:
     def read(value: object) -> object:
-        return kind.read(value) if (switch := _as_switch(value)) is None else switch
+        return value_type.read(value) if (switch := _as_switch(value)) is None else switch
 
-    return kinds.either(read, kind, Kind(bool, {"type": "boolean"}))
+    return value_types.either(read, value_type, ValueType(bool, {"type": "boolean"}))
 
 
 _NOT_WITHIN = "is absolute or leads out of the workdir"
@@ -142,11 +142,11 @@ _NOT_WITHIN = "is absolute or leads out of the workdir"
 def _output(pattern: str) -> str:
     body = pattern.removeprefix("!")
     if not body:
-        raise Problem("'!' leaves out what follows it. Give a pattern, such as '!*.tmp'.")
+        raise BadValue("'!' leaves out what follows it. Give a pattern, such as '!*.tmp'.")
     if body.startswith(("/", "~/")) or ".." in body.split("/"):
-        raise Problem(f"{shown(pattern)} {_NOT_WITHIN}. Give a pattern within it, such as 'out/*'.")
+        raise BadValue(f"{shown(pattern)} {_NOT_WITHIN}. Give a pattern within it, such as 'out/*'.")
     if re.search(r"(?<!\\)\{[^{}]*,[^{}]*\}", body):
-        raise Problem(
+        raise BadValue(
             f"{shown(pattern)} has a list in braces, which only a shell expands. Repeat the option."
         )
     return pattern
@@ -155,11 +155,11 @@ def _output(pattern: str) -> str:
 def _inside_workdir(typed: str) -> str:
     path = posixpath.normpath(typed)
     if path == ".":
-        raise Problem("that is the whole working copy. Name a file or folder in it, such as 'checkpoints'.")
+        raise BadValue("that is the whole working copy. Name a file or folder in it, such as 'checkpoints'.")
     if path.startswith(("/", "~")) or path.split("/")[0] == "..":
-        raise Problem(f"{shown(typed)} {_NOT_WITHIN}. Give a path within it, such as 'checkpoints'.")
+        raise BadValue(f"{shown(typed)} {_NOT_WITHIN}. Give a path within it, such as 'checkpoints'.")
     if "*" in path or "?" in path:
-        raise Problem(f"{shown(typed)} is a pattern. Name each file, or the folder that holds them.")
+        raise BadValue(f"{shown(typed)} is a pattern. Name each file, or the folder that holds them.")
     return path
 
 
@@ -171,27 +171,27 @@ _NODES = {"anyOf": [_NODE_COUNT.schema, {"type": "string", "pattern": "^[0-9]+(:
 
 class Syntax(NamedTuple):
     metavar: str
-    kind: Callable[..., Kind]  # takes the option's bounds
+    type: Callable[..., ValueType]  # takes the option's bounds
     repeats: bool = False  # on the command line
     names_files: bool = False  # of the submitter's, so the shell completes it
     is_shown_as_typed: bool = False  # its checked value is in base units, which nobody would know again
 
 
 SYNTAXES = {
-    "switch": Syntax("", lambda: kinds.FLAG),
+    "switch": Syntax("", lambda: value_types.FLAG),
     "whole": Syntax("N", whole),
     "number": Syntax("N", number, is_shown_as_typed=True),
     "size": Syntax("SIZE", size, is_shown_as_typed=True),
     "duration": Syntax("DURATION", lambda least=0.001, *most: duration(least, *most), is_shown_as_typed=True),
-    "gpus": Syntax("[MODEL,...:]N", lambda: Kind(_read_gpus, _GPUS), is_shown_as_typed=True),
-    "nodes": Syntax("N|MIN:MAX", lambda: Kind(_read_nodes, _NODES), is_shown_as_typed=True),
-    "choice": Syntax("WORD", kinds.choice),
+    "gpus": Syntax("[MODEL,...:]N", lambda: ValueType(_read_gpus, _GPUS), is_shown_as_typed=True),
+    "nodes": Syntax("N|MIN:MAX", lambda: ValueType(_read_nodes, _NODES), is_shown_as_typed=True),
+    "choice": Syntax("WORD", value_types.choice),
     "name": Syntax("NAME", name),
     "instance type": Syntax("TYPE", lambda: name("an instance type").then(str.lower)),
     "image": Syntax("IMAGE", lambda: name("a container image such as python:3.12", r"[A-Za-z0-9]\S*", 1024)),
     "script": Syntax("CMD", lambda: SCRIPT),
     "path": Syntax("PATH", lambda: PATH),
-    "table": Syntax("FILE.csv", lambda: Kind(lambda table: table, _TABLE), names_files=True),
+    "table": Syntax("FILE.csv", lambda: ValueType(lambda table: table, _TABLE), names_files=True),
     "folder or switch": Syntax("DIR", lambda: _switch_or(PATH), names_files=True),
     "files": Syntax("FILE", lambda: list_of(PATH), repeats=True, names_files=True),
     "inner paths": Syntax("PATH", lambda: list_of(PATH.then(_inside_workdir)), repeats=True),
@@ -199,7 +199,7 @@ SYNTAXES = {
     "jobs": Syntax("JOB", lambda: _JOBS, repeats=True),
     "jobs or switch": Syntax("[JOB]", lambda: _switch_or(_JOBS), repeats=True),
     "variables": Syntax(
-        "K[=V]", lambda: kinds.either(_read_env, _VARIABLES, list_of(ARGUMENT)), repeats=True
+        "K[=V]", lambda: value_types.either(_read_env, _VARIABLES, list_of(ARGUMENT)), repeats=True
     ),
     "variable names": Syntax("K", lambda: list_of(VARIABLE), repeats=True),
 }

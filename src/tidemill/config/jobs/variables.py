@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tidemill.config.kinds import Problem
+from tidemill.config.value_types import BadValue
 from tidemill.inputs.names import shown
 
 
@@ -31,7 +31,7 @@ class Variables:
         env = options.pop("env", {})
         for name in options.pop("secrets", ()):
             if name in env:
-                raise Problem(
+                raise BadValue(
                     f"{shown(name)} is also given with `env`, where it would show. Keep one.", "secret"
                 )
             self._set_secret(name, None)
@@ -48,5 +48,5 @@ def find_file(typed: str, folders: Sequence[Path], option: str) -> Path:
     places = [folder / os.path.expanduser(typed) for folder in folders]
     path = next((place for place in places if os.path.exists(place) and not os.path.isdir(place)), None)
     if path is None:
-        raise Problem(f"there is no file {places[0]}. Check the path.", option)
+        raise BadValue(f"there is no file {places[0]}. Check the path.", option)
     return path

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from tidemill.client.client import Client
 from tidemill.client.local_controller.starting import StoppedError
-from tidemill.config.kinds import Problem
 from tidemill.config.loader import load_config
 from tidemill.config.pools import build_pool
 from tidemill.config.settings import Config, PoolConfig
+from tidemill.config.value_types import BadValue
 from tidemill.inputs.names import shown
 from tidemill.integrations.clearml import fleet, launching
 from tidemill.integrations.clearml.credentials import find_access
@@ -86,7 +86,7 @@ def preview(file: ClearmlFile, placement: PoolOptions, client: Client) -> Previe
 def _own_pool(file: ClearmlFile, role: WorkerGroup) -> PoolConfig:
     try:
         return build_pool(role.pool, pool_settings(file, role), {}, registered=True)
-    except Problem as problem:
+    except BadValue as problem:
         raise InputError(f"Resource {shown(role.resource.name)}: {problem}") from None
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tidemill.config.kinds import MAX_NAME_CHARS
+from tidemill.config.value_types import MAX_NAME_CHARS
 from tidemill.integrations.importers.clearml_file import ClearmlFile, Resource
 
 JOB_PREFIX = "clearml:"

@@ -7,10 +7,21 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
-from tidemill.config.kinds import FLAG, Kind, Problem, as_text, expected, list_of, name, number, text, whole
 from tidemill.config.limits import MAX_ARGUMENT_BYTES
 from tidemill.config.pools import MAX_POOL_NODES
 from tidemill.config.units import MAX_DURATION_S, describe_duration
+from tidemill.config.value_types import (
+    FLAG,
+    BadValue,
+    ValueType,
+    as_text,
+    expected,
+    list_of,
+    name,
+    number,
+    text,
+    whole,
+)
 from tidemill.inputs.names import shown, suggest
 from tidemill.inputs.text import FilePath
 from tidemill.inputs.yaml_text import Document, parse_yaml, read_yaml
@@ -130,10 +141,10 @@ def _queues(section: Section, resources: Mapping[str, Resource]) -> dict[str, tu
         if not isinstance(pair, list) or len(pair) != 2:
             raise expected("a resource and its most machines, such as [gpu, 2]", pair)
         if (resource := as_text(pair[0])) not in resources:
-            raise Problem(f"there is no resource {shown(resource)}. {suggest(resource, resources)}")
+            raise BadValue(f"there is no resource {shown(resource)}. {suggest(resource, resources)}")
         return QueueEntry(resource, _CAP.read(pair[1]))
 
-    queues = {queue: section.take(queue, list_of(Kind(read_entry, {})), ()) for queue in section.data}
+    queues = {queue: section.take(queue, list_of(ValueType(read_entry, {})), ()) for queue in section.data}
     if not any(queues.values()):
         raise section.error("no queue has a resource. Add one, such as 'default: [[gpu, 2]]'.")
     return queues
@@ -144,7 +155,7 @@ def _resource(key: str, section: Section, profile: Mapping[str, str], unmapped: 
     if not instance_type:
         raise section.error("'instance_type' is missing. Add it.")
     subnet, zone = section.take("subnet_id", _WORD), section.take("availability_zone", _WORD)
-    tags = section.take("tags", Kind(_read_tags, {}), [])
+    tags = section.take("tags", ValueType(_read_tags, {}), [])
     request = {
         "InstanceType": instance_type,
         "ImageId": section.take("ami_id", _WORD),
@@ -160,10 +171,10 @@ def _resource(key: str, section: Section, profile: Mapping[str, str], unmapped: 
         "Monitoring": {"Enabled": True} if section.take("enable_monitoring", FLAG) else None,
         "TagSpecifications": [{"ResourceType": "instance", "Tags": tags}],
     }
-    extra = section.take("extra_configurations", Kind(_read_extra, {}), {})
+    extra = section.take("extra_configurations", ValueType(_read_extra, {}), {})
     try:
         imported = settings_from(_merged(request, extra))
-    except Problem as problem:
+    except BadValue as problem:
         raise section.error(problem.message, "extra_configurations", *problem.path) from None
     unmapped += [section.place("extra_configurations", parameter) for parameter in imported.unmapped]
     return Resource(key, instance_type, section.take("cpu_only", FLAG, False), imported.settings)
@@ -187,7 +198,7 @@ def _read_tags(value: object) -> list[dict[str, str]]:
         return [{"Key": key, "Value": as_text(item or "")} for key, item in value.items()]
     pairs = [part.partition("=") for part in list_of(_TEXT, commas=True).read(value)]
     if not all(equals for _, equals, _ in pairs):
-        raise Problem("expected tags in the form 'team=vision, project=faces'.")
+        raise BadValue("expected tags in the form 'team=vision, project=faces'.")
     return [{"Key": key.strip(), "Value": item.strip()} for key, _, item in pairs]
 
 
@@ -196,7 +207,7 @@ def _read_extra(value: object) -> dict[str, Any]:
     try:
         return as_mapping(parse_yaml(value, "").data if isinstance(value, str) else value)
     except InputError:
-        raise Problem("expected a mapping of RunInstances parameters.") from None
+        raise BadValue("expected a mapping of RunInstances parameters.") from None
 
 
 def _merged(base: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:

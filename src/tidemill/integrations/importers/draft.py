@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tidemill.config.kinds import Problem
 from tidemill.config.pools import build_pool
+from tidemill.config.value_types import BadValue
 from tidemill.integrations.importers.secrets import Secrets
 from tidemill.integrations.importers.writing import dump_yaml
 
@@ -79,7 +79,7 @@ class Draft:
                 )
             try:
                 build_pool(name, settings, {}, registered=False)
-            except Problem as problem:
+            except BadValue as problem:
                 key = str(problem.path[0])
                 del settings[key]
                 self.unmapped([f"{place} ({key})"], problem.message.rstrip("."))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tidemill.config.kinds import Problem
+from tidemill.config.value_types import BadValue
 from tidemill.inputs.scalars import typed
 from tidemill.integrations.importers.sections import is_blank
 from tidemill.model.offers import SPOT
@@ -48,7 +48,7 @@ class ImportedSettings:
 
 
 def settings_from(request: Mapping[str, Any]) -> ImportedSettings:
-    """Raises Problem where a parameter does not have the shape that EC2 wants."""
+    """Raises BadValue where a parameter does not have the shape that EC2 wants."""
     result = ImportedSettings()
     for parameter, value in typed(request, TEXT_PARAMETERS).items():
         if is_blank(value) or (parameter == "ImageId" and str(value).lower() in _DEFAULT_IMAGES):
@@ -61,7 +61,7 @@ def settings_from(request: Mapping[str, Any]) -> ImportedSettings:
             try:
                 _STRUCTURED[parameter](value, result)
             except (AttributeError, KeyError, TypeError):
-                raise Problem(
+                raise BadValue(
                     "this does not have the form that EC2's RunInstances takes.", parameter
                 ) from None
         elif parameter in _NOT_PASSED_ON or not parameter[:1].isupper():

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from tidemill.config.kinds import FLAG, Kind, Problem, list_of, name, number, text, whole
 from tidemill.config.limits import MAX_ARGUMENT_BYTES
 from tidemill.config.pools import MAX_POOL_NODES
 from tidemill.config.units import MAX_DURATION_S, describe_duration
+from tidemill.config.value_types import FLAG, BadValue, ValueType, list_of, name, number, text, whole
 from tidemill.inputs.text import FilePath
 from tidemill.integrations.importers.draft import Draft, Imported
 from tidemill.integrations.importers.launch_request import region_of_zone, settings_from
@@ -19,7 +19,7 @@ from tidemill.providers.ec2.settings import EC2
 
 _COUNT = whole(0, 1 << 53).then(lambda count: min(count, MAX_POOL_NODES - 1))
 _COMMAND = text(MAX_ARGUMENT_BYTES, may_be_empty=True)
-_COMMANDS = Kind(
+_COMMANDS = ValueType(
     lambda value: [_COMMAND.read(c) for c in (value if isinstance(value, list) else [value])], {}
 )
 _SNAPSHOT = "each job gets a snapshot of its workdir; see .tidemillignore"
@@ -93,7 +93,7 @@ def _launch_settings(node_type: Section, draft: Draft) -> dict[str, Any]:
     node_config.skip(*node_config.data)
     try:
         imported = settings_from(node_config.data)
-    except Problem as problem:
+    except BadValue as problem:
         raise node_config.error(problem.message, *problem.path) from None
     settings = imported.settings
     draft.unmapped(map(node_config.place, imported.unmapped))

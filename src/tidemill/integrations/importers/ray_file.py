@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tidemill.config.kinds import name
+from tidemill.config.value_types import name
 from tidemill.inputs.names import shown
 from tidemill.inputs.text import FilePath
 from tidemill.inputs.yaml_text import Document, read_yaml

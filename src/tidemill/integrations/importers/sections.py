@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tidemill.config.kinds import Kind, Problem, expected, spelling
+from tidemill.config.value_types import BadValue, ValueType, expected, spelling
 from tidemill.inputs.scalars import is_null
 from tidemill.inputs.yaml_text import Document
 from tidemill.model.errors import InputError
 
-ANYTHING = Kind(lambda value: value, {})
+ANYTHING = ValueType(lambda value: value, {})
 
 
 def is_blank(value: object) -> bool:
@@ -32,12 +32,12 @@ class Section:
     def has(self, key: str) -> bool:
         return not is_blank(self.data.get(self._spelt(key)))
 
-    def take(self, key: str, kind: Kind = ANYTHING, default: Any = None) -> Any:
+    def take(self, key: str, value_type: ValueType = ANYTHING, default: Any = None) -> Any:
         key = self._spelt(key)
         self._taken.add(key)
         try:
-            return kind.read(self.data[key]) if self.has(key) else default
-        except Problem as problem:
+            return value_type.read(self.data[key]) if self.has(key) else default
+        except BadValue as problem:
             raise self.error(problem.message, key, *problem.path) from None
 
     def child(self, key: str) -> Section:
@@ -55,7 +55,7 @@ class Section:
 
     def error(self, message: str, *keys: str | int) -> InputError:
         path = (*self._path, *keys)
-        return self._document.error(path, str(Problem(message, *path)))
+        return self._document.error(path, str(BadValue(message, *path)))
 
     def leftovers(self) -> list[str]:
         own = [self.place(key) for key in self.data if key not in self._taken and self.has(key)]

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from tidemill.config.kinds import Problem, record, spelling
 from tidemill.config.providers import ProviderDefinition
 from tidemill.config.settings import Config
+from tidemill.config.value_types import BadValue, record, spelling
 from tidemill.inputs.names import fold, shown
 from tidemill.model.errors import InputError
 from tidemill.model.offers import Offer
@@ -57,7 +57,7 @@ class Ec2Definition(ProviderDefinition):
 
     def configure(self, start: Ec2Pool, values: dict[str, Any]) -> Ec2Pool:
         if "credentials" in values and not start.registered:
-            raise Problem(
+            raise BadValue(
                 "keys do not belong in this file. Put them in an AWS profile, and name it with 'profile:'.",
                 "credentials",
             )
@@ -72,15 +72,15 @@ class Ec2Definition(ProviderDefinition):
             values.get("region") or start.region or _usual_region(values.get("profile"))
         )
         if not region:
-            raise Problem(
+            raise BadValue(
                 "'region' is missing, and your AWS settings name none. Add one, such as 'region: us-east-1'."
             )
         pool = replace(start, **values)
         if pool.profile and pool.credentials:
-            raise Problem("the pool also has a profile. Give one of the two.", "credentials")
+            raise BadValue("the pool also has a profile. Give one of the two.", "credentials")
         for zone in pool.zones:
             if not zone.startswith(region) and not _ZONE_ID.fullmatch(zone):
-                raise Problem(f"{shown(zone)} is not in {region}. Give zones such as {region}a.", "zones")
+                raise BadValue(f"{shown(zone)} is not in {region}. Give zones such as {region}a.", "zones")
         return pool
 
     def refuse_untrusted(self, settings: Mapping[str, Any]) -> str:
@@ -99,7 +99,7 @@ class Ec2Definition(ProviderDefinition):
     def first_config(self, options: Mapping[str, str]) -> str:
         try:
             values = record(KEYS).read(options)
-        except Problem as problem:
+        except BadValue as problem:
             raise InputError(f"--{problem}") from None
         profile = values.get("profile")
         region = values.get("region") or _usual_region(profile)

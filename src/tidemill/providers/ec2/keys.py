@@ -7,11 +7,13 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from tidemill.config.kinds import (
+from tidemill.config.limits import MAX_USD
+from tidemill.config.units import duration, size
+from tidemill.config.value_types import (
     FLAG,
-    Field,
-    Kind,
-    Problem,
+    BadValue,
+    Setting,
+    ValueType,
     choice,
     either,
     expected,
@@ -24,8 +26,6 @@ from tidemill.config.kinds import (
     truth_of,
     whole,
 )
-from tidemill.config.limits import MAX_USD
-from tidemill.config.units import duration, size
 from tidemill.inputs.names import shown
 from tidemill.inputs.scalars import typed
 from tidemill.model.offers import MARKETS
@@ -64,25 +64,25 @@ def _network(cidr: str) -> str:
         raise expected("an address or a network, such as 203.0.113.7/32", cidr) from None
     # Everyone, spelt out, is a choice, which `doctor` warns of. A prefix such as /2 is a slip for /32.
     if address.network.prefixlen < SHORTEST_PREFIX and cidr not in ("0.0.0.0/0", "::/0"):
-        raise Problem(
+        raise BadValue(
             f"{shown(cidr)} would open SSH to much of the internet. "
             "Name your own network, or leave ssh_cidrs out to admit just the controller's address."
         )
     if address.ip != address.network.network_address:
         alone = f"{address.ip}/{address.max_prefixlen}"
-        raise Problem(f"{shown(cidr)} is ambiguous. Write {address.network} for the network, or {alone}.")
+        raise BadValue(f"{shown(cidr)} is ambiguous. Write {address.network} for the network, or {alone}.")
     return str(address.network)
 
 
 def _tag_key(key: str) -> str:
     if key.lower().startswith(RESERVED_TAG_PREFIXES):
-        raise Problem("tags that begin with 'tidemill:' or 'aws:' are reserved. Choose another name.")
+        raise BadValue("tags that begin with 'tidemill:' or 'aws:' are reserved. Choose another name.")
     return key
 
 
 _TAG_KEY = name("a tag's name", max_chars=128).then(_tag_key)
 _TAG_VALUE = name("a tag's value", ".*", 256)
-_TAG_VALUE_OR_NONE = Kind(
+_TAG_VALUE_OR_NONE = ValueType(
     lambda value: _TAG_VALUE.read("" if value is None else value),
     {"type": ["string", "number", "boolean", "null"], "maxLength": 256},
 )
@@ -90,10 +90,10 @@ _TAG_VALUE_OR_NONE = Kind(
 _DISK_SIZE = size(GIB, MAX_DISK_BYTES, bare_unit_bytes=GIB)
 _DISK_SETTINGS = record(
     [
-        Field("size", _DISK_SIZE, "The volume's size.", "size_bytes"),
-        Field("type", choice(*DISK_TYPES), "The EBS volume type."),
-        Field("iops", whole(100, 256_000), "Provisioned operations per second."),
-        Field("throughput", whole(125, 2000), "Provisioned MiB per second, for gp3."),
+        Setting("size", _DISK_SIZE, "The volume's size.", "size_bytes"),
+        Setting("type", choice(*DISK_TYPES), "The EBS volume type."),
+        Setting("iops", whole(100, 256_000), "Provisioned operations per second."),
+        Setting("throughput", whole(125, 2000), "Provisioned MiB per second, for gp3."),
     ]
 )
 
@@ -101,11 +101,11 @@ _DISK_SETTINGS = record(
 def _read_disk(value: object) -> Disk:
     disk = Disk(**_DISK_SETTINGS.read(value)) if isinstance(value, Mapping) else Disk(_DISK_SIZE.read(value))
     if disk.throughput and disk.type != "gp3":
-        raise Problem(f"only gp3 takes a throughput, not {disk.type}. Remove it.", "throughput")
+        raise BadValue(f"only gp3 takes a throughput, not {disk.type}. Remove it.", "throughput")
     if disk.iops and disk.type in ("gp2", "standard"):
-        raise Problem(f"{disk.type} takes no iops. Remove it, or use gp3.", "iops")
+        raise BadValue(f"{disk.type} takes no iops. Remove it, or use gp3.", "iops")
     if not disk.iops and disk.type in ("io1", "io2"):
-        raise Problem(f"{disk.type} needs iops. Add it, or use gp3.", "type")
+        raise BadValue(f"{disk.type} needs iops. Add it, or use gp3.", "type")
     return disk
 
 
@@ -124,18 +124,18 @@ def _read_overrides(value: object) -> dict[str, Any]:
     try:
         size_bytes = len(json.dumps(overrides, allow_nan=False))
     except (TypeError, ValueError):
-        raise Problem("it may hold only text, numbers, truth values, lists and mappings.") from None
+        raise BadValue("it may hold only text, numbers, truth values, lists and mappings.") from None
     if size_bytes > MAX_OVERRIDES_BYTES:
-        raise Problem(f"it is over the limit of {MAX_OVERRIDES_BYTES:,} bytes. Use a launch template.")
+        raise BadValue(f"it is over the limit of {MAX_OVERRIDES_BYTES:,} bytes. Use a launch template.")
     for key in overrides:
         if key in OWN_PARAMETERS:
             cure = f"Use the pool's {OWN_PARAMETERS[key]}." if OWN_PARAMETERS[key] else "Remove it."
-            raise Problem(f"Tidemill sets this itself. {cure}", key)
+            raise BadValue(f"Tidemill sets this itself. {cure}", key)
         if not str(key)[:1].isupper():
-            raise Problem("this is not a RunInstances parameter. They are spelt like CpuOptions.", str(key))
+            raise BadValue("this is not a RunInstances parameter. They are spelt like CpuOptions.", str(key))
     for key in ("DisableApiTermination", "DisableApiStop"):
         if overrides.get(key):
-            raise Problem("Tidemill could not give such a machine back. Remove it.", key)
+            raise BadValue("Tidemill could not give such a machine back. Remove it.", key)
     _check_tag_specifications(overrides.get("TagSpecifications", []))
     return {key: item for key, item in overrides.items() if item is not None}
 
@@ -146,31 +146,33 @@ def _check_tag_specifications(specifications: Any) -> None:
             _TAG_KEY.read_at("TagSpecifications", key)
     except (TypeError, KeyError):
         form = "[{ResourceType: instance, Tags: [{Key: team, Value: vision}]}]"
-        raise Problem(f"expected the form {form}.", "TagSpecifications") from None
+        raise BadValue(f"expected the form {form}.", "TagSpecifications") from None
 
 
 _KEY_TEXT = text(8192)
-CREDENTIALS = Field(
+CREDENTIALS = Setting(
     "credentials",
     record(
         [
-            Field("access_key_id", _KEY_TEXT, "The key's id.", aliases=("aws_access_key_id",), required=True),
-            Field(
+            Setting(
+                "access_key_id", _KEY_TEXT, "The key's id.", aliases=("aws_access_key_id",), required=True
+            ),
+            Setting(
                 "secret_access_key", _KEY_TEXT, "The key.", aliases=("aws_secret_access_key",), required=True
             ),
-            Field("session_token", _KEY_TEXT, "For temporary keys.", aliases=("aws_session_token",)),
+            Setting("session_token", _KEY_TEXT, "For temporary keys.", aliases=("aws_session_token",)),
         ]
     ).then(lambda keys: Credentials(**keys)),
     "Explicit AWS keys.",
 )
 KEYS = (
-    Field(
+    Setting(
         "region",
         name("a region such as us-east-1", r"[A-Za-z]+(-[A-Za-z]+)+-[0-9]+").then(str.lower),
         "The AWS region.",
     ),
-    Field("profile", name("an AWS profile's name"), "The AWS profile. Default: as for any boto3 program."),
-    Field(
+    Setting("profile", name("an AWS profile's name"), "The AWS profile. Default: as for any boto3 program."),
+    Setting(
         "instance_types",
         list_of(
             name("a type or a pattern, such as g5.*", r"[\w.*?\[\]!\-]+").then(str.lower), 2000, commas=True
@@ -178,37 +180,37 @@ KEYS = (
         "Types and patterns. Default: every current, non-burstable type that the image can run.",
         aliases=("instance_type",),
     ),
-    Field(
+    Setting(
         "arch",
         choice("x86_64", "arm64", "any", amd64="x86_64", x86="x86_64", aarch64="arm64", arm="arm64"),
         "The processor. Default: x86_64, or any where instance_types or image is given.",
     ),
-    Field("market", choice(*MARKETS), "How machines are bought."),
-    Field("max_price", number(0.0001, MAX_USD), "The most dollars per node-hour."),
-    Field(
+    Setting("market", choice(*MARKETS), "How machines are bought."),
+    Setting("max_price", number(0.0001, MAX_USD), "The most dollars per node-hour."),
+    Setting(
         "image",
         name("an image's id or a name pattern", max_chars=256),
         "An image's id or a name pattern. Default: Ubuntu LTS.",
     ),
-    Field(
+    Setting(
         "image_owner",
         name("an account's id, self or amazon", r"[\w\-]+"),
         "Whose images a name pattern may match.",
     ),
-    Field("ssh_user", name("a user's name", r"[A-Za-z_][A-Za-z0-9_.\-]*", 32), "The image's login."),
-    Field(
+    Setting("ssh_user", name("a user's name", r"[A-Za-z_][A-Za-z0-9_.\-]*", 32), "The image's login."),
+    Setting(
         "ssh_cidrs",
         list_of(name("a network").then(_network), MAX_CIDRS, commas=True),
         "Who may reach port 22. Default: the controller's own address.",
     ),
-    Field(
+    Setting(
         "keep_stopped", duration(), "How long an idle on-demand node is then kept stopped.", "keep_stopped_s"
     ),
-    Field("lease", duration(1), "When a node with no job and no renewal powers itself off.", "lease_s"),
-    Field(
+    Setting("lease", duration(1), "When a node with no job and no renewal powers itself off.", "lease_s"),
+    Setting(
         "hold_results", duration(), "How long a spot node stays up for uncollected results.", "hold_results_s"
     ),
-    Field(
+    Setting(
         "zones",
         list_of(
             name("a zone such as us-east-1a", r"[A-Za-z0-9]+(-[A-Za-z0-9]+)+").then(str.lower), commas=True
@@ -216,37 +218,41 @@ KEYS = (
         "The availability zones to use. Default: all.",
         aliases=("zone",),
     ),
-    Field(
+    Setting(
         "subnets",
         list_of(name("a subnet's id such as subnet-0123abcd", r"subnet-[\w\-]+"), commas=True),
         "The subnets to use. Default: those of the default VPC.",
         aliases=("subnet",),
     ),
-    Field(
+    Setting(
         "security_groups",
         list_of(name("a security group's id such as sg-0123abcd", r"sg-[\w\-]+"), commas=True),
         "Security groups for the nodes.",
         aliases=("security_group",),
     ),
-    Field("public_ip", FLAG, "Whether nodes get a public address."),
-    Field("key_name", name("a key pair's name", max_chars=255), "An EC2 key pair that may also log in."),
-    Field(
+    Setting("public_ip", FLAG, "Whether nodes get a public address."),
+    Setting("key_name", name("a key pair's name", max_chars=255), "An EC2 key pair that may also log in."),
+    Setting(
         "iam_profile",
         name("an instance profile's name or ARN", max_chars=2048),
         "The nodes' instance profile.",
     ),
-    Field("placement_group", name("a placement group's name", max_chars=255), "The nodes' placement group."),
-    Field(
+    Setting(
+        "placement_group", name("a placement group's name", max_chars=255), "The nodes' placement group."
+    ),
+    Setting(
         "disk", either(_read_disk, _DISK_SIZE, _DISK_SETTINGS), "The root volume: a size, or its settings."
     ),
-    Field("instance_store", FLAG, "Use the type's own disks as scratch space."),
-    Field(
+    Setting("instance_store", FLAG, "Use the type's own disks as scratch space."),
+    Setting(
         "efs",
         either(_read_efs, FLAG, _FILE_SYSTEM),
         "A file system to mount at /efs, or true to have one made.",
     ),
-    Field("tags", mapping_of(_TAG_KEY, _TAG_VALUE_OR_NONE, MAX_TAGS), "Tags for instances and volumes."),
-    Field("monitoring", FLAG, "Detailed CloudWatch monitoring."),
-    Field("user_data", text(MAX_USER_DATA_BYTES), "A script for the first boot. Jobs can read it."),
-    Field("launch_overrides", Kind(_read_overrides, {"type": "object"}), "Raw RunInstances parameters."),
+    Setting("tags", mapping_of(_TAG_KEY, _TAG_VALUE_OR_NONE, MAX_TAGS), "Tags for instances and volumes."),
+    Setting("monitoring", FLAG, "Detailed CloudWatch monitoring."),
+    Setting("user_data", text(MAX_USER_DATA_BYTES), "A script for the first boot. Jobs can read it."),
+    Setting(
+        "launch_overrides", ValueType(_read_overrides, {"type": "object"}), "Raw RunInstances parameters."
+    ),
 )

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tidemill.config.kinds import FLAG, Field, Problem, number, whole
 from tidemill.config.limits import GPU_MODEL, MAX_CPUS, MAX_GPUS
 from tidemill.config.providers import ProviderDefinition
 from tidemill.config.settings import Config, PoolConfig
 from tidemill.config.units import size
+from tidemill.config.value_types import FLAG, BadValue, Setting, number, whole
 from tidemill.model.capabilities import Capabilities
 from tidemill.model.offers import ON_DEMAND, Offer
 from tidemill.model.policy import PoolPolicy
@@ -72,18 +72,18 @@ class LocalDefinition(ProviderDefinition):
     pool_type = LocalPool
     first_config_text = _FIRST_CONFIG
     keys = (
-        Field("cpus", number(0.001, MAX_CPUS), "Cpus per node. Default: this machine's."),
-        Field("memory", size(MIB), "Memory per node. Default: this machine's.", "memory_bytes"),
-        Field("gpus", whole(0, MAX_GPUS), "GPUs per node. Default: this machine's."),
-        Field("gpu_model", GPU_MODEL, "The name that jobs may ask for the GPUs by."),
-        Field("scratch", size(), "Scratch space per node. Default: the free disk.", "scratch_bytes"),
-        Field("allow_remote", FLAG, "Take jobs that were submitted with a token."),
+        Setting("cpus", number(0.001, MAX_CPUS), "Cpus per node. Default: this machine's."),
+        Setting("memory", size(MIB), "Memory per node. Default: this machine's.", "memory_bytes"),
+        Setting("gpus", whole(0, MAX_GPUS), "GPUs per node. Default: this machine's."),
+        Setting("gpu_model", GPU_MODEL, "The name that jobs may ask for the GPUs by."),
+        Setting("scratch", size(), "Scratch space per node. Default: the free disk.", "scratch_bytes"),
+        Setting("allow_remote", FLAG, "Take jobs that were submitted with a token."),
     )
 
     def configure(self, start: LocalPool, values: dict[str, Any]) -> LocalPool:
         pool = replace(start, **values)
         if pool.gpu_model and pool.gpus == 0:
-            raise Problem("the pool has 'gpus: 0'. Remove one of the two.", "gpu_model")
+            raise BadValue("the pool has 'gpus: 0'. Remove one of the two.", "gpu_model")
         return pool
 
     def estimate_offers(self, config: Config, pool: LocalPool) -> list[Offer]:

@@ -1,6 +1,6 @@
-"""The kinds of value that settings take. Each has its check and its JSON Schema side by side.
+"""The types of value that settings take. Each has its check and its JSON Schema side by side.
 
-A check takes text (from a command line or YAML) or the matching Python value, and raises Problem.
+A check takes text (from a command line or YAML) or the matching Python value, and raises BadValue.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ MAX_ITEMS = 1000
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-class Problem(Exception):
+class BadValue(Exception):
     """What is wrong with a value, and the keys and indexes that lead to it."""
 
     def __init__(self, message: str, *path: str | int) -> None:
@@ -35,99 +35,101 @@ class Problem(Exception):
         return f"{steps.removeprefix('.')}: {self.message}" if steps else self.message
 
 
-class UnknownKeyProblem(Problem):
+class UnknownKey(BadValue):
     def __init__(self, key: str, hint: str) -> None:
         super().__init__(f"unknown key. {hint}", key)
         self.hint = hint
 
 
-class Kind(NamedTuple):
+class ValueType(NamedTuple):
     read: Callable[[Any], Any]
     schema: dict[str, Any]
 
     def read_at(self, step: str | int, value: object) -> Any:
         try:
             return self.read(value)
-        except Problem as problem:
-            raise Problem(problem.message, step, *problem.path) from None
+        except BadValue as problem:
+            raise BadValue(problem.message, step, *problem.path) from None
 
-    def then(self, refine: Callable[[Any], Any]) -> Kind:
-        return Kind(lambda value: refine(self.read(value)), self.schema)
+    def then(self, refine: Callable[[Any], Any]) -> ValueType:
+        return ValueType(lambda value: refine(self.read(value)), self.schema)
 
 
-class Field(NamedTuple):
+class Setting(NamedTuple):
     name: str
-    kind: Kind
+    type: ValueType
     help: str
     attribute: str = ""  # its name once checked, where that differs
     aliases: tuple[str, ...] = ()
     required: bool = False
 
 
-def expected(what: str, value: object) -> Problem:
+def expected(what: str, value: object) -> BadValue:
     if isinstance(value, Mapping | list | tuple):
         found = "a mapping" if isinstance(value, Mapping) else "a list"
     else:
         found = "nothing" if value is None else shown(value)
-    return Problem(f"expected {what}, but found {found}.")
+    return BadValue(f"expected {what}, but found {found}.")
 
 
 def as_text(value: object) -> str:
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, Mapping):
-        raise Problem("expected text, but found a mapping. In YAML, quote text that has ': ' or '{'.")
+        raise BadValue("expected text, but found a mapping. In YAML, quote text that has ': ' or '{'.")
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise expected("text", value)
     return str.__str__(value) if isinstance(value, str) else str(value)
 
 
-def text(max_bytes: int, *, may_be_empty: bool = False) -> Kind:
+def text(max_bytes: int, *, may_be_empty: bool = False) -> ValueType:
     """Any text that can be passed to a program. It may be private, so no message shows it."""
 
     def read(value: object) -> str:
         content = as_text(value)
         if "\0" in content:
-            raise Problem("it holds a NUL byte, which no program can be given. Remove it.")
+            raise BadValue("it holds a NUL byte, which no program can be given. Remove it.")
         try:
             size_bytes = len(content.encode("utf-8", "surrogateescape"))
         except UnicodeEncodeError:
-            raise Problem("it is not valid Unicode. Remove the lone surrogate.") from None
+            raise BadValue("it is not valid Unicode. Remove the lone surrogate.") from None
         if size_bytes > max_bytes:
-            raise Problem(f"{size_bytes:,} bytes is over the limit of {max_bytes:,}. Put it in a file.")
+            raise BadValue(f"{size_bytes:,} bytes is over the limit of {max_bytes:,}. Put it in a file.")
         if not may_be_empty and not content.strip():
-            raise Problem("it is empty. Give it a value, or leave it out.")
+            raise BadValue("it is empty. Give it a value, or leave it out.")
         return content
 
-    return Kind(read, {"type": ["string", "number", "boolean"], "maxLength": max_bytes})
+    return ValueType(read, {"type": ["string", "number", "boolean"], "maxLength": max_bytes})
 
 
-def name(what: str = "a name", pattern: str = ".+", max_chars: int = MAX_NAME_CHARS) -> Kind:
+def name(what: str = "a name", pattern: str = ".+", max_chars: int = MAX_NAME_CHARS) -> ValueType:
     """One line of text, without the spaces around it."""
 
     def read(value: object) -> str:
         content = as_text(value).strip()
         if len(content) > max_chars:
-            raise Problem(f"it is longer than the limit of {max_chars} characters. Shorten it.")
+            raise BadValue(f"it is longer than the limit of {max_chars} characters. Shorten it.")
         if _CONTROL.search(content):
-            raise Problem(f"{shown(content)} has a control character or is not UTF-8. Retype it.")
+            raise BadValue(f"{shown(content)} has a control character or is not UTF-8. Retype it.")
         if not re.fullmatch(pattern, content):
             raise expected(what, content)
         return content
 
-    return Kind(read, {"type": ["string", "number"], "pattern": f"^(?:{pattern})$", "maxLength": max_chars})
+    return ValueType(
+        read, {"type": ["string", "number"], "pattern": f"^(?:{pattern})$", "maxLength": max_chars}
+    )
 
 
-def choice(*choices: str, **synonyms: str) -> Kind:
+def choice(*choices: str, **synonyms: str) -> ValueType:
     meanings = {fold(word): meaning for word, meaning in [*synonyms.items(), *((c, c) for c in choices)]}
 
     def read(value: object) -> str:
         word = as_text(value)
         if fold(word) not in meanings:
-            raise Problem(f"{shown(word)} is not known. {suggest(word, choices)}")
+            raise BadValue(f"{shown(word)} is not known. {suggest(word, choices)}")
         return meanings[fold(word)]
 
-    return Kind(read, {"enum": [*choices, *synonyms]})
+    return ValueType(read, {"enum": [*choices, *synonyms]})
 
 
 def as_number(value: Any) -> float:
@@ -136,25 +138,25 @@ def as_number(value: Any) -> float:
     try:
         result = parse_number(value) if isinstance(value, str) else float(value)
     except NumberError as error:
-        raise Problem(str(error)) from None
+        raise BadValue(str(error)) from None
     except (OverflowError, TypeError):
         result = math.inf
     if not math.isfinite(result):
-        raise Problem("it must be a finite number.")
+        raise BadValue("it must be a finite number.")
     return result
 
 
-def number(minimum: float, maximum: float, *, whole: bool = False) -> Kind:
+def number(minimum: float, maximum: float, *, whole: bool = False) -> ValueType:
     def read(value: object) -> float:
         result = as_number(value)
         if not minimum <= result <= maximum or (whole and not result.is_integer()):
             raise expected(f"a {'whole ' * whole}number from {minimum:,} to {maximum:,}", value)
         return int(result) if whole else result
 
-    return Kind(read, {"type": "integer" if whole else "number", "minimum": minimum, "maximum": maximum})
+    return ValueType(read, {"type": "integer" if whole else "number", "minimum": minimum, "maximum": maximum})
 
 
-def whole(minimum: int, maximum: int) -> Kind:
+def whole(minimum: int, maximum: int) -> ValueType:
     return number(minimum, maximum, whole=True)
 
 
@@ -171,10 +173,10 @@ def _read_flag(value: object) -> bool:
     return truth
 
 
-FLAG = Kind(_read_flag, {"anyOf": [{"type": "boolean"}, {"enum": list(TRUTH)}]})
+FLAG = ValueType(_read_flag, {"anyOf": [{"type": "boolean"}, {"enum": list(TRUTH)}]})
 
 
-def list_of(item: Kind, max_items: int = MAX_ITEMS, *, commas: bool = False) -> Kind:
+def list_of(item: ValueType, max_items: int = MAX_ITEMS, *, commas: bool = False) -> ValueType:
     """A list without repeats. One value is a list of one, which `commas` splits at each comma."""
 
     def read(value: object) -> tuple[Any, ...]:
@@ -183,78 +185,82 @@ def list_of(item: Kind, max_items: int = MAX_ITEMS, *, commas: bool = False) -> 
         elif not isinstance(value, list | tuple | set | frozenset):
             return (item.read(value),)
         if len(value) > max_items:
-            raise Problem(f"{len(value):,} entries is over the limit of {max_items:,}. Give fewer.")
+            raise BadValue(f"{len(value):,} entries is over the limit of {max_items:,}. Give fewer.")
         return tuple(dict.fromkeys(item.read_at(index, entry) for index, entry in enumerate(value)))
 
     many = {"type": "array", "items": item.schema, "maxItems": max_items}
-    return Kind(read, {"anyOf": [many, item.schema, *[{"type": "string"}] * commas]})
+    return ValueType(read, {"anyOf": [many, item.schema, *[{"type": "string"}] * commas]})
 
 
-def mapping_of(key: Kind, item: Kind, max_items: int = MAX_ITEMS) -> Kind:
+def mapping_of(key: ValueType, item: ValueType, max_items: int = MAX_ITEMS) -> ValueType:
     def read(value: object) -> dict[str, Any]:
         if not isinstance(value, Mapping):
             raise expected("a mapping, with a 'name: value' for each entry", value)
         if len(value) > max_items:
-            raise Problem(f"{len(value):,} entries is over the limit of {max_items:,}. Give fewer.")
+            raise BadValue(f"{len(value):,} entries is over the limit of {max_items:,}. Give fewer.")
         result: dict[str, Any] = {}
         for typed_name, entry in value.items():
             checked_name = key.read_at(str(typed_name), typed_name)
             if checked_name in result:
-                raise Problem("this is a duplicate. Keep one.", str(typed_name))
+                raise BadValue("this is a duplicate. Keep one.", str(typed_name))
             result[checked_name] = item.read_at(str(typed_name), entry)
         return result
 
-    return Kind(read, {"type": "object", "additionalProperties": item.schema, "maxProperties": max_items})
+    return ValueType(
+        read, {"type": "object", "additionalProperties": item.schema, "maxProperties": max_items}
+    )
 
 
-def record(fields: Sequence[Field], *, spare_prefix: str = "") -> Kind:
+def record(settings: Sequence[Setting], *, spare_prefix: str = "") -> ValueType:
     """A mapping with known keys, read into {attribute: value}. A key with no value counts as left out.
 
     Keys that begin with `spare_prefix` are skipped: they give YAML anchors a place to stand.
     """
-    by_name = {fold(spelling): field for field in fields for spelling in (field.name, *field.aliases)}
+    by_name = {
+        fold(spelling): setting for setting in settings for spelling in (setting.name, *setting.aliases)
+    }
 
     def read(value: object) -> dict[str, Any]:
         if not isinstance(value, Mapping):
-            raise expected(f"a mapping with keys such as '{fields[0].name}:'", value)
+            raise expected(f"a mapping with keys such as '{settings[0].name}:'", value)
         result: dict[str, Any] = {}
         for key, entry in ((str(key), entry) for key, entry in value.items()):
             if spare_prefix and key.startswith(spare_prefix):
                 continue
-            field = by_name.get(fold(key))
-            if field is None:
-                raise UnknownKeyProblem(key, suggest(key, (field.name for field in fields)))
+            setting = by_name.get(fold(key))
+            if setting is None:
+                raise UnknownKey(key, suggest(key, (setting.name for setting in settings)))
             if is_null(entry):
                 continue
-            if (field.attribute or field.name) in result:
-                raise Problem(f"this is a duplicate of {field.name!r}. Keep one.", key)
-            result[field.attribute or field.name] = field.kind.read_at(key, entry)
-        for field in fields:
-            if field.required and (field.attribute or field.name) not in result:
-                raise Problem(f"{field.name!r} is missing. Add it. {field.help}")
+            if (setting.attribute or setting.name) in result:
+                raise BadValue(f"this is a duplicate of {setting.name!r}. Keep one.", key)
+            result[setting.attribute or setting.name] = setting.type.read_at(key, entry)
+        for setting in settings:
+            if setting.required and (setting.attribute or setting.name) not in result:
+                raise BadValue(f"{setting.name!r} is missing. Add it. {setting.help}")
         return result
 
-    return Kind(read, _record_schema(fields, spare_prefix))
+    return ValueType(read, _record_schema(settings, spare_prefix))
 
 
-def _record_schema(fields: Sequence[Field], spare_prefix: str) -> dict[str, Any]:
+def _record_schema(settings: Sequence[Setting], spare_prefix: str) -> dict[str, Any]:
     properties = {
-        spelling: {"description": field.help, **field.kind.schema}
-        for field in fields
-        for word in (field.name, *field.aliases)
+        spelling: {"description": setting.help, **setting.type.schema}
+        for setting in settings
+        for word in (setting.name, *setting.aliases)
         for spelling in (word, word.replace("_", "-"))
     }
     schema = {"type": "object", "properties": properties, "additionalProperties": False}
-    if required := [field.name for field in fields if field.required]:
+    if required := [setting.name for setting in settings if setting.required]:
         schema["required"] = required
     if spare_prefix:
         schema["patternProperties"] = {f"^{spare_prefix}": {}}
     return schema
 
 
-def either(read: Callable[[Any], Any], *forms: Kind) -> Kind:
+def either(read: Callable[[Any], Any], *forms: ValueType) -> ValueType:
     """A value with several forms, between which `read` chooses."""
-    return Kind(read, {"anyOf": [form.schema for form in forms]})
+    return ValueType(read, {"anyOf": [form.schema for form in forms]})
 
 
 def spelling(mapping: Mapping[Any, object], key: str) -> str:
