@@ -5,9 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from tidemill.config.jobs.option_table import KEYS, keys_in
+from tidemill.config.jobs.option_table import COMMAND_KEY, KEYS, keys_in
 from tidemill.config.jobs.parsing import build_job
-from tidemill.config.value_types import BadValue
 from tidemill.inputs.names import shown, suggest
 from tidemill.model.errors import InputError
 from tidemill.model.spec import JobRequest
@@ -22,7 +21,7 @@ _BY_VALUE: dict[str, tuple[type, str, dict[str, Any]]] = {
     ),
     "each": (list, "a list with an object for each row", {"type": "array", "items": {"type": "object"}}),
 }
-_OPTIONS = keys_in("api")
+_OPTIONS = {"command": COMMAND_KEY, **keys_in("api")}
 
 
 def request_from_options(body: dict[str, Any]) -> JobRequest:
@@ -33,12 +32,7 @@ def request_from_options(body: dict[str, Any]) -> JobRequest:
     secret_values = options.pop("secret", {})
     if not all(isinstance(value, str) for value in secret_values.values()):
         raise InputError("secret: each value must be a string.")
-    try:
-        job = build_job(
-            command, {**options, "secret": list(secret_values) or None, "no_workdir": True}, Path()
-        )
-    except BadValue as problem:
-        raise InputError(str(problem)) from None
+    job = build_job(command, {**options, "secret": list(secret_values) or None, "no_workdir": True}, Path())
     return JobRequest(job.spec, job.rows, secret_values)
 
 
@@ -46,20 +40,13 @@ def _check_option(key: str, value: object) -> None:
     if key in KEYS and key not in _OPTIONS:
         raise InputError(f"{key}: only the tidemill command and the Python client take this option.")
     if key not in _OPTIONS:
-        raise InputError(f"There is no option {shown(key)}. {suggest(key, ['command', *_OPTIONS])}")
+        raise InputError(f"There is no option {shown(key)}. {suggest(key, _OPTIONS)}")
     if key in _BY_VALUE and not isinstance(value, _BY_VALUE[key][0]):
         raise InputError(f"{key}: give {_BY_VALUE[key][1]}.")
 
 
 def job_options_schema() -> dict[str, Any]:
-    properties = {
-        name: {**option.type.schema, "description": option.help} for name, option in _OPTIONS.items()
-    }
-    properties.update(
-        {name: {**schema, "description": f"Give {what}."} for name, (_, what, schema) in _BY_VALUE.items()}
-    )
-    command = {
-        "anyOf": [{"type": "array", "items": {"type": "string"}}, {"type": "string"}],
-        "description": "A list of arguments, or one line for `sh -c`.",
-    }
-    return {"type": "object", "properties": {"command": command, **properties}, "additionalProperties": False}
+    properties = {name: {**key.type.schema, "description": key.help} for name, key in _OPTIONS.items()}
+    for name, (_, what, schema) in _BY_VALUE.items():
+        properties[name] = {**schema, "description": f"Give {what}."}
+    return {"type": "object", "properties": properties, "additionalProperties": False}

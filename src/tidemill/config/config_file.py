@@ -92,9 +92,7 @@ CONFIG: ValueType = record(
         Setting("budget", _BUDGET.then(_budget), "Limits on spending."),
         Setting("prices", name("a file's path", max_chars=4096), "A price list to use instead of AWS's."),
         Setting("notify", _NOTIFY, "Where to tell of ended jobs, a reached budget and paused pools."),
-        Setting(
-            "retention", duration(), "How long the logs and files of ended jobs are kept.", "retention_s"
-        ),
+        Setting("retention", duration(), "How long the logs and files of ended jobs are kept."),
         Setting("limits", _SIZE_LIMITS, "Limits on what a job leaves behind."),
     ],
     spare_prefix="x-",

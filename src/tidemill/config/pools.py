@@ -32,13 +32,11 @@ _BASE = Setting("base", POOL_NAME, "A pool whose settings this one inherits, and
 COMMON_KEYS = (
     Setting("min_nodes", whole(0, MAX_POOL_NODES), "Nodes that stay up with nothing to do."),
     Setting("max_nodes", whole(0, MAX_POOL_NODES), "The most nodes at a time."),
-    Setting("idle_timeout", duration(), "How long an idle node waits for work.", "idle_timeout_s"),
-    Setting("boot_timeout", duration(1), "How long a node may take to answer at first.", "boot_timeout_s"),
-    Setting(
-        "lost_after", duration(1), "How long a node may be silent before it is given up.", "lost_after_s"
-    ),
+    Setting("idle_timeout", duration(), "How long an idle node waits for work."),
+    Setting("boot_timeout", duration(1), "How long a node may take to answer at first."),
+    Setting("lost_after", duration(1), "How long a node may be silent before it is given up."),
     Setting("setup", text(MAX_ARGUMENT_BYTES), "A shell script, run once on each node before its first job."),
-    Setting("setup_timeout", duration(1), "How long setup may take.", "setup_timeout_s"),
+    Setting("setup_timeout", duration(1), "How long setup may take."),
     Setting("environment", choice("auto", "none"), "The default of --environment, for jobs with no --image."),
 )
 

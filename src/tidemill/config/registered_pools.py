@@ -46,7 +46,7 @@ def read_pools(home: Home, configured: Mapping[str, PoolConfig]) -> dict[str, Po
         try:
             settings = json.loads(read_text(path, MAX_POOL_FILE_BYTES))
             pools[path.stem] = build_pool(path.stem, settings, configured, registered=True)
-        except (BadValue, ValueError) as error:
+        except ValueError as error:
             _log.info("The registered pool %s is ignored: %s", path.stem, error)
     return pools
 

@@ -9,7 +9,6 @@ from tidemill.common.formatting import describe_bytes
 from tidemill.config.value_types import BadValue, ValueType, as_number, expected
 from tidemill.inputs.names import shown
 from tidemill.inputs.numbers import MAX_NUMBER_CHARS
-from tidemill.model.errors import InputError
 from tidemill.model.resources import MIB
 
 MAX_SIZE_BYTES = 1 << 50
@@ -57,9 +56,8 @@ def size(
         return round(amount)
 
     pattern = r"^[0-9.,]+ *([KkMmGgTtPp][Ii]?)?[Bb]?$"
-    return ValueType(
-        read, {"type": ["string", "number"], "pattern": pattern, "minimum": 0, "maximum": maximum_bytes}
-    )
+    schema = {"type": ["string", "number"], "pattern": pattern, "minimum": 0, "maximum": maximum_bytes}
+    return ValueType(read, schema, "_bytes")
 
 
 def _amount_and_unit(value: object) -> tuple[float, str | None]:
@@ -84,9 +82,8 @@ def duration(minimum_s: float = 0.0, maximum_s: float = MAX_DURATION_S) -> Value
         return seconds
 
     pattern = r"^(([0-9.,]+ *[A-Za-z]+ *)+|[0-9.,]+|([0-9]+-)?[0-9]+:[0-5][0-9]:[0-5][0-9])$"
-    return ValueType(
-        read, {"type": ["string", "number"], "pattern": pattern, "minimum": minimum_s, "maximum": maximum_s}
-    )
+    schema = {"type": ["string", "number"], "pattern": pattern, "minimum": minimum_s, "maximum": maximum_s}
+    return ValueType(read, schema, "_s")
 
 
 def _seconds(value: object) -> float:
@@ -121,7 +118,4 @@ def describe_duration(seconds: float) -> str:
 
 def parse_duration(value: object, option: str) -> float:
     """Seconds, for a command's own option, which the error names."""
-    try:
-        return float(duration().read(value))
-    except BadValue as problem:
-        raise InputError(f"{option}: {problem}") from None
+    return float(duration().read_at(option, value))

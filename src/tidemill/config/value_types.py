@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 from tidemill.inputs.names import fold, shown, suggest
 from tidemill.inputs.numbers import NumberError, parse_number
 from tidemill.inputs.scalars import TRUTH, is_null
+from tidemill.model.errors import InputError
 
 MAX_NAME_CHARS = 200
 MAX_ITEMS = 1000
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-class BadValue(Exception):
+class BadValue(InputError):
     """What is wrong with a value, and the keys and indexes that lead to it."""
 
     def __init__(self, message: str, *path: str | int) -> None:
@@ -44,6 +45,7 @@ class UnknownKey(BadValue):
 class ValueType(NamedTuple):
     read: Callable[[Any], Any]
     schema: dict[str, Any]
+    unit: str = ""  # of what it reads, as the end of an attribute's name: "_s" or "_bytes"
 
     def read_at(self, step: str | int, value: object) -> Any:
         try:
@@ -59,9 +61,13 @@ class Setting(NamedTuple):
     name: str
     type: ValueType
     help: str
-    attribute: str = ""  # its name once checked, where that differs
+    attribute: str = ""  # its name once checked; by default its name and its type's unit
     aliases: tuple[str, ...] = ()
     required: bool = False
+
+    @property
+    def target(self) -> str:
+        return self.attribute or self.name + self.type.unit
 
 
 def expected(what: str, value: object) -> BadValue:
@@ -232,11 +238,11 @@ def record(settings: Sequence[Setting], *, spare_prefix: str = "") -> ValueType:
                 raise UnknownKey(key, suggest(key, (setting.name for setting in settings)))
             if is_null(entry):
                 continue
-            if (setting.attribute or setting.name) in result:
+            if setting.target in result:
                 raise BadValue(f"this is a duplicate of {setting.name!r}. Keep one.", key)
-            result[setting.attribute or setting.name] = setting.type.read_at(key, entry)
+            result[setting.target] = setting.type.read_at(key, entry)
         for setting in settings:
-            if setting.required and (setting.attribute or setting.name) not in result:
+            if setting.required and setting.target not in result:
                 raise BadValue(f"{setting.name!r} is missing. Add it. {setting.help}")
         return result
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from tidemill.config import limits
 from tidemill.config.jobs.option_table import KEYS, SPEC_OPTIONS
-from tidemill.config.jobs.syntaxes import ARGUMENT, PATH
+from tidemill.config.jobs.syntaxes import ARGUMENT, COMMAND, PATH
+from tidemill.config.jobs.variables import refuse_shown_secrets
 from tidemill.config.value_types import BadValue, list_of, name, whole
 from tidemill.inputs.names import shown
 from tidemill.model.errors import InputError
@@ -48,11 +49,7 @@ def check_job(spec: JobSpec, rows: Sequence[Sequence[str]]) -> None:
         raise BadValue("it is for holds. To end a job, use `timeout`.", "idle_expiry")
     if spec.in_place and not spec.workdir.startswith("/"):
         raise BadValue("it needs the full path of a workdir. Name one.", "in_place")
-    for variable in spec.secrets:
-        if variable in spec.env:
-            raise BadValue(
-                f"{shown(variable)} is also given with `env`, where it would show. Keep one.", "secret"
-            )
+    refuse_shown_secrets(spec.secrets, spec.env)
     _check_rows(spec, rows)
     if spec.columns:
         from tidemill.config.jobs.placeholders import check_sweep
@@ -63,18 +60,14 @@ def check_job(spec: JobSpec, rows: Sequence[Sequence[str]]) -> None:
 def check_request(request: JobRequest) -> None:
     """Holds a request from any client to the bounds that parse_options keeps. Raises InputError."""
     spec = request.spec
-    try:
-        _check_options(spec)
-        for word in spec.command[: limits.MAX_ARGUMENTS + 1]:
-            ARGUMENT.read_at("command", word)
-        for key, value_type in _FILLED_IN.items():
-            if value := getattr(spec, key):
-                value_type.read_at(key, value)
-        _check_option_record(spec)
-        check_job(spec, request.rows)
-        _check_secrets(request)
-    except BadValue as problem:
-        raise InputError(str(problem)) from None
+    _check_options(spec)
+    COMMAND.read_at("command", spec.command)
+    for key, value_type in _FILLED_IN.items():
+        if value := getattr(spec, key):
+            value_type.read_at(key, value)
+    _check_option_record(spec)
+    check_job(spec, request.rows)
+    _check_secrets(request)
 
 
 def check_inherited(variables: Mapping[str, str]) -> None:
@@ -85,11 +78,8 @@ def check_inherited(variables: Mapping[str, str]) -> None:
         raise InputError(
             f"Your variables are over the limit of {limits.MAX_INHERITED_BYTES:,} bytes. Unset the largest."
         )
-    try:
-        for text in (*variables, *variables.values()):
-            ARGUMENT.read_at("inherited", text)
-    except BadValue as problem:
-        raise InputError(str(problem)) from None
+    for text in (*variables, *variables.values()):
+        ARGUMENT.read_at("inherited", text)
 
 
 def _check_option_record(spec: JobSpec) -> None:
@@ -142,11 +132,9 @@ def _check_command(spec: JobSpec) -> None:
     if spec.shell and len(spec.command) > 1:
         raise BadValue("a shell line is one single string.", "command")
     words = [*spec.command, *spec.env, *spec.env.values()]
-    if len(spec.command) > limits.MAX_ARGUMENTS or sum(map(_size_bytes, words)) > limits.MAX_COMMAND_BYTES:
-        limit = f"{limits.MAX_ARGUMENTS:,} arguments or {limits.MAX_COMMAND_BYTES:,} bytes"
-        raise BadValue(
-            f"with its variables it is over the limit of {limit}. Put the data in a file.", "command"
-        )
+    if sum(map(_size_bytes, words)) > limits.MAX_COMMAND_BYTES:
+        limit = f"the limit of {limits.MAX_COMMAND_BYTES:,} bytes"
+        raise BadValue(f"with its variables it is over {limit}. Put the data in a file.", "command")
 
 
 def _check_rows(spec: JobSpec, rows: Sequence[Sequence[str]]) -> None:

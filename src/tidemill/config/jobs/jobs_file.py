@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
 from tidemill.config import limits
-from tidemill.config.jobs.option_table import keys_in
+from tidemill.config.jobs.option_table import COMMAND_KEY, keys_in
 from tidemill.config.jobs.parsing import CheckedJob, build_job
-from tidemill.config.jobs.syntaxes import ARGUMENT, SCRIPT
 from tidemill.config.value_types import BadValue, Setting, ValueType, expected, record, spelling
 from tidemill.inputs.names import shown
 from tidemill.inputs.text import CodePage, FilePath
 from tidemill.inputs.yaml_text import read_yaml
 from tidemill.model.spec import MAX_ARRAY_SIZE
 
-_ARGUMENTS = {"type": "array", "items": ARGUMENT.schema, "minItems": 1, "maxItems": limits.MAX_ARGUMENTS}
-_COMMAND = Setting(
-    "command",
-    ValueType(lambda command: command, {"anyOf": [_ARGUMENTS, SCRIPT.schema]}),
-    "A list of arguments, or one line for sh -c.",
-    required=True,
-)
-_ENTRY = record([_COMMAND, *keys_in("jobs file").values()])
+_ENTRY = record([COMMAND_KEY, *keys_in("jobs file").values()])
 
 
 def _read_entries(entries: object) -> Sequence[Any]:
@@ -52,19 +44,17 @@ def read_jobs_file(path: FilePath) -> list[CheckedJob]:
             jobs = _build_all(entries, Path(path).parent)
             _check_references(jobs)
         except BadValue as problem:
-            index, option, *rest = (*problem.path, "")
-            entry = entries[int(index)]
-            keys = [spelling(entry, str(option))] if option else []
-            raise BadValue(problem.message, spelling(data, "jobs"), index, *keys, *rest[:-1]) from None
+            index, *rest = problem.path
+            keys = [spelling(entries[int(index)], str(option)) for option in rest[:1]]
+            raise BadValue(problem.message, spelling(data, "jobs"), index, *keys, *rest[1:]) from None
     except BadValue as problem:
         raise document.error(problem.path, str(problem)) from None
     return jobs
 
 
 def _build_all(entries: Sequence[Any], folder: Path) -> list[CheckedJob]:
-    def build(entry: object) -> CheckedJob:
+    def build(entry: Any) -> CheckedJob:
         _ENTRY.read(entry)
-        assert isinstance(entry, Mapping)
         options = dict(entry)
         return build_job(options.pop(spelling(entry, "command")), options, folder)
 

@@ -6,7 +6,7 @@ from typing import get_args
 
 from tidemill.common.options import Option, Place, Topic, declared_in
 from tidemill.config.jobs.client_options import ClientOptions
-from tidemill.config.jobs.syntaxes import SYNTAXES
+from tidemill.config.jobs.syntaxes import COMMAND, SYNTAXES
 from tidemill.config.units import describe_duration
 from tidemill.config.value_types import Setting, record
 from tidemill.model.spec import JobSpec
@@ -31,6 +31,7 @@ def _key(option: Option) -> Setting:
 
 
 KEYS = {option.name: _key(option) for option in JOB_OPTIONS}
+COMMAND_KEY = Setting("command", COMMAND, "A list of arguments, or one line for sh -c.", required=True)
 ALL_KEYS = record(list(KEYS.values()))
 
 

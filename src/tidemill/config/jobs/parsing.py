@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tidemill.config import limits
 from tidemill.config.jobs.client_options import ClientOptions
 from tidemill.config.jobs.given_options import describe_options
 from tidemill.config.jobs.job_checks import check_job
 from tidemill.config.jobs.option_table import ALL_KEYS, CLIENT_OPTIONS, KEYS, SPEC_OPTIONS
 from tidemill.config.jobs.project_defaults import ProjectDefaults, read_defaults
-from tidemill.config.jobs.syntaxes import ARGUMENT, SCRIPT
+from tidemill.config.jobs.syntaxes import COMMAND
 from tidemill.config.jobs.variables import Variables, find_file
-from tidemill.config.value_types import BadValue, UnknownKey, expected
+from tidemill.config.value_types import BadValue, UnknownKey
 from tidemill.model.errors import InputError
 from tidemill.model.resources import GIB, MILLI, Resources
 from tidemill.model.spec import JobSpec
@@ -63,7 +62,7 @@ def build_job(
     """As parse_options, but a list is never a shell line, paths start at `folder`, and it raises BadValue."""
     values: dict[str, Any] = ALL_KEYS.read(options)
     described = own = describe_options(options, values)
-    words, shell = _command(command)
+    words, shell = COMMAND.read_at("command", () if command is None else command)
     workdir = _workdir(*_split(values, words, shell), folder)
     project = read_defaults(workdir) if defaults and workdir and not values.get("hold") else None
     variables = Variables()
@@ -165,26 +164,6 @@ def _add_defaults(values: dict[str, Any], project: ProjectDefaults, variables: V
     for name, value in defaults.items():
         values.setdefault(name, value)
     return {name: value for name, value in described.items() if name not in ("env", "secret")}
-
-
-def _command(command: object) -> tuple[tuple[str, ...], bool]:
-    if command is None:
-        return (), False
-    if isinstance(command, str):
-        return (SCRIPT.read_at("command", command),), True
-    if isinstance(command, os.PathLike):
-        command = [command]
-    if not isinstance(command, Sequence) or isinstance(command, bytes):
-        cure = " In YAML, quote a line that has ': '." if isinstance(command, Mapping) else ""
-        raise BadValue(expected("a list of arguments, or one shell line", command).message + cure, "command")
-    if len(command) > limits.MAX_ARGUMENTS:
-        raise BadValue(
-            f"it has more arguments than the limit of {limits.MAX_ARGUMENTS:,}. Use a file.", "command"
-        )
-    try:
-        return tuple(ARGUMENT.read_at(index, word) for index, word in enumerate(command)), False
-    except BadValue as problem:
-        raise BadValue(problem.message, "command", *problem.path) from None
 
 
 def _need(client: ClientOptions) -> Resources:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tidemill.config import limits, value_types
@@ -163,6 +163,22 @@ def _inside_workdir(typed: str) -> str:
     return path
 
 
+def _read_command(command: object) -> tuple[tuple[str, ...], bool]:
+    """Its words, and whether they are one shell line."""
+    if isinstance(command, str):
+        return (SCRIPT.read(command),), True
+    if isinstance(command, os.PathLike):
+        command = [command]
+    if not isinstance(command, Sequence) or isinstance(command, bytes):
+        cure = " In YAML, quote a line that has ': '." if isinstance(command, Mapping) else ""
+        raise BadValue(expected("a list of arguments, or one shell line", command).message + cure)
+    if len(command) > limits.MAX_ARGUMENTS:
+        raise BadValue(f"it has more arguments than the limit of {limits.MAX_ARGUMENTS:,}. Use a file.")
+    return tuple(ARGUMENT.read_at(index, word) for index, word in enumerate(command)), False
+
+
+_ARGUMENTS = {"type": "array", "items": ARGUMENT.schema, "minItems": 1, "maxItems": limits.MAX_ARGUMENTS}
+COMMAND = ValueType(_read_command, {"anyOf": [_ARGUMENTS, SCRIPT.schema]})
 _TABLE = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "object"}}]}
 _GPUS = {"type": ["number", "string"], "minimum": 0, "maximum": limits.MAX_GPUS}
 _PAIR = {"type": "array", "items": _NODE_COUNT.schema, "minItems": 1, "maxItems": 2}

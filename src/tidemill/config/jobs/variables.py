@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,12 +28,9 @@ class Variables:
             self.files.append(path.resolve())
             for name, value in read_dotenv(path).items():
                 self._set_secret(name, value)
-        env = options.pop("env", {})
-        for name in options.pop("secrets", ()):
-            if name in env:
-                raise BadValue(
-                    f"{shown(name)} is also given with `env`, where it would show. Keep one.", "secret"
-                )
+        env, secrets = options.pop("env", {}), options.pop("secrets", ())
+        refuse_shown_secrets(secrets, env)
+        for name in secrets:
             self._set_secret(name, None)
         for name, value in env.items():
             self.secrets.pop(name, None)
@@ -42,6 +39,14 @@ class Variables:
     def _set_secret(self, name: str, value: str | None) -> None:
         self.env.pop(name, None)
         self.secrets[name] = value
+
+
+def refuse_shown_secrets(secrets: Sequence[str], env: Container[str]) -> None:
+    for name in secrets:
+        if name in env:
+            raise BadValue(
+                f"{shown(name)} is also given with `env`, where it would show. Keep one.", "secret"
+            )
 
 
 def find_file(typed: str, folders: Sequence[Path], option: str) -> Path:

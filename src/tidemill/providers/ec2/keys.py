@@ -90,7 +90,7 @@ _TAG_VALUE_OR_NONE = ValueType(
 _DISK_SIZE = size(GIB, MAX_DISK_BYTES, bare_unit_bytes=GIB)
 _DISK_SETTINGS = record(
     [
-        Setting("size", _DISK_SIZE, "The volume's size.", "size_bytes"),
+        Setting("size", _DISK_SIZE, "The volume's size."),
         Setting("type", choice(*DISK_TYPES), "The EBS volume type."),
         Setting("iops", whole(100, 256_000), "Provisioned operations per second."),
         Setting("throughput", whole(125, 2000), "Provisioned MiB per second, for gp3."),
@@ -203,13 +203,9 @@ KEYS = (
         list_of(name("a network").then(_network), MAX_CIDRS, commas=True),
         "Who may reach port 22. Default: the controller's own address.",
     ),
-    Setting(
-        "keep_stopped", duration(), "How long an idle on-demand node is then kept stopped.", "keep_stopped_s"
-    ),
-    Setting("lease", duration(1), "When a node with no job and no renewal powers itself off.", "lease_s"),
-    Setting(
-        "hold_results", duration(), "How long a spot node stays up for uncollected results.", "hold_results_s"
-    ),
+    Setting("keep_stopped", duration(), "How long an idle on-demand node is then kept stopped."),
+    Setting("lease", duration(1), "When a node with no job and no renewal powers itself off."),
+    Setting("hold_results", duration(), "How long a spot node stays up for uncollected results."),
     Setting(
         "zones",
         list_of(

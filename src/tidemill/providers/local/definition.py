@@ -73,10 +73,10 @@ class LocalDefinition(ProviderDefinition):
     first_config_text = _FIRST_CONFIG
     keys = (
         Setting("cpus", number(0.001, MAX_CPUS), "Cpus per node. Default: this machine's."),
-        Setting("memory", size(MIB), "Memory per node. Default: this machine's.", "memory_bytes"),
+        Setting("memory", size(MIB), "Memory per node. Default: this machine's."),
         Setting("gpus", whole(0, MAX_GPUS), "GPUs per node. Default: this machine's."),
         Setting("gpu_model", GPU_MODEL, "The name that jobs may ask for the GPUs by."),
-        Setting("scratch", size(), "Scratch space per node. Default: the free disk.", "scratch_bytes"),
+        Setting("scratch", size(), "Scratch space per node. Default: the free disk."),
         Setting("allow_remote", FLAG, "Take jobs that were submitted with a token."),
     )
 
