@@ -26,6 +26,7 @@ from tidemill.core.step import Core
 from tidemill.model.changes import DAY_S
 from tidemill.model.jobs import Ending, Outcome
 from tidemill.model.machines import Failure, Fault, MachineState
+from tidemill.model.nodes import LinkState
 from tidemill.model.resources import Room
 from tidemill.schema.views import DownReport
 from tidemill.store import restores
@@ -76,9 +77,9 @@ def a_rerun_keeps_its_attempt_number(patch):
 @breaks(Rule.NEVER_TWICE_AT_ONCE, Faults.partition)
 def a_silent_nodes_jobs_rerun_at_once(patch):
     @patch.wrap(node_lifecycle, "_review_silent")
-    def _(real, state, node, silent_since):
-        real(state, node, silent_since)
-        for slot in [slot for slot in node.slots if slot.attempt and node.written_off]:
+    def _(real, state, node):
+        real(state, node)
+        for slot in [slot for slot in node.slots if slot.attempt and node.link is LinkState.UNREACHABLE]:
             attempts.end_rank(state, slot, Ending(Outcome.LOST, None, state.now))
 
 
@@ -174,9 +175,9 @@ def orphans_are_not_swept(patch):
 
 @breaks(Rule.GONE_MEANS_GONE)
 def a_machine_is_gone_once_it_shuts_down(patch):
-    @patch.wrap(listing, "_observe_ending")
-    def _(real, state, node, machine, *rest):
-        real(state, node, dataclasses.replace(machine, state=MachineState.TERMINATED), *rest)
+    @patch.wrap(listing, "_await_termination")
+    def _(real, state, site, node, machine, **options):
+        real(state, site, node, dataclasses.replace(machine, state=MachineState.TERMINATED), **options)
 
 
 @breaks(Rule.RESULTS_KEPT, Faults.sleep)

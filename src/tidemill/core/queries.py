@@ -15,7 +15,7 @@ from tidemill.core.jobs.explain import Explainer
 from tidemill.core.jobs.feasibility import Placement
 from tidemill.core.money import billing, estimates
 from tidemill.core.scheduling.requirements import JobRequirements
-from tidemill.core.state import ASLEEP, LINKED, State
+from tidemill.core.state import ASLEEP, State
 from tidemill.model.capabilities import Capabilities
 from tidemill.model.changes import HOUR_S
 from tidemill.model.disks import DiskWait
@@ -168,8 +168,10 @@ class Queries:
             MILLI * len(free.gpus) - sum(free.gpus),
         )
         job_ids = list(dict.fromkeys(slot.job_id for slot in node.slots))
-        is_unreachable = node.silent_since is not None and bool(node.link_problem)
-        return NodeStatus(capacity, used, job_ids, node.linked, is_unreachable, explain.node_condition(node))
+        is_unreachable = node.is_silent and bool(node.link_problem)
+        return NodeStatus(
+            capacity, used, job_ids, node.is_connected, is_unreachable, explain.node_condition(node)
+        )
 
     def pool_status(self, name: str) -> PoolStatus | None:
         state = self._state
@@ -198,9 +200,7 @@ class Queries:
     def expects_cost_reports(self) -> bool:
         """Soon. A machine that must be resumed first takes too long, so its cost is given as an estimate."""
         return self._state.is_blind or any(
-            node.state in LINKED
-            and not (node.is_booting or node.link_problem)
-            and estimates.awaits_report(node)
+            node.is_up and not (node.is_booting or node.link_problem) and estimates.awaits_report(node)
             for node in self._state.nodes.values()
         )
 

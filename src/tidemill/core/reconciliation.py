@@ -123,14 +123,14 @@ def review(state: State) -> None:
         strangers = [machine for machine in alive if machine.instance_id not in known]
         awake = [known[m.instance_id] for m in alive if m.instance_id in known and m.state not in _OFF]
         # An agent may yet answer that the fleet is another controller's. Failing that, the sweep acts later.
-        if all(node.linked for node in awake):
+        if all(node.is_connected for node in awake):
             _terminate(state, state.site(name), strangers)
         if not strangers and all(_is_on_record(state, node) for node in awake):
             _finish(state, name)
 
 
 def _is_on_record(state: State, node: Node) -> bool:
-    return node.linked and node.id not in state.reconciliation.unrecorded_attempts
+    return node.is_connected and node.id not in state.reconciliation.unrecorded_attempts
 
 
 def _is_newer_than_the_store(state: State, key: AttemptKey) -> bool:
@@ -167,7 +167,7 @@ def _keeps_the_fleet(state: State, site: Site, listed: Sequence[Machine], *, aga
     up = {machine.instance_id for machine in listed if machine.state in _UP}
     for node in state.nodes.values():
         if node.instance_id and not node.capabilities.is_controller_host:
-            is_up = node.linked or (node.site == site.name and node.instance_id in up)
+            is_up = node.is_connected or (node.site == site.name and node.instance_id in up)
             if against_older or (node.has_been_ready and is_up):
                 return True
     return False

@@ -11,10 +11,10 @@ from tidemill.core.jobs import disk_waits, job_lifecycle
 from tidemill.core.money import billing, budget
 from tidemill.core.nodes import fleet, node_lifecycle, pool_health
 from tidemill.core.scheduling import reservations, scheduler
-from tidemill.core.state import ASLEEP, LINKED, Node, Pool, Site, State
+from tidemill.core.state import ASLEEP, Node, Pool, Site, State
 from tidemill.core.timers import Timers
 from tidemill.model.changes import Stored
-from tidemill.model.nodes import NodeRecord, NodeState
+from tidemill.model.nodes import LinkState, NodeRecord, NodeState
 from tidemill.model.policy import Policy, PoolPolicy
 from tidemill.model.reasons import Why
 
@@ -30,8 +30,6 @@ def restore(state: State, stored: Stored) -> None:
         node = Node(**{field.name: getattr(record, field.name) for field in fields(NodeRecord)})
         node.usage_since = node.billed_to if node.powered_since is None else node.powered_since
         fleet.add(state, node)
-        if node.state in fleet.POWER_ACTIONS and not node.stopped_itself:
-            fleet.ask_for_power(state, node)
     for launch in stored.launches:
         launches.track(state, launch).uncertain = launch.order.launch_id not in stored.unsent
     job_lifecycle.add_stored(state, stored.jobs, stored.ended, stored.unsuccessful)
@@ -107,13 +105,14 @@ def _wake_node(state: State, node: Node) -> None:
         state.save_node(node)
     node.state_since = min(node.state_since, state.now)
     node.idle_since = None if node.idle_since is None else min(node.idle_since, state.now)
-    node.answered_at = None if node.answered_at is None else min(node.answered_at, state.now)
+    node.power_confirmed_at = (
+        None if node.power_confirmed_at is None else min(node.power_confirmed_at, state.now)
+    )
     node.waiting_mark_s, node.unlisted_mark_s = state.site(node.site).connected_s, None
-    if node.state in LINKED:
-        node.written_off = False
+    if node.is_up:
         if not node.is_booting:
-            node_lifecycle.fall_silent(state, node)
-        fleet.connect(state, node)
+            fleet.set_link(state, node, LinkState.SILENT)
+        fleet.dial(state, node)
     fleet.index(state, node, gained_room=True)
 
 
@@ -171,11 +170,11 @@ def review_offers(state: State, pool: Pool) -> None:
 
 def _shed_excess(state: State) -> None:
     """Drains what a lowered cap has no room for, the least busy first; a backlog would keep it for ever."""
-    staying = [n for n in state.nodes.values() if not n.doomed and n.state is not NodeState.TERMINATING]
+    staying = [n for n in state.nodes.values() if not n.is_retiring and n.state is not NodeState.TERMINATING]
     counts: Counter[str] = Counter()
     left_usd = limits.fleet_hourly_left_usd(state) + state.spend.committed_hourly_usd
     for node in sorted(staying, key=lambda n: (not n.held_by, -len(n.slots), n.state in ASLEEP)):
-        hourly_usd = fleet.committed_hourly_usd(node)
+        hourly_usd = node.usage.hourly_usd
         if not node.held_by and counts[node.cap_pool] >= limits.max_nodes(state, state.pool_of(node)):
             node_lifecycle.doom(state, node, Why.MAX_NODES_LOWERED())
         elif not node.held_by and hourly_usd > max(left_usd, 0.0):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tidemill.core.cloud import launches
 from tidemill.core.events import DownAsked, SiteCleared
 from tidemill.core.jobs import job_lifecycle
-from tidemill.core.money import billing, estimates, unseen_runs
+from tidemill.core.money import billing, estimates, leases
 from tidemill.core.nodes import fleet, node_lifecycle
 from tidemill.core.state import State
 from tidemill.model.machines import Machine, MachineState
@@ -28,8 +28,8 @@ def on_site_cleared(state: State, event: SiteCleared) -> None:
     for node in list(site.nodes.values()):
         off_at, started_at = event.off_at.get(node.instance_id), event.started_at.get(node.instance_id)
         stopped = Machine(node.instance_id, MachineState.STOPPED, changed_at=off_at, started_at=started_at)
-        unseen_runs.bill(state, node, stopped, state.now)
-        fleet.power_off(state, node, None if off_at is None else stopped)
+        leases.bill_unseen_start(state, node, stopped)
+        leases.power_off(state, node, None if off_at is None else stopped)
         billing.disk_seen(state, node, min(event.listed_at.get(node.instance_id, 0.0), state.now))
         if node.offer.market == SPOT:
             estimates.disk_ended(state, node, None)

@@ -20,16 +20,31 @@ from tidemill.model.capabilities import CLOUD, Capabilities
 from tidemill.model.changes import Changes, Note
 from tidemill.model.disks import DiskWait
 from tidemill.model.jobs import AttemptKey, JobRecord, Slot
-from tidemill.model.nodes import LaunchRecord, NodeRecord, NodeState
+from tidemill.model.nodes import (
+    LaunchRecord,
+    LinkState,
+    NodeRecord,
+    NodeState,
+    ObservedPower,
+    Retirement,
+    WantedPower,
+)
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy, PoolPolicy
-from tidemill.model.reasons import Reason
+from tidemill.model.reasons import Reason, Why
 from tidemill.model.resources import Resources, Room
 from tidemill.planner import OfferIndex
 
 COMING_UP = (NodeState.REQUESTED, NodeState.BOOTING, NodeState.PREPARING, NodeState.RESUMING)
-LINKED = (NodeState.BOOTING, NodeState.PREPARING, NodeState.READY, NodeState.DRAINING)
+CHANGING_POWER = (NodeState.STOPPING, NodeState.RESUMING, NodeState.TERMINATING)
 ASLEEP = (NodeState.STOPPING, NodeState.STOPPED)
+_ROUNDING_USD = 1e-9
+_LINK_AT_START = {
+    NodeState.BOOTING: LinkState.BOOTING,
+    NodeState.PREPARING: LinkState.PREPARING,
+    NodeState.READY: LinkState.SILENT,
+    NodeState.DRAINING: LinkState.SILENT,
+}
 
 
 class Allocation(NamedTuple):
@@ -38,19 +53,29 @@ class Allocation(NamedTuple):
     since: float
 
 
+class Usage(NamedTuple):
+    """What a node takes of the limits."""
+
+    nodes: int = 0
+    millicpus: int = 0  # of its quota
+    hourly_usd: float = 0.0
+
+
 @dataclass(slots=True, eq=False)
 class Node(NodeRecord):
     capabilities: Capabilities = field(init=False)  # its site's
     room: Room = field(init=False)
     slots: dict[Slot, Allocation] = field(default_factory=dict)  # reserved or running
-    linked: bool = False  # its agent has answered on the present connection
+    link: LinkState = field(init=False)
     link_problem: str = ""
-    silent_since: float | None = None
-    written_off: bool = False  # silent for so long that it no longer counts as capacity
+    silent_since: float = 0.0
+    needed_call: str = ""  # START, STOP or TERMINATE
+    usage: Usage = field(default_factory=Usage)  # as the totals have it
+    counted_hourly_usd: float = 0.0  # its part of the fleet's rate
     # On its site's connected clock: since when it has been in this state, or silent, and unlisted.
     waiting_mark_s: float = 0.0
     unlisted_mark_s: float | None = None
-    answered_at: float | None = None  # when the provider accepted the last change of power
+    power_confirmed_at: float | None = None  # when a call or a listing showed the wanted change under way
     busy_share: int = 0
     usage_since: float = 0.0  # the last change of its rate or of its running jobs
     user_rates: dict[str, float] = field(default_factory=dict)
@@ -59,6 +84,65 @@ class Node(NodeRecord):
 
     def __post_init__(self) -> None:
         self.room = Room(self.capacity)
+        self.link = _LINK_AT_START.get(self.state, LinkState.CLOSED)
+
+    def derive_state(self) -> NodeState:
+        if self.observed is ObservedPower.TERMINATED:
+            return NodeState.GONE
+        if self.wanted is WantedPower.TERMINATED:
+            return NodeState.TERMINATING
+        if self.link in (LinkState.BOOTING, LinkState.PREPARING):
+            return NodeState(self.link.value)
+        if self.is_up:
+            return NodeState.DRAINING if self.is_retiring else NodeState.READY
+        if self.wanted is WantedPower.RUNNING:
+            return NodeState.REQUESTED if self.observed is ObservedPower.NOT_LAUNCHED else NodeState.RESUMING
+        return NodeState.STOPPED if self.observed is ObservedPower.STOPPED else NodeState.STOPPING
+
+    def derive_usage(self) -> Usage:
+        if self.state is NodeState.GONE:
+            return Usage()
+        offer = self.offer
+        if self.state is NodeState.STOPPED or not self.is_counted:
+            return Usage(self.is_counted, 0, offer.disk_hourly_usd)
+        return Usage(1, offer.capacity.millicpus, offer.total_hourly_usd)
+
+    def derive_call(self) -> str:
+        """What would take its machine from the observed state to the wanted one."""
+        if self.state is NodeState.TERMINATING:
+            return "" if self.observed is ObservedPower.SHUTTING_DOWN else TERMINATE
+        if self.wanted is WantedPower.STOPPED and self.observed is ObservedPower.RUNNING:
+            return STOP
+        return START if self.state is NodeState.RESUMING else ""
+
+    @property
+    def is_counted(self) -> bool:
+        """Against the limits. A machine that is stuck shutting down must not hold its place for ever."""
+        is_stuck = self.retirement is Retirement.OVERDUE and self.observed is ObservedPower.SHUTTING_DOWN
+        return not (is_stuck or self.is_being_replaced)
+
+    @property
+    def is_being_replaced(self) -> bool:
+        """Its outdated agent shares the host with a new one, or one long job would block all others."""
+        is_local_drain = self.state is NodeState.DRAINING and self.capabilities.is_controller_host
+        return is_local_drain and self.reason == Why.AGENT_OUTDATED()
+
+    @property
+    def is_up(self) -> bool:
+        return self.link is not LinkState.CLOSED
+
+    @property
+    def is_connected(self) -> bool:
+        return self.link is LinkState.CONNECTED
+
+    @property
+    def is_silent(self) -> bool:
+        return self.link in (LinkState.SILENT, LinkState.UNREACHABLE)
+
+    @property
+    def is_open(self) -> bool:
+        # A stop can take minutes, in which a job could have had any other node.
+        return self.takes_jobs and self.room.millicpus > 0 and self.state is not NodeState.STOPPING
 
     @property
     def capacity(self) -> Resources:
@@ -71,12 +155,12 @@ class Node(NodeRecord):
 
     @property
     def is_serving(self) -> bool:
-        return self.linked and self.state is NodeState.READY
+        return self.is_connected and self.state is NodeState.READY
 
     @property
     def takes_jobs(self) -> bool:
-        leaving = self.state in (NodeState.DRAINING, NodeState.TERMINATING, NodeState.GONE)
-        return not (leaving or self.doomed or self.held_by or self.written_off)
+        is_leaving = self.is_retiring or self.state in (NodeState.TERMINATING, NodeState.GONE)
+        return not (is_leaving or self.held_by or self.link is LinkState.UNREACHABLE)
 
     @property
     def has_attempts(self) -> bool:
@@ -202,6 +286,12 @@ class Spend:
     funding: Fund | None = None
     needs_review: bool = True
     needs_closing: bool = True
+
+    def commit(self, hourly_usd: float) -> None:
+        """A negative amount is no longer committed."""
+        total_usd = self.committed_hourly_usd + hourly_usd
+        self.committed_hourly_usd = total_usd if total_usd > _ROUNDING_USD else 0.0
+        self.needs_review |= bool(hourly_usd)
 
 
 class State:

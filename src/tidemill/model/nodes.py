@@ -11,7 +11,47 @@ from tidemill.model.offers import Offer
 from tidemill.model.reasons import Reason
 
 
+class WantedPower(str, Enum):
+    """What Tidemill wants of a node's machine."""
+
+    RUNNING = "running"
+    # It is listed as stopping unasked. If that is wrong, a stop would end its jobs, so listings decide.
+    UNDECIDED = "undecided"
+    STOPPED = "stopped"
+    TERMINATED = "terminated"
+
+
+class ObservedPower(str, Enum):
+    """What the provider last said of it, stale listings aside."""
+
+    NOT_LAUNCHED = "not-launched"
+    RUNNING = "running"  # or about to
+    STOPPING = "stopping"
+    STOPPED = "stopped"
+    SHUTTING_DOWN = "shutting-down"
+    TERMINATED = "terminated"  # or so long unlisted that it must be
+
+
+class LinkState(Enum):
+    """Of the connection to its agent. It is not stored, since no connection outlives the controller."""
+
+    CLOSED = "closed"  # there is no running machine that is wanted
+    BOOTING = "booting"  # no answer yet since the machine was started
+    PREPARING = "preparing"  # the agent answers, and the pool's setup is running
+    CONNECTED = "connected"
+    SILENT = "silent"  # the connection broke a moment ago
+    UNREACHABLE = "unreachable"  # silent for so long that the node does not count as capacity
+
+
+class Retirement(str, Enum):
+    NONE = "none"
+    WHEN_EMPTY = "when-empty"  # it takes no new job, and is terminated once its results are collected
+    OVERDUE = "overdue"  # it was terminated long ago, and is still listed
+
+
 class NodeState(str, Enum):
+    """The four above in one word, for people and for the scheduler."""
+
     REQUESTED = "requested"  # its launch has not been answered
     BOOTING = "booting"  # waiting for its agent
     PREPARING = "preparing"  # the pool's setup is running
@@ -24,16 +64,48 @@ class NodeState(str, Enum):
     GONE = "gone"  # the provider said so
 
 
-_N = NodeState
-_LEAVING = {_N.STOPPING, _N.TERMINATING, _N.GONE}  # by our choice, its own lease, or the provider's
+_W, _O, _L, _N = WantedPower, ObservedPower, LinkState, NodeState
+WANTED_CHANGES: dict[WantedPower, set[WantedPower]] = {
+    _W.RUNNING: {_W.UNDECIDED, _W.STOPPED, _W.TERMINATED},
+    _W.UNDECIDED: {_W.RUNNING, _W.STOPPED, _W.TERMINATED},
+    _W.STOPPED: {_W.RUNNING, _W.TERMINATED},
+    _W.TERMINATED: set(),
+}
+OBSERVED_CHANGES: dict[ObservedPower, set[ObservedPower]] = {
+    _O.NOT_LAUNCHED: {_O.RUNNING, _O.TERMINATED},
+    _O.RUNNING: {_O.STOPPING, _O.STOPPED, _O.SHUTTING_DOWN, _O.TERMINATED},
+    _O.STOPPING: {_O.RUNNING, _O.STOPPED, _O.SHUTTING_DOWN, _O.TERMINATED},
+    _O.STOPPED: {_O.RUNNING, _O.SHUTTING_DOWN, _O.TERMINATED},
+    _O.SHUTTING_DOWN: {_O.RUNNING, _O.STOPPING, _O.STOPPED, _O.TERMINATED},  # doubt costs only a call
+    _O.TERMINATED: set(),
+}
+LINK_CHANGES: dict[LinkState, set[LinkState]] = {  # and any link is closed with its machine
+    _L.CLOSED: {_L.BOOTING},
+    _L.BOOTING: {_L.PREPARING, _L.CONNECTED},
+    _L.PREPARING: {_L.CONNECTED},
+    _L.CONNECTED: {_L.SILENT},
+    _L.SILENT: {_L.CONNECTED, _L.UNREACHABLE},
+    _L.UNREACHABLE: {_L.CONNECTED, _L.SILENT},  # a start or a sleep gives it a new chance
+}
+RETIREMENT_CHANGES: dict[Retirement, set[Retirement]] = {
+    Retirement.NONE: {Retirement.WHEN_EMPTY, Retirement.OVERDUE},
+    Retirement.WHEN_EMPTY: {Retirement.OVERDUE},
+    Retirement.OVERDUE: set(),
+}
+_LEAVING = {_N.STOPPING, _N.STOPPED, _N.TERMINATING, _N.GONE}  # asked for or not
 NODE_CHANGES: dict[NodeState, set[NodeState]] = {
     _N.REQUESTED: {_N.BOOTING, _N.GONE},
     _N.BOOTING: {_N.PREPARING, _N.READY, _N.DRAINING, *_LEAVING},
     _N.PREPARING: {_N.READY, _N.DRAINING, *_LEAVING},
     _N.READY: {_N.DRAINING, *_LEAVING},
     _N.DRAINING: _LEAVING,
-    _N.STOPPING: {_N.STOPPED, _N.TERMINATING, _N.GONE},
-    _N.STOPPED: {_N.RESUMING, *_LEAVING},  # stopping again, if someone else started it
+    _N.STOPPING: {_N.STOPPED, _N.RESUMING, _N.TERMINATING, _N.GONE},  # resuming, if it never was
+    _N.STOPPED: {
+        _N.RESUMING,
+        _N.STOPPING,
+        _N.TERMINATING,
+        _N.GONE,
+    },  # stopping again, if someone else started it
     _N.RESUMING: {_N.BOOTING, _N.STOPPED, _N.TERMINATING, _N.GONE},
     _N.TERMINATING: {_N.GONE},
     _N.GONE: set(),
@@ -63,6 +135,9 @@ class NodeRecord:
     config_hash: str
     created_at: float
     cap_pool: str = ""  # the pool whose max_nodes it counts against
+    wanted: WantedPower = WantedPower.RUNNING
+    observed: ObservedPower = ObservedPower.NOT_LAUNCHED
+    retirement: Retirement = Retirement.NONE
     state: NodeState = NodeState.REQUESTED
     state_since: float = 0.0
     reason: Reason | None = None
@@ -71,9 +146,6 @@ class NodeRecord:
     private_address: str = ""
     memory_bytes: int = 0  # what its agent found, where that is less than the offer's
     has_been_ready: bool = False
-    doomed: bool = False  # must not be kept or reused
-    stopped_itself: bool = False  # it is stopping by a listing's word alone, which may be stale
-    overdue_as: str = ""  # how it is listed, once it has been terminating for too long
     held_by: str = ""  # the name of a hold
     held_rank: int = 0
     idle_since: float | None = None
@@ -100,6 +172,10 @@ class NodeRecord:
     renewed_by: float = 0.0  # a connection that was never recorded may have renewed it up to then
     running_until: float = 0.0  # it is billed as running no further
     attempts_died_at: float | None = None  # its first power-off since
+
+    @property
+    def is_retiring(self) -> bool:
+        return self.retirement is Retirement.WHEN_EMPTY
 
 
 @dataclass(slots=True)

@@ -20,6 +20,15 @@ _PROGRESS = (
     *("failures", "interruptions", "boot_failures", "cancelling", "master_port", "hosts"),
     *("wanted_ranks", "target_ranks", "workers_lost", "least_scratch_bytes"),
 )
+# By a node's state: its wanted and its observed power. A call that may not have been sent is sent again.
+_FORMAT_1_POWER = {
+    "requested": ("running", "not-launched"),
+    "stopping": ("stopped", "running"),
+    "stopped": ("stopped", "stopped"),
+    "resuming": ("running", "stopped"),
+    "terminating": ("terminated", "running"),
+    "gone": ("terminated", "terminated"),
+}
 _SLOT_DEFAULTS = {field.name: field.default for field in fields(Slot) if field.name != "job_id"}
 
 
@@ -67,10 +76,17 @@ def dump_node(node: NodeRecord) -> str:
 
 def load_node(text: str) -> NodeRecord:
     data = json.loads(text)
-    data.pop("is_local", None)  # format 1; a node's site tells what it can do
-    if isinstance(data["reason"], str):
-        data["reason"] = reason_from(data["reason"])
-    return from_stored(NodeRecord, data)
+    return from_stored(NodeRecord, data if "wanted" in data else _node_from_format_1(data))
+
+
+def _node_from_format_1(data: dict[str, Any]) -> dict[str, Any]:
+    data.pop("is_local", None)  # a node's site tells what it can do
+    data["wanted"], data["observed"] = _FORMAT_1_POWER.get(data["state"], ("running", "running"))
+    if data.pop("stopped_itself", False):
+        data["wanted"], data["observed"] = "undecided", "stopping"
+    if data.pop("doomed"):
+        data["retirement"] = "when-empty"
+    return {**data, "reason": reason_from(data["reason"])}
 
 
 def dump_launch(launch: LaunchRecord) -> str:

@@ -141,7 +141,7 @@ class Audit:
     def _is_settled(self, node, instance):
         """Whether the controller has had every chance to know: the agent is in touch, or was to the end."""
         if node.ended_at is None:
-            return bool(node.linked and instance.agent.tell)
+            return bool(node.is_connected and instance.agent.tell)
         return (
             instance.reason == BY_USER
             and instance.reason_at - instance.agent.connected_until < UNKNOWABLE_S

@@ -187,7 +187,7 @@ class _Listener:
         outdated = hello.protocol_version != messages.PROTOCOL_VERSION
         (self._links.outdated.add if outdated else self._links.outdated.discard)(self._node.id)
         shares_gpus = self._context.queries.capabilities_of(self._node.site).is_controller_host
-        if outdated and shares_gpus and not (self._node.held_by or self._node.doomed):
+        if outdated and shares_gpus and not (self._node.held_by or self._node.is_retiring):
             self._links.calls.mark_outdated(self._node.site, self._node.instance_id)
         self._links.tell_funding(self._node.id)
         now, ages_s = time.time(), zip(hello.known, hello.ended_ages_s, strict=False)

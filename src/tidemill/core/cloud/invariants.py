@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 
 from tidemill.core.effects import TERMINATE
-from tidemill.core.nodes import fleet
 from tidemill.core.state import Site, State
 from tidemill.core.timers import Alarm
 from tidemill.model.nodes import NodeState
@@ -24,7 +23,7 @@ def _check_site(state: State, site: Site) -> None:
     assert site.nodes == {n.instance_id: n for n in nodes if n.instance_id}, f"the machines of {site.name}"
     used: Counter[tuple[str, str]] = Counter()
     for node in nodes:
-        used[node.offer.market, node.offer.quota_group] += fleet.quota_millicpus(node)
+        used[node.offer.market, node.offer.quota_group] += node.usage.millicpus
         is_requested = node.state is NodeState.REQUESTED
         assert is_requested != bool(node.instance_id), f"the machine of {node.id}"
         assert not is_requested or node.launch_id in site.launches, f"{node.id} has no launch"
@@ -32,10 +31,14 @@ def _check_site(state: State, site: Site) -> None:
     awaited = {node.launch_id for node in nodes if not node.instance_id}
     assert site.launches.keys() == awaited, f"a launch in {site.name} has no node that waits for it"
     for action, line in site.power.items():
-        needed = [node for node in nodes if fleet.POWER_ACTIONS.get(node.state) == action]
-        queued = line.waiting.keys() & site.nodes.keys() if action == TERMINATE else line.waiting.keys()
-        assert queued <= {node.instance_id for node in needed}, f"a needless {action} in {site.name}"
-        unasked = {n.instance_id for n in needed if n.answered_at is None and not n.stopped_itself} - queued
+        needed = {node.instance_id for node in nodes if node.needed_call == action}
+        # Orphans are terminated too, and an overdue node once more.
+        assert action == TERMINATE or line.waiting.keys() <= needed, f"a needless {action} in {site.name}"
+        unasked = [x for x in needed - line.waiting.keys() if site.nodes[x].power_confirmed_at is None]
         assert line.in_flight or not unasked, f"no {action} is queued for {unasked}"
+    for instance_id in site.power[TERMINATE].waiting.keys() & site.nodes.keys():
+        assert site.nodes[instance_id].state is NodeState.TERMINATING, (
+            f"a needless terminate of {instance_id}"
+        )
     if site.nodes and not (state.closing or site.listing or site.name in state.touched_sites):
         assert state.timers.is_set(Alarm.SITE, site.name), f"no listing of {site.name} is due"

@@ -109,15 +109,8 @@ def adopt(state: State, site: Site, launch: PendingLaunch, machines: Sequence[Ma
     for node, machine in zip(waiting, fresh, strict=False):
         sent_at = launch.sent_at or launch.record.created_at  # a later try may be the one that launched it
         started_at = max(sent_at, min(machine.started_at or sent_at, state.now))
-        node.usage_since = min(node.usage_since, started_at)  # a restart has moved it on
-        with fleet.retallied(state, node):
-            billing.power_on(state, node, started_at)
-            node.instance_id = machine.instance_id
-        node.address, node.private_address = machine.address, machine.private_address
-        node.answered_at = state.now
-        site.nodes[machine.instance_id] = node
-        fleet.move(state, node, NodeState.BOOTING, node.reason)
-        fleet.connect(state, node)
+        billing.power_on(state, node, started_at)
+        fleet.set_machine(state, node, machine)
     if launched := min(len(waiting), len(fresh)):
         offer, pool = launch.record.order.offer, state.pool_of(waiting[0])
         if site.capabilities.costs_money:
@@ -183,7 +176,7 @@ def _pointless(state: State, site: Site, launch: PendingLaunch) -> Reason | None
     # A free node is ordered before anyone knows whether a gang will fit.
     warm = node_lifecycle.warm_nodes(pool)
     wanted = any(node.slots or not node.capabilities.costs_money or node in warm for node in waiting)
-    return None if wanted and not any(node.doomed for node in waiting) else Why.NOT_WANTED()
+    return None if wanted and not any(node.is_retiring for node in waiting) else Why.NOT_WANTED()
 
 
 def settle(

@@ -1,22 +1,26 @@
 """Holding our records against the provider's list: states, deadlines, and the sweep for orphans.
 
+For each node, a listing that is not stale is recorded as its observed power. That is then reconciled with the
+wanted power.
+
 Deadlines are checked only here, after a listing that worked, and on the site's connected clock. So a closed
 laptop or a cut network never makes a node look late.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from tidemill.core.cloud import launches, market, power
 from tidemill.core.effects import TERMINATE, ListMachines
 from tidemill.core.events import Listed
-from tidemill.core.money import billing, estimates, leases, unseen_runs
+from tidemill.core.money import billing, estimates, leases
 from tidemill.core.nodes import fleet, node_lifecycle, pool_health
 from tidemill.core.scheduling import reservations
-from tidemill.core.state import ASLEEP, LINKED, Node, Site, State
+from tidemill.core.state import CHANGING_POWER, Node, Site, State
 from tidemill.model.machines import ENDING, UP, Machine, MachineState
-from tidemill.model.nodes import NodeState
+from tidemill.model.nodes import OBSERVED_CHANGES, NodeState, ObservedPower, Retirement, WantedPower
 from tidemill.model.reasons import Why
 
 # When most nodes go silent at once the fault is probably ours, and they get this many times as long.
@@ -24,6 +28,14 @@ _SELF_DOUBT_FACTOR = 8
 _SELF_DOUBT_NODES = 2
 _LISTINGS_PER_DEADLINE = 4
 _EAGER_POLL_GROWTH, _LAZY_POLL_GROWTH = 2, 4
+_OBSERVED = {
+    MachineState.PENDING: ObservedPower.RUNNING,
+    MachineState.RUNNING: ObservedPower.RUNNING,
+    MachineState.STOPPING: ObservedPower.STOPPING,
+    MachineState.STOPPED: ObservedPower.STOPPED,
+    MachineState.SHUTTING_DOWN: ObservedPower.SHUTTING_DOWN,
+    MachineState.TERMINATED: ObservedPower.SHUTTING_DOWN,  # until its attempts have been ended
+}
 
 
 def send_due(state: State, site: Site) -> float:
@@ -59,8 +71,7 @@ def on_listed(state: State, event: Listed) -> None:
     doubting = doubts_itself(site)
     for node in list(site.nodes.values()):
         if machine := listed.get(node.instance_id):
-            _observe(state, node, machine, event.asked_at)
-            _enforce_termination(state, site, node, machine)
+            _on_machine_listed(state, site, node, machine, event.asked_at)
         else:
             _miss(state, site, node)
         _enforce_deadline(state, site, node, doubting)
@@ -70,7 +81,7 @@ def on_listed(state: State, event: Listed) -> None:
 
 def doubts_itself(site: Site) -> bool:
     awake = [node for node in site.nodes.values() if node.state in (NodeState.READY, NodeState.DRAINING)]
-    silent = sum(node.silent_since is not None for node in awake)
+    silent = sum(node.is_silent for node in awake)
     return silent >= _SELF_DOUBT_NODES and 2 * silent > len(awake)
 
 
@@ -105,135 +116,132 @@ def _is_accounted_for(state: State, machine: Machine) -> bool:
     )
 
 
-def _observe(state: State, node: Node, machine: Machine, asked_at: float) -> None:
+def _on_machine_listed(state: State, site: Site, node: Node, machine: Machine, asked_at: float) -> None:
     node.unlisted_mark_s = None
-    unseen_runs.bill(state, node, machine, asked_at)
-    if machine.state in UP:
-        leases.on_listed_up(state, node, machine, asked_at)
-    if machine.state in ENDING:
-        _observe_ending(state, node, machine)
+    leases.on_listed(state, node, machine, asked_at)
+    if _is_stale(state, node, machine, asked_at):
         return
-    if node.powered_since is None:
-        billing.disk_seen(state, node, asked_at)
-    # For a while after a call, a listing may still show what was true before it.
-    settled = node.answered_at is None or asked_at - node.answered_at > state.timings.stale_state_s
-    if machine.state in UP:
-        _observe_up(state, node, machine, settled)
-    elif _predates_resume(state, node, machine, asked_at):
-        return
-    elif node.state in ASLEEP or (node.state in LINKED and settled and not node.linked):
-        # While its agent answers, such a listing is stale. If it is true, the link breaks next.
-        _observe_asleep(state, node, machine)
-    elif node.state in (NodeState.TERMINATING, NodeState.RESUMING) and settled:
-        fleet.power_off(state, node, machine)
-        if node.state is NodeState.TERMINATING and node.answered_at is not None:
-            fleet.ask_for_power(state, node)
+    was_stopped, former_observed = node.state is NodeState.STOPPED, node.observed
+    _record(state, node, machine)
+    _reconcile(state, node, machine, was_stopped)
+    if node.state is NodeState.TERMINATING:
+        _await_termination(state, site, node, machine, has_changed=node.observed is not former_observed)
+    elif node.state is NodeState.STOPPED and not was_stopped:
+        node.power_confirmed_at = state.now
+        node_lifecycle.review(state, node)  # if it must come back, nothing may take its share of a limit
 
 
-def _predates_resume(state: State, node: Node, machine: Machine, asked_at: float) -> bool:
-    """Whether it is still listed with the start time of its former run."""
-    since, timings = node.powered_since, state.timings
-    if not node.is_booting or since is None or machine.started_at is None:
+def _is_stale(state: State, node: Node, machine: Machine, asked_at: float) -> bool:
+    """A listing is stale if it differs from what is wanted while there is newer word that this was achieved.
+
+    Nothing undoes a termination, so a listing of one is always believed.
+    """
+    if machine.state in ENDING or _is_as_wanted(node, machine):
         return False
-    is_former_run = machine.started_at < min(node.powered_off_at, since - timings.stale_state_s)
-    return is_former_run and asked_at - since < timings.visibility_s
+    timings, since = state.timings, node.powered_since
+    word_holds_until = [math.inf if node.is_connected else -math.inf]  # if it is off, the link breaks next
+    if node.power_confirmed_at is not None:
+        word_holds_until.append(node.power_confirmed_at + timings.stale_state_s)
+    if node.is_booting and since is not None and machine.started_at is not None:
+        shows_former_run = machine.started_at < min(node.powered_off_at, since - timings.stale_state_s)
+        word_holds_until.append(since + timings.visibility_s if shows_former_run else -math.inf)
+    return asked_at <= max(word_holds_until)
 
 
-def _observe_up(state: State, node: Node, machine: Machine, settled: bool) -> None:
-    if node.state is NodeState.RESUMING and settled:
+def _is_as_wanted(node: Node, machine: Machine) -> bool:
+    if node.wanted is WantedPower.TERMINATED:
+        return machine.state in ENDING
+    return (node.wanted is WantedPower.RUNNING) == (machine.state in UP)
+
+
+def _record(state: State, node: Node, machine: Machine) -> None:
+    if machine.state not in UP:
+        leases.power_off(state, node, machine)
+    # One that is known to have stopped stays so, until it is seen to run.
+    if (observed := _OBSERVED[machine.state]) in OBSERVED_CHANGES[node.observed]:
+        fleet.observe(state, node, observed)
+
+
+def _reconcile(state: State, node: Node, machine: Machine, was_stopped: bool) -> None:
+    """Gives in to what cannot be helped, and then asks again for whatever is still wanted."""
+    if node.observed is ObservedPower.RUNNING:
+        _reconcile_running(state, node, machine, was_stopped)
+    elif node.observed is not ObservedPower.SHUTTING_DOWN:
+        _reconcile_stopped(state, node)
+    elif node.wanted is not WantedPower.TERMINATED:
+        _accept_termination(state, node, machine)
+    if node.needed_call and node.power_confirmed_at is not None:
+        fleet.queue_call(state, node, node.needed_call)
+    elif not (node.needed_call or node.is_up):
+        node.power_confirmed_at = node.power_confirmed_at or state.now
+
+
+def _reconcile_running(state: State, node: Node, machine: Machine, was_stopped: bool) -> None:
+    if node.wanted is WantedPower.UNDECIDED and node.slots:
+        fleet.want(state, node, WantedPower.RUNNING, node.reason)  # the listing of its stop was wrong
+    elif node.state is NodeState.STOPPING and (node.wanted is WantedPower.UNDECIDED or was_stopped):
+        fleet.want(state, node, WantedPower.STOPPED, Why.STARTED_OUTSIDE())
+    if node.state is NodeState.RESUMING:
         power.started(state, node)  # our call went through unanswered, or someone else made it
-    if node.state in LINKED:
-        if machine.address and (machine.address, machine.private_address) != (
-            node.address,
-            node.private_address,
-        ):
-            node.address, node.private_address = machine.address, machine.private_address
-            state.save_node(node)
-            if not node.is_booting and node.silent_since is None:
-                node_lifecycle.fall_silent(state, node)
-            fleet.connect(state, node)
-    elif node.stopped_itself and settled:
-        # The listing was wrong, and a stop would end its jobs. Resuming a running machine only reconnects.
-        fleet.move(state, node, NodeState.STOPPED, node.reason)
-        node_lifecycle.review(state, node)
-    elif node.state is NodeState.STOPPED and settled:
-        fleet.move(state, node, NodeState.STOPPING, Why.STARTED_OUTSIDE())
-    elif (
-        node.state in (NodeState.STOPPING, NodeState.TERMINATING) and node.answered_at is not None and settled
-    ):
-        fleet.ask_for_power(state, node)
+    has_moved = (machine.address, machine.private_address) != (node.address, node.private_address)
+    if node.is_up and machine.address and has_moved:
+        fleet.set_machine(state, node, machine)
 
 
-def _observe_asleep(state: State, node: Node, machine: Machine) -> None:
-    if node.state in LINKED:
-        fleet.power_off(state, node, machine)
-        if not node.has_been_ready:
-            node_lifecycle.fail(state, node, Why.OFF_DURING_BOOT())
-            return
+def _reconcile_stopped(state: State, node: Node) -> None:
+    if node.is_up and not node.has_been_ready:
+        node_lifecycle.fail(state, node, Why.OFF_DURING_BOOT())
+    elif node.is_up:
         state.note("node", node.id, "it stopped by itself, or was stopped from outside Tidemill")
-        fleet.move(state, node, NodeState.STOPPING, Why.STOPPED_OUTSIDE())
-        node.stopped_itself = True
+        fleet.want(state, node, WantedPower.UNDECIDED, Why.STOPPED_OUTSIDE())
         if not node.held_by:
             reservations.evict(state, node)
-    if node.state is NodeState.STOPPED:
-        fleet.power_off(state, node, machine)
-    if node.state is NodeState.STOPPING:
-        fleet.power_answered(state, node, machine)
-        if machine.state is MachineState.STOPPED:
-            node.answered_at = state.now
-            fleet.move(state, node, NodeState.STOPPED, node.reason)
-            node_lifecycle.review(
-                state, node
-            )  # if it must come back, nothing else may take its share of a limit
+    if node.wanted is WantedPower.UNDECIDED and node.observed is ObservedPower.STOPPED:
+        fleet.want(state, node, WantedPower.STOPPED, node.reason)
 
 
-def _observe_ending(state: State, node: Node, machine: Machine) -> None:
-    if node.state is not NodeState.TERMINATING:
-        fleet.power_off(state, node, machine)
-        reason = Why.MACHINE_TERMINATED(message=machine.reason)
-        state.note("reclaim" if machine.reclaimed else "node", node.id, reason)
-        if machine.reclaimed:
-            market.set_aside_reclaimed(state, node)
-        never_came_up = not node.has_been_ready and not machine.reclaimed
-        evicted = node_lifecycle.terminate(state, node, reason)
-        if never_came_up:
-            pool_health.boot_failed(state, node, reason, evicted)
-    fleet.power_answered(state, node, machine)
+def _accept_termination(state: State, node: Node, machine: Machine) -> None:
+    reason = Why.MACHINE_TERMINATED(message=machine.reason)
+    state.note("reclaim" if machine.reclaimed else "node", node.id, reason)
+    if machine.reclaimed:
+        market.set_aside_reclaimed(state, node)
+    evicted = node_lifecycle.terminate(state, node, reason)
+    if not (node.has_been_ready or machine.reclaimed):
+        pool_health.boot_failed(state, node, reason, evicted)
+
+
+def _await_termination(state: State, site: Site, node: Node, machine: Machine, *, has_changed: bool) -> None:
+    """A machine that is shutting down costs nothing and cannot come back, but its processes may still run."""
     if machine.state is MachineState.TERMINATED:
         estimates.disk_ended(state, node, machine)
         node_lifecycle.gone(state, node, node.reason, reclaimed=machine.reclaimed)
-    else:
+        return
+    timings, waited_s = state.timings, site.connected_s - node.waiting_mark_s
+    if machine.state is MachineState.SHUTTING_DOWN:
         billing.disk_seen(state, node, state.now)
+    if machine.state is MachineState.SHUTTING_DOWN and waited_s >= timings.resume_deadline_s:
+        state.note("node", node.id, Why.LEFT_TO_PROVIDER())
+        node_lifecycle.gone(state, node, Why.LEFT_TO_PROVIDER())
+    elif waited_s >= timings.terminating_deadline_s and (
+        has_changed or node.retirement is not Retirement.OVERDUE
+    ):
+        reason = Why.TERMINATION_OVERDUE(state=machine.state.value, minutes=round(waited_s / 60))
+        fleet.set_retirement(state, node, Retirement.OVERDUE, reason)
+        state.note("node", node.id, reason)
+        state.supply_grew()
+        fleet.queue_call(state, node, TERMINATE)
 
 
 def _miss(state: State, site: Site, node: Node) -> None:
-    if node.linked:
+    if node.is_connected:
         node.unlisted_mark_s = None  # it talks, so it exists
     elif node.unlisted_mark_s is None:
         node.unlisted_mark_s = site.connected_s
     elif site.connected_s - node.unlisted_mark_s > state.timings.visibility_s:
         state.note("node", node.id, Why.NOT_LISTED())
-        fleet.power_off(state, node)
+        leases.power_off(state, node)
         estimates.disk_ended(state, node, None)
         node_lifecycle.gone(state, node, Why.NOT_LISTED())
-
-
-def _enforce_termination(state: State, site: Site, node: Node, machine: Machine) -> None:
-    """A machine that is shutting down costs nothing and cannot come back, but its processes may still run."""
-    if node.state is not NodeState.TERMINATING:
-        return
-    timings, waited_s = state.timings, site.connected_s - node.waiting_mark_s
-    if machine.state is MachineState.SHUTTING_DOWN and waited_s >= timings.resume_deadline_s:
-        reason = Why.LEFT_TO_PROVIDER()
-        state.note("node", node.id, reason)
-        node_lifecycle.gone(state, node, reason)
-    elif waited_s >= timings.terminating_deadline_s and node.overdue_as != machine.state.value:
-        with fleet.retallied(state, node):
-            node.overdue_as = machine.state.value
-        node.reason = Why.TERMINATION_OVERDUE(state=node.overdue_as, minutes=round(waited_s / 60))
-        state.note("node", node.id, node.reason)
-        state.supply_grew()
-        fleet.ask_for_power(state, node)
 
 
 def _deadline_s(state: State, node: Node) -> float | None:
@@ -244,14 +252,14 @@ def _deadline_s(state: State, node: Node) -> float | None:
         return policy.setup_timeout_s
     if node.state is NodeState.STOPPING:
         return state.timings.resume_deadline_s if node.has_attempts else state.timings.stopping_deadline_s
-    return policy.lost_after_s if node.silent_since is not None else None
+    return policy.lost_after_s if node.is_silent else None
 
 
 def _enforce_deadline(state: State, site: Site, node: Node, doubting: bool) -> None:
     deadline_s = _deadline_s(state, node)
     if deadline_s is None:
         return
-    if doubting and node.silent_since is not None:
+    if doubting and node.is_silent:
         deadline_s *= _SELF_DOUBT_FACTOR
     if site.connected_s - node.waiting_mark_s < deadline_s:
         return
@@ -272,14 +280,16 @@ def _enforce_deadline(state: State, site: Site, node: Node, doubting: bool) -> N
 
 def _next_listing_s(state: State, site: Site) -> float:
     timings = state.timings
-    jobs_wait = state.queue.classes or any(node.slots and not node.linked for node in site.nodes.values())
+    jobs_wait = state.queue.classes or any(
+        node.slots and not node.is_connected for node in site.nodes.values()
+    )
     growth = _EAGER_POLL_GROWTH if jobs_wait else _LAZY_POLL_GROWTH
     site.poll_s = min(max(growth * site.poll_s, timings.poll_first_s), timings.poll_longest_s)
     if not (site.nodes or site.launches or site.orphans):
         return timings.empty_sweep_s if site.capabilities.costs_money else float("inf")
     wait_s = timings.poll_longest_s if site.launches or site.orphans else timings.sweep_s
     for node in site.nodes.values():
-        changing = node.state in fleet.POWER_ACTIONS or node.silent_since is not None
+        changing = node.state in CHANGING_POWER or node.is_silent
         if changing or (node.state is NodeState.BOOTING and not node.address):
             wait_s = min(wait_s, site.poll_s)
         if (deadline_s := _deadline_s(state, node)) is not None:

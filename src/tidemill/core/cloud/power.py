@@ -7,12 +7,12 @@ from itertools import islice
 from tidemill.core.cloud import launches
 from tidemill.core.effects import START, Power
 from tidemill.core.events import PowerAnswered
-from tidemill.core.money import billing
+from tidemill.core.money import billing, leases
 from tidemill.core.nodes import fleet, node_lifecycle, pool_health
 from tidemill.core.scheduling import reservations
-from tidemill.core.state import Node, Site, State
-from tidemill.model.machines import Failure, Fault
-from tidemill.model.nodes import NodeState
+from tidemill.core.state import CHANGING_POWER, Node, Site, State
+from tidemill.model.machines import Failure, Fault, Machine, MachineState
+from tidemill.model.nodes import WantedPower
 from tidemill.model.reasons import Why
 
 MAX_MACHINES_PER_CALL = 1000
@@ -48,7 +48,7 @@ def on_answered(state: State, event: PowerAnswered) -> None:
     line = site.power[event.action]
     line.in_flight = False
     asked = (site.nodes.get(instance_id) for instance_id in event.instance_ids)
-    waiting = [node for node in asked if node and fleet.POWER_ACTIONS.get(node.state) == event.action]
+    waiting = [node for node in asked if node and node.needed_call == event.action]
     if event.failure is None:
         line.backoff.reset()
         site.power_problem = ""
@@ -57,10 +57,8 @@ def on_answered(state: State, event: PowerAnswered) -> None:
         for node in waiting:
             if event.action == START:
                 started(state, node)
-            elif _may_be_unknown(state, node):
-                node.answered_at = node.answered_at or state.now  # a listing must show that it is off
             else:
-                fleet.power_answered(state, node)
+                _power_off_accepted(state, site, node)
         return
     state.back_off(line.backoff)
     site.power_problem = f"cannot {event.action} machines: {event.failure.reason}"
@@ -68,31 +66,32 @@ def on_answered(state: State, event: PowerAnswered) -> None:
     for node in waiting:
         if event.action == START:
             _start_failed(state, site, node, event.failure)
-        elif node.answered_at is None:
-            fleet.ask_for_power(state, node)
+        elif node.power_confirmed_at is None:
+            fleet.queue_call(state, node, event.action)
 
 
-def _may_be_unknown(state: State, node: Node) -> bool:
-    """A call passes over a machine that is too new for the provider to find, and still succeeds."""
-    since = node.powered_since
-    return (
-        node.capabilities.lists_late and since is not None and state.now - since < state.timings.visibility_s
-    )
+def _power_off_accepted(state: State, site: Site, node: Node) -> None:
+    node.power_confirmed_at = node.power_confirmed_at or state.now
+    # A call passes over a machine that is too new for the provider to find, and still succeeds.
+    is_new = node.powered_since is not None and state.now - node.powered_since < state.timings.visibility_s
+    if not (is_new and node.capabilities.lists_late):
+        site.power[node.needed_call].waiting.pop(node.instance_id, None)
+        leases.power_off(state, node)
 
 
 def _is_awaited(state: State, site: Site, action: str, asked: list[Node]) -> bool:
     """If no job waits for these machines, the listings that watch an earlier batch can serve this one too."""
     if action == START or state.queue.classes or any(node.slots for node in asked):
         return True
-    return not any(node.state in fleet.POWER_ACTIONS and node.answered_at for node in site.nodes.values())
+    return not any(node.state in CHANGING_POWER and node.power_confirmed_at for node in site.nodes.values())
 
 
 def started(state: State, node: Node) -> None:
     if node.powered_since is None:
-        with fleet.retallied(state, node):
-            billing.power_on(state, node, state.now)
-    node.address, node.answered_at = "", state.now  # it comes back with another public address
-    fleet.move(state, node, NodeState.BOOTING, node.reason)
+        billing.power_on(state, node, state.now)
+    # It comes back with another public address, which a listing tells.
+    machine = Machine(node.instance_id, MachineState.PENDING, private_address=node.private_address)
+    fleet.set_machine(state, node, machine)
 
 
 def _start_failed(state: State, site: Site, node: Node, failure: Failure) -> None:
@@ -100,14 +99,13 @@ def _start_failed(state: State, site: Site, node: Node, failure: Failure) -> Non
     patience_s = state.timings.resume_deadline_s if precious else state.timings.launch_deadline_s
     overdue = site.clock_s(state.now) - node.waiting_mark_s > patience_s
     if (precious or failure.fault in _PASSING_FAULTS) and not overdue and node.slots:
-        node.reason = Why.START_DELAYED(cause=failure.reason)
-        state.save_node(node)
-        fleet.ask_for_power(state, node)
+        fleet.set_reason(state, node, Why.START_DELAYED(cause=failure.reason))
+        fleet.queue_call(state, node, START)
         return
     state.note("refusal", node.id, failure.reason)
     if node.held_by and not node.has_attempts:
         evicted = reservations.evict(state, node)
-        fleet.move(state, node, NodeState.STOPPED, failure.reason)
+        fleet.want(state, node, WantedPower.STOPPED, failure.reason)
         if evicted:
             pool_health.boot_failed(state, node, failure.reason, evicted)
         return

@@ -9,7 +9,7 @@ from tidemill.core.nodes import pool_health, upgrades
 from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.core.state import Node, Pool, State
 from tidemill.model.jobs import JobRecord, JobState
-from tidemill.model.nodes import NodeState
+from tidemill.model.nodes import LinkState, NodeState, Retirement
 from tidemill.model.offers import Offer
 from tidemill.model.reasons import Reason, Why, combined
 
@@ -38,7 +38,9 @@ class Explainer:
 
     def _while_running(self, job: JobRecord) -> Reason | None:
         nodes = (self._state.nodes[slot.node_id] for slot in job.slots if slot.attempt and not slot.ending)
-        away = next((node for node in nodes if not node.linked and (node.link_problem or node.reason)), None)
+        away = next(
+            (node for node in nodes if not node.is_connected and (node.link_problem or node.reason)), None
+        )
         return combined(
             Why.BEING_STOPPED(cause=job.reason) if job.cancelling else None,
             next(disk_waits.reasons(self._state, job), None),
@@ -66,7 +68,7 @@ class Explainer:
 
 
 def node_condition(node: Node) -> Reason:
-    if node.state in (NodeState.READY, NodeState.DRAINING) and not node.linked:
+    if node.state in (NodeState.READY, NodeState.DRAINING) and not node.is_connected:
         return Why.NOT_ANSWERING(detail=node.link_problem)
     return Why.NODE_IN_STATE(state=node.state.value, cause=node.reason)
 
@@ -86,7 +88,7 @@ def warnings(state: State) -> list[str]:
     found += [
         f"{node.id} has not ended: {node.reason}. Look at {node.instance_id} in the provider's console."
         for node in state.nodes.values()
-        if node.overdue_as
+        if node.retirement is Retirement.OVERDUE
     ]
     for site in state.sites.values():
         if site.problem:
@@ -96,7 +98,9 @@ def warnings(state: State) -> list[str]:
             )
         elif site.power_problem and any(line.waiting or line.in_flight for line in site.power.values()):
             found.append(f"In {site.name}, {site.power_problem}")
-        elif listing.doubts_itself(site) and any(node.written_off for node in site.nodes.values()):
+        elif listing.doubts_itself(site) and any(
+            node.link is LinkState.UNREACHABLE for node in site.nodes.values()
+        ):
             found.append(
                 f"Most nodes in {site.name} are silent at once: check this machine's network and ssh_cidrs."
             )

@@ -25,6 +25,7 @@ _LEDGER_DAYS_KEPT = 32
 _MAX_NODES_CLOSED_AT_ONCE = 50
 _CLOSING_DELAY_S = 1.0
 _TERMINATING_S = 120.0
+_ROUNDING_USD = 1e-9
 
 
 def billed_hourly_usd(node: Node) -> float:
@@ -32,6 +33,19 @@ def billed_hourly_usd(node: Node) -> float:
         return node.offer.disk_hourly_usd if node.instance_id and node.state is not NodeState.GONE else 0.0
     is_lapsed = node.shared_to is not None and node.billed_to >= node.running_until
     return node.offer.total_hourly_usd - (running_hourly_usd(node) if is_lapsed else 0.0)
+
+
+def save(state: State, node: Node) -> None:
+    """Every change to a node's bill ends with this."""
+    state.save_node(node)
+    update_rate(state, node)
+
+
+def update_rate(state: State, node: Node) -> None:
+    if (hourly_usd := billed_hourly_usd(node)) != node.counted_hourly_usd:
+        total_usd = state.spend.rates.get(FLEET, 0.0) - node.counted_hourly_usd + hourly_usd
+        state.spend.rates[FLEET] = total_usd if total_usd > _ROUNDING_USD else 0.0
+        node.counted_hourly_usd, state.spend.needs_review = hourly_usd, True
 
 
 def running_hourly_usd(node: NodeRecord) -> float:
@@ -86,7 +100,7 @@ def advance(state: State, node: Node, until: float) -> None:
     node.billed_to = until
     _prepay_minimum(state, node)
     if node.offer.total_hourly_usd:
-        state.save_node(node)
+        save(state, node)
 
 
 def attempt_started(state: State, node: Node, slot: Slot) -> None:
@@ -117,10 +131,12 @@ def attempt_ended(state: State, node: Node, slot: Slot, at: float) -> None:
 
 
 def power_on(state: State, node: Node, at: float) -> None:
+    node.usage_since = min(node.usage_since, at)  # a restart may have moved it on
     advance(state, node, at)
     node.powered_since = node.powered_on_at = node.usage_since = node.heard_at = node.billed_to
     node.running_until = lease_end(node)
     _prepay_minimum(state, node)
+    save(state, node)
 
 
 def move_power_on(state: State, node: Node, at: float) -> None:
@@ -147,6 +163,7 @@ def power_off(state: State, node: Node, at: float, *, has_run: bool = True) -> N
     node.powered_since = None
     node.powered_off_at = node.usage_since = at
     state.spend.needs_closing |= at < state.now
+    save(state, node)
 
 
 def move_power_off(state: State, node: Node, estimate: Estimate, at: float) -> None:
@@ -189,6 +206,7 @@ def bill_as_running_until(state: State, node: Node, at: float) -> None:
         if node.running_until <= node.billed_to or former != latter:
             _close_soon(state)
     node.running_until = at
+    save(state, node)
 
 
 def share_until(state: State, node: Node, at: float) -> None:
@@ -220,6 +238,7 @@ def resume_sharing(state: State, node: Node) -> None:
     node.busy_share = sum(share(node, node.slots[slot]) for slot in slots)
     node.shared_to = node.attempts_died_at = None
     node.usage_since = node.jobs_changed_at = node.billed_to
+    save(state, node)
 
 
 def split_rate(state: State, node: Node) -> None:
@@ -296,7 +315,6 @@ def close_ledger(state: State) -> None:
     first_day = int(state.now // DAY_S) - _LEDGER_DAYS_KEPT
     spend.ledger = {key: usd for key, usd in spend.ledger.items() if key[0] > first_day}
     spend.closed, spend.since_closed, spend.closed_at = totals(state, state.now), {}, state.now
-    spend.rates[FLEET] = sum(map(billed_hourly_usd, state.nodes.values()), 0.0)
     spend.needs_closing = False
     spend.needs_review = True
     keep_closing(state)

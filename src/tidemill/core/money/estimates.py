@@ -57,7 +57,7 @@ def power_off(state: State, node: Node, machine: Machine | None) -> None:
         _usd(node, doubt_s) if doubt_s > least_s else 0.0 for doubt_s in (likely - earliest, latest - likely)
     )
     if earliest < found_at:
-        _keep(node, Estimate(since, node.usage_since, found_at, less_usd, more_usd))
+        _keep(state, node, Estimate(since, node.usage_since, found_at, less_usd, more_usd))
 
 
 def _never_ran(state: State, node: Node, machine: Machine | None) -> bool:
@@ -77,6 +77,7 @@ def _take_listed_time(state: State, node: Node, machine: Machine | None) -> None
     if is_certain and last.since < machine.changed_at <= last.found_at:
         billing.move_power_off(state, node, last, machine.changed_at)
         node.estimates = node.estimates[:-1]
+        state.save_node(node)
 
 
 def _bounds(state: State, node: Node, machine: Machine | None, found_at: float) -> tuple[float, float, float]:
@@ -126,10 +127,10 @@ def launch_unanswered(state: State, node: Node, sent_at: float, *, did_launch: b
     usd = _usd(node, until - sent_at)
     if did_launch:
         billing.charge_unseen_run(state, node, sent_at, until)
-        _keep(node, Estimate(sent_at, until, state.now, usd, 0.0))
+        _keep(state, node, Estimate(sent_at, until, state.now, usd, 0.0))
     elif state.closing or state.is_down or state.now - sent_at > _TERMINATED_LISTED_S:
         # A listing would have shown it, unless `down` ended it first or it left the listing long ago.
-        _keep(node, Estimate(sent_at, sent_at, until, 0.0, usd))
+        _keep(state, node, Estimate(sent_at, sent_at, until, 0.0, usd))
 
 
 def disk_ended(state: State, node: Node, machine: Machine | None) -> None:
@@ -141,7 +142,7 @@ def disk_ended(state: State, node: Node, machine: Machine | None) -> None:
     was_kept = node.offer.market != SPOT and node.state is not NodeState.TERMINATING
     if machine is None and was_kept and state.now - at > _TERMINATED_LISTED_S:
         more_usd = node.offer.disk_hourly_usd * (state.now - at) / HOUR_S
-        _keep(node, Estimate(at, at, state.now, 0.0, more_usd))
+        _keep(state, node, Estimate(at, at, state.now, 0.0, more_usd))
 
 
 def correct(state: State, node: Node, power_offs: Sequence[float], last_ending: float | None) -> None:
@@ -205,7 +206,8 @@ def _open_estimate(state: State, node: NodeRecord) -> Iterator[Estimate]:
         yield Estimate(node.powered_since, off_at, now, less_usd, _usd(node, latest - off_at))
 
 
-def _keep(node: Node, estimate: Estimate) -> None:
+def _keep(state: State, node: Node, estimate: Estimate) -> None:
+    state.save_node(node)
     node.estimates = [*node.estimates, estimate][-_MAX_ESTIMATES_PER_NODE:]
 
 

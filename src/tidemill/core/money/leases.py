@@ -11,10 +11,10 @@ from collections.abc import Mapping
 
 from tidemill.core.events import AgentReady, AttemptEnded, Event, LinkLost, Woke
 from tidemill.core.money import billing, estimates
-from tidemill.core.state import LINKED, Node, State
+from tidemill.core.state import Node, State
 from tidemill.core.timers import Alarm
 from tidemill.model.jobs import AttemptKey
-from tidemill.model.machines import Machine, MachineState
+from tidemill.model.machines import ENDING, UP, Machine, MachineState
 from tidemill.model.nodes import NodeState
 from tidemill.model.offers import SPOT
 
@@ -45,7 +45,7 @@ def _expect_release(state: State, node: Node) -> None:
         state.save_node(node)
 
 
-def take_up(state: State, node: Node) -> None:
+def on_added(state: State, node: Node) -> None:
     """For a new node, and for one that is read from the store."""
     if node.lease_s is None:
         policy = state.pool_of(node).policy
@@ -59,7 +59,7 @@ def take_up(state: State, node: Node) -> None:
 
 def _doubt_last_dial(state: State, node: Node) -> None:
     """The controller left while it was dialling the node, and may have got through at the last moment."""
-    if node.shared_to is None or node.state not in LINKED:
+    if node.shared_to is None or not node.is_up:
         return
     # No connection revives a machine whose lease had ended.
     if node.billed_to <= max(node.heard_at, node.renewed_by) + (node.lease_s or 0.0) + _DELIVERED_S:
@@ -76,7 +76,7 @@ def lose_touch(state: State, node: Node) -> None:
         if not node.slots and state.now - node.heard_at > (period_s := _heartbeat_s(state, node)):
             node.heard_at += period_s / 2
         node.running_until = billing.lease_end(node)
-        state.save_node(node)
+        billing.save(state, node)
 
 
 def on_link_lost(state: State, node_id: str) -> None:
@@ -85,7 +85,23 @@ def on_link_lost(state: State, node_id: str) -> None:
         lose_touch(state, node)
 
 
-def on_listed_up(state: State, node: Node, machine: Machine, at: float) -> None:
+def power_off(state: State, node: Node, machine: Machine | None = None) -> None:
+    """The machine is not running. `machine` is how it is listed, if that is how we know."""
+    on_link_lost(state, node.id)
+    estimates.power_off(state, node, machine)
+
+
+def on_listed(state: State, node: Node, machine: Machine, asked_at: float) -> None:
+    """Bills what the listing shows even if it is stale: a run that the ledger lacks, or that goes on."""
+    bill_unseen_start(state, node, machine)
+    _bill_refused_end(state, node, machine, asked_at)
+    if machine.state in UP:
+        _on_listed_up(state, node, machine, asked_at)
+    if node.powered_since is None and machine.state not in ENDING:
+        billing.disk_seen(state, node, asked_at)
+
+
+def _on_listed_up(state: State, node: Node, machine: Machine, at: float) -> None:
     if node.powered_since is None:
         return
     if machine.state is MachineState.RUNNING:
@@ -95,13 +111,37 @@ def on_listed_up(state: State, node: Node, machine: Machine, at: float) -> None:
             node.heard_at = at  # its link is up, though its agent has not reported yet
         until = at + min(_LISTING_HOLDS_S, node.lease_s or 0.0)
         billing.bill_as_running_until(state, node, max(node.running_until, billing.lease_end(node), until))
-        state.save_node(node)
+
+
+def _bill_refused_end(state: State, node: Node, machine: Machine, asked_at: float) -> None:
+    """It was taken for off, and has run on for longer than any listing is stale."""
+    is_leaving = node.state in (NodeState.STOPPING, NodeState.TERMINATING) and node.powered_since is None
+    is_stale = asked_at - node.usage_since < state.timings.visibility_s
+    if is_leaving and machine.state is MachineState.RUNNING and not is_stale:
+        # Its estimated power-off never was, and correcting it later would bill this time twice.
+        node.estimates = [each for each in node.estimates if each.off_at != node.usage_since]
+        billing.power_on(state, node, node.usage_since)
+
+
+def bill_unseen_start(state: State, node: Node, machine: Machine) -> None:
+    """Our own call whose answer was lost, or someone else's. The machine may have stopped again since."""
+    former, started_at = node.started_at, machine.started_at
+    if started_at is None or (former is not None and started_at <= former):
+        return
+    node.started_at = started_at
+    state.save_node(node)
+    if former is not None and node.powered_since and node.powered_off_at < started_at < node.powered_since:
+        billing.move_power_on(state, node, started_at)  # only a repeat of our call was answered
+    is_unbilled = node.powered_since is None and started_at > node.powered_on_at + state.timings.stale_state_s
+    if former is not None and is_unbilled:
+        billing.power_on(state, node, min(started_at, state.now))
+        state.spend.needs_closing = True
 
 
 def _on_agent_ready(state: State, event: AgentReady) -> None:
     node = state.nodes.get(event.node_id)
     # News that arrives with a Woke may be from before the sleep, and the agent is asked again.
-    if node is None or node.state not in LINKED or state.now == state.spend.woke_at:
+    if node is None or not node.is_up or state.now == state.spend.woke_at:
         return
     on_link_lost(state, node.id)
     if node.shared_to is None:

@@ -1,114 +1,94 @@
-"""The one place where a node changes state, and the totals and indexes that follow from it."""
+"""Every change to a node goes through here. Each one saves it, and mends the indexes and totals."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
+from enum import Enum
+from typing import TypeVar
 
-from tidemill.core.effects import START, STOP, TERMINATE, Connect, Disconnect
-from tidemill.core.money import billing, estimates, leases
-from tidemill.core.nodes import upgrades
-from tidemill.core.state import COMING_UP, LINKED, Node, State
+from tidemill.core.effects import Connect, Disconnect
+from tidemill.core.money import billing, leases
+from tidemill.core.state import Node, State
 from tidemill.core.timers import Alarm
-from tidemill.model.machines import Machine, MachineState
-from tidemill.model.nodes import NODE_CHANGES, NodeState
+from tidemill.model.machines import Machine
+from tidemill.model.nodes import (
+    LINK_CHANGES,
+    NODE_CHANGES,
+    OBSERVED_CHANGES,
+    RETIREMENT_CHANGES,
+    WANTED_CHANGES,
+    LinkState,
+    NodeState,
+    ObservedPower,
+    Retirement,
+    WantedPower,
+)
 from tidemill.model.reasons import Reason
+from tidemill.model.resources import Room
 
-POWER_ACTIONS = {NodeState.STOPPING: STOP, NodeState.RESUMING: START, NodeState.TERMINATING: TERMINATE}
-_ROUNDING_USD = 1e-9
+_Value = TypeVar("_Value", bound=Enum)
 
 
 def add(state: State, node: Node) -> None:
+    """A new node, or one that is read from the store."""
     node.capabilities = state.capabilities_of(node.site)
     state.nodes[node.id] = state.pool_of(node).nodes[node.id] = node
     if node.instance_id:
         state.site(node.site).nodes[node.instance_id] = node
     if node.held_by:
         state.held.setdefault(node.held_by, {})[node.held_rank] = node
-    leases.take_up(state, node)
-    _tally(state, node, +1)
-    index(state, node, gained_room=True)
+    leases.on_added(state, node)
+    _refresh(state, node, gained_room=True)
 
 
-@contextmanager
-def retallied(state: State, node: Node) -> Iterator[None]:
-    """Goes around any change to what a node costs or counts against."""
-    _tally(state, node, -1)
-    yield
-    _tally(state, node, +1)
+def want(state: State, node: Node, to: WantedPower, reason: Reason | None) -> None:
+    node.wanted = _checked(node, WANTED_CHANGES, node.wanted, to)
+    set_reason(state, node, reason)
+
+
+def observe(state: State, node: Node, to: ObservedPower) -> None:
+    if to is not node.observed:
+        node.observed = _checked(node, OBSERVED_CHANGES, node.observed, to)
+        set_reason(state, node, node.reason)
+
+
+def set_retirement(state: State, node: Node, to: Retirement, reason: Reason) -> None:
+    node.retirement = _checked(node, RETIREMENT_CHANGES, node.retirement, to)
+    set_reason(state, node, reason)
+
+
+def set_reason(state: State, node: Node, reason: Reason | None) -> None:
+    node.reason = reason
     state.save_node(node)
+    _refresh(state, node)
 
 
-def move(state: State, node: Node, to: NodeState, reason: Reason | None = None) -> None:
-    if to not in NODE_CHANGES[node.state]:
-        raise AssertionError(f"{node.id} cannot go from {node.state.value} to {to.value}")
-    site = state.site(node.site)
-    if node.state in POWER_ACTIONS:
-        site.power[POWER_ACTIONS[node.state]].waiting.pop(node.instance_id, None)
-    if node.state in LINKED and to not in LINKED:
-        node.linked, node.silent_since, node.written_off = False, None, False
-        state.effects.append(Disconnect(node.id))
-    billing.advance(state, node, state.now)
-    if to not in LINKED:
-        leases.lose_touch(state, node)
-    with retallied(state, node):
-        node.state, node.state_since, node.reason = to, state.now, reason
-    node.stopped_itself = False
-    node.waiting_mark_s = site.clock_s(state.now)
-    if to in POWER_ACTIONS:
-        ask_for_power(state, node)
-    if to is NodeState.GONE:
-        _forget(state, node)
-    if to in (NodeState.GONE, NodeState.STOPPED, NodeState.READY):
-        state.supply_grew()
-    index(state, node, gained_room=True)
+def set_link(state: State, node: Node, to: LinkState) -> None:
+    node.link = _checked(node, LINK_CHANGES, node.link, to)
+    if to is LinkState.SILENT:
+        node.silent_since, node.waiting_mark_s = state.now, state.site(node.site).clock_s(state.now)
+    _refresh(state, node, gained_room=to is LinkState.CONNECTED)
 
 
-def ask_for_power(state: State, node: Node) -> None:
-    """Puts the node in line for the call that its state needs."""
-    node.answered_at = None
-    site = state.touched_sites[node.site] = state.site(node.site)
-    site.power[POWER_ACTIONS[node.state]].waiting[node.instance_id] = None
+def set_machine(state: State, node: Node, machine: Machine) -> None:
+    """For a machine that was launched or started, or is listed at another address. Its agent is dialled."""
+    node.instance_id = machine.instance_id
+    node.address, node.private_address = machine.address, machine.private_address
+    state.site(node.site).nodes[machine.instance_id] = node
+    state.save_node(node)
+    if node.link is LinkState.CLOSED:
+        node.power_confirmed_at = state.now
+        set_link(state, node, LinkState.BOOTING)
+        observe(state, node, ObservedPower.RUNNING)
+    elif node.is_connected:
+        set_link(state, node, LinkState.SILENT)
+    dial(state, node)
 
 
-def power_answered(state: State, node: Node, machine: Machine | None = None) -> None:
-    """The provider has the node on its way down, whoever asked."""
-    state.site(node.site).power[POWER_ACTIONS[node.state]].waiting.pop(node.instance_id, None)
-    node.answered_at = node.answered_at or state.now
-    power_off(state, node, machine)
-
-
-def power_off(state: State, node: Node, machine: Machine | None = None) -> None:
-    """`machine` is how it is listed, if that is how we know."""
-    leases.on_link_lost(state, node.id)
-    with retallied(state, node):
-        estimates.power_off(state, node, machine)
-
-
-def connect(state: State, node: Node) -> None:
-    node.linked = False
+def dial(state: State, node: Node) -> None:
     leases.lose_touch(state, node)
     if node.address:
         state.effects.append(Connect(node))
-
-
-def index(state: State, node: Node, *, gained_room: bool = False) -> None:
-    """Files the node where the scheduler looks, and has it reviewed at the end of the step."""
-    pool = state.pool_of(node)
-    if is_open(node):
-        pool.open[node.id] = node
-        if gained_room:
-            pool.freed[node.id] = node
-    else:
-        pool.open.pop(node.id, None)
-        pool.freed.pop(node.id, None)
-    if node.state in COMING_UP:
-        pool.coming[node.id] = node
-    else:
-        pool.coming.pop(node.id, None)
-    leases.watch(state, node)
-    state.reschedule = state.reschedule or gained_room
-    state.touched_nodes[node.id] = node
 
 
 def set_holder(state: State, node: Node, name: str, rank: int = 0) -> None:
@@ -124,49 +104,89 @@ def set_holder(state: State, node: Node, name: str, rank: int = 0) -> None:
     index(state, node)
 
 
-def is_open(node: Node) -> bool:
-    # A stop can take minutes, in which a job could have had any other node.
-    return node.takes_jobs and node.room.millicpus > 0 and node.state is not NodeState.STOPPING
+def set_memory(state: State, node: Node, memory_bytes: int) -> None:
+    """For an empty node."""
+    node.memory_bytes = memory_bytes
+    node.room = Room(node.capacity)
+    state.save_node(node)
 
 
-def quota_millicpus(node: Node) -> int:
-    return node.offer.capacity.millicpus if node.state is not NodeState.STOPPED and is_counted(node) else 0
+def queue_call(state: State, node: Node, action: str) -> None:
+    node.power_confirmed_at = None
+    site = state.touched_sites[node.site] = state.site(node.site)
+    site.power[action].waiting[node.instance_id] = None
 
 
-def is_counted(node: Node) -> bool:
-    """Against the limits. A machine that is stuck shutting down must not hold its place for ever."""
-    return node.overdue_as != MachineState.SHUTTING_DOWN.value and not upgrades.has_made_way(node)
+def index(state: State, node: Node, *, gained_room: bool = False) -> None:
+    """Files the node where the scheduler looks, and has it reviewed at the end of the step."""
+    pool = state.pool_of(node)
+    if node.is_open:
+        pool.open[node.id] = node
+        if gained_room:
+            pool.freed[node.id] = node
+    else:
+        pool.open.pop(node.id, None)
+        pool.freed.pop(node.id, None)
+    if node.is_booting:
+        pool.coming[node.id] = node
+    else:
+        pool.coming.pop(node.id, None)
+    leases.watch(state, node)
+    state.reschedule = state.reschedule or gained_room
+    state.touched_nodes[node.id] = node
 
 
-def committed_hourly_usd(node: Node) -> float:
-    """What it counts for against the hourly budget."""
-    is_off = node.state is NodeState.STOPPED or not is_counted(node)
-    return node.offer.disk_hourly_usd if is_off else node.offer.total_hourly_usd
+def _checked(node: Node, changes: Mapping[_Value, set[_Value]], former: _Value, to: _Value) -> _Value:
+    if to is not former and to not in changes[former]:
+        raise AssertionError(f"{node.id} cannot go from {former} to {to}")
+    return to
 
 
-def _forget(state: State, node: Node) -> None:
+def _refresh(state: State, node: Node, *, gained_room: bool = False) -> None:
+    """Derives everything that follows from the node's power, link and retirement."""
+    is_leaving = node.wanted is not WantedPower.RUNNING or node.observed is ObservedPower.TERMINATED
+    if is_leaving and node.link is not LinkState.CLOSED:
+        node.link = LinkState.CLOSED
+        state.effects.append(Disconnect(node.id))
+    if has_moved := (to := node.derive_state()) is not node.state:
+        _move(state, node, to)
+    _recount(state, node)
+    index(state, node, gained_room=gained_room or has_moved)
+
+
+def _move(state: State, node: Node, to: NodeState) -> None:
+    billing.advance(state, node, state.now)
+    if node.link is LinkState.CLOSED:
+        leases.lose_touch(state, node)
+    node.state, node.state_since = _checked(node, NODE_CHANGES, node.state, to), state.now
+    node.waiting_mark_s = state.site(node.site).clock_s(state.now)
+    state.spend.needs_review |= bool(node.offer.total_hourly_usd)
+    state.save_node(node)
+    if to is NodeState.GONE:
+        _remove(state, node)
+    if to in (NodeState.GONE, NodeState.STOPPED, NodeState.READY):
+        state.supply_grew()
+
+
+def _recount(state: State, node: Node) -> None:
+    former, usage = node.usage, node.derive_usage()
+    site, node.usage = state.site(node.site), usage
+    state.node_counts[node.cap_pool] += usage.nodes - former.nodes
+    site.used_millicpus[node.offer.market, node.offer.quota_group] += usage.millicpus - former.millicpus
+    state.spend.commit(usage.hourly_usd - former.hourly_usd)
+    billing.update_rate(state, node)
+    if (call := node.derive_call()) != node.needed_call:
+        if node.needed_call:
+            site.power[node.needed_call].waiting.pop(node.instance_id, None)
+        node.needed_call = call
+        if call:
+            queue_call(state, node, call)
+
+
+def _remove(state: State, node: Node) -> None:
     node.ended_at = state.now
     node.estimates = [each for each in node.estimates if each.less_usd or each.more_usd]
     set_holder(state, node, "")
     del state.nodes[node.id], state.pool_of(node).nodes[node.id]
     state.site(node.site).nodes.pop(node.instance_id, None)
     state.timers.clear(Alarm.NODE, node.id)
-
-
-def _tally(state: State, node: Node, sign: int) -> None:
-    if node.state is NodeState.GONE:
-        return
-    offer, spend = node.offer, state.spend
-    state.node_counts[node.cap_pool] += sign * is_counted(node)
-    state.site(node.site).used_millicpus[offer.market, offer.quota_group] += sign * quota_millicpus(node)
-    if offer.total_hourly_usd:
-        committed = committed_hourly_usd(node)
-        spend.committed_hourly_usd = _plus(spend.committed_hourly_usd, sign * committed)
-        billed = billing.billed_hourly_usd(node)
-        spend.rates[billing.FLEET] = _plus(spend.rates.get(billing.FLEET, 0.0), sign * billed)
-        spend.needs_review = True
-
-
-def _plus(total_usd: float, change_usd: float) -> float:
-    total_usd += change_usd
-    return total_usd if total_usd > _ROUNDING_USD else 0.0

@@ -18,6 +18,6 @@ def on_attempt_ended(state: State, event: AttemptEnded) -> None:
         return
     is_busy = any(slot.key != event.key and slot.key not in node.disk_waits for slot in node.slots)
     # On a shared machine the next node has the same disk, so draining a busy one only holds up the queue.
-    if not (node.doomed or node.held_by or (is_busy and not node.capabilities.owns_machines)):
+    if not (node.is_retiring or node.held_by or (is_busy and not node.capabilities.owns_machines)):
         state.note("node", node.id, "its disk is full, so it is retired")
         node_lifecycle.doom(state, node, Why.DISK_FULL())

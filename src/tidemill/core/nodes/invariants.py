@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 
-from tidemill.core.nodes import fleet
-from tidemill.core.state import LINKED, Node, State
+from tidemill.core.state import Node, State
 from tidemill.core.timers import Alarm
-from tidemill.model.nodes import NodeState
+from tidemill.model.nodes import LinkState, NodeState, ObservedPower, WantedPower
 from tidemill.model.resources import Room
 
 
@@ -16,12 +15,12 @@ def check(state: State) -> None:
     for pool in state.pools.values():
         members = {node for node in nodes if node.pool == pool.name}
         assert {*pool.nodes.values()} == members, f"the nodes of {pool.name}"
-        assert {*pool.open.values()} == {*filter(fleet.is_open, members)}, f"the open nodes of {pool.name}"
+        assert {*pool.open.values()} == {n for n in members if n.is_open}, f"the open nodes of {pool.name}"
         assert {*pool.coming.values()} == {n for n in members if n.is_booting}, f"the boots of {pool.name}"
         assert pool.freed.keys() <= pool.nodes.keys(), f"the freed nodes of {pool.name}"
     held = {(name, rank): node for name, ranks in state.held.items() for rank, node in ranks.items()}
     assert held == {(n.held_by, n.held_rank): n for n in nodes if n.held_by}, "the held nodes"
-    assert state.node_counts == Counter(n.cap_pool for n in nodes if fleet.is_counted(n)), "the node counts"
+    assert state.node_counts == Counter(n.cap_pool for n in nodes if n.is_counted), "the node counts"
     placed = {(x, x.node_id) for job in state.jobs.values() for x in job.slots if not x.ending}
     assert placed == {(slot, node.id) for node in nodes for slot in node.slots}, "the slots on nodes"
     for node in nodes:
@@ -30,16 +29,20 @@ def check(state: State) -> None:
 
 def _check_node(state: State, node: Node) -> None:
     assert node.state is not NodeState.GONE and node.pool in state.pools, f"{node.id} is not live"
-    assert node.state in LINKED or not node.linked, f"the link of {node.id}"
+    assert node.state is node.derive_state(), f"the state of {node.id}"
+    should_be_up = node.wanted is WantedPower.RUNNING and node.observed is ObservedPower.RUNNING
+    assert node.is_up == should_be_up, f"the link of {node.id}"
+    assert node.usage == node.derive_usage(), f"the usage of {node.id}"
+    assert node.needed_call == node.derive_call(), f"the call for {node.id}"
     room = Room(node.capacity)
     for slot, allocation in node.slots.items():
         room.take(allocation.granted, slot.devices)
     free = [(x.millicpus, x.memory_bytes, x.scratch_bytes, *x.gpus) for x in (room, node.room)]
     assert free[0] == free[1] and min(free[0]) >= 0, f"the free room of {node.id}"
     assert node.disk_waits.keys() <= {slot.key for slot in node.slots}, f"the disk waits of {node.id}"
-    if node.doomed or node.state is NodeState.TERMINATING:
+    if node.is_retiring or node.state is NodeState.TERMINATING:
         assert all(slot.attempt for slot in node.slots), f"{node.id} is leaving, and has a reservation"
     is_idle = node.state in (NodeState.READY, NodeState.STOPPED) and not (node.slots or node.held_by)
-    if is_idle or (node.silent_since is not None and not node.written_off):
+    if is_idle or node.link is LinkState.SILENT:
         is_watched = node.id in state.touched_nodes or state.timers.is_set(Alarm.NODE, node.id)
         assert is_watched, f"{node.id} waits with no timer"

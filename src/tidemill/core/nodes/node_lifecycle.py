@@ -6,16 +6,16 @@ from tidemill.core.cloud import limits, market
 from tidemill.core.effects import ReadConsole, RefreshAccess
 from tidemill.core.events import AgentFailed, AgentPreparing, AgentReady, ConsoleRead, LinkLost, SpotNoticed
 from tidemill.core.jobs import attempts, disk_waits
+from tidemill.core.money import leases
 from tidemill.core.money.billing import FLEET
 from tidemill.core.nodes import fleet, pool_health
 from tidemill.core.scheduling import reservations
-from tidemill.core.state import ASLEEP, LINKED, Node, Pool, Site, State
+from tidemill.core.state import ASLEEP, Node, Pool, Site, State
 from tidemill.core.timers import Alarm
 from tidemill.model.jobs import Ending, JobRecord, JobState, Outcome
-from tidemill.model.nodes import NodeState
+from tidemill.model.nodes import LinkState, NodeState, ObservedPower, Retirement, WantedPower
 from tidemill.model.offers import ON_DEMAND
 from tidemill.model.reasons import Reason, Why
-from tidemill.model.resources import Room
 
 MAX_REVIVALS = 5  # of a node that holds results, and keeps going down before they are collected
 CONSOLE_TAIL_CHARS = 4000
@@ -26,47 +26,46 @@ _WARM_PRICE_RATIO = 2.0
 def on_preparing(state: State, event: AgentPreparing) -> None:
     node = state.nodes.get(event.node_id)
     if node and node.state is NodeState.BOOTING:
-        fleet.move(state, node, NodeState.PREPARING)
+        fleet.set_link(state, node, LinkState.PREPARING)
+        fleet.set_reason(state, node, None)
 
 
 def on_ready(state: State, event: AgentReady) -> None:
     node = state.nodes.get(event.node_id)
-    if node is None or node.state not in LINKED:
+    if node is None or not node.is_up:
         return
-    node.linked, node.link_problem, node.silent_since = True, "", None
-    node.written_off, node.revivals = False, 0
+    was_booting, first_time = node.is_booting, not node.has_been_ready
+    node.link_problem, node.revivals = "", 0
     node.disk_waits.clear()  # each connection reports its own
-    first_time = not node.has_been_ready
-    if node.is_booting:
+    fleet.set_link(state, node, LinkState.CONNECTED)
+    if was_booting:
         node.has_been_ready = True
-        fleet.move(state, node, NodeState.READY, node.reason if node.doomed else None)
+        fleet.set_reason(state, node, node.reason if node.is_retiring else None)
         if first_time and not event.problem and _has_promised_memory(state, node, event.memory_bytes):
             pool_health.recovered(state.pool_of(node))
         _yield_to_higher_priority(state, node)
-    if event.problem and not node.doomed:
+    if event.problem and not node.is_retiring:
         _refuse(state, node, Why.AGENT_FAILED(detail=event.problem), is_new=first_time)
     if event.outdated and not node.held_by:  # a hold keeps its disk, and its agent is replaced in place
-        with fleet.retallied(state, node):
-            doom(state, node, Why.AGENT_OUTDATED())
+        doom(state, node, Why.AGENT_OUTDATED())
         state.supply_grew()
-    fleet.index(state, node, gained_room=True)
     attempts.resynchronize(state, node, event)
 
 
 def on_failed(state: State, event: AgentFailed) -> None:
     node = state.nodes.get(event.node_id)
-    if node and node.state in LINKED:
+    if node and node.is_up:
         fail(state, node, Why.AGENT_FAILED(detail=event.detail))
 
 
 def on_link_lost(state: State, event: LinkLost) -> None:
     node = state.nodes.get(event.node_id)
-    if node is None or node.state not in LINKED:
+    if node is None or not node.is_up:
         return
-    node.linked, node.link_problem = False, event.detail
+    node.link_problem = event.detail
     site = state.site(node.site)
-    if not node.is_booting and node.silent_since is None:
-        fall_silent(state, node)
+    if node.is_connected:
+        fleet.set_link(state, node, LinkState.SILENT)
         state.list_soon(site)
     # Refused connections are normal early in a boot; later, our own address is the first suspect.
     if not node.is_booting or state.now - node.state_since > state.timings.access_refresh_s:
@@ -75,7 +74,7 @@ def on_link_lost(state: State, event: LinkLost) -> None:
 
 def on_spot_noticed(state: State, event: SpotNoticed) -> None:
     node = state.nodes.get(event.node_id)
-    if node and node.state in LINKED and not node.doomed:
+    if node and node.is_up and not node.is_retiring:
         state.note("reclaim", node.id, f"{node.offer.instance_type} in {node.offer.zone} got a spot notice")
         market.set_aside_reclaimed(state, node)
         fleet.set_holder(state, node, "")
@@ -87,12 +86,6 @@ def on_console_read(state: State, event: ConsoleRead) -> None:
         state.note("console", event.node_id, event.text[-CONSOLE_TAIL_CHARS:])
 
 
-def fall_silent(state: State, node: Node) -> None:
-    node.silent_since = state.now
-    node.waiting_mark_s = state.site(node.site).clock_s(state.now)
-    fleet.index(state, node)
-
-
 def refresh_access(state: State, site: Site) -> None:
     is_due = state.now - site.access_refreshed_at >= state.timings.access_refresh_s
     if is_due and site.capabilities.has_firewall:
@@ -102,11 +95,9 @@ def refresh_access(state: State, site: Site) -> None:
 
 def doom(state: State, node: Node, reason: Reason) -> None:
     """The node takes no more jobs, and is terminated once it is empty."""
-    if not node.doomed:
-        node.doomed, node.reason = True, reason
-        state.save_node(node)
+    if node.retirement is Retirement.NONE:
+        fleet.set_retirement(state, node, Retirement.WHEN_EMPTY, reason)
     reservations.evict(state, node)
-    fleet.index(state, node)
 
 
 def terminate(state: State, node: Node, reason: Reason | None) -> list[JobRecord]:
@@ -114,7 +105,7 @@ def terminate(state: State, node: Node, reason: Reason | None) -> list[JobRecord
     evicted = reservations.evict(state, node)
     if node.state is not NodeState.TERMINATING:
         fleet.set_holder(state, node, "")
-        fleet.move(state, node, NodeState.TERMINATING, reason)
+        fleet.want(state, node, WantedPower.TERMINATED, reason)
     return evicted
 
 
@@ -124,7 +115,7 @@ def fail(state: State, node: Node, problem: Reason) -> None:
     if node.capabilities.owns_machines:
         state.effects.append(ReadConsole(node.site, node.id, node.instance_id))
     if (node.has_attempts or node.held_by) and can_stop(node) and node.revivals < MAX_REVIVALS:
-        fleet.move(state, node, NodeState.STOPPING, problem)
+        fleet.want(state, node, WantedPower.STOPPED, problem)
     else:
         pool_health.boot_failed(state, node, problem, terminate(state, node, problem))
 
@@ -135,8 +126,9 @@ def gone(state: State, node: Node, reason: Reason | None, *, reclaimed: bool = F
     ended_at = state.now if node.powered_since is not None else node.usage_since
     for slot in list(node.slots):
         attempts.end_rank(state, slot, Ending(outcome, None, ended_at, cause=reason))
-    fleet.power_off(state, node)
-    fleet.move(state, node, NodeState.GONE, reason)
+    leases.power_off(state, node)
+    fleet.set_reason(state, node, reason)
+    fleet.observe(state, node, ObservedPower.TERMINATED)
 
 
 def resume_if_affordable(state: State, pool: Pool, node: Node) -> bool:
@@ -144,7 +136,7 @@ def resume_if_affordable(state: State, pool: Pool, node: Node) -> bool:
     if node.state is NodeState.STOPPED:
         if not limits.affords(state, pool, "", (), [node]):
             return False
-        fleet.move(state, node, NodeState.RESUMING)
+        fleet.want(state, node, WantedPower.RUNNING, None)
     return True
 
 
@@ -162,41 +154,38 @@ def warm_nodes(pool: Pool) -> list[Node]:
 
 def review(state: State, node: Node) -> None:
     """Decides what becomes of a node, once waiting jobs have had their chance at it."""
-    if node.silent_since is not None and not node.written_off:
-        _review_silent(state, node, node.silent_since)
+    if node.link is LinkState.SILENT:
+        _review_silent(state, node)
     if node.state in ASLEEP:
         _review_asleep(state, node)
     elif node.slots:
-        if node.doomed and node.state is NodeState.READY:
-            fleet.move(state, node, NodeState.DRAINING, node.reason)
         if disk_waits.holds_only_waiting_results(node):
             _stop_until_home_has_room(state, node)
-    elif node.state in LINKED:
+    elif node.is_up:
         _review_empty(state, node)
-    elif node.state is NodeState.RESUMING and node.doomed:
+    elif node.state is NodeState.RESUMING and node.is_retiring:
         terminate(state, node, node.reason)
 
 
-def _review_silent(state: State, node: Node, silent_since: float) -> None:
-    due_at = silent_since + state.timings.reconnect_grace_s
+def _review_silent(state: State, node: Node) -> None:
+    due_at = node.silent_since + state.timings.reconnect_grace_s
     if state.now < due_at:
         state.timers.set_no_later(Alarm.NODE, node.id, due_at)
         return
-    node.written_off = True
+    fleet.set_link(state, node, LinkState.UNREACHABLE)
     if not node.held_by:
         reservations.evict(state, node)
-    fleet.index(state, node)
     state.reschedule = True
 
 
 def _stop_until_home_has_room(state: State, node: Node) -> None:
     is_kept = node.held_by or (FLEET not in state.spend.exhausted and node in warm_nodes(state.pool_of(node)))
-    if node.linked and can_stop(node) and not is_kept:
+    if node.is_connected and can_stop(node) and not is_kept:
         due_at = disk_waits.stop_due_at(state, node)
         if state.now < due_at:
             state.timers.set_no_later(Alarm.NODE, node.id, due_at)
         else:
-            fleet.move(state, node, NodeState.STOPPING, Why.HOLDS_RESULTS())
+            fleet.want(state, node, WantedPower.STOPPED, Why.HOLDS_RESULTS())
 
 
 def _review_asleep(state: State, node: Node) -> None:
@@ -207,7 +196,7 @@ def _review_asleep(state: State, node: Node) -> None:
     elif node.slots:
         if node.state is NodeState.STOPPED and not state.closing:
             _revive(state, node)
-    elif node.doomed or not (node.held_by or keep_s):
+    elif node.is_retiring or not (node.held_by or keep_s):
         terminate(state, node, node.reason or Why.NOT_WANTED())
     elif node.state is NodeState.STOPPED and not node.held_by:
         if state.now >= node.state_since + keep_s:
@@ -221,13 +210,13 @@ def _revive(state: State, node: Node) -> None:
     if node.revivals > MAX_REVIVALS:
         terminate(state, node, Why.KEEPS_GOING_DOWN(count=MAX_REVIVALS))
     else:
-        fleet.move(state, node, NodeState.RESUMING, Why.COLLECTING_RESULTS() if node.has_attempts else None)
+        fleet.want(state, node, WantedPower.RUNNING, Why.COLLECTING_RESULTS() if node.has_attempts else None)
 
 
 def _review_empty(state: State, node: Node) -> None:
     pool = state.pool_of(node)
     out_of_money = FLEET in state.spend.exhausted and node.capabilities.costs_money
-    if node.doomed:
+    if node.is_retiring:
         terminate(state, node, node.reason)
     elif node.held_by:
         _retire(state, node, Why.HOLD_NOT_RUNNING(hold=node.held_by), keep=True)
@@ -240,7 +229,7 @@ def _review_empty(state: State, node: Node) -> None:
         due_at = node.idle_since + pool.policy.idle_timeout_s
         if state.now < due_at:
             state.timers.set_no_later(Alarm.NODE, node.id, due_at)
-        elif node.silent_since is not None and not node.written_off:
+        elif node.link is LinkState.SILENT:
             pass  # as after a sleep: it is worth keeping if it answers, and is reviewed again either way
         elif not node.capabilities.costs_money and any(
             pool.name in job_class.pools for job_class in state.queue.classes.values()
@@ -248,7 +237,7 @@ def _review_empty(state: State, node: Node) -> None:
             # It costs nothing, and a gang that waits for the other nodes would only start it again.
             state.timers.set_no_later(Alarm.NODE, node.id, state.now + state.timings.poll_longest_s)
         elif not _is_kept_warm(state, pool, node):
-            _retire(state, node, Why.NODE_IDLE(), keep=pool.policy.keep_stopped_s > 0 and node.linked)
+            _retire(state, node, Why.NODE_IDLE(), keep=pool.policy.keep_stopped_s > 0 and node.is_connected)
 
 
 def _is_kept_warm(state: State, pool: Pool, node: Node) -> bool:
@@ -262,7 +251,7 @@ def _is_kept_warm(state: State, pool: Pool, node: Node) -> bool:
 
 def _retire(state: State, node: Node, reason: Reason, *, keep: bool) -> None:
     if keep and can_stop(node):
-        fleet.move(state, node, NodeState.STOPPING, reason)
+        fleet.want(state, node, WantedPower.STOPPED, reason)
     else:
         terminate(state, node, reason)
     state.reschedule = True
@@ -274,9 +263,7 @@ def _has_promised_memory(state: State, node: Node, found_bytes: int) -> bool:
         return True
     market.learn_memory(state, state.pool_of(node), node.offer.instance_type, found_bytes)
     evicted = reservations.evict(state, node)
-    node.memory_bytes = found_bytes
-    node.room = Room(node.capacity)
-    state.save_node(node)
+    fleet.set_memory(state, node, found_bytes)
     if not evicted or any(node.room.fits(job.spec.need) for job in evicted):
         return True
     problem = Why.LESS_MEMORY_THAN_OFFERED(

@@ -6,17 +6,6 @@ from collections.abc import Sequence
 
 from tidemill.core.state import Node, State
 from tidemill.model.jobs import JobRecord, Slot
-from tidemill.model.nodes import NodeState
-from tidemill.model.reasons import Why
-
-
-def has_made_way(node: Node) -> bool:
-    """It no longer counts against max_nodes, or one long job would block this machine for all others."""
-    return (
-        node.reason == Why.AGENT_OUTDATED()
-        and node.capabilities.is_controller_host
-        and node.state in (NodeState.READY, NodeState.DRAINING)
-    )
 
 
 def node_in_the_way(state: State, job: JobRecord, slots: Sequence[Slot]) -> Node | None:
@@ -24,7 +13,7 @@ def node_in_the_way(state: State, job: JobRecord, slots: Sequence[Slot]) -> Node
     if not slots or not (home := state.nodes[slots[0].node_id]).capabilities.is_controller_host:
         return None
     neighbours = list(state.site(home.site).nodes.values())
-    outdated = [node for node in neighbours if has_made_way(node) and node.has_attempts]
+    outdated = [node for node in neighbours if node.is_being_replaced and node.has_attempts]
     for node in outdated:
         if job.spec.need.milligpus and any(slot.devices for slot in node.slots):
             return node

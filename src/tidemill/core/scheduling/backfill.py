@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tidemill.core.cloud import limits, market
-from tidemill.core.nodes import fleet, node_lifecycle, pool_health
+from tidemill.core.nodes import node_lifecycle, pool_health
 from tidemill.core.scheduling.records import Drain, JobClass, QueueEntry
 from tidemill.core.state import ASLEEP, Node, Pool, State
 from tidemill.model.nodes import NodeState
@@ -206,7 +206,7 @@ def _start_drain(
         for node in state.nodes.values()
         if (not node.slots or (takes_busy and _has_only_later_jobs(node, entry)))
         and not (node.held_by or node.capabilities.has_fixed_size)
-        and fleet.is_counted(node)
+        and node.is_counted
         and (takes_busy or not _ranks_owed(pool, node, job_class) or node.state is NodeState.STOPPED)
     ]
     candidates.sort(key=lambda n: (n.state is not NodeState.TERMINATING, len(n.slots), n.state not in ASLEEP))

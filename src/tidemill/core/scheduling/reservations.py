@@ -10,7 +10,7 @@ from tidemill.core.scheduling.records import WHOLE_JOB, JobClass, QueueEntry
 from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.core.state import Allocation, Node, State
 from tidemill.model.jobs import JobRecord, JobState, Outcome, Slot
-from tidemill.model.nodes import NodeState
+from tidemill.model.nodes import NodeState, WantedPower
 from tidemill.model.resources import Resources
 
 
@@ -53,7 +53,7 @@ def reserve(state: State, job_class: JobClass, nodes: Sequence[Node]) -> None:
         job.slots.append(Slot(job.id, rank, node.id))
         occupy(state, job, job.slots[-1], job_class.requirements)
         if node.state is NodeState.STOPPED:
-            fleet.move(state, node, NodeState.RESUMING)
+            fleet.want(state, node, WantedPower.RUNNING, None)
     state.save_job(job)
     state.queue.startable[job.id] = job
 

@@ -34,7 +34,7 @@ def upsize(state: State, pool: Pool, blocked: Sequence[JobClass]) -> None:
     ):
         return
     pool.schedule.upsize_checked_at = state.now
-    if any(node.doomed for node in pool.nodes.values()):
+    if any(node.is_retiring for node in pool.nodes.values()):
         return
     need = job_class.requirements.need
     # Nodes with other work on them are left alone: it may be a service that never ends.
