@@ -4,7 +4,7 @@ import pytest
 
 from tests.simulation.harness import Simulation, job, policy_of
 from tidemill.core.step import Step
-from tidemill.core.timers import Alarm
+from tidemill.core.timers import Timer
 from tidemill.model.changes import Changes
 from tidemill.model.jobs import JobState
 
@@ -24,7 +24,7 @@ DAMAGE = {
     "job 1 runs nowhere": lambda state: state.jobs["1"].slots.clear(),
     "the ranks of job 1": lambda state: setattr(state.jobs["1"], "wanted_ranks", (1,)),
     "job 2.0 is held back, queued, reserved": lambda state: state.queue.classes.clear(),
-    "job 2.0 has no timer": lambda state: state.timers.clear(Alarm.QUEUE_TIMEOUT, "2.0"),
+    "job 2.0 has no timer": lambda state: state.timers.clear(Timer.QUEUE_TIMEOUT, "2.0"),
 }
 
 

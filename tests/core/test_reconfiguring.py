@@ -42,7 +42,7 @@ def test_a_gang_that_waits_in_a_local_pool_makes_no_stream_of_nodes(idle_timeout
     sim.until_running()
     sim.submit(job(cpus=2, nodes=2))
     sim.run(5)
-    assert sim.state.nodes_ever == 2
+    assert sim.state.nodes.last_number == 2
     assert sim.finish() == {"succeeded": 2}
 
 
@@ -58,7 +58,7 @@ def test_a_local_pool_whose_gpus_are_taken_waits_says_so_and_blocks_no_other(min
     )
     (waiting,) = sim.submit(job(gpus=1, pool="gpu"))
     sim.run(10)
-    assert sim.state.nodes_ever <= 2
+    assert sim.state.nodes.last_number <= 2
     assert "InsufficientInstanceCapacity" in sim.reason(waiting)
     sim.submit(job(pool="cpu"))
     sim.until_running(within_s=90)

@@ -6,7 +6,7 @@ from tests.simulation.controller.simulated_controller import SITE
 from tests.simulation.harness import Simulation, job, policy_of
 from tidemill.core.effects import STOP
 from tidemill.core.step import Step
-from tidemill.core.timers import Alarm
+from tidemill.core.timers import Timer
 from tidemill.model.changes import Changes
 from tidemill.model.policy import Budget, Limits
 
@@ -15,25 +15,25 @@ BUSY, IDLE = "node-1", "node-2"
 DAMAGE = {
     "the nodes of pool": lambda state: state.pools["pool"].nodes.pop(BUSY),
     "the open nodes of pool": lambda state: state.pools["pool"].open.pop(IDLE),
-    "the boots of pool": lambda state: state.pools["pool"].coming.update(state.nodes),
-    "the held nodes": lambda state: state.held.update(x={0: state.nodes[IDLE]}),
-    "the node counts": lambda state: state.node_counts.update(["pool"]),
+    "the boots of pool": lambda state: state.pools["pool"].starting.update(state.nodes),
+    "the held nodes": lambda state: state.nodes.held.update(x={0: state.nodes[IDLE]}),
+    "the node counts": lambda state: state.nodes.counts.update(["pool"]),
     "the slots on nodes": lambda state: state.nodes[BUSY].slots.clear(),
     f"the free room of {IDLE}": lambda state: setattr(state.nodes[IDLE].room, "millicpus", 1),
-    f"{IDLE} waits with no timer": lambda state: state.timers.clear(Alarm.NODE, IDLE),
+    f"{IDLE} waits with no timer": lambda state: state.timers.clear(Timer.NODE, IDLE),
     "a timer would never fire": lambda state: state.timers._heap.clear(),
     f"the machines of {SITE}": lambda state: state.sites[SITE].nodes.popitem(),
     "the quota in use": lambda state: state.sites[SITE].used_millicpus.clear(),
-    "a needless stop": lambda state: state.sites[SITE].power[STOP].waiting.update({"i-1": None}),
-    "no listing of": lambda state: state.timers.clear(Alarm.SITE, SITE),
+    "a needless stop": lambda state: state.sites[SITE].calls[STOP].waiting.update({"i-1": None}),
+    "no listing of": lambda state: state.timers.clear(Timer.SITE, SITE),
     "a pause or a refusal has no timer": lambda state: setattr(state.pools["pool"], "paused_until", 1e10),
     f"the shares of {BUSY}": lambda state: setattr(state.nodes[BUSY], "busy_share", 1),
     "the commitment": lambda state: setattr(state.spend, "committed_hourly_usd", 0.0),
     "the rate of ada": lambda state: state.spend.rates.pop("ada"),
-    "no closing of the ledger": lambda state: state.timers.clear(Alarm.LEDGER, ""),
-    f"{IDLE} changed.*address": lambda state: setattr(state.nodes[IDLE], "address", "elsewhere"),
-    "1 changed.*failures": lambda state: setattr(state.jobs["1"], "failures", 1),
-    "1 changed.*slots": lambda state: setattr(state.jobs["1"].slots[0], "waiting_bytes", 1),
+    "no closing of the ledger": lambda state: state.timers.clear(Timer.LEDGER, ""),
+    f"{IDLE} is not saved.*address": lambda state: setattr(state.nodes[IDLE], "address", "elsewhere"),
+    "1 is not saved.*failures": lambda state: setattr(state.jobs["1"], "failures", 1),
+    "1 is not saved.*slots": lambda state: setattr(state.jobs["1"].slots[0], "waiting_bytes", 1),
 }
 
 

@@ -15,7 +15,7 @@ from tidemill.controller.down import sweeping, teardown
 from tidemill.controller.home import home_disk
 from tidemill.controller.provider_calls import ProviderCalls
 from tidemill.controller.stepper import Stepper
-from tidemill.core import reconciliation
+from tidemill.core import after_restore
 from tidemill.core.cloud import limits, listing
 from tidemill.core.effects import StartAttempt
 from tidemill.core.jobs import attempts, job_lifecycle
@@ -183,7 +183,7 @@ def a_machine_is_gone_once_it_shuts_down(patch):
 @breaks(Rule.RESULTS_KEPT, Faults.sleep)
 def a_stopped_node_is_terminated_with_its_results(patch):
     patch.set(
-        node_lifecycle, "_revive", lambda state, node: node_lifecycle.terminate(state, node, "it stopped")
+        node_lifecycle, "_resume", lambda state, node: node_lifecycle.terminate(state, node, "it stopped")
     )
 
 
@@ -223,8 +223,8 @@ def a_restore_skips_no_numbers(patch):
 
 @breaks(Rule.NEVER_TWICE_AT_ONCE, Faults.restore)
 def a_restored_home_starts_work_at_once(patch):
-    patch.set(reconciliation, "blocking_site", lambda *_: "")
-    patch.set(reconciliation, "_terminate", lambda *_: None)
+    patch.set(after_restore, "blocking_site", lambda *_: "")
+    patch.set(after_restore, "_terminate", lambda *_: None)
 
 
 # Money
@@ -237,7 +237,7 @@ def the_hourly_budget_is_ignored(patch):
 
 @breaks(Rule.BOOKS_BALANCE)
 def jobs_are_not_charged(patch):
-    patch.set(billing, "_pass_on", lambda state, node, slot: None)
+    patch.set(billing, "_charge_share", lambda state, node, slot: None)
 
 
 @breaks(Rule.EVERY_MACHINE_IS_BILLED)
@@ -260,7 +260,7 @@ def an_estimate_passes_for_the_truth(patch):
 
 @breaks(Rule.EXCESS_WITHIN_LEASE, Faults.sleep)
 def a_node_is_billed_until_the_controller_returns(patch):
-    patch.set(billing, "lease_end", lambda node: node.heard_at + 30 * DAY_S)
+    patch.set(billing, "lease_end", lambda node: node.lease_renewed_at + 30 * DAY_S)
 
 
 @breaks(Rule.USERS_PAY_THEIR_OWN)

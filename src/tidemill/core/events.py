@@ -14,25 +14,29 @@ from tidemill.model.reasons import Reason, Why
 from tidemill.planner.types import Purchase
 
 
+class Event:
+    __slots__ = ()
+
+
 @dataclass(frozen=True, slots=True)
-class Configured:
+class Configured(Event):
     policy: Policy
 
 
 @dataclass(frozen=True, slots=True)
-class OffersFetched:
+class OffersFetched(Event):
     pool: str
     offers: Sequence[Offer] = ()
     failure: Failure | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Woke:
+class Woke(Event):
     """The controller slept, or its clock jumped."""
 
 
 @dataclass(frozen=True, slots=True)
-class Submitted:
+class Submitted(Event):
     """Accepted work. Its `after` holds ids; `ended` has the state of each of those that is not live."""
 
     submissions: Sequence[Submission]
@@ -41,7 +45,7 @@ class Submitted:
 
 
 @dataclass(frozen=True, slots=True)
-class Retried:
+class Retried(Event):
     """Failed or cancelled jobs, read back from the store, to be queued again."""
 
     jobs: Sequence[JobRecord]
@@ -50,39 +54,39 @@ class Retried:
 
 
 @dataclass(frozen=True, slots=True)
-class CancelAsked:
+class CancelAsked(Event):
     ids: Sequence[str]  # of jobs, or of whole arrays
     reason: Reason
 
 
 @dataclass(frozen=True, slots=True)
-class HoldReleased:
+class HoldReleased(Event):
     """Ends the hold, and terminates its machines instead of keeping them."""
 
     name: str
 
 
 @dataclass(frozen=True, slots=True)
-class HoldRevived:
+class HoldRevived(Event):
     """Brings back the ranks of a running hold that have ended."""
 
     name: str
 
 
 @dataclass(frozen=True, slots=True)
-class DownAsked:
+class DownAsked(Event):
     """Cancels everything, and rents nothing more."""
 
     reason: Reason = field(default_factory=Why.DOWN)
 
 
 @dataclass(frozen=True, slots=True)
-class Reopened:
+class Reopened(Event):
     """Ends the time after `down`, in which nothing is rented."""
 
 
 @dataclass(frozen=True, slots=True)
-class SiteCleared:
+class SiteCleared(Event):
     """None of the site's machines is ours any more: `down` saw them all end, or this home is a copy."""
 
     site: str
@@ -93,25 +97,25 @@ class SiteCleared:
 
 
 @dataclass(frozen=True, slots=True)
-class CostAsked:
+class CostAsked(Event):
     """Brings the ledger up to this moment."""
 
 
 @dataclass(frozen=True, slots=True)
-class Planned:
+class Planned(Event):
     request_id: int
     purchases: Sequence[Purchase]
 
 
 @dataclass(frozen=True, slots=True)
-class Launched:
+class Launched(Event):
     launch_id: str
     machines: Sequence[Machine] = ()
     failure: Failure | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Listed:
+class Listed(Event):
     site: str
     asked_at: float  # from the effect: the listing knows nothing of later calls
     machines: Sequence[Machine] = ()
@@ -119,7 +123,7 @@ class Listed:
 
 
 @dataclass(frozen=True, slots=True)
-class PowerAnswered:
+class PowerAnswered(Event):
     site: str
     action: str
     instance_ids: Sequence[str]
@@ -127,20 +131,20 @@ class PowerAnswered:
 
 
 @dataclass(frozen=True, slots=True)
-class ConsoleRead:
+class ConsoleRead(Event):
     node_id: str
     text: str
 
 
 @dataclass(frozen=True, slots=True)
-class AgentPreparing:
+class AgentPreparing(Event):
     """The agent answers, and the pool's setup is running."""
 
     node_id: str
 
 
 @dataclass(frozen=True, slots=True)
-class AgentReady:
+class AgentReady(Event):
     """Sent on every connection, before any news of attempts."""
 
     node_id: str
@@ -153,14 +157,14 @@ class AgentReady:
 
 
 @dataclass(frozen=True, slots=True)
-class Superseded:
+class Superseded(Event):
     """The node's agent refuses this controller, since it serves another with this home's id."""
 
     node_id: str
 
 
 @dataclass(frozen=True, slots=True)
-class AgentFailed:
+class AgentFailed(Event):
     """The node's bootstrap or the pool's setup failed."""
 
     node_id: str
@@ -168,7 +172,7 @@ class AgentFailed:
 
 
 @dataclass(frozen=True, slots=True)
-class LinkLost:
+class LinkLost(Event):
     """A connection broke or could not be made. The link keeps trying."""
 
     node_id: str
@@ -176,7 +180,7 @@ class LinkLost:
 
 
 @dataclass(frozen=True, slots=True)
-class AttemptEnded:
+class AttemptEnded(Event):
     """Its processes are dead, and its logs and outputs are safely in the home."""
 
     node_id: str
@@ -185,7 +189,7 @@ class AttemptEnded:
 
 
 @dataclass(frozen=True, slots=True)
-class DiskWaitChanged:
+class DiskWaitChanged(Event):
     node_id: str
     key: AttemptKey
     what: Waiting | None = None  # None when it no longer waits
@@ -193,41 +197,11 @@ class DiskWaitChanged:
 
 
 @dataclass(frozen=True, slots=True)
-class ScaleAsked:
+class ScaleAsked(Event):
     key: AttemptKey
     ranks: int
 
 
 @dataclass(frozen=True, slots=True)
-class SpotNoticed:
+class SpotNoticed(Event):
     node_id: str
-
-
-Event = (
-    Configured
-    | OffersFetched
-    | Woke
-    | Submitted
-    | Retried
-    | CancelAsked
-    | HoldReleased
-    | HoldRevived
-    | DownAsked
-    | Reopened
-    | SiteCleared
-    | CostAsked
-    | Planned
-    | Launched
-    | Listed
-    | PowerAnswered
-    | ConsoleRead
-    | AgentPreparing
-    | AgentReady
-    | Superseded
-    | AgentFailed
-    | LinkLost
-    | AttemptEnded
-    | DiskWaitChanged
-    | ScaleAsked
-    | SpotNoticed
-)

@@ -14,8 +14,10 @@ from tidemill.core.jobs import explain, feasibility
 from tidemill.core.jobs.explain import Explainer
 from tidemill.core.jobs.feasibility import Placement
 from tidemill.core.money import billing, estimates
+from tidemill.core.money.records import FLEET
+from tidemill.core.nodes.records import STOPPING_OR_STOPPED
 from tidemill.core.scheduling.requirements import JobRequirements
-from tidemill.core.state import ASLEEP, State
+from tidemill.core.state import State
 from tidemill.model.capabilities import Capabilities
 from tidemill.model.changes import HOUR_S
 from tidemill.model.disks import DiskWait
@@ -65,7 +67,7 @@ class Queries:
 
     @property
     def is_going_down(self) -> bool:
-        return self._state.closing
+        return self._state.is_going_down
 
     @property
     def is_down(self) -> bool:
@@ -74,7 +76,7 @@ class Queries:
 
     @property
     def restore_epoch(self) -> int:
-        return self._state.reconciliation.restore.epoch
+        return self._state.after_restore.restore.epoch
 
     @property
     def has_scheduling_left(self) -> bool:
@@ -110,7 +112,7 @@ class Queries:
 
     def held_nodes(self, name: str) -> Mapping[int, NodeRecord]:
         """By rank."""
-        return self._state.held.get(name, {})
+        return self._state.nodes.held.get(name, {})
 
     # Jobs that are being submitted
 
@@ -147,7 +149,7 @@ class Queries:
 
     @property
     def former_nodes(self) -> int:
-        return self._state.nodes_ever - len(self._state.nodes)
+        return self._state.nodes.last_number - len(self._state.nodes)
 
     @property
     def sites(self) -> Collection[str]:
@@ -182,14 +184,18 @@ class Queries:
 
     def disk_waits(self, *, only_stopped: bool = False) -> list[tuple[str, AttemptKey, DiskWait]]:
         """The ranks that wait for room on a disk, each with the id of its node."""
-        nodes = (node for node in self._state.nodes.values() if not only_stopped or node.state in ASLEEP)
+        nodes = (
+            node
+            for node in self._state.nodes.values()
+            if not only_stopped or node.state in STOPPING_OR_STOPPED
+        )
         return [(node.id, key, wait) for node in nodes for key, wait in node.disk_waits.items()]
 
     # Money
 
     @property
     def hourly_usd(self) -> float:
-        return self._state.spend.rates.get(billing.FLEET, 0.0)
+        return self._state.spend.rates.get(FLEET, 0.0)
 
     @property
     def woke_at(self) -> float:
@@ -199,7 +205,7 @@ class Queries:
     @property
     def expects_cost_reports(self) -> bool:
         """Soon. A machine that must be resumed first takes too long, so its cost is given as an estimate."""
-        return self._state.is_blind or any(
+        return self._state.awaits_listings or any(
             node.is_up and not (node.is_booting or node.link_problem) and estimates.awaits_report(node)
             for node in self._state.nodes.values()
         )
@@ -208,7 +214,7 @@ class Queries:
         """Today, and this month."""
         state = self._state
         lately_s = min(max(0.0, now - state.spend.metered_to), state.timings.ledger_s)
-        periods = zip(billing.period_starts(now), billing.spent_usd(state, billing.FLEET), strict=True)
+        periods = zip(billing.period_starts(now), billing.spent_usd(state, FLEET), strict=True)
         return [SpendInPeriod(since, usd + self.hourly_usd * lately_s / HOUR_S) for since, usd in periods]
 
     def node_cost_usd(self, node_id: str, now: float) -> float:

@@ -5,37 +5,40 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import fields
 
-from tidemill.core import reconciliation
+from tidemill.core import after_restore
 from tidemill.core.cloud import launches, limits, market
+from tidemill.core.cloud.records import SiteState
+from tidemill.core.events import OffersFetched
 from tidemill.core.jobs import disk_waits, job_lifecycle
 from tidemill.core.money import billing, budget
 from tidemill.core.nodes import fleet, node_lifecycle, pool_health
+from tidemill.core.nodes.records import STOPPING_OR_STOPPED, LiveNode
 from tidemill.core.scheduling import reservations, scheduler
-from tidemill.core.state import ASLEEP, Node, Pool, Site, State
+from tidemill.core.state import Pool, State
 from tidemill.core.timers import Timers
 from tidemill.model.changes import Stored
-from tidemill.model.nodes import LinkState, NodeRecord, NodeState
+from tidemill.model.nodes import NodeRecord, NodeState
 from tidemill.model.policy import Policy, PoolPolicy
 from tidemill.model.reasons import Why
 
 
 def restore(state: State, stored: Stored) -> None:
-    state.nodes_ever = stored.nodes_ever
+    state.nodes.last_number = stored.nodes_ever
     state.spend.ledger = dict(stored.spent)
     state.spend.closed = billing.totals(state, state.now)  # on a full disk, no step may follow
     state.site_capabilities.update(stored.sites)
     for name in stored.sites:
         state.site(name)
     for record in stored.nodes:
-        node = Node(**{field.name: getattr(record, field.name) for field in fields(NodeRecord)})
-        node.usage_since = node.billed_to if node.powered_since is None else node.powered_since
-        fleet.add(state, node)
+        fleet.add(
+            state, LiveNode(**{field.name: getattr(record, field.name) for field in fields(NodeRecord)})
+        )
     for launch in stored.launches:
         launches.track(state, launch).uncertain = launch.order.launch_id not in stored.unsent
     job_lifecycle.add_stored(state, stored.jobs, stored.ended, stored.unsuccessful)
     for job in stored.jobs:
         _restore_places(state, job.id)
-    reconciliation.load(state, stored)
+    after_restore.load(state, stored)
     wake(state)
     if stored.restore.reconciling:
         _call_off_restored_launches(state, stored.restore.first_node)
@@ -59,8 +62,7 @@ def _restore_places(state: State, job_id: str) -> None:
             reservations.occupy(state, job, slot, reservations.requirements_of(state, job))
             disk_waits.take_up(state, node, slot)
             if slot.attempt:
-                node.busy_share += billing.share(node, node.slots[slot])
-                node.usage_since = max(node.usage_since, node.slots[slot].since)
+                billing.attempt_restored(node, slot)
     for rank in job.wanted_ranks:
         if not any(slot.rank == rank and not slot.attempt for slot in job.slots):
             reservations.enqueue(state, job, rank)
@@ -77,43 +79,27 @@ def wake(state: State) -> None:
         pool.offers_due_at, pool.failed_at = 0.0, min(pool.failed_at, state.now)
         pool.paused_until = min(pool.paused_until, state.now)
     for node in state.nodes.values():
-        _wake_node(state, node)
+        fleet.wake(state, node)
     job_lifecycle.on_woke(state)
     scheduler.on_woke(state)
     state.supply_grew()
 
 
-def _wake_site(state: State, site: Site) -> None:
-    site.blind = bool(site.nodes or site.launches)
+def _wake_site(state: State, site: SiteState) -> None:
+    site.awaits_listing = bool(site.nodes or site.launches)
     site.list_at, site.listed_at, site.poll_s = state.now, None, 0.0
-    site.stale_listing = site.listing
+    site.listing_predates_sleep = site.listing_in_flight
     site.set_aside, site.quotas = {}, {}
     for backoff in (site.list_backoff, site.launch_backoff, *(x.backoff for x in site.launches.values())):
         backoff.reset()
-    for line in site.power.values():
-        line.backoff.reset()
-    for bucket in (site.launch_pace, site.instance_pace, *(line.pace for line in site.power.values())):
+    for queue in site.calls.values():
+        queue.backoff.reset()
+    for bucket in (site.launch_limit, site.machine_limit, *(queue.limit for queue in site.calls.values())):
         bucket.clamp(state.now)
     site.access_refreshed_at = float("-inf")
     if site.nodes:
         node_lifecycle.refresh_access(state, site)
     state.touched_sites[site.name] = site
-
-
-def _wake_node(state: State, node: Node) -> None:
-    if max(node.state_since, node.idle_since or 0.0) > state.now:
-        state.save_node(node)
-    node.state_since = min(node.state_since, state.now)
-    node.idle_since = None if node.idle_since is None else min(node.idle_since, state.now)
-    node.power_confirmed_at = (
-        None if node.power_confirmed_at is None else min(node.power_confirmed_at, state.now)
-    )
-    node.waiting_mark_s, node.unlisted_mark_s = state.site(node.site).connected_s, None
-    if node.is_up:
-        if not node.is_booting:
-            fleet.set_link(state, node, LinkState.SILENT)
-        fleet.dial(state, node)
-    fleet.index(state, node, gained_room=True)
 
 
 def configure(state: State, policy: Policy) -> None:
@@ -128,7 +114,7 @@ def configure(state: State, policy: Policy) -> None:
         pool = state.pools.setdefault(name, Pool(settings))
         if pool.policy.config_hash != settings.config_hash:
             pool.memory_found.clear()
-            market.forgive(state, settings.site)
+            market.clear_refusals(state, settings.site)
         pool.policy, pool.offers_due_at = settings, 0.0
         pool.offers = pool.offers_problem = None
         pool.offer_indexes.clear()
@@ -151,21 +137,22 @@ def review_nodes(state: State) -> None:
         if node.held_by or node.state is NodeState.TERMINATING:
             continue
         if settings is None:
-            node_lifecycle.doom(state, node, Why.POOL_REMOVED(pool=node.pool))
+            node_lifecycle.retire(state, node, Why.POOL_REMOVED(pool=node.pool))
         elif (settings.config_hash, settings.site) != (node.config_hash, node.site):
-            node_lifecycle.doom(state, node, Why.POOL_CHANGED(pool=node.pool))
+            node_lifecycle.retire(state, node, Why.POOL_CHANGED(pool=node.pool))
     _shed_excess(state)
 
 
-def review_offers(state: State, pool: Pool) -> None:
+def on_offers_fetched(state: State, event: OffersFetched) -> None:
     """Drains the nodes that the pool may no longer rent, by its instance_types, zones or max_price."""
-    if pool.offers is None or pool.capabilities.has_fixed_size or not pool.nodes:
+    pool = state.pools.get(event.pool)
+    if pool is None or pool.offers is None or pool.capabilities.has_fixed_size or not pool.nodes:
         return
     kinds = {(offer.instance_type, offer.market, offer.zone) for offer in pool.offers}
     for node in list(pool.nodes.values()):
         kind = (node.offer.instance_type, node.offer.market, node.offer.zone)
         if kind not in kinds and not node.held_by and node.state is not NodeState.TERMINATING:
-            node_lifecycle.doom(state, node, Why.OFFER_EXCLUDED())
+            node_lifecycle.retire(state, node, Why.OFFER_EXCLUDED())
 
 
 def _shed_excess(state: State) -> None:
@@ -173,12 +160,12 @@ def _shed_excess(state: State) -> None:
     staying = [n for n in state.nodes.values() if not n.is_retiring and n.state is not NodeState.TERMINATING]
     counts: Counter[str] = Counter()
     left_usd = limits.fleet_hourly_left_usd(state) + state.spend.committed_hourly_usd
-    for node in sorted(staying, key=lambda n: (not n.held_by, -len(n.slots), n.state in ASLEEP)):
+    for node in sorted(staying, key=lambda n: (not n.held_by, -len(n.slots), n.state in STOPPING_OR_STOPPED)):
         hourly_usd = node.usage.hourly_usd
         if not node.held_by and counts[node.cap_pool] >= limits.max_nodes(state, state.pool_of(node)):
-            node_lifecycle.doom(state, node, Why.MAX_NODES_LOWERED())
+            node_lifecycle.retire(state, node, Why.MAX_NODES_LOWERED())
         elif not node.held_by and hourly_usd > max(left_usd, 0.0):
-            node_lifecycle.doom(state, node, Why.OVER_HOURLY_BUDGET())
+            node_lifecycle.retire(state, node, Why.OVER_HOURLY_BUDGET())
         else:
             counts[node.cap_pool] += 1
             left_usd -= hourly_usd

@@ -1,24 +1,40 @@
-"""The core's part in `down`. The machines are ended from outside, so that it also works with no core."""
+"""The core's part in `down`, and the time until the next job, in which nothing runs and nothing is rented.
+
+The machines are ended from outside, so that `down` also works with no core.
+"""
 
 from __future__ import annotations
 
 from tidemill.core.cloud import launches
-from tidemill.core.events import DownAsked, SiteCleared
+from tidemill.core.events import DownAsked, Reopened, SiteCleared
 from tidemill.core.jobs import job_lifecycle
 from tidemill.core.money import billing, estimates, leases
 from tidemill.core.nodes import fleet, node_lifecycle
 from tidemill.core.state import State
 from tidemill.model.machines import Machine, MachineState
 from tidemill.model.offers import SPOT
+from tidemill.model.reasons import Reason, Why
 
 
 def on_down_asked(state: State, event: DownAsked) -> None:
-    state.closing = True
-    job_lifecycle.cancel_all(state, event.reason)
+    state.is_going_down = True
+    _end_everything(state, event.reason)
+
+
+def stay_down(state: State) -> None:
+    """At a start. Whatever is still live was ended by a `down` that could not record it, or was cut short."""
+    state.is_down = True
+    _end_everything(state, Why.DOWN())
+    for node in [node for node in state.nodes.values() if node.instance_id]:
+        node_lifecycle.terminate(state, node, Why.DOWN())
+
+
+def _end_everything(state: State, reason: Reason) -> None:
+    job_lifecycle.cancel_all(state, reason)
     # Should some stay unconfirmed, the next controller goes on terminating them.
     for node in list(state.nodes.values()):
         fleet.set_holder(state, node, "")
-        node_lifecycle.doom(state, node, event.reason)
+        node_lifecycle.retire(state, node, reason)
 
 
 def on_site_cleared(state: State, event: SiteCleared) -> None:
@@ -34,4 +50,15 @@ def on_site_cleared(state: State, event: SiteCleared) -> None:
         if node.offer.market == SPOT:
             estimates.disk_ended(state, node, None)
         node_lifecycle.gone(state, node, event.reason)
-    site.blind = False
+    site.awaits_listing = False
+
+
+def on_reopened(state: State, _: Reopened) -> None:
+    state.is_down = False
+    state.supply_grew()
+
+
+def warnings(state: State) -> list[str]:
+    if state.is_down and any(pool.min_nodes for pool in state.policy.pools.values()):
+        return ["Since `tidemill down`, no machine is kept for min_nodes. The next job brings them back."]
+    return []

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from tidemill.core import after_down, events, reconciliation, recovery, shutdown
+from tidemill.core import after_restore, events, recovery, shutdown
 from tidemill.core.cloud import launches, listing, market, power
 from tidemill.core.effects import Effect
 from tidemill.core.jobs import attempts, disk_waits, holds, job_lifecycle
@@ -14,7 +14,7 @@ from tidemill.core.nodes import full_nodes, node_lifecycle, pool_health
 from tidemill.core.queries import Queries
 from tidemill.core.scheduling import purchasing, scheduler
 from tidemill.core.state import State
-from tidemill.core.timers import Alarm
+from tidemill.core.timers import Timer
 from tidemill.core.timings import Timings
 from tidemill.core.validation import Validator
 from tidemill.model.changes import Changes, Stored
@@ -54,7 +54,7 @@ class Core:
             recovery.restore(self.state, stored)
             recovery.review_nodes(self.state)
         if is_down:
-            after_down.stay_down(self.state)
+            shutdown.stay_down(self.state)
 
     def step(self, happened: Iterable[events.Event], now: float) -> Step:
         state = self.state
@@ -65,11 +65,11 @@ class Core:
         for event in happened:
             leases.observe(state, event)
             if not funding.defer(state, event):
-                _HANDLERS[type(event)](state, event)
-        for alarm, subject in state.timers.take_due(now):
-            _ALARMS[alarm](state, subject)
+                _handle(state, event)
+        for timer, subject in state.timers.take_due(now):
+            _TIMER_HANDLERS[timer](state, subject)
         for event in funding.take_deferred(state):
-            _HANDLERS[type(event)](state, event)
+            _handle(state, event)
         for _ in range(MAX_ROUNDS_PER_STEP):
             if not _decide(state):
                 break
@@ -91,7 +91,7 @@ class Core:
 
 def _decide(state: State) -> bool:
     """Does what the step's events have left to do. Returns whether that left more."""
-    reconciliation.review(state)
+    after_restore.review(state)
     if state.spend.needs_review or state.spend.needs_closing:
         budget.review(state)
     # Waiting jobs get their chance at a node before it is judged idle.
@@ -105,56 +105,28 @@ def _decide(state: State) -> bool:
         if node.state is not NodeState.GONE:
             node_lifecycle.review(state, node)
     touched_sites, state.touched_sites = state.touched_sites, {}
-    for site in touched_sites.values() if not state.closing else ():
+    for site in touched_sites.values() if not state.is_going_down else ():
         due_at = min(
             launches.send_due(state, site), power.send_due(state, site), listing.send_due(state, site)
         )
         if due_at < float("inf"):
-            state.timers.set(Alarm.SITE, site.name, due_at)
+            state.timers.set(Timer.SITE, site.name, due_at)
     if state.spend.needs_review:
         budget.review(state)
     return bool(state.reschedule or state.queue.startable or state.touched_nodes or state.touched_sites)
 
 
-def _on_submitted(state: State, event: events.Submitted) -> None:
-    job_lifecycle.on_submitted(state, event)
-    reconciliation.on_submitted(state, event)
-    pool_health.try_again(state)
-
-
-def _on_retried(state: State, event: events.Retried) -> None:
-    job_lifecycle.on_retried(state, event)
-    pool_health.try_again(state)
-
-
-def _on_offers_fetched(state: State, event: events.OffersFetched) -> None:
-    market.on_offers_fetched(state, event)
-    if pool := state.pools.get(event.pool):
-        recovery.review_offers(state, pool)
+def _handle(state: State, event: events.Event) -> None:
+    for handler in _HANDLERS[type(event)]:
+        handler(state, event)
 
 
 def _on_listed(state: State, event: events.Listed) -> None:
     site = state.site(event.site)
-    is_news, watched_s = not (site.stale_listing or event.failure), site.connected_s
+    is_news, watched_s = not (site.listing_predates_sleep or event.failure), site.watched_s
     listing.on_listed(state, event)
     if is_news:
-        reconciliation.on_listed(state, site, event.machines, watched_s)
-
-
-def _on_site_cleared(state: State, event: events.SiteCleared) -> None:
-    shutdown.on_site_cleared(state, event)
-    reconciliation.on_site_cleared(state, event.site)
-
-
-def _on_agent_ready(state: State, event: events.AgentReady) -> None:
-    reconciliation.on_agent_ready(state, event)
-    node_lifecycle.on_ready(state, event)
-
-
-def _on_attempt_ended(state: State, event: events.AttemptEnded) -> None:
-    full_nodes.on_attempt_ended(state, event)
-    attempts.on_attempt_ended(state, event)
-    reconciliation.on_attempt_ended(state, event)
+        after_restore.on_listed(state, site, event.machines, watched_s)
 
 
 def _touch_node(state: State, node_id: str) -> None:
@@ -174,41 +146,46 @@ def _close_ledger(state: State, _: object) -> None:
     state.spend.needs_closing = True
 
 
-_HANDLERS: dict[type, Callable[[State, Any], None]] = {
-    events.Configured: lambda state, event: recovery.configure(state, event.policy),
-    events.OffersFetched: _on_offers_fetched,
-    events.Woke: lambda state, _: recovery.wake(state),
-    events.Submitted: _on_submitted,
-    events.Retried: _on_retried,
-    events.CancelAsked: job_lifecycle.on_cancel_asked,
-    events.HoldReleased: holds.on_released,
-    events.HoldRevived: holds.on_revived,
-    events.DownAsked: shutdown.on_down_asked,
-    events.Reopened: after_down.on_reopened,
-    events.SiteCleared: _on_site_cleared,
-    events.CostAsked: _close_ledger,
-    events.Planned: purchasing.on_planned,
-    events.Launched: launches.on_launched,
-    events.Listed: _on_listed,
-    events.PowerAnswered: power.on_answered,
-    events.ConsoleRead: node_lifecycle.on_console_read,
-    events.AgentPreparing: node_lifecycle.on_preparing,
-    events.AgentReady: _on_agent_ready,
-    events.Superseded: reconciliation.on_superseded,
-    events.AgentFailed: node_lifecycle.on_failed,
-    events.LinkLost: node_lifecycle.on_link_lost,
-    events.AttemptEnded: _on_attempt_ended,
-    events.DiskWaitChanged: disk_waits.on_changed,
-    events.ScaleAsked: attempts.on_scale_asked,
-    events.SpotNoticed: node_lifecycle.on_spot_noticed,
+# Each event's handlers are called in this order.
+_HANDLERS: dict[type, list[Callable[[State, Any], None]]] = {
+    events.Configured: [lambda state, event: recovery.configure(state, event.policy)],
+    events.OffersFetched: [market.on_offers_fetched, recovery.on_offers_fetched],
+    events.Woke: [lambda state, _: recovery.wake(state)],
+    events.Submitted: [job_lifecycle.on_submitted, after_restore.on_submitted, pool_health.on_new_work],
+    events.Retried: [job_lifecycle.on_retried, pool_health.on_new_work],
+    events.CancelAsked: [job_lifecycle.on_cancel_asked],
+    events.HoldReleased: [holds.on_released],
+    events.HoldRevived: [holds.on_revived],
+    events.DownAsked: [shutdown.on_down_asked],
+    events.Reopened: [shutdown.on_reopened],
+    events.SiteCleared: [shutdown.on_site_cleared, after_restore.on_site_cleared],
+    events.CostAsked: [_close_ledger],
+    events.Planned: [purchasing.on_planned],
+    events.Launched: [launches.on_launched],
+    events.Listed: [_on_listed],
+    events.PowerAnswered: [power.on_answered],
+    events.ConsoleRead: [node_lifecycle.on_console_read],
+    events.AgentPreparing: [node_lifecycle.on_preparing],
+    events.AgentReady: [after_restore.on_agent_ready, node_lifecycle.on_ready],
+    events.Superseded: [after_restore.on_superseded],
+    events.AgentFailed: [node_lifecycle.on_failed],
+    events.LinkLost: [node_lifecycle.on_link_lost],
+    events.AttemptEnded: [
+        full_nodes.on_attempt_ended,
+        attempts.on_attempt_ended,
+        after_restore.on_attempt_ended,
+    ],
+    events.DiskWaitChanged: [disk_waits.on_changed],
+    events.ScaleAsked: [attempts.on_scale_asked],
+    events.SpotNoticed: [node_lifecycle.on_spot_noticed],
 }
-_ALARMS: dict[Alarm, Callable[[State, str], None]] = {
-    Alarm.NODE: _touch_node,
-    Alarm.SITE: _touch_site,
-    Alarm.SCHEDULE: _reschedule,
-    Alarm.SUPPLY: lambda state, _: market.forget_refusals(state),
-    Alarm.QUEUE_TIMEOUT: job_lifecycle.on_queue_timeout,
-    Alarm.LEDGER: _close_ledger,
-    Alarm.BUDGET: _close_ledger,
-    Alarm.HEARTBEAT: leases.on_heartbeat,
+_TIMER_HANDLERS: dict[Timer, Callable[[State, str], None]] = {
+    Timer.NODE: _touch_node,
+    Timer.SITE: _touch_site,
+    Timer.SCHEDULE: _reschedule,
+    Timer.SUPPLY: lambda state, _: market.forget_refusals(state),
+    Timer.QUEUE_TIMEOUT: job_lifecycle.on_queue_timeout,
+    Timer.LEDGER: _close_ledger,
+    Timer.BUDGET: _close_ledger,
+    Timer.HEARTBEAT: leases.on_heartbeat,
 }

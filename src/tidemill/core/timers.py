@@ -11,7 +11,7 @@ from tidemill.model.capabilities import Rate
 _STALE_ENTRIES_KEPT = 1024
 
 
-class Alarm(str, Enum):
+class Timer(str, Enum):
     NODE = "node"
     SITE = "site"
     SCHEDULE = "schedule"
@@ -23,28 +23,28 @@ class Alarm(str, Enum):
 
 
 class Timers:
-    """One pending time for each (alarm, subject). A handler checks for itself whether anything is due."""
+    """One pending time for each (timer, subject). A handler checks for itself whether anything is due."""
 
     def __init__(self) -> None:
-        self._due: dict[tuple[Alarm, str], float] = {}
-        self._heap: list[tuple[float, Alarm, str]] = []
+        self._due: dict[tuple[Timer, str], float] = {}
+        self._heap: list[tuple[float, Timer, str]] = []
 
-    def set(self, alarm: Alarm, subject: str, at: float) -> None:
-        if self._due.get((alarm, subject)) == at:
+    def set(self, timer: Timer, subject: str, at: float) -> None:
+        if self._due.get((timer, subject)) == at:
             return
-        self._due[alarm, subject] = at
-        heapq.heappush(self._heap, (at, alarm, subject))
+        self._due[timer, subject] = at
+        heapq.heappush(self._heap, (at, timer, subject))
         if len(self._heap) > 2 * len(self._due) + _STALE_ENTRIES_KEPT:
             self._heap = sorted((when, *key) for key, when in self._due.items())
 
-    def set_no_later(self, alarm: Alarm, subject: str, at: float) -> None:
-        self.set(alarm, subject, min(at, self._due.get((alarm, subject), at)))
+    def set_no_later(self, timer: Timer, subject: str, at: float) -> None:
+        self.set(timer, subject, min(at, self._due.get((timer, subject), at)))
 
-    def clear(self, alarm: Alarm, subject: str) -> None:
-        self._due.pop((alarm, subject), None)
+    def clear(self, timer: Timer, subject: str) -> None:
+        self._due.pop((timer, subject), None)
 
-    def is_set(self, alarm: Alarm, subject: str) -> bool:
-        return (alarm, subject) in self._due
+    def is_set(self, timer: Timer, subject: str) -> bool:
+        return (timer, subject) in self._due
 
     def check(self) -> None:
         assert {(at, *key) for key, at in self._due.items()} <= {*self._heap}, "a timer would never fire"
@@ -54,7 +54,7 @@ class Timers:
             heapq.heappop(self._heap)
         return self._heap[0][0] if self._heap else None
 
-    def take_due(self, now: float) -> list[tuple[Alarm, str]]:
+    def take_due(self, now: float) -> list[tuple[Timer, str]]:
         due = []
         while (at := self.next_at()) is not None and at <= now:
             key = heapq.heappop(self._heap)[1:]
@@ -64,7 +64,7 @@ class Timers:
 
 
 @dataclass(slots=True)
-class Bucket:
+class TokenBucket:
     """A token bucket, kept as the time at which it would be full again. More than a burst counts as one."""
 
     rate: Rate | None
@@ -85,7 +85,7 @@ class Bucket:
 
 
 @dataclass(slots=True)
-class Backoff:
+class RetryTime:
     wait_s: float = 0.0
     until: float = 0.0
 

@@ -22,7 +22,7 @@ class Timings:
     # Calls to a provider
     retry_first_s: float = 1.0
     retry_longest_s: float = 30.0
-    launch_deadline_s: float = 900.0  # of connected time, for a launch to be answered
+    launch_deadline_s: float = 900.0  # of watched time, for a launch to be answered
     poll_first_s: float = 1.0
     poll_longest_s: float = 30.0
     sweep_s: float = 120.0

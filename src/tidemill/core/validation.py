@@ -14,10 +14,7 @@ from tidemill.model.changes import Changes
 from tidemill.model.jobs import JobRecord, Slot
 from tidemill.model.nodes import NodeRecord
 
-# Left out: what moves with the clock alone, and is saved with the record's next change.
-_NODE_FIELDS = [
-    f.name for f in fields(NodeRecord) if f.name not in ("billed_to", "listed_at", "jobs_changed_at")
-]
+_NODE_FIELDS = [f.name for f in fields(NodeRecord)]
 _JOB_FIELDS = [f.name for f in fields(JobRecord) if f.name != "slots"]
 _SLOT_FIELDS = [f.name for f in fields(Slot) if not f.name.startswith("billed_")]
 _node_values, _job_values, _slot_values = (attrgetter(*x) for x in (_NODE_FIELDS, _JOB_FIELDS, _SLOT_FIELDS))
@@ -41,9 +38,16 @@ class Validator:
             records[job.id] = (*_job_values(job), [*map(_slot_values, job.slots)])
         for key, former in self._records.items():
             if records.get(key) != former and key not in changes.nodes and key not in changes.jobs:
-                names = _NODE_FIELDS if key in state.nodes else [*_JOB_FIELDS, "slots"]
-                changed = [
-                    name for name, a, b in zip(names, former, records.get(key, ()), strict=False) if a != b
-                ]
-                raise AssertionError(f"{key} changed, and was not marked for saving: {changed or 'it ended'}")
+                assert key in records, f"the end of {key} is not saved"
+                node = state.nodes.get(key)
+                names = _NODE_FIELDS if node else [*_JOB_FIELDS, "slots"]
+                changed = {name for name, a, b in zip(names, former, records[key], strict=True) if a != b}
+                assert node and changed <= _saved_later(node), f"{key} is not saved: {sorted(changed)}"
         self._records = records
+
+
+def _saved_later(node: NodeRecord) -> set[str]:
+    """What is not worth a write: the times in a free node's bill, or a listing of a node that is in touch."""
+    if not node.offer.total_hourly_usd:
+        return {"billed_to", "listed_at", "jobs_changed_at"}
+    return {"listed_at"} if node.shared_to is None else set()

@@ -168,7 +168,7 @@ class NodeRecord:
     released_at: float | None = None  # the last release of a result, if its agent may have missed it
     # While its agent is out of touch:
     shared_to: float | None = None  # how far its jobs have been billed; None while it is in touch
-    heard_at: float = 0.0  # when the controller last renewed its lease
+    lease_renewed_at: float = 0.0  # by the controller
     renewed_by: float = 0.0  # a connection that was never recorded may have renewed it up to then
     running_until: float = 0.0  # it is billed as running no further
     attempts_died_at: float | None = None  # its first power-off since

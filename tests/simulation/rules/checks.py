@@ -78,7 +78,7 @@ def check_caps(sim, instance):
     hourly_usd = sum(each.offer.total_hourly_usd for each in ours if each.state in UP)
     cap_usd = sim.policy.budget.fleet.hourly_usd
     collects = instance.agent.attempts or (instance.boots > 1 and any(each.agent.attempts for each in ours))
-    collects = collects or (instance.boots > 1 and sim.state.reconciliation.sites)
+    collects = collects or (instance.boots > 1 and sim.state.after_restore.sites)
     is_within = cap_usd is None or collects or not instance.offer.hourly_usd or hourly_usd <= cap_usd + 1e-6
     sim.require(is_within, Rule.HOURLY_BUDGET, f"{instance.id} makes ${hourly_usd:g}")
 

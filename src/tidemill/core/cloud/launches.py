@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tidemill.core.cloud import market
+from tidemill.core.cloud.records import PendingLaunch, Refusal, SiteState
 from tidemill.core.effects import Launch
 from tidemill.core.events import Launched
 from tidemill.core.money import billing, estimates
 from tidemill.core.nodes import fleet, node_lifecycle, pool_health
-from tidemill.core.state import Node, PendingLaunch, Pool, Refusal, Site, State
-from tidemill.core.timers import Alarm
+from tidemill.core.nodes.records import LiveNode
+from tidemill.core.state import Pool, State
+from tidemill.core.timers import Timer
 from tidemill.model.machines import Failure, Fault, LaunchOrder, Machine
 from tidemill.model.nodes import LaunchRecord, NodeState
 from tidemill.model.offers import Offer
@@ -25,15 +27,15 @@ _MAX_LAUNCHES_IN_FLIGHT = 4
 
 def order(
     state: State, pool: Pool, offer: Offer, count: int, owner: str, *, all_or_none: bool = False
-) -> list[Node]:
+) -> list[LiveNode]:
     """Returns the nodes, which count as capacity from this moment."""
-    ordered: list[Node] = []
+    ordered: list[LiveNode] = []
     step = count if all_or_none else MAX_MACHINES_PER_LAUNCH
     for done in range(0, count, step):
         size = min(step, count - done)
-        launch_id = make_launch_id(state.reconciliation.restore.epoch, state.new_token())
+        launch_id = make_launch_id(state.after_restore.restore.epoch, state.new_token())
         token, proof = state.new_token(), state.new_token()
-        state.reconciliation.launch_ids.add(launch_id)
+        state.after_restore.launch_ids.add(launch_id)
         request = LaunchOrder(
             launch_id, token, proof, pool.name, offer, size if all_or_none else 1, size, owner
         )
@@ -51,24 +53,24 @@ def track(state: State, record: LaunchRecord) -> PendingLaunch:
     return launch
 
 
-def send_due(state: State, site: Site) -> float:
-    """Sends what the pace allows, and returns when to come back."""
+def send_due(state: State, site: SiteState) -> float:
+    """Sends what the rate limits allow, and returns when to come back."""
     due_at = float("inf")
     in_flight = sum(launch.in_flight for launch in site.launches.values())
     for launch in list(site.launches.values()):
         request = launch.record.order
-        if launch.in_flight or in_flight >= _MAX_LAUNCHES_IN_FLIGHT or site.blind:
+        if launch.in_flight or in_flight >= _MAX_LAUNCHES_IN_FLIGHT or site.awaits_listing:
             continue
-        if not launch.uncertain and (why := _pointless(state, site, launch)):
+        if not launch.uncertain and (why := _reason_to_drop(state, site, launch)):
             settle(state, site, launch, why)
             continue
-        paced_at = max(site.launch_pace.ready_at(), site.instance_pace.ready_at(request.count))
+        paced_at = max(site.launch_limit.ready_at(), site.machine_limit.ready_at(request.count))
         ready_at = max(paced_at, launch.backoff.until, site.launch_backoff.until)
         if ready_at > state.now:
             due_at = min(due_at, ready_at)
             continue
-        site.launch_pace.take(state.now)
-        site.instance_pace.take(state.now, request.count)
+        site.launch_limit.take(state.now)
+        site.machine_limit.take(state.now, request.count)
         launch.in_flight = True
         launch.sent_at = launch.sent_at if launch.uncertain else state.now
         in_flight += 1
@@ -89,7 +91,7 @@ def on_launched(state: State, event: Launched) -> None:
         if event.launch_id in site.launches:
             settle(state, site, launch, Why.LAUNCH_FELL_SHORT())
         return
-    site.instance_pace.take(state.now, -launch.record.order.count)
+    site.machine_limit.take(state.now, -launch.record.order.count)
     fault = event.failure.fault
     # Being refused at the door says nothing of what an earlier, unanswered try did.
     if fault in (Fault.THROTTLED, Fault.UNKNOWN) or (launch.uncertain and fault is Fault.DENIED):
@@ -99,10 +101,10 @@ def on_launched(state: State, event: Launched) -> None:
         site.list_at = min(site.list_at, state.now + state.timings.poll_longest_s)
         return
     settle(state, site, launch, event.failure.reason, did_launch=fault is Fault.SPENT_TOKEN)
-    _learn(state, site, launch.record.order, event.failure)
+    _on_refused(state, site, launch.record.order, event.failure)
 
 
-def adopt(state: State, site: Site, launch: PendingLaunch, machines: Sequence[Machine]) -> None:
+def adopt(state: State, site: SiteState, launch: PendingLaunch, machines: Sequence[Machine]) -> None:
     """Gives the launch's waiting nodes their machines, from its reply or from a listing."""
     waiting = _waiting_nodes(state, launch)
     fresh = [machine for machine in machines if machine.instance_id not in site.nodes]
@@ -123,23 +125,20 @@ def adopt(state: State, site: Site, launch: PendingLaunch, machines: Sequence[Ma
         settle(state, site, launch, None)
 
 
-def give_up_overdue(state: State, site: Site) -> None:
+def give_up_overdue(state: State, site: SiteState) -> None:
     """After a listing. Should one of these have launched after all, the sweep ends its machines."""
     for launch in list(site.launches.values()):
-        if (
-            not launch.in_flight
-            and site.connected_s - launch.waiting_mark_s > state.timings.launch_deadline_s
-        ):
+        if not launch.in_flight and site.watched_s - launch.waiting_since_s > state.timings.launch_deadline_s:
             problem = Why.LAUNCH_UNANSWERED(cause=launch.problem)
             settle(state, site, launch, problem)
             if pool := state.pools.get(launch.record.order.pool):
                 pool_health.pause(state, pool, state.timings.denied_pause_s, problem)
 
 
-def _new_node(state: State, pool: Pool, request: LaunchOrder) -> Node:
-    state.nodes_ever += 1
-    node = Node(
-        id=f"node-{state.nodes_ever}",
+def _new_node(state: State, pool: Pool, request: LaunchOrder) -> LiveNode:
+    state.nodes.last_number += 1
+    node = LiveNode(
+        id=f"node-{state.nodes.last_number}",
         pool=pool.name,
         site=pool.policy.site,
         offer=request.offer,
@@ -150,19 +149,18 @@ def _new_node(state: State, pool: Pool, request: LaunchOrder) -> Node:
         cap_pool=pool.cap_pool,
         state_since=state.now,
         billed_to=state.now,
-        usage_since=state.now,
     )
     fleet.add(state, node)
     state.save_node(node)
     return node
 
 
-def _waiting_nodes(state: State, launch: PendingLaunch) -> list[Node]:
+def _waiting_nodes(state: State, launch: PendingLaunch) -> list[LiveNode]:
     live = (state.nodes.get(node_id) for node_id in launch.record.node_ids)
     return [node for node in live if node and node.state is NodeState.REQUESTED]
 
 
-def _pointless(state: State, site: Site, launch: PendingLaunch) -> Reason | None:
+def _reason_to_drop(state: State, site: SiteState, launch: PendingLaunch) -> Reason | None:
     """Why a launch that has certainly rented nothing should not be sent after all."""
     request, waiting = launch.record.order, _waiting_nodes(state, launch)
     if refused := market.refusal(site, request.offer):
@@ -180,7 +178,12 @@ def _pointless(state: State, site: Site, launch: PendingLaunch) -> Reason | None
 
 
 def settle(
-    state: State, site: Site, launch: PendingLaunch, shortfall: Reason | None, *, did_launch: bool = False
+    state: State,
+    site: SiteState,
+    launch: PendingLaunch,
+    shortfall: Reason | None,
+    *,
+    did_launch: bool = False,
 ) -> None:
     for node in _waiting_nodes(state, launch):
         if launch.uncertain:
@@ -191,7 +194,7 @@ def settle(
     state.changes.settled_launches.append(launch.record.order.launch_id)
 
 
-def _learn(state: State, site: Site, request: LaunchOrder, failure: Failure) -> None:
+def _on_refused(state: State, site: SiteState, request: LaunchOrder, failure: Failure) -> None:
     timings, offer = state.timings, request.offer
     state.note("refusal", request.pool, failure.reason)
     if failure.fault is Fault.SOLD_OUT:
@@ -209,7 +212,7 @@ def _learn(state: State, site: Site, request: LaunchOrder, failure: Failure) -> 
         pool_health.pause(state, pool, for_s, failure.reason)
 
 
-def learn_quota(state: State, site: Site, offer: Offer, machines: int, failure: Failure) -> None:
+def learn_quota(state: State, site: SiteState, offer: Offer, machines: int, failure: Failure) -> None:
     """Others may use the account too, so what is left for us can be less than the limit that EC2 names."""
     key = (offer.market, offer.quota_group)
     limits = [site.used_millicpus[key] + machines * offer.capacity.millicpus - MILLI]
@@ -217,4 +220,4 @@ def learn_quota(state: State, site: Site, offer: Offer, machines: int, failure: 
     limits += [site.quotas[key].millicpus] if key in site.quotas else []
     until = state.now + state.timings.quota_memory_s
     site.quotas[key] = Refusal(until, failure.reason, min(limits))
-    state.timers.set_no_later(Alarm.SUPPLY, "", until)
+    state.timers.set_no_later(Timer.SUPPLY, "", until)

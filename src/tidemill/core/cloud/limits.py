@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from tidemill.core.money.billing import FLEET
+from tidemill.core.money.records import FLEET, ROUNDING_USD
 from tidemill.core.nodes import pool_health
+from tidemill.core.nodes.records import LiveNode
 from tidemill.core.scheduling.requirements import JobRequirements
-from tidemill.core.state import Node, Pool, State
+from tidemill.core.state import Pool, State
 from tidemill.model.nodes import NodeState
 from tidemill.model.offers import Offer
 from tidemill.model.reasons import Reason
 from tidemill.planner.types import Headroom
 
-_ROUNDING_USD = 1e-9
 _UNLIMITED = float("inf")
 
 
@@ -24,24 +24,26 @@ def max_nodes(state: State, pool: Pool) -> int:
 
 def fleet_hourly_left_usd(state: State) -> float:
     cap = state.policy.budget.fleet.hourly_usd
-    return _UNLIMITED if cap is None else cap - state.spend.committed_hourly_usd + _ROUNDING_USD
+    return _UNLIMITED if cap is None else cap - state.spend.committed_hourly_usd + ROUNDING_USD
 
 
 def user_hourly_left_usd(state: State, user: str) -> float:
     cap = state.policy.budget.per_user.hourly_usd
-    return _UNLIMITED if cap is None or not user else cap - state.spend.rates.get(user, 0.0) + _ROUNDING_USD
+    return _UNLIMITED if cap is None or not user else cap - state.spend.rates.get(user, 0.0) + ROUNDING_USD
 
 
 def headroom(state: State, pool: Pool, user: str) -> Headroom:
     site = state.site(pool.policy.site)
     return Headroom(
-        max(0, max_nodes(state, pool) - state.node_counts[pool.cap_pool]),
+        max(0, max_nodes(state, pool) - state.nodes.counts[pool.cap_pool]),
         max(0.0, min(fleet_hourly_left_usd(state), user_hourly_left_usd(state, user))),
         {key: max(0, quota.millicpus - site.used_millicpus[key]) for key, quota in site.quotas.items()},
     )
 
 
-def affords(state: State, pool: Pool, user: str, new: Sequence[Offer], reused: Sequence[Node] = ()) -> bool:
+def affords(
+    state: State, pool: Pool, user: str, new: Sequence[Offer], reused: Sequence[LiveNode] = ()
+) -> bool:
     """Whether these machines may be launched, and those among `reused` that are stopped resumed."""
     resumed = [node.offer for node in reused if node.state is NodeState.STOPPED]
     if not new and not resumed:
@@ -56,7 +58,7 @@ def affords(state: State, pool: Pool, user: str, new: Sequence[Offer], reused: S
     return len(new) <= left.nodes and hourly_usd <= left.hourly_usd and within_quotas
 
 
-def may_use(state: State, pool: Pool, node: Node, requirements: JobRequirements) -> bool:
+def may_use(state: State, pool: Pool, node: LiveNode, requirements: JobRequirements) -> bool:
     """Whether one more job may go on a node that has room for it."""
     if node.state is NodeState.STOPPED:
         return not pool_health.is_paused(state, pool) and affords(state, pool, requirements.user, (), [node])
@@ -72,11 +74,11 @@ def may_use(state: State, pool: Pool, node: Node, requirements: JobRequirements)
 
 def may_rent(state: State, pool: Pool) -> bool:
     return not (
-        state.closing
+        state.is_going_down
         or pool.offers is None
-        or state.node_counts[pool.cap_pool] >= max_nodes(state, pool)
+        or state.nodes.counts[pool.cap_pool] >= max_nodes(state, pool)
         or pool_health.is_paused(state, pool)
-        or (pool_health.is_probing(pool) and pool.coming)
+        or (pool_health.is_probing(pool) and pool.starting)
     )
 
 
@@ -86,7 +88,7 @@ def out_of_money(state: State, pool: Pool, user: str) -> Reason | None:
     return (exhausted.get(FLEET) or exhausted.get(user)) if pool.capabilities.costs_money else None
 
 
-def spend(left: Headroom, offer: Offer) -> Headroom | None:
+def after_buying(left: Headroom, offer: Offer) -> Headroom | None:
     """What is left after one more machine, or None if there is not enough."""
     key, millicpus = (offer.market, offer.quota_group), dict(left.millicpus)
     if key in millicpus:

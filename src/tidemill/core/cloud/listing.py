@@ -3,7 +3,7 @@
 For each node, a listing that is not stale is recorded as its observed power. That is then reconciled with the
 wanted power.
 
-Deadlines are checked only here, after a listing that worked, and on the site's connected clock. So a closed
+Deadlines are checked only here, after a listing that worked, and on the site's watched time. So a closed
 laptop or a cut network never makes a node look late.
 """
 
@@ -13,19 +13,21 @@ import math
 from collections.abc import Sequence
 
 from tidemill.core.cloud import launches, market, power
+from tidemill.core.cloud.records import SiteState
 from tidemill.core.effects import TERMINATE, ListMachines
 from tidemill.core.events import Listed
 from tidemill.core.money import billing, estimates, leases
 from tidemill.core.nodes import fleet, node_lifecycle, pool_health
+from tidemill.core.nodes.records import CHANGING_POWER, LiveNode
 from tidemill.core.scheduling import reservations
-from tidemill.core.state import CHANGING_POWER, Node, Site, State
+from tidemill.core.state import State
 from tidemill.model.machines import ENDING, UP, Machine, MachineState
 from tidemill.model.nodes import OBSERVED_CHANGES, NodeState, ObservedPower, Retirement, WantedPower
 from tidemill.model.reasons import Why
 
 # When most nodes go silent at once the fault is probably ours, and they get this many times as long.
-_SELF_DOUBT_FACTOR = 8
-_SELF_DOUBT_NODES = 2
+_MOSTLY_SILENT_FACTOR = 8
+_MOSTLY_SILENT_NODES = 2
 _LISTINGS_PER_DEADLINE = 4
 _EAGER_POLL_GROWTH, _LAZY_POLL_GROWTH = 2, 4
 _OBSERVED = {
@@ -38,74 +40,74 @@ _OBSERVED = {
 }
 
 
-def send_due(state: State, site: Site) -> float:
+def send_due(state: State, site: SiteState) -> float:
     """Returns when to come back."""
     due_at = max(site.list_at, site.list_backoff.until)
-    if site.listing:
+    if site.listing_in_flight:
         return float("inf")
     if due_at > state.now:
         return due_at
-    site.listing, site.list_at = True, float("inf")
+    site.listing_in_flight, site.list_at = True, float("inf")
     state.effects.append(ListMachines(site.name, state.now, list(site.nodes)))
     return float("inf")
 
 
 def on_listed(state: State, event: Listed) -> None:
     site = state.touched_sites[event.site] = state.site(event.site)
-    site.listing = False
-    if site.stale_listing:
-        site.stale_listing = False
+    site.listing_in_flight = False
+    if site.listing_predates_sleep:
+        site.listing_predates_sleep = False
         return  # from before a sleep: another listing is already due
-    if site.blind:
-        site.blind = False
+    if site.awaits_listing:
+        site.awaits_listing = False
         state.spend.needs_closing = state.reschedule = True
     if event.failure:
         site.problem, site.listed_at = event.failure.reason, None
         state.back_off(site.list_backoff)
         site.list_at = state.now if site.nodes or site.launches else state.now + state.timings.sweep_s
         return
-    site.connected_s, site.listed_at, site.problem = site.clock_s(state.now), state.now, None
+    site.watched_s, site.listed_at, site.problem = site.clock_s(state.now), state.now, None
     site.list_backoff.reset()
-    _explain_strangers(state, site, event.machines)
+    _adopt_or_sweep(state, site, event.machines)
     listed = {machine.instance_id: machine for machine in event.machines}
-    doubting = doubts_itself(site)
+    is_mostly_silent_now = is_mostly_silent(site)
     for node in list(site.nodes.values()):
         if machine := listed.get(node.instance_id):
             _on_machine_listed(state, site, node, machine, event.asked_at)
         else:
-            _miss(state, site, node)
-        _enforce_deadline(state, site, node, doubting)
+            _on_machine_unlisted(state, site, node)
+        _enforce_deadline(state, site, node, is_mostly_silent_now)
     launches.give_up_overdue(state, site)
     site.list_at = min(site.list_at, state.now + _next_listing_s(state, site))
 
 
-def doubts_itself(site: Site) -> bool:
-    awake = [node for node in site.nodes.values() if node.state in (NodeState.READY, NodeState.DRAINING)]
-    silent = sum(node.is_silent for node in awake)
-    return silent >= _SELF_DOUBT_NODES and 2 * silent > len(awake)
+def is_mostly_silent(site: SiteState) -> bool:
+    up = [node for node in site.nodes.values() if node.state in (NodeState.READY, NodeState.DRAINING)]
+    silent = sum(node.is_silent for node in up)
+    return silent >= _MOSTLY_SILENT_NODES and 2 * silent > len(up)
 
 
-def _explain_strangers(state: State, site: Site, machines: Sequence[Machine]) -> None:
-    strangers = [m for m in machines if m.instance_id not in site.nodes and m.state not in ENDING]
+def _adopt_or_sweep(state: State, site: SiteState, machines: Sequence[Machine]) -> None:
+    unknown = [m for m in machines if m.instance_id not in site.nodes and m.state not in ENDING]
     for launch in list(site.launches.values()):
-        if found := [machine for machine in strangers if machine.launch_id == launch.record.order.launch_id]:
+        if found := [machine for machine in unknown if machine.launch_id == launch.record.order.launch_id]:
             launch.uncertain = True
             launches.adopt(state, site, launch, found)
-    sweep_orphans(state, site, strangers)
+    sweep_orphans(state, site, unknown)
 
 
-def sweep_orphans(state: State, site: Site, strangers: Sequence[Machine]) -> None:
+def sweep_orphans(state: State, site: SiteState, unknown: Sequence[Machine]) -> None:
     # A listing is older than our records, and may show a machine that has since ended: hence the grace.
     site.orphans = {
-        machine.instance_id: site.orphans.get(machine.instance_id, site.connected_s)
-        for machine in strangers
+        machine.instance_id: site.orphans.get(machine.instance_id, site.watched_s)
+        for machine in unknown
         if not _is_accounted_for(state, machine)
     }
     for instance_id, seen_s in site.orphans.items():
-        if site.connected_s - seen_s >= state.timings.orphan_grace_s:
+        if site.watched_s - seen_s >= state.timings.orphan_grace_s:
             state.note("orphan", instance_id, "it has this home's tag but no record, and is terminated")
-            site.power[TERMINATE].waiting[instance_id] = None
-            site.orphans[instance_id] = site.connected_s
+            site.calls[TERMINATE].waiting[instance_id] = None
+            site.orphans[instance_id] = site.watched_s
 
 
 def _is_accounted_for(state: State, machine: Machine) -> bool:
@@ -116,8 +118,10 @@ def _is_accounted_for(state: State, machine: Machine) -> bool:
     )
 
 
-def _on_machine_listed(state: State, site: Site, node: Node, machine: Machine, asked_at: float) -> None:
-    node.unlisted_mark_s = None
+def _on_machine_listed(
+    state: State, site: SiteState, node: LiveNode, machine: Machine, asked_at: float
+) -> None:
+    node.unlisted_since_s = None
     leases.on_listed(state, node, machine, asked_at)
     if _is_stale(state, node, machine, asked_at):
         return
@@ -131,7 +135,7 @@ def _on_machine_listed(state: State, site: Site, node: Node, machine: Machine, a
         node_lifecycle.review(state, node)  # if it must come back, nothing may take its share of a limit
 
 
-def _is_stale(state: State, node: Node, machine: Machine, asked_at: float) -> bool:
+def _is_stale(state: State, node: LiveNode, machine: Machine, asked_at: float) -> bool:
     """A listing is stale if it differs from what is wanted while there is newer word that this was achieved.
 
     Nothing undoes a termination, so a listing of one is always believed.
@@ -148,13 +152,13 @@ def _is_stale(state: State, node: Node, machine: Machine, asked_at: float) -> bo
     return asked_at <= max(word_holds_until)
 
 
-def _is_as_wanted(node: Node, machine: Machine) -> bool:
+def _is_as_wanted(node: LiveNode, machine: Machine) -> bool:
     if node.wanted is WantedPower.TERMINATED:
         return machine.state in ENDING
     return (node.wanted is WantedPower.RUNNING) == (machine.state in UP)
 
 
-def _record(state: State, node: Node, machine: Machine) -> None:
+def _record(state: State, node: LiveNode, machine: Machine) -> None:
     if machine.state not in UP:
         leases.power_off(state, node, machine)
     # One that is known to have stopped stays so, until it is seen to run.
@@ -162,7 +166,7 @@ def _record(state: State, node: Node, machine: Machine) -> None:
         fleet.observe(state, node, observed)
 
 
-def _reconcile(state: State, node: Node, machine: Machine, was_stopped: bool) -> None:
+def _reconcile(state: State, node: LiveNode, machine: Machine, was_stopped: bool) -> None:
     """Gives in to what cannot be helped, and then asks again for whatever is still wanted."""
     if node.observed is ObservedPower.RUNNING:
         _reconcile_running(state, node, machine, was_stopped)
@@ -176,7 +180,7 @@ def _reconcile(state: State, node: Node, machine: Machine, was_stopped: bool) ->
         node.power_confirmed_at = node.power_confirmed_at or state.now
 
 
-def _reconcile_running(state: State, node: Node, machine: Machine, was_stopped: bool) -> None:
+def _reconcile_running(state: State, node: LiveNode, machine: Machine, was_stopped: bool) -> None:
     if node.wanted is WantedPower.UNDECIDED and node.slots:
         fleet.want(state, node, WantedPower.RUNNING, node.reason)  # the listing of its stop was wrong
     elif node.state is NodeState.STOPPING and (node.wanted is WantedPower.UNDECIDED or was_stopped):
@@ -188,7 +192,7 @@ def _reconcile_running(state: State, node: Node, machine: Machine, was_stopped: 
         fleet.set_machine(state, node, machine)
 
 
-def _reconcile_stopped(state: State, node: Node) -> None:
+def _reconcile_stopped(state: State, node: LiveNode) -> None:
     if node.is_up and not node.has_been_ready:
         node_lifecycle.fail(state, node, Why.OFF_DURING_BOOT())
     elif node.is_up:
@@ -200,7 +204,7 @@ def _reconcile_stopped(state: State, node: Node) -> None:
         fleet.want(state, node, WantedPower.STOPPED, node.reason)
 
 
-def _accept_termination(state: State, node: Node, machine: Machine) -> None:
+def _accept_termination(state: State, node: LiveNode, machine: Machine) -> None:
     reason = Why.MACHINE_TERMINATED(message=machine.reason)
     state.note("reclaim" if machine.reclaimed else "node", node.id, reason)
     if machine.reclaimed:
@@ -210,13 +214,15 @@ def _accept_termination(state: State, node: Node, machine: Machine) -> None:
         pool_health.boot_failed(state, node, reason, evicted)
 
 
-def _await_termination(state: State, site: Site, node: Node, machine: Machine, *, has_changed: bool) -> None:
+def _await_termination(
+    state: State, site: SiteState, node: LiveNode, machine: Machine, *, has_changed: bool
+) -> None:
     """A machine that is shutting down costs nothing and cannot come back, but its processes may still run."""
     if machine.state is MachineState.TERMINATED:
         estimates.disk_ended(state, node, machine)
         node_lifecycle.gone(state, node, node.reason, reclaimed=machine.reclaimed)
         return
-    timings, waited_s = state.timings, site.connected_s - node.waiting_mark_s
+    timings, waited_s = state.timings, site.watched_s - node.waiting_since_s
     if machine.state is MachineState.SHUTTING_DOWN:
         billing.disk_seen(state, node, state.now)
     if machine.state is MachineState.SHUTTING_DOWN and waited_s >= timings.resume_deadline_s:
@@ -232,19 +238,19 @@ def _await_termination(state: State, site: Site, node: Node, machine: Machine, *
         fleet.queue_call(state, node, TERMINATE)
 
 
-def _miss(state: State, site: Site, node: Node) -> None:
+def _on_machine_unlisted(state: State, site: SiteState, node: LiveNode) -> None:
     if node.is_connected:
-        node.unlisted_mark_s = None  # it talks, so it exists
-    elif node.unlisted_mark_s is None:
-        node.unlisted_mark_s = site.connected_s
-    elif site.connected_s - node.unlisted_mark_s > state.timings.visibility_s:
+        node.unlisted_since_s = None  # it talks, so it exists
+    elif node.unlisted_since_s is None:
+        node.unlisted_since_s = site.watched_s
+    elif site.watched_s - node.unlisted_since_s > state.timings.visibility_s:
         state.note("node", node.id, Why.NOT_LISTED())
         leases.power_off(state, node)
         estimates.disk_ended(state, node, None)
         node_lifecycle.gone(state, node, Why.NOT_LISTED())
 
 
-def _deadline_s(state: State, node: Node) -> float | None:
+def _deadline_s(state: State, node: LiveNode) -> float | None:
     policy = state.pool_of(node).policy
     if node.state is NodeState.BOOTING:
         return policy.boot_timeout_s
@@ -255,13 +261,13 @@ def _deadline_s(state: State, node: Node) -> float | None:
     return policy.lost_after_s if node.is_silent else None
 
 
-def _enforce_deadline(state: State, site: Site, node: Node, doubting: bool) -> None:
+def _enforce_deadline(state: State, site: SiteState, node: LiveNode, is_mostly_silent_now: bool) -> None:
     deadline_s = _deadline_s(state, node)
     if deadline_s is None:
         return
-    if doubting and node.is_silent:
-        deadline_s *= _SELF_DOUBT_FACTOR
-    if site.connected_s - node.waiting_mark_s < deadline_s:
+    if is_mostly_silent_now and node.is_silent:
+        deadline_s *= _MOSTLY_SILENT_FACTOR
+    if site.watched_s - node.waiting_since_s < deadline_s:
         return
     silent = Why.SILENT(silent_s=deadline_s, detail=node.link_problem)
     if node.state is NodeState.BOOTING:
@@ -278,7 +284,7 @@ def _enforce_deadline(state: State, site: Site, node: Node, doubting: bool) -> N
         node_lifecycle.terminate(state, node, Why.SILENT_TOO_LONG(detail=node.link_problem))
 
 
-def _next_listing_s(state: State, site: Site) -> float:
+def _next_listing_s(state: State, site: SiteState) -> float:
     timings = state.timings
     jobs_wait = state.queue.classes or any(
         node.slots and not node.is_connected for node in site.nodes.values()

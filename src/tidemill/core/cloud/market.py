@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tidemill.core.cloud.records import Refusal, SiteState
 from tidemill.core.effects import FetchOffers
 from tidemill.core.events import OffersFetched
+from tidemill.core.nodes.records import LiveNode
 from tidemill.core.scheduling.requirements import JobRequirements, TypeFilter
-from tidemill.core.state import Node, Pool, Refusal, Site, State
-from tidemill.core.timers import Alarm
+from tidemill.core.state import Pool, State
+from tidemill.core.timers import Timer
 from tidemill.model.offers import ON_DEMAND, SPOT, Offer
 from tidemill.model.reasons import Reason, Why
 from tidemill.model.spec import JobSpec
@@ -109,8 +111,8 @@ def warm_offer(state: State, pool: Pool) -> Offer | None:
     # An idle node is not worth any price, should the cheap types be sold out.
     usual = offer_index(state, pool, ON_DEMAND if pool.policy.market == ON_DEMAND else SPOT, nominal=True)
     usual_offer = usual.cheapest(_SMALLEST_JOB.need)
-    too_dear = offer and usual_offer and offer.hourly_usd > _WARM_FALLBACK_RATIO * usual_offer.hourly_usd
-    return None if too_dear else offer
+    is_too_costly = offer and usual_offer and offer.hourly_usd > _WARM_FALLBACK_RATIO * usual_offer.hourly_usd
+    return None if is_too_costly else offer
 
 
 def offer_in_zone(state: State, pool: Pool, like: Offer, zone: str) -> Offer | None:
@@ -122,21 +124,21 @@ def offer_in_zone(state: State, pool: Pool, like: Offer, zone: str) -> Offer | N
     return None
 
 
-def refusal(site: Site, offer: Offer) -> Refusal | None:
+def refusal(site: SiteState, offer: Offer) -> Refusal | None:
     if not site.set_aside:
         return None
     return site.set_aside.get(_kind(offer)) or site.set_aside.get((offer.subnet,))
 
 
 def set_aside(
-    state: State, site: Site, offer: Offer, for_s: float, why: Reason, *, subnet: bool = False
+    state: State, site: SiteState, offer: Offer, for_s: float, why: Reason, *, subnet: bool = False
 ) -> None:
     site.set_aside[(offer.subnet,) if subnet else _kind(offer)] = Refusal(state.now + for_s, why)
-    state.timers.set_no_later(Alarm.SUPPLY, "", state.now + for_s)
-    _reopen_books(state, site)
+    state.timers.set_no_later(Timer.SUPPLY, "", state.now + for_s)
+    _drop_offer_indexes(state, site)
 
 
-def set_aside_reclaimed(state: State, node: Node) -> None:
+def set_aside_reclaimed(state: State, node: LiveNode) -> None:
     """Sends the rerun elsewhere, if there is an elsewhere: where one was reclaimed, the next may be."""
     site, offer = state.site(node.site), node.offer
     elsewhere = (
@@ -162,19 +164,19 @@ def forget_refusals(state: State) -> None:
         kept = {key: entry for key, entry in site.set_aside.items() if entry.until > state.now}
         if len(kept) < len(site.set_aside):
             site.set_aside = kept
-            _reopen_books(state, site)
+            _drop_offer_indexes(state, site)
         site.quotas = {key: entry for key, entry in site.quotas.items() if entry.until > state.now}
         upcoming += [entry.until for entry in (*kept.values(), *site.quotas.values())]
     if upcoming:
-        state.timers.set_no_later(Alarm.SUPPLY, "", min(upcoming))
+        state.timers.set_no_later(Timer.SUPPLY, "", min(upcoming))
     state.supply_grew()
 
 
-def forgive(state: State, site_name: str) -> None:
+def clear_refusals(state: State, site_name: str) -> None:
     """What was refused with a pool's former settings may work with the new."""
     if site := state.sites.get(site_name):
         site.set_aside = {}
-        _reopen_books(state, site)
+        _drop_offer_indexes(state, site)
 
 
 def _kind(offer: Offer) -> tuple[object, ...]:
@@ -182,7 +184,7 @@ def _kind(offer: Offer) -> tuple[object, ...]:
     return offer.instance_type, offer.zone, offer.market, offer.capacity.milligpus
 
 
-def _reopen_books(state: State, site: Site) -> None:
+def _drop_offer_indexes(state: State, site: SiteState) -> None:
     for pool in state.pools.values():
         if pool.policy.site == site.name:
             pool.offer_indexes = {key: kept for key, kept in pool.offer_indexes.items() if key[2]}

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tidemill.core import reconciliation
+from tidemill.core import after_restore
 from tidemill.core.effects import ReleaseAttempt, StartAttempt, StopAttempt
 from tidemill.core.events import AgentReady, AttemptEnded, ScaleAsked
 from tidemill.core.jobs import job_lifecycle
 from tidemill.core.jobs.kinds import Response, kind_of
 from tidemill.core.money import billing, funding
 from tidemill.core.nodes import fleet, upgrades
+from tidemill.core.nodes.records import LiveNode
 from tidemill.core.scheduling import reservations
-from tidemill.core.state import Node, State
+from tidemill.core.state import State
 from tidemill.model.jobs import (
     EXIT_TIDEMILL_FAILED,
     EXIT_TIMED_OUT,
@@ -42,10 +43,10 @@ def start_ready(state: State) -> None:
     for job in startable.values():
         reserved = [slot for slot in job.slots if not slot.attempt]
         ready = [slot for slot in reserved if state.nodes[slot.node_id].is_serving]
-        if ready and reconciliation.site_blocking(state, job, state.nodes[ready[0].node_id].site):
+        if ready and after_restore.site_blocking(state, job, state.nodes[ready[0].node_id].site):
             continue
         # After an absence, the budgets are not judged until the fleet has been listed.
-        awaits_budget = state.is_blind and any(
+        awaits_budget = state.awaits_listings and any(
             state.nodes[slot.node_id].capabilities.costs_money for slot in ready
         )
         if awaits_budget or upgrades.node_in_the_way(state, job, ready):
@@ -81,7 +82,7 @@ def on_scale_asked(state: State, event: ScaleAsked) -> None:
         _resize(state, job)
 
 
-def resynchronize(state: State, node: Node, event: AgentReady) -> None:
+def resynchronize(state: State, node: LiveNode, event: AgentReady) -> None:
     """Repeats what a broken link or a crash may have swallowed. Both messages are safe to repeat."""
     known = set(event.known)
     for slot, allocation in list(node.slots.items()):
@@ -89,7 +90,7 @@ def resynchronize(state: State, node: Node, event: AgentReady) -> None:
             state.queue.startable[slot.job_id] = allocation.job
         elif slot.key not in known and event.outdated:
             end_rank(state, slot, Ending(Outcome.LOST, None, state.now, cause=Why.AGENT_REPLACED()))
-        elif slot.key not in known and reconciliation.predates_restore(state, slot):
+        elif slot.key not in known and after_restore.predates_restore(state, slot):
             end_rank(state, slot, Ending(Outcome.LOST, None, state.now, cause=Why.RESULT_NOT_IN_BACKUP()))
         elif slot.stop_asked:
             state.effects.append(StopAttempt(node.id, slot.key))
@@ -153,7 +154,7 @@ def _start_rank(state: State, job: JobRecord, slot: Slot) -> None:
     state.effects.append(StartAttempt(job, slot, node.slots[slot].granted))
 
 
-def _book_more_scratch(job: JobRecord, node: Node) -> None:
+def _book_more_scratch(job: JobRecord, node: LiveNode) -> None:
     """For a job of one rank that meets a full disk again, so that fewer like it run together."""
     if job.interruptions and job.spec.nodes == 1 and not kind_of(job.spec).is_resizable:
         whole_bytes = node.capacity.scratch_bytes

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tidemill.core.events import DiskWaitChanged
-from tidemill.core.money.billing import FLEET
-from tidemill.core.state import ASLEEP, Node, State
+from tidemill.core.money.records import FLEET
+from tidemill.core.nodes.records import STOPPING_OR_STOPPED, LiveNode
+from tidemill.core.state import State
 from tidemill.model.disks import DiskWait, Waiting
 from tidemill.model.jobs import AttemptKey, JobRecord, Slot
 from tidemill.model.reasons import Reason, Why
@@ -35,25 +36,25 @@ def on_changed(state: State, event: DiskWaitChanged) -> None:
         state.save_job(node.slots[slot].job)
 
 
-def take_up(state: State, node: Node, slot: Slot) -> None:
+def take_up(state: State, node: LiveNode, slot: Slot) -> None:
     """At a start, so that a stopped machine is not resumed for results that still do not fit."""
     if slot.waiting_bytes:
         node.disk_waits[slot.key] = DiskWait(Waiting.RESULTS, slot.waiting_bytes, state.now)
 
 
-def has_waiting_results(node: Node, slot: Slot) -> bool:
+def has_waiting_results(node: LiveNode, slot: Slot) -> bool:
     wait = node.disk_waits.get(slot.key)
     return wait is not None and wait.what is Waiting.RESULTS
 
 
-def holds_only_waiting_results(node: Node) -> bool:
+def holds_only_waiting_results(node: LiveNode) -> bool:
     """Then it has nothing to do until the home has room. A rank that is being stopped waits no longer."""
     return bool(node.disk_waits and node.slots) and all(
         has_waiting_results(node, slot) and not slot.stop_asked for slot in node.slots
     )
 
 
-def stop_due_at(state: State, node: Node) -> float:
+def stop_due_at(state: State, node: LiveNode) -> float:
     since = max(wait.since for wait in node.disk_waits.values())
     idle_s = 0.0 if FLEET in state.spend.exhausted else state.pool_of(node).policy.idle_timeout_s
     return since + max(idle_s, MIN_WAIT_BEFORE_STOP_S)
@@ -66,7 +67,7 @@ def reasons(state: State, job: JobRecord) -> Iterator[Reason]:
             yield _reason(node, wait)
 
 
-def _reason(node: Node, wait: DiskWait) -> Reason:
+def _reason(node: LiveNode, wait: DiskWait) -> Reason:
     if wait.what is Waiting.START:
         return Why.NO_DISK_TO_START(node=node.id, size_bytes=wait.size_bytes)
     if wait.what is Waiting.RESULTS:
@@ -80,7 +81,9 @@ def warnings(state: State) -> list[str]:
     if for_home := [each for each in waits if each[2].what is not Waiting.START]:
         nodes, keys, details = zip(*for_home, strict=True)
         size = describe_bytes(sum(wait.size_bytes for wait in details))
-        is_paid_for = any(node.capabilities.costs_money and node.state not in ASLEEP for node in nodes)
+        is_paid_for = any(
+            node.capabilities.costs_money and node.state not in STOPPING_OR_STOPPED for node in nodes
+        )
         found.append(
             f"The home's disk has no room for {size} from {_name_jobs(keys)}, so the files wait on "
             f"{_name_nodes(nodes)}{', at the usual hourly cost' if is_paid_for else ''}. "
@@ -99,7 +102,7 @@ def _name_jobs(keys: Sequence[AttemptKey]) -> str:
     return f"job {_first_and_count([key.job_id for key in keys])}"
 
 
-def _name_nodes(nodes: Sequence[Node]) -> str:
+def _name_nodes(nodes: Sequence[LiveNode]) -> str:
     return _first_and_count([node.id for node in nodes])
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from tidemill.core import after_down, reconciliation
+from tidemill.core import after_restore, shutdown
 from tidemill.core.cloud import limits, listing, market
 from tidemill.core.jobs import disk_waits, feasibility
 from tidemill.core.nodes import pool_health, upgrades
+from tidemill.core.nodes.records import LiveNode
 from tidemill.core.scheduling.requirements import JobRequirements
-from tidemill.core.state import Node, Pool, State
+from tidemill.core.state import Pool, State
 from tidemill.model.jobs import JobRecord, JobState
 from tidemill.model.nodes import LinkState, NodeState, Retirement
 from tidemill.model.offers import Offer
@@ -54,8 +55,8 @@ class Explainer:
             if job.submission.id not in self._by_submission:
                 self._by_submission[job.submission.id] = _held_back(job, sorted(live.awaited))
             return self._by_submission[job.submission.id]
-        if state.reconciliation.sites and (site := _unreconciled_site(state, live.requirements)):
-            return reconciliation.reason_to_wait(state, site)
+        if state.after_restore.sites and (site := _unreconciled_site(state, live.requirements)):
+            return after_restore.reason_to_wait(state, site)
         if late := next((n for slot in job.slots if not (n := state.nodes[slot.node_id]).is_serving), None):
             return _waiting_for_node(state, late)
         if old := upgrades.node_in_the_way(state, job, job.slots):
@@ -67,7 +68,7 @@ class Explainer:
         return self._by_requirements[live.requirements]
 
 
-def node_condition(node: Node) -> Reason:
+def node_condition(node: LiveNode) -> Reason:
     if node.state in (NodeState.READY, NodeState.DRAINING) and not node.is_connected:
         return Why.NOT_ANSWERING(detail=node.link_problem)
     return Why.NODE_IN_STATE(state=node.state.value, cause=node.reason)
@@ -82,9 +83,9 @@ def pool_problem(state: State, pool: Pool) -> Reason | None:
 
 def warnings(state: State) -> list[str]:
     found = list(map(str, state.spend.exhausted.values()))
-    found += [*disk_waits.warnings(state), *after_down.warnings(state)]
-    if sites := sorted(state.reconciliation.sites):
-        found.append(f"Jobs wait, since {reconciliation.reason_to_wait(state, sites[0])}")
+    found += [*disk_waits.warnings(state), *shutdown.warnings(state)]
+    if sites := sorted(state.after_restore.sites):
+        found.append(f"Jobs wait, since {after_restore.reason_to_wait(state, sites[0])}")
     found += [
         f"{node.id} has not ended: {node.reason}. Look at {node.instance_id} in the provider's console."
         for node in state.nodes.values()
@@ -96,9 +97,9 @@ def warnings(state: State) -> list[str]:
                 f"Cannot list the machines in {site.name}: {site.problem} "
                 "Running jobs go on, and idle nodes power themselves off."
             )
-        elif site.power_problem and any(line.waiting or line.in_flight for line in site.power.values()):
+        elif site.power_problem and any(calls.waiting or calls.in_flight for calls in site.calls.values()):
             found.append(f"In {site.name}, {site.power_problem}")
-        elif listing.doubts_itself(site) and any(
+        elif listing.is_mostly_silent(site) and any(
             node.link is LinkState.UNREACHABLE for node in site.nodes.values()
         ):
             found.append(
@@ -115,7 +116,7 @@ def _held_back(job: JobRecord, awaited: list[str]) -> Reason:
 
 def _unreconciled_site(state: State, requirements: JobRequirements) -> str:
     pools = requirements.pools(state.policy)
-    sites = (reconciliation.blocking_site(state, state.pools[name].policy.site, pools) for name in pools)
+    sites = (after_restore.blocking_site(state, state.pools[name].policy.site, pools) for name in pools)
     return next(filter(None, sites), "")
 
 
@@ -125,7 +126,7 @@ def _draining(pool: Pool) -> Reason | None:
     return Why.NODE_DRAINING(node=node.id, cause=node.reason) if node and node.reason else None
 
 
-def _waiting_for_node(state: State, node: Node) -> Reason:
+def _waiting_for_node(state: State, node: LiveNode) -> Reason:
     offer, site = node.offer, state.site(node.site)
     if node.capabilities.is_controller_host:
         return Why.AWAITS_LOCAL_NODE(detail=node.link_problem)

@@ -11,14 +11,14 @@ from tidemill.model.reasons import Why
 
 
 def on_released(state: State, event: HoldReleased) -> None:
-    machines = list(state.held.get(event.name, {}).values())
+    machines = list(state.nodes.held.get(event.name, {}).values())
     if job := state.jobs.holds.get(event.name):
         machines += [state.nodes[slot.node_id] for slot in job.slots if not slot.ending]
         job_lifecycle.cancel(state, job, Why.RELEASED())
     for node in machines:
         if node.capabilities.owns_machines:
             fleet.set_holder(state, node, "")
-            node_lifecycle.doom(state, node, Why.HOLD_RELEASED(hold=event.name))
+            node_lifecycle.retire(state, node, Why.HOLD_RELEASED(hold=event.name))
 
 
 def on_revived(state: State, event: HoldRevived) -> None:

@@ -6,7 +6,7 @@ from tidemill.core.jobs.records import LiveSubmission
 from tidemill.core.scheduling import reservations
 from tidemill.core.scheduling.records import WHOLE_JOB
 from tidemill.core.state import State
-from tidemill.core.timers import Alarm
+from tidemill.core.timers import Timer
 from tidemill.model.jobs import LIVE_STATES, JobRecord, JobState
 
 
@@ -57,4 +57,4 @@ def _check_job(state: State, job: JobRecord, waiting_ranks: list[int]) -> None:
     assert sum(places) == 1, f"job {job.id} is held back, queued, reserved: {places}"
     assert not job.slots or reserved == [*range(job.spec.nodes)], f"job {job.id} is reserved in part"
     if job.spec.queue_timeout_s is not None and not places[0]:
-        assert state.timers.is_set(Alarm.QUEUE_TIMEOUT, job.id), f"job {job.id} has no timer"
+        assert state.timers.is_set(Timer.QUEUE_TIMEOUT, job.id), f"job {job.id} has no timer"

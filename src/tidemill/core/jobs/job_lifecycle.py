@@ -10,7 +10,7 @@ from tidemill.core.jobs.records import LiveSubmission
 from tidemill.core.scheduling import reservations
 from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.core.state import State
-from tidemill.core.timers import Alarm
+from tidemill.core.timers import Timer
 from tidemill.model.jobs import (
     EXIT_TIDEMILL_FAILED,
     EXIT_TIMED_OUT,
@@ -166,7 +166,7 @@ def on_woke(state: State) -> None:
 def _watch_queue_time(state: State, job: JobRecord) -> None:
     if job.spec.queue_timeout_s is not None:
         due_at = min(job.queued_at, state.now) + job.spec.queue_timeout_s
-        state.timers.set(Alarm.QUEUE_TIMEOUT, job.id, due_at)
+        state.timers.set(Timer.QUEUE_TIMEOUT, job.id, due_at)
 
 
 def _new_submission(state: State, submission: Submission, unsuccessful: Mapping[str, int]) -> LiveSubmission:
@@ -229,7 +229,7 @@ def _end(
     move(state, job, to, reason)
     job.exit_code, job.ended_at = exit_code, state.now if at is None else at
     state.jobs.remove(job)
-    state.timers.clear(Alarm.QUEUE_TIMEOUT, job.id)
+    state.timers.clear(Timer.QUEUE_TIMEOUT, job.id)
     _admit(state, live, waited=True)
     if live.jobs:
         return [(job.id, to)]

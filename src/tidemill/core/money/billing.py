@@ -10,8 +10,10 @@ from __future__ import annotations
 import math
 import time
 
-from tidemill.core.state import Allocation, Node, State
-from tidemill.core.timers import Alarm
+from tidemill.core.money.records import FLEET, ROUNDING_USD
+from tidemill.core.nodes.records import Allocation, LiveNode
+from tidemill.core.state import State
+from tidemill.core.timers import Timer
 from tidemill.core.timings import Timings
 from tidemill.model.changes import DAY_S, HOUR_S, Account
 from tidemill.model.jobs import Slot
@@ -19,32 +21,30 @@ from tidemill.model.nodes import Estimate, NodeRecord, NodeState
 from tidemill.model.offers import MINIMUM_BILLED_S, SPOT
 from tidemill.model.policy import Limits
 
-FLEET = ""
 _SHARE_UNITS = 1_000_000
 _LEDGER_DAYS_KEPT = 32
 _MAX_NODES_CLOSED_AT_ONCE = 50
 _CLOSING_DELAY_S = 1.0
 _TERMINATING_S = 120.0
-_ROUNDING_USD = 1e-9
 
 
-def billed_hourly_usd(node: Node) -> float:
+def billed_hourly_usd(node: LiveNode) -> float:
     if node.powered_since is None:
         return node.offer.disk_hourly_usd if node.instance_id and node.state is not NodeState.GONE else 0.0
     is_lapsed = node.shared_to is not None and node.billed_to >= node.running_until
     return node.offer.total_hourly_usd - (running_hourly_usd(node) if is_lapsed else 0.0)
 
 
-def save(state: State, node: Node) -> None:
+def save(state: State, node: LiveNode) -> None:
     """Every change to a node's bill ends with this."""
     state.save_node(node)
     update_rate(state, node)
 
 
-def update_rate(state: State, node: Node) -> None:
+def update_rate(state: State, node: LiveNode) -> None:
     if (hourly_usd := billed_hourly_usd(node)) != node.counted_hourly_usd:
         total_usd = state.spend.rates.get(FLEET, 0.0) - node.counted_hourly_usd + hourly_usd
-        state.spend.rates[FLEET] = total_usd if total_usd > _ROUNDING_USD else 0.0
+        state.spend.rates[FLEET] = total_usd if total_usd > ROUNDING_USD else 0.0
         node.counted_hourly_usd, state.spend.needs_review = hourly_usd, True
 
 
@@ -55,10 +55,10 @@ def running_hourly_usd(node: NodeRecord) -> float:
 
 def lease_end(node: NodeRecord) -> float:
     """Unless its jobs renew the lease."""
-    return node.heard_at + (node.lease_s or 0.0)
+    return node.lease_renewed_at + (node.lease_s or 0.0)
 
 
-def share(node: Node, allocation: Allocation) -> int:
+def share(node: LiveNode, allocation: Allocation) -> int:
     return max(1, round(allocation.granted.share_of(node.offer.capacity) * _SHARE_UNITS))
 
 
@@ -66,7 +66,7 @@ def label(slot: Slot) -> str:
     return f"{slot.job_id}/{slot.attempt}/{slot.rank}"
 
 
-def paying_slots(node: Node) -> list[Slot]:
+def paying_slots(node: LiveNode) -> list[Slot]:
     finished = set(node.finished)
     return [slot for slot in node.slots if slot.attempt and not (finished and label(slot) in finished)]
 
@@ -79,7 +79,7 @@ def budget_stops_jobs(state: State) -> bool:
     )
 
 
-def advance(state: State, node: Node, until: float) -> None:
+def advance(state: State, node: LiveNode, until: float) -> None:
     """Bills the node to `until`, but never back past its last change of use."""
     until = max(until, node.usage_since)
     if node.powered_since is None:
@@ -103,7 +103,7 @@ def advance(state: State, node: Node, until: float) -> None:
         save(state, node)
 
 
-def attempt_started(state: State, node: Node, slot: Slot) -> None:
+def attempt_started(state: State, node: LiveNode, slot: Slot) -> None:
     advance(state, node, state.now)
     if node.shared_to is None:
         node.usage_since = node.jobs_changed_at = node.billed_to
@@ -112,7 +112,12 @@ def attempt_started(state: State, node: Node, slot: Slot) -> None:
     state.spend.needs_review |= budget_stops_jobs(state)
 
 
-def attempt_ended(state: State, node: Node, slot: Slot, at: float) -> None:
+def attempt_restored(node: LiveNode, slot: Slot) -> None:
+    node.busy_share += share(node, node.slots[slot])
+    node.usage_since = max(node.usage_since, node.slots[slot].since)
+
+
+def attempt_ended(state: State, node: LiveNode, slot: Slot, at: float) -> None:
     if label(slot) in node.finished:
         node.finished = [each for each in node.finished if each != label(slot)]
         state.save_node(node)
@@ -124,22 +129,22 @@ def attempt_ended(state: State, node: Node, slot: Slot, at: float) -> None:
             node.estimated_jobs = [*node.estimated_jobs, slot.job_id]
     else:
         advance(state, node, at)
-        _pass_on(state, node, slot)
+        _charge_share(state, node, slot)
         node.usage_since = node.jobs_changed_at = node.billed_to
         node.busy_share -= share(node, node.slots[slot])
     state.spend.needs_review |= budget_stops_jobs(state)
 
 
-def power_on(state: State, node: Node, at: float) -> None:
+def power_on(state: State, node: LiveNode, at: float) -> None:
     node.usage_since = min(node.usage_since, at)  # a restart may have moved it on
     advance(state, node, at)
-    node.powered_since = node.powered_on_at = node.usage_since = node.heard_at = node.billed_to
+    node.powered_since = node.powered_on_at = node.usage_since = node.lease_renewed_at = node.billed_to
     node.running_until = lease_end(node)
     _prepay_minimum(state, node)
     save(state, node)
 
 
-def move_power_on(state: State, node: Node, at: float) -> None:
+def move_power_on(state: State, node: LiveNode, at: float) -> None:
     """Its present run began earlier than the ledger has it."""
     _charge_idle(state, node, running_hourly_usd(node), at, node.powered_on_at)
     _set_prepaid(state, node, 0.0)
@@ -148,7 +153,7 @@ def move_power_on(state: State, node: Node, at: float) -> None:
     state.spend.needs_closing = True
 
 
-def power_off(state: State, node: Node, at: float, *, has_run: bool = True) -> None:
+def power_off(state: State, node: LiveNode, at: float, *, has_run: bool = True) -> None:
     if node.powered_since is None:
         return
     at = max(at, node.usage_since, node.jobs_changed_at)
@@ -166,7 +171,7 @@ def power_off(state: State, node: Node, at: float, *, has_run: bool = True) -> N
     save(state, node)
 
 
-def move_power_off(state: State, node: Node, estimate: Estimate, at: float) -> None:
+def move_power_off(state: State, node: LiveNode, estimate: Estimate, at: float) -> None:
     """Replaces the estimated time with the true one."""
     _charge_idle(state, node, running_hourly_usd(node), estimate.off_at, at)
     _charge_minimum(state, node, estimate.since, estimate.off_at, -1)
@@ -178,19 +183,21 @@ def move_power_off(state: State, node: Node, estimate: Estimate, at: float) -> N
     _close_soon(state)
 
 
-def charge_unseen_run(state: State, node: Node, start: float, end: float) -> None:
+def charge_unseen_run(state: State, node: LiveNode, start: float, end: float) -> None:
     _charge_idle(state, node, running_hourly_usd(node), start, end)
     _close_soon(state)
 
 
-def disk_seen(state: State, node: Node, at: float) -> None:
+def disk_seen(state: State, node: LiveNode, at: float) -> None:
     """A machine that is off still existed at that time."""
     former = min(_disk_lasts_until(node), node.billed_to)
     node.listed_at = max(node.listed_at, at)
+    if node.offer.total_hourly_usd:
+        save(state, node)
     _charge_idle(state, node, billed_hourly_usd(node), former, min(_disk_lasts_until(node), node.billed_to))
 
 
-def end_disk(state: State, node: Node, at: float) -> None:
+def end_disk(state: State, node: LiveNode, at: float) -> None:
     """Its disk went with it at that time."""
     node.usage_since = min(node.usage_since, at)
     advance(state, node, at)
@@ -198,7 +205,7 @@ def end_disk(state: State, node: Node, at: float) -> None:
     node.billed_to = state.now
 
 
-def bill_as_running_until(state: State, node: Node, at: float) -> None:
+def bill_as_running_until(state: State, node: LiveNode, at: float) -> None:
     """For a node that is out of touch. What was billed on the former belief is put right."""
     former, latter = min(node.running_until, node.billed_to), min(at, node.billed_to)
     if node.powered_since is not None:
@@ -209,12 +216,12 @@ def bill_as_running_until(state: State, node: Node, at: float) -> None:
     save(state, node)
 
 
-def share_until(state: State, node: Node, at: float) -> None:
+def share_until(state: State, node: LiveNode, at: float) -> None:
     """Moves the cost of a node that is out of touch from idle to its jobs, or back if `at` is earlier."""
     assert node.shared_to is not None
     slots = paying_slots(node)
     for slot in slots:
-        _pass_on(state, node, slot)
+        _charge_share(state, node, slot)
     ran_until = node.attempts_died_at or min(node.running_until, node.billed_to)
     since, until = node.shared_to, max(min(at, ran_until), node.jobs_changed_at)
     shares = {slot: share(node, node.slots[slot]) for slot in slots}
@@ -229,7 +236,7 @@ def share_until(state: State, node: Node, at: float) -> None:
     state.save_node(node)
 
 
-def resume_sharing(state: State, node: Node) -> None:
+def resume_sharing(state: State, node: LiveNode) -> None:
     """The node is in touch again, and billed up to now."""
     slots = paying_slots(node)
     for slot in slots:
@@ -241,7 +248,7 @@ def resume_sharing(state: State, node: Node) -> None:
     save(state, node)
 
 
-def split_rate(state: State, node: Node) -> None:
+def split_rate(state: State, node: LiveNode) -> None:
     """Keeps each user's hourly rate, counting reserved jobs too. Only a per-user budget needs it."""
     if not node.user_rates and state.policy.budget.per_user == Limits():
         return
@@ -274,12 +281,12 @@ def spent_usd(state: State, user: str) -> tuple[float, float]:
     return today + lately, month + lately
 
 
-def unbilled_usd(node: Node, now: float) -> float:
+def unbilled_usd(node: LiveNode, now: float) -> float:
     """The ledger is closed regularly, so a longer gap is a sleep that has not been noticed yet."""
     return billed_hourly_usd(node) * min(max(0.0, now - node.billed_to), Timings.ledger_s) / HOUR_S
 
 
-def unbilled_job_usd(node: Node, slot: Slot, now: float) -> float:
+def unbilled_job_usd(node: LiveNode, slot: Slot, now: float) -> float:
     """What a running rank has cost since the ledger last heard of it."""
     if label(slot) in node.finished:
         return 0.0
@@ -310,7 +317,7 @@ def close_ledger(state: State) -> None:
     for node in state.nodes.values():
         advance(state, node, state.now)
         for slot in paying_slots(node):
-            _pass_on(state, node, slot)
+            _charge_share(state, node, slot)
     spend = state.spend
     first_day = int(state.now // DAY_S) - _LEDGER_DAYS_KEPT
     spend.ledger = {key: usd for key, usd in spend.ledger.items() if key[0] > first_day}
@@ -322,10 +329,10 @@ def close_ledger(state: State) -> None:
 
 def keep_closing(state: State) -> None:
     period_s = state.timings.ledger_s if state.spend.committed_hourly_usd else DAY_S
-    state.timers.set_no_later(Alarm.LEDGER, "", (state.now // period_s + 1) * period_s)
+    state.timers.set_no_later(Timer.LEDGER, "", (state.now // period_s + 1) * period_s)
 
 
-def _disk_lasts_until(node: Node) -> float:
+def _disk_lasts_until(node: LiveNode) -> float:
     """That of a terminating machine goes within minutes, whether or not the controller stays to see it."""
     is_ending = node.state is NodeState.TERMINATING
     return max(node.listed_at, node.state_since) + _TERMINATING_S if is_ending else math.inf
@@ -336,10 +343,10 @@ def _close_soon(state: State) -> None:
     if len(state.nodes) <= _MAX_NODES_CLOSED_AT_ONCE:
         state.spend.needs_closing = True
     else:
-        state.timers.set_no_later(Alarm.LEDGER, "", state.now + _CLOSING_DELAY_S)
+        state.timers.set_no_later(Timer.LEDGER, "", state.now + _CLOSING_DELAY_S)
 
 
-def _pass_on(state: State, node: Node, slot: Slot) -> None:
+def _charge_share(state: State, node: LiveNode, slot: Slot) -> None:
     usd = (node.usd_per_share - slot.billed_usd_per_share) * share(node, node.slots[slot])
     until = node.billed_to if node.shared_to is None else node.shared_to
     if usd:
@@ -347,47 +354,49 @@ def _pass_on(state: State, node: Node, slot: Slot) -> None:
     slot.billed_to, slot.billed_usd_per_share = until, node.usd_per_share
 
 
-def _charge_job(state: State, node: Node, slot: Slot, usd: float, start: float, end: float) -> None:
+def _charge_job(state: State, node: LiveNode, slot: Slot, usd: float, start: float, end: float) -> None:
     job = node.slots[slot].job
     _charge(state, node, job.submission.user, job.id, usd, start, end)
     job.cost_usd += usd
     state.save_job(job)
 
 
-def _charge_idle(state: State, node: Node, hourly_usd: float, start: float, end: float) -> None:
+def _charge_idle(state: State, node: LiveNode, hourly_usd: float, start: float, end: float) -> None:
     if usd := hourly_usd * (end - start) / HOUR_S:
         _charge(state, node, "", "", usd, start, end)
         node.cost_usd += usd
 
 
-def _prepay_minimum(state: State, node: Node) -> None:
+def _prepay_minimum(state: State, node: LiveNode) -> None:
     """The minimum is owed from the start, and is given back as the machine runs for it."""
     if node.powered_since is not None:
         ran_until = node.billed_to if node.shared_to is None else min(node.billed_to, node.running_until)
         _set_prepaid(state, node, _unused_minimum_usd(node, ran_until - node.powered_since))
 
 
-def _set_prepaid(state: State, node: Node, usd: float) -> None:
+def _set_prepaid(state: State, node: LiveNode, usd: float) -> None:
     _charge_at(state, node, usd - node.prepaid_usd, node.powered_on_at)
     node.prepaid_usd = usd
 
 
-def _charge_minimum(state: State, node: Node, on_at: float, off_at: float, sign: int) -> None:
+def _charge_minimum(state: State, node: LiveNode, on_at: float, off_at: float, sign: int) -> None:
     _charge_at(state, node, sign * _unused_minimum_usd(node, off_at - on_at), off_at)
 
 
-def _unused_minimum_usd(node: Node, run_s: float) -> float:
+def _unused_minimum_usd(node: LiveNode, run_s: float) -> float:
     return node.offer.hourly_usd * max(0.0, MINIMUM_BILLED_S - run_s) / HOUR_S
 
 
-def _charge_at(state: State, node: Node, usd: float, at: float) -> None:
+def _charge_at(state: State, node: LiveNode, usd: float, at: float) -> None:
     if usd:
         _charge(state, node, "", "", usd, at, at)
         node.cost_usd += usd
         state.spend.since_closed[FLEET] = state.spend.since_closed.get(FLEET, 0.0) + usd
 
 
-def _charge(state: State, node: Node, user: str, job_id: str, usd: float, start: float, end: float) -> None:
+def _charge(
+    state: State, node: LiveNode, user: str, job_id: str, usd: float, start: float, end: float
+) -> None:
     """Spreads the amount evenly over the hours between the two times."""
     start, end = min(start, end), max(start, end)
     state.save_node(node)

@@ -5,15 +5,14 @@ from __future__ import annotations
 from tidemill.core.effects import Cost, Notify
 from tidemill.core.jobs import disk_waits, job_lifecycle
 from tidemill.core.money import billing, funding
-from tidemill.core.money.billing import FLEET
+from tidemill.core.money.records import FLEET, ROUNDING_USD
 from tidemill.core.nodes import node_lifecycle
 from tidemill.core.scheduling import reservations
 from tidemill.core.state import State
-from tidemill.core.timers import Alarm
+from tidemill.core.timers import Timer
 from tidemill.model.reasons import Reason, Why
 
 _NEVER = float("inf")
-_ROUNDING_USD = 1e-9
 _LEAST_REVIEW_GAP_S = 0.25
 
 
@@ -23,7 +22,7 @@ def review(state: State) -> None:
         billing.close_ledger(state)
     billing.keep_closing(state)
     # Until the fleet has been looked at, the ledger holds only what the leases suggest.
-    if state.is_blind:
+    if state.awaits_listings:
         return
     exhausted = exhausted_now(state)
     if exhausted.keys() - spend.exhausted.keys():
@@ -42,7 +41,7 @@ def review(state: State) -> None:
         (funding.runs_out_at(state, who, [Cost(_NEVER, usd)]) for who, usd in rates), default=_NEVER
     )
     if upcoming < _NEVER:
-        state.timers.set(Alarm.BUDGET, "", max(upcoming, state.now + _LEAST_REVIEW_GAP_S))
+        state.timers.set(Timer.BUDGET, "", max(upcoming, state.now + _LEAST_REVIEW_GAP_S))
     funding.tell_agents(state)
     spend.needs_review = False
 
@@ -66,8 +65,8 @@ def exhausted_now(state: State) -> dict[str, Reason]:
     for who in dict.fromkeys((FLEET, *state.spend.closed, *state.spend.rates)):
         limits, (today_usd, month_usd) = funding.limits_of(state, who), funding.counted_usd(state, who)
         key = "budget.per_user" if who else "budget"
-        if (cap_usd := limits.monthly_usd) is not None and month_usd >= cap_usd - _ROUNDING_USD:
+        if (cap_usd := limits.monthly_usd) is not None and month_usd >= cap_usd - ROUNDING_USD:
             reasons[who] = Why.MONTHLY_BUDGET_SPENT(user=who, cap_usd=cap_usd, key=key)
-        elif (cap_usd := limits.daily_usd) is not None and today_usd >= cap_usd - _ROUNDING_USD:
+        elif (cap_usd := limits.daily_usd) is not None and today_usd >= cap_usd - ROUNDING_USD:
             reasons[who] = Why.DAILY_BUDGET_SPENT(user=who, cap_usd=cap_usd, key=key)
     return reasons

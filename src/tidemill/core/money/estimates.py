@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tidemill.core.money import billing
-from tidemill.core.state import Node, State
+from tidemill.core.nodes.records import LiveNode
+from tidemill.core.state import State
 from tidemill.model.changes import HOUR_S
 from tidemill.model.machines import ENDING, Machine
 from tidemill.model.nodes import Estimate, NodeRecord, NodeState
@@ -32,7 +33,7 @@ class Margin(NamedTuple):
         return bool(self.less_usd or self.more_usd)
 
 
-def power_off(state: State, node: Node, machine: Machine | None) -> None:
+def power_off(state: State, node: LiveNode, machine: Machine | None) -> None:
     """The machine is not running any more. `machine` is how it is listed, if it is."""
     since, found_at = node.powered_since, state.now
     if since is None:
@@ -60,7 +61,7 @@ def power_off(state: State, node: Node, machine: Machine | None) -> None:
         _keep(state, node, Estimate(since, node.usage_since, found_at, less_usd, more_usd))
 
 
-def _never_ran(state: State, node: Node, machine: Machine | None) -> bool:
+def _never_ran(state: State, node: LiveNode, machine: Machine | None) -> bool:
     """It went from pending to terminated, which is free."""
     since = node.powered_since or 0.0
     if machine is None or machine.state not in ENDING or machine.reclaimed or node.listed_at > since:
@@ -68,7 +69,7 @@ def _never_ran(state: State, node: Node, machine: Machine | None) -> bool:
     return node.state is NodeState.BOOTING and (machine.changed_at or state.now) - since < _BOOT_S
 
 
-def _take_listed_time(state: State, node: Node, machine: Machine | None) -> None:
+def _take_listed_time(state: State, node: LiveNode, machine: Machine | None) -> None:
     """As when the answer to our own call came late."""
     if not (node.estimates and machine and machine.changed_at):
         return
@@ -80,9 +81,11 @@ def _take_listed_time(state: State, node: Node, machine: Machine | None) -> None
         state.save_node(node)
 
 
-def _bounds(state: State, node: Node, machine: Machine | None, found_at: float) -> tuple[float, float, float]:
+def _bounds(
+    state: State, node: LiveNode, machine: Machine | None, found_at: float
+) -> tuple[float, float, float]:
     """The earliest, the likely and the latest time of its power-off."""
-    seen_at = min(max(node.heard_at, node.listed_at), found_at)
+    seen_at = min(max(node.lease_renewed_at, node.listed_at), found_at)
     lease_end = billing.lease_end(node) + (0.0 if _has_answered(node) else _BOOT_S)
     if lease_end >= found_at:
         return seen_at, found_at, found_at
@@ -102,7 +105,7 @@ def _bounds(state: State, node: Node, machine: Machine | None, found_at: float) 
 
 def _has_answered(node: NodeRecord) -> bool:
     """Until then, nothing shows that its lease was armed, or when."""
-    return node.heard_at > (node.powered_since or 0.0)
+    return node.lease_renewed_at > (node.powered_since or 0.0)
 
 
 def _may_be_kept_until(state: State, node: NodeRecord) -> float:
@@ -111,15 +114,15 @@ def _may_be_kept_until(state: State, node: NodeRecord) -> float:
         (node.id in state.nodes and state.nodes[node.id].has_attempts)
         or not _has_answered(node)
         or node.listed_at > billing.lease_end(node)
-        or node.heard_at < state.reconciliation.restore.at  # the store knows nothing after its backup
+        or node.lease_renewed_at < state.after_restore.restore.at  # the store knows nothing after its backup
     ):
         return math.inf
     held_until = 0.0 if node.released_at is None else node.released_at + node.hold_results_s
     renewed_until = max(held_until, node.renewed_by)
-    return renewed_until + (node.lease_s or 0.0) if renewed_until > node.heard_at else 0.0
+    return renewed_until + (node.lease_s or 0.0) if renewed_until > node.lease_renewed_at else 0.0
 
 
-def launch_unanswered(state: State, node: Node, sent_at: float, *, did_launch: bool) -> None:
+def launch_unanswered(state: State, node: LiveNode, sent_at: float, *, did_launch: bool) -> None:
     """For a node that never got its machine, though one may have come and gone unseen."""
     until = min(state.now, sent_at + _BOOT_S + (node.lease_s or 0.0))
     if until - sent_at <= _NEGLIGIBLE_S or not node.offer.total_hourly_usd:
@@ -128,12 +131,12 @@ def launch_unanswered(state: State, node: Node, sent_at: float, *, did_launch: b
     if did_launch:
         billing.charge_unseen_run(state, node, sent_at, until)
         _keep(state, node, Estimate(sent_at, until, state.now, usd, 0.0))
-    elif state.closing or state.is_down or state.now - sent_at > _TERMINATED_LISTED_S:
+    elif state.is_going_down or state.is_down or state.now - sent_at > _TERMINATED_LISTED_S:
         # A listing would have shown it, unless `down` ended it first or it left the listing long ago.
         _keep(state, node, Estimate(sent_at, sent_at, until, 0.0, usd))
 
 
-def disk_ended(state: State, node: Node, machine: Machine | None) -> None:
+def disk_ended(state: State, node: LiveNode, machine: Machine | None) -> None:
     """The machine is terminated, or no longer listed."""
     if machine and machine.changed_at:
         billing.disk_seen(state, node, min(machine.changed_at, state.now))
@@ -145,7 +148,7 @@ def disk_ended(state: State, node: Node, machine: Machine | None) -> None:
         _keep(state, node, Estimate(at, at, state.now, 0.0, more_usd))
 
 
-def correct(state: State, node: Node, power_offs: Sequence[float], last_ending: float | None) -> None:
+def correct(state: State, node: LiveNode, power_offs: Sequence[float], last_ending: float | None) -> None:
     """By the node's own record. One that keeps none powered off a lease after its last job."""
     for estimate in node.estimates:
         recorded = [at for at in power_offs if estimate.since < at <= estimate.found_at + _CLOCK_ERROR_S]
@@ -187,7 +190,7 @@ def periods(state: State, node: NodeRecord) -> list[tuple[float, float]]:
     ]
 
 
-def awaits_report(node: Node) -> bool:
+def awaits_report(node: LiveNode) -> bool:
     """Whether its jobs' costs still lack the time for which it has been out of touch."""
     return node.shared_to is not None and bool(billing.paying_slots(node))
 
@@ -196,7 +199,7 @@ def _open_estimate(state: State, node: NodeRecord) -> Iterator[Estimate]:
     """For a machine of which neither its agent nor the provider has given news."""
     if node.powered_since is None or node.shared_to is None:
         return
-    seen_at, now = max(node.heard_at, node.listed_at), state.now
+    seen_at, now = max(node.lease_renewed_at, node.listed_at), state.now
     is_watched = state.site(node.site).listed_at is not None and node.listed_at >= state.spend.woke_at
     if now - seen_at > (_negligible_s(now - node.powered_since) if is_watched else 0.0):
         # The ledger is behind if the store cannot be written.
@@ -206,7 +209,7 @@ def _open_estimate(state: State, node: NodeRecord) -> Iterator[Estimate]:
         yield Estimate(node.powered_since, off_at, now, less_usd, _usd(node, latest - off_at))
 
 
-def _keep(state: State, node: Node, estimate: Estimate) -> None:
+def _keep(state: State, node: LiveNode, estimate: Estimate) -> None:
     state.save_node(node)
     node.estimates = [*node.estimates, estimate][-_MAX_ESTIMATES_PER_NODE:]
 

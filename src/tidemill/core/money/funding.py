@@ -12,8 +12,9 @@ from tidemill.core.effects import Allowance, Cost, Fund
 from tidemill.core.events import AttemptEnded, Event
 from tidemill.core.jobs.kinds import kind_of
 from tidemill.core.money import billing, estimates
-from tidemill.core.money.billing import FLEET
-from tidemill.core.state import Allocation, Node, State
+from tidemill.core.money.records import FLEET
+from tidemill.core.nodes.records import Allocation, LiveNode
+from tidemill.core.state import State
 from tidemill.model.changes import DAY_S, HOUR_S
 from tidemill.model.jobs import JobRecord, Outcome
 from tidemill.model.offers import SPOT
@@ -135,7 +136,7 @@ def take_deferred(state: State) -> list[AttemptEnded]:
 
 
 def _lacks_reports(state: State) -> bool:
-    return state.is_blind or any(map(estimates.awaits_report, state.nodes.values()))
+    return state.awaits_listings or any(map(estimates.awaits_report, state.nodes.values()))
 
 
 def _forecast(state: State) -> dict[str, list[Cost]]:
@@ -172,7 +173,7 @@ def _ends_by(started_at: float, allocation: Allocation) -> float:
     return started_at + spec.timeout_s * (2 if spec.setup else 1) + spec.grace_s
 
 
-def _powers_off_by(node: Node, idle_at: float) -> float:
+def _powers_off_by(node: LiveNode, idle_at: float) -> float:
     holds_results = node.offer.market == SPOT and node.has_attempts
     return idle_at + (node.hold_results_s if holds_results else 0.0) + (node.lease_s or 0.0)
 

@@ -6,8 +6,9 @@ import math
 from collections import defaultdict
 
 from tidemill.core.money import billing
+from tidemill.core.money.records import FLEET
 from tidemill.core.state import State
-from tidemill.core.timers import Alarm
+from tidemill.core.timers import Timer
 
 _ROUNDING_USD = 1e-6
 
@@ -17,7 +18,7 @@ def check(state: State) -> None:
     rates: defaultdict[str, float] = defaultdict(float)
     for node in state.nodes.values():
         committed_usd += node.usage.hourly_usd
-        for who, hourly_usd in (*node.user_rates.items(), (billing.FLEET, billing.billed_hourly_usd(node))):
+        for who, hourly_usd in (*node.user_rates.items(), (FLEET, billing.billed_hourly_usd(node))):
             rates[who] += hourly_usd
         if node.shared_to is None:
             shares = (billing.share(node, node.slots[slot]) for slot in billing.paying_slots(node))
@@ -28,4 +29,4 @@ def check(state: State) -> None:
         assert math.isclose(spend.rates.get(who, 0.0), rates[who], abs_tol=_ROUNDING_USD), (
             f"the rate of {who or 'the fleet'}"
         )
-    assert state.timers.is_set(Alarm.LEDGER, ""), "no closing of the ledger is due"
+    assert state.timers.is_set(Timer.LEDGER, ""), "no closing of the ledger is due"

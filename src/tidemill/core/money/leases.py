@@ -11,8 +11,9 @@ from collections.abc import Mapping
 
 from tidemill.core.events import AgentReady, AttemptEnded, Event, LinkLost, Woke
 from tidemill.core.money import billing, estimates
-from tidemill.core.state import Node, State
-from tidemill.core.timers import Alarm
+from tidemill.core.nodes.records import LiveNode
+from tidemill.core.state import State
+from tidemill.core.timers import Timer
 from tidemill.model.jobs import AttemptKey
 from tidemill.model.machines import ENDING, UP, Machine, MachineState
 from tidemill.model.nodes import NodeState
@@ -33,48 +34,49 @@ def observe(state: State, event: Event) -> None:
         on_link_lost(state, event.node_id)
     elif isinstance(event, Woke):
         for each in state.nodes.values():
-            _doubt_last_dial(state, each)
+            _allow_for_last_connect(state, each)
     elif isinstance(event, AttemptEnded) and (node := state.nodes.get(event.node_id)):
         _expect_release(state, node)
 
 
-def _expect_release(state: State, node: Node) -> None:
+def _expect_release(state: State, node: LiveNode) -> None:
     """A spot machine stays up for a result until it hears that the controller has it."""
     if node.offer.market == SPOT:
         node.released_at = state.now
         state.save_node(node)
 
 
-def on_added(state: State, node: Node) -> None:
+def on_added(state: State, node: LiveNode) -> None:
     """For a new node, and for one that is read from the store."""
+    node.usage_since = node.billed_to if node.powered_since is None else node.powered_since
     if node.lease_s is None:
         policy = state.pool_of(node).policy
         node.lease_s, node.hold_results_s = policy.lease_s, policy.hold_results_s
         node.jobs_changed_at = node.listed_at = node.billed_to
         if node.powered_since is None:
             node.powered_off_at = node.attempts_died_at = node.billed_to
-    _doubt_last_dial(state, node)
+    _allow_for_last_connect(state, node)
     lose_touch(state, node)
 
 
-def _doubt_last_dial(state: State, node: Node) -> None:
-    """The controller left while it was dialling the node, and may have got through at the last moment."""
+def _allow_for_last_connect(state: State, node: LiveNode) -> None:
+    """The controller left while connecting to the node, and may have got through at the last moment."""
     if node.shared_to is None or not node.is_up:
         return
     # No connection revives a machine whose lease had ended.
-    if node.billed_to <= max(node.heard_at, node.renewed_by) + (node.lease_s or 0.0) + _DELIVERED_S:
+    if node.billed_to <= max(node.lease_renewed_at, node.renewed_by) + (node.lease_s or 0.0) + _DELIVERED_S:
         node.renewed_by = min(state.now, node.billed_to + state.timings.ledger_s)
         state.save_node(node)
 
 
-def lose_touch(state: State, node: Node) -> None:
+def lose_touch(state: State, node: LiveNode) -> None:
     """As of `billed_to`, which is the last moment at which the link is known to have worked."""
     if node.shared_to is None and node.offer.total_hourly_usd:
-        node.shared_to = node.heard_at = min(node.billed_to, state.now)
-        if node.released_at is not None and node.heard_at - node.released_at > _DELIVERED_S:
+        node.shared_to = node.lease_renewed_at = min(node.billed_to, state.now)
+        if node.released_at is not None and node.lease_renewed_at - node.released_at > _DELIVERED_S:
             node.released_at = None
-        if not node.slots and state.now - node.heard_at > (period_s := _heartbeat_s(state, node)):
-            node.heard_at += period_s / 2
+        if not node.slots and state.now - node.lease_renewed_at > (period_s := _heartbeat_s(state, node)):
+            node.lease_renewed_at += period_s / 2
         node.running_until = billing.lease_end(node)
         billing.save(state, node)
 
@@ -85,13 +87,13 @@ def on_link_lost(state: State, node_id: str) -> None:
         lose_touch(state, node)
 
 
-def power_off(state: State, node: Node, machine: Machine | None = None) -> None:
+def power_off(state: State, node: LiveNode, machine: Machine | None = None) -> None:
     """The machine is not running. `machine` is how it is listed, if that is how we know."""
     on_link_lost(state, node.id)
     estimates.power_off(state, node, machine)
 
 
-def on_listed(state: State, node: Node, machine: Machine, asked_at: float) -> None:
+def on_listed(state: State, node: LiveNode, machine: Machine, asked_at: float) -> None:
     """Bills what the listing shows even if it is stale: a run that the ledger lacks, or that goes on."""
     bill_unseen_start(state, node, machine)
     _bill_refused_end(state, node, machine, asked_at)
@@ -101,19 +103,19 @@ def on_listed(state: State, node: Node, machine: Machine, asked_at: float) -> No
         billing.disk_seen(state, node, asked_at)
 
 
-def _on_listed_up(state: State, node: Node, machine: Machine, at: float) -> None:
+def _on_listed_up(state: State, node: LiveNode, machine: Machine, at: float) -> None:
     if node.powered_since is None:
         return
     if machine.state is MachineState.RUNNING:
         node.listed_at = at
     if node.shared_to is not None:
         if node.state is NodeState.PREPARING:
-            node.heard_at = at  # its link is up, though its agent has not reported yet
+            node.lease_renewed_at = at  # its link is up, though its agent has not reported yet
         until = at + min(_LISTING_HOLDS_S, node.lease_s or 0.0)
         billing.bill_as_running_until(state, node, max(node.running_until, billing.lease_end(node), until))
 
 
-def _bill_refused_end(state: State, node: Node, machine: Machine, asked_at: float) -> None:
+def _bill_refused_end(state: State, node: LiveNode, machine: Machine, asked_at: float) -> None:
     """It was taken for off, and has run on for longer than any listing is stale."""
     is_leaving = node.state in (NodeState.STOPPING, NodeState.TERMINATING) and node.powered_since is None
     is_stale = asked_at - node.usage_since < state.timings.visibility_s
@@ -123,7 +125,7 @@ def _bill_refused_end(state: State, node: Node, machine: Machine, asked_at: floa
         billing.power_on(state, node, node.usage_since)
 
 
-def bill_unseen_start(state: State, node: Node, machine: Machine) -> None:
+def bill_unseen_start(state: State, node: LiveNode, machine: Machine) -> None:
     """Our own call whose answer was lost, or someone else's. The machine may have stopped again since."""
     former, started_at = node.started_at, machine.started_at
     if started_at is None or (former is not None and started_at <= former):
@@ -158,7 +160,7 @@ def _on_agent_ready(state: State, event: AgentReady) -> None:
     watch(state, node)
 
 
-def _share_by_report(state: State, node: Node, ends: Mapping[AttemptKey, float]) -> None:
+def _share_by_report(state: State, node: LiveNode, ends: Mapping[AttemptKey, float]) -> None:
     """An attempt that the agent does not know never reached it."""
     since = node.shared_to or 0.0
     ended_at = {slot: ends.get(slot.key, since) for slot in billing.paying_slots(node)}
@@ -168,13 +170,13 @@ def _share_by_report(state: State, node: Node, ends: Mapping[AttemptKey, float])
         node.jobs_changed_at = node.shared_to or 0.0
 
 
-def watch(state: State, node: Node) -> None:
+def watch(state: State, node: LiveNode) -> None:
     """An idle node's lease runs from when the controller left, so the store must know that time."""
     if node.shared_to is None and node.offer.total_hourly_usd and not node.has_attempts:
         period_s = _heartbeat_s(state, node)
         if period_s < state.timings.ledger_s:
             # On a common grid, so that nodes share a commit.
-            state.timers.set_no_later(Alarm.HEARTBEAT, node.id, (state.now // period_s + 1) * period_s)
+            state.timers.set_no_later(Timer.HEARTBEAT, node.id, (state.now // period_s + 1) * period_s)
 
 
 def on_heartbeat(state: State, node_id: str) -> None:
@@ -183,7 +185,7 @@ def on_heartbeat(state: State, node_id: str) -> None:
         watch(state, node)
 
 
-def _heartbeat_s(state: State, node: Node) -> float:
+def _heartbeat_s(state: State, node: LiveNode) -> float:
     run_s = node.billed_to - (node.powered_since or node.billed_to) + (node.lease_s or 0.0)
     wanted_s = max(state.timings.heartbeat_share * run_s, _LEAST_HEARTBEAT_S)
     return state.timings.ledger_s if wanted_s >= state.timings.ledger_s else 2.0 ** int(math.log2(wanted_s))

@@ -8,8 +8,10 @@ from typing import TypeVar
 
 from tidemill.core.effects import Connect, Disconnect
 from tidemill.core.money import billing, leases
-from tidemill.core.state import Node, State
-from tidemill.core.timers import Alarm
+from tidemill.core.nodes.records import Allocation, LiveNode
+from tidemill.core.state import State
+from tidemill.core.timers import Timer
+from tidemill.model.jobs import Slot
 from tidemill.model.machines import Machine
 from tidemill.model.nodes import (
     LINK_CHANGES,
@@ -29,49 +31,52 @@ from tidemill.model.resources import Room
 _Value = TypeVar("_Value", bound=Enum)
 
 
-def add(state: State, node: Node) -> None:
+def add(state: State, node: LiveNode) -> None:
     """A new node, or one that is read from the store."""
     node.capabilities = state.capabilities_of(node.site)
     state.nodes[node.id] = state.pool_of(node).nodes[node.id] = node
     if node.instance_id:
         state.site(node.site).nodes[node.instance_id] = node
     if node.held_by:
-        state.held.setdefault(node.held_by, {})[node.held_rank] = node
+        state.nodes.held.setdefault(node.held_by, {})[node.held_rank] = node
     leases.on_added(state, node)
     _refresh(state, node, gained_room=True)
 
 
-def want(state: State, node: Node, to: WantedPower, reason: Reason | None) -> None:
+def want(state: State, node: LiveNode, to: WantedPower, reason: Reason | None) -> None:
     node.wanted = _checked(node, WANTED_CHANGES, node.wanted, to)
     set_reason(state, node, reason)
 
 
-def observe(state: State, node: Node, to: ObservedPower) -> None:
+def observe(state: State, node: LiveNode, to: ObservedPower) -> None:
     if to is not node.observed:
         node.observed = _checked(node, OBSERVED_CHANGES, node.observed, to)
         set_reason(state, node, node.reason)
 
 
-def set_retirement(state: State, node: Node, to: Retirement, reason: Reason) -> None:
+def set_retirement(state: State, node: LiveNode, to: Retirement, reason: Reason) -> None:
     node.retirement = _checked(node, RETIREMENT_CHANGES, node.retirement, to)
     set_reason(state, node, reason)
 
 
-def set_reason(state: State, node: Node, reason: Reason | None) -> None:
+def set_reason(state: State, node: LiveNode, reason: Reason | None) -> None:
     node.reason = reason
     state.save_node(node)
     _refresh(state, node)
 
 
-def set_link(state: State, node: Node, to: LinkState) -> None:
+def set_link(state: State, node: LiveNode, to: LinkState) -> None:
     node.link = _checked(node, LINK_CHANGES, node.link, to)
-    if to is LinkState.SILENT:
-        node.silent_since, node.waiting_mark_s = state.now, state.site(node.site).clock_s(state.now)
+    if to is LinkState.CONNECTED:
+        node.has_been_ready, node.link_problem, node.resumes = True, "", 0
+        node.disk_waits.clear()  # each connection reports its own
+    elif to is LinkState.SILENT:
+        node.silent_since, node.waiting_since_s = state.now, state.site(node.site).clock_s(state.now)
     _refresh(state, node, gained_room=to is LinkState.CONNECTED)
 
 
-def set_machine(state: State, node: Node, machine: Machine) -> None:
-    """For a machine that was launched or started, or is listed at another address. Its agent is dialled."""
+def set_machine(state: State, node: LiveNode, machine: Machine) -> None:
+    """Connects to a machine that was launched or started, or that is listed at another address."""
     node.instance_id = machine.instance_id
     node.address, node.private_address = machine.address, machine.private_address
     state.site(node.site).nodes[machine.instance_id] = node
@@ -82,42 +87,75 @@ def set_machine(state: State, node: Node, machine: Machine) -> None:
         observe(state, node, ObservedPower.RUNNING)
     elif node.is_connected:
         set_link(state, node, LinkState.SILENT)
-    dial(state, node)
+    _connect(state, node)
 
 
-def dial(state: State, node: Node) -> None:
-    leases.lose_touch(state, node)
-    if node.address:
-        state.effects.append(Connect(node))
-
-
-def set_holder(state: State, node: Node, name: str, rank: int = 0) -> None:
-    held = state.held.get(node.held_by, {})
+def set_holder(state: State, node: LiveNode, name: str, rank: int = 0) -> None:
+    held = state.nodes.held.get(node.held_by, {})
     if held.get(node.held_rank) is node:
         del held[node.held_rank]
         if not held:
-            del state.held[node.held_by]
+            del state.nodes.held[node.held_by]
     node.held_by, node.held_rank = name, rank
     if name:
-        state.held.setdefault(name, {})[rank] = node
+        state.nodes.held.setdefault(name, {})[rank] = node
     state.save_node(node)
-    index(state, node)
+    _index(state, node)
 
 
-def set_memory(state: State, node: Node, memory_bytes: int) -> None:
+def set_memory(state: State, node: LiveNode, memory_bytes: int) -> None:
     """For an empty node."""
     node.memory_bytes = memory_bytes
     node.room = Room(node.capacity)
     state.save_node(node)
 
 
-def queue_call(state: State, node: Node, action: str) -> None:
+def queue_call(state: State, node: LiveNode, action: str) -> None:
     node.power_confirmed_at = None
     site = state.touched_sites[node.site] = state.site(node.site)
-    site.power[action].waiting[node.instance_id] = None
+    site.calls[action].waiting[node.instance_id] = None
 
 
-def index(state: State, node: Node, *, gained_room: bool = False) -> None:
+def occupy(state: State, node: LiveNode, slot: Slot, allocation: Allocation) -> None:
+    """A slot that is read back from the store keeps its GPUs."""
+    slot.devices = node.room.take(allocation.granted, slot.devices or None)
+    node.slots[slot] = allocation
+    set_idle_since(state, node, None)
+    billing.split_rate(state, node)
+    _index(state, node)
+
+
+def vacate(state: State, node: LiveNode, slot: Slot) -> Allocation:
+    allocation = node.slots.pop(slot)
+    node.disk_waits.pop(slot.key, None)
+    node.room.give_back(allocation.granted, slot.devices)
+    billing.split_rate(state, node)
+    _index(state, node, gained_room=True)
+    return allocation
+
+
+def set_idle_since(state: State, node: LiveNode, at: float | None) -> None:
+    if at != node.idle_since:
+        node.idle_since = at
+        state.save_node(node)
+
+
+def wake(state: State, node: LiveNode) -> None:
+    """After a start or a sleep, its deadlines begin anew, and none of its times may lie ahead."""
+    if node.state_since > state.now:
+        node.state_since = state.now
+        state.save_node(node)
+    set_idle_since(state, node, node.idle_since and min(node.idle_since, state.now))
+    node.power_confirmed_at = node.power_confirmed_at and min(node.power_confirmed_at, state.now)
+    node.waiting_since_s, node.unlisted_since_s = state.site(node.site).watched_s, None
+    if node.is_up:
+        if not node.is_booting:
+            set_link(state, node, LinkState.SILENT)
+        _connect(state, node)
+    _index(state, node, gained_room=True)
+
+
+def _index(state: State, node: LiveNode, *, gained_room: bool = False) -> None:
     """Files the node where the scheduler looks, and has it reviewed at the end of the step."""
     pool = state.pool_of(node)
     if node.is_open:
@@ -128,21 +166,27 @@ def index(state: State, node: Node, *, gained_room: bool = False) -> None:
         pool.open.pop(node.id, None)
         pool.freed.pop(node.id, None)
     if node.is_booting:
-        pool.coming[node.id] = node
+        pool.starting[node.id] = node
     else:
-        pool.coming.pop(node.id, None)
+        pool.starting.pop(node.id, None)
     leases.watch(state, node)
     state.reschedule = state.reschedule or gained_room
     state.touched_nodes[node.id] = node
 
 
-def _checked(node: Node, changes: Mapping[_Value, set[_Value]], former: _Value, to: _Value) -> _Value:
+def _connect(state: State, node: LiveNode) -> None:
+    leases.lose_touch(state, node)
+    if node.address:
+        state.effects.append(Connect(node))
+
+
+def _checked(node: LiveNode, changes: Mapping[_Value, set[_Value]], former: _Value, to: _Value) -> _Value:
     if to is not former and to not in changes[former]:
         raise AssertionError(f"{node.id} cannot go from {former} to {to}")
     return to
 
 
-def _refresh(state: State, node: Node, *, gained_room: bool = False) -> None:
+def _refresh(state: State, node: LiveNode, *, gained_room: bool = False) -> None:
     """Derives everything that follows from the node's power, link and retirement."""
     is_leaving = node.wanted is not WantedPower.RUNNING or node.observed is ObservedPower.TERMINATED
     if is_leaving and node.link is not LinkState.CLOSED:
@@ -151,15 +195,15 @@ def _refresh(state: State, node: Node, *, gained_room: bool = False) -> None:
     if has_moved := (to := node.derive_state()) is not node.state:
         _move(state, node, to)
     _recount(state, node)
-    index(state, node, gained_room=gained_room or has_moved)
+    _index(state, node, gained_room=gained_room or has_moved)
 
 
-def _move(state: State, node: Node, to: NodeState) -> None:
+def _move(state: State, node: LiveNode, to: NodeState) -> None:
     billing.advance(state, node, state.now)
     if node.link is LinkState.CLOSED:
         leases.lose_touch(state, node)
     node.state, node.state_since = _checked(node, NODE_CHANGES, node.state, to), state.now
-    node.waiting_mark_s = state.site(node.site).clock_s(state.now)
+    node.waiting_since_s = state.site(node.site).clock_s(state.now)
     state.spend.needs_review |= bool(node.offer.total_hourly_usd)
     state.save_node(node)
     if to is NodeState.GONE:
@@ -168,25 +212,25 @@ def _move(state: State, node: Node, to: NodeState) -> None:
         state.supply_grew()
 
 
-def _recount(state: State, node: Node) -> None:
+def _recount(state: State, node: LiveNode) -> None:
     former, usage = node.usage, node.derive_usage()
     site, node.usage = state.site(node.site), usage
-    state.node_counts[node.cap_pool] += usage.nodes - former.nodes
+    state.nodes.counts[node.cap_pool] += usage.nodes - former.nodes
     site.used_millicpus[node.offer.market, node.offer.quota_group] += usage.millicpus - former.millicpus
     state.spend.commit(usage.hourly_usd - former.hourly_usd)
     billing.update_rate(state, node)
     if (call := node.derive_call()) != node.needed_call:
         if node.needed_call:
-            site.power[node.needed_call].waiting.pop(node.instance_id, None)
+            site.calls[node.needed_call].waiting.pop(node.instance_id, None)
         node.needed_call = call
         if call:
             queue_call(state, node, call)
 
 
-def _remove(state: State, node: Node) -> None:
+def _remove(state: State, node: LiveNode) -> None:
     node.ended_at = state.now
     node.estimates = [each for each in node.estimates if each.less_usd or each.more_usd]
     set_holder(state, node, "")
     del state.nodes[node.id], state.pool_of(node).nodes[node.id]
     state.site(node.site).nodes.pop(node.instance_id, None)
-    state.timers.clear(Alarm.NODE, node.id)
+    state.timers.clear(Timer.NODE, node.id)

@@ -20,4 +20,4 @@ def on_attempt_ended(state: State, event: AttemptEnded) -> None:
     # On a shared machine the next node has the same disk, so draining a busy one only holds up the queue.
     if not (node.is_retiring or node.held_by or (is_busy and not node.capabilities.owns_machines)):
         state.note("node", node.id, "its disk is full, so it is retired")
-        node_lifecycle.doom(state, node, Why.DISK_FULL())
+        node_lifecycle.retire(state, node, Why.DISK_FULL())

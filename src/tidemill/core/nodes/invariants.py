@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 
-from tidemill.core.state import Node, State
-from tidemill.core.timers import Alarm
+from tidemill.core.nodes.records import LiveNode
+from tidemill.core.state import State
+from tidemill.core.timers import Timer
 from tidemill.model.nodes import LinkState, NodeState, ObservedPower, WantedPower
 from tidemill.model.resources import Room
 
@@ -16,18 +17,18 @@ def check(state: State) -> None:
         members = {node for node in nodes if node.pool == pool.name}
         assert {*pool.nodes.values()} == members, f"the nodes of {pool.name}"
         assert {*pool.open.values()} == {n for n in members if n.is_open}, f"the open nodes of {pool.name}"
-        assert {*pool.coming.values()} == {n for n in members if n.is_booting}, f"the boots of {pool.name}"
+        assert {*pool.starting.values()} == {n for n in members if n.is_booting}, f"the boots of {pool.name}"
         assert pool.freed.keys() <= pool.nodes.keys(), f"the freed nodes of {pool.name}"
-    held = {(name, rank): node for name, ranks in state.held.items() for rank, node in ranks.items()}
+    held = {(name, rank): node for name, ranks in state.nodes.held.items() for rank, node in ranks.items()}
     assert held == {(n.held_by, n.held_rank): n for n in nodes if n.held_by}, "the held nodes"
-    assert state.node_counts == Counter(n.cap_pool for n in nodes if n.is_counted), "the node counts"
+    assert state.nodes.counts == Counter(n.cap_pool for n in nodes if n.is_counted), "the node counts"
     placed = {(x, x.node_id) for job in state.jobs.values() for x in job.slots if not x.ending}
     assert placed == {(slot, node.id) for node in nodes for slot in node.slots}, "the slots on nodes"
     for node in nodes:
         _check_node(state, node)
 
 
-def _check_node(state: State, node: Node) -> None:
+def _check_node(state: State, node: LiveNode) -> None:
     assert node.state is not NodeState.GONE and node.pool in state.pools, f"{node.id} is not live"
     assert node.state is node.derive_state(), f"the state of {node.id}"
     should_be_up = node.wanted is WantedPower.RUNNING and node.observed is ObservedPower.RUNNING
@@ -44,5 +45,5 @@ def _check_node(state: State, node: Node) -> None:
         assert all(slot.attempt for slot in node.slots), f"{node.id} is leaving, and has a reservation"
     is_idle = node.state in (NodeState.READY, NodeState.STOPPED) and not (node.slots or node.held_by)
     if is_idle or node.link is LinkState.SILENT:
-        is_watched = node.id in state.touched_nodes or state.timers.is_set(Alarm.NODE, node.id)
+        is_watched = node.id in state.touched_nodes or state.timers.is_set(Timer.NODE, node.id)
         assert is_watched, f"{node.id} waits with no timer"

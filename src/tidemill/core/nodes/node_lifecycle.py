@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from tidemill.core.cloud import limits, market
+from tidemill.core.cloud.records import SiteState
 from tidemill.core.effects import ReadConsole, RefreshAccess
 from tidemill.core.events import AgentFailed, AgentPreparing, AgentReady, ConsoleRead, LinkLost, SpotNoticed
 from tidemill.core.jobs import attempts, disk_waits
 from tidemill.core.money import leases
-from tidemill.core.money.billing import FLEET
+from tidemill.core.money.records import FLEET
 from tidemill.core.nodes import fleet, pool_health
+from tidemill.core.nodes.records import STOPPING_OR_STOPPED, LiveNode
 from tidemill.core.scheduling import reservations
-from tidemill.core.state import ASLEEP, Node, Pool, Site, State
-from tidemill.core.timers import Alarm
+from tidemill.core.state import Pool, State
+from tidemill.core.timers import Timer
 from tidemill.model.jobs import Ending, JobRecord, JobState, Outcome
 from tidemill.model.nodes import LinkState, NodeState, ObservedPower, Retirement, WantedPower
 from tidemill.model.offers import ON_DEMAND
 from tidemill.model.reasons import Reason, Why
 
-MAX_REVIVALS = 5  # of a node that holds results, and keeps going down before they are collected
+MAX_RESUMES = 5  # of a node that holds results, and keeps going down before they are collected
 CONSOLE_TAIL_CHARS = 4000
 # A node is kept for min_nodes only while it costs at most this many times the cheapest that could be.
 _WARM_PRICE_RATIO = 2.0
@@ -35,11 +37,8 @@ def on_ready(state: State, event: AgentReady) -> None:
     if node is None or not node.is_up:
         return
     was_booting, first_time = node.is_booting, not node.has_been_ready
-    node.link_problem, node.revivals = "", 0
-    node.disk_waits.clear()  # each connection reports its own
     fleet.set_link(state, node, LinkState.CONNECTED)
     if was_booting:
-        node.has_been_ready = True
         fleet.set_reason(state, node, node.reason if node.is_retiring else None)
         if first_time and not event.problem and _has_promised_memory(state, node, event.memory_bytes):
             pool_health.recovered(state.pool_of(node))
@@ -47,7 +46,7 @@ def on_ready(state: State, event: AgentReady) -> None:
     if event.problem and not node.is_retiring:
         _refuse(state, node, Why.AGENT_FAILED(detail=event.problem), is_new=first_time)
     if event.outdated and not node.held_by:  # a hold keeps its disk, and its agent is replaced in place
-        doom(state, node, Why.AGENT_OUTDATED())
+        retire(state, node, Why.AGENT_OUTDATED())
         state.supply_grew()
     attempts.resynchronize(state, node, event)
 
@@ -78,7 +77,7 @@ def on_spot_noticed(state: State, event: SpotNoticed) -> None:
         state.note("reclaim", node.id, f"{node.offer.instance_type} in {node.offer.zone} got a spot notice")
         market.set_aside_reclaimed(state, node)
         fleet.set_holder(state, node, "")
-        doom(state, node, Why.SPOT_NOTICE())
+        retire(state, node, Why.SPOT_NOTICE())
 
 
 def on_console_read(state: State, event: ConsoleRead) -> None:
@@ -86,21 +85,21 @@ def on_console_read(state: State, event: ConsoleRead) -> None:
         state.note("console", event.node_id, event.text[-CONSOLE_TAIL_CHARS:])
 
 
-def refresh_access(state: State, site: Site) -> None:
+def refresh_access(state: State, site: SiteState) -> None:
     is_due = state.now - site.access_refreshed_at >= state.timings.access_refresh_s
     if is_due and site.capabilities.has_firewall:
         site.access_refreshed_at = state.now
         state.effects.append(RefreshAccess(site.name))
 
 
-def doom(state: State, node: Node, reason: Reason) -> None:
+def retire(state: State, node: LiveNode, reason: Reason) -> None:
     """The node takes no more jobs, and is terminated once it is empty."""
     if node.retirement is Retirement.NONE:
         fleet.set_retirement(state, node, Retirement.WHEN_EMPTY, reason)
     reservations.evict(state, node)
 
 
-def terminate(state: State, node: Node, reason: Reason | None) -> list[JobRecord]:
+def terminate(state: State, node: LiveNode, reason: Reason | None) -> list[JobRecord]:
     """Its attempts stay its own until the provider says that it is gone. Returns the jobs sent back."""
     evicted = reservations.evict(state, node)
     if node.state is not NodeState.TERMINATING:
@@ -109,18 +108,18 @@ def terminate(state: State, node: Node, reason: Reason | None) -> list[JobRecord
     return evicted
 
 
-def fail(state: State, node: Node, problem: Reason) -> None:
+def fail(state: State, node: LiveNode, problem: Reason) -> None:
     """Gives up a node that did not come up. One that holds results or a hold's disk is restarted first."""
     state.note("node", node.id, problem)
     if node.capabilities.owns_machines:
         state.effects.append(ReadConsole(node.site, node.id, node.instance_id))
-    if (node.has_attempts or node.held_by) and can_stop(node) and node.revivals < MAX_REVIVALS:
+    if (node.has_attempts or node.held_by) and can_stop(node) and node.resumes < MAX_RESUMES:
         fleet.want(state, node, WantedPower.STOPPED, problem)
     else:
         pool_health.boot_failed(state, node, problem, terminate(state, node, problem))
 
 
-def gone(state: State, node: Node, reason: Reason | None, *, reclaimed: bool = False) -> None:
+def gone(state: State, node: LiveNode, reason: Reason | None, *, reclaimed: bool = False) -> None:
     reservations.evict(state, node)
     outcome = Outcome.INTERRUPTED if reclaimed else Outcome.LOST
     ended_at = state.now if node.powered_since is not None else node.usage_since
@@ -131,7 +130,7 @@ def gone(state: State, node: Node, reason: Reason | None, *, reclaimed: bool = F
     fleet.observe(state, node, ObservedPower.TERMINATED)
 
 
-def resume_if_affordable(state: State, pool: Pool, node: Node) -> bool:
+def resume_if_affordable(state: State, pool: Pool, node: LiveNode) -> bool:
     """Returns whether the node is, or will shortly be, on its way up."""
     if node.state is NodeState.STOPPED:
         if not limits.affords(state, pool, "", (), [node]):
@@ -140,24 +139,24 @@ def resume_if_affordable(state: State, pool: Pool, node: Node) -> bool:
     return True
 
 
-def can_stop(node: Node) -> bool:
+def can_stop(node: LiveNode) -> bool:
     return node.capabilities.can_stop and node.offer.market == ON_DEMAND
 
 
-def warm_nodes(pool: Pool) -> list[Node]:
+def warm_nodes(pool: Pool) -> list[LiveNode]:
     """The nodes that make up min_nodes: the cheapest of those that are up or coming."""
     if not pool.policy.min_nodes:
         return []
-    awake = [node for node in pool.nodes.values() if node.takes_jobs and node.state not in ASLEEP]
-    return sorted(awake, key=lambda node: node.offer.hourly_usd)[: pool.policy.min_nodes]
+    up = [node for node in pool.nodes.values() if node.takes_jobs and node.state not in STOPPING_OR_STOPPED]
+    return sorted(up, key=lambda node: node.offer.hourly_usd)[: pool.policy.min_nodes]
 
 
-def review(state: State, node: Node) -> None:
+def review(state: State, node: LiveNode) -> None:
     """Decides what becomes of a node, once waiting jobs have had their chance at it."""
     if node.link is LinkState.SILENT:
         _review_silent(state, node)
-    if node.state in ASLEEP:
-        _review_asleep(state, node)
+    if node.state in STOPPING_OR_STOPPED:
+        _review_stopped(state, node)
     elif node.slots:
         if disk_waits.holds_only_waiting_results(node):
             _stop_until_home_has_room(state, node)
@@ -167,10 +166,10 @@ def review(state: State, node: Node) -> None:
         terminate(state, node, node.reason)
 
 
-def _review_silent(state: State, node: Node) -> None:
+def _review_silent(state: State, node: LiveNode) -> None:
     due_at = node.silent_since + state.timings.reconnect_grace_s
     if state.now < due_at:
-        state.timers.set_no_later(Alarm.NODE, node.id, due_at)
+        state.timers.set_no_later(Timer.NODE, node.id, due_at)
         return
     fleet.set_link(state, node, LinkState.UNREACHABLE)
     if not node.held_by:
@@ -178,78 +177,79 @@ def _review_silent(state: State, node: Node) -> None:
     state.reschedule = True
 
 
-def _stop_until_home_has_room(state: State, node: Node) -> None:
+def _stop_until_home_has_room(state: State, node: LiveNode) -> None:
     is_kept = node.held_by or (FLEET not in state.spend.exhausted and node in warm_nodes(state.pool_of(node)))
     if node.is_connected and can_stop(node) and not is_kept:
         due_at = disk_waits.stop_due_at(state, node)
         if state.now < due_at:
-            state.timers.set_no_later(Alarm.NODE, node.id, due_at)
+            state.timers.set_no_later(Timer.NODE, node.id, due_at)
         else:
             fleet.want(state, node, WantedPower.STOPPED, Why.HOLDS_RESULTS())
 
 
-def _review_asleep(state: State, node: Node) -> None:
+def _review_stopped(state: State, node: LiveNode) -> None:
     keep_s = state.pool_of(node).policy.keep_stopped_s
     if disk_waits.holds_only_waiting_results(node):
         # A cancel ends the wait, and does not touch the node.
-        state.timers.set_no_later(Alarm.NODE, node.id, state.now + state.timings.poll_longest_s)
+        state.timers.set_no_later(Timer.NODE, node.id, state.now + state.timings.poll_longest_s)
     elif node.slots:
-        if node.state is NodeState.STOPPED and not state.closing:
-            _revive(state, node)
+        if node.state is NodeState.STOPPED and not state.is_going_down:
+            _resume(state, node)
     elif node.is_retiring or not (node.held_by or keep_s):
         terminate(state, node, node.reason or Why.NOT_WANTED())
     elif node.state is NodeState.STOPPED and not node.held_by:
         if state.now >= node.state_since + keep_s:
             terminate(state, node, Why.KEEP_STOPPED_OVER())
         else:
-            state.timers.set_no_later(Alarm.NODE, node.id, node.state_since + keep_s)
+            state.timers.set_no_later(Timer.NODE, node.id, node.state_since + keep_s)
 
 
-def _revive(state: State, node: Node) -> None:
-    node.revivals += 1
-    if node.revivals > MAX_REVIVALS:
-        terminate(state, node, Why.KEEPS_GOING_DOWN(count=MAX_REVIVALS))
+def _resume(state: State, node: LiveNode) -> None:
+    node.resumes += 1
+    if node.resumes > MAX_RESUMES:
+        terminate(state, node, Why.KEEPS_GOING_DOWN(count=MAX_RESUMES))
     else:
         fleet.want(state, node, WantedPower.RUNNING, Why.COLLECTING_RESULTS() if node.has_attempts else None)
 
 
-def _review_empty(state: State, node: Node) -> None:
+def _review_empty(state: State, node: LiveNode) -> None:
     pool = state.pool_of(node)
     out_of_money = FLEET in state.spend.exhausted and node.capabilities.costs_money
     if node.is_retiring:
         terminate(state, node, node.reason)
     elif node.held_by:
-        _retire(state, node, Why.HOLD_NOT_RUNNING(hold=node.held_by), keep=True)
+        _stop_or_terminate(state, node, Why.HOLD_NOT_RUNNING(hold=node.held_by), keep=True)
     elif out_of_money:
-        _retire(state, node, state.spend.exhausted[FLEET], keep=False)
+        _stop_or_terminate(state, node, state.spend.exhausted[FLEET], keep=False)
     elif node.state is NodeState.READY:
-        if node.idle_since is None:
-            node.idle_since = state.now
-            state.save_node(node)
-        due_at = node.idle_since + pool.policy.idle_timeout_s
+        idle_since = state.now if node.idle_since is None else node.idle_since
+        fleet.set_idle_since(state, node, idle_since)
+        due_at = idle_since + pool.policy.idle_timeout_s
         if state.now < due_at:
-            state.timers.set_no_later(Alarm.NODE, node.id, due_at)
+            state.timers.set_no_later(Timer.NODE, node.id, due_at)
         elif node.link is LinkState.SILENT:
             pass  # as after a sleep: it is worth keeping if it answers, and is reviewed again either way
         elif not node.capabilities.costs_money and any(
             pool.name in job_class.pools for job_class in state.queue.classes.values()
         ):
             # It costs nothing, and a gang that waits for the other nodes would only start it again.
-            state.timers.set_no_later(Alarm.NODE, node.id, state.now + state.timings.poll_longest_s)
+            state.timers.set_no_later(Timer.NODE, node.id, state.now + state.timings.poll_longest_s)
         elif not _is_kept_warm(state, pool, node):
-            _retire(state, node, Why.NODE_IDLE(), keep=pool.policy.keep_stopped_s > 0 and node.is_connected)
+            _stop_or_terminate(
+                state, node, Why.NODE_IDLE(), keep=pool.policy.keep_stopped_s > 0 and node.is_connected
+            )
 
 
-def _is_kept_warm(state: State, pool: Pool, node: Node) -> bool:
+def _is_kept_warm(state: State, pool: Pool, node: LiveNode) -> bool:
     if node not in warm_nodes(pool):
         return False
     # A cheaper node may take its place among the warm ones, so it is looked at again.
-    state.timers.set_no_later(Alarm.NODE, node.id, state.now + state.timings.sweep_s)
+    state.timers.set_no_later(Timer.NODE, node.id, state.now + state.timings.sweep_s)
     cheapest = market.warm_offer(state, pool)
     return cheapest is None or node.offer.hourly_usd <= _WARM_PRICE_RATIO * cheapest.hourly_usd
 
 
-def _retire(state: State, node: Node, reason: Reason, *, keep: bool) -> None:
+def _stop_or_terminate(state: State, node: LiveNode, reason: Reason, *, keep: bool) -> None:
     if keep and can_stop(node):
         fleet.want(state, node, WantedPower.STOPPED, reason)
     else:
@@ -257,7 +257,7 @@ def _retire(state: State, node: Node, reason: Reason, *, keep: bool) -> None:
     state.reschedule = True
 
 
-def _has_promised_memory(state: State, node: Node, found_bytes: int) -> bool:
+def _has_promised_memory(state: State, node: LiveNode, found_bytes: int) -> bool:
     """Shrinks a node that has less than its type promised. False if that leaves it useless to its jobs."""
     if node.capabilities.has_fixed_size or not 0 < found_bytes < node.capacity.memory_bytes:
         return True
@@ -272,22 +272,22 @@ def _has_promised_memory(state: State, node: Node, found_bytes: int) -> bool:
         needed_bytes=evicted[0].spec.need.memory_bytes,
     )
     state.note("node", node.id, problem)
-    doom(state, node, problem)
+    retire(state, node, problem)
     pool_health.boot_failed(state, node, problem, evicted)
     return False
 
 
-def _refuse(state: State, node: Node, problem: Reason, *, is_new: bool) -> None:
+def _refuse(state: State, node: LiveNode, problem: Reason, *, is_new: bool) -> None:
     """Its results are still collected. A hold keeps its node, since its files are there."""
     state.note("node", node.id, problem)
     if not node.held_by:
         evicted = reservations.evict(state, node)
-        doom(state, node, problem)
+        retire(state, node, problem)
         if is_new:  # what a restart undid on an old machine says nothing of the next one
             pool_health.boot_failed(state, node, problem, evicted)
 
 
-def _yield_to_higher_priority(state: State, node: Node) -> None:
+def _yield_to_higher_priority(state: State, node: LiveNode) -> None:
     """A reservation does not hold against a more urgent job that came during the boot and found no place."""
     rivals = [
         job_class.requirements.priority

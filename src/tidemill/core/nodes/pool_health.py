@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from tidemill.core.effects import Notify
 from tidemill.core.jobs import job_lifecycle
-from tidemill.core.state import Node, Pool, State
-from tidemill.core.timers import Alarm
+from tidemill.core.nodes.records import LiveNode
+from tidemill.core.state import Pool, State
+from tidemill.core.timers import Timer
 from tidemill.model.jobs import JobRecord
 from tidemill.model.reasons import Reason, Why
 
@@ -29,23 +30,23 @@ def pause(state: State, pool: Pool, for_s: float, problem: Reason) -> None:
         state.note("pool", pool.name, Why.PAUSED(cause=problem))
         state.effects.append(Notify("pool_paused", pool.name, f"pool {pool.name} is paused: {problem}"))
     pool.problem, pool.paused_at, pool.paused_until = problem, state.now, state.now + for_s
-    state.timers.set_no_later(Alarm.SUPPLY, "", pool.paused_until)
+    state.timers.set_no_later(Timer.SUPPLY, "", pool.paused_until)
     state.reschedule = True
 
 
-def try_again(state: State) -> None:
+def on_new_work(state: State, _: object) -> None:
     """New work often follows a repair, so it earns each paused pool one more try."""
     for pool in state.pools.values():
         if is_paused(state, pool):
             pool.paused_until = min(pool.paused_until, pool.paused_at + state.timings.least_pause_s)
-            state.timers.set_no_later(Alarm.SUPPLY, "", max(state.now, pool.paused_until))
+            state.timers.set_no_later(Timer.SUPPLY, "", max(state.now, pool.paused_until))
 
 
 def recovered(pool: Pool) -> None:
     pool.problem, pool.failed_rounds, pool.paused_until = None, 0, 0.0
 
 
-def boot_failed(state: State, node: Node, problem: Reason, evicted: Sequence[JobRecord]) -> None:
+def boot_failed(state: State, node: LiveNode, problem: Reason, evicted: Sequence[JobRecord]) -> None:
     pool = state.pool_of(node)
     # Nodes that were launched together fail together: that is one round.
     if node.created_at >= pool.failed_at:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tidemill.core.state import Node, State
+from tidemill.core.nodes.records import LiveNode
+from tidemill.core.state import State
 from tidemill.model.jobs import JobRecord, Slot
 
 
-def node_in_the_way(state: State, job: JobRecord, slots: Sequence[Slot]) -> Node | None:
+def node_in_the_way(state: State, job: JobRecord, slots: Sequence[Slot]) -> LiveNode | None:
     """The outdated node whose jobs still use what is reserved for this one."""
     if not slots or not (home := state.nodes[slots[0].node_id]).capabilities.is_controller_host:
         return None

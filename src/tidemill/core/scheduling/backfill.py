@@ -12,8 +12,9 @@ from collections.abc import Sequence
 
 from tidemill.core.cloud import limits, market
 from tidemill.core.nodes import node_lifecycle, pool_health
+from tidemill.core.nodes.records import STOPPING_OR_STOPPED, LiveNode
 from tidemill.core.scheduling.records import Drain, JobClass, QueueEntry
-from tidemill.core.state import ASLEEP, Node, Pool, State
+from tidemill.core.state import Pool, State
 from tidemill.model.nodes import NodeState
 from tidemill.model.offers import Offer
 from tidemill.model.reasons import Why
@@ -37,7 +38,7 @@ class BackfillLimit:
         if len(self._protected) < MAX_PROTECTED_JOB_CLASSES and job_class not in self._protected:
             self._protected.append(job_class)
 
-    def allows(self, node: Node, entry: QueueEntry) -> bool:
+    def allows(self, node: LiveNode, entry: QueueEntry) -> bool:
         if any(drain.entry < entry and self._would_undo(drain, node, entry) for drain in self._drains):
             return False
         return not any(
@@ -52,14 +53,14 @@ class BackfillLimit:
             for drain in self._drains
         )
 
-    def _would_undo(self, drain: Drain, node: Node, entry: QueueEntry) -> bool:
+    def _would_undo(self, drain: Drain, node: LiveNode, entry: QueueEntry) -> bool:
         return node.id in drain.node_ids or (node.capabilities.costs_money and self._shares_cap(drain, entry))
 
     def _shares_cap(self, drain: Drain, entry: QueueEntry) -> bool:
         """On any rented node, a user's later job would spend the hourly budget that is being freed."""
         return self._users_are_capped and entry.job.submission.user == drain.job_class.requirements.user
 
-    def _owes(self, node: Node, job_class: JobClass) -> bool:
+    def _owes(self, node: LiveNode, job_class: JobClass) -> bool:
         if job_class.requirements.nodes == 1:
             return _ranks_owed(self._pool, node, job_class) > 0
         if job_class not in self._gang_nodes:
@@ -91,7 +92,7 @@ def _classes_to_drain_for(
     return sorted({*blocked, job_class}, key=lambda each: each.head)
 
 
-def _ranks_owed(pool: Pool, node: Node, job_class: JobClass) -> int:
+def _ranks_owed(pool: Pool, node: LiveNode, job_class: JobClass) -> int:
     """How many of the job class's ranks would fit on the node, but for later jobs."""
     requirements, head = job_class.requirements, job_class.head
     if not (
@@ -111,7 +112,7 @@ def _ranks_owed(pool: Pool, node: Node, job_class: JobClass) -> int:
     )
 
 
-def _has_only_later_jobs(node: Node, entry: QueueEntry) -> bool:
+def _has_only_later_jobs(node: LiveNode, entry: QueueEntry) -> bool:
     return all(entry.goes_before(allocation.job) for allocation in node.slots.values())
 
 
@@ -153,7 +154,7 @@ class _Shortfall:
         self._cap_pool, self._site = pool.cap_pool, state.site(pool.policy.site)
         self._quota_key = (offer.market, offer.quota_group)
         quota = self._site.quotas.get(self._quota_key)
-        self.nodes = state.node_counts[pool.cap_pool] + count - limits.max_nodes(state, pool)
+        self.nodes = state.nodes.counts[pool.cap_pool] + count - limits.max_nodes(state, pool)
         self.hourly_usd = count * offer.total_hourly_usd - limits.fleet_hourly_left_usd(state)
         self._user = user
         self.user_usd = count * offer.total_hourly_usd - limits.user_hourly_left_usd(state, user)
@@ -172,7 +173,7 @@ class _Shortfall:
             or (self.millicpus > 0 and pool.policy.site == self._site.name)
         )
 
-    def ease(self, node: Node) -> bool:
+    def ease(self, node: LiveNode) -> bool:
         """Counts the node as gone, if that helps."""
         offer, stopped = node.offer, node.state is NodeState.STOPPED
         count = int(node.cap_pool == self._cap_pool)
@@ -196,7 +197,7 @@ def _start_drain(
 ) -> Drain | None:
     requirements, entry = job_class.requirements, job_class.head
     shortfall = _Shortfall(state, pool, offer, requirements.nodes, requirements.user)
-    if not shortfall or requirements.hold in state.held:
+    if not shortfall or requirements.hold in state.nodes.held:
         return None
     pools = shortfall.pools(state)
     # Busy nodes are drained only for a job that waiting for present nodes would never serve.
@@ -209,13 +210,15 @@ def _start_drain(
         and node.is_counted
         and (takes_busy or not _ranks_owed(pool, node, job_class) or node.state is NodeState.STOPPED)
     ]
-    candidates.sort(key=lambda n: (n.state is not NodeState.TERMINATING, len(n.slots), n.state not in ASLEEP))
+    candidates.sort(
+        key=lambda n: (n.state is not NodeState.TERMINATING, len(n.slots), n.state not in STOPPING_OR_STOPPED)
+    )
     given_up = [node for node in candidates if shortfall and shortfall.ease(node)]
     if shortfall:
         return None
     for node in given_up:
         if not node.slots and node.state is not NodeState.TERMINATING:
-            node_lifecycle.doom(state, node, Why.MAKES_ROOM_FOR_JOB(job=entry.job.id))
+            node_lifecycle.retire(state, node, Why.MAKES_ROOM_FOR_JOB(job=entry.job.id))
     state.queue.last_drain_at = state.now
     return Drain(job_class, entry, frozenset(node.id for node in given_up), pools)
 

@@ -6,10 +6,11 @@ import heapq
 from collections.abc import Collection, Sequence
 
 from tidemill.core.cloud import limits
+from tidemill.core.nodes.records import STOPPING_OR_STOPPED, LiveNode
 from tidemill.core.scheduling import gangs, reservations
 from tidemill.core.scheduling.backfill import BackfillLimit
 from tidemill.core.scheduling.records import JobClass
-from tidemill.core.state import ASLEEP, Node, Pool, State
+from tidemill.core.state import Pool, State
 
 
 class Packer:
@@ -26,7 +27,7 @@ class Packer:
         freed = {**self._freed, **pool.freed}.values()
         line = [(job_class.head, job_class) for job_class in job_classes if job_class.entries]
         heapq.heapify(line)
-        choices: dict[JobClass, list[Node]] = {}
+        choices: dict[JobClass, list[LiveNode]] = {}
         while line:
             job_class = line[0][1]
             if job_class not in choices:
@@ -42,13 +43,13 @@ class Packer:
                 if job_class.is_blocked or job_class.pools[-1] == pool.name:
                     self.backfill_limit.protect(job_class)
 
-    def pack_onto(self, job_classes: Sequence[JobClass], nodes: Collection[Node]) -> None:
+    def pack_onto(self, job_classes: Sequence[JobClass], nodes: Collection[LiveNode]) -> None:
         for job_class in job_classes:
             choices = self._choices(job_class, nodes) if job_class.requirements.is_packable else []
             while job_class.entries and choices and self._place_one(job_class, choices):
                 pass
 
-    def _choices(self, job_class: JobClass, nodes: Collection[Node]) -> list[Node]:
+    def _choices(self, job_class: JobClass, nodes: Collection[LiveNode]) -> list[LiveNode]:
         """The nodes that have room for one of the job class's ranks, the best last."""
         requirements, pool = job_class.requirements, self._pool
         found = [
@@ -63,7 +64,7 @@ class Packer:
             found.reverse()
         return found
 
-    def _place_one(self, job_class: JobClass, choices: list[Node]) -> bool:
+    def _place_one(self, job_class: JobClass, choices: list[LiveNode]) -> bool:
         state, pool, requirements = self._state, self._pool, job_class.requirements
         if not requirements.is_packable:
             placed = gangs.place_on_present_nodes(state, pool, job_class, self.backfill_limit, float("inf"))
@@ -83,17 +84,17 @@ class Packer:
         return False
 
 
-def _preference(node: Node, job_class: JobClass) -> tuple[bool, bool, bool, int]:
+def _preference(node: LiveNode, job_class: JobClass) -> tuple[bool, bool, bool, int]:
     wastes_gpus = bool(node.room.gpus) and not job_class.requirements.need.milligpus
-    return node.state in ASLEEP, not node.is_serving, wastes_gpus, node.room.millicpus
+    return node.state in STOPPING_OR_STOPPED, not node.is_serving, wastes_gpus, node.room.millicpus
 
 
 def move_to_idle_nodes(state: State, pool: Pool) -> None:
     """A job does not wait for a boot while a node that is no dearer stands idle."""
-    if not pool.coming:
+    if not pool.starting:
         return
     idle = [node for node in pool.open.values() if not node.slots and node.is_serving]
-    for late in list(pool.coming.values()) if idle else ():
+    for late in list(pool.starting.values()) if idle else ():
         for slot, allocation in list(late.slots.items()):
             job = allocation.job
             requirements = state.jobs.submission_of(job).requirements

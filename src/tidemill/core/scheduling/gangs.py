@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from tidemill.core.cloud import launches, limits, market
+from tidemill.core.nodes.records import STOPPING_OR_STOPPED, LiveNode
 from tidemill.core.scheduling import reservations
 from tidemill.core.scheduling.backfill import BackfillLimit
 from tidemill.core.scheduling.records import JobClass
-from tidemill.core.state import ASLEEP, Node, Pool, State
+from tidemill.core.state import Pool, State
 from tidemill.model.offers import Offer
 from tidemill.planner.fitting import copies_in
 
@@ -70,8 +71,8 @@ def place_or_buy(
 
 
 def _ways_to_complete(
-    state: State, pool: Pool, offer: Offer, held: Sequence[Node], sets: Iterable[list[Node]]
-) -> list[tuple[Offer, list[Node]]]:
+    state: State, pool: Pool, offer: Offer, held: Sequence[LiveNode], sets: Iterable[list[LiveNode]]
+) -> list[tuple[Offer, list[LiveNode]]]:
     """What to buy of this type, and the present nodes to go with it; the most reuse first."""
     if held:
         same_type = held[0].offer.instance_type == offer.instance_type
@@ -82,16 +83,16 @@ def _ways_to_complete(
     return [*sorted(((o, found) for o, found in ways if o), key=lambda way: -len(way[1])), (offer, [])]
 
 
-def _held_nodes(state: State, job_class: JobClass) -> dict[int, Node]:
-    held = state.held.get(job_class.requirements.hold, {})
+def _held_nodes(state: State, job_class: JobClass) -> dict[int, LiveNode]:
+    held = state.nodes.held.get(job_class.requirements.hold, {})
     return {rank: held[rank] for rank in job_class.head.ranks if rank in held and not held[rank].slots}
 
 
 def _free_sets(
     state: State, pool: Pool, job_class: JobClass, backfill_limit: BackfillLimit
-) -> dict[tuple[str, str], list[Node]]:
+) -> dict[tuple[str, str], list[LiveNode]]:
     requirements = job_class.requirements
-    sets: dict[tuple[str, str], list[Node]] = {}
+    sets: dict[tuple[str, str], list[LiveNode]] = {}
     for node in pool.open.values():
         if (
             node.room.fits(requirements.need)
@@ -102,22 +103,26 @@ def _free_sets(
         ):
             sets.setdefault((node.offer.instance_type, node.offer.zone), []).append(node)
     for found in sets.values():
-        found.sort(key=lambda node: (node.state in ASLEEP, not node.is_serving, -len(node.slots)))
+        found.sort(
+            key=lambda node: (node.state in STOPPING_OR_STOPPED, not node.is_serving, -len(node.slots))
+        )
     return sets
 
 
-def _alike(chosen: Sequence[Node]) -> bool:
+def _alike(chosen: Sequence[LiveNode]) -> bool:
     return len({(node.offer.instance_type, node.offer.zone) for node in chosen}) == 1
 
 
-def _reserve(state: State, job_class: JobClass, held: dict[int, Node], others: Sequence[Node]) -> None:
+def _reserve(
+    state: State, job_class: JobClass, held: dict[int, LiveNode], others: Sequence[LiveNode]
+) -> None:
     rest = iter(others)
     reservations.reserve(state, job_class, [held.get(rank) or next(rest) for rank in job_class.head.ranks])
 
 
 def _place_locally(state: State, pool: Pool, job_class: JobClass, backfill_limit: BackfillLimit) -> bool:
     """Ranks may share a local node."""
-    chosen: list[Node] = []
+    chosen: list[LiveNode] = []
     for node in pool.open.values():
         if node.room.fits(job_class.requirements.need) and backfill_limit.allows(node, job_class.head):
             chosen += [node] * min(

@@ -10,11 +10,12 @@ from tidemill.core.cloud import launches, limits, market
 from tidemill.core.effects import PlanPurchases
 from tidemill.core.events import Planned
 from tidemill.core.nodes import node_lifecycle, pool_health
+from tidemill.core.nodes.records import STOPPING_OR_STOPPED, LiveNode
 from tidemill.core.scheduling import batching, gangs, reservations
 from tidemill.core.scheduling.backfill import BackfillLimit
 from tidemill.core.scheduling.records import JobClass, PendingPlan
 from tidemill.core.scheduling.requirements import TypeFilter
-from tidemill.core.state import ASLEEP, Node, Pool, State
+from tidemill.core.state import Pool, State
 from tidemill.model.offers import Offer
 from tidemill.model.reasons import Why
 from tidemill.model.resources import Resources, Room
@@ -99,7 +100,7 @@ def grow_local(state: State, pool: Pool, job_classes: Sequence[JobClass]) -> boo
 def keep_warm(state: State, pool: Pool) -> None:
     """Tops the pool up to min_nodes."""
     missing = pool.policy.min_nodes - len(node_lifecycle.warm_nodes(pool))
-    if missing <= 0 or state.closing or limits.out_of_money(state, pool, ""):
+    if missing <= 0 or state.is_going_down or limits.out_of_money(state, pool, ""):
         return
     # Room that was made for a job must not be filled again at once, only to be made again.
     if state.now < (calm_at := state.queue.last_drain_at + state.timings.sold_out_s):
@@ -107,12 +108,14 @@ def keep_warm(state: State, pool: Pool) -> None:
         return
     market.want_offers(state, pool)
     offer = market.warm_offer(state, pool)
-    if offer is None or pool_health.is_paused(state, pool) or state.site(pool.policy.site).blind:
+    if offer is None or pool_health.is_paused(state, pool) or state.site(pool.policy.site).awaits_listing:
         return
-    for node in [node for node in pool.open.values() if node.state in ASLEEP and not node.slots][:missing]:
+    for node in [node for node in pool.open.values() if node.state in STOPPING_OR_STOPPED and not node.slots][
+        :missing
+    ]:
         if node.offer.hourly_usd > offer.hourly_usd:
             if not limits.may_rent(state, pool):
-                node_lifecycle.doom(state, node, Why.MAKES_ROOM_FOR_WARM_NODE())
+                node_lifecycle.retire(state, node, Why.MAKES_ROOM_FOR_WARM_NODE())
         elif node_lifecycle.resume_if_affordable(state, pool, node):
             missing -= 1
     missing = min(missing, 1) if pool_health.is_probing(pool) else missing
@@ -145,7 +148,10 @@ def _fill(
     ]
     offer_index = market.offer_index(state, pool, market_name, requirements.types)
     # Nodes that are up go first: a stopped one must not be resumed while one stands idle.
-    for batch in ([n for n in hosts if n.state not in ASLEEP], [n for n in hosts if n.state in ASLEEP]):
+    for batch in (
+        [n for n in hosts if n.state not in STOPPING_OR_STOPPED],
+        [n for n in hosts if n.state in STOPPING_OR_STOPPED],
+    ):
         waiting = [job_class for job_class in job_classes if job_class.entries]
         if not (batch and waiting):
             continue
@@ -155,7 +161,7 @@ def _fill(
             _load(state, pool, batch[fill.host_index], [(waiting[fill.demand_index], fill.jobs)])
 
 
-def _load(state: State, pool: Pool, node: Node, contents: Contents) -> None:
+def _load(state: State, pool: Pool, node: LiveNode, contents: Contents) -> None:
     for job_class, count in contents:
         for _ in range(min(count, len(job_class.entries))):
             if not (
@@ -217,7 +223,7 @@ def _carry_out(state: State, pool: Pool, plan: PendingPlan, purchases: Sequence[
             stale = True
         elif not orders and _resume_instead(state, pool, offer, contents):
             resumed, left = True, limits.headroom(state, pool, user)
-        elif not _wastes_gpus(state, pool, offer, contents) and (after := limits.spend(left, offer)):
+        elif not _wastes_gpus(state, pool, offer, contents) and (after := limits.after_buying(left, offer)):
             left = after
             orders.setdefault(offer, []).append(contents)
             for job_class, count in contents:
@@ -235,7 +241,7 @@ def _resume_instead(state: State, pool: Pool, offer: Offer, contents: Contents) 
     stopped = [
         node
         for node in pool.open.values()
-        if node.state in ASLEEP
+        if node.state in STOPPING_OR_STOPPED
         and node.offer.hourly_usd <= RESUME_PRICE_RATIO * offer.hourly_usd
         and requirements.accepts(node.offer, pool.policy)
         and _has_room(node.room.copy(), contents)

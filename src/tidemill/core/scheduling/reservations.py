@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tidemill.core.money import billing
 from tidemill.core.nodes import fleet
+from tidemill.core.nodes.records import Allocation, LiveNode
 from tidemill.core.scheduling.records import WHOLE_JOB, JobClass, QueueEntry
 from tidemill.core.scheduling.requirements import JobRequirements
-from tidemill.core.state import Allocation, Node, State
+from tidemill.core.state import State
 from tidemill.model.jobs import JobRecord, JobState, Outcome, Slot
 from tidemill.model.nodes import NodeState, WantedPower
 from tidemill.model.resources import Resources
@@ -40,12 +40,12 @@ def dequeue(state: State, job: JobRecord, rank: int = WHOLE_JOB) -> None:
             state.reschedule = True
 
 
-def _granted_on(node: Node, requirements: JobRequirements) -> Resources:
+def _granted_on(node: LiveNode, requirements: JobRequirements) -> Resources:
     has_it_all = requirements.exclusive and not node.capabilities.ranks_share_nodes
     return node.capacity if has_it_all else requirements.need
 
 
-def reserve(state: State, job_class: JobClass, nodes: Sequence[Node]) -> None:
+def reserve(state: State, job_class: JobClass, nodes: Sequence[LiveNode]) -> None:
     """Gives the job class's first entry one node for each of its ranks. It starts when they all serve."""
     entry = state.queue.pop(job_class)
     job = entry.job
@@ -59,32 +59,21 @@ def reserve(state: State, job_class: JobClass, nodes: Sequence[Node]) -> None:
 
 
 def occupy(state: State, job: JobRecord, slot: Slot, requirements: JobRequirements) -> None:
-    """A slot that is read back from the store keeps its GPUs."""
     node = state.nodes[slot.node_id]
-    granted = _granted_on(node, requirements)
-    slot.devices = node.room.take(granted, slot.devices or None)
-    allocation = node.slots[slot] = Allocation(job, granted, slot.started_at or state.now)
+    allocation = Allocation(job, _granted_on(node, requirements), slot.started_at or state.now)
+    fleet.occupy(state, node, slot, allocation)
     if _feeds_history(state, node, allocation):
         state.pool_of(node).schedule.history.placed(allocation.granted, allocation.since)
-    if node.idle_since is not None:
-        node.idle_since = None
-        state.save_node(node)
-    billing.split_rate(state, node)
-    fleet.index(state, node)
 
 
 def vacate(state: State, slot: Slot) -> None:
     node = state.nodes[slot.node_id]
-    allocation = node.slots.pop(slot)
-    node.disk_waits.pop(slot.key, None)
-    node.room.give_back(allocation.granted, slot.devices)
+    allocation = fleet.vacate(state, node, slot)
     if _feeds_history(state, node, allocation):
         ending = slot.ending
         ended = ending is not None and ending.outcome not in (Outcome.LOST, Outcome.INTERRUPTED)
         left_at = ending.ended_at if ending else state.now
         state.pool_of(node).schedule.history.left(allocation.granted, allocation.since, left_at, ended=ended)
-    billing.split_rate(state, node)
-    fleet.index(state, node, gained_room=True)
     if state.policy.budget.per_user.hourly_usd is not None:
         state.supply_grew()
 
@@ -107,12 +96,12 @@ def unreserve(state: State, slot: Slot) -> JobRecord:
     return job
 
 
-def evict(state: State, node: Node) -> list[JobRecord]:
+def evict(state: State, node: LiveNode) -> list[JobRecord]:
     """Sends back every job that is only reserved on the node."""
     return [unreserve(state, slot) for slot in list(node.slots) if not slot.attempt and slot in node.slots]
 
 
-def _feeds_history(state: State, node: Node, allocation: Allocation) -> bool:
+def _feeds_history(state: State, node: LiveNode, allocation: Allocation) -> bool:
     """The planner learns from the jobs that it places: those of one node that may share a rented machine."""
     requirements = state.jobs.submission_of(allocation.job).requirements
     return requirements.is_packable and not node.capabilities.has_fixed_size

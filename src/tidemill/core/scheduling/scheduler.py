@@ -6,7 +6,7 @@ import heapq
 import math
 from collections.abc import Sequence
 
-from tidemill.core import reconciliation
+from tidemill.core import after_restore
 from tidemill.core.cloud import limits, market
 from tidemill.core.nodes import node_lifecycle
 from tidemill.core.scheduling import backfill, first_fit, purchasing, upsizing
@@ -16,7 +16,7 @@ from tidemill.core.state import Pool, State
 
 def run_pass(state: State) -> None:
     state.reschedule = False
-    if state.closing:
+    if state.is_going_down:
         return
     blocked = _serve_all(state) if state.queue.classes else []
     for pool in state.pools.values():
@@ -68,7 +68,7 @@ def _serve_all(state: State) -> list[JobClass]:
         name = _next_pool(list(dict.fromkeys(to_try.values())))
         job_classes = [job_class for job_class, pools in to_try.items() if pools[0] == name]
         pool = state.pools[name]
-        lingering = {x for x in job_classes if reconciliation.blocking_site(state, pool.policy.site, x.pools)}
+        lingering = {x for x in job_classes if after_restore.blocking_site(state, pool.policy.site, x.pools)}
         if free := [job_class for job_class in job_classes if job_class not in lingering]:
             lingering |= _serve(state, pool, free)
         for job_class in job_classes:
@@ -90,9 +90,13 @@ def _next_pool(routes: Sequence[tuple[str, ...]]) -> str:
 
 
 def _must_look_first(state: State, pool: Pool) -> bool:
-    if reconciliation.blocking_site(state, pool.policy.site):
+    if after_restore.blocking_site(state, pool.policy.site):
         return True
-    return state.is_blind if pool.capabilities.costs_money else state.site(pool.policy.site).blind
+    return (
+        state.awaits_listings
+        if pool.capabilities.costs_money
+        else state.site(pool.policy.site).awaits_listing
+    )
 
 
 def _serve(state: State, pool: Pool, job_classes: list[JobClass]) -> set[JobClass]:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from tidemill.core.cloud import limits, market
 from tidemill.core.nodes import node_lifecycle
+from tidemill.core.nodes.records import LiveNode
 from tidemill.core.scheduling.records import JobClass
-from tidemill.core.state import Node, Pool, State
+from tidemill.core.state import Pool, State
 from tidemill.model.nodes import NodeState
 from tidemill.model.reasons import Why
 from tidemill.planner.fitting import copies_on
@@ -29,7 +30,7 @@ def upsize(state: State, pool: Pool, blocked: Sequence[JobClass]) -> None:
         or pool.schedule.drain
         or not job_class.requirements.is_packable
         or state.now - job_class.head.job.queued_at < BACKLOG_AGE_S
-        or state.node_counts[pool.cap_pool] != limits.max_nodes(state, pool)
+        or state.nodes.counts[pool.cap_pool] != limits.max_nodes(state, pool)
         or 0 <= state.now - pool.schedule.upsize_checked_at < CHECK_EVERY_S
     ):
         return
@@ -54,10 +55,10 @@ def upsize(state: State, pool: Pool, blocked: Sequence[JobClass]) -> None:
         alike, key=lambda node: (node.offer.hourly_usd, -min(t.since for t in node.slots.values()))
     )
     if _has_larger_successor(state, pool, job_class, smallest):
-        node_lifecycle.doom(state, smallest, Why.MAKES_ROOM_FOR_LARGER_NODE())
+        node_lifecycle.retire(state, smallest, Why.MAKES_ROOM_FOR_LARGER_NODE())
 
 
-def _has_larger_successor(state: State, pool: Pool, job_class: JobClass, node: Node) -> bool:
+def _has_larger_successor(state: State, pool: Pool, job_class: JobClass, node: LiveNode) -> bool:
     requirements = job_class.requirements
     least_jobs = LEAST_GROWTH * copies_on(node.capacity, requirements.need)
     left = limits.headroom(state, pool, requirements.user)
@@ -67,5 +68,5 @@ def _has_larger_successor(state: State, pool: Pool, job_class: JobClass, node: N
         fair_usd = MAX_PREMIUM * offer_index.unit_hourly_usd(requirements.need)
         for jobs, offer in offer_index.sizes_for(requirements.need):
             if least_jobs <= jobs <= len(job_class.entries) and offer.total_hourly_usd <= fair_usd * jobs:
-                return limits.spend(with_its_place, offer) is not None
+                return limits.after_buying(with_its_place, offer) is not None
     return False

@@ -10,45 +10,47 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Sequence
 
+from tidemill.core.cloud.records import SiteState
 from tidemill.core.effects import TERMINATE, StandDown
-from tidemill.core.events import AgentReady, AttemptEnded, Submitted, Superseded
-from tidemill.core.state import Node, Site, State
+from tidemill.core.events import AgentReady, AttemptEnded, SiteCleared, Submitted, Superseded
+from tidemill.core.nodes.records import LiveNode
+from tidemill.core.state import AfterRestore, State
 from tidemill.model.changes import Stored
 from tidemill.model.jobs import AttemptKey, JobRecord, Slot
-from tidemill.model.machines import Machine, MachineState
+from tidemill.model.machines import UP, Machine, MachineState
 from tidemill.model.reasons import Reason, Why
 from tidemill.model.restores import SKIPPED_NUMBERS, epoch_of
 
-_UP = (MachineState.PENDING, MachineState.RUNNING)
 _OFF = (MachineState.STOPPED, MachineState.TERMINATED)
 
 
 def load(state: State, stored: Stored) -> None:
-    memory = state.reconciliation
-    memory.restore, memory.last_job, memory.launch_ids = stored.restore, stored.last_job, stored.launch_ids
+    state.after_restore = AfterRestore(stored.restore, stored.last_job, stored.launch_ids)
     if stored.restore.reconciling:
         _begin(state)
 
 
 def blocking_site(state: State, site_name: str, pools: Iterable[str] = ()) -> str:
     """Why work that may use `pools` cannot start at this site yet: the site to wait for. Empty if it can."""
-    memory = state.reconciliation
-    if site_name in memory.sites or memory.superseded:
+    progress = state.after_restore
+    if site_name in progress.sites or progress.superseded:
         return site_name
-    if not memory.sites:
+    if not progress.sites:
         return ""
     # Only a job from before the restore can have been started elsewhere.
-    if not any(live.submission.number < memory.restore.first_job for live in state.jobs.submissions.values()):
+    if not any(
+        live.submission.number < progress.restore.first_job for live in state.jobs.submissions.values()
+    ):
         return ""
     others = (state.pools[name].policy.site for name in pools if name in state.pools)
-    return next((name for name in others if name in memory.sites), "")
+    return next((name for name in others if name in progress.sites), "")
 
 
 def site_blocking(state: State, job: JobRecord, site_name: str) -> str:
     """Likewise, for a job that has its place."""
     requirements = state.jobs.submission_of(job).requirements
     return blocking_site(
-        state, site_name, requirements.pools(state.policy) if state.reconciliation.sites else ()
+        state, site_name, requirements.pools(state.policy) if state.after_restore.sites else ()
     )
 
 
@@ -58,23 +60,23 @@ def reason_to_wait(state: State, site_name: str) -> Reason:
 
 def predates_restore(state: State, slot: Slot) -> bool:
     """If its agent no longer knows such an attempt, it may have run and been collected since."""
-    return (slot.started_at or 0.0) <= state.reconciliation.restore.at or bool(state.reconciliation.sites)
+    return (slot.started_at or 0.0) <= state.after_restore.restore.at or bool(state.after_restore.sites)
 
 
 def on_submitted(state: State, event: Submitted) -> None:
-    memory = state.reconciliation
-    memory.last_job = max([memory.last_job, *(each.number for each in event.submissions)])
+    progress = state.after_restore
+    progress.last_job = max([progress.last_job, *(each.number for each in event.submissions)])
 
 
 def on_agent_ready(state: State, event: AgentReady) -> None:
-    memory, node = state.reconciliation, state.nodes.get(event.node_id)
+    progress, node = state.after_restore, state.nodes.get(event.node_id)
     if node is None:
         return
     unrecorded = set(event.known) - {slot.key for slot in node.slots}
-    memory.unrecorded_attempts.pop(node.id, None)
+    progress.unrecorded_attempts.pop(node.id, None)
     if unrecorded:
-        memory.unrecorded_attempts[node.id] = unrecorded
-    if node.site not in memory.sites and any(_is_newer_than_the_store(state, key) for key in unrecorded):
+        progress.unrecorded_attempts[node.id] = unrecorded
+    if node.site not in progress.sites and any(_is_newer_than_the_store(state, key) for key in unrecorded):
         _notice_rollback(state, f"{node.id} has run a job that this home has no record of starting")
     for key in sorted(unrecorded):
         if (job := state.jobs.get(key.job_id)) and key.attempt > job.attempts:
@@ -83,23 +85,23 @@ def on_agent_ready(state: State, event: AgentReady) -> None:
 
 
 def on_attempt_ended(state: State, event: AttemptEnded) -> None:
-    waiting = state.reconciliation.unrecorded_attempts
+    waiting = state.after_restore.unrecorded_attempts
     if event.node_id in waiting:
         waiting[event.node_id].discard(event.key)
         if not waiting[event.node_id]:
             del waiting[event.node_id]
 
 
-def on_listed(state: State, site: Site, machines: Sequence[Machine], watched_s: float) -> None:
-    """After a listing that worked. `watched_s` is the site's connected time at the one before."""
-    memory = state.reconciliation
-    for node_id in memory.unrecorded_attempts.keys() - state.nodes.keys():
-        del memory.unrecorded_attempts[node_id]
+def on_listed(state: State, site: SiteState, machines: Sequence[Machine], watched_s: float) -> None:
+    """After a listing that worked. `watched_s` is the site's watched time at the one before."""
+    progress = state.after_restore
+    for node_id in progress.unrecorded_attempts.keys() - state.nodes.keys():
+        del progress.unrecorded_attempts[node_id]
     for machine in machines:
-        if machine.instance_id in site.orphans and machine.launch_id not in memory.launch_ids:
+        if machine.instance_id in site.orphans and machine.launch_id not in progress.launch_ids:
             _explain_launch(state, site, machine, machines, watched_s)
-    if site.name in memory.sites:
-        memory.sites[site.name] = machines
+    if site.name in progress.sites:
+        progress.sites[site.name] = machines
         site.list_at = min(site.list_at, state.now + site.poll_s)
 
 
@@ -107,30 +109,30 @@ def on_superseded(state: State, event: Superseded) -> None:
     _stand_down(state, f"another controller of this home's id has {event.node_id}")
 
 
-def on_site_cleared(state: State, site_name: str) -> None:
-    if site_name in state.reconciliation.sites:
-        _finish(state, site_name)
+def on_site_cleared(state: State, event: SiteCleared) -> None:
+    if event.site in state.after_restore.sites:
+        _finish(state, event.site)
 
 
 def review(state: State) -> None:
     """Ends the machines that are not on record, and opens the sites where nothing unrecorded is left."""
-    memory = state.reconciliation
-    for name, listed in list(memory.sites.items()):
-        if listed is None or memory.superseded:
+    progress = state.after_restore
+    for name, listed in list(progress.sites.items()):
+        if listed is None or progress.superseded:
             continue
-        known = {each: node for site in state.sites.values() for each, node in site.nodes.items()}
+        nodes = {each: node for site in state.sites.values() for each, node in site.nodes.items()}
         alive = [machine for machine in listed if machine.state is not MachineState.TERMINATED]
-        strangers = [machine for machine in alive if machine.instance_id not in known]
-        awake = [known[m.instance_id] for m in alive if m.instance_id in known and m.state not in _OFF]
+        unknown = [machine for machine in alive if machine.instance_id not in nodes]
+        up = [nodes[m.instance_id] for m in alive if m.instance_id in nodes and m.state not in _OFF]
         # An agent may yet answer that the fleet is another controller's. Failing that, the sweep acts later.
-        if all(node.is_connected for node in awake):
-            _terminate(state, state.site(name), strangers)
-        if not strangers and all(_is_on_record(state, node) for node in awake):
+        if all(node.is_connected for node in up):
+            _terminate(state, state.site(name), unknown)
+        if not unknown and all(_is_on_record(state, node) for node in up):
             _finish(state, name)
 
 
-def _is_on_record(state: State, node: Node) -> bool:
-    return node.is_connected and node.id not in state.reconciliation.unrecorded_attempts
+def _is_on_record(state: State, node: LiveNode) -> bool:
+    return node.is_connected and node.id not in state.after_restore.unrecorded_attempts
 
 
 def _is_newer_than_the_store(state: State, key: AttemptKey) -> bool:
@@ -138,33 +140,35 @@ def _is_newer_than_the_store(state: State, key: AttemptKey) -> bool:
     if job := state.jobs.get(key.job_id):
         return key.attempt > job.attempts
     number = key.job_id.partition(".")[0]
-    return number.isdecimal() and int(number) > state.reconciliation.last_job
+    return number.isdecimal() and int(number) > state.after_restore.last_job
 
 
 def _explain_launch(
-    state: State, site: Site, machine: Machine, listed: Sequence[Machine], watched_s: float
+    state: State, site: SiteState, machine: Machine, listed: Sequence[Machine], watched_s: float
 ) -> None:
     """A controller with this home's id rented it: one that the store has forgotten, or one that lives."""
-    memory, epoch = state.reconciliation, epoch_of(machine.launch_id)
+    progress, epoch = state.after_restore, epoch_of(machine.launch_id)
     if epoch is None or site.capabilities.is_controller_host:
         return
-    memory.launch_ids.add(machine.launch_id)
+    progress.launch_ids.add(machine.launch_id)
     sign = f"{machine.instance_id} was rented under this home's id, but not by this home"
-    is_older = epoch < memory.restore.epoch
-    may_be_listed_late = watched_s <= state.timings.visibility_s and (is_older or memory.began)
-    if epoch > memory.restore.epoch:
+    is_older = epoch < progress.restore.epoch
+    may_be_listed_late = watched_s <= state.timings.visibility_s and (is_older or progress.began)
+    if epoch > progress.restore.epoch:
         _stand_down(state, f"{machine.instance_id} was rented by a home restored from this one's backup")
-    elif site.name in memory.sites or may_be_listed_late or (is_older and machine.state not in _UP):
-        memory.sites.setdefault(site.name, None)
+    elif site.name in progress.sites or may_be_listed_late or (is_older and machine.state not in UP):
+        progress.sites.setdefault(site.name, None)
     elif _keeps_the_fleet(state, site, listed, against_older=is_older):
         _notice_rollback(state, sign)
     else:
         _stand_down(state, sign)
 
 
-def _keeps_the_fleet(state: State, site: Site, listed: Sequence[Machine], *, against_older: bool) -> bool:
+def _keeps_the_fleet(
+    state: State, site: SiteState, listed: Sequence[Machine], *, against_older: bool
+) -> bool:
     """An older home gives way to any machine of ours. Among equals, agents say who came first."""
-    up = {machine.instance_id for machine in listed if machine.state in _UP}
+    up = {machine.instance_id for machine in listed if machine.state in UP}
     for node in state.nodes.values():
         if node.instance_id and not node.capabilities.is_controller_host:
             is_up = node.is_connected or (node.site == site.name and node.instance_id in up)
@@ -174,38 +178,38 @@ def _keeps_the_fleet(state: State, site: Site, listed: Sequence[Machine], *, aga
 
 
 def _notice_rollback(state: State, sign: str) -> None:
-    memory = state.reconciliation
+    progress = state.after_restore
     state.note("config", "home", f"{sign}, so its state is taken to be an older copy")
     state.changes.rolled_back_at, state.changes.reconciled = state.now, False
-    state.nodes_ever += SKIPPED_NUMBERS
-    memory.restore = memory.restore._replace(at=state.now, first_job=sys.maxsize, reconciling=True)
+    state.nodes.last_number += SKIPPED_NUMBERS
+    progress.restore = progress.restore._replace(at=state.now, first_job=sys.maxsize, reconciling=True)
     _begin(state)
 
 
 def _begin(state: State) -> None:
     """Also where the backup knew of no launch yet."""
-    state.reconciliation.began = True
+    state.after_restore.began = True
     for name in sorted({*state.sites, *(pool.site for pool in state.policy.pools.values())}):
-        state.reconciliation.sites[name] = None
+        state.after_restore.sites[name] = None
         site = state.touched_sites[name] = state.site(name)
         site.list_at = state.now
 
 
-def _terminate(state: State, site: Site, strangers: Sequence[Machine]) -> None:
-    asked = state.reconciliation.unrecorded_machines
-    for instance_id in (machine.instance_id for machine in strangers):
+def _terminate(state: State, site: SiteState, unknown: Sequence[Machine]) -> None:
+    asked = state.after_restore.unrecorded_machines
+    for instance_id in (machine.instance_id for machine in unknown):
         if instance_id in site.orphans and instance_id not in asked:
             asked.add(instance_id)
             state.note("orphan", instance_id, "it was started after the backup, and is terminated")
-            site.power[TERMINATE].waiting[instance_id] = None
+            site.calls[TERMINATE].waiting[instance_id] = None
             state.list_soon(site)
 
 
 def _finish(state: State, site_name: str) -> None:
-    memory = state.reconciliation
-    del memory.sites[site_name]
-    if not memory.sites:
-        memory.unrecorded_machines.clear()
+    progress = state.after_restore
+    del progress.sites[site_name]
+    if not progress.sites:
+        progress.unrecorded_machines.clear()
         state.changes.reconciled = True
     for node in state.nodes.values():
         state.queue.startable.update(
@@ -215,6 +219,6 @@ def _finish(state: State, site_name: str) -> None:
 
 
 def _stand_down(state: State, reason: str) -> None:
-    if not state.reconciliation.superseded:
-        state.reconciliation.superseded = state.closing = True
+    if not state.after_restore.superseded:
+        state.after_restore.superseded = state.is_going_down = True
         state.effects[:] = [StandDown(reason)]
