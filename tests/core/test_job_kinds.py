@@ -5,9 +5,8 @@ import pytest
 from tests.simulation.harness import HOUR_S, Simulation, job
 from tidemill.core import events
 from tidemill.core.jobs import kinds
-from tidemill.model.jobs import JobState
+from tidemill.model.jobs import AttemptKey, JobState
 from tidemill.model.reasons import Why
-from tidemill.protocol.messages import Key
 
 GANG, ENGINE, HOLD = {}, {"engine": "ray"}, {"hold": "lab"}
 EXITS, FAILS, IS_LOST = ("exited", 0), ("exited", 3), ("lost", None)
@@ -19,7 +18,7 @@ def after_endings(options, endings):
     (job_id,) = sim.submit(job(HOUR_S, cpus=2, nodes=2, **options))
     sim.until_running(2)
     for rank, ending in endings.items():
-        sim.instance_of(job_id, rank).agent.end(Key(job_id, 1, rank), *ending)
+        sim.instance_of(job_id, rank).agent.end(AttemptKey(job_id, 1, rank), *ending)
     sim.run(300)
     return sim, job_id
 

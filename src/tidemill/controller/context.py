@@ -6,21 +6,22 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Collection, Coroutine, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tidemill.config.home import Home
 from tidemill.config.settings import Config
+from tidemill.controller.estimated_nodes import EstimatedNodes
 from tidemill.controller.home.identity import Identity
-from tidemill.controller.job_waiters import Signals
-from tidemill.controller.views.cost_estimates import CostEstimates
+from tidemill.controller.job_waiters import JobWaiters
 from tidemill.core.events import Event
 from tidemill.core.queries import Queries
 from tidemill.core.step import Core
 from tidemill.files.blobs import BlobStore
 from tidemill.links.space import HomeSpace
 from tidemill.model.jobs import AttemptKey
+from tidemill.model.nodes import NodeRecord
 from tidemill.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -41,24 +42,26 @@ class Context:
     blobs: BlobStore
     core: Core
     post: Callable[[Event], None]  # for the next step
-    job_changes: Signals = field(default_factory=Signals)  # by the id of a job or an array
-    log_changes: Signals = field(default_factory=Signals)  # by job id; also fired when the job changes
+    job_changes: JobWaiters = field(default_factory=JobWaiters)  # by the id of a job or an array
+    log_changes: JobWaiters = field(default_factory=JobWaiters)  # by job id; also fired when the job changes
     problems: dict[str, str] = field(default_factory=dict)  # warnings for `status`, by their source
     tasks: set[asyncio.Task[Any]] = field(default_factory=set)
     blobs_pruned_at: float = 0.0
     prunings: int = 0  # under way
     recorded_checkpoints: list[RecordedCheckpoint] = field(default_factory=list)  # oldest first
     space: HomeSpace = field(init=False)
-    estimates: CostEstimates = field(init=False)
+    _estimated_nodes: EstimatedNodes = field(default_factory=EstimatedNodes)
 
     def __post_init__(self) -> None:
         self.space = HomeSpace(self.blobs.directory)
-        self.estimates = CostEstimates(self.store.database)
 
     @property
     def queries(self) -> Queries:
         """Do not keep it across an await: a failed commit replaces the core."""
         return self.core.queries
+
+    def former_estimated_nodes(self) -> Collection[NodeRecord]:
+        return self._estimated_nodes.read(self.store.database, self.queries)
 
     @contextlib.contextmanager
     def pruning(self) -> Iterator[None]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 
 
-class Signals:
+class JobWaiters:
     def __init__(self) -> None:
         self._waiters: dict[str, set[asyncio.Future[None]]] = {}
 

@@ -21,7 +21,7 @@ from tidemill.core.state import State
 from tidemill.model.capabilities import Capabilities
 from tidemill.model.changes import HOUR_S
 from tidemill.model.disks import DiskWait
-from tidemill.model.jobs import AttemptKey, JobRecord
+from tidemill.model.jobs import AttemptKey, JobRecord, Slot
 from tidemill.model.nodes import NodeRecord
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy, PoolPolicy
@@ -103,6 +103,9 @@ class Queries:
     def is_live(self, job_id: str) -> bool:
         """Of a job, or of a whole array."""
         return self._state.jobs.is_live(job_id)
+
+    def running_slot(self, key: AttemptKey) -> Slot | None:
+        return self._state.jobs.running_slot(key)
 
     def explainer(self) -> Explainer:
         return Explainer(self._state)
@@ -236,9 +239,8 @@ class Queries:
         nodes = (*self._state.nodes.values(), *former_nodes)
         return [period for node in nodes for period in estimates.periods(self._state, node)]
 
-    def estimated_job_ids(self) -> set[str]:
-        """The jobs whose cost on a live node is an estimate."""
-        found: set[str] = set()
+    def estimated_job_ids(self, former_nodes: Iterable[NodeRecord]) -> set[str]:
+        found = {job_id for node in former_nodes for job_id in node.estimated_jobs}
         for node in self._state.nodes.values():
             found.update(node.estimated_jobs)
             if node.shared_to is not None:

@@ -97,6 +97,10 @@ class JobSpec(AgentOptions, _Command):
     git_dirty: bool | None = None  # whether the workdir differed from that commit; None if not known
     options: str = field(default="", compare=False)  # JSON: those that were given, by name
 
+    @property
+    def dependencies(self) -> tuple[str, ...]:
+        return (*self.after, *self.after_any)
+
 
 @dataclass(frozen=True, slots=True)
 class JobRequest:

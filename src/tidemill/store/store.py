@@ -121,7 +121,7 @@ class Store:
         return counts
 
     def ended_dependencies(self, submissions: Iterable[Submission]) -> dict[str, JobState]:
-        targets = {target for each in submissions for target in (*each.spec.after, *each.spec.after_any)}
+        targets = {target for each in submissions for target in each.spec.dependencies}
         states = {target: self.history.state_of(target) for target in targets}
         return {target: state for target, state in states.items() if state is not None}
 
@@ -197,7 +197,7 @@ def _insert_submissions(
             "INSERT INTO submissions VALUES (?,?,?,?,?,?,?,?,?,0)",
             [number, *texts, spec.snapshot, codec.dump_spec(spec), attachments.sealed_secrets.get(number)],
         )
-        targets = dict.fromkeys((*spec.after, *spec.after_any))
+        targets = dict.fromkeys(spec.dependencies)
         db.executemany("INSERT INTO dependencies VALUES (?,?)", [(target, number) for target in targets])
         rows = enumerate(attachments.rows.get(number, ()))
         db.executemany(

@@ -39,8 +39,7 @@ async def show_cost(
     call: Call, by: Grouping = "job", top: Annotated[int | None, Query(ge=1, le=MAX_ROWS)] = None
 ) -> Response:
     """What was spent. `top` keeps only that many of the dearest jobs and groups; the totals stay whole."""
-    await call.service.catch_up()
-    cost = call.service.cost(by)
+    cost = await call.service.cost(by)
     if top:
         cost.jobs, cost.groups = (
             dict(heapq.nlargest(top, amounts.items(), key=lambda item: item[1]))
@@ -52,8 +51,7 @@ async def show_cost(
 @routes.add("GET /cost.csv", VIEWER, gives=CSV, browser=True)
 async def export_cost(call: Call, by: Grouping = "job") -> Response:
     """What was spent, for a spreadsheet. Idle cost that belongs to no group has a last row."""
-    await call.service.catch_up()
-    cost = call.service.cost(by)
+    cost = await call.service.cost(by)
     keys = {**cost.groups, **cost.idle_groups}
     rows = [(key, cost.groups.get(key, 0.0), cost.idle_groups.get(key, 0.0)) for key in keys]
     if not cost.idle_groups:

@@ -73,7 +73,7 @@ def _check_references(jobs: Sequence[CheckedJob]) -> None:
         indexes.setdefault(job.spec.name, []).append(index)
     order: TopologicalSorter[int] = TopologicalSorter()
     for index, job in enumerate(jobs):
-        for name in (*job.spec.after, *job.spec.after_any):
+        for name in job.spec.dependencies:
             if len(indexes.get(name, ())) > 1:
                 raise BadValue(
                     f"several entries are named {shown(name)}. Rename all but one.", index, "after"

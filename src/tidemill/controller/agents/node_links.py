@@ -7,12 +7,11 @@ import contextlib
 import logging
 import secrets
 import time
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
 from tidemill.config.providers import pool_as_launched
 from tidemill.config.settings import PoolConfig
 from tidemill.controller.agents.funding_messages import funding_message
-from tidemill.controller.agents.registry_logins import with_registry_login
 from tidemill.controller.agents.starts import start_message
 from tidemill.controller.context import Context, RecordedCheckpoint
 from tidemill.controller.provider_calls import ProviderCalls, as_failure
@@ -29,9 +28,6 @@ from tidemill.model.resources import MILLI
 from tidemill.protocol import messages
 from tidemill.protocol.gpus import describe_missing_gpus
 from tidemill.protocol.wire import STREAMS
-
-if TYPE_CHECKING:
-    from pathlib import Path
 
 log = logging.getLogger(__name__)
 
@@ -87,13 +83,17 @@ class NodeLinks:
             self._context.post(events.AttemptEnded(node.id, effect.slot.key, ending))
 
     def _clear_logs(self, key: AttemptKey) -> None:
-        """A home that was set back may hold a log of this name, which the new one would only continue."""
+        """A restored home may hold a log of this name, which the new one would only continue."""
         for stream in STREAMS:
             with contextlib.suppress(OSError):
                 log_path(self._context.home.logs_dir, key, stream).unlink()
 
     async def _log_in_and_start(self, site: str, slot: Slot, start: messages.Start) -> None:
-        start = await with_registry_login(self.calls, site, start)
+        try:
+            login = await self.calls.call(site, lambda provider: provider.registry_login(start.image))
+            start = replace(start, registry_login=login)
+        except Exception as error:  # only passed on, since the node may have the image, or a login of its own
+            start = replace(start, registry_problem=as_failure(error).message)
         if (link := self._links.get(slot.node_id)) and not (slot.stop_asked or slot.ending):
             link.send(start)
 
@@ -118,9 +118,6 @@ class NodeLinks:
             return await self._links[node_id].open_session(key)
         except OSError as error:
             raise UnavailableError(f"{node_id} cannot be reached ({error}). Try again shortly.") from error
-
-    def pinned_key_file(self, node: NodeRecord) -> Path:
-        return self._context.home.path / "host-keys" / node.instance_id
 
     async def _open(self, node: NodeRecord, after_s: float) -> None:
         await asyncio.sleep(after_s)
@@ -163,7 +160,7 @@ class NodeLinks:
             return (await self.calls.console(node.site, node.instance_id)).host_keys
 
         assert access.ssh_key
-        pinned = self.pinned_key_file(node)
+        pinned = self._context.home.path / "host-keys" / node.instance_id
         pinned.parent.mkdir(exist_ok=True)
         return SshTarget(
             node.address,
@@ -251,11 +248,8 @@ class _Listener:
 
     def _started_at(self, key: AttemptKey) -> float | None:
         """None unless the rank runs on this node: a node speaks only for its own."""
-        job = self._context.queries.jobs.get(key.job_id)
-        ours = (
-            (slot for slot in job.slots if slot.node_id == self._node.id and not slot.ending) if job else ()
-        )
-        return next((slot.started_at for slot in ours if slot.key == key), None)
+        slot = self._context.queries.running_slot(key)
+        return slot.started_at if slot and slot.node_id == self._node.id else None
 
     def _is_whole(self, key: AttemptKey, manifest: str) -> bool:
         """During a very long transfer, its first blobs could have been pruned as unused."""

@@ -20,7 +20,7 @@ def start_message(context: Context, effect: StartAttempt, node: NodeRecord) -> S
     spec, store = job.spec, context.store
     row = store.history.table_row(job.submission.number, job.index) if spec.columns else ()
     argv, row_variables = fill_command(spec, row)
-    earlier = (output for target in (*spec.after, *spec.after_any) for output in outputs_of(store, target))
+    earlier = (output for target in spec.dependencies for output in outputs_of(store, target))
     is_here = context.queries.capabilities_of(node.site).is_controller_host
     inherited = inherited_variables.variables_for(context, job.submission) if is_here else {}
     secrets = _secrets(context, effect)

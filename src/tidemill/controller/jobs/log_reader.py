@@ -7,14 +7,13 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from tidemill.controller.context import Context
-from tidemill.controller.views.job_views import is_array, resolve
+from tidemill.controller.jobs.references import is_array, resolve
 from tidemill.links import log_path
 from tidemill.model.errors import InputError, NotFoundError
 from tidemill.model.jobs import AttemptKey, JobState, split_id
 
 CHUNK_BYTES = 256 << 10
-STREAMS = ("stdout", "stderr")
-_LOOK_AGAIN_S = 5.0  # a backstop; signals wake a follower at once
+_POLL_S = 5.0  # a backstop; signals wake a follower at once
 
 
 def find_attempt(context: Context, ref: str, attempt: int | None, rank: int, *, may_come: bool) -> AttemptKey:
@@ -60,7 +59,7 @@ async def read(
         elif is_over:
             return
         else:
-            await context.log_changes.wait(key.job_id, _LOOK_AGAIN_S)
+            await context.log_changes.wait(key.job_id, _POLL_S)
 
 
 def _has_begun(context: Context, key: AttemptKey) -> bool:

@@ -14,9 +14,9 @@ from tidemill.config.jobs.job_checks import check_inherited, check_request
 from tidemill.config.providers import estimate_offers
 from tidemill.controller.agents.environments import check_plan
 from tidemill.controller.jobs import inherited_variables, large_arrays
+from tidemill.controller.jobs.references import resolve
 from tidemill.controller.stepper import Stepper
 from tidemill.controller.threads import in_thread
-from tidemill.controller.views.job_views import resolve
 from tidemill.core import events
 from tidemill.core.queries import JobRequirements
 from tidemill.files.manifest import read_manifest
@@ -93,7 +93,7 @@ class SubmissionHandler:
         for digest in {each.spec.snapshot for each in submissions} - {""}:
             await self._check_snapshot(digest)
         self._open_for_work(sum(each.spec.array or 1 for each in submissions))
-        for target in {target for each in submissions for target in (*each.spec.after, *each.spec.after_any)}:
+        for target in {target for each in submissions for target in each.spec.dependencies}:
             self._refuse_if_pruned(target)
         if submissions[0].number < restores.last_restore(database).first_job:
             raise ConflictError("This home has just been found to be older than its nodes. Submit again.")
@@ -162,7 +162,7 @@ class SubmissionHandler:
         for job in jobs.values():
             job.submission = submissions[job.submission.number]
         for each in submissions.values():
-            for target in (each.id, *each.spec.after, *each.spec.after_any):
+            for target in (each.id, *each.spec.dependencies):
                 self._refuse_if_pruned(target)
         self._check_holds(None, list(submissions.values()))
         ordered = sorted(jobs.values(), key=lambda job: (job.submission.number, job.index))
@@ -351,7 +351,7 @@ class SubmissionHandler:
 def _refuse_cycles(submissions: Sequence[Submission]) -> None:
     if len(submissions) < 2:
         return
-    graph = {each.id: (*each.spec.after, *each.spec.after_any) for each in submissions}
+    graph = {each.id: each.spec.dependencies for each in submissions}
     try:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:

@@ -6,26 +6,18 @@ import os
 import time
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
 from tidemill.controller.context import Context
-from tidemill.controller.views.job_views import iso, iso_or_none
+from tidemill.controller.views.job_views import JobViews, iso, iso_or_none, reason_keys
 from tidemill.core.queries import Queries
 from tidemill.model.changes import HOUR_S
 from tidemill.model.errors import InputError
-from tidemill.model.jobs import JobState, split_id
+from tidemill.model.jobs import JobState, Submission, split_id
 from tidemill.model.nodes import NodeRecord, NodeState
-from tidemill.model.reasons import Reason
 from tidemill.model.resources import MILLI
 from tidemill.schema import views
 from tidemill.store import ledger
 from tidemill.version import __version__
-
-
-def _reason_keys(key: str, reason: Reason | None) -> dict[str, Any]:
-    if reason is None:
-        return {key: None}
-    return {key: str(reason), f"{key}_code": reason.code, f"{key}_fields": reason.fields}
 
 
 def node_view(queries: Queries, node: NodeRecord) -> views.NodeView:
@@ -39,7 +31,7 @@ def node_view(queries: Queries, node: NodeRecord) -> views.NodeView:
         market=offer.market,
         zone=offer.zone or None,
         hourly_usd=offer.hourly_usd,
-        **_reason_keys("reason", status.condition if status.is_unreachable else node.reason),
+        **reason_keys("reason", status.condition if status.is_unreachable else node.reason),
         address=node.address if node.address and node.state is not NodeState.STOPPED else None,
         private_address=node.private_address or None,
         held_by=node.held_by or None,
@@ -57,13 +49,35 @@ def node_view(queries: Queries, node: NodeRecord) -> views.NodeView:
     )
 
 
+def hold(context: Context, submission: Submission) -> views.HoldView:
+    queries, spec = context.queries, submission.spec
+    job = queries.jobs.get(submission.id)
+    slots = {slot.rank: slot for slot in job.slots if not slot.ending} if job else {}
+    tasks = []
+    for rank in range(spec.nodes):
+        slot = slots.get(rank)
+        node = queries.nodes[slot.node_id] if slot else queries.held_nodes(spec.hold).get(rank)
+        is_running = bool(slot and slot.is_running and not slot.stop_asked)
+        view = node_view(queries, node) if node else None
+        tasks.append(views.HoldTaskView(rank, is_running, view, _ssh_user(context, node)))
+    pool = next((task.node.pool for task in tasks if task.node), spec.pool)
+    job_view = JobViews(context).one(submission, submission.id)
+    return views.HoldView(spec.hold, job_view, pool, spec.instance_type, tasks)
+
+
+def _ssh_user(context: Context, node: NodeRecord | None) -> str | None:
+    if node is None or not node.instance_id or context.queries.capabilities_of(node.site).is_controller_host:
+        return None
+    return context.store.node_settings(node.launch_id).get("ssh_user")
+
+
 def status(context: Context, ended_counts: Mapping[str, int]) -> views.StatusView:
     queries = context.queries
     jobs = {each.value: ended_counts.get(each.value, 0) for each in JobState}
     jobs |= {"queued": len(queries.jobs) - queries.running_jobs, "running": queries.running_jobs}
     pools = [
         views.PoolView(
-            name, settings.provider, pool.nodes, pool.max_nodes, **_reason_keys("problem", pool.problem)
+            name, settings.provider, pool.nodes, pool.max_nodes, **reason_keys("problem", pool.problem)
         )
         for name, settings in context.config.pools.items()
         if (pool := queries.pool_status(name)) and (not settings.registered or pool.nodes)
@@ -87,9 +101,15 @@ def _budget(context: Context) -> views.BudgetView:
         *(budget.fleet.hourly_usd, budget.fleet.daily_usd, budget.fleet.monthly_usd, budget.on_exceed),
         today.usd,
         month.usd,
-        context.estimates.range_of(context.queries, today.usd, today.since),
-        context.estimates.range_of(context.queries, month.usd, month.since),
+        _range_of(context, today.usd, today.since),
+        _range_of(context, month.usd, month.since),
     )
+
+
+def _range_of(context: Context, usd: float, since: float = 0.0) -> views.RangeView | None:
+    """For a sum of all that was spent from `since` on. None if it is settled."""
+    margin = context.queries.cost_margin(context.former_estimated_nodes(), since)
+    return views.RangeView(max(0.0, usd - margin.less_usd), usd + margin.more_usd) if margin else None
 
 
 def cost(context: Context, by: str) -> views.CostView:
@@ -104,14 +124,16 @@ def cost(context: Context, by: str) -> views.CostView:
     total_usd = sum(jobs.values()) + idle_usd
     return views.CostView(
         *(total_usd, idle_usd, jobs, by, groups, idle if by in ("pool", "day") else {}),
-        estimate=context.estimates.range_of(context.queries, total_usd),
-        estimated_jobs=sorted(context.estimates.job_ids(context.queries), key=split_id),
+        estimate=_range_of(context, total_usd),
+        estimated_jobs=sorted(
+            context.queries.estimated_job_ids(context.former_estimated_nodes()), key=split_id
+        ),
     )
 
 
 def spend(context: Context, since_s: float) -> list[views.SpendView]:
     hours = ledger.by_hour(context.store.database, int(max(0.0, time.time() - since_s) // HOUR_S))
-    periods = context.estimates.periods(context.queries)
+    periods = context.queries.estimated_periods(context.former_estimated_nodes())
     return [
         views.SpendView(
             *(iso(hour * HOUR_S), jobs_usd, idle_usd),

@@ -63,21 +63,14 @@ def start_ready(state: State) -> None:
 
 
 def on_attempt_ended(state: State, event: AttemptEnded) -> None:
-    job = state.jobs.get(event.key.job_id)
-    for slot in job.slots if job else ():
-        if slot.key == event.key and slot.node_id == event.node_id and slot.ending is None:
-            end_rank(state, slot, event.ending)
-            break
+    if (slot := state.jobs.running_slot(event.key)) and slot.node_id == event.node_id:
+        end_rank(state, slot, event.ending)
     state.effects.append(ReleaseAttempt(event.node_id, event.key))
 
 
 def on_scale_asked(state: State, event: ScaleAsked) -> None:
-    job = state.jobs.get(event.key.job_id)
-    if (
-        job
-        and kind_of(job.spec).is_resizable
-        and any(s.key == event.key and not (s.ending or s.stop_asked) for s in job.slots)
-    ):
+    slot = state.jobs.running_slot(event.key)
+    if slot and not slot.stop_asked and kind_of((job := state.jobs[slot.job_id]).spec).is_resizable:
         job.target_ranks = max(job.spec.nodes, min(event.ranks, job.spec.max_nodes))
         _resize(state, job)
 

@@ -18,12 +18,10 @@ MIN_WAIT_BEFORE_STOP_S = 30.0
 
 
 def on_changed(state: State, event: DiskWaitChanged) -> None:
-    node = state.nodes.get(event.node_id)
-    if node is None:
+    slot = state.jobs.running_slot(event.key)
+    if slot is None or slot.node_id != event.node_id:
         return
-    slot = next((slot for slot in node.slots if slot.key == event.key), None)
-    if slot is None:
-        return
+    node = state.nodes[slot.node_id]
     if event.what is None:
         node.disk_waits.pop(event.key, None)
     else:

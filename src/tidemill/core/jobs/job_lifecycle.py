@@ -181,7 +181,7 @@ def _new_submission(state: State, submission: Submission, unsuccessful: Mapping[
 def _await_dependencies(state: State, live: LiveSubmission, ended: Mapping[str, JobState]) -> str:
     """Returns the id of a dependency that had to succeed and did not, if there is one."""
     spec = live.submission.spec
-    for target in (*spec.after, *spec.after_any):
+    for target in spec.dependencies:
         if state.jobs.is_live(target):
             live.awaited.add(target)
             state.jobs.dependents.setdefault(target, {})[live.submission.id] = live

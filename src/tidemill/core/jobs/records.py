@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from tidemill.core.scheduling.requirements import JobRequirements
-from tidemill.model.jobs import JobRecord, JobState, Submission
+from tidemill.model.jobs import AttemptKey, JobRecord, JobState, Slot, Submission
 
 
 @dataclass(slots=True, eq=False)
@@ -39,6 +39,10 @@ class LiveJobs(dict[str, JobRecord]):
     def is_live(self, job_id: str) -> bool:
         """Of a job, or of a whole array."""
         return job_id in self or job_id in self.submissions
+
+    def running_slot(self, key: AttemptKey) -> Slot | None:
+        slots = self[key.job_id].slots if key.job_id in self else ()
+        return next((slot for slot in slots if slot.key == key and slot.is_running), None)
 
     def is_admitted_and_queued(self, job: JobRecord) -> bool:
         return job.state is JobState.QUEUED and job.id not in self.held_back

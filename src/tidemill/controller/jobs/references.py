@@ -1,0 +1,78 @@
+"""Finding the job, hold or node that a user named, and whether it is theirs."""
+
+from __future__ import annotations
+
+import re
+
+from tidemill.controller.context import Context
+from tidemill.model.errors import ConflictError, ForbiddenError, InputError, NotFoundError
+from tidemill.model.jobs import AttemptKey, Submission, split_id
+from tidemill.model.nodes import NodeRecord
+from tidemill.model.spec import Caller
+
+JOB_ID = re.compile(r"[1-9][0-9]{0,14}(\.(0|[1-9][0-9]{0,8}))?")
+_MEMBER = re.compile(r"(.+)\.(0|[1-9][0-9]{0,8})", re.DOTALL)
+
+
+def resolve(context: Context, ref: str, user: str | None = None) -> tuple[Submission, str]:
+    """The submission and the id that `ref` means. Of several with one name, the user's own newest."""
+    history = context.store.history
+
+    def named(name: str) -> int | None:
+        return (history.newest_named(name, user) if user else None) or history.newest_named(name)
+
+    candidates = [split_id(ref)] if JOB_ID.fullmatch(ref) else []
+    if not candidates or history.state_of(ref) is None:
+        candidates = [(number, None)] if (number := named(ref)) else []
+        if (match := _MEMBER.fullmatch(ref)) and (number := named(match[1])):
+            candidates.append((number, int(match[2])))
+    for number, member in candidates:
+        submission = history.submission(number)
+        if member is None:
+            return submission, submission.id
+        if member < submission.spec.array:
+            return submission, submission.job_id(member)
+    raise NotFoundError(f"There is no job {ref!r:.200}. `tidemill jobs` lists them.")
+
+
+def is_array(submission: Submission, job_id: str) -> bool:
+    return bool(submission.spec.array) and job_id == submission.id
+
+
+def newest_hold(context: Context, name: str) -> Submission:
+    if (number := context.store.history.newest_hold(name)) is None:
+        raise NotFoundError(f"There is no hold {name!r:.200}.")
+    return context.store.history.submission(number)
+
+
+def session_target(
+    context: Context, caller: Caller, ref: str, rank: int
+) -> tuple[NodeRecord, AttemptKey | None]:
+    """`ref` names a node, or a running job."""
+    nodes = context.queries.nodes
+    if node := next((n for n in nodes.values() if ref and ref in (n.id, n.instance_id)), None):
+        if not caller.admin:
+            raise ForbiddenError("Only an admin may enter a node by its name. Name one of your jobs instead.")
+        return node, None
+    try:
+        submission, job_id = resolve(context, ref, caller.user)
+    except NotFoundError:
+        raise NotFoundError(
+            f"There is no node or job {ref!r:.200}. See `tidemill nodes` and `jobs`."
+        ) from None
+    require_owner(caller, submission)
+    if is_array(submission, job_id):
+        raise InputError(f"Job {job_id} is an array. Name a member, such as {job_id}.0.")
+    job = context.queries.jobs.get(job_id)
+    for slot in job.slots if job else ():
+        if slot.rank == rank and slot.is_running:
+            return nodes[slot.node_id], slot.key
+    which = f"Rank {rank} of job" if rank else "Job"
+    raise ConflictError(f"{which} {job_id} is not running. `tidemill show {job_id}` says why.")
+
+
+def require_owner(caller: Caller, submission: Submission) -> None:
+    if not caller.admin and submission.user != caller.user:
+        raise ForbiddenError(
+            f"Job {submission.id} is {submission.user}'s. Only they or an admin may do that."
+        )
