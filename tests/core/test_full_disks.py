@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.simulation.harness import HOUR_S, Simulation, job, policy_of
+from tidemill.common.outcome import Outcome
 from tidemill.core import events
 from tidemill.core.money import billing
 from tidemill.core.step import Core
@@ -13,7 +14,6 @@ from tidemill.model.nodes import NodeState
 from tidemill.model.policy import Budget, Limits
 from tidemill.model.reasons import Why
 from tidemill.model.resources import GIB
-from tidemill.protocol import outcomes
 
 TOO_LARGE_BYTES = 1 << 60
 
@@ -26,7 +26,7 @@ def with_waiting_results(**settings):
     agent = sim.instance_of(job_id).agent
     sim.run(10)
     agent.tell = lambda message: None  # as a link that does not pass the ending on
-    agent.end(slot.key, outcomes.EXITED, 0)
+    agent.end(slot.key, Outcome.EXITED, 0)
     sim.tell(events.DiskWaitChanged(slot.node_id, slot.key, Waiting.RESULTS, TOO_LARGE_BYTES))
     return sim, job_id, slot
 
@@ -91,7 +91,7 @@ def test_a_job_that_keeps_meeting_full_nodes_gets_one_to_itself_and_uses_no_retr
         sim.until_running()
         (slot,) = sim.state.jobs[job_id].slots
         used.append(slot.node_id)
-        sim.instance_of(job_id).agent.end(slot.key, outcomes.NODE_FULL, 1)
+        sim.instance_of(job_id).agent.end(slot.key, Outcome.NODE_FULL, 1)
         sim.run(1)
         assert "its node's disk was full" in sim.reason(job_id)
     sim.until_running()

@@ -4,8 +4,7 @@ from pathlib import Path
 import pytest
 
 from tidemill.common.attempt_key import AttemptKey
-from tidemill.model.jobs import Outcome
-from tidemill.protocol import messages, outcomes, wire
+from tidemill.protocol import messages, wire
 from tidemill.protocol.framing import HEADER, MAX_BODY_BYTES, Decoder, ProtocolError, encode
 
 KEY = AttemptKey("7.2", 1, 0)
@@ -81,9 +80,3 @@ def test_what_a_later_version_adds_is_skipped():
 def test_nonsense_is_refused(data):
     with pytest.raises(ProtocolError):
         Decoder().feed(data)
-
-
-def test_the_outcomes_are_the_models():
-    assert {n: value for n, value in vars(outcomes).items() if n.isupper()} == {
-        o.name: o.value for o in Outcome
-    }

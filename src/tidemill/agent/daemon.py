@@ -18,7 +18,7 @@ from tidemill.agent.server.connections import STALL_S, AgentServer
 from tidemill.agent.storage.eviction import Eviction
 from tidemill.agent.system.process_table import this_system
 from tidemill.common.filesystem import remove_tree
-from tidemill.protocol import outcomes
+from tidemill.common.outcome import Outcome
 from tidemill.protocol.channel import READ_BYTES
 from tidemill.protocol.wire import SOCKET_NAME, SetupFailed
 
@@ -70,7 +70,7 @@ class Daemon:
     def _shut_down(self) -> None:
         if self._listener:
             self._listener.close()
-        self._table.end_all(outcomes.LOST, "its node was shut down", SHUTDOWN_GRACE_S)
+        self._table.end_all(Outcome.LOST, "its node was shut down", SHUTDOWN_GRACE_S)
         self._shutting_down.set()
 
     def _is_gone(self, path: str) -> bool:

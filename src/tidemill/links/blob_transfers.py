@@ -7,11 +7,12 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterator
 
+from tidemill.common.outcome import Outcome
 from tidemill.files.blobs import BlobError, BlobStore
 from tidemill.files.disk import BLOCK_BYTES, bytes_on_disk
 from tidemill.files.manifest import ManifestError, read_manifest
 from tidemill.links.space import HomeSpace
-from tidemill.protocol import outcomes, wire
+from tidemill.protocol import wire
 from tidemill.protocol.channel import Channel, RefusedError, expect
 from tidemill.protocol.transfer import receive_blobs, send_blobs
 
@@ -27,7 +28,7 @@ ASK_FOR_ROOM_BYTES = 1 << 20
 class UndeliverableError(Exception):
     """Trying again would not help."""
 
-    def __init__(self, detail: str, outcome: str = outcomes.ERROR) -> None:
+    def __init__(self, detail: str, outcome: str = Outcome.ERROR) -> None:
         super().__init__(detail)
         self.outcome = outcome
 
@@ -73,9 +74,9 @@ class BlobTransfers:
             raise UndeliverableError(f"its files in the home are damaged: {error}") from None
         except RefusedError as error:
             detail = f"its files could not be stored on the node: {error}"
-            outcome = outcomes.OUT_OF_DISK if error.refusal.disk_full else outcomes.ERROR
+            outcome = Outcome.OUT_OF_DISK if error.refusal.disk_full else Outcome.ERROR
             raise UndeliverableError(
-                detail, outcomes.NODE_FULL if error.refusal.node_full else outcome
+                detail, Outcome.NODE_FULL if error.refusal.node_full else outcome
             ) from None
         finally:
             for name in manifests:

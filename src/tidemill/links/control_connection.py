@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tidemill.common.attempt_key import AttemptKey
+from tidemill.common.outcome import Outcome
 from tidemill.files.blobs import BlobStore
 from tidemill.links.blob_transfers import BlobTransfers, UndeliverableError
 from tidemill.links.interface import LinkListener
@@ -19,7 +20,7 @@ from tidemill.links.room_waits import RoomWait, RoomWaits
 from tidemill.links.space import HomeSpace, NoRoomError
 from tidemill.links.transport import Transport, UnusableNodeError
 from tidemill.model.disks import Waiting
-from tidemill.protocol import outcomes, wire
+from tidemill.protocol import wire
 from tidemill.protocol.channel import Channel
 from tidemill.protocol.messages import (
     Checkpointed,
@@ -173,7 +174,7 @@ class ControlConnection:
         try:
             self._post(start)
         except ValueError as error:
-            self._post(wire.Abort(start.key, outcomes.ERROR, f"it could not be sent to its node: {error}"))
+            self._post(wire.Abort(start.key, Outcome.ERROR, f"it could not be sent to its node: {error}"))
 
     async def _upload_and_start(self, start: Start, manifests: list[str]) -> None:
         try:
@@ -223,8 +224,8 @@ class ControlConnection:
             try:
                 await self._download(ended.key, ended.outputs)
             except (UndeliverableError, NoRoomError) as error:
-                has_succeeded = ended.outcome == outcomes.EXITED and ended.exit_code == 0
-                outcome = outcomes.ERROR if has_succeeded else ended.outcome
+                has_succeeded = ended.outcome == Outcome.EXITED and ended.exit_code == 0
+                outcome = Outcome.ERROR if has_succeeded else ended.outcome
                 ended = _with_note(
                     ended, f"its outputs were lost on the node: {error}", outputs="", outcome=outcome
                 )

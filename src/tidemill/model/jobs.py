@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from tidemill.common.attempt_key import AttemptKey as AttemptKey
+from tidemill.common.outcome import Outcome as Outcome
 from tidemill.model.reasons import Reason
 from tidemill.model.spec import JobSpec
 
@@ -30,23 +31,6 @@ JOB_CHANGES: dict[JobState, set[JobState]] = {
     _J.FAILED: {_J.QUEUED},  # by `retry`
     _J.CANCELLED: {_J.QUEUED},
 }
-
-
-class Outcome(str, Enum):
-    """How one rank of one attempt ended. The values are those of the agent protocol."""
-
-    EXITED = "exited"  # by itself: see the exit code (128+N for a signal, 127 not found)
-    TIMED_OUT = "timed-out"
-    OUT_OF_MEMORY = "out-of-memory"
-    OUT_OF_DISK = "out-of-disk"
-    NODE_FULL = "node-full"  # others had filled its node's disk
-    SETUP_FAILED = "setup-failed"
-    ERROR = "error"  # Tidemill could not run it, or could not keep its outputs
-    STOPPED = "stopped"  # the controller asked
-    EXPIRED = "expired"  # its idle expiry passed
-    UNFUNDED = "unfunded"  # the budget ran out
-    INTERRUPTED = "interrupted"  # a spot notice
-    LOST = "lost"  # its node or its agent went away, and its processes are dead
 
 
 @dataclass(frozen=True, slots=True)

@@ -101,7 +101,7 @@ class Ended:
     """All of the rank's processes are dead. Repeated on each connection until it is released."""
 
     key: AttemptKey
-    outcome: str  # a value of tidemill.model.jobs.Outcome
+    outcome: str  # a value of Outcome
     exit_code: int | None
     age_s: float  # how long ago it ended; a duration, since clocks differ
     detail: str = ""  # the cause, in plain words

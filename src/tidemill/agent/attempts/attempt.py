@@ -19,8 +19,8 @@ from tidemill.agent.attempts.unkillable import describe_unkillable
 from tidemill.agent.context import NodeContext
 from tidemill.agent.storage import outputs
 from tidemill.common.filesystem import remove_tree
+from tidemill.common.outcome import Outcome
 from tidemill.files.disk import is_disk_full_error
-from tidemill.protocol import outcomes
 from tidemill.protocol.messages import Start
 from tidemill.protocol.wire import INLINE_LOG_BYTES
 
@@ -77,7 +77,7 @@ class Attempt:
             if not self.outcome:
                 await self._execute()
         except asyncio.CancelledError:
-            self._set_outcome(outcomes.LOST, "its agent was stopped")
+            self._set_outcome(Outcome.LOST, "its agent was stopped")
         except DiskFullError as error:
             self._set_outcome(error.outcome, str(error))
         except Exception as error:
@@ -95,7 +95,7 @@ class Attempt:
     def _fail(self, what: str, error: Exception) -> None:
         if not isinstance(error, (OSError, ValueError, CannotStartError, NoEngineError)):
             _log.error("%s: %s", self.start.key, what, exc_info=error)
-        outcome = outcomes.OUT_OF_DISK if is_disk_full_error(error) else outcomes.ERROR
+        outcome = Outcome.OUT_OF_DISK if is_disk_full_error(error) else Outcome.ERROR
         self._mark_failed(outcome, f"{what}: {error!s:.500}")
 
     def _mark_failed(self, outcome: str, detail: str) -> None:
@@ -108,7 +108,7 @@ class Attempt:
 
     @property
     def _has_succeeded(self) -> bool:
-        return self.outcome == outcomes.EXITED and self._exit_code == 0
+        return self.outcome == Outcome.EXITED and self._exit_code == 0
 
     async def _execute(self) -> None:
         start, execution = self.start, self.execution
@@ -120,7 +120,7 @@ class Attempt:
             self._exit_code = await self._within_timeout(execution.run_setup, "its setup")
             if self._exit_code:
                 detail = f"{execution.setup_failure}; the output is in the job's log"
-                self._set_outcome(outcomes.SETUP_FAILED, detail)
+                self._set_outcome(Outcome.SETUP_FAILED, detail)
                 return
         self._exit_code = None
         self.is_ready = True
@@ -132,7 +132,7 @@ class Attempt:
         if self._exit_code in (128 + signal.SIGTERM, 128 + signal.SIGHUP):
             await asyncio.sleep(SHUTDOWN_SIGNAL_WAIT_S)
         self._cancellable = None
-        self._set_outcome(outcomes.EXITED, execution.spawn_failure)
+        self._set_outcome(Outcome.EXITED, execution.spawn_failure)
 
     async def _hold(self) -> int:
         self._context.journal.sync()
@@ -145,7 +145,7 @@ class Attempt:
         if timeout_s is None:
             return await work()
         detail = f"{subject} ran for longer than the timeout of {timeout_s:g}s"
-        timer = asyncio.get_running_loop().call_later(timeout_s, self.stop, outcomes.TIMED_OUT, detail)
+        timer = asyncio.get_running_loop().call_later(timeout_s, self.stop, Outcome.TIMED_OUT, detail)
         try:
             return await work()
         finally:
@@ -153,7 +153,7 @@ class Attempt:
 
     async def _end_processes(self) -> None:
         execution = self.execution
-        by_itself = self.outcome == outcomes.EXITED
+        by_itself = self.outcome == Outcome.EXITED
         self.monitor.is_ending = True
         execution.tree.before_kill = self.monitor.note_open_files
         if by_itself:
@@ -168,15 +168,15 @@ class Attempt:
         if self._exit_code is None and execution.child:
             self._exit_code = execution.child.exit_code or None
         self._notes += [execution.stdout.drain(), execution.stderr.drain()]
-        if self._exit_code and self.outcome in (outcomes.EXITED, outcomes.SETUP_FAILED):
+        if self._exit_code and self.outcome in (Outcome.EXITED, Outcome.SETUP_FAILED):
             await self._explain_failure(self._exit_code)
-        if self.outcome == outcomes.OUT_OF_DISK:
+        if self.outcome == Outcome.OUT_OF_DISK:
             self._is_node_full = await self._disk.are_others_to_blame(self.start)
             await asyncio.to_thread(remove_tree, execution.workspace.scratch)
         await self.monitor.finish_copying()
         await self.monitor.copy_last_checkpoint(
             died_of_signal=by_itself or (self._exit_code or 0) > 128,  # only leftovers were signalled, if so
-            ran_short=self.outcome in (outcomes.OUT_OF_MEMORY, outcomes.OUT_OF_DISK),
+            ran_short=self.outcome in (Outcome.OUT_OF_MEMORY, Outcome.OUT_OF_DISK),
         )
 
     async def _explain_failure(self, exit_code: int) -> None:
@@ -186,12 +186,12 @@ class Attempt:
         says_disk_full = b"No space left on device" in last_output
         is_disk_short = self._context.is_short_of_disk()
         if has_oom_killed and exit_code == 128 + signal.SIGKILL:
-            self.outcome = outcomes.OUT_OF_MEMORY
+            self.outcome = Outcome.OUT_OF_MEMORY
             self._notes.append("the kernel killed it, as memory ran out; ask for more with --memory")
         elif self._disk.explains_failure(self.start.key, says_disk_full=says_disk_full) or (
             is_disk_short and await self.monitor.disk_excess_bytes() > 0
         ):
-            self.outcome = outcomes.OUT_OF_DISK
+            self.outcome = Outcome.OUT_OF_DISK
             self._notes.append(f"it exited with code {exit_code} when the node's disk was full")
         elif says_disk_full:
             self._notes.append("its last output says that a disk was full")
@@ -212,20 +212,20 @@ class Attempt:
         try:
             if workspace.is_filled and not collected.is_untouched:
                 limit_bytes = self._context.settings.max_output_bytes
-                if self.outcome == outcomes.OUT_OF_DISK:
+                if self.outcome == Outcome.OUT_OF_DISK:
                     storage.drop_spare_space()
                     limit_bytes = min(limit_bytes, OUT_OF_DISK_OUTPUT_BYTES)
                 with storage.adding():
                     arguments = workspace, storage, self.start.outputs, limit_bytes, checkpoint
                     collected = await asyncio.to_thread(outputs.collect, *arguments)
         finally:
-            if self.outcome == outcomes.OUT_OF_DISK:
+            if self.outcome == Outcome.OUT_OF_DISK:
                 await asyncio.to_thread(workspace.remove)  # before the next job needs the room
             else:
                 self._context.workspaces.give_back(workspace, is_untouched=collected.is_untouched)
         self._record.outputs = collected.manifest
         if collected.cut:
-            self._mark_failed(outcomes.ERROR, collected.cut)
+            self._mark_failed(Outcome.ERROR, collected.cut)
         if self.execution.stdout.size + self.execution.stderr.size > INLINE_LOG_BYTES:
             self.execution.announce_logs()
             for log in (self.execution.stdout, self.execution.stderr):
@@ -243,4 +243,4 @@ class Attempt:
         record.ended_at = record.ended_at or time.time()
         record.detail = "; ".join(filter(None, [*self._notes, self.monitor.checkpoint_problem]))
         if self._is_node_full:
-            record.outcome, record.detail = outcomes.NODE_FULL, ""
+            record.outcome, record.detail = Outcome.NODE_FULL, ""

@@ -19,7 +19,7 @@ from tidemill.agent.context import NodeContext
 from tidemill.agent.system.peers import PeerProbes
 from tidemill.agent.system.process_trees import ProcessTree, new_mark
 from tidemill.common.attempt_key import AttemptKey
-from tidemill.protocol import outcomes
+from tidemill.common.outcome import Outcome
 from tidemill.protocol.messages import Checkpointed, Ended, Funding, SpotNotice, Start
 from tidemill.protocol.wire import STREAMS, Finished
 
@@ -74,7 +74,7 @@ class AttemptTable:
         record.stdout_bytes, record.stderr_bytes = (
             os.path.getsize(p) if os.path.exists(p) else 0 for p in paths
         )
-        record.outcome, record.ended_at = outcomes.LOST, time.time()
+        record.outcome, record.ended_at = Outcome.LOST, time.time()
         record.detail = "its node was restarted, or its agent was killed"
         self.context.record(key, record)
 
@@ -86,7 +86,7 @@ class AttemptTable:
         if self._refusal:
             self.end_unstarted(key, *self._refusal)
         elif self.budget.is_spent(start.user):
-            self.end_unstarted(key, outcomes.UNFUNDED, UNFUNDED_DETAIL)
+            self.end_unstarted(key, Outcome.UNFUNDED, UNFUNDED_DETAIL)
         else:
             record = AttemptRecord(mark=new_mark())
             self.context.record(key, record)
@@ -104,9 +104,9 @@ class AttemptTable:
 
     def stop(self, key: AttemptKey) -> None:
         if key in self.attempts:
-            self.attempts[key].stop(outcomes.STOPPED)
+            self.attempts[key].stop(Outcome.STOPPED)
         else:
-            self.end_unstarted(key, outcomes.STOPPED, "")
+            self.end_unstarted(key, Outcome.STOPPED, "")
 
     def end_unstarted(self, key: AttemptKey, outcome: str, detail: str) -> None:
         if key not in self.records:
@@ -146,7 +146,7 @@ class AttemptTable:
     def interrupt(self, notice_text: str) -> None:
         self.notice = SpotNotice(f"EC2 is reclaiming this machine: {notice_text}")
         self.context.tell(self.notice)
-        self.end_all(outcomes.INTERRUPTED, SPOT_DETAIL, SPOT_GRACE_S)
+        self.end_all(Outcome.INTERRUPTED, SPOT_DETAIL, SPOT_GRACE_S)
 
     def end_all(self, outcome: str, detail: str, max_grace_s: float) -> None:
         """Also those that come later."""
@@ -164,9 +164,9 @@ class AttemptTable:
             if attempt.outcome:
                 continue
             if self.budget.is_spent(attempt.start.user):
-                attempt.stop(outcomes.UNFUNDED, UNFUNDED_DETAIL)
+                attempt.stop(Outcome.UNFUNDED, UNFUNDED_DETAIL)
             elif attempt.is_ready and attempt.monitor.has_expired:
-                attempt.stop(outcomes.EXPIRED, f"nobody used it for {attempt.start.idle_expiry_s:g}s")
+                attempt.stop(Outcome.EXPIRED, f"nobody used it for {attempt.start.idle_expiry_s:g}s")
             elif attempt.is_ready:
                 attempt.monitor.tick()
         self._pressure.check(self.attempts.values())

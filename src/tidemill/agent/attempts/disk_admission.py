@@ -14,9 +14,9 @@ from tidemill.agent.storage.node_storage import SPARE_SPACE_BYTES, reserve_bytes
 from tidemill.agent.storage.workspaces import Workspace
 from tidemill.common.attempt_key import AttemptKey
 from tidemill.common.formatting import describe_bytes
+from tidemill.common.outcome import Outcome
 from tidemill.files.disk import bytes_on_disk, free_and_total_bytes
 from tidemill.files.manifest import read_manifest
-from tidemill.protocol import outcomes
 from tidemill.protocol.messages import Start
 from tidemill.protocol.wire import WaitsForRoom
 
@@ -93,13 +93,13 @@ class DiskAdmission:
             if self._fits(need_bytes, free_bytes):
                 return
             if 2 * need_bytes > total_bytes:  # they are kept once, and copied once
-                raise self._refusal(outcomes.OUT_OF_DISK, need_bytes, free_bytes)
+                raise self._refusal(Outcome.OUT_OF_DISK, need_bytes, free_bytes)
             context.workspaces.drop_spares(idle_s=0.0)
             context.storage.is_room_wanted = True
             if free_bytes > best_bytes or self._may_come_free(need_bytes, free_bytes):
                 best_bytes, best_at = free_bytes, time.monotonic()
             elif time.monotonic() - best_at > SETTLE_S:
-                outcome = outcomes.OUT_OF_DISK if self.is_node_new else outcomes.NODE_FULL
+                outcome = Outcome.OUT_OF_DISK if self.is_node_new else Outcome.NODE_FULL
                 raise self._refusal(outcome, need_bytes, free_bytes)
             yield
             await asyncio.sleep(POLL_S)
@@ -127,7 +127,7 @@ class DiskAdmission:
     def _refusal(self, outcome: str, need_bytes: int, free_bytes: int) -> DiskFullError:
         wanted = describe_bytes(need_bytes + self._floor_bytes())
         detail = f"it needs {wanted} to start, and {describe_bytes(free_bytes)} is free"
-        cure = "; send fewer files, or give the pool a larger disk" if outcome == outcomes.OUT_OF_DISK else ""
+        cure = "; send fewer files, or give the pool a larger disk" if outcome == Outcome.OUT_OF_DISK else ""
         return DiskFullError(outcome, detail + cure)
 
     async def _copy_bytes(self, start: Start, workspace: Workspace) -> int:

@@ -10,7 +10,7 @@ from tidemill.agent.attempts.attempt import Attempt
 from tidemill.agent.attempts.disk_admission import DiskAdmission
 from tidemill.agent.context import NodeContext
 from tidemill.common.formatting import describe_bytes
-from tidemill.protocol import outcomes
+from tidemill.common.outcome import Outcome
 
 MIN_AVAILABLE_BYTES = 64 << 20
 MIN_AVAILABLE_FRACTION = 0.02
@@ -46,7 +46,7 @@ class ResourcePressure:
         pids = {attempt: attempt.execution.tree.pids(table) for attempt in attempts}
         used = {attempt: sum(map(system.resident_bytes, pids[attempt])) for attempt in attempts}
         over = [attempt for attempt in attempts if used[attempt] > attempt.start.memory_bytes]
-        if not over or any(attempt.outcome == outcomes.OUT_OF_MEMORY for attempt in attempts):
+        if not over or any(attempt.outcome == Outcome.OUT_OF_MEMORY for attempt in attempts):
             return
         for pid in (pid for attempt in over for pid in pids[attempt]):
             system.offer_to_oom_killer(pid)
@@ -64,7 +64,7 @@ class ResourcePressure:
                 f"the node ran out of memory, and it used {describe_bytes(used[worst])} where it had"
                 f" asked for {describe_bytes(worst.start.memory_bytes)}; ask for more with --memory"
             )
-            worst.stop(outcomes.OUT_OF_MEMORY, detail, grace_s=0.0)
+            worst.stop(Outcome.OUT_OF_MEMORY, detail, grace_s=0.0)
         else:
             # Shared pages made it look worse than it is, and telling them apart is slow.
             self._memory_check_at += 1.0
@@ -72,7 +72,7 @@ class ResourcePressure:
     async def _free_disk(self, attempts: list[Attempt]) -> None:
         try:
             self._context.workspaces.drop_spares(idle_s=0.0)
-            if any(attempt.outcome == outcomes.OUT_OF_DISK for attempt in attempts):
+            if any(attempt.outcome == Outcome.OUT_OF_DISK for attempt in attempts):
                 return
             excess = {attempt: await attempt.monitor.disk_excess_bytes() for attempt in attempts}
             worst = max(excess, key=excess.__getitem__)
@@ -83,6 +83,6 @@ class ResourcePressure:
                 f"the node's disk was full, and it used about {describe_bytes(excess[worst])} more than it"
                 " had asked for; ask for more with --scratch, or give the pool a larger disk"
             )
-            worst.stop(outcomes.OUT_OF_DISK, detail, grace_s=0.0)
+            worst.stop(Outcome.OUT_OF_DISK, detail, grace_s=0.0)
         finally:
             self._freeing_disk = None

@@ -9,11 +9,12 @@ import os
 import shutil
 import time
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 from tidemill.agent.builds.file_tracing import FilesRead, SourceFolder
 from tidemill.agent.layout import Layout
 from tidemill.common.filesystem import remove_tree
+from tidemill.common.records import from_stored, to_json
 
 ENVIRONMENT = "env"
 PROJECT = "project"
@@ -76,8 +77,7 @@ class BuildCache:
         paths = {f"{self._layout.envs}/{name}" for name in os.listdir(self._layout.envs)}
         for path in [path for path in paths if path.endswith(".json")]:
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError), open(path) as file:
-                data = json.load(file)
-                build = Build(**{**data, "reads": FilesRead(**data["reads"])})
+                build = from_stored(Build, json.load(file))
                 if build.record == path and build.folder in paths:
                     builds.append(build)
                     paths -= {build.folder, build.extras, build.record}
@@ -129,7 +129,7 @@ class BuildCache:
         for build in builds:
             if build in self._kept:
                 with contextlib.suppress(OSError), open(build.record, "w") as file:
-                    json.dump(asdict(build), file)
+                    file.write(to_json(build))
 
     def forget(self, build: Build) -> None:
         """It is deleted when its last user releases it."""

@@ -8,9 +8,10 @@ import os
 
 from tidemill.agent.attempts.disk_admission import DiskAdmission, DiskFullError
 from tidemill.agent.context import NodeContext
+from tidemill.common.outcome import Outcome
 from tidemill.files.blobs import BlobError
 from tidemill.files.disk import is_disk_full_error
-from tidemill.protocol import outcomes, wire
+from tidemill.protocol import wire
 from tidemill.protocol.channel import Channel, expect
 from tidemill.protocol.framing import MAX_BODY_BYTES, ProtocolError, encode
 from tidemill.protocol.transfer import receive_blobs, send_blobs
@@ -42,7 +43,7 @@ async def serve_blobs(context: NodeContext, disk: DiskAdmission, channel: Channe
     except ConnectionError:
         raise
     except DiskFullError as error:
-        await channel.send(wire.Refused(str(error), True, error.outcome == outcomes.NODE_FULL))
+        await channel.send(wire.Refused(str(error), True, error.outcome == Outcome.NODE_FULL))
     except (OSError, BlobError) as error:
         is_full = is_disk_full_error(error)
         await channel.send(wire.Refused(str(error), is_full, is_full and not disk.is_node_new))

@@ -17,6 +17,8 @@ def schema(file: str, as_json: bool) -> None:
     Example:
       tidemill schema config > config.schema.json
     """
-    from tidemill.config.schemas import json_schema
+    from tidemill.config.config_file import config_schema
+    from tidemill.config.jobs.jobs_file import JOBS_FILE
 
-    print_json(json_schema(file))
+    heading = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": f"Tidemill's {file}.yaml"}
+    print_json(heading | (config_schema() if file == "config" else JOBS_FILE.schema))
