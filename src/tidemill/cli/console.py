@@ -33,12 +33,12 @@ class Console:
     def write(self, stream: str, data: bytes) -> None:
         """Passes a job's bytes on, unchanged."""
         if not (self.is_terminal and self._shares_screen[stream]):
-            _write_all(_DESCRIPTORS[stream], data)
+            write_all(_DESCRIPTORS[stream], data)
             return
         with self._lock:
             self.clear()
             self._mid_line = not data.endswith(b"\n")
-            _write_all(_DESCRIPTORS[stream], data)
+            write_all(_DESCRIPTORS[stream], data)
 
     def note(self, text: str) -> None:
         if not self.is_terminal:
@@ -73,7 +73,7 @@ class Console:
             sys.stderr.flush()
 
 
-def _write_all(descriptor: int, data: bytes) -> None:
+def write_all(descriptor: int, data: bytes) -> None:
     rest = memoryview(data)
     while rest:
         try:
@@ -87,15 +87,10 @@ def bar(done: int, total: int) -> str:
     return f"[{'#' * filled}{'.' * (_BAR_CELLS - filled)}]"
 
 
-def count_states(jobs: Iterable[JobView]) -> Counter[str]:
+def jobs_progress(jobs: Iterable[JobView], elapsed_s: float) -> str:
     counts: Counter[str] = Counter()
     for job in jobs:
         counts.update(job.members or {job.state: 1})
-    return counts
-
-
-def jobs_progress(jobs: Iterable[JobView], elapsed_s: float) -> str:
-    counts = count_states(jobs)
     total = counts.total()
     done = total - counts["queued"] - counts["running"]
     others = [f"{counts[state]:,} {state}" for state in ("running", "failed", "cancelled") if counts[state]]

@@ -49,24 +49,20 @@ def note(text: str) -> None:
         sys.stderr.flush()
 
 
-def to_json(value: Any, indent: int | None = 2) -> str:
-    return json.dumps(value, indent=indent, default=_fields)
-
-
 def _fields(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
-def print_json(value: Any) -> None:
+def print_json(value: Any, *, on_one_line: bool = False) -> None:
     """Prints plain data and dataclasses."""
-    print(to_json(value))
+    print(json.dumps(value, indent=None if on_one_line else 2, default=_fields), flush=True)
 
 
 def print_json_list(items: Iterable[Any]) -> None:
     """Prints a list of any length as it comes, an item a line."""
     opening = "[\n"
     for item in items:
-        sys.stdout.write(f"{opening}  {to_json(item, indent=None)}")
+        sys.stdout.write(f"{opening}  {json.dumps(item)}")
         opening = ",\n"
     print("[]" if opening == "[\n" else "\n]")
 
@@ -83,7 +79,7 @@ def print_table(
     widths = [max(_width(line[column]) for line in lines) for column in range(len(header))]
     if sys.stdout.isatty():
         _narrow(widths, [column for column, title in enumerate(header) if title in cut])
-    coloured = wants_colour()
+    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     for line in lines:
         cells = []
         for title, text, width in zip(header, line, widths, strict=True):
@@ -103,10 +99,6 @@ def print_fields(fields: Sequence[tuple[str, object]]) -> None:
     width = max((len(label) for label, _ in shown), default=0)
     for label, value in shown:
         print(label.ljust(width) + _GAP + printable_lines(value).replace("\n", "\n" + " " * width + _GAP))
-
-
-def wants_colour() -> bool:
-    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def _cell(value: object) -> str:
@@ -130,9 +122,8 @@ def _shorten(text: str, width: int) -> str:
 
 def _narrow(widths: list[int], columns: list[int]) -> None:
     """Caps `columns` at the greatest width with which the table fits the terminal."""
-    room = (os.get_terminal_size(sys.stdout.fileno()).columns or _DEFAULT_COLUMNS) - len(_GAP) * (
-        len(widths) - 1
-    )
+    terminal_columns = os.get_terminal_size(sys.stdout.fileno()).columns or _DEFAULT_COLUMNS
+    room = terminal_columns - len(_GAP) * (len(widths) - 1)
     for cap in range(room, _NARROWEST_CUT - 1, -1):
         if sum(widths) <= room:
             return

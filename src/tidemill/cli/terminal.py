@@ -6,12 +6,14 @@ import os
 import queue
 import select
 import signal
+import sys
 import termios
 import threading
 import tty
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from tidemill.cli.console import write_all
 from tidemill.client.sessions import Session, SessionLostError
 from tidemill.protocol import sessions
 
@@ -44,7 +46,7 @@ def attach(session: Session, *, on_terminal: bool, reads_stdin: bool, may_detach
             if isinstance(message, sessions.ProcessExited):
                 return message.exit_code
             if isinstance(message, sessions.Data):
-                _write(sessions.STDERR if message.stream == sessions.STDERR else STDOUT, body)
+                write_all(sessions.STDERR if message.stream == sessions.STDERR else STDOUT, body)
 
 
 @contextmanager
@@ -53,17 +55,13 @@ def _raw(is_wanted: bool) -> Iterator[None]:
         yield
         return
     before = termios.tcgetattr(STDIN)
-    signal.signal(signal.SIGTERM, _exit_on_signal)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     tty.setraw(STDIN, termios.TCSANOW)  # keeps what was typed ahead
     try:
         yield
     finally:
         with suppress(termios.error):
             termios.tcsetattr(STDIN, termios.TCSADRAIN, before)
-
-
-def _exit_on_signal(number: int, _: object) -> None:
-    raise SystemExit(128 + number)
 
 
 def _report_resizes(session: Session) -> None:
@@ -99,11 +97,3 @@ def _read_stdin() -> bytes:
             select.select([STDIN], [], [])
         except OSError:
             return b""
-
-
-def _write(descriptor: int, data: bytes) -> None:
-    while data:
-        try:
-            data = data[os.write(descriptor, data) :]
-        except BlockingIOError:
-            select.select([], [descriptor], [])

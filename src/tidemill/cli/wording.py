@@ -8,14 +8,13 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from tidemill.client.times import epoch_s
-from tidemill.common.formatting import counted, dollars, duration
+from tidemill.common.formatting import MAX_NAMED, counted, dollars, duration, some_of
 from tidemill.schema.views import AttemptView, JobView, RangeView
 
 if TYPE_CHECKING:
     from tidemill.client.outputs import Fetched
 
 STATES = ("queued", "running", "succeeded", "failed", "cancelled")
-MAX_NAMED = 10
 
 
 def state_counts(counts: Mapping[str, int]) -> str:
@@ -63,11 +62,6 @@ def rerun(job: JobView, attempt: int) -> str:
     before.sort(key=lambda rank: (rank.outcome == "stopped", rank.exit_code == 0))
     why = f" (attempt {attempt - 1}: {attempt_ending(before[0])})" if before else ""
     return f"job {job.id}: attempt {attempt} starts{why}"
-
-
-def some_of(names: list[str]) -> str:
-    rest = f" and {len(names) - MAX_NAMED:,} more" if len(names) > MAX_NAMED else ""
-    return ", ".join(names[:MAX_NAMED]) + rest
 
 
 def fetch_warnings(fetched: Fetched) -> Iterator[str]:

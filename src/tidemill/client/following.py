@@ -40,7 +40,7 @@ def poll(connection: Connection, ref: str, timeout_s: float, *, until_change: bo
 
 
 def read_log(
-    connection: Connection, ref: str, stream: str, *, attempt: int | None, rank: int, follow: bool
+    connection: Connection, ref: str, stream: str, *, attempt: int | None, rank: int, follow: bool = False
 ) -> Iterator[bytes]:
     """Each byte comes once, however often the link breaks."""
     path, offset, empty_resumes = f"/jobs/{escape(ref)}/logs/{stream}", 0, 0

@@ -84,7 +84,7 @@ class HeldMachines:
     def wait_until_ended(self, *, may_be_stopped: bool) -> None:
         """Waits until the provider has confirmed a stop or a release."""
         late: list[str] = []
-        for _ in polling(END_TIMEOUT_S):
+        for _ in polling():
             view = self.view()
             late = [
                 f"{node.id} is {node.state}"
@@ -111,5 +111,5 @@ def has_reason(job: JobView, *wanted: Why) -> bool:
     return Reason(job.reason_code or "", job.reason_fields or {}).has(*wanted)
 
 
-def polling(timeout_s: float) -> Iterator[None]:
+def polling(timeout_s: float = END_TIMEOUT_S) -> Iterator[None]:
     return polls(timeout_s, Backoff(FIRST_PAUSE_S, LONGEST_PAUSE_S, growth=1.3))

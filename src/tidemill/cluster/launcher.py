@@ -11,14 +11,7 @@ from typing import Any
 from tidemill.client.client import Client
 from tidemill.client.following import poll
 from tidemill.cluster.errors import ClusterError, LaunchError, UsageError
-from tidemill.cluster.held_machines import (
-    END_TIMEOUT_S,
-    LONGEST_PAUSE_S,
-    HeldMachines,
-    has_reason,
-    is_live,
-    polling,
-)
+from tidemill.cluster.held_machines import LONGEST_PAUSE_S, HeldMachines, has_reason, is_live, polling
 from tidemill.cluster.pools import choose_pool, local_pools
 from tidemill.cluster.progress import report
 from tidemill.cluster.settings import Settings
@@ -82,7 +75,7 @@ class Launcher(HeldMachines):
             raise LaunchError(f"{self.job_name} keeps being stopped. See `tidemill show {self.job_name}`.")
 
     def _view_once_stopped(self) -> HoldView | None:
-        for _ in polling(END_TIMEOUT_S):
+        for _ in polling():
             view = self.view()
             if not (view and _may_be_stopping(view.job)):
                 return view

@@ -14,9 +14,17 @@ def report(subject: str, text: str) -> None:
         _write(sys.stderr, f"tidemill: {subject}: {text}\n")
 
 
-def log(subject: str, message: object, args: tuple[object, ...]) -> None:
-    text = str(message) % args if args else message
-    _write(sys.stdout, f"{time.strftime('%Y-%m-%d %H:%M:%S')} {subject}: {text}\n")
+class Named:
+    """A run, a job or a task."""
+
+    name: str
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+    def log(self, message: object, *args: object) -> None:
+        text = str(message) % args if args else message
+        _write(sys.stdout, f"{time.strftime('%Y-%m-%d %H:%M:%S')} {self.name}: {text}\n")
 
 
 class OutputPrinter:

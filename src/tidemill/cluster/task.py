@@ -58,7 +58,7 @@ class ParentJob(Protocol):
     def _refuse_if_terminated(self) -> None: ...
 
 
-class Task:
+class Task(progress.Named):
     """The first call that needs the machine waits until it is ready. Relative paths start at `taskdir`."""
 
     def __init__(self, job: ParentJob, claim: Launcher, index: int) -> None:
@@ -70,12 +70,6 @@ class Task:
         self._known_facts: sessions.TaskFacts | None = None
         self._node: NodeView | None = None
         self._ready_lock = threading.RLock()
-
-    def __repr__(self) -> str:
-        return f"<Task {self.name}>"
-
-    def log(self, message: object, *args: object) -> None:
-        progress.log(self.name, message, args)
 
     def wait_until_ready(self) -> None:
         """Starts it if it is stopped, opens its shell, and runs the install script if that is new to it."""
@@ -104,9 +98,10 @@ class Task:
         settings = self._machines.settings
         script, marker = settings.install_script, f"{facts.own_folder}/installed"
         digest = hashlib.sha256(os.fsencode(script)).hexdigest()
-        if not script.strip() or (
-            self._exists(marker) and transfers.read(self._connection, marker) == digest.encode()
-        ):
+        if not script.strip():
+            return
+        has_marker = self._connection.ask(sessions.FindPath(marker), sessions.PathFound).exists
+        if has_marker and transfers.read(self._connection, marker) == digest.encode():
             return
         progress.report(self.name, "running the install script")
         lines = script.split("\n")
@@ -192,7 +187,7 @@ class Task:
     def interrupt(self) -> None:
         """Ends the running command as Ctrl-C would, or else by force, and drops the queued ones."""
         connection = self._connection if self._known_facts else self._ready_connection()
-        connection.use(lambda session: session.ask(sessions.InterruptShell(), Done))
+        connection.ask(sessions.InterruptShell(), Done)
 
     def _call(self, work: Callable[[], None], sync: bool) -> None:
         def in_background() -> None:
@@ -235,24 +230,17 @@ class Task:
         return transfers.read(self._ready_connection(), os.fspath(remote_fn)).decode(errors="surrogateescape")
 
     def file_exists(self, remote_fn: Path) -> bool:
-        self._ready_connection()
-        return self._exists(os.fspath(remote_fn))
-
-    def _exists(self, path: str) -> bool:
-        return self._connection.use(
-            lambda session: session.ask(sessions.FindPath(path), sessions.PathFound)
-        ).exists
+        return (
+            self._ready_connection().ask(sessions.FindPath(os.fspath(remote_fn)), sessions.PathFound).exists
+        )
 
     def _make_folder(self, path: str, *, must_be_new: bool) -> str:
-        request = sessions.MakeFolder(path, must_be_new)
-        return self._connection.use(lambda session: session.ask(request, sessions.PathFound)).path
+        return self._connection.ask(sessions.MakeFolder(path, must_be_new), sessions.PathFound).path
 
     def stream_file(self, fn: Path, sync: bool = True) -> None:
         """Creates the file if it is absent, and prints it as it grows, until Ctrl-C or the task's end."""
         connection, path, printer = self._ready_connection(), os.fspath(fn), progress.OutputPrinter()
-        offset = connection.use(
-            lambda session: session.ask(sessions.BeginFollowing(path), sessions.FilePart)
-        ).next_offset
+        offset = connection.ask(sessions.BeginFollowing(path), sessions.FilePart).next_offset
 
         def follow(session: Session) -> None:
             nonlocal offset

@@ -46,6 +46,9 @@ class TaskConnection:
         self._idle: list[_OpenSession] = []
         self._lock = threading.Lock()
 
+    def ask(self, request: object, kind: type[_T]) -> _T:
+        return self.use(lambda session: session.ask(request, kind))
+
     def connect(self, timeout_s: float) -> TaskFacts:
         """Accepts the task as it is now, even if it was started again."""
         self.is_detached = False

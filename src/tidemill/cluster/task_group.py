@@ -14,9 +14,7 @@ _T = TypeVar("_T")
 _G = TypeVar("_G", bound="TaskGroup")
 
 
-class TaskGroup(ABC):
-    name: str
-
+class TaskGroup(progress.Named, ABC):
     @abstractmethod
     def _all_tasks(self) -> list[Task]: ...
 
@@ -28,12 +26,6 @@ class TaskGroup(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.terminate()
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.name}>"
-
-    def log(self, message: object, *args: object) -> None:
-        progress.log(self.name, message, args)
 
     # Task by task
 

@@ -43,12 +43,9 @@ class Reason:
         template = _OPTIONAL_PART.sub(choose, _BY_CODE[self.code].template)
         return _Formatter().vformat(template, (), self.fields)
 
-    def as_dict(self) -> dict[str, Any]:
-        return {"code": self.code, "fields": self.fields}
-
     @cached_property
     def as_json(self) -> str:
-        return json.dumps(self.as_dict(), separators=(",", ":"))
+        return json.dumps(_plain(self), separators=(",", ":"))
 
     def has(self, *wanted: Why) -> bool:
         """Whether it, or a reason within it, is one of these."""
@@ -74,7 +71,7 @@ class _Formatter(string.Formatter):
 def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return [_plain(item) for item in value]
-    return value.as_dict() if isinstance(value, Reason) else value
+    return {"code": value.code, "fields": value.fields} if isinstance(value, Reason) else value
 
 
 class Why(Enum):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import signal
-import sys
 from dataclasses import asdict
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING
@@ -11,7 +10,7 @@ from urllib.parse import urlsplit
 
 import click
 
-from tidemill.cli.output import json_option, note, print_json, print_table, say, to_json
+from tidemill.cli.output import json_option, note, print_json, print_table, say
 from tidemill.common.formatting import counted, dollars
 
 if TYPE_CHECKING:
@@ -77,7 +76,7 @@ def _note_event(event: Event) -> None:
 
 def _print_event(event: Event) -> None:
     at = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
-    print(to_json({"at": at, **asdict(event)}, indent=None), file=sys.stdout, flush=True)
+    print_json({"at": at, **asdict(event)}, on_one_line=True)
 
 
 def _print_preview(preview: Preview) -> None:

@@ -112,12 +112,8 @@ def _controller_view(connection: Connection) -> ControllerView:
     except LinkError as error:
         raise connection.unreachable(error) from None
     theirs = connection.build
-    view.running, view.pid, view.home_id, view.version = (
-        True,
-        reply["pid"],
-        reply["home_id"],
-        reply["version"],
-    )
+    view.running, view.pid = True, reply["pid"]
+    view.home_id, view.version = reply["home_id"], reply["version"]
     view.build = theirs.checksum if theirs else None
     if url:
         view.outdated = release_of(reply["version"]) < release_of(__version__)

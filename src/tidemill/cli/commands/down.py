@@ -7,13 +7,12 @@ import sys
 
 import click
 
-from tidemill.cli import wording
 from tidemill.cli.output import json_option, note, print_json, say
 from tidemill.cli.slow_steps import showing_progress
 from tidemill.client.connection import Connection
 from tidemill.client.local_controller import starting
 from tidemill.client.local_controller.stopping import ask_down
-from tidemill.common.formatting import counted
+from tidemill.common.formatting import counted, some_of
 from tidemill.model.errors import InputError, TidemillError
 from tidemill.schema.views import DownReport
 
@@ -44,7 +43,7 @@ def down(yes: bool, home_id: str | None, regions: tuple[str, ...], as_json: bool
     if as_json:
         print_json(report)
     else:
-        machines = f": {wording.some_of(report.terminated)}" if report.terminated else "."
+        machines = f": {some_of(report.terminated)}" if report.terminated else "."
         say(
             f"Cancelled {counted(report.cancelled_jobs, 'job')} and terminated "
             f"{counted(len(report.terminated), 'machine')}{machines}"

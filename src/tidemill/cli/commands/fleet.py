@@ -9,16 +9,7 @@ import time
 import click
 
 from tidemill.cli import wording
-from tidemill.cli.output import (
-    json_option,
-    note,
-    print_fields,
-    print_json,
-    print_table,
-    printable,
-    say,
-    to_json,
-)
+from tidemill.cli.output import json_option, note, print_fields, print_json, print_table, printable, say
 from tidemill.client.connection import Connection
 from tidemill.common.formatting import dollars
 from tidemill.model.errors import InputError
@@ -38,7 +29,7 @@ def status(watch: bool, as_json: bool) -> None:
     while True:
         reply = connection.get("/status")
         if as_json:
-            print(to_json(reply, indent=None if watch else 2))
+            print_json(reply, on_one_line=watch)
         else:
             if watch:
                 print(_CLEAR_SCREEN if sys.stdout.isatty() else "", time.strftime("%X"), sep="")
@@ -51,26 +42,22 @@ def status(watch: bool, as_json: bool) -> None:
 
 def _print_status(view: views.StatusView) -> None:
     budget = view.budget
+    this_month = _amount_of_cap(budget.spent_this_month_usd, budget.monthly_usd, budget.month_estimate)
     print_fields(
         [
             ("Jobs", wording.state_counts(view.jobs) or "none"),
             ("Nodes", wording.state_counts(view.nodes) or "none"),
             ("Rate", _amount_of_cap(view.hourly_usd, budget.hourly_usd) + " an hour"),
             ("Today", _amount_of_cap(budget.spent_today_usd, budget.daily_usd, budget.today_estimate)),
-            (
-                "This month",
-                _amount_of_cap(budget.spent_this_month_usd, budget.monthly_usd, budget.month_estimate),
-            ),
+            ("This month", this_month),
             ("Controller", f"version {view.version}, process {view.pid}, home id {view.home_id}"),
         ]
     )
     say()
     pools = ([pool.name, pool.provider, f"{pool.nodes} of {pool.max_nodes}"] for pool in view.pools)
     print_table(["POOL", "PROVIDER", "NODES"], pools, cut=["POOL"])
-    for warning in [
-        *(f"pool {pool.name}: {pool.problem}" for pool in view.pools if pool.problem),
-        *view.warnings,
-    ]:
+    problems = [f"pool {pool.name}: {pool.problem}" for pool in view.pools if pool.problem]
+    for warning in problems + view.warnings:
         say(f"\nWarning: {warning}")
 
 
@@ -147,7 +134,7 @@ def cost(by: str, as_csv: bool, as_json: bool) -> None:
 
 def _print_cost(view: views.CostView, as_csv: bool) -> None:
     by = view.by
-    keys = list({**view.groups, **view.idle_groups})
+    keys = {**view.groups, **view.idle_groups}
     rows = [(key, view.groups.get(key, 0.0), view.idle_groups.get(key, 0.0)) for key in keys]
     rows.sort(key=lambda row: row[0] if by == "day" else -row[1] - row[2])
     if by in ("job", "user"):

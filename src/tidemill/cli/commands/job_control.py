@@ -16,6 +16,7 @@ from tidemill.cli.output import json_option, note, print_json, printable, say
 from tidemill.client.connection import Connection
 from tidemill.client.following import LIVE_STATES, LONG_POLL_S, look_up, poll
 from tidemill.client.outputs import choose_part, fetch_outputs
+from tidemill.common.formatting import some_of
 from tidemill.config.units import parse_duration
 from tidemill.schema.views import JobView
 
@@ -82,19 +83,15 @@ def cancel(refs: tuple[str, ...], waits: bool, as_json: bool) -> None:
 @json_option
 def retry(refs: tuple[str, ...], as_json: bool) -> None:
     """Run again what failed (of an array, its failed members), and the jobs that the failure cancelled."""
-    _report(
-        Connection().post("/retries", {"jobs": refs}),
-        as_json,
-        "Queued again",
-        "nothing to retry: none had failed",
-    )
+    reply = Connection().post("/retries", {"jobs": refs})
+    _report(reply, as_json, "Queued again", "nothing to retry: none had failed")
 
 
 def _report(reply: dict[str, list[str]], as_json: bool, verb: str, if_none: str) -> None:
     if as_json:
         print_json(reply)
     elif reply["ids"]:
-        say(f"{verb}: {wording.some_of(reply['ids'])}")
+        say(f"{verb}: {some_of(reply['ids'])}")
     else:
         note(if_none)
 

@@ -7,25 +7,16 @@ import csv
 import dataclasses
 import shlex
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from tidemill.cli import wording
 from tidemill.cli.console import Console
-from tidemill.cli.output import (
-    json_option,
-    note,
-    print_fields,
-    print_json,
-    print_json_list,
-    print_table,
-    say,
-    to_json,
-)
+from tidemill.cli.output import json_option, note, print_fields, print_json, print_json_list, print_table, say
 from tidemill.client.connection import Connection
-from tidemill.client.following import LIVE_STATES, STREAMS, LogFollower, look_up, read_log
+from tidemill.client.following import LIVE_STATES, STREAMS, LogFollower, Sink, look_up, read_log
 from tidemill.client.job_pages import job_rows
 from tidemill.model.errors import InputError
 from tidemill.model.resources import MILLI, Resources
@@ -146,17 +137,13 @@ def show(ref: str, as_json: bool) -> None:
     )
     if job.history:
         say()
-        rows = (
-            [
-                a.attempt,
-                a.rank,
-                a.node,
-                wording.time_between(a.started_at, a.ended_at),
-                wording.attempt_ending(a),
-            ]
-            for a in job.history
-        )
+        rows = [_attempt_line(each) for each in job.history]
         print_table(["ATTEMPT", "RANK", "NODE", "TIME", "OUTCOME"], rows, right=["TIME"])
+
+
+def _attempt_line(each: views.AttemptView) -> list[object]:
+    lasted = wording.time_between(each.started_at, each.ended_at)
+    return [each.attempt, each.rank, each.node, lasted, wording.attempt_ending(each)]
 
 
 def _as_arguments(options: dict[str, Any]) -> Iterator[str]:
@@ -191,43 +178,31 @@ def logs(ref: str, follow: bool, attempt: int | None, rank: int, as_json: bool) 
     job = look_up(connection, ref)
     if rank >= job.ranks and all(past.rank != rank for past in job.history):
         raise InputError(f"Job {job.id} has no rank {rank}: its ranks go from 0 to {job.ranks - 1}.")
-    if (
-        attempt
-        and job.members is None
-        and attempt > job.attempts
-        and not (follow and job.state in LIVE_STATES)
-    ):
+    may_come = follow and job.state in LIVE_STATES
+    if attempt and job.members is None and attempt > job.attempts and not may_come:
         raise InputError(f"Job {job.id} has had no attempt {attempt}, only {job.attempts}.")
     if not job.attempts and job.members is None and not follow:
         note(f"job {job.id} has not run: it is {job.state}" + (f" ({job.reason})" if job.reason else ""))
         return
-    members: Iterable[dict[str, Any]] = (
-        job_rows(connection, array_id=job.id) if job.members else [dataclasses.asdict(job)]
-    )
+    members = job_rows(connection, array_id=job.id) if job.members else [dataclasses.asdict(job)]
     for member in members:
-        sink = _JsonLines(member["id"]).write if as_json else console.write
+        sink = _json_lines(member["id"]) if as_json else console.write
         if job.members and console.is_terminal:
             console.note(f"job {member['id']}:")
+        number = attempt or max(member["attempts"], 1)
         if follow:
-            first = attempt or max(member["attempts"], 1)
             follower = LogFollower(
                 connection, sink, rank=rank, on_rerun=lambda j, n: console.note(wording.rerun(j, n))
             )
-            follower.follow(member["id"], first, last_attempt=attempt)
-        elif member["attempts"] >= (attempt or 1):
+            follower.follow(member["id"], number, last_attempt=attempt)
+        elif member["attempts"] >= number:
             for stream in STREAMS:
-                number = attempt or member["attempts"]
-                for chunk in read_log(
-                    connection, member["id"], stream, attempt=number, rank=rank, follow=False
-                ):
+                for chunk in read_log(connection, member["id"], stream, attempt=number, rank=rank):
                     sink(stream, chunk)
 
 
-class _JsonLines:
-    def __init__(self, job_id: str) -> None:
-        self._job_id = job_id
-        self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in STREAMS}
-
-    def write(self, stream: str, chunk: bytes) -> None:
-        piece = {"job": self._job_id, "stream": stream, "text": self._decoders[stream].decode(chunk)}
-        print(to_json(piece, indent=None), flush=True)
+def _json_lines(job_id: str) -> Sink:
+    decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in STREAMS}
+    return lambda stream, chunk: print_json(
+        {"job": job_id, "stream": stream, "text": decoders[stream].decode(chunk)}, on_one_line=True
+    )

@@ -25,6 +25,7 @@ from tidemill.client.job_pages import job_rows
 from tidemill.client.outputs import fetch_outputs
 from tidemill.client.shell_context import STDIN_NOTE, has_unread_stdin
 from tidemill.client.submitting import PendingSubmission
+from tidemill.common.formatting import some_of
 from tidemill.config.jobs.parsing import CheckedJob
 from tidemill.model.errors import InputError, TidemillError
 from tidemill.schema.views import JobView, Receipt
@@ -216,7 +217,7 @@ class _Run:
         if (job.attempts or job.members) and not spec.in_place:
             fetched = fetch_outputs(self._connection, job, Path(spec.workdir or "."))
             if fetched.written and self._console.is_terminal:
-                self._console.note(f"outputs: {wording.some_of(fetched.written)}")
+                self._console.note(f"outputs: {some_of(fetched.written)}")
             found = fetched.written or fetched.unchanged or fetched.conflicts or fetched.refused
             if spec.outputs and job.state == "succeeded" and not found:
                 self._console.note(f"job {job.id} made no file that --output matches, so none came back")
