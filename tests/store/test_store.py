@@ -13,7 +13,7 @@ from tidemill.model.jobs import Ending, JobRecord, Outcome, Slot, Submission
 from tidemill.model.reasons import Why
 from tidemill.model.resources import Resources
 from tidemill.model.spec import JobSpec
-from tidemill.store import codec, ledger, migrations
+from tidemill.store import ledger, migrations
 from tidemill.store.backup import copy_store
 from tidemill.store.history import Search
 from tidemill.store.store import Store
@@ -119,8 +119,10 @@ def test_every_field_of_a_spec_survives():
     changed = {str: "caf\udce9", int: 7, float: 0.1, bool: True, tuple: ("a", "b"), type(None): 2.5}
     plain = JobSpec(())
     values = {f.name: changed.get(type(getattr(plain, f.name))) for f in dataclasses.fields(plain)}
-    spec = JobSpec(**{**values, "need": Resources(1, 2, 3, 4, "T4"), "env": {"A": "\n"}})
-    assert codec.load_spec(codec.dump_spec(spec)) == spec
+    spec = JobSpec(**{**values, "need": Resources(1, 2, 3, 4, "T4"), "env": {"A": "\n"}, "snapshot": "d"})
+    store = Store(None)
+    submit(store, spec)
+    assert store.history.submission(1).spec == spec
 
 
 def test_text_that_looks_like_sql_or_is_not_utf8_is_only_text():

@@ -30,7 +30,6 @@ from tidemill.model.reasons import Why
 from tidemill.model.spec import Caller, JobRequest, JobSpec
 from tidemill.protocol.wire import STREAMS
 from tidemill.schema import views
-from tidemill.schema.environments import PoolEnvironments
 from tidemill.store.history import Search
 from tidemill.store.store import Store
 
@@ -67,7 +66,7 @@ class Service:
         self._watch.check()
         return await self._submissions.place(caller, request)
 
-    def pool_environments(self, caller: Caller, spec: JobSpec) -> PoolEnvironments:
+    def pool_environments(self, caller: Caller, spec: JobSpec) -> views.PoolEnvironments:
         self._watch.check()
         self._stepper.flush()
         return pool_environments(self._context, caller, spec)

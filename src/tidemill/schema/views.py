@@ -250,3 +250,19 @@ class DownReport:
     cancelled_jobs: int = 0
     terminated: list[str] = field(default_factory=list)  # instance ids, confirmed gone
     unconfirmed: list[str] = field(default_factory=list)  # each in plain words; any means failure
+
+
+@dataclass(slots=True)
+class PoolEnvironment:
+    pool: str
+    environment: str  # its default: "auto" or "none"
+    is_local: bool
+    platforms: list[str]  # that its nodes may have, such as "linux-x86_64"
+
+
+@dataclass(slots=True)
+class PoolEnvironments:
+    """What a client must know of the pools before it resolves a job's environment."""
+
+    pools: list[PoolEnvironment]
+    uv_platform: str  # the controller has uv for this one; the client sends it for any other

@@ -1,4 +1,7 @@
-"""Records to and from JSON. Fields go by name, and a missing one takes its default, so adding one is safe."""
+"""The records that the store does not keep whole, or that format 1 kept otherwise.
+
+Fields go by name, and a missing one takes its default, so adding one is safe.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +12,8 @@ from typing import Any
 
 from tidemill.common.records import fields_of, from_stored, to_json
 from tidemill.model.jobs import JobRecord, Slot
-from tidemill.model.nodes import LaunchRecord, NodeRecord
+from tidemill.model.nodes import NodeRecord
 from tidemill.model.reasons import Reason, Why
-from tidemill.model.spec import JobSpec
-
-dumps = to_json
 
 _MAX_SHARED_REASONS = 64  # the members of an array mostly end alike
 _PROGRESS = (
@@ -42,21 +42,12 @@ def load_reason(text: str) -> Reason:
     return Reason(**json.loads(text))
 
 
-def dump_spec(spec: JobSpec) -> str:
-    """With its defaults too: they may change between versions, and a stored job must not change with them."""
-    return dumps(spec)
-
-
-def load_spec(text: str) -> JobSpec:
-    return from_stored(JobSpec, json.loads(text))
-
-
 def dump_progress(job: JobRecord) -> str:
     """What only the core reads of a job. Empty for one that has just been queued."""
     data = {name: value for name in _PROGRESS if (value := getattr(job, name))}
     if job.slots:
         data["slots"] = [_slot_data(slot) for slot in job.slots]
-    return dumps(data) if data else ""
+    return to_json(data) if data else ""
 
 
 def load_progress(job: JobRecord, text: str) -> None:
@@ -71,7 +62,7 @@ def _slot_data(slot: Slot) -> dict[str, Any]:
 
 
 def dump_node(node: NodeRecord) -> str:
-    return dumps(fields_of(node, NodeRecord))
+    return to_json(fields_of(node, NodeRecord))
 
 
 def load_node(text: str) -> NodeRecord:
@@ -87,11 +78,3 @@ def _node_from_format_1(data: dict[str, Any]) -> dict[str, Any]:
     if data.pop("doomed"):
         data["retirement"] = "when-empty"
     return {**data, "reason": reason_from(data["reason"])}
-
-
-def dump_launch(launch: LaunchRecord) -> str:
-    return dumps(launch)
-
-
-def load_launch(text: str) -> LaunchRecord:
-    return from_stored(LaunchRecord, json.loads(text))

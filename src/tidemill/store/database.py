@@ -41,10 +41,18 @@ class Database:
         except sqlite3.Error as error:
             raise self._explained(error) from error
 
+    def column(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
+        return [row[0] for row in self.rows(sql, parameters)]
+
     def value(self, sql: str, parameters: Sequence[object] = ()) -> Any:
         """The first column of the first row, or None."""
         found = self.rows(sql, parameters)
         return found[0][0] if found else None
+
+    def write(self, sql: str, parameters: Sequence[object]) -> int:
+        """One statement, as a transaction of its own. Returns how many rows it changed."""
+        with self.transaction() as db:
+            return db.execute(sql, parameters).rowcount
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tidemill.common.records import from_stored
 from tidemill.model.changes import Note
 from tidemill.model.jobs import JobState, Submission, split_id
-from tidemill.store import codec
+from tidemill.model.spec import JobSpec
 from tidemill.store.database import Database, storable
 
 _MAX_CACHED = 4096
 _LAST_MEMBER = 1 << 62
-_ATTEMPT_COLUMNS = (
-    "number, member, attempt, rank, node, started_at, ended_at, outcome, exit_code, detail, outputs"
-)
 
 
 class AttemptRow(NamedTuple):
@@ -65,27 +64,19 @@ class Search:
 class History:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._submissions: dict[int, Submission] = {}
+        self.submission = functools.lru_cache(_MAX_CACHED)(self._read_submission)
         self._summaries: dict[int, Summary] = {}
 
     def forget(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             self._summaries.pop(number, None)
 
-    def submission(self, number: int) -> Submission:
+    def _read_submission(self, number: int) -> Submission:
         """Raises KeyError if there is none."""
-        if number not in self._submissions:
-            sql = "SELECT spec, user, remote, submitted_at FROM submissions WHERE number = ?"
-            found = self._database.rows(sql, [number])
-            if not found:
-                raise KeyError(number)
-            if len(self._submissions) >= _MAX_CACHED:
-                self._submissions.clear()
-            spec, user, remote, submitted_at = found[0]
-            self._submissions[number] = Submission(
-                number, codec.load_spec(spec), user, bool(remote), submitted_at
-            )
-        return self._submissions[number]
+        sql = "SELECT spec, user, remote, submitted_at FROM submissions WHERE number = ?"
+        for spec, user, remote, at in self._database.rows(sql, [number]):
+            return Submission(number, from_stored(JobSpec, json.loads(spec)), user, bool(remote), at)
+        raise KeyError(number)
 
     def newest_named(self, name: str, user: str | None = None) -> int | None:
         sql = (
@@ -206,11 +197,9 @@ class History:
         )
 
     def notes(self, limit: int) -> list[Note]:
-        return [
-            Note(*row)
-            for row in self._database.rows("SELECT * FROM notes ORDER BY rowid DESC LIMIT ?", [limit])
-        ]
+        rows = self._database.rows("SELECT * FROM notes ORDER BY rowid DESC LIMIT ?", [limit])
+        return [Note(*row) for row in rows]
 
     def _attempts(self, condition: str, parameters: list[object]) -> list[AttemptRow]:
-        sql = f"SELECT {_ATTEMPT_COLUMNS} FROM attempts a WHERE {condition}"
+        sql = f"SELECT {', '.join(AttemptRow._fields)} FROM attempts a WHERE {condition}"
         return [AttemptRow(*row) for row in self._database.rows(sql, parameters)]

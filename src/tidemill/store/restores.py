@@ -55,5 +55,4 @@ def file_marks(database: Database) -> str:
 
 
 def save_file_marks(database: Database, marks: str) -> None:
-    with database.transaction() as db:
-        db.execute("UPDATE last_restore SET file_marks = ?", [marks])
+    database.write("UPDATE last_restore SET file_marks = ?", [marks])

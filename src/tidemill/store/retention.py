@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from tidemill.store import inherited
 from tidemill.store.database import Database
 
 MAX_PRUNED_AT_ONCE = 5000
@@ -39,14 +38,16 @@ def drop_spent_leftovers(database: Database) -> None:
             "UPDATE submissions SET sealed_secrets = NULL WHERE sealed_secrets IS NOT NULL "
             f"AND NOT EXISTS ({unfinished} AND number = submissions.number)"
         )
-        inherited.drop_unneeded(db)
+        db.execute(
+            "DELETE FROM inherited WHERE (SELECT pruned FROM submissions WHERE number = inherited.number) "
+            f"OR NOT EXISTS ({unfinished} AND number = inherited.number)"
+        )
+        db.execute("DELETE FROM variables WHERE fingerprint NOT IN (SELECT fingerprint FROM inherited)")
 
 
 def environment_plans(database: Database) -> list[str]:
-    plan = "json_extract(spec, '$.environment_plan')"
-    return [
-        text for (text,) in database.rows(f"SELECT DISTINCT {plan} FROM submissions WHERE NOT pruned") if text
-    ]
+    sql = "SELECT DISTINCT json_extract(spec, '$.environment_plan') FROM submissions WHERE NOT pruned"
+    return list(filter(None, database.column(sql)))
 
 
 def manifests_in_use(database: Database) -> set[str]:

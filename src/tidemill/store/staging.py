@@ -8,11 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tidemill.common.records import to_json
 from tidemill.model.jobs import JobRecord
-from tidemill.store import codec
 from tidemill.store.database import Database
-
-_TABLES = ("jobs", "table_rows")
 
 
 def write(database: Database, jobs: Sequence[JobRecord], rows: Sequence[Sequence[str]]) -> None:
@@ -25,21 +23,20 @@ def write(database: Database, jobs: Sequence[JobRecord], rows: Sequence[Sequence
         )
         db.executemany(
             "INSERT INTO table_rows VALUES (?,?,?)",
-            [(job.submission.number, job.index, codec.dumps(rows[job.index])) for job in jobs if rows],
+            [(job.submission.number, job.index, to_json(rows[job.index])) for job in jobs if rows],
         )
 
 
 def abandoned(database: Database) -> list[int]:
     """The numbers that have members and no submission. Ask only while nothing is being staged."""
-    found = database.rows(
+    return database.column(
         "SELECT DISTINCT number FROM jobs WHERE state = 'queued' EXCEPT SELECT number FROM submissions"
     )
-    return [number for (number,) in found]
 
 
 def discard(database: Database, number: int) -> None:
     with database.transaction() as db:
-        for table in _TABLES:
+        for table in ("jobs", "table_rows"):
             db.execute(
                 f"DELETE FROM {table} WHERE number = ?1 "
                 "AND NOT EXISTS (SELECT 1 FROM submissions WHERE number = ?1)",

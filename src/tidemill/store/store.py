@@ -8,16 +8,16 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from tidemill.common.records import from_stored, to_json
 from tidemill.model.changes import DAY_S, HOUR_S, Changes, Stored
 from tidemill.model.errors import StoreError
 from tidemill.model.jobs import AttemptKey, JobRecord, JobState, Slot, Submission, split_id
-from tidemill.model.nodes import NodeState
-from tidemill.store import codec, inherited, restores
+from tidemill.model.nodes import LaunchRecord, NodeState
+from tidemill.store import codec, restores
 from tidemill.store.database import Database, storable
 from tidemill.store.history import History
-from tidemill.store.inherited import SealedVariables
 
 MAX_NOTES = 10_000
 _SPENDING_DAYS = 32
@@ -30,7 +30,9 @@ class SubmissionAttachments:
     idempotency_key: str = ""
     rows: Mapping[int, Sequence[Sequence[str]]] = field(default_factory=dict)
     sealed_secrets: Mapping[int, bytes] = field(default_factory=dict)
-    inherited: SealedVariables | None = None  # the same for all of them
+    # The submitter's variables, for all of them: a keyed fingerprint, by which equal ones are kept once,
+    # and the variables sealed.
+    inherited: tuple[str, bytes] | None = field(default=None, repr=False)
 
 
 class Store:
@@ -70,7 +72,7 @@ class Store:
             ) from error
 
     def _load(self, now: float) -> Stored:
-        rows = self.database.rows
+        rows, column = self.database.rows, self.database.column
         jobs = self.read_jobs(
             "state IN ('queued', 'running') AND +number IN (SELECT number FROM submissions)"
         )
@@ -78,18 +80,15 @@ class Store:
         spent = rows(
             "SELECT hour / 24, user, sum(usd) FROM spend WHERE hour >= ? GROUP BY 1, 2", [first_hour]
         )
+        launches = column("SELECT record FROM launches WHERE NOT settled")
         return Stored(
             jobs=jobs,
             unsuccessful=self.unsuccessful_members(jobs),
             ended=self.ended_dependencies({job.submission: None for job in jobs}),
-            nodes=[codec.load_node(text) for (text,) in rows("SELECT record FROM nodes WHERE gone = 0")],
-            launches=[
-                codec.load_launch(text) for (text,) in rows("SELECT record FROM launches WHERE NOT settled")
-            ],
-            unsent={
-                each for (each,) in rows("SELECT id FROM launches WHERE NOT settled AND parameters IS NULL")
-            },
-            launch_ids={each for (each,) in rows("SELECT id FROM launches")},
+            nodes=[codec.load_node(text) for text in column("SELECT record FROM nodes WHERE gone = 0")],
+            launches=[from_stored(LaunchRecord, json.loads(text)) for text in launches],
+            unsent=set(column("SELECT id FROM launches WHERE NOT settled AND parameters IS NULL")),
+            launch_ids=set(column("SELECT id FROM launches")),
             restore=restores.last_restore(self.database),
             last_job=self.next_number() - 1,
             nodes_ever=self.database.value(restores.NEXT_NODE) - 1,
@@ -98,15 +97,9 @@ class Store:
 
     def read_jobs(self, condition: str, parameters: Sequence[object] = ()) -> list[JobRecord]:
         """`condition` is SQL over the jobs table, and never holds users' text."""
-        submissions: dict[int, Submission] = {}
-        jobs = []
-        for row in self.database.rows(
-            f"SELECT * FROM jobs WHERE {condition} ORDER BY number, member", parameters
-        ):
-            if row[0] not in submissions:
-                submissions[row[0]] = self.history.submission(row[0])
-            jobs.append(_job(submissions[row[0]], row))
-        return jobs
+        rows = self.database.rows(f"SELECT * FROM jobs WHERE {condition} ORDER BY number, member", parameters)
+        submissions = {number: self.history.submission(number) for number in {row[0] for row in rows}}
+        return [_job(submissions[row[0]], row) for row in rows]
 
     def unsuccessful_members(self, jobs: Iterable[JobRecord]) -> dict[str, int]:
         """For the arrays of these jobs: how many of the other members failed or were cancelled."""
@@ -133,10 +126,12 @@ class Store:
         return None if text is None else list(json.loads(text))
 
     def sealed_secrets(self, number: int) -> bytes | None:
-        sealed: bytes | None = self.database.value(
-            "SELECT sealed_secrets FROM submissions WHERE number = ?", [number]
-        )
-        return sealed
+        sql = "SELECT sealed_secrets FROM submissions WHERE number = ?"
+        return cast("bytes | None", self.database.value(sql, [number]))
+
+    def sealed_variables(self, number: int) -> bytes | None:
+        sql = "SELECT sealed FROM inherited JOIN variables USING (fingerprint) WHERE number = ?"
+        return cast("bytes | None", self.database.value(sql, [number]))
 
     def launch_parameters(self, launch_id: str) -> dict[str, Any] | None:
         text = self.database.value("SELECT parameters FROM launches WHERE id = ?", [launch_id])
@@ -144,28 +139,22 @@ class Store:
 
     def node_settings(self, launch_id: str) -> dict[str, Any]:
         """As they were when the machine was launched, whatever the config says now."""
-        return dict(
-            json.loads(self.database.value("SELECT node_settings FROM launches WHERE id = ?", [launch_id]))
-        )
+        text = self.database.value("SELECT node_settings FROM launches WHERE id = ?", [launch_id])
+        return dict(json.loads(text))
 
     def fix_launch(
         self, launch_id: str, parameters: Mapping[str, Any], node_settings: Mapping[str, Any]
     ) -> bool:
         """Stores the exact request before it is sent. False if it was settled or fixed meanwhile."""
-        with self.database.transaction() as db:
-            changed = db.execute(
-                "UPDATE launches SET parameters = ?, node_settings = ? "
-                "WHERE id = ? AND NOT settled AND parameters IS NULL",
-                [codec.dumps(parameters), codec.dumps(node_settings), launch_id],
-            )
-            return changed.rowcount == 1
+        sql = (
+            "UPDATE launches SET parameters = ?, node_settings = ? "
+            "WHERE id = ? AND NOT settled AND parameters IS NULL"
+        )
+        return self.database.write(sql, [to_json(parameters), to_json(node_settings), launch_id]) == 1
 
     def save_checkpoint(self, key: AttemptKey, manifest: str) -> None:
-        with self.database.transaction() as db:
-            db.execute(
-                "INSERT OR REPLACE INTO checkpoints VALUES (?,?,?,?)",
-                [*_place(key.job_id), key.rank, manifest],
-            )
+        sql = "INSERT OR REPLACE INTO checkpoints VALUES (?,?,?,?)"
+        self.database.write(sql, [*_place(key.job_id), key.rank, manifest])
 
     def checkpoint(self, job_id: str, rank: int) -> str:
         """The rank's own last one, or else rank 0's: in data-parallel training only that rank saves."""
@@ -193,20 +182,25 @@ def _insert_submissions(
             each.submitted_at,
             storable(spec.hold),
         ]
+        # The spec keeps its defaults too: they may change between versions, and a stored job must not.
         db.execute(
             "INSERT INTO submissions VALUES (?,?,?,?,?,?,?,?,?,0)",
-            [number, *texts, spec.snapshot, codec.dump_spec(spec), attachments.sealed_secrets.get(number)],
+            [number, *texts, spec.snapshot, to_json(spec), attachments.sealed_secrets.get(number)],
         )
         targets = dict.fromkeys(spec.dependencies)
         db.executemany("INSERT INTO dependencies VALUES (?,?)", [(target, number) for target in targets])
         rows = enumerate(attachments.rows.get(number, ()))
         db.executemany(
-            "INSERT INTO table_rows VALUES (?,?,?)", ((number, n, codec.dumps(row)) for n, row in rows)
+            "INSERT INTO table_rows VALUES (?,?,?)", ((number, n, to_json(row)) for n, row in rows)
         )
     if attachments.inherited:
-        inherited.insert(db, attachments.inherited, [each.number for each in submissions])
+        db.execute("INSERT OR IGNORE INTO variables VALUES (?,?)", attachments.inherited)
+        fingerprint, _ = attachments.inherited
+        db.executemany(
+            "INSERT INTO inherited VALUES (?,?)", [(each.number, fingerprint) for each in submissions]
+        )
     if attachments.idempotency_key:
-        ids = codec.dumps([each.id for each in submissions])
+        ids = to_json([each.id for each in submissions])
         receipt = [storable(attachments.idempotency_key), ids, submissions[0].submitted_at]
         db.execute("INSERT INTO receipts VALUES (?,?,?)", receipt)
 
@@ -221,7 +215,7 @@ def _write_fleet(db: sqlite3.Connection, changes: Changes) -> None:
     for launch in changes.launches:
         db.execute(
             "INSERT INTO launches (id, record) VALUES (?,?)",
-            [launch.order.launch_id, codec.dump_launch(launch)],
+            [launch.order.launch_id, to_json(launch)],
         )
     for launch_id in changes.settled_launches:
         db.execute("UPDATE launches SET settled = 1, parameters = NULL WHERE id = ?", [launch_id])

@@ -10,7 +10,7 @@ from tidemill.api.replies import reply
 from tidemill.api.tokens import USER
 from tidemill.model.policy import DEFAULT_QUEUE
 from tidemill.model.spec import JobSpec
-from tidemill.schema.environments import PoolEnvironments
+from tidemill.schema.views import PoolEnvironments
 
 Name = Annotated[str, Query(max_length=200)]
 

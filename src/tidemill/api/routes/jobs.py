@@ -13,7 +13,6 @@ from tidemill.api.calls import Call, Routes
 from tidemill.api.job_options import job_options_schema, request_from_options
 from tidemill.api.replies import CSV, Streamed, attachment, csv_lines, done, hang_up, race, reply
 from tidemill.api.tokens import USER, VIEWER
-from tidemill.model.errors import InputError
 from tidemill.model.spec import JobRequest
 from tidemill.schema import views, wire
 
@@ -71,8 +70,6 @@ async def submit_job(call: Call, idempotency_key: IdempotencyKey = None) -> Resp
 async def submit_requests(call: Call, idempotency_key: IdempotencyKey = None) -> Response:
     """Queues all of the requests or none. Their snapshots must have been uploaded as blobs."""
     body = await call.read(SubmissionBody, wire.MAX_JSON_BYTES)
-    if not body.requests:
-        raise InputError("The submission is empty. Give at least one request.")
     return await _accept(call, body.requests, idempotency_key, body.inherited)
 
 

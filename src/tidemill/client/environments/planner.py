@@ -18,7 +18,7 @@ from tidemill.model.spec import JobRequest, JobSpec
 from tidemill.protocol import recipes
 from tidemill.protocol.recipes import LOCAL, Recipe
 from tidemill.schema import wire
-from tidemill.schema.environments import PoolEnvironments
+from tidemill.schema.views import PoolEnvironments
 
 _ROUTING = ("queue", "pool", "market", "instance_type", "hold", "in_place")
 _RELEVANT_OPTIONS = (

@@ -16,7 +16,7 @@ from tidemill.model.nodes import NodeRecord
 from tidemill.model.spec import Caller, JobSpec
 from tidemill.protocol import recipes
 from tidemill.protocol.messages import Overlay, Start
-from tidemill.schema.environments import PoolEnvironment, PoolEnvironments
+from tidemill.schema.views import PoolEnvironment, PoolEnvironments
 
 _uv_digests: list[str] = []  # of the program and of its manifest, once they have been stored
 

@@ -10,21 +10,20 @@ from tidemill.controller.context import Context
 from tidemill.controller.home.identity import Identity
 from tidemill.model.jobs import Submission
 from tidemill.model.policy import PoolPolicy
-from tidemill.store.inherited import SealedVariables, sealed_for
 
 _MAX_KEPT_UNSEALED = 16
 
 
 def sealed(
     context: Context, variables: Mapping[str, str], submissions: Sequence[Submission]
-) -> SealedVariables | None:
+) -> tuple[str, bytes] | None:
     """None where no job of the submission can run on this machine, so that nothing is kept needlessly."""
     if not variables or not any(
         pool.capabilities.is_controller_host for each in submissions for pool in _pools(context, each)
     ):
         return None
     fingerprint = context.identity.derive("variables/" + json.dumps(sorted(variables.items())))
-    return SealedVariables(fingerprint, context.identity.seal(variables))
+    return fingerprint, context.identity.seal(variables)
 
 
 def is_certain(context: Context, submission: Submission) -> bool:
@@ -34,7 +33,7 @@ def is_certain(context: Context, submission: Submission) -> bool:
 
 
 def variables_for(context: Context, submission: Submission) -> dict[str, str]:
-    found = sealed_for(context.store.database, submission.number)
+    found = context.store.sealed_variables(submission.number)
     return dict(_unseal(context.identity, found)) if found else {}
 
 

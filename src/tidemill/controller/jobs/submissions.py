@@ -54,7 +54,7 @@ class SubmissionHandler:
     ) -> views.Receipt:
         store = self._context.store
         if not requests:
-            raise InputError("There is no job to submit.")
+            raise InputError("The submission is empty. Give at least one request.")
         if idempotency_key and (ids := store.receipt(idempotency_key)):
             return views.Receipt(ids, [])
         inherited = {} if caller.remote else inherited or {}
