@@ -1,27 +1,56 @@
 """What the controller may count on, from every provider."""
 
+import json
+import subprocess
+import sys
+from dataclasses import fields
+
 import pytest
 
+from tests.providers import toy
 from tests.providers.rig import EC2_POOL, FEW_TYPES, Rig
 from tests.simulation.machines.provider_rig import SimulatedRig
 from tests.support import eventually
-from tidemill.providers.base import ProviderError
+from tidemill.config.loader import parse_config
+from tidemill.config.providers import PROVIDERS, definition_of, estimate_offers, pool_as_launched
+from tidemill.config.settings import PoolConfig
+from tidemill.providers.base import ProviderError, open_provider
 
-REAL = ["local", "ec2"]
 UNKNOWN_ID = "i-0123456789abcdef0"
 
 
-@pytest.fixture(params=[*REAL, "simulated"])
+def local_pool(request):
+    return {"cpus": 1, "memory": "1GiB", "gpus": 0}
+
+
+def ec2_pool(request):
+    cloud = request.getfixturevalue("cloud")
+    cloud.sell_only(*FEW_TYPES)
+    cloud.pending_s = cloud.stopping_s = 0
+    return EC2_POOL
+
+
+def toy_pool(request):
+    return {"lab": str(request.getfixturevalue("tmp_path")), "hosts": ["ada", "bo", "cy"]}
+
+
+# For each provider: makes ready whatever stands in for it, and returns a pool's settings.
+POOLS = {"local": local_pool, "ec2": ec2_pool, "toy": toy_pool}
+REGISTERED = [*PROVIDERS, *toy.ENTRY]
+registered = pytest.mark.parametrize("make", REGISTERED, indirect=True)
+pytestmark = pytest.mark.usefixtures("with_toy")
+
+
+@pytest.fixture(params=[*REGISTERED, "simulated"])
 def make(request, tmp_path):
     if request.param == "simulated":
         return SimulatedRig
-    settings = {"provider": "local", "cpus": 1, "memory": "1GiB", "gpus": 0}
-    if request.param == "ec2":
-        cloud = request.getfixturevalue("cloud")
-        cloud.sell_only(*FEW_TYPES)
-        cloud.pending_s = cloud.stopping_s = 0
-        settings = EC2_POOL
+    settings = {**POOLS[request.param](request), "provider": request.param}
     return lambda home_id="home1": Rig(tmp_path, settings, home_id)
+
+
+def test_every_provider_has_a_way_to_run_the_contract():
+    assert POOLS.keys() == PROVIDERS.keys()
 
 
 def alive(rig):
@@ -67,7 +96,7 @@ def test_ending_is_repeatable_and_passes_over_unknown_ids(make):
     assert alive(rig) == {kept}
 
 
-@pytest.mark.parametrize("make", REAL, indirect=True)
+@registered
 def test_another_homes_machines_are_never_touched(make):
     rig, other = make(), make("other")
     theirs = other.launch()
@@ -78,13 +107,88 @@ def test_another_homes_machines_are_never_touched(make):
     assert alive(other) == set(theirs)
 
 
-@pytest.mark.parametrize("make", REAL, indirect=True)
+@registered
 def test_a_machine_can_be_reached_and_cleaned_up_after(make):
     rig = make()
     (instance_id,) = rig.launch()
-    rig.provider.refresh_access([rig.pool])
-    access = rig.provider.access(rig.pool, instance_id)
+    stored = pool_as_launched("pool", json.loads(json.dumps(rig.pool.stored_settings())))
+    assert stored.stored_settings() == rig.pool.stored_settings()
+    rig.provider.refresh_access([stored])
+    access = rig.provider.access(stored, instance_id)
     assert (access.local_directory or access.ssh_key).exists()
     assert rig.provider.console(instance_id).host_keys == []
+    assert rig.provider.registry_login("python:3.12") == ""
+    assert instance_id in " ".join(rig.provider.clean_up())
     rig.provider.terminate([instance_id])
     assert rig.provider.clean_up() == rig.provider.clean_up() == []
+
+
+@registered
+def test_it_stops_machines_if_and_only_if_it_says_so(make):
+    rig = make()
+    (instance_id,) = ids = rig.launch()
+    rig.provider.stop(ids)
+    can_stop = rig.pool.capabilities.can_stop
+    eventually(lambda: rig.states(ids)[instance_id] == ("stopped" if can_stop else "terminated"))
+    rig.provider.start(ids)
+    assert alive(rig) == ({instance_id} if can_stop else set())
+
+
+@registered
+def test_its_offers_and_its_estimates_agree_with_its_capabilities(make):
+    rig = make()
+    capabilities, offers, estimates = (
+        rig.pool.capabilities,
+        rig.offers(),
+        estimate_offers(rig.config, rig.pool),
+    )
+    assert {offer.hourly_usd > 0 for offer in [*offers, *estimates]} == {capabilities.costs_money}
+    assert {offer.instance_type for offer in estimates} == {offer.instance_type for offer in offers}
+    assert {offer.arch for offer in offers} <= set(rig.pool.archs)
+    # A lease powers the machine off, which must never happen to one that others use.
+    assert capabilities.owns_machines or not capabilities.has_lease
+
+
+@registered
+def test_its_machines_are_found_again_from_the_stored_site_alone(make):
+    rig = make()
+    ids = rig.launch()
+    stored = json.loads(json.dumps(rig.pool.site.to_json()))
+    site = definition_of(stored["provider"]).site_type.from_json(stored)
+    assert site == rig.pool.site
+    assert [machine.instance_id for machine in open_provider(site, rig.owner).machines()] == ids
+
+
+@registered
+def test_its_checks_pass_and_rent_nothing(make):
+    rig = make()
+    checks = rig.provider.checks(rig.config, rig.pool)
+    statuses = {finding.status for finding in checks.run()}
+    assert "ok" in statuses
+    assert "error" not in statuses
+    assert checks.offers
+    assert rig.states() == {}
+
+
+@pytest.mark.parametrize("name", REGISTERED)
+def test_its_keys_are_its_pools_fields_and_its_first_config_loads(name, monkeypatch):
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    definition = definition_of(name)
+    keyed = {key.target for key in (*definition.keys, *definition.private_keys)}
+    pool_type = definition.pool_type
+    assert keyed == {each.name for each in fields(pool_type)} - {each.name for each in fields(PoolConfig)}
+    assert {*pool_type.machine_fields, *pool_type.stored_fields} <= keyed
+    (pool,) = parse_config(definition.first_config({})).pools.values()
+    assert (type(pool), pool.provider) == (pool_type, name)
+
+
+@pytest.mark.parametrize("name", PROVIDERS)
+def test_reading_its_settings_imports_no_provider_and_no_other_definition(name):
+    script = (
+        "import sys; from tidemill.config.loader import parse_config\n"
+        "parse_config(sys.argv[1]); print(*sys.modules)"
+    )
+    text = definition_of(name).first_config({"region": "us-east-1"} if name == "ec2" else {})
+    modules = subprocess.check_output([sys.executable, "-c", script, text], text=True).split()
+    loaded = [each for each in modules if each.endswith((".definition", ".provider", "botocore"))]
+    assert loaded == [f"{PROVIDERS[name]}.definition"]
