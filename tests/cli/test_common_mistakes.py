@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from tests.docs.pages import ROOT
 from tidemill.cli import tidemill
-from tidemill.cli.aws_variables import describe_mismatch
+from tidemill.cli.controller_variables import describe_mismatch
 from tidemill.config.home import Home
 from tidemill.config.loader import parse_config
 from tidemill.core.jobs.attempts import reason_for
@@ -50,7 +50,7 @@ def test_a_mistyped_home_id_is_not_passed_over_in_silence(cloud, home):
 
 def test_doctor_notices_keys_that_were_exported_after_the_controller_started(home, monkeypatch):
     pid = home.client.status().pid
-    assert describe_mismatch(Home.from_env()) is None
+    assert describe_mismatch(Home.from_env(), ["AWS_ACCESS_KEY_ID"]) is None
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "exported-later")
     home.configure({"pools": {"cloud": {"provider": "ec2", "region": "us-east-1", "profile": "absent"}}})
     finding = json.loads(invoke("doctor", "--json").stdout)["findings"][0]

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from tests.providers import toy
+from tidemill.config.config_file import config_schema
 from tidemill.config.loader import parse_config
-from tidemill.config.schemas import json_schema
 from tidemill.model.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("with_toy")
@@ -37,7 +37,7 @@ def hosts_in_use(home):
 def test_its_keys_are_read_and_are_in_the_schema():
     pool = parse_config("pools: {a: {provider: toy, lab: /x, hosts: 'ada, bo', idle_timeout: 1m}}").pools["a"]
     assert (pool.hosts, pool.max_nodes, pool.idle_timeout_s) == (("ada", "bo"), 2, 60)
-    forms = json_schema("config")["properties"]["pools"]["additionalProperties"]["anyOf"]
+    forms = config_schema()["properties"]["pools"]["additionalProperties"]["anyOf"]
     (own,) = [form["properties"] for form in forms if "hosts" in form["properties"]]
     assert (own["provider"]["enum"], own["cpus"]["maximum"], "region" in own) == (["toy"], 4, False)
 
@@ -52,13 +52,18 @@ def test_its_keys_are_read_and_are_in_the_schema():
         ("provider: toy, lab: /x, region: us-east-1", "for ec2 pools, and this pool is toy"),
         ("provider: local, hosts: ada", "for toy pools, and this pool is local"),
         ("provider: ec2, cpus: 2", "for local or toy pools"),
-        ("provider: tyo", "Did you mean 'toy'"),
+        ("provider: tyo", "Choose from: local, ec2, toy"),
         ("lab: /x", "or 'provider: toy'"),
     ],
 )
 def test_its_mistakes_are_explained_like_any_others(settings, cause):
     with pytest.raises(InputError, match=f"line 1: pools.*{cause}"):
         parse_config(f"pools: {{a: {{{settings}}}}}")
+
+
+def test_a_pool_inherits_a_key_that_it_must_have():
+    pools = parse_config("pools: {a: {provider: toy, lab: /x}, b: {base: a, cpus: 3}}").pools
+    assert (pools["b"].lab, pools["b"].cpus, pools["b"].site) == ("/x", 3, pools["a"].site)
 
 
 def test_jobs_run_on_it_and_down_clears_it_with_no_config(toy_home):

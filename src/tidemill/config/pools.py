@@ -57,7 +57,8 @@ def build_pool(
     if not isinstance(settings, Mapping):
         raise expected("a pool's settings, such as {provider: local}", settings)
     start = _starting_point(name, settings, bases)
-    values = record(_keys_of(start.provider)).read(_without_foreign_keys(settings, start.provider))
+    keys = [key._replace(required=key.required and not start.base) for key in _keys_of(start.provider)]
+    values = record(keys).read(_without_foreign_keys(settings, start.provider))
     try:
         pool = definition_of(start.provider).configure(replace(start, registered=registered), values)
         _check_node_counts(pool, bases.get(pool.base or ""))
@@ -85,7 +86,7 @@ def _starting_point(name: str, settings: Mapping[Any, object], bases: Mapping[st
     values = record(_origin_keys()).read(_part_for(_origin_keys(), settings))
     if not values:
         # A misspelt key is the likelier cause.
-        every_key = [key for provider in PROVIDERS for key in _keys_of(provider)]
+        every_key = [key._replace(required=False) for provider in PROVIDERS for key in _keys_of(provider)]
         known = _part_for(every_key, settings)
         record(every_key).read({key: value for key, value in settings.items() if key not in known})
         choices = " or ".join(f"'provider: {provider}'" for provider in PROVIDERS)

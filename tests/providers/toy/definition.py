@@ -1,10 +1,9 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tidemill.config.value_types import Setting, BadValue, list_of, name, whole
-
 from tidemill.config.providers import ProviderDefinition
 from tidemill.config.settings import PoolConfig, SiteConfig
+from tidemill.config.value_types import BadValue, Setting, list_of, name, whole
 from tidemill.model.capabilities import Capabilities
 from tidemill.model.offers import ON_DEMAND, Offer
 from tidemill.model.resources import GIB, MILLI, Resources
