@@ -7,6 +7,7 @@ import uuid
 import pytest
 
 from tests.support import environment, network_guard
+from tidemill.common import notices
 
 pytest_plugins = [
     "tests.support.quick",
@@ -33,3 +34,9 @@ def _session_home(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _own_home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TIDEMILL_HOME", str(tmp_path_factory.getbasetemp() / f"home-{uuid.uuid4().hex[:8]}"))
+
+
+@pytest.fixture(autouse=True)
+def _notices_go_to_the_log(monkeypatch):
+    """A command that runs inside a test's process puts its own printer there."""
+    monkeypatch.setattr(notices, "announce", notices.announce)

@@ -1,15 +1,24 @@
 import codecs
 import gzip
+import os
 import subprocess
 import sys
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from tidemill.inputs.encodings import WINDOWS_1252, encoding_of
 from tidemill.inputs.numbers import NumberError, parse_number
 from tidemill.inputs.text import decode, decode_leniently, read_text
 from tidemill.model.errors import InputError
 
 TEXT = "name: café €\nsize: 2\n"
+# Declarations of an encoding, escape sequences and the signatures of binary formats.
+MISLEADING = [
+    *("# coding: cp1252\n", "<meta charset=utf-16>", '<?xml encoding="cp1252"?>', "\n", "a,b\n", "é"),
+    *("\x1b$B", "\x1b[0m", "~{", "+AGE-", "BM", "MZ", "ID3", "OTTO", "RIFF"),
+]
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\r\n"])
@@ -44,11 +53,34 @@ def test_utf_8_is_never_taken_for_something_else(text):
     assert decode(text.encode(), "f") == text
 
 
-def test_reading_utf_8_does_not_load_chardet():
-    code = (
-        "import sys, tidemill.inputs.text as t; t.decode(b'\\xc3\\xa9', 'f'); print('chardet' in sys.modules)"
+@settings(max_examples=400, derandomize=True, database=None, deadline=None)
+@given(
+    st.lists(
+        st.sampled_from(MISLEADING)
+        | st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=6),
+        max_size=8,
     )
-    assert subprocess.check_output([sys.executable, "-c", code]) == b"False\n"
+)
+def test_any_utf_8_is_read_as_utf_8(parts):
+    text = "".join(parts)
+    data = text.encode()
+    assert data.decode(encoding_of(data, WINDOWS_1252)).lstrip("\ufeff") == text.lstrip("\ufeff")
+
+
+def test_chardet_is_loaded_only_for_content_that_is_new(tmp_path):
+    def loads_chardet(text):
+        code = f"import sys, tidemill.inputs.text as t; t.decode({text.encode()}, 'f')"
+        code += "; print('chardet' in sys.modules)"
+        env = {**os.environ, "TIDEMILL_HOME": str(tmp_path)}
+        return subprocess.check_output([sys.executable, "-c", code], env=env) == b"True\n"
+
+    assert [loads_chardet(text) for text in ("é", "é", "è")] == [True, False, True]
+
+
+def test_reading_makes_no_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("TIDEMILL_HOME", str(tmp_path / "absent"))
+    assert decode(b"a", "f") == "a"
+    assert not (tmp_path / "absent").exists()
 
 
 def test_lenient_decoding_keeps_utf_8_beside_bytes_of_another_encoding():

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 import click
 
 from tidemill.cli.output import note
-from tidemill.client import notices
+from tidemill.common import notices
 from tidemill.model.errors import InputError, TidemillError
 
 EXIT_FAILED = 1

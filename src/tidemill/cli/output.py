@@ -13,7 +13,7 @@ from typing import Any
 
 import click
 
-from tidemill.client import notices
+from tidemill.common import notices
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 

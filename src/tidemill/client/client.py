@@ -14,6 +14,7 @@ from tidemill.client.job_pages import job_rows
 from tidemill.client.local_controller import starting
 from tidemill.client.local_controller.stopping import ask_down
 from tidemill.client.submitting import DryRun, PendingSubmission
+from tidemill.common import notices
 from tidemill.config.home import Home
 from tidemill.config.jobs.parsing import CheckedJob, parse_options
 from tidemill.model.errors import InputError
@@ -93,12 +94,12 @@ class Client:
         submission = PendingSubmission(self.connection, jobs)
         submission.upload()
         for text in submission.file_notes():
-            _log.warning("%s", text)
+            notices.announce(text)
         receipt = submission.send()
         for text in (*submission.environment_notes, *receipt.notes):
             _log.info("%s", text)
         for text in submission.variable_notes(receipt):
-            _log.warning("%s", text)
+            notices.announce(text)
         return [Job(self.connection, job_id) for job_id in receipt.ids]
 
     def job(self, ref: str | int) -> Job:

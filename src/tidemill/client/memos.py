@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import hashlib
-import json
 import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tidemill.common.filesystem import write_atomically
+from tidemill.common.caches import CACHE_FOLDER, load_cache, save_cache
 from tidemill.config.home import Home
 from tidemill.model.errors import InputError
 
@@ -24,21 +23,19 @@ class Memo:
 
     def __init__(self, home: Home, kind: str, folder: Path) -> None:
         self._home = home
-        self._file = home.path / "memos" / f"{kind}-{hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]}"
+        self._file = (
+            home.path / CACHE_FOLDER / f"{kind}-{hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]}"
+        )
 
     def load(self) -> dict[str, list[Any]]:
-        try:
-            rows = json.loads(self._file.read_bytes())
-        except (OSError, ValueError):
-            return {}
-        return rows if isinstance(rows, dict) else {}
+        return load_cache(self._file)
 
     def save(self, rows: dict[str, list[Any]]) -> None:
         with contextlib.suppress(OSError, InputError):
             self._make_folder()
             if not self._file.exists():
                 self._forget_old()
-            write_atomically(self._file, json.dumps(rows, separators=(",", ":")), sync=False)
+            save_cache(self._file, rows)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -6,9 +6,9 @@ import os
 import stat
 from pathlib import Path
 
+from tidemill.common.caches import home_from_env
 from tidemill.model.errors import InputError
 
-DEFAULT_HOME = "~/.tidemill"
 # A socket's address holds 104 bytes on macOS and 108 on Linux.
 MAX_SOCKET_PATH_BYTES = 100
 # Not TMPDIR, which differs between a login shell, cron and a service.
@@ -30,7 +30,7 @@ class Home:
 
     @classmethod
     def from_env(cls) -> Home:
-        return cls(os.environ.get("TIDEMILL_HOME") or DEFAULT_HOME)
+        return cls(home_from_env())
 
     def ensure(self) -> Home:
         """Makes the folder if need be, and closes it to other users."""

@@ -17,7 +17,7 @@ from tidemill.config.settings import PoolConfig
 from tidemill.config.value_types import BadValue, spelling
 from tidemill.inputs.names import shown
 from tidemill.inputs.scalars import is_null
-from tidemill.inputs.text import read_text
+from tidemill.inputs.text import read_bytes
 from tidemill.model.errors import ConflictError, ForbiddenError, InputError, StoreError
 from tidemill.model.resources import MIB
 
@@ -44,7 +44,7 @@ def read_pools(home: Home, configured: Mapping[str, PoolConfig]) -> dict[str, Po
         if path.stem in configured:
             continue
         try:
-            settings = json.loads(read_text(path, MAX_POOL_FILE_BYTES))
+            settings = json.loads(read_bytes(path, MAX_POOL_FILE_BYTES))
             pools[path.stem] = build_pool(path.stem, settings, configured, registered=True)
         except ValueError as error:
             _log.info("The registered pool %s is ignored: %s", path.stem, error)
@@ -122,7 +122,7 @@ def _is_admins(content: str, provider: str) -> bool:
 
 def _previous_content(path: Path) -> str | None:
     try:
-        return read_text(path, MAX_POOL_FILE_BYTES)
+        return read_bytes(path, MAX_POOL_FILE_BYTES).decode(errors="replace")
     except InputError:
         return None
 

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import enum
 import functools
-import logging
 import os
 import re
 
+from tidemill.common import notices
 from tidemill.common.formatting import describe_bytes
+from tidemill.inputs.encodings import WINDOWS_1252, encoding_of
 from tidemill.model.errors import InputError
 from tidemill.model.resources import MIB
 
 MAX_TEXT_BYTES = 64 * MIB
-_UNICODE = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-_WINDOWS_1252 = "cp1252"
 _SHOWN_CHARS = 100
 _NOT_TEXT = {
     b"PK\x03\x04": "a spreadsheet or a zip archive. Save it as CSV",
@@ -28,8 +27,6 @@ _END_OF_FILE_MARK = "\x1a"  # left by some Windows tools
 _OTHER_ALPHABET = re.compile(rb"[\xa1-\xff]{3}|(?<![A-Za-z])([\x80-\xff]{3}|[\xc0-\xff]{2}(?![A-Za-z]))")
 
 FilePath = str | os.PathLike[str]
-
-_log = logging.getLogger(__name__)
 
 
 class CodePage(enum.Enum):
@@ -46,7 +43,12 @@ def error_at(source: FilePath, line: int | None, message: str) -> InputError:
 
 
 def read_text(path: FilePath, max_bytes: int = MAX_TEXT_BYTES, *, code_page: CodePage = CodePage.READ) -> str:
-    """The file's text, with every line ending as a newline. A pipe works too."""
+    """The file's text, with every line ending as a newline."""
+    return decode(read_bytes(path, max_bytes), path, code_page=code_page)
+
+
+def read_bytes(path: FilePath, max_bytes: int) -> bytes:
+    """A pipe works too."""
     try:
         with open(path, "rb") as file:
             too_large = os.fstat(file.fileno()).st_size > max_bytes
@@ -58,14 +60,14 @@ def read_text(path: FilePath, max_bytes: int = MAX_TEXT_BYTES, *, code_page: Cod
     if too_large or len(data) > max_bytes:
         limit = describe_bytes(max_bytes)
         raise error_at(path, None, f"the file is larger than the limit of {limit}. Split it, or shorten it.")
-    return decode(data, path, code_page=code_page)
+    return data
 
 
 def decode(data: bytes, source: FilePath, *, code_page: CodePage = CodePage.READ) -> str:
     for signature, what in _NOT_TEXT.items():
         if data.startswith(signature):
             raise error_at(source, None, f"the file is {what}.")
-    encoding = _encoding(data, _WINDOWS_1252)
+    encoding = encoding_of(data.removesuffix(b"\n" + _END_OF_FILE_MARK.encode()), WINDOWS_1252)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -77,7 +79,7 @@ def decode(data: bytes, source: FilePath, *, code_page: CodePage = CodePage.READ
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise error_at(source, line, "there is a NUL byte, so this is not a text file. Save it as UTF-8.")
-    if encoding == _WINDOWS_1252:
+    if encoding == WINDOWS_1252 and not text.isascii():
         _check_code_page(data, source, code_page)
     return _without_fence(text)
 
@@ -92,24 +94,10 @@ def _without_fence(text: str) -> str:
 
 def decode_leniently(data: bytes) -> str:
     """For files that other tools read as bytes. It never fails, and tries no code page."""
-    encoding = _encoding(data, "utf-8")
-    return data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "replace").lstrip("\ufeff")
-
-
-def _encoding(data: bytes, default: str) -> str:
-    """One of Unicode's, or else `default`."""
-    if b"\0" not in data and "\ufffd" not in data.decode(errors="replace"):
-        return "utf-8"  # loading chardet would add 80 ms and 28 MiB to every command
-    import chardet
-
-    found = chardet.detect(
-        data,
-        max_bytes=len(data),
-        include_encodings=(*_UNICODE, default),
-        no_match_encoding=default,
-        compat_names=False,
+    encoding = encoding_of(data, "utf-8")
+    return data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace").lstrip(
+        "\ufeff"
     )
-    return found["encoding"] or default
 
 
 def _check_code_page(data: bytes, source: FilePath, code_page: CodePage) -> None:
@@ -125,11 +113,11 @@ def _check_code_page(data: bytes, source: FilePath, code_page: CodePage) -> None
         )
     doubt = "has the wrong letters"
     if code_page is CodePage.WARN:
-        text = data.split(b"\n", line)[line - 1].decode(_WINDOWS_1252)
+        text = data.split(b"\n", line)[line - 1].decode(WINDOWS_1252)
         doubt = f"is not {text.strip()[:_SHOWN_CHARS]!r}"
     _warn_once(f"{source} was read in the encoding Windows-1252. If line {line} {doubt}, save it as UTF-8.")
 
 
 @functools.lru_cache(maxsize=100)
 def _warn_once(message: str) -> None:
-    _log.warning("%s", message)
+    notices.announce(message)

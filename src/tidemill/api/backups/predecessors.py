@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from tidemill.client import notices
 from tidemill.client.connection import Connection
 from tidemill.client.local_controller import starting
 from tidemill.client.local_controller.restarting import stop_controller
+from tidemill.common import notices
 from tidemill.config.home import Home
 from tidemill.config.providers import HOST_SITE
 from tidemill.controller.home import identity, local_processes

@@ -11,9 +11,10 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
-from tidemill.client import notices
+from tidemill.common import notices
 from tidemill.common.filesystem import try_lock
 from tidemill.config.home import Home
+from tidemill.inputs.text import read_text
 from tidemill.model.errors import InputError, TidemillError, UnavailableError
 
 START_TIMEOUT_S = 90.0
@@ -100,6 +101,8 @@ def spawn_controller(
 ) -> None:
     """Call it in your turn. It does nothing if a controller listens."""
     deadline = time.monotonic() + START_TIMEOUT_S
+    with contextlib.suppress(InputError):  # the controller reports it
+        read_text(home.config_file)  # caches its encoding, so that the controller need not load chardet
     while not is_running(home):
         _check_deadline(home, deadline)
         _spawn(home, _environment(home, hidden_variables, environment), deadline)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection
 
-from tidemill.client import notices
 from tidemill.client.local_controller import starting
+from tidemill.common import notices
 from tidemill.config.build_info import BuildInfo, is_outdated, release_of, this_build
 from tidemill.config.home import Home
 from tidemill.model.errors import TidemillError

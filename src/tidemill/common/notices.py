@@ -1,4 +1,4 @@
-"""Where the client says what it did or noticed unasked. The command line puts its own printer here."""
+"""Where Tidemill says what it did or noticed unasked. The command line puts its own printer here."""
 
 from __future__ import annotations
 

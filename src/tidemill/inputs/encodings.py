@@ -1,0 +1,46 @@
+"""Tells a file's encoding, with chardet."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+
+from tidemill.common.caches import CACHE_FOLDER, home_from_env, load_cache, save_cache
+
+WINDOWS_1252 = "cp1252"
+MAX_CACHED = 300
+_UNICODE = (
+    "ascii",
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "utf-32-le",
+    "utf-32-be",
+)
+
+
+def encoding_of(data: bytes, default: str) -> str:
+    """One of Unicode's, or else `default`. Answers are cached, as chardet takes 80 ms and 28 MiB to load."""
+    path, key = home_from_env() / CACHE_FOLDER / "encodings", f"{hashlib.sha256(data).hexdigest()} {default}"
+    known: dict[str, str] = load_cache(path)
+    if key not in known:
+        known[key] = _detect(data, default)
+        with contextlib.suppress(OSError):  # the home may not exist
+            save_cache(path, dict(list(known.items())[-MAX_CACHED:]))
+    return known[key]
+
+
+def _detect(data: bytes, default: str) -> str:
+    import chardet
+
+    found = chardet.detect(
+        data,
+        max_bytes=len(data) + 1,
+        include_encodings=(*_UNICODE, default),
+        no_match_encoding=default,
+        compat_names=False,
+    )
+    return found["encoding"] or "utf-8"  # for what it takes to be binary
