@@ -8,6 +8,7 @@ from tidemill.core.effects import STOP
 from tidemill.core.step import Step
 from tidemill.core.timers import Timer
 from tidemill.model.changes import Changes
+from tidemill.model.nodes import ObservedPower, WantedPower
 from tidemill.model.policy import Budget, Limits
 
 NO_CHANGE = Step(Changes(), [], None)
@@ -17,19 +18,24 @@ DAMAGE = {
     "the open nodes of pool": lambda state: state.pools["pool"].open.pop(IDLE),
     "the boots of pool": lambda state: state.pools["pool"].starting.update(state.nodes),
     "the held nodes": lambda state: state.nodes.held.update(x={0: state.nodes[IDLE]}),
-    "the node counts": lambda state: state.nodes.counts.update(["pool"]),
-    "the slots on nodes": lambda state: state.nodes[BUSY].slots.clear(),
+    "the node count of 'pool'": lambda state: state.nodes.counts.update(["pool"]),
+    "the slots on nodes": lambda state: setattr(state.jobs["1"].slots[0], "node_id", IDLE),
     f"the free room of {IDLE}": lambda state: setattr(state.nodes[IDLE].room, "millicpus", 1),
     f"{IDLE} waits with no timer": lambda state: state.timers.clear(Timer.NODE, IDLE),
     "a timer would never fire": lambda state: state.timers._heap.clear(),
     f"the machines of {SITE}": lambda state: state.sites[SITE].nodes.popitem(),
     "the quota in use": lambda state: state.sites[SITE].used_millicpus.clear(),
-    "a needless stop": lambda state: state.sites[SITE].calls[STOP].waiting.update({"i-1": None}),
+    "a needless.*stop": lambda state: state.sites[SITE].calls[STOP].waiting.update({"i-1": None}),
     "no listing of": lambda state: state.timers.clear(Timer.SITE, SITE),
-    "a pause or a refusal has no timer": lambda state: setattr(state.pools["pool"], "paused_until", 1e10),
+    "a pause has no timer": lambda state: setattr(state.pools["pool"], "paused_until", 1e10),
     f"the shares of {BUSY}": lambda state: setattr(state.nodes[BUSY], "busy_share", 1),
     "the commitment": lambda state: setattr(state.spend, "committed_hourly_usd", 0.0),
-    "the rate of ada": lambda state: state.spend.rates.pop("ada"),
+    "the hourly rate of ''": lambda state: state.spend.rates.pop(""),
+    f"the state of {IDLE}": lambda state: setattr(state.nodes[IDLE], "wanted", WantedPower.TERMINATED),
+    f"the link of {IDLE}": lambda state: setattr(state.nodes[IDLE], "observed", ObservedPower.STOPPED),
+    f"the call for {IDLE}": lambda state: setattr(state.nodes[IDLE], "needed_call", STOP),
+    "the launches of": lambda state: state.sites[SITE].launches.update(unknown=None),
+    "the hourly rate of 'ada'": lambda state: state.spend.rates.pop("ada"),
     "no closing of the ledger": lambda state: state.timers.clear(Timer.LEDGER, ""),
     f"{IDLE} is not saved.*address": lambda state: setattr(state.nodes[IDLE], "address", "elsewhere"),
     "1 is not saved.*failures": lambda state: setattr(state.jobs["1"], "failures", 1),

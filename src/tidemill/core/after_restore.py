@@ -38,9 +38,7 @@ def blocking_site(state: State, site_name: str, pools: Iterable[str] = ()) -> st
     if not progress.sites:
         return ""
     # Only a job from before the restore can have been started elsewhere.
-    if not any(
-        live.submission.number < progress.restore.first_job for live in state.jobs.submissions.values()
-    ):
+    if all(live.submission.number >= progress.restore.first_job for live in state.jobs.submissions.values()):
         return ""
     others = (state.pools[name].policy.site for name in pools if name in state.pools)
     return next((name for name in others if name in progress.sites), "")
@@ -48,10 +46,10 @@ def blocking_site(state: State, site_name: str, pools: Iterable[str] = ()) -> st
 
 def site_blocking(state: State, job: JobRecord, site_name: str) -> str:
     """Likewise, for a job that has its place."""
-    requirements = state.jobs.submission_of(job).requirements
-    return blocking_site(
-        state, site_name, requirements.pools(state.policy) if state.after_restore.sites else ()
+    pools = (
+        state.jobs.submission_of(job).requirements.pools(state.policy) if state.after_restore.sites else ()
     )
+    return blocking_site(state, site_name, pools)
 
 
 def reason_to_wait(state: State, site_name: str) -> Reason:

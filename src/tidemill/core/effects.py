@@ -107,7 +107,7 @@ class ReleaseAttempt:
     key: AttemptKey
 
 
-class Allowance(NamedTuple):
+class BudgetLeft(NamedTuple):
     """One daily or monthly budget, of a user or of the fleet."""
 
     who: str
@@ -117,7 +117,7 @@ class Allowance(NamedTuple):
     period_s: float
 
 
-class Cost(NamedTuple):
+class ExpectedCost(NamedTuple):
     until: float
     hourly_usd: float
     who: str = ""
@@ -132,8 +132,8 @@ class Fund:
     users_until: Mapping[str, float]
     # What those times come from, so that a node can put them off. Empty for a large fleet.
     made_at: float = 0.0
-    allowances: Sequence[Allowance] = ()
-    costs: Sequence[Cost] = ()
+    allowances: Sequence[BudgetLeft] = ()
+    costs: Sequence[ExpectedCost] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import fields
 
+from tidemill.common.records import fields_of
 from tidemill.core import after_restore
 from tidemill.core.cloud import launches, limits, market
 from tidemill.core.cloud.records import SiteState
@@ -17,7 +17,7 @@ from tidemill.core.scheduling import reservations, scheduler
 from tidemill.core.state import Pool, State
 from tidemill.core.timers import Timers
 from tidemill.model.changes import Stored
-from tidemill.model.nodes import NodeRecord, NodeState
+from tidemill.model.nodes import NodeState
 from tidemill.model.policy import Policy, PoolPolicy
 from tidemill.model.reasons import Why
 
@@ -30,9 +30,7 @@ def restore(state: State, stored: Stored) -> None:
     for name in stored.sites:
         state.site(name)
     for record in stored.nodes:
-        fleet.add(
-            state, LiveNode(**{field.name: getattr(record, field.name) for field in fields(NodeRecord)})
-        )
+        fleet.add(state, LiveNode(**fields_of(record)))
     for launch in stored.launches:
         launches.track(state, launch).uncertain = launch.order.launch_id not in stored.unsent
     job_lifecycle.add_stored(state, stored.jobs, stored.ended, stored.unsuccessful)

@@ -20,9 +20,7 @@ from tidemill.model.capabilities import CLOUD, Capabilities
 from tidemill.model.changes import Changes, Note
 from tidemill.model.jobs import AttemptKey, JobRecord
 from tidemill.model.machines import Machine
-from tidemill.model.nodes import (
-    NodeRecord,
-)
+from tidemill.model.nodes import NodeRecord
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy, PoolPolicy
 from tidemill.model.reasons import Reason
@@ -132,9 +130,8 @@ class State:
     def pool_of(self, node: NodeRecord) -> Pool:
         """A node may outlive its pool's place in the config."""
         if node.pool not in self.pools:
-            self.pools[node.pool] = Pool(
-                PoolPolicy(node.pool, node.site, self.capabilities_of(node.site), max_nodes=0)
-            )
+            policy = PoolPolicy(node.pool, node.site, self.capabilities_of(node.site), max_nodes=0)
+            self.pools[node.pool] = Pool(policy)
         return self.pools[node.pool]
 
     def save_job(self, job: JobRecord) -> None:

@@ -10,7 +10,7 @@ from tidemill.core.cloud import launches, listing, market, power
 from tidemill.core.effects import Effect
 from tidemill.core.jobs import attempts, disk_waits, holds, job_lifecycle
 from tidemill.core.money import billing, budget, funding, leases
-from tidemill.core.nodes import full_nodes, node_lifecycle, pool_health
+from tidemill.core.nodes import node_lifecycle, pool_health
 from tidemill.core.queries import Queries
 from tidemill.core.scheduling import purchasing, scheduler
 from tidemill.core.state import State
@@ -45,7 +45,7 @@ class Core:
         stored: Stored | None = None,
         is_down: bool = False,
     ) -> None:
-        """`seed` must be new at each start, and secret: launch tokens and proofs are made from it."""
+        """`seed` must be new at each start, and secret: launch tokens and secrets are made from it."""
         self.state = State(now, seed, timings or Timings())
         self.queries = Queries(self.state)
         self._validator = Validator()
@@ -63,7 +63,6 @@ class Core:
         if state.jobs.admitting:
             job_lifecycle.admit_more(state)
         for event in happened:
-            leases.observe(state, event)
             if not funding.defer(state, event):
                 _handle(state, event)
         for timer, subject in state.timers.take_due(now):
@@ -150,7 +149,7 @@ def _close_ledger(state: State, _: object) -> None:
 _HANDLERS: dict[type, list[Callable[[State, Any], None]]] = {
     events.Configured: [lambda state, event: recovery.configure(state, event.policy)],
     events.OffersFetched: [market.on_offers_fetched, recovery.on_offers_fetched],
-    events.Woke: [lambda state, _: recovery.wake(state)],
+    events.Woke: [leases.on_woke, lambda state, _: recovery.wake(state)],
     events.Submitted: [job_lifecycle.on_submitted, after_restore.on_submitted, pool_health.on_new_work],
     events.Retried: [job_lifecycle.on_retried, pool_health.on_new_work],
     events.CancelAsked: [job_lifecycle.on_cancel_asked],
@@ -166,12 +165,13 @@ _HANDLERS: dict[type, list[Callable[[State, Any], None]]] = {
     events.PowerAnswered: [power.on_answered],
     events.ConsoleRead: [node_lifecycle.on_console_read],
     events.AgentPreparing: [node_lifecycle.on_preparing],
-    events.AgentReady: [after_restore.on_agent_ready, node_lifecycle.on_ready],
+    events.AgentReady: [leases.on_agent_ready, after_restore.on_agent_ready, node_lifecycle.on_ready],
     events.Superseded: [after_restore.on_superseded],
     events.AgentFailed: [node_lifecycle.on_failed],
     events.LinkLost: [node_lifecycle.on_link_lost],
     events.AttemptEnded: [
-        full_nodes.on_attempt_ended,
+        leases.on_attempt_ended,
+        node_lifecycle.on_attempt_ended,
         attempts.on_attempt_ended,
         after_restore.on_attempt_ended,
     ],

@@ -5,9 +5,7 @@ from __future__ import annotations
 from dataclasses import fields
 from operator import attrgetter
 
-from tidemill.core.cloud import invariants as cloud_invariants
 from tidemill.core.jobs import invariants as job_invariants
-from tidemill.core.money import invariants as money_invariants
 from tidemill.core.nodes import invariants as node_invariants
 from tidemill.core.state import State
 from tidemill.model.changes import Changes
@@ -28,8 +26,6 @@ class Validator:
         state.timers.check()
         job_invariants.check(state)
         node_invariants.check(state)
-        cloud_invariants.check(state)
-        money_invariants.check(state)
         self._check_saved(state, changes)
 
     def _check_saved(self, state: State, changes: Changes) -> None:

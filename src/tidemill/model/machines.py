@@ -53,7 +53,7 @@ def off_times(machines: Iterable[Machine], now: float) -> dict[str, float]:
 class LaunchOrder:
     launch_id: str
     token: str  # the ClientToken: unique, and at most 64 ASCII characters
-    proof: str  # readable only on the machines of this launch, which show it at first contact
+    launch_secret: str  # readable only on its machines, which show it at first contact
     pool: str
     offer: Offer
     min_count: int

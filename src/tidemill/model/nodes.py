@@ -131,7 +131,7 @@ class NodeRecord:
     site: str
     offer: Offer
     launch_id: str
-    proof: str
+    launch_secret: str
     config_hash: str
     created_at: float
     cap_pool: str = ""  # the pool whose max_nodes it counts against

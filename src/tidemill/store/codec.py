@@ -75,6 +75,7 @@ def _node_from_format_1(data: dict[str, Any]) -> dict[str, Any]:
     data["wanted"], data["observed"] = _FORMAT_1_POWER.get(data["state"], ("running", "running"))
     if data.pop("stopped_itself", False):
         data["wanted"], data["observed"] = "undecided", "stopping"
+    data["launch_secret"] = data.pop("proof")
     if data.pop("doomed"):
         data["retirement"] = "when-empty"
     return {**data, "reason": reason_from(data["reason"])}

@@ -104,6 +104,7 @@ CREATE TABLE variables (fingerprint TEXT PRIMARY KEY, sealed BLOB NOT NULL);
 CREATE TABLE inherited (number INTEGER PRIMARY KEY, fingerprint TEXT NOT NULL);
 -- `reason` keeps the words of format 1, which have no code.
 ALTER TABLE jobs ADD COLUMN coded_reason TEXT NOT NULL DEFAULT '';
+UPDATE launches SET record = replace(record, ',"proof":', ',"launch_secret":');
 """
 
 STEPS = [_VERSION_1, _VERSION_2]

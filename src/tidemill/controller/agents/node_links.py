@@ -169,7 +169,7 @@ class NodeLinks:
             access.ssh_key,
             pinned,
             console_host_keys,
-            node.proof,
+            node.launch_secret,
         )
 
 

@@ -34,10 +34,10 @@ def order(
     for done in range(0, count, step):
         size = min(step, count - done)
         launch_id = make_launch_id(state.after_restore.restore.epoch, state.new_token())
-        token, proof = state.new_token(), state.new_token()
+        token, launch_secret = state.new_token(), state.new_token()
         state.after_restore.launch_ids.add(launch_id)
         request = LaunchOrder(
-            launch_id, token, proof, pool.name, offer, size if all_or_none else 1, size, owner
+            launch_id, token, launch_secret, pool.name, offer, size if all_or_none else 1, size, owner
         )
         batch = [_new_node(state, pool, request) for _ in range(size)]
         record = LaunchRecord(request, pool.policy.site, [node.id for node in batch], state.now)
@@ -143,7 +143,7 @@ def _new_node(state: State, pool: Pool, request: LaunchOrder) -> LiveNode:
         site=pool.policy.site,
         offer=request.offer,
         launch_id=request.launch_id,
-        proof=request.proof,
+        launch_secret=request.launch_secret,
         config_hash=pool.policy.config_hash,
         created_at=state.now,
         cap_pool=pool.cap_pool,

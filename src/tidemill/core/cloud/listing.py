@@ -22,7 +22,7 @@ from tidemill.core.nodes.records import CHANGING_POWER, LiveNode
 from tidemill.core.scheduling import reservations
 from tidemill.core.state import State
 from tidemill.model.machines import ENDING, UP, Machine, MachineState
-from tidemill.model.nodes import OBSERVED_CHANGES, NodeState, ObservedPower, Retirement, WantedPower
+from tidemill.model.nodes import NodeState, ObservedPower, Retirement, WantedPower
 from tidemill.model.reasons import Why
 
 # When most nodes go silent at once the fault is probably ours, and they get this many times as long.
@@ -30,26 +30,16 @@ _MOSTLY_SILENT_FACTOR = 8
 _MOSTLY_SILENT_NODES = 2
 _LISTINGS_PER_DEADLINE = 4
 _EAGER_POLL_GROWTH, _LAZY_POLL_GROWTH = 2, 4
-_OBSERVED = {
-    MachineState.PENDING: ObservedPower.RUNNING,
-    MachineState.RUNNING: ObservedPower.RUNNING,
-    MachineState.STOPPING: ObservedPower.STOPPING,
-    MachineState.STOPPED: ObservedPower.STOPPED,
-    MachineState.SHUTTING_DOWN: ObservedPower.SHUTTING_DOWN,
-    MachineState.TERMINATED: ObservedPower.SHUTTING_DOWN,  # until its attempts have been ended
-}
 
 
 def send_due(state: State, site: SiteState) -> float:
     """Returns when to come back."""
-    due_at = max(site.list_at, site.list_backoff.until)
-    if site.listing_in_flight:
-        return float("inf")
+    due_at = math.inf if site.listing_in_flight else max(site.list_at, site.list_backoff.until)
     if due_at > state.now:
         return due_at
-    site.listing_in_flight, site.list_at = True, float("inf")
+    site.listing_in_flight, site.list_at = True, math.inf
     state.effects.append(ListMachines(site.name, state.now, list(site.nodes)))
-    return float("inf")
+    return math.inf
 
 
 def on_listed(state: State, event: Listed) -> None:
@@ -57,7 +47,7 @@ def on_listed(state: State, event: Listed) -> None:
     site.listing_in_flight = False
     if site.listing_predates_sleep:
         site.listing_predates_sleep = False
-        return  # from before a sleep: another listing is already due
+        return  # another listing is already due
     if site.awaits_listing:
         site.awaits_listing = False
         state.spend.needs_closing = state.reschedule = True
@@ -70,13 +60,13 @@ def on_listed(state: State, event: Listed) -> None:
     site.list_backoff.reset()
     _adopt_or_sweep(state, site, event.machines)
     listed = {machine.instance_id: machine for machine in event.machines}
-    is_mostly_silent_now = is_mostly_silent(site)
+    silence_factor = _MOSTLY_SILENT_FACTOR if is_mostly_silent(site) else 1
     for node in list(site.nodes.values()):
         if machine := listed.get(node.instance_id):
             _on_machine_listed(state, site, node, machine, event.asked_at)
         else:
             _on_machine_unlisted(state, site, node)
-        _enforce_deadline(state, site, node, is_mostly_silent_now)
+        _enforce_deadline(state, site, node, silence_factor)
     launches.give_up_overdue(state, site)
     site.list_at = min(site.list_at, state.now + _next_listing_s(state, site))
 
@@ -136,34 +126,36 @@ def _on_machine_listed(
 
 
 def _is_stale(state: State, node: LiveNode, machine: Machine, asked_at: float) -> bool:
-    """A listing is stale if it differs from what is wanted while there is newer word that this was achieved.
-
-    Nothing undoes a termination, so a listing of one is always believed.
-    """
-    if machine.state in ENDING or _is_as_wanted(node, machine):
+    """The one rule: a listing that goes against our latest news of the machine is stale while that holds."""
+    if machine.state in ENDING:
+        return False  # nothing undoes a termination
+    agrees = machine.state in UP if node.wanted is WantedPower.RUNNING else machine.state not in UP
+    if agrees and node.wanted is not WantedPower.TERMINATED:
         return False
+    return asked_at <= _news_holds_until(state, node, machine)
+
+
+def _news_holds_until(state: State, node: LiveNode, machine: Machine) -> float:
+    if node.is_connected:
+        return math.inf  # if it really is off, the link breaks next
     timings, since = state.timings, node.powered_since
-    word_holds_until = [math.inf if node.is_connected else -math.inf]  # if it is off, the link breaks next
-    if node.power_confirmed_at is not None:
-        word_holds_until.append(node.power_confirmed_at + timings.stale_state_s)
+    until = -math.inf if node.power_confirmed_at is None else node.power_confirmed_at + timings.stale_state_s
+    # A listing with the start time of its former run is older than the resume, however late it comes.
     if node.is_booting and since is not None and machine.started_at is not None:
-        shows_former_run = machine.started_at < min(node.powered_off_at, since - timings.stale_state_s)
-        word_holds_until.append(since + timings.visibility_s if shows_former_run else -math.inf)
-    return asked_at <= max(word_holds_until)
-
-
-def _is_as_wanted(node: LiveNode, machine: Machine) -> bool:
-    if node.wanted is WantedPower.TERMINATED:
-        return machine.state in ENDING
-    return (node.wanted is WantedPower.RUNNING) == (machine.state in UP)
+        is_former_run = machine.started_at < min(node.powered_off_at, since - timings.stale_state_s)
+        return max(until, since + timings.visibility_s) if is_former_run else until
+    return until
 
 
 def _record(state: State, node: LiveNode, machine: Machine) -> None:
     if machine.state not in UP:
         leases.power_off(state, node, machine)
-    # One that is known to have stopped stays so, until it is seen to run.
-    if (observed := _OBSERVED[machine.state]) in OBSERVED_CHANGES[node.observed]:
-        fleet.observe(state, node, observed)
+    if machine.state in ENDING:
+        fleet.observe(state, node, ObservedPower.SHUTTING_DOWN)  # until its attempts have been ended
+    elif machine.state in UP:
+        fleet.observe(state, node, ObservedPower.RUNNING)
+    elif node.observed is not ObservedPower.STOPPED:  # which it stays until it is seen to run
+        fleet.observe(state, node, ObservedPower(machine.state.value))
 
 
 def _reconcile(state: State, node: LiveNode, machine: Machine, was_stopped: bool) -> None:
@@ -223,14 +215,13 @@ def _await_termination(
         node_lifecycle.gone(state, node, node.reason, reclaimed=machine.reclaimed)
         return
     timings, waited_s = state.timings, site.watched_s - node.waiting_since_s
+    is_reported = node.retirement is Retirement.OVERDUE and not has_changed
     if machine.state is MachineState.SHUTTING_DOWN:
         billing.disk_seen(state, node, state.now)
     if machine.state is MachineState.SHUTTING_DOWN and waited_s >= timings.resume_deadline_s:
         state.note("node", node.id, Why.LEFT_TO_PROVIDER())
         node_lifecycle.gone(state, node, Why.LEFT_TO_PROVIDER())
-    elif waited_s >= timings.terminating_deadline_s and (
-        has_changed or node.retirement is not Retirement.OVERDUE
-    ):
+    elif waited_s >= timings.terminating_deadline_s and not is_reported:
         reason = Why.TERMINATION_OVERDUE(state=machine.state.value, minutes=round(waited_s / 60))
         fleet.set_retirement(state, node, Retirement.OVERDUE, reason)
         state.note("node", node.id, reason)
@@ -261,12 +252,11 @@ def _deadline_s(state: State, node: LiveNode) -> float | None:
     return policy.lost_after_s if node.is_silent else None
 
 
-def _enforce_deadline(state: State, site: SiteState, node: LiveNode, is_mostly_silent_now: bool) -> None:
+def _enforce_deadline(state: State, site: SiteState, node: LiveNode, silence_factor: int) -> None:
     deadline_s = _deadline_s(state, node)
     if deadline_s is None:
         return
-    if is_mostly_silent_now and node.is_silent:
-        deadline_s *= _MOSTLY_SILENT_FACTOR
+    deadline_s *= silence_factor if node.is_silent else 1
     if site.watched_s - node.waiting_since_s < deadline_s:
         return
     silent = Why.SILENT(silent_s=deadline_s, detail=node.link_problem)
@@ -286,13 +276,11 @@ def _enforce_deadline(state: State, site: SiteState, node: LiveNode, is_mostly_s
 
 def _next_listing_s(state: State, site: SiteState) -> float:
     timings = state.timings
-    jobs_wait = state.queue.classes or any(
-        node.slots and not node.is_connected for node in site.nodes.values()
-    )
-    growth = _EAGER_POLL_GROWTH if jobs_wait else _LAZY_POLL_GROWTH
+    is_awaited = any(node.slots and not node.is_connected for node in site.nodes.values())
+    growth = _EAGER_POLL_GROWTH if state.queue.classes or is_awaited else _LAZY_POLL_GROWTH
     site.poll_s = min(max(growth * site.poll_s, timings.poll_first_s), timings.poll_longest_s)
     if not (site.nodes or site.launches or site.orphans):
-        return timings.empty_sweep_s if site.capabilities.costs_money else float("inf")
+        return timings.empty_sweep_s if site.capabilities.costs_money else math.inf
     wait_s = timings.poll_longest_s if site.launches or site.orphans else timings.sweep_s
     for node in site.nodes.values():
         changing = node.state in CHANGING_POWER or node.is_silent

@@ -10,9 +10,7 @@ from tidemill.core.effects import START, STOP, TERMINATE
 from tidemill.core.nodes.records import LiveNode
 from tidemill.core.timers import RetryTime, TokenBucket
 from tidemill.model.capabilities import Capabilities
-from tidemill.model.nodes import (
-    LaunchRecord,
-)
+from tidemill.model.nodes import LaunchRecord
 from tidemill.model.reasons import Reason
 
 
@@ -60,7 +58,7 @@ class SiteState:
     listing_predates_sleep: bool = False
     poll_s: float = 0.0
     list_backoff: RetryTime = field(default_factory=RetryTime)
-    awaits_listing: bool = False  # has machines that it has not looked at since a start or a sleep
+    awaits_listing: bool = False  # its machines have not been listed since a start or a sleep
     listed_at: float | None = None  # None unless the last listing worked
     watched_s: float = 0.0  # the time between listings that worked: deadlines count this
     problem: Reason | None = None
@@ -68,15 +66,13 @@ class SiteState:
     orphans: dict[str, float] = field(default_factory=dict)
     access_refreshed_at: float = float("-inf")
     set_aside: dict[tuple[object, ...], Refusal] = field(default_factory=dict)
-    quotas: dict[tuple[str, str], Refusal] = field(default_factory=dict)  # by (market, quota live)
+    quotas: dict[tuple[str, str], Refusal] = field(default_factory=dict)  # by (market, quota group)
     used_millicpus: Counter[tuple[str, str]] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
         pacing = self.capabilities.pacing
-        self.launch_limit, self.machine_limit = (
-            TokenBucket(pacing.launch_calls),
-            TokenBucket(pacing.launched_machines),
-        )
+        self.launch_limit = TokenBucket(pacing.launch_calls)
+        self.machine_limit = TokenBucket(pacing.launched_machines)
         rates = {TERMINATE: pacing.terminate_calls, STOP: pacing.stop_calls, START: pacing.start_calls}
         self.calls = {action: CallQueue(TokenBucket(rate)) for action, rate in rates.items()}
 

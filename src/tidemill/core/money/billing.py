@@ -322,6 +322,7 @@ def close_ledger(state: State) -> None:
     first_day = int(state.now // DAY_S) - _LEDGER_DAYS_KEPT
     spend.ledger = {key: usd for key, usd in spend.ledger.items() if key[0] > first_day}
     spend.closed, spend.since_closed, spend.closed_at = totals(state, state.now), {}, state.now
+    spend.rates[FLEET] = sum((node.counted_hourly_usd for node in state.nodes.values()), 0.0)  # no drift
     spend.needs_closing = False
     spend.needs_review = True
     keep_closing(state)

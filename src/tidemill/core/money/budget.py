@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tidemill.core.effects import Cost, Notify
+from tidemill.core.effects import ExpectedCost, Notify
 from tidemill.core.jobs import disk_waits, job_lifecycle
 from tidemill.core.money import billing, funding
 from tidemill.core.money.records import FLEET, ROUNDING_USD
@@ -38,7 +38,7 @@ def review(state: State) -> None:
         state.supply_grew()
     rates = [(who, hourly_usd) for who, hourly_usd in spend.rates.items() if who not in exhausted]
     upcoming = min(
-        (funding.runs_out_at(state, who, [Cost(_NEVER, usd)]) for who, usd in rates), default=_NEVER
+        (funding.runs_out_at(state, who, [ExpectedCost(_NEVER, usd)]) for who, usd in rates), default=_NEVER
     )
     if upcoming < _NEVER:
         state.timers.set(Timer.BUDGET, "", max(upcoming, state.now + _LEAST_REVIEW_GAP_S))

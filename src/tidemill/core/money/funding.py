@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tidemill.core.effects import Allowance, Cost, Fund
+from tidemill.core.effects import BudgetLeft, ExpectedCost, Fund
 from tidemill.core.events import AttemptEnded, Event
 from tidemill.core.jobs.kinds import kind_of
 from tidemill.core.money import billing, estimates
@@ -46,7 +46,7 @@ def counted_usd(state: State, who: str) -> tuple[float, float]:
     return today_usd - today.less_usd, month_usd - month.less_usd
 
 
-def runs_out_at(state: State, who: str, costs: Sequence[Cost]) -> float:
+def runs_out_at(state: State, who: str, costs: Sequence[ExpectedCost]) -> float:
     times = [math.inf]
     for allowance in _allowances(state, who):
         at = _spent_at(costs, state.now, allowance.left_usd)
@@ -56,7 +56,7 @@ def runs_out_at(state: State, who: str, costs: Sequence[Cost]) -> float:
     return min(times)
 
 
-def _allowances(state: State, who: str) -> list[Allowance]:
+def _allowances(state: State, who: str) -> list[BudgetLeft]:
     limits = limits_of(state, who)
     if limits.daily_usd is None and limits.monthly_usd is None:
         return []
@@ -65,7 +65,7 @@ def _allowances(state: State, who: str) -> list[Allowance]:
     midnight = (state.now // DAY_S + 1) * DAY_S
     month_end = midnight + (calendar.monthrange(date.tm_year, date.tm_mon)[1] - date.tm_mday) * DAY_S
     return [
-        Allowance(who, cap_usd - spent_usd, cap_usd, renewed_at, period_s)
+        BudgetLeft(who, cap_usd - spent_usd, cap_usd, renewed_at, period_s)
         for cap_usd, spent_usd, renewed_at, period_s in (
             (limits.daily_usd, today_usd, midnight, DAY_S),
             (limits.monthly_usd, month_usd, month_end, 31 * DAY_S),
@@ -139,7 +139,7 @@ def _lacks_reports(state: State) -> bool:
     return state.awaits_listings or any(map(estimates.awaits_report, state.nodes.values()))
 
 
-def _forecast(state: State) -> dict[str, list[Cost]]:
+def _forecast(state: State) -> dict[str, list[ExpectedCost]]:
     """A job may run until its timeout, but an idle node only until its lease ends."""
     hourly_usd: defaultdict[tuple[float, str, str], float] = defaultdict(float)  # by until, who and node
     for node in state.nodes.values():
@@ -158,10 +158,10 @@ def _forecast(state: State) -> dict[str, list[Cost]]:
         unit_usd = total_usd / max(1, sum(shares.values()))
         for slot, until in ends_at.items():
             hourly_usd[until, node.slots[slot].job.submission.user, node.id] += unit_usd * shares[slot]
-    forecast: dict[str, list[Cost]] = {}
+    forecast: dict[str, list[ExpectedCost]] = {}
     for (until, who, node_id), usd in hourly_usd.items():
         if usd:
-            forecast.setdefault(who, []).append(Cost(until, usd, who, node_id))
+            forecast.setdefault(who, []).append(ExpectedCost(until, usd, who, node_id))
     return forecast
 
 
@@ -178,7 +178,7 @@ def _powers_off_by(node: LiveNode, idle_at: float) -> float:
     return idle_at + (node.hold_results_s if holds_results else 0.0) + (node.lease_s or 0.0)
 
 
-def _spent_at(costs: Sequence[Cost], start: float, usd: float) -> float:
+def _spent_at(costs: Sequence[ExpectedCost], start: float, usd: float) -> float:
     """When this much will have been spent, counting from `start`."""
     parts = sorted((cost.until, cost.hourly_usd) for cost in costs if cost.until > start and cost.hourly_usd)
     hourly_usd = sum(rate for _, rate in parts)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from tidemill.core.events import AgentReady, AttemptEnded, Event, LinkLost, Woke
+from tidemill.core.events import AgentReady, AttemptEnded, Woke
 from tidemill.core.money import billing, estimates
 from tidemill.core.nodes.records import LiveNode
 from tidemill.core.state import State
@@ -26,22 +26,14 @@ _LEAST_HEARTBEAT_S = 1.0
 _DELIVERED_S = 60.0
 
 
-def observe(state: State, event: Event) -> None:
-    """Comes before anything else is done about the event."""
-    if isinstance(event, AgentReady):
-        _on_agent_ready(state, event)
-    elif isinstance(event, LinkLost):
-        on_link_lost(state, event.node_id)
-    elif isinstance(event, Woke):
-        for each in state.nodes.values():
-            _allow_for_last_connect(state, each)
-    elif isinstance(event, AttemptEnded) and (node := state.nodes.get(event.node_id)):
-        _expect_release(state, node)
+def on_woke(state: State, _: Woke) -> None:
+    for node in state.nodes.values():
+        _allow_for_last_connect(state, node)
 
 
-def _expect_release(state: State, node: LiveNode) -> None:
+def on_attempt_ended(state: State, event: AttemptEnded) -> None:
     """A spot machine stays up for a result until it hears that the controller has it."""
-    if node.offer.market == SPOT:
+    if (node := state.nodes.get(event.node_id)) and node.offer.market == SPOT:
         node.released_at = state.now
         state.save_node(node)
 
@@ -81,15 +73,16 @@ def lose_touch(state: State, node: LiveNode) -> None:
         billing.save(state, node)
 
 
-def on_link_lost(state: State, node_id: str) -> None:
-    if (node := state.nodes.get(node_id)) and node.shared_to is None:
+def bill_until_silent(state: State, node: LiveNode) -> None:
+    """The link worked until now."""
+    if node.shared_to is None:
         billing.advance(state, node, state.now)
         lose_touch(state, node)
 
 
 def power_off(state: State, node: LiveNode, machine: Machine | None = None) -> None:
     """The machine is not running. `machine` is how it is listed, if that is how we know."""
-    on_link_lost(state, node.id)
+    bill_until_silent(state, node)
     estimates.power_off(state, node, machine)
 
 
@@ -140,12 +133,12 @@ def bill_unseen_start(state: State, node: LiveNode, machine: Machine) -> None:
         state.spend.needs_closing = True
 
 
-def _on_agent_ready(state: State, event: AgentReady) -> None:
+def on_agent_ready(state: State, event: AgentReady) -> None:
     node = state.nodes.get(event.node_id)
     # News that arrives with a Woke may be from before the sleep, and the agent is asked again.
     if node is None or not node.is_up or state.now == state.spend.woke_at:
         return
-    on_link_lost(state, node.id)
+    bill_until_silent(state, node)
     if node.shared_to is None:
         return
     estimates.correct(state, node, event.power_offs, max(event.ended_at.values(), default=None))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from tidemill.core import events
 from tidemill.core.cloud import limits, market
 from tidemill.core.cloud.records import SiteState
 from tidemill.core.effects import ReadConsole, RefreshAccess
-from tidemill.core.events import AgentFailed, AgentPreparing, AgentReady, ConsoleRead, LinkLost, SpotNoticed
 from tidemill.core.jobs import attempts, disk_waits
 from tidemill.core.money import leases
 from tidemill.core.money.records import FLEET
@@ -25,14 +25,14 @@ CONSOLE_TAIL_CHARS = 4000
 _WARM_PRICE_RATIO = 2.0
 
 
-def on_preparing(state: State, event: AgentPreparing) -> None:
+def on_preparing(state: State, event: events.AgentPreparing) -> None:
     node = state.nodes.get(event.node_id)
     if node and node.state is NodeState.BOOTING:
         fleet.set_link(state, node, LinkState.PREPARING)
         fleet.set_reason(state, node, None)
 
 
-def on_ready(state: State, event: AgentReady) -> None:
+def on_ready(state: State, event: events.AgentReady) -> None:
     node = state.nodes.get(event.node_id)
     if node is None or not node.is_up:
         return
@@ -51,17 +51,18 @@ def on_ready(state: State, event: AgentReady) -> None:
     attempts.resynchronize(state, node, event)
 
 
-def on_failed(state: State, event: AgentFailed) -> None:
+def on_failed(state: State, event: events.AgentFailed) -> None:
     node = state.nodes.get(event.node_id)
     if node and node.is_up:
         fail(state, node, Why.AGENT_FAILED(detail=event.detail))
 
 
-def on_link_lost(state: State, event: LinkLost) -> None:
+def on_link_lost(state: State, event: events.LinkLost) -> None:
     node = state.nodes.get(event.node_id)
     if node is None or not node.is_up:
         return
     node.link_problem = event.detail
+    leases.bill_until_silent(state, node)
     site = state.site(node.site)
     if node.is_connected:
         fleet.set_link(state, node, LinkState.SILENT)
@@ -71,7 +72,7 @@ def on_link_lost(state: State, event: LinkLost) -> None:
         refresh_access(state, site)
 
 
-def on_spot_noticed(state: State, event: SpotNoticed) -> None:
+def on_spot_noticed(state: State, event: events.SpotNoticed) -> None:
     node = state.nodes.get(event.node_id)
     if node and node.is_up and not node.is_retiring:
         state.note("reclaim", node.id, f"{node.offer.instance_type} in {node.offer.zone} got a spot notice")
@@ -80,7 +81,21 @@ def on_spot_noticed(state: State, event: SpotNoticed) -> None:
         retire(state, node, Why.SPOT_NOTICE())
 
 
-def on_console_read(state: State, event: ConsoleRead) -> None:
+def on_attempt_ended(state: State, event: events.AttemptEnded) -> None:
+    """Retires a full node before the ending is taken in, so that the job is not placed there again."""
+    node = state.nodes.get(event.node_id)
+    if node is None or event.ending.outcome is not Outcome.NODE_FULL:
+        return
+    if all(slot.key != event.key for slot in node.slots):
+        return
+    is_busy = any(slot.key != event.key and slot.key not in node.disk_waits for slot in node.slots)
+    # On a shared machine the next node has the same disk, so draining a busy one only holds up the queue.
+    if not (node.is_retiring or node.held_by or (is_busy and not node.capabilities.owns_machines)):
+        state.note("node", node.id, "its disk is full, so it is retired")
+        retire(state, node, Why.DISK_FULL())
+
+
+def on_console_read(state: State, event: events.ConsoleRead) -> None:
     if event.text.strip():
         state.note("console", event.node_id, event.text[-CONSOLE_TAIL_CHARS:])
 

@@ -10,14 +10,7 @@ from tidemill.core.effects import START, STOP, TERMINATE
 from tidemill.model.capabilities import Capabilities
 from tidemill.model.disks import DiskWait
 from tidemill.model.jobs import AttemptKey, JobRecord, Slot
-from tidemill.model.nodes import (
-    LinkState,
-    NodeRecord,
-    NodeState,
-    ObservedPower,
-    Retirement,
-    WantedPower,
-)
+from tidemill.model.nodes import LinkState, NodeRecord, NodeState, ObservedPower, Retirement, WantedPower
 from tidemill.model.reasons import Why
 from tidemill.model.resources import Resources, Room
 
@@ -57,7 +50,7 @@ class LiveNode(NodeRecord):
     needed_call: str = ""  # START, STOP or TERMINATE
     usage: Usage = field(default_factory=Usage)  # as the totals have it
     counted_hourly_usd: float = 0.0  # its part of the fleet's rate
-    # On its site's watched time: since when it has been in this state, or silent, and unlisted.
+    # By its site's `watched_s`: since when it has been in this state, or silent, and unlisted.
     waiting_since_s: float = 0.0
     unlisted_since_s: float | None = None
     power_confirmed_at: float | None = None  # when a call or a listing showed the wanted change under way
@@ -65,7 +58,7 @@ class LiveNode(NodeRecord):
     usage_since: float = 0.0  # the last change of its rate or of its running jobs
     user_rates: dict[str, float] = field(default_factory=dict)
     disk_waits: dict[AttemptKey, DiskWait] = field(default_factory=dict)  # of its running ranks
-    resumes: int = 0  # resumes since its agent last answered
+    resumes: int = 0  # since its agent last answered
 
     def __post_init__(self) -> None:
         self.room = Room(self.capacity)

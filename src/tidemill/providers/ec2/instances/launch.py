@@ -43,7 +43,7 @@ def build_request(pool: Ec2Pool, order: LaunchOrder, resources: LaunchResources)
     store_letters = string.ascii_lowercase[1 : 1 + store_count]
     user_data = build_user_data(
         pool,
-        order.proof,
+        order.launch_secret,
         resources.public_key,
         has_store=pool.instance_store,
         store_letters=store_letters,
