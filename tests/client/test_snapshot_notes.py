@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from tests.support import require
+from tidemill.client.snapshots.notes import notes_for, notes_for_all
 from tidemill.client.snapshots.snapshot import take_snapshot
-from tidemill.client.snapshots.snapshot_notes import notes_for, notes_for_all
 from tidemill.config.home import Home
 from tidemill.config.jobs.parsing import parse_options
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import require
 from tidemill.client.snapshots import snapshot as snapshot_module
-from tidemill.client.snapshots import walking
+from tidemill.client.snapshots import walk
 from tidemill.client.snapshots.snapshot import take_snapshot
 from tidemill.config.home import Home
 from tidemill.files.blobs import file_digest
@@ -105,19 +105,19 @@ def test_only_large_skipped_things_are_named(home):
     home.write(".gitignore", "data\nsmall\n*.bin")
     home.write("small/x")
     for name in ("data/deep/x", "weights.bin"):
-        os.truncate(home.write(name), walking.LARGE_BYTES)
+        os.truncate(home.write(name), walk.LARGE_BYTES)
     assert snapshot(home).large_skipped == ["data/", "weights.bin"]
 
 
 def test_an_oversized_workdir_is_refused_unread(home, monkeypatch):
-    os.truncate(home.write("data/huge"), walking.MAX_SNAPSHOT_BYTES + 1)
+    os.truncate(home.write("data/huge"), walk.MAX_SNAPSHOT_BYTES + 1)
     monkeypatch.setattr(snapshot_module, "_first_bytes", None)
     with pytest.raises(InputError, match=r"10 GiB.* in data\..*tidemillignore"):
         snapshot(home)
 
 
 def test_settled_files_are_read_once_and_an_edit_that_restores_the_time_is_seen(home, monkeypatch):
-    monkeypatch.setattr(snapshot_module, "SETTLED_AFTER_NS", -(10**9))
+    monkeypatch.setattr(snapshot_module, "STABLE_AFTER_NS", -(10**9))
     path = home.write("a", "one")
     first = snapshot(home)
     with monkeypatch.context() as unreadable:

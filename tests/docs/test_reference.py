@@ -11,7 +11,7 @@ from tidemill.api.routes import GROUPS
 from tidemill.cli.commands.planning import MAX_SCENARIOS
 from tidemill.client import forwarding
 from tidemill.client.following import MAX_FOLLOWED_RANKS
-from tidemill.client.snapshots.walking import MAX_SNAPSHOT_BYTES, MAX_SNAPSHOT_FILES
+from tidemill.client.snapshots.walk import MAX_SNAPSHOT_BYTES, MAX_SNAPSHOT_FILES
 from tidemill.config import limits
 from tidemill.config.loader import MAX_CONFIG_BYTES, parse_config
 from tidemill.config.value_types import MAX_ITEMS, MAX_NAME_CHARS

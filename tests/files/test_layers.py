@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tidemill.files.layers import stack
+from tidemill.files.layers import merge_layers
 from tidemill.files.manifest import FILE, FOLDER, Entry, Manifest, ManifestError
 from tidemill.files.times import STEP_NS, ClockShift
 
@@ -36,14 +36,14 @@ def test_a_deletion_spares_a_file_that_was_edited_and_a_folder_that_holds_more()
     earlier = [file("same"), file("edited"), file("emptied/a"), file("added/a"), *folders]
     outputs = Manifest(deleted={entry.path: entry.content for entry in earlier})
     now = Manifest([*(e for e in earlier if e.path != "edited"), file("edited", "b"), file("added/b")])
-    assert set(stack(now, [(outputs, "")])) == {"edited", "added", "added/b"}
-    assert set(stack(now, [(outputs, "member.0")])) == set(now.by_path)
+    assert set(merge_layers(now, [(outputs, "")])) == {"edited", "added", "added/b"}
+    assert set(merge_layers(now, [(outputs, "member.0")])) == set(now.by_path)
 
 
 def test_an_output_is_dated_before_an_edit_that_its_job_never_saw():
     outputs = Manifest([file("first", at=30_000), file("second", at=40_000)], as_of_ns=10_000)
-    assert stack(Manifest([file("input", at=10_000)]), [(outputs, "")])["second"].modified_ns == 40_000
-    tree = stack(Manifest([file("input", at=20_000)]), [(outputs, "")])
+    assert merge_layers(Manifest([file("input", at=10_000)]), [(outputs, "")])["second"].modified_ns == 40_000
+    tree = merge_layers(Manifest([file("input", at=20_000)]), [(outputs, "")])
     assert tree["first"].modified_ns < tree["second"].modified_ns < tree["input"].modified_ns == 20_000
 
 

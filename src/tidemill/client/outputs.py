@@ -14,8 +14,8 @@ from typing import Literal
 
 from tidemill.client import blobs
 from tidemill.client.connection import Connection, escape
+from tidemill.client.folder_cache import FolderCache
 from tidemill.client.following import LIVE_STATES
-from tidemill.client.memos import Memo
 from tidemill.client.times import epoch_s
 from tidemill.files.blobs import BlobError, file_digest
 from tidemill.files.checkpoints import split_checkpoint
@@ -76,10 +76,10 @@ def fetch_outputs(
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot use {folder} as a folder: {error.strerror}. Give another.") from None
-    memo = Memo(connection.home, "outputs", folder)
+    cache = FolderCache(connection.home, "outputs", folder)
     try:
         # Locked, so that two jobs that end together do not both find a name free.
-        with memo.locked(), contextlib.closing(_Fetch(connection, job, folder, memo, part)) as fetch:
+        with cache.locked(), contextlib.closing(_Fetch(connection, job, folder, cache, part)) as fetch:
             for start in range(0, len(outputs), MANIFESTS_PER_BATCH):
                 fetch.add(outputs[start : start + MANIFESTS_PER_BATCH])
     except (OSError, BlobError, ManifestError) as error:
@@ -94,7 +94,7 @@ def fetch_outputs(
 
 class _Fetch:
     def __init__(
-        self, connection: Connection, job: views.JobView, folder: Path, memo: Memo, part: Part
+        self, connection: Connection, job: views.JobView, folder: Path, cache: FolderCache, part: Part
     ) -> None:
         self._connection = connection
         self._folder = folder
@@ -103,8 +103,8 @@ class _Fetch:
         self._seen_jobs = {self._job_id, *job.after}  # whose outputs this job has seen
         self._submitted_at = epoch_s(job.submitted_at)
         self._job_mark = f"{self._job_id}@{job.submitted_at}"  # ids alone repeat from home to home
-        self._memo = memo
-        self._delivered = self._memo.load()  # by path: the content, whose it was, and when it came
+        self._cache = cache
+        self._delivered = self._cache.load()  # by path: the content, whose it was, and when it came
         self._snapshot_digest = ""
         self._is_result = True  # the files at hand are later versions of the workdir's, so may replace them
         self._entry: Entry | None = None
@@ -171,7 +171,7 @@ class _Fetch:
 
     def close(self) -> None:
         if self.result.written:
-            self._memo.save(dict(list(self._delivered.items())[-MAX_REMEMBERED_FILES:]))
+            self._cache.save(dict(list(self._delivered.items())[-MAX_REMEMBERED_FILES:]))
 
     def _admit(self, prefix: str, manifest: Manifest) -> Manifest:
         """The entries at their final paths and times, less those that would alter the user's repository."""

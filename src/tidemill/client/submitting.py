@@ -13,6 +13,7 @@ from tidemill.client.connection import Connection
 from tidemill.client.environments.planner import EnvironmentPlan, EnvironmentPlanner
 from tidemill.client.shell_context import own_umask, own_variables
 from tidemill.client.snapshots.commits import Commit, commit_of
+from tidemill.client.snapshots.notes import notes_for_all
 from tidemill.client.snapshots.snapshot import (
     ChangedError,
     Snapshot,
@@ -20,7 +21,6 @@ from tidemill.client.snapshots.snapshot import (
     lists_dependencies,
     take_snapshot,
 )
-from tidemill.client.snapshots.snapshot_notes import notes_for_all
 from tidemill.client.variable_notes import variables_note
 from tidemill.config.jobs.parsing import CheckedJob
 from tidemill.model.errors import InputError

@@ -25,10 +25,10 @@ def prefixed(entries: Iterable[Entry], prefix: str) -> list[Entry]:
     return [entry._replace(path=f"{prefix}/{entry.path}") if prefix else entry for entry in entries]
 
 
-def stack(snapshot: Manifest, overlays: Sequence[tuple[Manifest, str]]) -> Entries:
+def merge_layers(snapshot: Manifest, overlays: Sequence[tuple[Manifest, str]]) -> Entries:
     """Each overlay is a job's outputs, with the folder that they go into."""
     tree: Entries = {}
-    lay(tree, snapshot.entries, {})
+    apply_layer(tree, snapshot.entries, {})
     if not overlays:
         return tree
     layers = [prefixed(manifest.entries, prefix) for manifest, prefix in overlays]
@@ -42,11 +42,11 @@ def stack(snapshot: Manifest, overlays: Sequence[tuple[Manifest, str]]) -> Entri
         # An output must not look newer than an edit that its job never saw.
         seen = len(times) if manifest.as_of_ns is None else bisect.bisect_right(times, manifest.as_of_ns)
         entries = dated_before(layer, times[seen]) if seen < len(times) else layer
-        lay(tree, entries, {} if prefix else manifest.deleted)
+        apply_layer(tree, entries, {} if prefix else manifest.deleted)
     return tree
 
 
-def lay(tree: Entries, entries: Sequence[Entry], deleted: Mapping[str, str]) -> None:
+def apply_layer(tree: Entries, entries: Sequence[Entry], deleted: Mapping[str, str]) -> None:
     """Applies one layer, whose folders come before their content."""
     _delete(tree, deleted)
     _remove_below(
@@ -58,7 +58,7 @@ def lay(tree: Entries, entries: Sequence[Entry], deleted: Mapping[str, str]) -> 
 
 
 def _delete(tree: Entries, deleted: Mapping[str, str]) -> None:
-    """Spares a file that is not the one that was deleted, and a folder that still holds something."""
+    """Keeps a file that is not the one that was deleted, and a folder that still holds something."""
     _remove_below(tree, {path for path, content in deleted.items() if content == ANYTHING})
     matching = {path for path, content in deleted.items() if path in tree and tree[path].content == content}
     for path in [path for path in tree if path not in matching] if matching else ():

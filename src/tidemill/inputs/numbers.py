@@ -11,7 +11,7 @@ MAX_NUMBER_CHARS = 64
 _FULL_WIDTH = {0xFF01 + offset: 0x21 + offset for offset in range(94)}
 _OTHER_MARK = {".": ",", ",": "."}
 _GROUPING_SPACE = re.compile(r"(?<=\d)[ '\u2019\u00a0\u2009\u202f](?=\d{3}(?!\d))")
-_EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = {
     ".": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
     ",": re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
@@ -25,14 +25,14 @@ class NumberError(ValueError):
 def decimal_mark(text: str) -> str | None:
     """The decimal mark that this number proves, if it proves one: 1,5 does, and 1,500 does not."""
     text = _bare(text).replace("\u2212", "-")
-    if ("." not in text and "," not in text) or _EITHER_WAY.fullmatch(text):
+    if ("." not in text and "," not in text) or _AMBIGUOUS.fullmatch(text):
         return None
     last = "." if text.rfind(".") > text.rfind(",") else ","
     return last if text.count(last) == 1 else _OTHER_MARK[last]
 
 
 def parse_number(text: str, usual_mark: str | None = None, *, trust_point: bool = True) -> float:
-    """A finite number. `usual_mark` is its neighbours' decimal mark, which settles 1,500 and 1.500."""
+    """A finite number. `usual_mark` is its neighbours' decimal mark, which decides 1,500 and 1.500."""
     digits = _GROUPING_SPACE.sub("", _bare(text)).replace("\u2212", "-")
     if "." in digits or "," in digits:
         mark = decimal_mark(text) or usual_mark or ("." if trust_point and "." in digits else None)

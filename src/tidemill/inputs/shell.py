@@ -1,7 +1,7 @@
 """Finds, with tree-sitter's Bash grammar, how each shell that reads a command reads given words in it.
 
 The grammar is not a shell, and has gaps. Where its tree shows one, /bin/sh is asked about the line itself.
-Failing that, the answer is `Context.UNKNOWN`.
+Failing that, the answer is `Quoting.UNKNOWN`.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from tidemill.inputs.shell_commands import (
     variables_set_by,
     without_builtin_prefix,
 )
-from tidemill.inputs.shell_probes import Probes
+from tidemill.inputs.shell_probes import SyntaxProbes
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -44,7 +44,7 @@ _SIMPLE_SUBSTITUTION = re.compile(
 )
 
 
-class Context(enum.Enum):
+class Quoting(enum.Enum):
     UNQUOTED = enum.auto()
     COMMAND = enum.auto()  # unquoted, and a whole command by itself
     DOUBLE_QUOTES = enum.auto()
@@ -59,18 +59,18 @@ class Context(enum.Enum):
     UNKNOWN = enum.auto()
 
 
-_IN_DOCUMENTS = (Context.HERE_DOCUMENT, Context.QUOTED_HERE_DOCUMENT)
+_IN_DOCUMENTS = (Quoting.HERE_DOCUMENT, Quoting.QUOTED_HERE_DOCUMENT)
 
 
 @dataclass(frozen=True)
 class Position:
-    context: Context
+    context: Quoting
     script: str
     start: int
     end: int
 
 
-class Reading:
+class ShellAnalysis:
     """`marker` matches the words to look for. Each is made of letters and digits, and occurs once."""
 
     def __init__(self, marker: re.Pattern[str]) -> None:
@@ -86,36 +86,36 @@ class Reading:
 
     def read_script(self, script: str) -> None:
         self._read([script])
-        probes = Probes(script)
+        probes = SyntaxProbes(script)
         for positions in self.positions.values():
             first, *inner = positions
-            if first.context is Context.UNKNOWN and not inner:
+            if first.context is Quoting.UNKNOWN and not inner:
                 if probes.expands(first.start, first.end):
-                    positions[0] = replace(first, context=Context.EXPANDING)
+                    positions[0] = replace(first, context=Quoting.EXPANDING)
                 elif probes.is_in_single_quotes(first.start, first.end):
-                    positions[0] = replace(first, context=Context.SINGLE_QUOTES)
+                    positions[0] = replace(first, context=Quoting.SINGLE_QUOTES)
 
     def _read(self, scripts: list[str]) -> None:
         for script in scripts:  # it grows by those that each script runs
             markers = list(self._marker.finditer(script))
             if not markers:
                 continue
-            tree = self._sound_part(script, markers)
+            tree = self._reliable_part(script, markers)
             for match in markers:
-                contexts = tree.contexts(match) if tree else [Context.UNKNOWN]
+                contexts = tree.contexts(match) if tree else [Quoting.UNKNOWN]
                 self.positions[match[0]] += [Position(one, script, *match.span()) for one in contexts]
             if tree:
                 self.assigned |= tree.assigned()
                 scripts += (inner for words in tree.commands.values() for inner in scripts_among(words))
                 scripts += tree.documents_run.values()
 
-    def _sound_part(self, script: str, markers: list[re.Match[str]]) -> _Tree | None:
+    def _reliable_part(self, script: str, markers: list[re.Match[str]]) -> _Tree | None:
         """The whole script, or else its first commands: what follows cannot change how those are read."""
         ends = {found.end() for one in markers if (found := _COMMAND_END.search(script, one.end()))}
         for end in (len(script), *sorted(ends, reverse=True)):
             if end <= self._chars_left:
                 self._chars_left -= end
-                if (tree := _Tree(script[:end], self._marker)).is_sound:
+                if (tree := _Tree(script[:end], self._marker)).is_reliable:
                     return tree
         return None
 
@@ -132,11 +132,13 @@ class _Tree:
         parser = tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language()))
         self._root = parser.parse(source).root_node
         self._nodes = list(_descendants(self._root))
-        self.is_sound = not self._root.has_error and all(self._is_right(*pair) for pair in self._nodes)
-        nodes = [node for node, _ in self._nodes if node.type == "command"] if self.is_sound else []
+        self.is_reliable = not self._root.has_error and all(
+            self._matches_the_shell(*pair) for pair in self._nodes
+        )
+        nodes = [node for node, _ in self._nodes if node.type == "command"] if self.is_reliable else []
         self.commands = {node: self._words(node) for node in nodes}
         self._input_runners = [node for node, words in self.commands.items() if runs_its_input(words)]
-        bodies = [node for node, _ in self._nodes if node.type == "heredoc_body"] if self.is_sound else []
+        bodies = [node for node, _ in self._nodes if node.type == "heredoc_body"] if self.is_reliable else []
         self.documents_run = {body: self._document(body) for body in bodies if self._is_run(body)}
 
     def assigned(self) -> set[str]:
@@ -147,27 +149,27 @@ class _Tree:
                 names.add(self._text(name))
         return names
 
-    def contexts(self, marker: re.Match[str]) -> list[Context]:
-        """Its own, and then UNKNOWN if the text flows on into a shell's input."""
+    def contexts(self, marker: re.Match[str]) -> list[Quoting]:
+        """Its own, and then UNKNOWN if the text becomes a shell's input."""
         node = (
             self._root.descendant_for_byte_range(*marker.span())
             if marker.end() <= len(self._script)
             else None
         )
         if node is None or self._script.endswith(_COMPUTED * 2, 0, marker.start()):
-            return [Context.UNKNOWN]
+            return [Quoting.UNKNOWN]
         path = [node]
         while parent := path[-1].parent:
             path.append(parent)
         context = self._context(path, marker)
         if context in _IN_DOCUMENTS and any(node in self.documents_run for node in path):
             return [context]  # the document is read next, as a script
-        return [context, Context.UNKNOWN] if self._flows_into_a_shell(path, marker[0]) else [context]
+        return [context, Quoting.UNKNOWN] if self._is_input_of_a_shell(path, marker[0]) else [context]
 
     def _text(self, node: Node) -> str:
         return self._script[node.start_byte : node.end_byte]
 
-    def _is_right(self, node: Node, depth: int) -> bool:
+    def _matches_the_shell(self, node: Node, depth: int) -> bool:
         """False for what the grammar reads otherwise than a shell, or two shells read differently."""
         kind, start, end = node.type, node.start_byte, node.end_byte
         if depth > MAX_TREE_DEPTH:
@@ -175,7 +177,7 @@ class _Tree:
         if kind == "comment":
             return start == 0 or self._script[start - 1] in " \t\n;&|("
         if kind == "heredoc_redirect":
-            return self._ends_rightly(node)
+            return self._ends_at_its_delimiter(node)
         if kind == "ansi_c_string":  # dash has no such quotes, so it ends them at a \'
             return "'" not in self._script[start + 2 : end - 1]
         if kind == "command_substitution" and self._script.startswith("`", start):
@@ -185,7 +187,7 @@ class _Tree:
             return not re.search(r"""['"`\n]""", _ESCAPE.sub("", self._text(node)))
         return True
 
-    def _ends_rightly(self, redirect: Node) -> bool:
+    def _ends_at_its_delimiter(self, redirect: Node) -> bool:
         parts = {child.type: child for child in redirect.children}
         if not {"heredoc_start", "heredoc_end"} <= parts.keys():
             return False
@@ -199,30 +201,30 @@ class _Tree:
         )
         return ending is not None and ending.span(1) == (end.start_byte, end.end_byte)
 
-    def _context(self, path: list[Node], marker: re.Match[str]) -> Context:
+    def _context(self, path: list[Node], marker: re.Match[str]) -> Quoting:
         body = next((node for node in reversed(path) if node.type == "heredoc_body"), None)
         if body is not None:
             return self._context_in_document(body, marker)
         # Quoting starts afresh in a substitution.
         scope = path[: next((i for i, node in enumerate(path) if node.type in _SUBSTITUTIONS), len(path))]
         if not scope:
-            return Context.UNKNOWN
+            return Quoting.UNKNOWN
         leaf, kinds = scope[0], [node.type for node in scope]
         if leaf.type == "comment":
-            return Context.COMMENT
+            return Quoting.COMMENT
         if self._is_arithmetic(scope):
-            return Context.ARITHMETIC
+            return Quoting.ARITHMETIC
         if "subscript" in kinds or kinds[:2] == ["variable_name", "expansion"]:
-            return Context.NAME
+            return Quoting.NAME
         if leaf.type in ("raw_string", "ansi_c_string"):
-            quotes = Context.SINGLE_QUOTES if leaf.type == "raw_string" else Context.DOLLAR_QUOTES
-            return Context.UNKNOWN if "string" in kinds else quotes  # as in "${x:-'…'}"
+            quotes = Quoting.SINGLE_QUOTES if leaf.type == "raw_string" else Quoting.DOLLAR_QUOTES
+            return Quoting.UNKNOWN if "string" in kinds else quotes  # as in "${x:-'…'}"
         if leaf.child_count or _QUOTE_OR_SUBSTITUTION.search(self._unread_part(leaf)):
-            return Context.UNKNOWN
+            return Quoting.UNKNOWN
         if next((kind for kind in kinds if kind in ("string", "expansion")), None) == "string":
-            return Context.DOUBLE_QUOTES
+            return Quoting.DOUBLE_QUOTES
         command = next((node for node in scope if node.type == "command"), None)
-        return Context.COMMAND if command and self._text(command) == marker[0] else Context.UNQUOTED
+        return Quoting.COMMAND if command and self._text(command) == marker[0] else Quoting.UNQUOTED
 
     def _unread_part(self, leaf: Node) -> str:
         """Quotes that are left in this text are ones that the grammar passed over, as in a pattern."""
@@ -260,13 +262,13 @@ class _Tree:
             if command.start_byte > file.end_byte
         )
 
-    def _context_in_document(self, body: Node, marker: re.Match[str]) -> Context:
+    def _context_in_document(self, body: Node, marker: re.Match[str]) -> Quoting:
         if self._is_quoted(body):
-            return Context.QUOTED_HERE_DOCUMENT
+            return Quoting.QUOTED_HERE_DOCUMENT
         # The grammar misses substitutions in here-documents, so only text that is in none is certain.
         before = _ESCAPE.sub("", self._script[body.start_byte : marker.start()])
         is_open = _SUBSTITUTION_START.search(_SIMPLE_SUBSTITUTION.sub("", before))
-        return Context.UNKNOWN if is_open else Context.HERE_DOCUMENT
+        return Quoting.UNKNOWN if is_open else Quoting.HERE_DOCUMENT
 
     def _is_arithmetic(self, scope: list[Node]) -> bool:
         for inner, node in pairwise(scope):
@@ -288,7 +290,7 @@ class _Tree:
         operator = comparison and comparison.child_by_field_name("operator")
         return operator is not None and self._text(operator) in _COMPARISONS
 
-    def _flows_into_a_shell(self, path: list[Node], marker: str) -> bool:
+    def _is_input_of_a_shell(self, path: list[Node], marker: str) -> bool:
         joined = [node for node in path if node.type in ("pipeline", "redirected_statement", "command")]
         kinds = {node.type for node in path}
         if any(node in self.documents_run for node in path):
@@ -305,7 +307,7 @@ class _Tree:
         )
 
     def _words(self, command: Node) -> list[str]:
-        """As the program gets them. The grammar files those after a redirection under that."""
+        """As the program gets them. The grammar puts those after a redirection inside its node."""
         nodes = [*command.children_by_field_name("name"), *command.children_by_field_name("argument")]
         statement = command.parent
         while statement and statement.type in ("pipeline", "list", "negated_command"):

@@ -18,29 +18,34 @@ PROBE_TIMEOUT_S = 5
 _SYNTAX_ERROR = "$(;;)"
 _WORDS_OF_A_SHELL_COMMAND = 12
 # After these, a word may be a name, a number or a delimiter, or shells may differ on where a quote ends.
-_DOUBTFUL = re.compile(
+_AMBIGUOUS = re.compile(
     r"<<-?[ \t]*[^\s;&|]*\Z|\$\{[^}]*\Z|\$'|\$\[|\[\[|\b(let|declare|typeset)\s|\blocal\s+-"
 )
 _REDIRECTION = re.compile(r"\d*[<>]+[-&]?[ \t]*([^\s;&|()]+)")
 _END_OF_A_PATTERN = re.compile(r"[^\s;]*\)")
 
 
-class Probes:
+class SyntaxProbes:
     def __init__(self, line: str) -> None:
         self._line = line
         self._places_left = MAX_PROBED_PLACES
 
     def expands(self, start: int, end: int) -> bool:
         """Whether the shell is certain to expand a variable there, as text."""
-        return self._sees(_SYNTAX_ERROR, start, end)
+        return self._reports(_SYNTAX_ERROR, start, end)
 
     def is_in_single_quotes(self, start: int, end: int) -> bool:
         """For a place where it does not expand one."""
-        return self._sees(f"'{_SYNTAX_ERROR}'", start, end)
+        return self._reports(f"'{_SYNTAX_ERROR}'", start, end)
 
-    def _sees(self, error: str, start: int, end: int) -> bool:
+    def _reports(self, error: str, start: int, end: int) -> bool:
         before = self._line[:start]
-        if not self._places_left or not self._is_fit or _DOUBTFUL.search(before) or _is_in_arithmetic(before):
+        if (
+            not self._places_left
+            or not self._can_probe
+            or _AMBIGUOUS.search(before)
+            or _is_in_arithmetic(before)
+        ):
             return False
         if "case" in before and _END_OF_A_PATTERN.match(self._line, end):  # bash mismatches an empty value
             return False
@@ -48,7 +53,7 @@ class Probes:
         return _check(before + error + self._line[end:]) > 0
 
     @functools.cached_property
-    def _is_fit(self) -> bool:
+    def _can_probe(self) -> bool:
         line = self._line
         return len(line) <= MAX_PROBED_CHARS and not _may_start_a_shell(line) and _check(line) == 0
 

@@ -10,13 +10,13 @@ from typing import Any
 
 from tidemill.inputs.names import closest, listing, shown
 from tidemill.inputs.numbers import NumberError, decimal_mark, parse_number
-from tidemill.inputs.rows import Layout, find_layout, header_key, split_rows
+from tidemill.inputs.table_layout import TableLayout, find_layout, header_key, split_rows
 from tidemill.inputs.text import MAX_TEXT_BYTES, CodePage, FilePath, error_at, read_text
 from tidemill.model.errors import InputError
 
 MAX_ROWS = 1_000_000
 MAX_CELLS = 10_000_000
-_REMARK = re.compile(r"#(?![A-Z/0]+[!?]?$)|\s*(?i:(grand )?totals?|sum):?\s*$")
+_COMMENT_OR_TOTAL = re.compile(r"#(?![A-Z/0]+[!?]?$)|\s*(?i:(grand )?totals?|sum):?\s*$")
 _UNITS = re.compile(r"(?:[\s$%/()\[\]-]|\b(?:s|sec|seconds|h|hour|[mg]i?b|usd|count)\b)+", re.IGNORECASE)
 _NO_NUMBER = frozenset({"", "-", "n/a", "na", "#n/a", "null", "none", "\u2013", "\u2014"})
 
@@ -74,10 +74,10 @@ def parse_table(
     wanted = [name for column in columns or () for name in (column.name, *column.aliases)]
     layout = find_layout(text, source, wanted or likely_names)
     if columns is None:
-        if layout.rival_line:
+        if layout.other_header_line:
             raise error_at(
                 source,
-                layout.rival_line,
+                layout.other_header_line,
                 f"the header may be this line or line {layout.header_line}. If this is a title, remove it. "
                 f"If it is the header, quote each value that holds {shown(layout.separator)}.",
             )
@@ -92,12 +92,12 @@ def parse_table(
     most_rows = min(max_rows, max_cells // len(columns))
     cells, lines = _cells(text, source, layout, list(found.values()), most_rows, typed=True)
     texts = dict(zip(found, cells, strict=True))
-    converter = _Converter(source, lines, layout, [texts[column] for column in texts if column.numeric])
+    converter = _CellConverter(source, lines, layout, [texts[column] for column in texts if column.numeric])
     values = [converter.convert(c, texts.pop(c)) if c in texts else [None] * len(lines) for c in columns]
     return Table(source, tuple(column.name for column in columns), list(zip(*values, strict=True)), lines)
 
 
-def _place(column: Column, layout: Layout, source: FilePath) -> int | None:
+def _place(column: Column, layout: TableLayout, source: FilePath) -> int | None:
     for name in (column.name, *column.aliases):
         places = [place for place, typed in enumerate(layout.header) if header_key(typed) == header_key(name)]
         if len(places) > 1:
@@ -113,7 +113,7 @@ def _place(column: Column, layout: Layout, source: FilePath) -> int | None:
 
 
 def _cells(
-    text: str, source: FilePath, layout: Layout, places: list[int], max_rows: int, *, typed: bool
+    text: str, source: FilePath, layout: TableLayout, places: list[int], max_rows: int, *, typed: bool
 ) -> tuple[list[list[str]], list[int]]:
     """The text at each of `places`, column by column, and each row's line."""
     width = len(layout.header)
@@ -122,7 +122,7 @@ def _cells(
     shared: dict[str, str] = {}  # most cells repeat, and one copy of each saves most of the memory
     lines: list[int] = []
     for line, cells in split_rows(text, source, layout):
-        if typed and _is_remark(cells, is_first=not lines):
+        if typed and _is_annotation(cells, is_first=not lines):
             continue
         if len(cells) < width:
             if not typed or len(cells) == 1:
@@ -141,9 +141,9 @@ def _cells(
     return columns, lines
 
 
-def _is_remark(cells: list[str], *, is_first: bool) -> bool:
+def _is_annotation(cells: list[str], *, is_first: bool) -> bool:
     """A comment, a spreadsheet's totals, or the units below the header."""
-    return bool(_REMARK.match(cells[0])) or (is_first and bool(_UNITS.fullmatch(" ".join(cells))))
+    return bool(_COMMENT_OR_TOTAL.match(cells[0])) or (is_first and bool(_UNITS.fullmatch(" ".join(cells))))
 
 
 def _only_mark(cells: Collection[str]) -> str | None:
@@ -151,10 +151,12 @@ def _only_mark(cells: Collection[str]) -> str | None:
     return marks.pop() if len(marks) == 1 else None
 
 
-class _Converter:
-    """Settles a number such as 1,500 by the others in its column, or else by those in the whole table."""
+class _CellConverter:
+    """Reads a number such as 1,500 by the others in its column, or else by those in the whole table."""
 
-    def __init__(self, source: FilePath, lines: list[int], layout: Layout, numeric: list[list[str]]) -> None:
+    def __init__(
+        self, source: FilePath, lines: list[int], layout: TableLayout, numeric: list[list[str]]
+    ) -> None:
         self._source = source
         self._lines = lines
         self._table_mark = _only_mark({cell for cells in numeric for cell in cells})

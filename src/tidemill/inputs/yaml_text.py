@@ -26,8 +26,8 @@ _MERGE_KEY = "<<"
 _STANDARD_TAG = re.compile(
     r"!|tag:yaml\.org,2002:(str|int|float|bool|null|map|seq|merge|timestamp|python/tuple)"
 )
-_ODD_INDENT = re.compile("^ *[\u00a0\u2007\u202f\u3000]")
-_ODD_SPACE = re.compile("(^ *-?|:)[\u00a0\u2007\u202f\u3000]")
+_NON_BREAKING_INDENT = re.compile("^ *[\u00a0\u2007\u202f\u3000]")
+_NON_BREAKING_SPACE = re.compile("(^ *-?|:)[\u00a0\u2007\u202f\u3000]")
 
 
 class _Map(dict[str, Any]):
@@ -78,7 +78,7 @@ def parse_yaml(text: str, source: FilePath) -> Document:
         line = text.count("\n", 0, error.position) + 1
         raise error_at(source, line, f"remove the control character U+{error.character:04X}.") from None
     except (YAMLError, AssertionError, ValueError, OverflowError):
-        # The parser trips over an unknown %YAML version, and an escape that is beyond Unicode.
+        # The parser raises these for an unknown %YAML version, and an escape that is beyond Unicode.
         raise error_at(source, None, "this is not valid YAML. Check its directives and escapes.") from None
 
 
@@ -89,9 +89,9 @@ def _syntax_error(error: MarkedYAMLError, text: str, source: FilePath) -> InputE
     cause = str(error.problem)
     if error.context and error.context_mark and error.context_mark.line != index:
         cause += f" ({error.context} from line {error.context_mark.line + 1})"
-    odd_lines = [number for number, line in enumerate(lines[: index + 2]) if _ODD_SPACE.search(line)]
-    if odd_lines:
-        index, cause, cure = odd_lines[0], "there is a non-breaking space", "Retype it as an ordinary one."
+    suspects = [number for number, line in enumerate(lines[: index + 2]) if _NON_BREAKING_SPACE.search(line)]
+    if suspects:
+        index, cause, cure = suspects[0], "there is a non-breaking space", "Retype it as an ordinary one."
     elif "\t" in lines[index]:
         cause, cure = "there is a tab", "Use spaces."
     elif "escape" in cause:
@@ -136,7 +136,7 @@ class _Builder:
             raise self._error(event, f"the tag {shown(event.tag)} is not supported. Quote text with a '!'.")
         values, chars, deepest = self._values, self._chars, self._deepest
         self._deepest = depth
-        self._spend(event, 1, len(getattr(event, "value", "")), depth)
+        self._count(event, 1, len(getattr(event, "value", "")), depth)
         if isinstance(event, events.MappingStartEvent):
             value: Any = self._mapping(depth + 1)
         elif isinstance(event, events.SequenceStartEvent):
@@ -146,8 +146,8 @@ class _Builder:
         else:
             value = Unquoted(event.value) if event.value else None
         if event.anchor:
-            spent = (self._values - values, self._chars - chars, self._deepest - depth)
-            self._anchors[event.anchor] = _Anchored(value, *spent)
+            counts = (self._values - values, self._chars - chars, self._deepest - depth)
+            self._anchors[event.anchor] = _Anchored(value, *counts)
         self._deepest = max(self._deepest, deepest)
         return value
 
@@ -157,7 +157,7 @@ class _Builder:
             raise self._error(
                 event, "this alias has no finished anchor above. Quote text that begins with '*'."
             )
-        self._spend(event, anchored.values, anchored.chars, depth + anchored.height)
+        self._count(event, anchored.values, anchored.chars, depth + anchored.height)
         return anchored.value
 
     def _sequence(self, depth: int) -> _List:
@@ -179,7 +179,7 @@ class _Builder:
             if key in mapping:
                 first = mapping.lines[key]
                 raise self._error(event, f"duplicate key {shown(key)}, first on line {first}. Keep one.")
-            if _ODD_INDENT.match(key):
+            if _NON_BREAKING_INDENT.match(key):
                 raise self._error(event, "indent with ordinary spaces, not non-breaking ones.")
             value = self._value(next(self._stream), depth)
             if isinstance(key, Unquoted) and key == _MERGE_KEY:
@@ -193,7 +193,7 @@ class _Builder:
                 mapping[key], mapping.lines[key] = other[key], other.lines[key]
         return mapping
 
-    def _spend(self, event: Any, values: int, chars: int, depth: int) -> None:
+    def _count(self, event: Any, values: int, chars: int, depth: int) -> None:
         self._values += values
         self._chars += chars
         self._deepest = max(self._deepest, depth)

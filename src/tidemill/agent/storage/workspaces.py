@@ -15,7 +15,7 @@ from tidemill.agent.storage.node_storage import NodeStorage
 from tidemill.common.filesystem import remove_tree
 from tidemill.files.checkpoints import split_checkpoint
 from tidemill.files.extract import extract_entries
-from tidemill.files.layers import Entries, lay, stack
+from tidemill.files.layers import Entries, apply_layer, merge_layers
 from tidemill.files.manifest import Entry, Manifest, in_order, read_manifest
 from tidemill.files.times import STEP_NS, ClockShift, newest_time
 from tidemill.protocol.messages import Overlay, Start
@@ -79,12 +79,12 @@ class Workspace:
         layers = [(read_manifest(storage.blobs, layer.manifest), layer.prefix) for layer in self.layers]
         snapshot = layers.pop(0)[0] if self._has_snapshot else Manifest()
         self.as_of_ns = newest_time(snapshot.entries)
-        self.given = self.submitted = stack(snapshot, layers)
+        self.given = self.submitted = merge_layers(snapshot, layers)
         if checkpoint:
             self.restored = split_checkpoint(read_manifest(storage.blobs, checkpoint))
         if self.restored.prefix and folder == self.copy:  # in place, the files are still there, or newer ones
             self.given = dict(self.submitted)
-            lay(self.given, self.restored.paths.entries, self.restored.paths.deleted)
+            apply_layer(self.given, self.restored.paths.entries, self.restored.paths.deleted)
         # By the file system's own clock, so that a write shows however coarse that is.
         now_ns = os.stat(self.root).st_mtime_ns
         self.shift = ClockShift([*self.given.values(), *self.restored.folder.entries], now_ns)

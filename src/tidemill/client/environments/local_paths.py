@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tidemill.client.environments.bundles import Bundles
 from tidemill.client.snapshots.snapshot import Snapshot
-from tidemill.client.snapshots.walking import Omitted
+from tidemill.client.snapshots.walk import Omitted
 from tidemill.model.spec import JobSpec
 from tidemill.protocol.recipes import SEARCH_PATHS, Recipe
 
@@ -36,7 +36,7 @@ def local_recipe(spec: JobSpec, snapshot: Snapshot, bundles: Bundles) -> Recipe:
         return Recipe()
     built = {
         path: snapshot.folder / path
-        for path, why in snapshot.found.left_out.items()
+        for path, why in snapshot.listing.left_out.items()
         if why is Omitted.IGNORED and path.endswith(_BUILT_SUFFIXES) and _is_importable(path, snapshot)
     }
     ignored_files = bundles.add(built, are_programs=True) if built else ""

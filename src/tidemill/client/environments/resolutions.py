@@ -17,7 +17,7 @@ from tidemill.client.environments.declarations.indexes import Indexes
 from tidemill.client.environments.declarations.project_files import ProjectFiles, fingerprint
 from tidemill.client.environments.declarations.requirements import Requirements
 from tidemill.client.environments.declarations.sources import find_source, read_source, script_block
-from tidemill.client.memos import Memo
+from tidemill.client.folder_cache import FolderCache
 from tidemill.client.snapshots.snapshot import Snapshot
 from tidemill.model.errors import InputError
 from tidemill.model.spec import JobSpec
@@ -82,8 +82,8 @@ class Resolution:
         self._indexes.take_options(command.values)
         source = self._named_source() or find_source(files, command)
         requirements = read_source(source, files, self._indexes, command) if source else None
-        memo = Memo(self._connection.home, "environments", files.workdir)
-        rows, key = memo.load(), _hash(__version__, source, targets, command.options)
+        cache = FolderCache(self._connection.home, "environments", files.workdir)
+        rows, key = cache.load(), _hash(__version__, source, targets, command.options)
         last = Resolved(**rows.pop(key, [{}])[0])
         settings = {n: v for n, v in os.environ.items() if n.startswith(_SETTING_PREFIXES) or n in _SETTINGS}
         inputs = _hash(
@@ -106,7 +106,7 @@ class Resolution:
         )
         resolved.needs, resolved.inputs = needs, inputs
         rows[key] = [asdict(resolved)]
-        memo.save(dict(list(rows.items())[-MAX_REMEMBERED:]))
+        cache.save(dict(list(rows.items())[-MAX_REMEMBERED:]))
         return resolved
 
     def _named_source(self) -> str:

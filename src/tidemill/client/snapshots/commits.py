@@ -16,7 +16,7 @@ class Commit(NamedTuple):
 def commit_of(folder: Path) -> Commit:
     """A folder is dirty if it has edits or untracked files, or is not in the commit at all."""
     repository = Repository.around(folder)
-    commit = repository.ask("rev-parse", "--verify", "--quiet", "HEAD")[0] if repository else ""
+    commit = repository.git("rev-parse", "--verify", "--quiet", "HEAD")[0] if repository else ""
     if repository is None or not commit:
         return Commit()
     inner = folder.relative_to(repository.top).as_posix()
@@ -28,10 +28,10 @@ def commit_of(folder: Path) -> Commit:
         "--porcelain",
         "--untracked-files=normal",
     )
-    changes, problem = repository.ask(*status, "--", inner)
+    changes, problem = repository.git(*status, "--", inner)
     if problem:
         return Commit(commit)
     is_absent = (
-        inner != "." and not repository.ask("rev-parse", "--verify", "--quiet", f"{commit}:{inner}")[0]
+        inner != "." and not repository.git("rev-parse", "--verify", "--quiet", f"{commit}:{inner}")[0]
     )
     return Commit(commit, bool(changes) or is_absent)

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 GIT_TIMEOUT_S = 60.0
-# Set inside a git hook, where they would point every question at the hook's repository.
+# Set inside a git hook, where they would point every git command at the hook's repository.
 _OTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
 
 
@@ -27,17 +27,17 @@ class Repository:
     def exclude_files(self) -> list[str]:
         """The user's global one, and the repository's own, which ranks higher."""
         config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-        users = self.ask("config", "--path", "--get", "core.excludesFile")[0] or f"{config}/git/ignore"
+        users = self.git("config", "--path", "--get", "core.excludesFile")[0] or f"{config}/git/ignore"
         own = ".git/info/exclude"
         if not os.path.isdir(os.path.join(self.top, ".git")):  # a submodule or a linked work tree
-            own = self.ask("rev-parse", "--git-path", "info/exclude")[0] or own
+            own = self.git("rev-parse", "--git-path", "info/exclude")[0] or own
         return [os.path.join(self.top, path) for path in (users, own)]
 
-    def refusal(self) -> str:
-        """Why git will say nothing of it. To spare a process, git is asked only where that is likely."""
+    def access_problem(self) -> str:
+        """Why git cannot read it. To save a process, git is asked only where that is likely."""
         if shutil.which("git") and os.stat(self.top).st_uid == os.geteuid():
             return ""
-        return self.ask("rev-parse", "--git-dir")[1]
+        return self.git("rev-parse", "--git-dir")[1]
 
     def tracks(self, path: str) -> bool:
         """The file at this absolute path, or some file in that folder."""
@@ -45,7 +45,7 @@ class Repository:
 
     @cached_property
     def _tracked(self) -> set[str]:
-        listed, self.problem = self.ask("ls-files", "-z")
+        listed, self.problem = self.git("ls-files", "-z")
         paths: set[str] = set()
         for path in listed.split("\0"):
             while path and path not in paths:
@@ -53,7 +53,7 @@ class Repository:
                 path = path.rpartition("/")[0]
         return paths
 
-    def ask(self, *arguments: str) -> tuple[str, str]:
+    def git(self, *arguments: str) -> tuple[str, str]:
         """What git printed, or else what went wrong."""
         env = {name: value for name, value in os.environ.items() if name not in _OTHER_REPOSITORY}
         env["GIT_CEILING_DIRECTORIES"] = os.path.dirname(self.top)

@@ -15,16 +15,16 @@ from typing import Any
 
 from tidemill.client import blobs
 from tidemill.client.connection import Connection
-from tidemill.client.memos import Memo
-from tidemill.client.snapshots.symlinks import Link, read_link
-from tidemill.client.snapshots.walking import Listing, list_workdir, unreadable
+from tidemill.client.folder_cache import FolderCache
+from tidemill.client.snapshots.symlinks import Symlink, read_link
+from tidemill.client.snapshots.walk import WorkdirListing, list_workdir, unreadable
 from tidemill.config.home import Home
 from tidemill.files.blobs import CHUNK_BYTES
 from tidemill.files.manifest import FILE, FOLDER, SYMLINK, Entry, Manifest, ManifestError
 from tidemill.model.errors import InputError
 
-# A file this fresh could change again without its times changing, so its digest is not remembered.
-SETTLED_AFTER_NS = 2_000_000_000
+# A file this fresh could change again without its times changing, so its digest is not cached.
+STABLE_AFTER_NS = 2_000_000_000
 _DEPENDENCY_FILE = (
     r"(.*/)?([^/]*(requirements|constraints)[^/]*\.(txt|in)|requirements/[^/]+|[^/]+\.lock|[^/]+-lock\.[a-z]+"
     r"|pylock[^/]*\.toml|pyproject\.toml|setup\.(py|cfg)|Pipfile|environment\.ya?ml|package\.json|go\.sum)"
@@ -39,14 +39,14 @@ class ChangedError(InputError):
 class Snapshot:
     folder: Path
     manifest: Manifest
-    listing: bytes  # the manifest, as it is stored
+    manifest_bytes: bytes
     digest: str
-    found: Listing  # what the walk saw, and left out
-    links: dict[str, Link]
+    listing: WorkdirListing  # what the walk saw, and left out
+    links: dict[str, Symlink]
 
     @property
     def large_skipped(self) -> list[str]:
-        return self.found.large_skipped
+        return self.listing.large_skipped
 
     def missing(self, connection: Connection) -> list[blobs.Upload]:
         """What the controller lacks of it."""
@@ -54,7 +54,7 @@ class Snapshot:
         return [
             blobs.Upload(digest, files[digest].size, partial(self._content, files[digest]))
             if digest in files
-            else blobs.Upload(digest, len(self.listing), lambda: [self.listing])
+            else blobs.Upload(digest, len(self.manifest_bytes), lambda: [self.manifest_bytes])
             for digest in blobs.missing(connection, [*files, self.digest])
         ]
 
@@ -77,13 +77,13 @@ class Snapshot:
 
 
 def take_snapshot(folder: Path, home: Home, secret_files: Collection[Path] = ()) -> Snapshot:
-    """`secret_files` stay behind, unless git tracks them or .tidemillignore sends them."""
+    """`secret_files` are not sent, unless git tracks them or .tidemillignore sends them."""
     folder = folder.resolve()
     listing = list_workdir(folder, home, secret_files)
-    memo = Memo(home, "digests", folder)
-    known = memo.load()
-    settled: dict[str, list[Any]] = {}
-    settled_before_ns = time.time_ns() - SETTLED_AFTER_NS
+    cache = FolderCache(home, "digests", folder)
+    known = cache.load()
+    stable: dict[str, list[Any]] = {}
+    stable_before_ns = time.time_ns() - STABLE_AFTER_NS
     entries = []
     links = {}
     for path, status in listing.found.items():
@@ -99,11 +99,11 @@ def take_snapshot(folder: Path, home: Home, secret_files: Collection[Path] = ())
             digest = (
                 row[-1] if row[:-1] == stamp else _digest(_first_bytes(f"{folder}/{path}", status.st_size))
             )
-            if status.st_ctime_ns < settled_before_ns:
-                settled[path] = [*stamp, digest]
+            if status.st_ctime_ns < stable_before_ns:
+                stable[path] = [*stamp, digest]
             entries.append(Entry(path, FILE, mode, status.st_size, digest, modified_ns=status.st_mtime_ns))
-    if settled != known:
-        memo.save(settled)
+    if stable != known:
+        cache.save(stable)
     try:
         manifest = Manifest(entries)
         data = manifest.to_bytes()

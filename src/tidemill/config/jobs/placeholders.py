@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from tidemill.config.value_types import BadValue
 from tidemill.inputs.names import shown
-from tidemill.inputs.shell import Context, Position, Reading
+from tidemill.inputs.shell import Position, Quoting, ShellAnalysis
 from tidemill.model.errors import InputError
 from tidemill.model.spec import JobSpec
 
@@ -22,40 +22,40 @@ MAX_PLACEHOLDERS_IN_SCRIPTS = 1000
 _CACHED_COMMANDS = 256
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 _REFERENCES = {
-    Context.UNQUOTED: '"${%s}"',
-    Context.COMMAND: '"${%s}"',
-    Context.COMMENT: '"${%s}"',
-    Context.DOUBLE_QUOTES: "${%s}",
-    Context.HERE_DOCUMENT: "${%s}",
-    Context.SINGLE_QUOTES: "'\"${%s}\"'",
-    Context.EXPANDING: '${TIDEMILL_COLUMN_0+"${%s}"}',  # one word, both outside quotes and in them
+    Quoting.UNQUOTED: '"${%s}"',
+    Quoting.COMMAND: '"${%s}"',
+    Quoting.COMMENT: '"${%s}"',
+    Quoting.DOUBLE_QUOTES: "${%s}",
+    Quoting.HERE_DOCUMENT: "${%s}",
+    Quoting.SINGLE_QUOTES: "'\"${%s}\"'",
+    Quoting.EXPANDING: '${TIDEMILL_COLUMN_0+"${%s}"}',  # one word, both outside quotes and in them
 }
 _WITHOUT_EXPANSION = (
-    *(Context.SINGLE_QUOTES, Context.DOLLAR_QUOTES, Context.QUOTED_HERE_DOCUMENT, Context.COMMENT),
+    *(Quoting.SINGLE_QUOTES, Quoting.DOLLAR_QUOTES, Quoting.QUOTED_HERE_DOCUMENT, Quoting.COMMENT),
 )
 _PLAIN = r"\w@%+=:,./^\x80-\U0010ffff-"
 _PLAIN_WORDS = "letters, digits and @%+=:,./^-_"
 # For text that is put into a script: where it then stands, what it may be, and that in words.
 _ALLOWED = {
-    Context.UNQUOTED: ("outside quotes", rf"(?!#)[#{_PLAIN}]*", f"only {_PLAIN_WORDS}"),
-    Context.COMMAND: ("as a command", r".*", ""),
-    Context.DOUBLE_QUOTES: ("in double quotes", r'[^"$`\\]*', 'no ", $, ` or \\'),
-    Context.SINGLE_QUOTES: ("in single quotes", r"[^']*", "no '"),
-    Context.DOLLAR_QUOTES: ("in $'…'", rf"[ {_PLAIN}]*", f"only spaces, {_PLAIN_WORDS}"),
-    Context.HERE_DOCUMENT: ("in a here-document", r"(?!\t)[^$`\\\n]*", "no $, `, \\ or line break"),
-    Context.QUOTED_HERE_DOCUMENT: (
+    Quoting.UNQUOTED: ("outside quotes", rf"(?!#)[#{_PLAIN}]*", f"only {_PLAIN_WORDS}"),
+    Quoting.COMMAND: ("as a command", r".*", ""),
+    Quoting.DOUBLE_QUOTES: ("in double quotes", r'[^"$`\\]*', 'no ", $, ` or \\'),
+    Quoting.SINGLE_QUOTES: ("in single quotes", r"[^']*", "no '"),
+    Quoting.DOLLAR_QUOTES: ("in $'…'", rf"[ {_PLAIN}]*", f"only spaces, {_PLAIN_WORDS}"),
+    Quoting.HERE_DOCUMENT: ("in a here-document", r"(?!\t)[^$`\\\n]*", "no $, `, \\ or line break"),
+    Quoting.QUOTED_HERE_DOCUMENT: (
         "in a quoted here-document",
         rf"[ {_PLAIN}]*",
         f"only spaces, {_PLAIN_WORDS}",
     ),
-    Context.COMMENT: ("in a comment", r"[^\n]*", "no line break"),
-    Context.ARITHMETIC: (
+    Quoting.COMMENT: ("in a comment", r"[^\n]*", "no line break"),
+    Quoting.ARITHMETIC: (
         "in arithmetic",
         r"[-+]?(0|[1-9][0-9]{0,17})",
         "only a whole number, with no leading 0",
     ),
-    Context.NAME: ("in a variable's name or an index", r"[A-Za-z0-9_]+", "only letters, digits and _"),
-    Context.UNKNOWN: ("where its quoting is not certain", rf"[{_PLAIN}]+", f"only {_PLAIN_WORDS}"),
+    Quoting.NAME: ("in a variable's name or an index", r"[A-Za-z0-9_]+", "only letters, digits and _"),
+    Quoting.UNKNOWN: ("where its quoting is not certain", rf"[{_PLAIN}]+", f"only {_PLAIN_WORDS}"),
 }
 _ALLOWED_IN_A_NESTED_DOCUMENT = ("in a quoted here-document", r"(?!\t)[^\n]*", "no line break")
 # Such as [1,2] or a!: nobody means these as shell syntax, so they are quoted rather than refused.
@@ -85,7 +85,7 @@ class _Placeholder:
         return shlex.quote(value) if self.is_quoted(value) else value
 
     def is_quoted(self, value: str) -> bool:
-        if self.quotable is None or (value and re.fullmatch(_ALLOWED[Context.UNQUOTED][1], value)):
+        if self.quotable is None or (value and re.fullmatch(_ALLOWED[Quoting.UNQUOTED][1], value)):
             return False
         return self.quotable.fullmatch(value) is not None
 
@@ -199,23 +199,23 @@ def _parse(
         return word
 
     marked = [_PLACEHOLDER.sub(mark, word) for word in command]
-    reading = Reading(marker)
+    analysis = ShellAnalysis(marker)
     if shell:
-        reading.read_script(marked[0])
+        analysis.read_script(marked[0])
     else:
-        reading.read_arguments(marked)
-    if len(reading.positions) > MAX_PLACEHOLDERS_IN_SCRIPTS:
+        analysis.read_arguments(marked)
+    if len(analysis.positions) > MAX_PLACEHOLDERS_IN_SCRIPTS:
         limit = f"{MAX_PLACEHOLDERS_IN_SCRIPTS:,}"
         raise BadValue(
             f"its shell text has more placeholders than the limit of {limit}. Use a script.", "command"
         )
 
     def resolve(word: str, before: str) -> str | _Placeholder:
-        name, positions = names[word], reading.positions.get(word, [])
-        is_set = name in variables or name in reading.assigned
+        name, positions = names[word], analysis.positions.get(word, [])
+        is_set = name in variables or name in analysis.assigned
         if before.endswith("$") and _is_a_variable(name, positions, is_set, name in bare):
             return f"{{{name}}}"
-        if shell and positions[0].context in (Context.UNQUOTED, Context.COMMAND) and _is_escaped(before):
+        if shell and positions[0].context in (Quoting.UNQUOTED, Quoting.COMMAND) and _is_escaped(before):
             return f"{{{name}}}"
         form = _REFERENCES.get(positions[0].context, "") if shell else ""
         for position in positions:
@@ -224,7 +224,7 @@ def _parse(
         variable, quotable = _variable(numbers[name]), None
         if (form or not shell) and len(inner) == 1 and _is_a_free_word(inner[0]):
             # A shell that reads a here-document gets each value as one word, as the line's own shell does.
-            is_fed = shell and positions[0].context is Context.HERE_DOCUMENT
+            is_fed = shell and positions[0].context is Quoting.HERE_DOCUMENT
             variable += "_FED" if is_fed else "_QUOTED"
             quotable = _ONE_LINE if is_fed else _QUOTABLE
         return _Placeholder(
@@ -246,7 +246,7 @@ def _is_a_free_word(position: Position) -> bool:
     """Outside quotes and braces, so that quotes may be put around a value."""
     before = _before(position)
     is_in_braces = before.rfind("{") > before.rfind("}")
-    return position.context is Context.UNQUOTED and not is_in_braces and not before.endswith("$")
+    return position.context is Quoting.UNQUOTED and not is_in_braces and not before.endswith("$")
 
 
 def _before(position: Position) -> str:
@@ -261,7 +261,7 @@ def _active_text_before(position: Position) -> str:
     """Without the escaped characters and `$$`, so that each dollar sign left begins an expansion."""
     if position.context in _WITHOUT_EXPANSION:
         return ""
-    if position.context is Context.UNKNOWN:  # a shell further in may get the text without its backslashes
+    if position.context is Quoting.UNKNOWN:  # a shell further in may get the text without its backslashes
         return _before(position).replace("\\", "")
     return re.sub(r"\\.|\$\$", " ", _before(position), flags=re.S)
 
@@ -281,7 +281,7 @@ def _is_a_variable(name: str, positions: list[Position], is_set: bool, is_also_b
 
 def _refuse_neighbours(name: str, position: Position, is_text: bool) -> None:
     context, before = position.context, _before(position)
-    if context is Context.DOLLAR_QUOTES:
+    if context is Quoting.DOLLAR_QUOTES:
         follows_backslash = _is_escaped(re.sub(r"(?<=\\)(c|[xuU][0-9A-Fa-f]*|[0-7]{1,2})\Z", "", before))
     else:
         follows_backslash = context not in _WITHOUT_EXPANSION and _is_escaped(before)
@@ -301,16 +301,16 @@ def _refuse_neighbours(name: str, position: Position, is_text: bool) -> None:
 def _rules(position: Position, marker: re.Pattern[str], is_nested: bool) -> Iterator[_Rule]:
     """For a value that is put into the script as text."""
     context, script, before = position.context, position.script, _before(position)
-    if context is Context.UNKNOWN and before.rfind("((") > before.rfind("))"):
-        context = Context.ARITHMETIC
+    if context is Quoting.UNKNOWN and before.rfind("((") > before.rfind("))"):
+        context = Quoting.ARITHMETIC
     place, pattern, allowed = _ALLOWED[context]
-    if context is Context.QUOTED_HERE_DOCUMENT and is_nested:
+    if context is Quoting.QUOTED_HERE_DOCUMENT and is_nested:
         place, pattern, allowed = _ALLOWED_IN_A_NESTED_DOCUMENT
-    if context is Context.ARITHMETIC and before.endswith("10#"):
+    if context is Quoting.ARITHMETIC and before.endswith("10#"):
         pattern, allowed = "[0-9]{1,18}", "only digits"
     place = f"stands {place}{' in text that a shell runs' if is_nested else ''}"
     yield _Rule(re.compile(pattern, re.S).fullmatch, f"{place}, so it takes {allowed}")
-    if context in (Context.UNQUOTED, Context.UNKNOWN):
+    if context in (Quoting.UNQUOTED, Quoting.UNKNOWN):
         after = script[position.end : position.end + _NEIGHBOUR_CHARS]
         if not re.search(rf"[{_PLAIN}]\Z", _DEFAULT_OF_A_VARIABLE.sub("", marker.sub("", before))):
             yield _Rule(bool, f"{place}, where an empty value would vanish")
@@ -324,7 +324,7 @@ def _rules(position: Position, marker: re.Pattern[str], is_nested: bool) -> Iter
             yield _Rule(
                 lambda value: "," not in value, f"{place}, where a comma would split it at the braces"
             )
-    if "<<" in script and context is not Context.COMMAND:
+    if "<<" in script and context is not Quoting.COMMAND:
         yield from _document_end_rules(position, marker)
 
 

@@ -52,7 +52,7 @@ def version_variable(files: ProjectFiles, folder: Path) -> str:
 
 def version_by_git(folder: Path) -> str:
     repository = Repository.around(folder)
-    described = repository.ask("describe", "--tags", "--long", "--match=*[0-9]*")[0] if repository else ""
+    described = repository.git("describe", "--tags", "--long", "--match=*[0-9]*")[0] if repository else ""
     found = re.fullmatch(r"\D*(\d+(?:\.\d+)*(?:(?:a|b|rc)\d+)?).*-(\d+)-(g\w+)", described)
     if not found:
         return "0.0.0"

@@ -37,19 +37,19 @@ class _Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     separator: str
     header_line: int
     header: tuple[str, ...]  # trimmed; a column without a name has an empty one
     padded: bool  # spaces stand beside the separators, for the eye
-    rival_line: int | None  # a skipped line that may be the true header, with the rows below it
+    other_header_line: int | None  # a skipped line that may be the true header, with the rows below it
 
 
 def header_key(name: str) -> str:
     return fold(name.strip().removeprefix("#"))
 
 
-def find_layout(text: str, source: FilePath, wanted: Collection[str]) -> Layout:
+def find_layout(text: str, source: FilePath, wanted: Collection[str]) -> TableLayout:
     """The header is the row with most of the `wanted` names; failing that, the first as wide as the rest."""
     if text.count("\n") > MAX_LINES:
         raise error_at(source, None, f"there are more lines than the limit of {MAX_LINES:,}. Split the file.")
@@ -59,13 +59,13 @@ def find_layout(text: str, source: FilePath, wanted: Collection[str]) -> Layout:
         raise error_at(source, None, "the file is JSON, not a table. Save it as CSV, with a header.")
     hint = _EXCEL_HINT.match(text)
     keys = {header_key(name) for name in wanted}
-    guesses = []
+    candidates = []
     for separator in hint[1] if hint else SEPARATORS:
         if rows := _sample(text, source, separator, first_line=2 if hint else 1):
-            guesses.append((*_guess_header(rows, keys), separator))
-    if not guesses:
+            candidates.append((*_best_header(rows, keys), separator))
+    if not candidates:
         raise error_at(source, None, "no header can be found. Put it first, and close every quote.")
-    (matches, *_), row, above, separator = max(guesses, key=lambda guess: guess[0])
+    (matches, *_), row, above, separator = max(candidates, key=lambda candidate: candidate[0])
     if len(row.cells) == 1 and not hint:
         separator = _NO_SEPARATOR  # each line is one value, whatever it holds
     names = [cell.strip() for cell in row.cells]
@@ -73,11 +73,11 @@ def find_layout(text: str, source: FilePath, wanted: Collection[str]) -> Layout:
         names.pop()
     _check_header(names, source, row.line)
     padded = len(names) > 1 and _is_padded(text, source, row.line, separator)
-    rivals = (one.line for one in above if not matches or _matches(one, keys) == matches)
-    return Layout(separator, row.line, tuple(names), padded, next(rivals, None))
+    others = (one.line for one in above if not matches or _matches(one, keys) == matches)
+    return TableLayout(separator, row.line, tuple(names), padded, next(others, None))
 
 
-def split_rows(text: str, source: FilePath, layout: Layout) -> Iterator[tuple[int, list[str]]]:
+def split_rows(text: str, source: FilePath, layout: TableLayout) -> Iterator[tuple[int, list[str]]]:
     """Each row below the header with its line, but for blank ones and repeats of the header."""
     lines = islice(_lines(text, source), layout.header_line - 1, None)
     reader = csv.reader(lines, delimiter=layout.separator, skipinitialspace=layout.padded, strict=True)
@@ -105,7 +105,7 @@ def split_rows(text: str, source: FilePath, layout: Layout) -> Iterator[tuple[in
         raise error_at(source, line, cause) from None
 
 
-def _too_wide(count: int, layout: Layout) -> str:
+def _too_wide(count: int, layout: TableLayout) -> str:
     example = ", such as a decimal comma" if layout.separator == "," else ""
     return (
         f"the row has {count} values, but the header on line {layout.header_line} has {len(layout.header)}. "
@@ -142,7 +142,7 @@ def _sample(text: str, source: FilePath, separator: str, first_line: int) -> lis
     return rows
 
 
-def _guess_header(rows: list[_Row], keys: set[str]) -> tuple[tuple[float, ...], _Row, list[_Row]]:
+def _best_header(rows: list[_Row], keys: set[str]) -> tuple[tuple[float, ...], _Row, list[_Row]]:
     """A score by which separators are compared, the likeliest header, and the rows above it."""
     matches = [_matches(row, keys) for row in rows]
     most = max(matches)

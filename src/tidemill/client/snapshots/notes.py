@@ -13,10 +13,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 
 from tidemill.client.shell_context import own_variables
-from tidemill.client.snapshots.ignoring import OWN_FILE
+from tidemill.client.snapshots.ignore_rules import OWN_FILE
 from tidemill.client.snapshots.repositories import Repository
 from tidemill.client.snapshots.snapshot import Snapshot
-from tidemill.client.snapshots.walking import Omitted
+from tidemill.client.snapshots.walk import Omitted
 from tidemill.client.variable_notes import names_read
 from tidemill.config.jobs.project_defaults import read_defaults
 from tidemill.files.layers import is_within
@@ -85,7 +85,7 @@ def _line_for_first(paths: Sequence[str]) -> str:
 
 def _left_out(snapshot: Snapshot, spec: JobSpec, named: Collection[str]) -> Iterator[str]:
     """Caches, environments and what .tidemillignore lists are named only if the job seems to need them."""
-    listing = snapshot.found
+    listing = snapshot.listing
     bare = {path.rstrip("/"): path for path in listing.left_out}
     needed = {
         bare[root]
@@ -132,7 +132,7 @@ def _root_of(path: str, roots: Collection[str]) -> str:
 
 
 def _links(snapshot: Snapshot, spec: JobSpec) -> Iterator[str]:
-    links, left_out = snapshot.links, {path.rstrip("/"): path for path in snapshot.found.left_out}
+    links, left_out = snapshot.links, {path.rstrip("/"): path for path in snapshot.listing.left_out}
     if outward := [f"{path} -> {link.outside}" for path, link in links.items() if link.outside]:
         yield (
             f"these links lead out of the folder, so they work only on a machine that has the same path, and "
@@ -144,7 +144,7 @@ def _links(snapshot: Snapshot, spec: JobSpec) -> Iterator[str]:
             f"these links lead to something that is not sent: {_some_of(shown)}. To send it, add a line such "
             f"as `{_line_to_send(left_out[next(iter(lost.values()))])}` to {OWN_FILE}."
         )
-    if pairs := [" and ".join(pair) for pair in snapshot.found.hard_links()]:
+    if pairs := [" and ".join(pair) for pair in snapshot.listing.hard_links()]:
         yield f"these hard links are separate files in the job: {_some_of(pairs)}. A symlink would stay one."
     leaving = {path for path, link in links.items() if link.outside}
     for path in spec.checkpoint_paths:
@@ -153,7 +153,7 @@ def _links(snapshot: Snapshot, spec: JobSpec) -> Iterator[str]:
 
 
 def _kinds_and_modes(snapshot: Snapshot) -> Iterator[str]:
-    listing = snapshot.found
+    listing = snapshot.listing
     if special := sorted(path for path, why in listing.left_out.items() if why is Omitted.SPECIAL):
         yield (
             f"not sent, as they are pipes, sockets or devices: {_some_of(special)}. "
@@ -177,8 +177,8 @@ def _checkpoints(snapshot: Snapshot, spec: JobSpec) -> Iterator[str]:
     for path in spec.checkpoint_paths:
         left_out = [
             name
-            for name in snapshot.found.left_out
-            if snapshot.found.left_out[name] is Omitted.IGNORED
+            for name in snapshot.listing.left_out
+            if snapshot.listing.left_out[name] is Omitted.IGNORED
             and (is_within(name.rstrip("/"), [path]) or is_within(path, [name.rstrip("/")]))
         ]
         entries = snapshot.manifest.entries
@@ -205,7 +205,7 @@ def _command(snapshot: Snapshot, words: Sequence[str]) -> Iterator[str]:
             f"the command names {_some_of(above)}, outside the folder that is sent and brought back. "
             "Submit from a folder that holds it too, or use --in-place."
         )
-    if "git" in words and snapshot.found.is_in_repository:
+    if "git" in words and snapshot.listing.is_in_repository:
         yield "the job's copy has no .git. Read the commit from $TIDEMILL_GIT_COMMIT, or use --in-place."
 
 
@@ -229,7 +229,7 @@ def _absolute_paths(snapshot: Snapshot, spec: JobSpec, words: Sequence[str]) -> 
 
 def _variables_within(snapshot: Snapshot, spec: JobSpec, spellings: Collection[str]) -> list[str]:
     """Search paths are moved for the job. What is not sent, such as an environment, is meant to stay."""
-    left_out = {f"{top}/{path.rstrip('/')}" for top in spellings for path in snapshot.found.left_out}
+    left_out = {f"{top}/{path.rstrip('/')}" for top in spellings for path in snapshot.listing.left_out}
     names = {
         name
         for name, value in {**own_variables(), **spec.env}.items()
@@ -243,8 +243,8 @@ def _variables_within(snapshot: Snapshot, spec: JobSpec, spellings: Collection[s
 
 def _no_commit(snapshot: Snapshot) -> Iterator[str]:
     repository = Repository.around(snapshot.folder)
-    if repository and (refusal := repository.refusal()):
-        yield f"the job's commit is not recorded, as git cannot read this repository: {refusal}"
+    if repository and (problem := repository.access_problem()):
+        yield f"the job's commit is not recorded, as git cannot read this repository: {problem}"
 
 
 def _defaults_above(snapshot: Snapshot, spec: JobSpec) -> Iterator[str]:

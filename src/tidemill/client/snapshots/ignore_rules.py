@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tidemill.client.memos import Memo
+from tidemill.client.folder_cache import FolderCache
 from tidemill.client.snapshots.repositories import Repository
 from tidemill.inputs.text import decode_leniently
 from tidemill.model.errors import InputError
@@ -46,16 +46,16 @@ class _Rule(NamedTuple):
     fixed: str  # the pattern up to its first wildcard
 
 
-class Rules(NamedTuple):
+class IgnoreRules(NamedTuple):
     """Those in force in one folder, the strongest first."""
 
     own: tuple[_Rule, ...] = ()
     git: tuple[_Rule, ...] = ()
     repository: Repository | None = None  # the nearest
 
-    def own_verdict(self, path: str, is_folder: bool) -> bool | None:
+    def own_rules_send(self, path: str, is_folder: bool) -> bool | None:
         """Whether .tidemillignore sends it; None if it does not say."""
-        return _verdict(self.own, path, is_folder)
+        return _keeps(self.own, path, is_folder)
 
     def sends_from(self, folder: str) -> bool:
         """Whether a `!` line of .tidemillignore spells out a path within it."""
@@ -63,13 +63,13 @@ class Rules(NamedTuple):
 
     def git_ignores(self, path: str, is_folder: bool) -> bool:
         """Whether or not it is tracked."""
-        return _verdict(self.git, path, is_folder) is False
+        return _keeps(self.git, path, is_folder) is False
 
     def is_tracked(self, path: str) -> bool:
         return self.repository is not None and self.repository.tracks(path)
 
 
-def _verdict(rules: Iterable[_Rule], path: str, is_folder: bool) -> bool | None:
+def _keeps(rules: Iterable[_Rule], path: str, is_folder: bool) -> bool | None:
     name, path = path.rpartition("/")[2] + _END, path + _END
     for pattern, keeps, folders_only, start, _ in rules:
         if (is_folder or not folders_only) and pattern.match(path[start:] if start else name):
@@ -78,38 +78,38 @@ def _verdict(rules: Iterable[_Rule], path: str, is_folder: bool) -> bool | None:
 
 
 class RuleReader:
-    """Remembers pathspec's translations, since importing it would add a quarter to the time of a `run`."""
+    """Caches pathspec's translations, since importing it would add a quarter to the time of a `run`."""
 
-    def __init__(self, memo: Memo) -> None:
-        self._memo = memo
-        self._remembered = memo.load()
+    def __init__(self, cache: FolderCache) -> None:
+        self._cache = cache
+        self._cached = cache.load()
         self._used: dict[str, list[Any]] = {}
         self.repositories: list[Repository] = []
 
     def close(self) -> None:
-        if self._used != self._remembered:
-            self._memo.save(self._used)
+        if self._used != self._cached:
+            self._cache.save(self._used)
 
-    def above(self, workdir: Path) -> Rules:
+    def above(self, workdir: Path) -> IgnoreRules:
         """What the repository around `workdir` leaves out, unless that is the workdir itself."""
         chain = [workdir, *workdir.parents]
         around = Repository.around(workdir)
         depth = chain.index(Path(around.top)) if around else 0
-        rules = Rules()
+        rules = IgnoreRules()
         for level in range(depth, 0, -1):
             names = [GIT_FILE, OWN_FILE, *[".git"] * (level == depth)]
             rules, below = self.within(rules, str(chain[level]), names), str(chain[level - 1])
-            sends = rules.own_verdict(below, is_folder=True)
+            sends = rules.own_rules_send(below, is_folder=True)
             if sends is False or (sends is None and rules.git_ignores(below, is_folder=True)):
-                return self.without_dotenvs(Rules(repository=rules.repository))
+                return self.without_dotenvs(IgnoreRules(repository=rules.repository))
         return rules
 
-    def without_dotenvs(self, rules: Rules) -> Rules:
+    def without_dotenvs(self, rules: IgnoreRules) -> IgnoreRules:
         """For an ignored folder that is sent all the same. Its dotenv files go only if they are named."""
         dotenvs = filter(None, (self._rule(line, 0) for line in _DOTENV_LINES))
         return rules._replace(git=(*dotenvs, *rules.git))
 
-    def within(self, rules: Rules, folder: str, names: Collection[str]) -> Rules:
+    def within(self, rules: IgnoreRules, folder: str, names: Collection[str]) -> IgnoreRules:
         """Adds the files of `folder`, which holds `names`."""
         own, git, repository = rules
         if ".git" in names:
@@ -120,7 +120,7 @@ class RuleReader:
             git = self._read(os.path.join(folder, GIT_FILE), folder) + git
         if OWN_FILE in names:
             own = self._read(os.path.join(folder, OWN_FILE), folder) + own
-        return Rules(own, git, repository)
+        return IgnoreRules(own, git, repository)
 
     def _read(self, path: str, folder: str) -> tuple[_Rule, ...]:
         if not os.path.isfile(path):
@@ -139,7 +139,7 @@ class RuleReader:
         glob = line.removeprefix("!").removesuffix("/")
         if not glob or line.startswith("#"):
             return None
-        [regex] = self._used[glob] = self._remembered.get(glob) or [_translate(glob)]
+        [regex] = self._used[glob] = self._cached.get(glob) or [_translate(glob)]
         if not regex:
             return None
         with warnings.catch_warnings():

@@ -1,4 +1,4 @@
-"""Decides which files of a workdir travel with a job."""
+"""Decides which files of a workdir are sent with a job."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 
-from tidemill.client.memos import Memo
-from tidemill.client.snapshots.ignoring import OWN_FILE, RuleReader, Rules
+from tidemill.client.folder_cache import FolderCache
+from tidemill.client.snapshots.ignore_rules import OWN_FILE, IgnoreRules, RuleReader
 from tidemill.common.formatting import describe_bytes
 from tidemill.config.home import Home
 from tidemill.model.errors import InputError
@@ -25,7 +25,7 @@ MAX_SNAPSHOT_BYTES = 10 * GIB
 LARGE_BYTES = 5 * MIB
 LARGE_FILES = 1000
 MAX_FILES_MEASURED = 20_000
-_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+_ENVIRONMENT_FILES = ("pyvenv.cfg", "conda-meta")
 # What tools and editors leave behind, and no job misses. It decides only what is mentioned, not what is sent.
 _CACHE_NAME = (
     r"__pycache__|\.(\w+[_-])?cache|\.ipynb_checkpoints|\.(hypothesis|tox|nox|eggs|idea|vscode|direnv|DS_Store)"
@@ -34,7 +34,7 @@ _CACHE_NAME = (
 
 
 class Omitted(Enum):
-    """Why something stays behind."""
+    """Why something is not sent."""
 
     IGNORED = auto()  # by git
     CACHE = auto()  # likewise
@@ -45,7 +45,7 @@ class Omitted(Enum):
 
 
 @dataclass
-class Listing:
+class WorkdirListing:
     found: dict[str, os.stat_result] = field(default_factory=dict)  # by relative path
     left_out: dict[str, Omitted] = field(default_factory=dict)  # a folder's path ends in "/"
     large_skipped: list[str] = field(default_factory=list)  # among those
@@ -60,12 +60,12 @@ class Listing:
         return [(one, other) for one, other in pairs if one != other]
 
 
-def list_workdir(workdir: Path, home: Home, secret_files: Collection[Path] = ()) -> Listing:
+def list_workdir(workdir: Path, home: Home, secret_files: Collection[Path] = ()) -> WorkdirListing:
     """The paths are resolved. Reads no file's content, so a refusal is quick."""
     if workdir == home.path:
         raise InputError(f"{workdir} is Tidemill's own home, which no job may see. Give another --workdir.")
     try:
-        with contextlib.closing(RuleReader(Memo(home, "patterns", workdir))) as reader:
+        with contextlib.closing(RuleReader(FolderCache(home, "patterns", workdir))) as reader:
             return _Walk(workdir, home.path, reader, secret_files).run()
     except OSError as error:
         raise unreadable(error) from None
@@ -78,13 +78,15 @@ class _Walk:
         self._home = str(home)
         self._reader = reader
         self._start = len(str(workdir).rstrip("/")) + 1
-        self._listing = Listing()
+        self._listing = WorkdirListing()
         self._total_bytes = 0
         self._files_measured = 0
         # The last item is set in a folder that is entered only for some of its files.
-        self._pending: list[tuple[str, Rules, Omitted | None]] = [(str(workdir), reader.above(workdir), None)]
+        self._pending: list[tuple[str, IgnoreRules, Omitted | None]] = [
+            (str(workdir), reader.above(workdir), None)
+        ]
 
-    def run(self) -> Listing:
+    def run(self) -> WorkdirListing:
         listing, repositories = self._listing, self._reader.repositories
         while self._pending:
             folder, rules, inherited = self._pending.pop()
@@ -99,7 +101,7 @@ class _Walk:
         listing.git_problem = next((each.problem for each in repositories if each.problem), "")
         return listing
 
-    def _visit(self, item: os.DirEntry[str], rules: Rules, inherited: Omitted | None) -> None:
+    def _visit(self, item: os.DirEntry[str], rules: IgnoreRules, inherited: Omitted | None) -> None:
         if item.name == ".git" or item.path == self._home:
             return
         try:
@@ -108,7 +110,7 @@ class _Walk:
             return
         path, is_folder = item.path[self._start :], stat.S_ISDIR(status.st_mode)
         why = _why_omitted(item, is_folder, rules, inherited)
-        if item.path in self._secret_files and rules.own_verdict(item.path, is_folder) is None:
+        if item.path in self._secret_files and rules.own_rules_send(item.path, is_folder) is None:
             why = Omitted.SECRET
         if not (is_folder or stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
             if why is None:
@@ -161,9 +163,9 @@ class _Walk:
 
 
 def _why_omitted(
-    item: os.DirEntry[str], is_folder: bool, rules: Rules, inherited: Omitted | None
+    item: os.DirEntry[str], is_folder: bool, rules: IgnoreRules, inherited: Omitted | None
 ) -> Omitted | None:
-    sends = rules.own_verdict(item.path, is_folder)
+    sends = rules.own_rules_send(item.path, is_folder)
     if sends is False:
         return Omitted.LISTED
     if is_folder and _is_environment(item.path):
@@ -173,7 +175,7 @@ def _why_omitted(
     return Omitted.CACHE if re.fullmatch(_CACHE_NAME, item.name) else inherited or Omitted.IGNORED
 
 
-def _is_sent_anyway(path: str, is_folder: bool, why: Omitted, rules: Rules) -> bool:
+def _is_sent_anyway(path: str, is_folder: bool, why: Omitted, rules: IgnoreRules) -> bool:
     """All that git tracks is, and so is an empty folder, which a script may expect to write into."""
     if why is Omitted.LISTED:
         return False
@@ -191,7 +193,7 @@ def _is_empty(folder: str) -> bool:
 
 
 def _is_environment(folder: str) -> bool:
-    return any(os.path.lexists(os.path.join(folder, mark)) for mark in _ENVIRONMENT_MARKS)
+    return any(os.path.lexists(os.path.join(folder, mark)) for mark in _ENVIRONMENT_FILES)
 
 
 def unreadable(error: OSError) -> InputError:

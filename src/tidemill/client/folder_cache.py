@@ -1,4 +1,4 @@
-"""What a client remembers about a folder between commands. Losing a memo costs time, never data."""
+"""What a client remembers about a folder between commands. Losing it costs time, never data."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tidemill.model.errors import InputError
 FORGET_AFTER_S = 60 * 86400
 
 
-class Memo:
+class FolderCache:
     """A map from a path inside `folder` to a row of plain values."""
 
     def __init__(self, home: Home, kind: str, folder: Path) -> None:
