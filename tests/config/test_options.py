@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tidemill.api.bodies import read_body
 from tidemill.config.jobs.job_checks import check_request
 from tidemill.config.jobs.option_table import JOB_OPTIONS
 from tidemill.config.jobs.parsing import parse_options
@@ -13,6 +14,7 @@ from tidemill.config.jobs.placeholders import fill_command
 from tidemill.model.errors import InputError
 from tidemill.model.resources import GIB, MIB, Resources
 from tidemill.model.spec import MAX_ARRAY_SIZE, JobRequest, JobSpec
+from tidemill.schema import wire
 
 COMMAND = ["python", "train.py"]
 
@@ -149,7 +151,23 @@ def test_bad_commands(command, cause):
 
 
 def test_no_value_gives_anything_but_a_job_that_the_server_takes_or_an_input_error():
-    values = [True, -1, 0, 3, 10**400, 1e308, math.inf, "", "~x", "\0", "\ud800", "x" * 5000, b"x", object()]
+    values = [
+        True,
+        -1,
+        0,
+        1.5,
+        3,
+        10**400,
+        1e308,
+        math.inf,
+        "",
+        "~x",
+        "\0",
+        "\ud800",
+        "x" * 5000,
+        b"x",
+        object(),
+    ]
     accepted = []
     for option in JOB_OPTIONS:
         for value in (*values, *([v] for v in values), *({"a": v} for v in values), [[]], [{}], {1: 2}):
@@ -157,7 +175,11 @@ def test_no_value_gives_anything_but_a_job_that_the_server_takes_or_an_input_err
                 accepted.append(parse_options(COMMAND, {option.name: value}))
     assert accepted
     for job in accepted:
-        check_request(JobRequest(job.spec, job.rows, dict.fromkeys(job.spec.secrets, "v")))
+        request = JobRequest(job.spec, job.rows, dict.fromkeys(job.spec.secrets, "v"))
+        # This also fails for a field whose annotation is not the type that its syntax gives.
+        received = read_body(JobRequest, wire.loads(wire.dumps(wire.request_to_json(request))))
+        assert received == request
+        check_request(received)
 
 
 def test_which_folder_is_sent(tmp_path, monkeypatch):

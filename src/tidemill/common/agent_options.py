@@ -1,4 +1,4 @@
-"""The part of a job's spec that the agent acts on. `JobSpec` and the `Start` message both extend it."""
+"""The part of a job's spec that the agent acts on."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from tidemill.common.options import Place, option
 
 MAX_GRACE_S = 86400
 # A hold is of use only to the program that made it.
-_FOR_PEOPLE: tuple[Place, ...] = ("command line", "jobs file", "project")
+_BY_HAND: tuple[Place, ...] = ("command line", "jobs file", "project")
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class AgentOptions:
+    """`JobSpec` and the `Start` message both extend it, so every field reaches the agent."""
+
     __slots__ = ()
 
     timeout_s: float | None = option("attempts", "duration", "The longest that an attempt may run.", None)
@@ -47,10 +49,10 @@ class AgentOptions:
         "name",
         "Keep machines under this name, in place of running a command.",
         "",
-        not_in=_FOR_PEOPLE,
+        not_in=_BY_HAND,
     )
     idle_expiry_s: float | None = option(
-        "holds", "duration", "End a hold's machine once it is unused for this long.", None, not_in=_FOR_PEOPLE
+        "holds", "duration", "End a hold's machine once it is unused for this long.", None, not_in=_BY_HAND
     )
 
     # The client fills these in.

@@ -17,15 +17,11 @@ JOB_OPTIONS = sorted(SPEC_OPTIONS + CLIENT_OPTIONS, key=lambda option: get_args(
 
 
 def _key(option: Option) -> Setting:
-    text = option.help
-    if option.syntax == "duration" and option.default is not None:
-        text += f" Default: {describe_duration(option.default)}."
-    elif (
-        option.syntax in ("number", "whole")
-        and option.default is not None
-        and option.default >= option.bounds[0]
-    ):
-        text += f" Default: {option.default:g}."
+    text, default = option.help, option.default
+    if option.syntax == "duration" and default is not None:
+        text += f" Default: {describe_duration(default)}."
+    elif option.syntax in ("number", "whole") and default is not None and default >= option.bounds[0]:
+        text += f" Default: {default:g}."
     value_type = SYNTAXES[option.syntax].type(*option.bounds)
     return Setting(option.name, value_type, text, option.attribute, option.names[1:])
 

@@ -186,6 +186,8 @@ _NODES = {"anyOf": [_NODE_COUNT.schema, {"type": "string", "pattern": "^[0-9]+(:
 
 
 class Syntax(NamedTuple):
+    """The server checks a spec with it too, so its type must accept the values that it gives."""
+
     metavar: str
     type: Callable[..., ValueType]  # takes the option's bounds
     repeats: bool = False  # on the command line
