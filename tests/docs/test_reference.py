@@ -18,7 +18,7 @@ from tidemill.config.value_types import MAX_ITEMS, MAX_NAME_CHARS
 from tidemill.controller.jobs.submissions import MAX_LIVE_JOBS
 from tidemill.core.jobs.attempts import MAX_INTERRUPTIONS, MAX_WORKERS_LOST
 from tidemill.files import manifest
-from tidemill.inputs import rows, tables, yaml_text
+from tidemill.inputs import table_layout, tables, yaml_text
 from tidemill.inputs.text import MAX_TEXT_BYTES
 from tidemill.model.spec import MAX_ARRAY_SIZE, MAX_RETRIES
 from tidemill.protocol.sessions import MAX_CAPTURE_BYTES
@@ -63,8 +63,8 @@ LIMITS = {
     "Values in an `--each`": limits.MAX_EACH_CELLS,
     "Size of a trace": MAX_TEXT_BYTES,
     "Rows in a trace": tables.MAX_ROWS,
-    "Columns": rows.MAX_COLUMNS,
-    "One line of a table": rows.MAX_LINE_CHARS,
+    "Columns": table_layout.MAX_COLUMNS,
+    "One line of a table": table_layout.MAX_LINE_CHARS,
     "One value in a table": csv.field_size_limit(),
     "Ranks whose output": MAX_FOLLOWED_RANKS,
     "Settings that one `simulate`": MAX_SCENARIOS,
