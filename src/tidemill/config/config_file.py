@@ -28,7 +28,8 @@ from tidemill.config.value_types import (
     text,
 )
 from tidemill.inputs.names import shown, suggest
-from tidemill.model.policy import DEFAULT_QUEUE, Budget, Limits
+from tidemill.model.policy import Budget, Limits
+from tidemill.model.spec import DEFAULT_QUEUE
 
 _USD = number(0, MAX_USD)
 _LIMIT_KEYS = (

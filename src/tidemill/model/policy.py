@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from tidemill.model.capabilities import Capabilities
 from tidemill.model.offers import ON_DEMAND
 
-DEFAULT_QUEUE = "default"
-
 
 @dataclass(frozen=True, slots=True)
 class PoolPolicy:
@@ -49,5 +47,5 @@ class Budget:
 @dataclass(frozen=True, slots=True)
 class Policy:
     pools: Mapping[str, PoolPolicy] = field(default_factory=dict)
-    queues: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # always has DEFAULT_QUEUE
+    queues: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # always has the default queue
     budget: Budget = Budget()

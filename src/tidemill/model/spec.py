@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from tidemill.common.agent_options import AgentOptions
 from tidemill.common.options import option
 from tidemill.model.offers import MARKETS
-from tidemill.model.policy import DEFAULT_QUEUE
 from tidemill.model.resources import GIB, MILLI, Resources
 
+DEFAULT_QUEUE = "default"
 MAX_ARRAY_SIZE = 250_000
 MAX_RETRIES = 1000
 MAX_PRIORITY = 1_000_000_000

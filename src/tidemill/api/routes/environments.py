@@ -8,8 +8,7 @@ from starlette.responses import Response
 from tidemill.api.calls import Call, Routes
 from tidemill.api.replies import reply
 from tidemill.api.tokens import USER
-from tidemill.model.policy import DEFAULT_QUEUE
-from tidemill.model.spec import JobSpec
+from tidemill.model.spec import DEFAULT_QUEUE, JobSpec
 from tidemill.schema.views import PoolEnvironments
 
 Name = Annotated[str, Query(max_length=200)]

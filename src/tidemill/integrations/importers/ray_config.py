@@ -14,7 +14,7 @@ from tidemill.integrations.importers.launch_request import region_of_zone, setti
 from tidemill.integrations.importers.ray_file import DEFAULT_IDLE_MINUTES, DEFAULT_MAX_WORKERS, read_ray_file
 from tidemill.integrations.importers.secrets import Secrets
 from tidemill.integrations.importers.sections import Section
-from tidemill.model.policy import DEFAULT_QUEUE
+from tidemill.model.spec import DEFAULT_QUEUE
 from tidemill.providers.ec2.settings import EC2
 
 _COUNT = whole(0, 1 << 53).then(lambda count: min(count, MAX_POOL_NODES - 1))
