@@ -16,7 +16,7 @@ STEPS = 6000
 
 def step_times_s(nodes):
     """In steady state at max_nodes: jobs of several shapes end, arrive and wait, and the fleet is listed."""
-    sim = Simulation(policy_of(max_nodes=nodes), ["c.large"], thorough=False)
+    sim = Simulation(policy_of(max_nodes=nodes), ["c.large"], checks_whole_fleet=False)
     random, running = sim.clock.random, nodes * JOBS_PER_NODE
 
     def another():

@@ -49,12 +49,12 @@ def costs(sim, by):
 
 
 def assert_settled(sim):
-    assert sim.check_books() == pytest.approx(sim.cloud.bill_usd(), rel=0.02)
+    assert sim.check_ledger() == pytest.approx(sim.cloud.bill_usd(), rel=0.02)
     assert not margin(sim)
 
 
 def assert_within_margin(sim):
-    usd, (less_usd, more_usd) = sim.check_books(), margin(sim)
+    usd, (less_usd, more_usd) = sim.check_ledger(), margin(sim)
     assert 0.98 * (usd - less_usd) <= sim.cloud.bill_usd() <= 1.02 * (usd + more_usd)
     assert usd <= 1.02 * sim.cloud.bill_usd() + SMALL_HOURLY_USD * LEASE_S / HOUR_S
 
@@ -67,9 +67,9 @@ def test_an_idle_node_is_billed_until_its_lease_ended(market, idle_s, how):
     run_to_its_end(sim, job(gpus=1))
     sim.run(idle_s)
     stay_away(sim, 6 * HOUR_S, how)
-    assert sim.check_books() == pytest.approx(sim.cloud.bill_usd(), rel=0.02)
+    assert sim.check_ledger() == pytest.approx(sim.cloud.bill_usd(), rel=0.02)
     sim.finish()
-    assert sim.check_books() == pytest.approx(sim.cloud.bill_usd(), rel=0.02)
+    assert sim.check_ledger() == pytest.approx(sim.cloud.bill_usd(), rel=0.02)
     # A spot machine that has left the listing may have been reclaimed sooner.
     assert bool(margin(sim)) == (market == SPOT)
 
@@ -148,7 +148,7 @@ def test_a_spot_node_that_missed_a_release_may_have_waited_with_the_result(away_
     sim.finish()
     assert_within_margin(sim)
     if away_s < WEEKEND_S:  # it is still listed
-        assert sim.check_books() == pytest.approx(sim.cloud.bill_usd(), rel=0.02)
+        assert sim.check_ledger() == pytest.approx(sim.cloud.bill_usd(), rel=0.02)
     assert margin(sim).more_usd < 12.1 * 0.034
 
 
@@ -179,7 +179,7 @@ def test_the_minimum_is_in_the_ledger_from_a_machines_start():
     assert sim.run(60, lambda: sim.cloud.alive)
     for wait_s, billed_s in [(10, 60), (40, 60), (70, 120)]:
         sim.run(wait_s)
-        assert sim.check_books() == pytest.approx(SMALL_HOURLY_USD * billed_s / HOUR_S, rel=0.03)
+        assert sim.check_ledger() == pytest.approx(SMALL_HOURLY_USD * billed_s / HOUR_S, rel=0.03)
 
 
 @pytest.mark.parametrize("seconds", [60, 20 * HOUR_S])
@@ -204,7 +204,7 @@ def test_a_node_that_stopped_and_was_then_terminated_by_hand_is_not_billed_in_be
     sim.clock.after(WEEKEND_S - 600, sim.cloud.terminate, ["i-1"])
     stay_away(sim, WEEKEND_S)
     sim.finish()
-    assert sim.check_books() == pytest.approx(sim.cloud.bill_usd(), rel=0.02)
+    assert sim.check_ledger() == pytest.approx(sim.cloud.bill_usd(), rel=0.02)
 
 
 @pytest.mark.parametrize("market", [ON_DEMAND, SPOT])
@@ -228,7 +228,7 @@ def test_a_machine_that_came_and_went_unseen_is_billed_as_an_estimate():
     stay_away(sim, 6 * HOUR_S)
     sim.finish()
     assert margin(sim).less_usd
-    assert sim.check_books() == pytest.approx(sim.cloud.bill_usd(), rel=0.05)
+    assert sim.check_ledger() == pytest.approx(sim.cloud.bill_usd(), rel=0.05)
 
 
 @pytest.mark.parametrize("fault", [Fault.SPENT_TOKEN, Fault.CALLED_OFF, Fault.SITE_REMOVED])
@@ -242,7 +242,7 @@ def test_only_a_spent_token_shows_that_an_unanswered_launch_rented_a_machine(fau
     sim.run(120)
     answer = fault
     assert sim.run(HOUR_S, lambda: "node-1" not in sim.state.nodes)
-    assert bool(sim.check_books()) == (fault is Fault.SPENT_TOKEN)
+    assert bool(sim.check_ledger()) == (fault is Fault.SPENT_TOKEN)
     assert not sim.state.pools["pool"].problem
 
 
@@ -271,7 +271,7 @@ def test_a_machine_that_was_too_new_to_be_terminated_is_still_billed(market, awa
     assert sim.cloud.instances["i-1"].state is MachineState.RUNNING
     stay_away(sim, away_s)
     sim.finish()
-    assert sim.check_books() == pytest.approx(sim.cloud.bill_usd(), rel=0.03)
+    assert sim.check_ledger() == pytest.approx(sim.cloud.bill_usd(), rel=0.03)
 
 
 def test_a_start_whose_answer_was_lost_in_a_crash_is_billed():
@@ -282,7 +282,7 @@ def test_a_start_whose_answer_was_lost_in_a_crash_is_billed():
     assert sim.run(60, lambda: sim.cloud.calls["start"])
     stay_away(sim, 3 * HOUR_S)
     assert sim.finish() == {"succeeded": 2}
-    assert sim.check_books() == pytest.approx(sim.cloud.bill_usd(), rel=0.02)
+    assert sim.check_ledger() == pytest.approx(sim.cloud.bill_usd(), rel=0.02)
 
 
 def test_a_resumed_machine_that_is_still_listed_as_stopped_is_started_and_billed_once():
@@ -304,7 +304,7 @@ def test_a_start_that_the_controller_never_saw_is_billed():
     sim.clock.after(HOUR_S, sim.cloud.start, ["i-1"])
     stay_away(sim, 3 * HOUR_S)
     assert [view.state for _, view in sim.cloud.instances["i-1"].history].count(MachineState.STOPPED) == 2
-    assert sim.check_books() == pytest.approx(sim.cloud.bill_usd(), rel=0.05)
+    assert sim.check_ledger() == pytest.approx(sim.cloud.bill_usd(), rel=0.05)
 
 
 @pytest.mark.parametrize("market", [ON_DEMAND, SPOT])
@@ -440,7 +440,7 @@ def test_at_the_cap_a_job_takes_whichever_node_is_free_first(busy_s, machine_id)
 
 def test_a_machine_that_stays_shutting_down_gives_up_its_place():
     sim = new_sim(max_nodes=1, idle_timeout_s=0)
-    sim.thorough = False  # the cloud counts it for as long as it is listed
+    sim.checks_whole_fleet = False  # the cloud counts it for as long as it is listed
     sim.cloud.shutdown_s = (5 * HOUR_S, 5 * HOUR_S)
     run_to_its_end(sim, job())
     sim.run(60)
@@ -456,4 +456,4 @@ def test_a_machine_that_cannot_be_terminated_is_named_and_billed(monkeypatch):
     run_to_its_end(sim, job())
     sim.run(HOUR_S)
     assert "node-1 has not ended: it is still running" in " ".join(warnings(sim.state))
-    assert sim.check_books() == pytest.approx(sim.cloud.bill_usd(), rel=0.1)
+    assert sim.check_ledger() == pytest.approx(sim.cloud.bill_usd(), rel=0.1)

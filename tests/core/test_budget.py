@@ -34,7 +34,7 @@ def test_a_short_start_is_billed_for_a_minute():
     sim.cloud.boot_s = (5, 5)
     sim.submit(job(1))
     sim.finish()
-    assert sim.check_books() == pytest.approx(0.08 / 60, rel=0.03)
+    assert sim.check_ledger() == pytest.approx(0.08 / 60, rel=0.03)
 
 
 def test_the_hourly_budget_caps_the_fleet_and_a_dearer_job_blocks_nobody():

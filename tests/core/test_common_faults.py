@@ -28,7 +28,7 @@ def test_a_long_total_outage_neither_forgets_a_node_nor_repeats_its_job():
     sim.controller.check_links()
     sim.run(4 * HOUR_S)
     assert [node.state.value for node in sim.state.nodes.values()] == ["ready"]
-    at_most_usd = sim.check_books() + estimates.margin(sim.state).more_usd
+    at_most_usd = sim.check_ledger() + estimates.margin(sim.state).more_usd
     assert at_most_usd == pytest.approx(4 * 0.082, rel=0.02)
     assert "not answering" in sim.reason(job_id)
     sim.controller.online = True
@@ -69,7 +69,7 @@ def test_with_one_type_a_job_says_that_its_memory_is_missing():
 def test_a_node_whose_setup_fails_is_replaced():
     sim = Simulation(types=SMALL)
     flaws = iter(["setup"])
-    sim.cloud.flaw_for = lambda _: next(flaws, "")
+    sim.cloud.boot_fault_for = lambda _: next(flaws, "")
     sim.submit(job())
     assert sim.finish() == {"succeeded": 1}
     assert len(sim.cloud.instances) == 2
@@ -77,7 +77,7 @@ def test_a_node_whose_setup_fails_is_replaced():
 
 def test_setup_that_always_fails_is_tried_a_few_times_and_shown():
     sim = Simulation(types=SMALL)
-    sim.cloud.flaw_for = lambda _: "setup"
+    sim.cloud.boot_fault_for = lambda _: "setup"
     (job_id,) = sim.submit(job(array=40))
     sim.run(500)
     assert len(sim.cloud.instances) == 20 + 1 + 1  # after the first round, one at a time
@@ -90,7 +90,7 @@ def test_setup_that_always_fails_is_tried_a_few_times_and_shown():
 def test_a_node_that_never_answers_holds_nobody_up_and_is_given_up():
     sim = Simulation(policy_of(boot_timeout_s=600, idle_timeout_s=30), SMALL)
     flaws = iter(["dead"])
-    sim.cloud.flaw_for = lambda _: next(flaws, "")
+    sim.cloud.boot_fault_for = lambda _: next(flaws, "")
     sim.submit(job(60, cpus=2, array=3))
     sim.run(300)
     assert sim.states() == {"succeeded": 3}
@@ -135,7 +135,7 @@ def test_a_quota_is_used_whole_named_and_outgrown(is_named):
 
 
 def test_throttling_of_every_call_fails_no_job_and_forgets_no_node():
-    sim = Simulation(policy_of(max_nodes=300, idle_timeout_s=30), SMALL, thorough=False)
+    sim = Simulation(policy_of(max_nodes=300, idle_timeout_s=30), SMALL, checks_whole_fleet=False)
     sim.submit(job(200, cpus=2, array=200))
     sim.until_running(200)
     sim.cloud.refusing, before = Fault.THROTTLED, sim.cloud.calls.total()

@@ -80,7 +80,7 @@ def test_a_node_that_stopped_itself_is_resumed_for_its_results(away):
     assert states_of(sim) == ["stopped"]
     assert sim.finish() == {"succeeded": 1}
     assert sim.job(job_id).attempts == 1
-    assert sim.check_books() == pytest.approx(sim.cloud.bill_usd(), rel=0.02)
+    assert sim.check_ledger() == pytest.approx(sim.cloud.bill_usd(), rel=0.02)
 
 
 def test_results_wait_out_a_sold_out_restart():
@@ -101,7 +101,7 @@ def test_one_silent_node_is_lost_but_many_make_the_controller_doubt_itself(silen
     sim.until_running(4)
     victims = list(sim.cloud.alive.values())[:silent]
     for each in victims:
-        each.cut_off = each.was_troubled = True
+        each.cut_off = each.was_cut_off_for_long = True
     sim.controller.check_links()
     sim.run(HOUR_S)
     assert all((each.state is MachineState.RUNNING) == survives for each in victims)
@@ -114,7 +114,7 @@ def test_one_silent_node_is_lost_but_many_make_the_controller_doubt_itself(silen
 def test_an_orphan_is_terminated_after_a_grace_period():
     sim = Simulation(types=SMALL)
     sim.submit(job(HOUR_S))
-    sim.planted.add("lost")
+    sim.orphan_launches.add("lost")
     orphan = sim.cloud.add_instance(LaunchOrder("lost", "", "", "pool", offers_of()[0], 1, 1, ""))
     sim.run(50)
     assert orphan.state is MachineState.RUNNING
@@ -144,7 +144,7 @@ def test_a_hundred_nodes_take_few_calls_even_with_slow_machines():
 
 
 def test_a_thousand_nodes_stay_within_the_token_buckets():
-    sim = Simulation(policy_of(max_nodes=1000, idle_timeout_s=0), SMALL, thorough=False)
+    sim = Simulation(policy_of(max_nodes=1000, idle_timeout_s=0), SMALL, checks_whole_fleet=False)
     for _ in range(100):
         sim.submit(job(sim.clock.random.uniform(300, 600), nodes=10, cpus=2))
         sim.run(0.05)
@@ -194,7 +194,7 @@ def test_a_job_reruns_at_last_if_its_machine_never_finishes_stopping():
     sim.cloud.power_off(sim.instance_of(stuck))
     sim.cloud.shutdown_s = (10, 40)
     sim.instance_of(stuck).agent.lose_power()
-    sim.instance_of(stuck).was_troubled = True
+    sim.instance_of(stuck).was_cut_off_for_long = True
     assert sim.finish() == {"succeeded": 1}
 
 

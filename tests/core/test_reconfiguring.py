@@ -144,7 +144,7 @@ def test_a_hold_comes_back_although_one_of_its_machines_was_replaced_in_another_
 
 def test_failed_boots_count_against_a_job_only_in_a_row():
     sim = Simulation(types=SMALL)
-    sim.cloud.flaw_for = lambda order: "setup" if len(sim.cloud.instances) % 2 == 0 else ""
+    sim.cloud.boot_fault_for = lambda order: "setup" if len(sim.cloud.instances) % 2 == 0 else ""
     (long,) = sim.submit(job(HOUR_S))
     for attempt in range(1, 4):
         assert sim.run(HOUR_S, lambda: len(sim.spawns) == attempt)  # noqa: B023

@@ -79,12 +79,12 @@ def local_offer(cpus=8, gib=16, gpus=2):
 
 
 class Simulation:
-    def __init__(self, policy=None, types=None, seed=0, thorough=True, lease_s=900.0):
+    def __init__(self, policy=None, types=None, seed=0, checks_whole_fleet=True, lease_s=900.0):
         self.clock = Clock(seed)
         self.cloud, self.host = FaultyCloud(self.clock), SimulatedHost(self.clock)
         self.clouds = {SITE: self.cloud, OTHER_SITE: FaultyCloud(self.clock, prefix="j")}
         self.policy = policy or policy_of()
-        self.thorough = thorough  # the checks that look at the whole fleet at every change
+        self.checks_whole_fleet = checks_whole_fleet  # at every change, which is slow for a large one
         self.alive = {}  # the machines that are not terminated, anywhere
         self.spawns = {}  # by key: the instance, and when
         self.running = {}  # by job: the instance and key of each rank
@@ -93,9 +93,9 @@ class Simulation:
         self.restored_at = self.longest_lag_s = 0.0
         self.is_down = False  # from a `down` that succeeded until the next submission
         self.downs_asked_at = []
-        self.downed = set()  # the submissions from before such a `down`
-        self.audit = None  # of the money; a seeded run has one
-        self.planted = set()  # launches that the controller cannot know of
+        self.cancelled_by_down = set()  # the submissions from before such a `down`
+        self.money_checks = None  # a seeded run has them
+        self.orphan_launches = set()  # launches that the controller cannot know of
         self.trace = hashlib.sha256()
         self._specs = {}
         for cloud in (*self.clouds.values(), self.host):
@@ -140,14 +140,14 @@ class Simulation:
     def forget_history(self):
         """A restored home may rightly repeat an attempt that it no longer knows of."""
         self.restores, self.restored_at = self.restores + 1, self.clock.now
-        self.spawns, self.is_down, self.downed = {}, False, set()
+        self.spawns, self.is_down, self.cancelled_by_down = {}, False, set()
 
     def went_down(self, job_ids):
         """`down` has reported that nothing is left."""
         self.is_down = True
-        self.downed |= job_ids
+        self.cancelled_by_down |= job_ids
         self.downs += 1
-        left = [each.id for each in self.alive.values() if each.launch_id not in self.planted]
+        left = [each.id for each in self.alive.values() if each.launch_id not in self.orphan_launches]
         self.require(not left, Rule.DOWN_LEAVES_NOTHING, left)
 
     def run(self, for_s, until=None):
@@ -191,8 +191,8 @@ class Simulation:
             waiting = {job_id: self.reason(job_id) for job_id in list(self.state.jobs)[:5]}
             nodes = [(n.id, n.instance_id, n.state.value, n.reason) for n in self.state.nodes.values()]
             alive = [(each.id, each.state.value) for each in self.alive.values()]
-            raise ViolationError(Rule.COMES_TO_REST, f"jobs {waiting}, nodes {nodes}, machines {alive}")
-        self.check_books()
+            raise ViolationError(Rule.EVERYTHING_ENDS, f"jobs {waiting}, nodes {nodes}, machines {alive}")
+        self.check_ledger()
         return self.states()
 
     def require(self, holds, rule, detail):
@@ -208,7 +208,7 @@ class Simulation:
             for (text,) in self.controller.store.database.rows("SELECT record FROM nodes")
         ]
 
-    def check_books(self):
+    def check_ledger(self):
         """Returns what was spent, by the ledger."""
         self.tell(events.CostAsked())
         database = self.controller.store.database
@@ -218,23 +218,23 @@ class Simulation:
             (jobs_usd + sum(ledger.idle_costs(database, "pool").values()), nodes_usd),
             (jobs_usd, database.value("SELECT total(cost_usd) FROM jobs")),
         ):
-            self.require(math.isclose(one, other, abs_tol=1e-6), Rule.BOOKS_BALANCE, f"${one} and ${other}")
+            self.require(math.isclose(one, other, abs_tol=1e-6), Rule.LEDGER_ADDS_UP, f"${one} and ${other}")
         return nodes_usd
 
     def _on_step(self, step):
         kinds = [type(effect).__name__ for effect in step.effects]
         self.trace.update(repr((self.clock.now, kinds)).encode())
         checks.check_step(self, step)
-        if self.audit:
-            self.audit.on_step(step)
+        if self.money_checks:
+            self.money_checks.on_step(step)
 
     def _on_change(self, instance):
         if instance.state is MachineState.TERMINATED:
             del self.alive[instance.id]
         elif instance.state is MachineState.PENDING:
             self.alive[instance.id] = instance
-            if self.thorough:
-                count = sum(each.launch_id not in self.planted for each in self.alive.values())
+            if self.checks_whole_fleet:
+                count = sum(each.launch_id not in self.orphan_launches for each in self.alive.values())
                 self.peak_alive = max(self.peak_alive, count)
                 checks.check_caps(self, instance)
         elif instance.agent.tell:
@@ -244,13 +244,13 @@ class Simulation:
         checks.check_spawn(self, instance, start)
         self.spawns[start.key] = (instance, self.clock.now)
         self.running.setdefault(start.key.job_id, []).append((instance, start.key))
-        if self.audit:
-            self.audit.on_spawn(instance, start)
+        if self.money_checks:
+            self.money_checks.on_spawn(instance, start)
 
     def _on_end(self, instance, attempt):
         key = attempt.start and attempt.start.key
         if key and (instance, key) in self.running.get(key.job_id, ()):
             self.running[key.job_id].remove((instance, key))
             self.endings[key] = (attempt.outcome, attempt.exit_code)
-            if self.audit:
-                self.audit.on_end(instance, key)
+            if self.money_checks:
+                self.money_checks.on_end(instance, key)

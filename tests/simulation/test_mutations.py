@@ -115,7 +115,7 @@ def running_members_are_not_counted(patch):
         real(state, live, **options)
 
 
-@breaks(Rule.COMES_TO_REST, Faults.crash)
+@breaks(Rule.EVERYTHING_ENDS, Faults.crash)
 def a_start_that_was_lost_is_not_repeated(patch):
     @patch.wrap(attempts, "resynchronize")
     def _(real, state, node, event):
@@ -168,7 +168,7 @@ def a_repeated_launch_has_a_new_token(patch):
         real(calls, dataclasses.replace(effect, order=order))
 
 
-@breaks(Rule.COMES_TO_REST, Faults.orphan)
+@breaks(Rule.EVERYTHING_ENDS, Faults.orphan)
 def orphans_are_not_swept(patch):
     patch.set(listing, "sweep_orphans", lambda state, site, strangers: None)
 
@@ -235,7 +235,7 @@ def the_hourly_budget_is_ignored(patch):
     patch.set(limits, "fleet_hourly_left_usd", lambda state: math.inf)
 
 
-@breaks(Rule.BOOKS_BALANCE)
+@breaks(Rule.LEDGER_ADDS_UP)
 def jobs_are_not_charged(patch):
     patch.set(billing, "_charge_share", lambda state, node, slot: None)
 

@@ -19,7 +19,7 @@ from tidemill.links.interface import LinkListener, LocalTarget, NodeSettings
 from tidemill.protocol.messages import Start
 
 
-class Heard:
+class RecordingListener:
     """A Listener that keeps what it is told, as `calls[name]`."""
 
     def __init__(self):
@@ -101,7 +101,7 @@ class NodeRig:
     def connect(self, until="ready"):
         """With a new link and a new listener. Returns what the listener is first told of that kind."""
         self.disconnect()
-        listener = Heard()
+        listener = RecordingListener()
         self.heard = listener.calls
         self.link = NodeLink(
             self.target, self.settings, self.blobs, self.logs_dir, listener, asyncio.Semaphore(4)

@@ -1,4 +1,4 @@
-"""The test cloud without machines: AWS's API on loopback, and the handles by which a test bends it."""
+"""The test cloud without machines: AWS's API on loopback, with settings and faults for a test to use."""
 
 import socket
 import threading
@@ -47,7 +47,7 @@ class Cloud:
         self.fleet = Fleet(self, self._public_network, self._private_network)
         self.calls = []
         self.expired_keys = set()  # access key ids that are refused as expired
-        self.stillborn = []  # StateReason codes with which the next instances go from pending to terminated
+        self.boot_failures = []  # StateReason codes that terminate the next instances while they are pending
         self.launches, self.placement_groups = {}, {}
         self._faults, self._buckets = [], TokenBuckets()
         self._groups_visible_at, self._crashes = {}, []
@@ -205,11 +205,11 @@ class Cloud:
         self._faults.append(fault)
         return fault
 
-    def _strike(self, call, after_effect):
+    def _apply_faults(self, call, after_effect):
         with self.lock:
             fault = next((fault for fault in self._faults if fault.claim(call, after_effect)), None)
         if fault:
-            fault.strike()
+            fault.apply()
 
     def _admit(self, call):
         with self.lock:
@@ -238,11 +238,11 @@ class Cloud:
     def _answer(self, request, call):
         try:
             self._admit(call)
-            self._strike(call, after_effect=False)
+            self._apply_faults(call, after_effect=False)
             with self.lock:
                 reply = self._perform(request, call)
             if not call.error:
-                self._strike(call, after_effect=True)
+                self._apply_faults(call, after_effect=True)
             return reply
         except ConnectionAbortedError:
             call.error = "no reply"

@@ -9,10 +9,12 @@ import pytest
 
 from tests.providers.rig import EC2_POOL, Rig
 from tests.support import eventually
+from tests.support.quick import skip_if_quick
 
 
 @pytest.fixture
 def plain_moto(monkeypatch):
+    skip_if_quick()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
 

@@ -55,7 +55,7 @@ class SimulatedLink:
         if not instance or instance.state is not MachineState.RUNNING:
             return False
         is_open = self._is_local or (self._controller.online and instance.address == self._address)
-        is_up = self._clock.now >= instance.answers_at and instance.flaw != "dead"
+        is_up = self._clock.now >= instance.answers_at and instance.boot_fault != "dead"
         return is_up and is_open and not instance.cut_off
 
     def _dial(self):
@@ -63,7 +63,7 @@ class SimulatedLink:
             self._listener.lost("no answer")
             booting_s = self.instance.answers_at - self._clock.now if self.instance else 0
             self._later(booting_s if booting_s > 0 else DIAL_EVERY_S, self._dial)
-        elif self.instance.flaw == "setup":
+        elif self.instance.boot_fault == "setup":
             self._listener.preparing()
             self._later(5, self._listener.failed, "setup exited 1: no such package")
         else:

@@ -149,9 +149,9 @@ class Process(asyncio.AbstractEventLoop):
             raise Killed
 
     def _arm(self, handle):
-        self._clock.after(handle.when() - self.time() + TIMER_LATENESS_S, self._ring, handle)
+        self._clock.after(handle.when() - self.time() + TIMER_LATENESS_S, self._fire, handle)
 
-    def _ring(self, handle):
+    def _fire(self, handle):
         if handle.cancelled() or self.is_dead:
             return
         if self.asleep_since:

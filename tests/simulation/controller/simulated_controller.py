@@ -85,7 +85,7 @@ class SimulatedController:
         self.notices = []
         self.step_times_s, self.crashes, self.failed_commits = [], 0, 0
         self._step = None
-        self._must_look = False  # at the clock, after a sleep or a jump
+        self._must_read_clock = False  # after a sleep or a jump
         self._tick_due = False
         self._reply_delay_s = 0.0
         self._edits = 0
@@ -139,7 +139,7 @@ class SimulatedController:
         return self.is_up and not self.runtime._down
 
     @property
-    def is_sound(self):
+    def can_commit(self):
         """Its last commit worked."""
         return self.takes_work and not self.stepper._halted_until
 
@@ -181,7 +181,7 @@ class SimulatedController:
     def sleep(self, for_s):
         if self.is_up:
             self._skip_ticks()
-            self._must_look = True
+            self._must_read_clock = True
             for link in self.links:
                 link.cut()
             self.process.sleep()
@@ -189,7 +189,7 @@ class SimulatedController:
 
     def jump_clock(self, by_s):
         self._skip_ticks()
-        self._must_look = self.clock_was_set = True
+        self._must_read_clock = self.clock_was_set = True
         self.clock_offset_s += by_s
         self._tick_soon()
 
@@ -329,7 +329,7 @@ class SimulatedController:
             assert self.environment.disk_is_full or self.failed_commit_rate
             self.crash(self.downtime_s())
             return
-        self._must_look = False
+        self._must_read_clock = False
         process = self.process
         process.create_task(self.runtime.run()).add_done_callback(
             lambda task: process.is_dead or (task.result(), self.clock.after(0, self._exit, process))
@@ -345,7 +345,7 @@ class SimulatedController:
 
     def _skip_ticks(self):
         """Does what the ticks of an uneventful time would have done."""
-        if self.runtime and not self._must_look:
+        if self.runtime and not self._must_read_clock:
             self.stepper._clock = self.now
 
     def _tick_soon(self, after_s=0.0):
@@ -363,7 +363,7 @@ class SimulatedController:
         if self.is_up and self.stepper._halted_until:
             self._tick_soon(TICK_S)
         elif self.is_up:
-            self._must_look = False
+            self._must_read_clock = False
 
 
 atexit.register(SimulatedController.close_newest)

@@ -25,11 +25,11 @@ BY_GUEST, BY_FAULT = "powered off from inside", "internal error"
 @dataclass(eq=False, kw_only=True)
 class FaultyInstance(Instance):
     agent: SimulatedAgent
-    flaw: str  # "", "dead" (never answers), "setup" (fails it) or "stillborn"
+    boot_fault: str  # "", "dead" (never answers), "setup" (fails it) or "terminated" (while pending)
     history: list = field(default_factory=list)  # (time, Machine), as a listing would have shown it
     answers_at: float = 0.0
     cut_off: bool = False
-    was_troubled: bool = False
+    was_cut_off_for_long: bool = False
     power_cuts: set = field(default_factory=set)  # the boots that ended from inside, and not by the lease
 
     def listing_at(self, when):
@@ -71,7 +71,7 @@ class FaultyCloud(SimulatedCloud):
         self.quota_vcpus = None
         self.quota_is_named = True
         self.refusing = None  # a Fault for every call
-        self.flaw_for = lambda order: ""
+        self.boot_fault_for = lambda order: ""
         self.memory_share = 1.0
         self._orders, self._tokens = {}, {}
         self._full_at = Counter()
@@ -143,7 +143,12 @@ class FaultyCloud(SimulatedCloud):
         agent = SimulatedAgent(self.clock, int(order.offer.capacity.memory_bytes * self.memory_share))
         agent.gpus = order.offer.capacity.milligpus // 1000
         instance = self.alive[instance_id] = FaultyInstance(
-            instance_id, order.launch_id, order.pool, order.offer, agent=agent, flaw=self.flaw_for(order)
+            instance_id,
+            order.launch_id,
+            order.pool,
+            order.offer,
+            agent=agent,
+            boot_fault=self.boot_fault_for(order),
         )
         agent.on_end = lambda attempt: self.on_end(instance, attempt)
         agent.on_spawn = lambda start: self.on_spawn(instance, start)
@@ -165,7 +170,7 @@ class FaultyCloud(SimulatedCloud):
 
     def _run(self, instance, boots):
         if instance.state is State.PENDING and instance.boots == boots:
-            if instance.flaw == "stillborn":
+            if instance.boot_fault == "terminated":
                 instance.reason, instance.reason_at = BY_FAULT, self.clock.now
                 self._set_state(instance, State.TERMINATED)
             else:
@@ -174,7 +179,7 @@ class FaultyCloud(SimulatedCloud):
 
     def _watch_lease(self, instance, boots):
         agent, now = instance.agent, self.clock.now
-        if instance.state is not State.RUNNING or instance.boots != boots or instance.flaw == "dead":
+        if instance.state is not State.RUNNING or instance.boots != boots or instance.boot_fault == "dead":
             return
         left_s = agent.renewed_until() + self.lease_s - now
         if left_s <= 0:

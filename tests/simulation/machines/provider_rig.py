@@ -1,4 +1,4 @@
-"""The simulated cloud, dressed for the contract that every provider must keep."""
+"""The simulated cloud, set up for the contract that every provider must keep."""
 
 import itertools
 

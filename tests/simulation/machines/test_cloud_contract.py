@@ -68,7 +68,7 @@ class OverHttp(StandIn):
         self._cloud.visibility_delay_s = by_s
 
     def fail_next_boot(self):
-        self._cloud.stillborn.append("Server.InternalError")
+        self._cloud.boot_failures.append("Server.InternalError")
 
 
 class Simulated(StandIn):
@@ -109,7 +109,7 @@ class Simulated(StandIn):
         self.provider.lag_s = by_s
 
     def fail_next_boot(self):
-        self.provider.flaw_for = lambda order: "stillborn"
+        self.provider.boot_fault_for = lambda order: "terminated"
 
 
 @pytest.fixture(params=["test cloud", "simulated"])

@@ -18,7 +18,7 @@ from tidemill.store import codec
 
 
 def check_step(sim, step):
-    if sim.thorough:
+    if sim.checks_whole_fleet:
         try:
             sim.controller.core.validate(step)
         except AssertionError as error:
@@ -43,7 +43,7 @@ def _check_nothing_is_lost(sim, instance, action):
     is_leaving = instance.state is MachineState.SHUTTING_DOWN or (
         is_stop and instance.state is MachineState.STOPPING
     )
-    if is_leaving or instance.was_troubled or instance.flaw:
+    if is_leaving or instance.was_cut_off_for_long or instance.boot_fault:
         return
     for key, attempt in instance.agent.attempts.items():
         job = sim.state.jobs.get(key.job_id)
@@ -68,7 +68,7 @@ def _was_there_at_a_down(sim, instance):
 
 def check_caps(sim, instance):
     """As this machine starts."""
-    ours = [each for each in sim.alive.values() if each.launch_id not in sim.planted]
+    ours = [each for each in sim.alive.values() if each.launch_id not in sim.orphan_launches]
     if instance not in ours:
         return
     sim.require(not sim.is_down, Rule.DOWN_LASTS, f"{instance.id} starts")
@@ -86,7 +86,7 @@ def check_caps(sim, instance):
 def check_spawn(sim, instance, start):
     key, spec = start.key, sim.spec_of(start.key.job_id)
     sim.require(key not in sim.spawns, Rule.SPAWNED_ONCE, key)
-    sim.require(str(split_id(key.job_id)[0]) not in sim.downed, Rule.DOWN_LASTS, key)
+    sim.require(str(split_id(key.job_id)[0]) not in sim.cancelled_by_down, Rule.DOWN_LASTS, key)
     for place, other in sim.running.get(key.job_id, ()):
         if (place, other) != (instance, key):
             is_peer = other.rank != key.rank and (spec.hold or other.attempt == key.attempt)
@@ -116,8 +116,8 @@ def _check_gpus(sim, instance, starts):
         for device in start.gpu_devices:
             free[device] = free.get(device, 0) - min(milligpus, MILLI)
         has_its_own = len(set(start.gpu_devices)) >= math.ceil(milligpus / MILLI)
-        is_sound = has_its_own and min(free.values(), default=0) >= 0
-        sim.require(is_sound, Rule.GPU_BOOKED_ONCE, f"{start.key} has {start.gpu_devices} of {instance.id}")
+        is_valid = has_its_own and min(free.values(), default=0) >= 0
+        sim.require(is_valid, Rule.GPU_BOOKED_ONCE, f"{start.key} has {start.gpu_devices} of {instance.id}")
 
 
 def check_memory(sim):

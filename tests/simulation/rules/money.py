@@ -25,7 +25,7 @@ NEGLIGIBLE_S = 60.0
 PROMPTLY_S = 60.0
 
 
-class Audit:
+class MoneyChecks:
     def __init__(self, sim):
         self._sim = sim
         self._usage = Usage(sim.clock)
@@ -78,7 +78,7 @@ class Audit:
         sim, self.sums = self._sim, Counter()
         with contextlib.suppress(StoreError):
             sim.tell(events.CostAsked())
-        if sim.controller.clock_was_set or not sim.controller.is_sound:
+        if sim.controller.clock_was_set or not sim.controller.can_commit:
             return
         records = [sim.state.nodes.get(node.id, node) for node in sim.stored_nodes()]
         nodes, unrecorded = {node.instance_id: node for node in records}, {}
@@ -196,7 +196,7 @@ class Audit:
     def _rented(self):
         sim = self._sim
         instances = (each for cloud in sim.clouds.values() for each in cloud.instances.values())
-        return [each for each in instances if each.launch_id not in sim.planted]
+        return [each for each in instances if each.launch_id not in sim.orphan_launches]
 
     def _margin(self):
         state = self._sim.state

@@ -6,7 +6,7 @@ from tidemill.model.jobs import JobState
 
 SMALL_S = (200, 400)
 SMALL_WAITING = 2
-LOOK_EVERY_S = 30
+CHECK_EVERY_S = 30
 FIRST_START_S, FILL_S = 3600, 120
 # It waits for the earlier jobs that run, for those that wait, and for at most two rounds of later ones. Then
 # a machine may have to end, and another to boot.
@@ -23,11 +23,11 @@ def check_large_job_starts(sim, workload):
     small = {"cpus": 3} if pool.capabilities.has_fixed_size else {"cpus": 2, "instance_type": SMALL_TYPE}
 
     def stream(for_s, until):
-        for _ in range(for_s // LOOK_EVERY_S):
+        for _ in range(for_s // CHECK_EVERY_S):
             while sum(not each.slots for each in sim.state.jobs.values()) < SMALL_WAITING + len(large):
                 workload.submit(job(random.randint(*SMALL_S), pool=pool.name, **small), "ada")
                 sim.run(2)
-            if sim.run(LOOK_EVERY_S, until):
+            if sim.run(CHECK_EVERY_S, until):
                 return True
         return False
 

@@ -13,7 +13,7 @@ from tidemill.model.offers import SPOT
 
 LENGTHS_S = (20, 200, 2500)
 LONGEST_LAG_S = 120.0
-FLAWS = ("dead", "setup", "stillborn")
+BOOT_FAULTS = ("dead", "setup", "terminated")
 MACHINE_TRIES, MACHINE_TRY_GAP_S = 4, 150
 KINDS = []
 
@@ -31,7 +31,7 @@ class Faults:
         self.pending = 0  # faults that have begun and not ended
 
     def begin(self):
-        """Sets the rates of the faults that may strike at any moment."""
+        """Sets the rates of the faults that may occur at any moment."""
         choose, controller = self._random.choice, self._controller
         controller.crash_rate, controller.failed_commit_rate = (
             choose([0, 0.002, 0.02]),
@@ -39,19 +39,19 @@ class Faults:
         )
         controller.lost_reply_rate = choose([0, 0.05, 0.3])
         controller.downtime_s = lambda: choose([0.5, 5, 60, 1500])
-        flaw_rate = choose([0, 0.05, 0.3])
+        boot_fault_rate = choose([0, 0.05, 0.3])
         for cloud in self._sim.clouds.values():
             cloud.quota_is_named = self._clock.chance(0.7)
             cloud.shutdown_s = choose([(10, 40), (10, 40), (10, 300)])
-            cloud.flaw_for = lambda _: choose(FLAWS) * self._clock.chance(flaw_rate)
+            cloud.boot_fault_for = lambda _: choose(BOOT_FAULTS) * self._clock.chance(boot_fault_rate)
 
     def end(self):
         controller = self._controller
         controller.crash_rate = controller.lost_reply_rate = controller.failed_commit_rate = 0.0
         for cloud in self._sim.clouds.values():
-            cloud.flaw_for = lambda _: ""
+            cloud.boot_fault_for = lambda _: ""
 
-    def strike(self, kind):
+    def inject(self, kind):
         self.counts[kind.__name__] += 1
         kind(self, self._random.choice(LENGTHS_S))
 
@@ -137,17 +137,17 @@ class Faults:
     @fault
     def orphan(self, _):
         if (cloud := self._some_cloud()).instances:
-            self._sim.planted.add("forgotten")
+            self._sim.orphan_launches.add("forgotten")
             cloud.add_instance(
                 LaunchOrder("forgotten", "", "", "pool", offers_of()[0], 1, 1, "")
-            ).flaw = "dead"
+            ).boot_fault = "dead"
 
     # A machine's side
 
     @fault
     def partition(self, for_s):
         def cut(cloud, machine):
-            machine.was_troubled = machine.was_troubled or for_s > 100
+            machine.was_cut_off_for_long = machine.was_cut_off_for_long or for_s > 100
             self._for_a_while(for_s, machine, "cut_off", True, False)
 
         self._some_machine(cut)

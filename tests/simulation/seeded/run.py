@@ -5,7 +5,7 @@ from collections import Counter
 
 from tests.simulation.harness import Simulation
 from tests.simulation.rules import checks, starvation
-from tests.simulation.rules.money import Audit
+from tests.simulation.rules.money import MoneyChecks
 from tests.simulation.rules.rule import Rule
 from tests.simulation.seeded.configs import random_policy
 from tests.simulation.seeded.faults import KINDS, Faults
@@ -13,35 +13,35 @@ from tests.simulation.seeded.workload import Workload
 from tidemill.model.changes import DAY_S
 
 FAULTS_S = 3600.0
-LOOKS = 8
+CHECKS = 8
 STARVATION_SHARE = 0.15
 
 
 class SeededRun:
     def __init__(self, seed, kinds=()):
-        """`kinds` are the faults that may strike. By default the seed chooses them too."""
+        """`kinds` are the faults that may occur. By default the seed chooses them too."""
         self._kinds = kinds
         self.sim = Simulation(random_policy(seed), seed=seed, lease_s=[120, 900][seed % 2])
-        self.audit = self.sim.audit = Audit(self.sim)
+        self.money_checks = self.sim.money_checks = MoneyChecks(self.sim)
         self.workload = Workload(self.sim)
         self.faults = Faults(self.sim, self.workload)
 
     def run(self):
         sim = self.sim
         self._schedule()
-        for _ in range(LOOKS):
-            sim.run(FAULTS_S / LOOKS)
-            if sim.controller.is_sound:
+        for _ in range(CHECKS):
+            sim.run(FAULTS_S / CHECKS)
+            if sim.controller.can_commit:
                 checks.check_memory(sim)
-                self.audit.check_bill()
-        self._calm_down()
+                self.money_checks.check_bill()
+        self._end_faults()
         sim.finish()
         if sim.clock.chance(STARVATION_SHARE):
             starvation.check_large_job_starts(sim, self.workload)
             sim.finish()
         self.workload.check_outcomes()
-        self.audit.check_bill()
-        self.audit.check_users()
+        self.money_checks.check_bill()
+        self.money_checks.check_users()
         return sim
 
     def totals(self):
@@ -55,7 +55,7 @@ class SeededRun:
             faults=self.faults.counts.total(),
             jobs=sim.states().total(),
             machines=sum(len(cloud.instances) for cloud in sim.clouds.values()),
-            **self.audit.sums,
+            **self.money_checks.sums,
         )
 
     def _schedule(self):
@@ -65,14 +65,14 @@ class SeededRun:
             clock.after(random.choice([0, random.uniform(0, FAULTS_S)]), self.workload.act)
         kinds = self._kinds or random.sample(KINDS, random.randint(1, len(KINDS)))
         for _ in range(random.randint(2, 16)):
-            clock.after(random.uniform(0, FAULTS_S), self.faults.strike, random.choice(kinds))
+            clock.after(random.uniform(0, FAULTS_S), self.faults.inject, random.choice(kinds))
 
-    def _calm_down(self):
+    def _end_faults(self):
         """Then lifts what would keep machines up, or jobs waiting, for good."""
         sim = self.sim
         self.faults.end()
-        is_up = sim.run(DAY_S, lambda: sim.controller.is_sound and not self.faults.pending)
-        sim.require(is_up, Rule.COMES_TO_REST, "no controller runs")
+        is_up = sim.run(DAY_S, lambda: sim.controller.can_commit and not self.faults.pending)
+        sim.require(is_up, Rule.EVERYTHING_ENDS, "no controller runs")
         self.workload.end()
         policy, budget = sim.policy, sim.policy.budget
         pools = {name: dataclasses.replace(pool, min_nodes=0) for name, pool in policy.pools.items()}

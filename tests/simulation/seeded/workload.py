@@ -15,7 +15,7 @@ SHAPES = [
     *({}, {"cpus": 2}, {"cpus": 4, "gib": 12}, {"cpus": 12}),
     *({"gpus": 0.25}, {"gpus": 0.5}, {"gpus": 1}),
 ]
-EXCUSES = (
+OUTSIDE_CAUSES = (
     *(Why.CANCELLED, Why.DEPENDENCY_FAILED, Why.DEPENDENCY_CANCELLED, Why.TOO_MANY_BOOT_FAILURES, Why.DOWN),
     *(Why.TOO_MANY_INTERRUPTIONS, Why.TIMED_OUT, Why.QUEUE_TIMEOUT, *FOR_MONEY),
 )
@@ -56,9 +56,11 @@ class Workload:
         differing = {each.submission.id for each in stored} ^ set(self.accepted)
         sim.require(not differing, Rule.NO_JOB_LOST, sorted(differing))
         for each in stored:
-            is_sound = each.spec.command and each.spec.command[2] == "0"
-            is_excused = each.state is JobState.SUCCEEDED or each.reason.has(*EXCUSES)
-            sim.require(is_excused or not is_sound, Rule.FAILS_FOR_A_REASON, f"{each.id}: {each.reason}")
+            should_succeed = each.spec.command and each.spec.command[2] == "0"
+            is_explained = each.state is JobState.SUCCEEDED or each.reason.has(*OUTSIDE_CAUSES)
+            sim.require(
+                is_explained or not should_succeed, Rule.FAILS_FOR_A_REASON, f"{each.id}: {each.reason}"
+            )
 
     def _act(self):
         random, sim = self._random, self._sim

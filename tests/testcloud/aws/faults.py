@@ -46,7 +46,7 @@ class Fault:
         self.hits += 1
         return True
 
-    def strike(self):
+    def apply(self):
         if self.holds:
             self._cleared.wait(MAX_HOLD_S)
         else:

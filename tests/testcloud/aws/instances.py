@@ -215,8 +215,8 @@ class Fleet:
         cloud, now = self._cloud, self._cloud.now()
         for instance in self.by_id.values():
             if instance.state == "pending" and (due := instance.changed_at + cloud.pending_s) <= now:
-                if cloud.stillborn:
-                    code = cloud.stillborn.pop(0)
+                if cloud.boot_failures:
+                    code = cloud.boot_failures.pop(0)
                     self.move(instance, "terminated", (code, "The instance could not start"), due)
                 else:
                     self.move(instance, "running", at=due)
