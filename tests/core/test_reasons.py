@@ -70,6 +70,20 @@ def test_every_outcome_shows_all_of_its_agents_words(outcome):
     assert reason.code == outcome.value and detail in str(reason)
 
 
+def test_the_phrases_that_the_first_releases_client_looks_for_stay():
+    phrases = {
+        Why.SOLD_OUT: "sold out or refused",
+        Why.AWAITS_PAUSED_POOL: "is paused",
+        Why.QUOTA: "held back by",
+        Why.HOURLY_BUDGET: "held back by",
+        Why.CANNOT_HOLD: "cannot hold",
+        Why.START_DELAYED: "cannot be started yet",
+        Why.BEING_STOPPED: "it is being stopped",
+    }
+    assert [why for why, phrase in phrases.items() if phrase not in why.template] == []
+    assert str(Why.RELEASED()) == "it was released"
+
+
 def test_a_cause_is_found_at_any_depth():
     waiting = Why.IN_POOL(pool="a", cause=Why.QUOTA(cause=Why.TEXT(text="sold out")))
     reason = combined(Why.RERUN(cause=Why.NODE_IDLE()), None, waiting)

@@ -29,6 +29,10 @@ def test_a_job_has_the_code_and_the_fields_of_its_reason(home):
 def test_run_warns_of_a_broken_config_until_it_is_mended(home):
     home.cli("run", "true")
     (home.path / "config.yaml").write_text("pools: [")
-    assert "last good one is still in force" in home.cli("run", "true").stderr
+    # The first release's client knows the warning by these words.
+    assert (
+        "tidemill: The config is broken, so the last good one is still in force."
+        in home.cli("run", "true").stderr
+    )
     (home.path / "config.yaml").write_text(LOCAL_CONFIG)
     assert "last good one" not in home.cli("run", "true").stderr

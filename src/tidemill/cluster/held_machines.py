@@ -32,7 +32,7 @@ class HeldMachines:
     def __init__(self, client: Client, user: str, job_name: str) -> None:
         self.client, self.user, self.job_name = client, user, job_name
         self.name = hold_name(user, job_name)
-        self._ending_nodes: set[str] = set()  # nodes that were reported to stop or go
+        self._ending_nodes: set[str] = set()  # nodes that were told to stop or go
 
     def view(self) -> HoldView | None:
         try:

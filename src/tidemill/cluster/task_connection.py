@@ -79,15 +79,13 @@ class TaskConnection:
             except UnavailableError as error:
                 deadline = deadline or time.monotonic() + timeout_s
                 if isinstance(error, StoppedError) or time.monotonic() > deadline:
-                    raise TaskLostError(f"Task {self.task_name} cannot be reached: {error}") from None
+                    raise self._lost(f"cannot be reached: {error}") from None
             backoff.sleep()
 
     def _use_once(self, opened: _OpenSession, action: Callable[[Session], _T], life: str | None) -> _T:
         try:
             if life not in (None, opened.facts.life):
-                raise TaskLostError(
-                    f"Task {self.task_name} has ended, and was started anew. {_HOW_TO_RESTART}"
-                )
+                raise self._lost(f"has ended, and was started anew. {_HOW_TO_RESTART}")
             result = action(opened.session)
         except BaseException:
             self._close(opened)
@@ -112,9 +110,7 @@ class TaskConnection:
 
     def _borrow(self) -> _OpenSession:
         if self.is_detached:
-            raise TaskLostError(
-                f"Task {self.task_name} was stopped or let go. Call wait_until_ready() to use it."
-            )
+            raise self._lost("was stopped or let go. Call wait_until_ready() to use it.")
         with self._lock:
             opened = self._idle.pop() if self._idle else None
         if opened and opened.pid == os.getpid():
@@ -122,9 +118,7 @@ class TaskConnection:
         try:
             return self._open(self._controller)
         except ConflictError:
-            raise TaskLostError(
-                f"Task {self.task_name} is not running: {self._why_ended()}. {_HOW_TO_RESTART}"
-            ) from None
+            raise self._lost(f"is not running: {self._why_ended()}. {_HOW_TO_RESTART}") from None
 
     def _open(self, connection: Connection) -> _OpenSession:
         session = Session(connection, self._machines.job_id, self._rank)
@@ -150,6 +144,9 @@ class TaskConnection:
             self._idle = [other for other in self._idle if other is not opened]
         if opened.pid == os.getpid():
             opened.session.close()
+
+    def _lost(self, what: str) -> TaskLostError:
+        return TaskLostError(f"Task {self.task_name} {what}")
 
     def _why_ended(self) -> str:
         job = look_up(self._controller, self._machines.job_id)
