@@ -26,12 +26,14 @@ def reworded(monkeypatch):
     monkeypatch.setattr(Client, "hold", hold)
 
 
-def stop_slowly_and_make_again(run):
+def stop_slowly_and_make_again(client, run):
     job = run.make_job("w")
     job.run_async("sh -c 'trap \"\" TERM HUP; touch begun; sleep 300'")
     eventually(lambda: job.tasks[0].file_exists("begun"), "the command")
     job.stop(wait=False)
-    run.make_job("w").run("test -e begun")
+    again = run.make_job("w")
+    assert states(client, run)[0] == "cancelled", "it attached to the job that is being stopped"
+    again.run("test -e begun")
 
 
 def states(client, run):
@@ -39,8 +41,8 @@ def states(client, run):
 
 
 def test_a_job_that_is_being_stopped_is_waited_for_and_is_released_once(shared_home, runs):
-    run = runs(shared_home, grace=1)
-    stop_slowly_and_make_again(run)
+    run = runs(shared_home, grace=2)
+    stop_slowly_and_make_again(shared_home.client, run)
     assert states(shared_home.client, run) == ["cancelled", "running"]
     run.terminate()
     runs(shared_home, run.name).terminate()
@@ -66,8 +68,8 @@ def test_a_released_server_is_waited_for_and_its_words_are_passed_on(make_home, 
     home = make_home(TEAM_CONFIG, env=unpack_release(FIRST, tmp_path))
     with contextlib.closing(TeamServer(home)) as server:
         client = Client(url=server.url, token=server.tokens["ada"])
-        with make_run("old", client=client, grace=1, cpus=3) as run:
-            stop_slowly_and_make_again(run)
+        with make_run("old", client=client, grace=2, cpus=3) as run:
+            stop_slowly_and_make_again(client, run)
             assert states(client, run) == ["cancelled", "running"]
             with pytest.raises(LaunchError, match=codecs.encode("to come free", "rot13")):
                 run.make_job("second", launch_timeout=0.3)
