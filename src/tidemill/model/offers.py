@@ -32,3 +32,7 @@ class Offer:
     @property
     def total_hourly_usd(self) -> float:
         return self.hourly_usd + self.disk_hourly_usd + self.address_hourly_usd
+
+    @property
+    def type_and_zone(self) -> tuple[str, str]:
+        return self.instance_type, self.zone

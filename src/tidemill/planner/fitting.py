@@ -51,6 +51,15 @@ def take_many(room: Room, need: Resources, jobs: int) -> None:
         room.scratch_bytes -= need.scratch_bytes * jobs
 
 
+def all_fit(room: Room, load: Iterable[tuple[Resources, int]]) -> bool:
+    room = room.copy()
+    for need, jobs in load:
+        if copies_in(room, need) < jobs:
+            return False
+        take_many(room, need, jobs)
+    return True
+
+
 def footprint(load: Iterable[tuple[Resources, int]]) -> Resources | None:
     """The least capacity that takes these jobs in this order; None if no GPU model suits them all."""
     millicpus = memory_bytes = scratch_bytes = whole_milligpus = 0

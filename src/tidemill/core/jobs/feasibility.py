@@ -113,11 +113,7 @@ def likely_placement(state: State, pools: Sequence[Pool], requirements: JobRequi
     for pool, offer in places:
         for node in pool.open.values() if requirements.is_packable else ():
             no_dearer = node.offer.hourly_usd <= offer.hourly_usd or not limits.may_rent(state, pool)
-            if (
-                no_dearer
-                and node.room.fits(requirements.need)
-                and requirements.accepts(node.offer, pool.policy)
-            ):
+            if no_dearer and requirements.fits_on(node, pool.policy):
                 return Placement(pool.name, node.offer, node.id)
         if limits.may_rent(state, pool) or (pool.capabilities.has_fixed_size and not state.jobs.running):
             return Placement(pool.name, offer)

@@ -95,11 +95,7 @@ def _classes_to_drain_for(
 def _ranks_owed(pool: Pool, node: LiveNode, job_class: JobClass) -> int:
     """How many of the job class's ranks would fit on the node, but for later jobs."""
     requirements, head = job_class.requirements, job_class.head
-    if not (
-        node.takes_jobs
-        and node.capacity.holds(requirements.need)
-        and requirements.accepts(node.offer, pool.policy)
-    ):
+    if not _could_hold(pool, node, job_class):
         return 0
     if requirements.exclusive and not node.capabilities.ranks_share_nodes:
         return int(_has_only_later_jobs(node, head))
@@ -107,9 +103,13 @@ def _ranks_owed(pool: Pool, node: LiveNode, job_class: JobClass) -> int:
     for slot, allocation in node.slots.items():
         if head.goes_before(allocation.job):
             room.give_back(allocation.granted, slot.devices)
-    return min(
-        copies_in(room, requirements.need), requirements.nodes if node.capabilities.ranks_share_nodes else 1
-    )
+    most = requirements.nodes if node.capabilities.ranks_share_nodes else 1
+    return min(copies_in(room, requirements.need), most)
+
+
+def _could_hold(pool: Pool, node: LiveNode, job_class: JobClass) -> bool:
+    is_large_enough = node.takes_jobs and node.capacity.holds(job_class.need)
+    return is_large_enough and job_class.requirements.accepts(node.offer, pool.policy)
 
 
 def _has_only_later_jobs(node: LiveNode, entry: QueueEntry) -> bool:
@@ -121,7 +121,7 @@ def _nodes_owed_to_gang(pool: Pool, job_class: JobClass) -> set[str]:
     ranks: Counter[tuple[str, str]] = Counter()
     for node in sorted(pool.nodes.values(), key=lambda node: len(node.slots)):
         if owed := _ranks_owed(pool, node, job_class):
-            kind = (node.offer.instance_type, node.offer.zone)
+            kind = node.offer.type_and_zone
             chosen.setdefault(kind, set()).add(node.id)
             ranks[kind] += owed
             if ranks[kind] >= job_class.requirements.nodes:
@@ -137,9 +137,8 @@ def _attainable_offer(state: State, pool: Pool, job_class: JobClass) -> Offer | 
     if requirements.nodes > limits.max_nodes(state, pool):
         return None
     for name in market.markets_for(state, pool, requirements):
-        for offer in market.offer_index(state, pool, name, requirements.types).holding(requirements.need)[
-            :_MAX_OFFERS_TRIED
-        ]:
+        offers = market.offer_index(state, pool, name, requirements.types).holding(requirements.need)
+        for offer in offers[:_MAX_OFFERS_TRIED]:
             quota = quotas.get((offer.market, offer.quota_group))
             within_quota = quota is None or requirements.nodes * offer.capacity.millicpus <= quota.millicpus
             if within_quota and all(requirements.nodes * offer.total_hourly_usd <= cap for cap in caps):
@@ -173,13 +172,12 @@ class _Shortfall:
             or (self.millicpus > 0 and pool.policy.site == self._site.name)
         )
 
-    def ease(self, node: LiveNode) -> bool:
+    def subtract(self, node: LiveNode) -> bool:
         """Counts the node as gone, if that helps."""
-        offer, stopped = node.offer, node.state is NodeState.STOPPED
+        offer, hourly_usd = node.offer, node.usage.hourly_usd
         count = int(node.cap_pool == self._cap_pool)
-        hourly_usd = offer.disk_hourly_usd if stopped else offer.total_hourly_usd
         same_quota = node.site == self._site.name and (offer.market, offer.quota_group) == self._quota_key
-        millicpus = offer.capacity.millicpus if same_quota and not stopped else 0
+        millicpus = node.usage.millicpus if same_quota else 0
         user_usd = node.user_rates.get(self._user, 0.0)
         gains = [(self.nodes, count), (self.hourly_usd, hourly_usd), (self.millicpus, millicpus)]
         gains.append((self.user_usd, user_usd))
@@ -213,7 +211,7 @@ def _start_drain(
     candidates.sort(
         key=lambda n: (n.state is not NodeState.TERMINATING, len(n.slots), n.state not in STOPPING_OR_STOPPED)
     )
-    given_up = [node for node in candidates if shortfall and shortfall.ease(node)]
+    given_up = [node for node in candidates if shortfall and shortfall.subtract(node)]
     if shortfall:
         return None
     for node in given_up:
@@ -225,29 +223,14 @@ def _start_drain(
 
 def _loses_its_nodes(pool: Pool, job_class: JobClass, former: Drain | None) -> bool:
     """A gang's nodes may each idle out before the next has drained, and later jobs would buy that room."""
-    requirements = job_class.requirements
-    if requirements.nodes == 1:
-        return False
-    if former and former.entry == job_class.head:
-        return True
-    return any(
-        node.state is NodeState.TERMINATING and node.capacity.holds(requirements.need)
-        for node in pool.nodes.values()
+    terminating = (node for node in pool.nodes.values() if node.state is NodeState.TERMINATING)
+    return job_class.requirements.nodes > 1 and (
+        (former is not None and former.entry == job_class.head)
+        or any(node.capacity.holds(job_class.need) for node in terminating)
     )
 
 
 def _could_run_on_present_nodes(pool: Pool, job_class: JobClass) -> bool:
-    requirements = job_class.requirements
-    kinds: Counter[tuple[str, str]] = Counter()
-    for node in pool.nodes.values():
-        usable = node.takes_jobs and node.state is not NodeState.STOPPED
-        if (
-            usable
-            and node.capacity.holds(requirements.need)
-            and requirements.accepts(node.offer, pool.policy)
-        ):
-            kind = (node.offer.instance_type, node.offer.zone)
-            kinds[kind] += 1
-            if kinds[kind] >= requirements.nodes:
-                return True
-    return False
+    present = (node for node in pool.nodes.values() if node.state is not NodeState.STOPPED)
+    kinds = Counter(node.offer.type_and_zone for node in present if _could_hold(pool, node, job_class))
+    return max(kinds.values(), default=0) >= job_class.requirements.nodes

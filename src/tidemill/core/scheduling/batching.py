@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from tidemill.core.scheduling.records import JobClass
 from tidemill.core.state import Pool, State
 
 
-def should_wait(state: State, pool: Pool, job_classes: Sequence[JobClass]) -> bool:
-    timings = state.timings
-    if pool.schedule.batch_opened_at is None:
-        pool.schedule.batch_opened_at = state.now
-    latest = float("-inf")
-    if state.queue.last_arrival_at - state.queue.previous_arrival_at < timings.batch_quiet_s:
-        latest = state.queue.last_arrival_at
-    if any(
-        node.is_serving and node.slots and node.capacity.holds(job_classes[0].requirements.need)
-        for node in pool.nodes.values()
-    ):
-        latest = max(state.queue.last_arrival_at, pool.schedule.last_ending_at)
-    until = min(latest + timings.batch_quiet_s, pool.schedule.batch_opened_at + timings.batch_longest_s)
-    if until <= state.now:
+def should_wait(state: State, pool: Pool, first: JobClass) -> bool:
+    if not first.requirements.is_batched:
         return False
-    state.reschedule_at(until)
-    return True
+    timings, queue, schedule = state.timings, state.queue, pool.schedule
+    if schedule.batch_opened_at is None:
+        schedule.batch_opened_at = state.now
+    is_burst = queue.last_arrival_at - queue.previous_arrival_at < timings.batch_quiet_s
+    latest = queue.last_arrival_at if is_burst else float("-inf")
+    if any(n.is_serving and n.slots and n.capacity.holds(first.need) for n in pool.nodes.values()):
+        latest = max(queue.last_arrival_at, schedule.last_ending_at)
+    until = min(latest + timings.batch_quiet_s, schedule.batch_opened_at + timings.batch_longest_s)
+    if until > state.now:
+        state.reschedule_at(until)
+    return until > state.now

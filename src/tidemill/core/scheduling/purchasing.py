@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tidemill import planner
 from tidemill.core.cloud import launches, limits, market
 from tidemill.core.effects import PlanPurchases
 from tidemill.core.events import Planned
 from tidemill.core.nodes import node_lifecycle, pool_health
-from tidemill.core.nodes.records import STOPPING_OR_STOPPED, LiveNode
+from tidemill.core.nodes.records import LiveNode
 from tidemill.core.scheduling import batching, gangs, reservations
 from tidemill.core.scheduling.backfill import BackfillLimit
 from tidemill.core.scheduling.records import JobClass, PendingPlan
 from tidemill.core.scheduling.requirements import TypeFilter
 from tidemill.core.state import Pool, State
+from tidemill.model.nodes import NodeState
 from tidemill.model.offers import Offer
 from tidemill.model.reasons import Why
-from tidemill.model.resources import Resources, Room
+from tidemill.model.resources import Resources
+from tidemill.planner.fitting import all_fit
 from tidemill.planner.types import Demand, Purchase
 
 # A stopped node is resumed in place of a launch unless it costs this many times as much.
@@ -40,43 +43,26 @@ def place_or_buy(
     state: State, pool: Pool, buyers: dict[JobClass, str], backfill_limit: BackfillLimit
 ) -> None:
     """`buyers` are in their order, each with its market. Those found to be hopeless are marked so."""
-    counters: dict[tuple[str, str, TypeFilter, str], list[JobClass]] = {}
+    # The classes that one plan can serve, by market and then by all else that they must share.
+    groups: dict[tuple[str, str, TypeFilter, str], list[JobClass]] = {}
     by_user = state.policy.budget.per_user.hourly_usd is not None
     for job_class, name in buyers.items():
-        if job_class.requirements.is_packable and job_class.entries:
-            key = (
-                name,
-                job_class.requirements.market,
-                job_class.requirements.types,
-                job_class.requirements.user if by_user else "",
-            )
-            counters.setdefault(key, []).append(job_class)
-    for key, job_classes in counters.items():
-        _fill(state, pool, key[0], job_classes, backfill_limit)
-    waiting = [job_class for job_class in buyers if job_class.entries]
-    if (
-        not waiting
-        or pool.schedule.plan
-        or (waiting[0].requirements.is_batched and batching.should_wait(state, pool, waiting))
-    ):
+        if (wants := job_class.requirements).is_packable and job_class.entries:
+            key = (name, wants.market, wants.types, wants.user if by_user else "")
+            groups.setdefault(key, []).append(job_class)
+    for key, group in groups.items():
+        _use_present_nodes(state, pool, key[0], group, backfill_limit)
+    waiting = _waiting(buyers)
+    if not waiting or pool.schedule.plan or batching.should_wait(state, pool, waiting[0]):
         return
-    # Sets go first, being harder to place, unless a plain job is more urgent.
-    urgent = max(
-        (job_class.requirements.priority for job_class in waiting if job_class.requirements.is_packable),
-        default=float("-inf"),
-    )
-    sets = [
-        job_class
-        for job_class in waiting
-        if not job_class.requirements.is_packable and job_class.requirements.priority >= urgent
-    ]
+    # Sets go first, being harder to place, unless a packable job is more urgent.
+    urgent = max((x.requirements.priority for x in waiting if x.requirements.is_packable), default=-math.inf)
+    sets = [x for x in waiting if not x.requirements.is_packable and x.requirements.priority >= urgent]
     for job_class in sets:
         _buy_sets(state, pool, job_class, buyers[job_class], backfill_limit)
     if not sets:
-        key, job_classes = next(
-            (key, job_classes) for key, job_classes in counters.items() if any(x.entries for x in job_classes)
-        )
-        _buy(state, pool, key[0], [job_class for job_class in job_classes if job_class.entries])
+        first = next(filter(None, map(_waiting, groups.values())))
+        _buy(state, pool, buyers[first[0]], first)
     state.reschedule = True
 
 
@@ -84,12 +70,12 @@ def on_planned(state: State, event: Planned) -> None:
     for pool in state.pools.values():
         if pool.schedule.plan and pool.schedule.plan.request_id == event.request_id:
             plan, pool.schedule.plan = pool.schedule.plan, None
-            _carry_out(state, pool, plan, event.purchases)
+            _order(state, pool, plan, event.purchases)
             state.reschedule = True
 
 
-def grow_local(state: State, pool: Pool, job_classes: Sequence[JobClass]) -> bool:
-    """Adds one local node, if a waiting job could use it."""
+def add_fixed_size_node(state: State, pool: Pool, job_classes: Sequence[JobClass]) -> bool:
+    """If a waiting job could use one. Returns whether it did."""
     for job_class in job_classes if limits.may_rent(state, pool) else ():
         if job_class.entries and (offer := market.local_offer(state, pool, job_class.requirements)):
             launches.order(state, pool, offer, 1, job_class.requirements.user)
@@ -110,9 +96,7 @@ def keep_warm(state: State, pool: Pool) -> None:
     offer = market.warm_offer(state, pool)
     if offer is None or pool_health.is_paused(state, pool) or state.site(pool.policy.site).awaits_listing:
         return
-    for node in [node for node in pool.open.values() if node.state in STOPPING_OR_STOPPED and not node.slots][
-        :missing
-    ]:
+    for node in [n for n in pool.open.values() if n.state is NodeState.STOPPED and not n.slots][:missing]:
         if node.offer.hourly_usd > offer.hourly_usd:
             if not limits.may_rent(state, pool):
                 node_lifecycle.retire(state, node, Why.MAKES_ROOM_FOR_WARM_NODE())
@@ -125,49 +109,40 @@ def keep_warm(state: State, pool: Pool) -> None:
         launches.order(state, pool, offer, missing, "")
 
 
+def _waiting(job_classes: Iterable[JobClass]) -> list[JobClass]:
+    return [job_class for job_class in job_classes if job_class.entries]
+
+
 def _demands(job_classes: Sequence[JobClass]) -> list[Demand]:
-    return [Demand(job_class.requirements.need, len(job_class.entries)) for job_class in job_classes]
+    return [Demand(job_class.need, len(job_class.entries)) for job_class in job_classes]
 
 
-def _fill(
+def _use_present_nodes(
     state: State, pool: Pool, market_name: str, job_classes: Sequence[JobClass], backfill_limit: BackfillLimit
 ) -> None:
     requirements, last = job_classes[0].requirements, job_classes[-1].head
-    needs = [job_class.requirements.need for job_class in job_classes]
     least = Resources(
-        min(need.millicpus for need in needs),
-        min(need.memory_bytes for need in needs),
-        min(need.milligpus for need in needs),
+        min(each.need.millicpus for each in job_classes),
+        min(each.need.memory_bytes for each in job_classes),
+        min(each.need.milligpus for each in job_classes),
     )
-    hosts = [
-        node
-        for node in pool.open.values()
-        if node.room.fits(least)
-        and requirements.accepts(node.offer, pool.policy)
-        and backfill_limit.allows(node, last)
-    ]
+    fit = (node for node in pool.open.values() if node.room.fits(least))
+    hosts = [n for n in fit if requirements.accepts(n.offer, pool.policy) and backfill_limit.allows(n, last)]
+    running = [node for node in hosts if node.state is not NodeState.STOPPED]
+    stopped = [node for node in hosts if node.state is NodeState.STOPPED]
     offer_index = market.offer_index(state, pool, market_name, requirements.types)
-    # Nodes that are up go first: a stopped one must not be resumed while one stands idle.
-    for batch in (
-        [n for n in hosts if n.state not in STOPPING_OR_STOPPED],
-        [n for n in hosts if n.state in STOPPING_OR_STOPPED],
-    ):
-        waiting = [job_class for job_class in job_classes if job_class.entries]
-        if not (batch and waiting):
-            continue
-        for fill in planner.fill(
-            offer_index, _demands(waiting), batch, state.now, pool.schedule.history.forecast(state.now)
-        ):
-            _load(state, pool, batch[fill.host_index], [(waiting[fill.demand_index], fill.jobs)])
+    for nodes in (running, stopped):  # a stopped node must not be resumed while another stands idle
+        if nodes and (waiting := _waiting(job_classes)):
+            forecast = pool.schedule.history.forecast(state.now)
+            for fill in planner.fill(offer_index, _demands(waiting), nodes, state.now, forecast):
+                _reserve(state, pool, nodes[fill.host_index], [(waiting[fill.demand_index], fill.jobs)])
 
 
-def _load(state: State, pool: Pool, node: LiveNode, contents: Contents) -> None:
+def _reserve(state: State, pool: Pool, node: LiveNode, contents: Contents) -> None:
     for job_class, count in contents:
+        requirements = job_class.requirements
         for _ in range(min(count, len(job_class.entries))):
-            if not (
-                node.room.fits(job_class.requirements.need)
-                and limits.may_use(state, pool, node, job_class.requirements)
-            ):
+            if not (node.room.fits(requirements.need) and limits.may_use(state, pool, node, requirements)):
                 break
             reservations.reserve(state, job_class, [node])
 
@@ -176,7 +151,7 @@ def _buy_sets(
     state: State, pool: Pool, job_class: JobClass, market_name: str, backfill_limit: BackfillLimit
 ) -> None:
     while job_class.entries and limits.may_rent(state, pool):
-        if not gangs.place_or_buy(state, pool, job_class, backfill_limit, market_name):
+        if not gangs.SetPlacer(state, pool, job_class, backfill_limit).use_or_buy(market_name):
             job_class.refused_at_supply[pool.name, market_name] = state.supply
             return
 
@@ -184,42 +159,32 @@ def _buy_sets(
 def _buy(state: State, pool: Pool, market_name: str, job_classes: list[JobClass]) -> None:
     requirements, timings, demands = job_classes[0].requirements, state.timings, _demands(job_classes)
     offer_index = market.offer_index(state, pool, market_name, requirements.types)
-    headroom, forecast = (
-        limits.headroom(state, pool, requirements.user),
-        pool.schedule.history.forecast(state.now),
-    )
+    headroom = limits.headroom(state, pool, requirements.user)
+    forecast = pool.schedule.history.forecast(state.now)
     state.queue.plans_asked += 1
     plan = PendingPlan(state.queue.plans_asked, market_name, job_classes, state.supply)
-    if (
-        len(demands) <= timings.inline_plan_shapes
-        and sum(d.jobs for d in demands) <= timings.inline_plan_jobs
-    ):
-        _carry_out(state, pool, plan, planner.buy(offer_index, demands, headroom, forecast))
+    jobs = sum(demand.jobs for demand in demands)
+    if len(demands) <= timings.inline_plan_shapes and jobs <= timings.inline_plan_jobs:
+        _order(state, pool, plan, planner.buy(offer_index, demands, headroom, forecast))
     else:
         pool.schedule.plan = plan
         state.effects.append(PlanPurchases(plan.request_id, offer_index, demands, headroom, forecast))
 
 
-def _carry_out(state: State, pool: Pool, plan: PendingPlan, purchases: Sequence[Purchase]) -> None:
+def _order(state: State, pool: Pool, plan: PendingPlan, purchases: Sequence[Purchase]) -> None:
     """Checks each purchase again, since jobs, limits and offers may have changed while it was planned."""
     user = plan.job_classes[0].requirements.user
     if not limits.may_rent(state, pool) or limits.out_of_money(state, pool, user):
         return
-    site, on_sale = state.site(pool.policy.site), pool.offers or ()
+    site = state.site(pool.policy.site)
     orders: dict[Offer, list[Contents]] = {}
     promised: Counter[JobClass] = Counter()
     left = limits.headroom(state, pool, user)
     stale = resumed = False
-    for purchase in purchases[:1] if pool_health.is_probing(pool) else purchases:
-        offer, contents = (
-            purchase.offer,
-            [(plan.job_classes[index], count) for index, count in purchase.contents],
-        )
-        if (
-            not on_sale
-            or market.refusal(site, offer)
-            or any(promised[x] + n > len(x.entries) for x, n in contents)
-        ):
+    for offer, counts in purchases[:1] if pool_health.is_probing(pool) else purchases:
+        contents = [(plan.job_classes[index], count) for index, count in counts]
+        jobs_have_left = any(promised[each] + count > len(each.entries) for each, count in contents)
+        if not pool.offers or market.refusal(site, offer) or jobs_have_left:
             stale = True
         elif not orders and _resume_instead(state, pool, offer, contents):
             resumed, left = True, limits.headroom(state, pool, user)
@@ -230,7 +195,7 @@ def _carry_out(state: State, pool: Pool, plan: PendingPlan, purchases: Sequence[
                 promised[job_class] += count
     for offer, loads in orders.items():
         for node, contents in zip(launches.order(state, pool, offer, len(loads), user), loads, strict=True):
-            _load(state, pool, node, contents)
+            _reserve(state, pool, node, contents)
     if not (orders or stale or resumed):
         for job_class in plan.job_classes:
             job_class.refused_at_supply[pool.name, plan.market] = plan.supply
@@ -241,35 +206,21 @@ def _resume_instead(state: State, pool: Pool, offer: Offer, contents: Contents) 
     stopped = [
         node
         for node in pool.open.values()
-        if node.state in STOPPING_OR_STOPPED
+        if node.state is NodeState.STOPPED
         and node.offer.hourly_usd <= RESUME_PRICE_RATIO * offer.hourly_usd
         and requirements.accepts(node.offer, pool.policy)
-        and _has_room(node.room.copy(), contents)
+        and all_fit(node.room, [(job_class.need, count) for job_class, count in contents])
         and limits.may_use(state, pool, node, requirements)
     ]
     if stopped:
-        _load(state, pool, min(stopped, key=lambda node: (not node.slots, node.offer.hourly_usd)), contents)
+        _reserve(state, pool, min(stopped, key=lambda n: (not n.slots, n.offer.hourly_usd)), contents)
     return bool(stopped)
-
-
-def _has_room(room: Room, contents: Contents) -> bool:
-    for job_class, count in contents:
-        for _ in range(count):
-            if not room.fits(job_class.requirements.need):
-                return False
-            room.take(job_class.requirements.need)
-    return True
 
 
 def _wastes_gpus(state: State, pool: Pool, offer: Offer, contents: Contents) -> bool:
     """When their usual types are over quota or sold out, cpu jobs wait rather than rent GPUs at any price."""
-    if not offer.capacity.milligpus or any(
-        job_class.requirements.need.milligpus for job_class, _ in contents
-    ):
+    if not offer.capacity.milligpus or any(job_class.need.milligpus for job_class, _ in contents):
         return False
     usual = market.offer_index(state, pool, offer.market, contents[0][0].requirements.types, nominal=True)
-    usual_usd = sum(
-        (usual.cheapest(job_class.requirements.need) or offer).hourly_usd * count
-        for job_class, count in contents
-    )
+    usual_usd = sum((usual.cheapest(each.need) or offer).hourly_usd * count for each, count in contents)
     return offer.hourly_usd > _IDLE_GPU_PRICE_RATIO * usual_usd

@@ -11,6 +11,7 @@ from sortedcontainers import SortedList
 from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.model.jobs import JobRecord
 from tidemill.model.policy import Policy
+from tidemill.model.resources import Resources
 from tidemill.planner import History
 
 WHOLE_JOB = -1
@@ -47,6 +48,10 @@ class JobClass:
     packed_in_round: dict[str, int] = field(default_factory=dict)
     # By (pool, market): the state of supply in which nothing could be bought for it.
     refused_at_supply: dict[tuple[str, str], int] = field(default_factory=dict)
+
+    @property
+    def need(self) -> Resources:
+        return self.requirements.need
 
     @property
     def head(self) -> QueueEntry:

@@ -11,6 +11,7 @@ from tidemill.model.policy import Policy, PoolPolicy
 from tidemill.model.reasons import Reason, Why
 from tidemill.model.resources import Resources
 from tidemill.model.spec import JobSpec
+from tidemill.planner.types import Host
 
 
 class TypeFilter(NamedTuple):
@@ -83,6 +84,10 @@ class JobRequirements(NamedTuple):
         if pool.capabilities.has_fixed_size:
             return True
         return offer.market in self.markets(pool) and self.types.admits(offer)
+
+    def fits_on(self, node: Host, pool: PoolPolicy) -> bool:
+        """One rank, beside what is there."""
+        return node.room.fits(self.need) and self.accepts(node.offer, pool)
 
     def objection(self, pool: PoolPolicy) -> Reason | None:
         """Why this pool is out of the question, whatever its machines."""

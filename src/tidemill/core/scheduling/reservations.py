@@ -11,7 +11,6 @@ from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.core.state import State
 from tidemill.model.jobs import JobRecord, JobState, Outcome, Slot
 from tidemill.model.nodes import NodeState, WantedPower
-from tidemill.model.resources import Resources
 
 
 def requirements_of(state: State, job: JobRecord, rank: int = WHOLE_JOB) -> JobRequirements:
@@ -40,11 +39,6 @@ def dequeue(state: State, job: JobRecord, rank: int = WHOLE_JOB) -> None:
             state.reschedule = True
 
 
-def _granted_on(node: LiveNode, requirements: JobRequirements) -> Resources:
-    has_it_all = requirements.exclusive and not node.capabilities.ranks_share_nodes
-    return node.capacity if has_it_all else requirements.need
-
-
 def reserve(state: State, job_class: JobClass, nodes: Sequence[LiveNode]) -> None:
     """Gives the job class's first entry one node for each of its ranks. It starts when they all serve."""
     entry = state.queue.pop(job_class)
@@ -60,7 +54,10 @@ def reserve(state: State, job_class: JobClass, nodes: Sequence[LiveNode]) -> Non
 
 def occupy(state: State, job: JobRecord, slot: Slot, requirements: JobRequirements) -> None:
     node = state.nodes[slot.node_id]
-    allocation = Allocation(job, _granted_on(node, requirements), slot.started_at or state.now)
+    has_it_all = requirements.exclusive and not node.capabilities.ranks_share_nodes
+    allocation = Allocation(
+        job, node.capacity if has_it_all else requirements.need, slot.started_at or state.now
+    )
     fleet.occupy(state, node, slot, allocation)
     if _feeds_history(state, node, allocation):
         state.pool_of(node).schedule.history.placed(allocation.granted, allocation.since)
@@ -97,7 +94,7 @@ def unreserve(state: State, slot: Slot) -> JobRecord:
 
 
 def evict(state: State, node: LiveNode) -> list[JobRecord]:
-    """Sends back every job that is only reserved on the node."""
+    """Puts back in the queue every job that is only reserved on the node."""
     return [unreserve(state, slot) for slot in list(node.slots) if not slot.attempt and slot in node.slots]
 
 

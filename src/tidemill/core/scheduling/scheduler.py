@@ -21,29 +21,19 @@ def run_pass(state: State) -> None:
     blocked = _serve_all(state) if state.queue.classes else []
     for pool in state.pools.values():
         if pool.schedule.drain or blocked:
-            mine = (
-                x
-                for x in blocked
-                if pool.name in x.pools and not limits.out_of_money(state, pool, x.requirements.user)
-            )
-            first = heapq.nsmallest(
-                backfill.MAX_PROTECTED_JOB_CLASSES, mine, key=lambda job_class: job_class.head
-            )
+            mine = _funded(state, pool, [job_class for job_class in blocked if pool.name in job_class.pools])
+            first = heapq.nsmallest(backfill.MAX_PROTECTED_JOB_CLASSES, mine, key=lambda each: each.head)
             backfill.make_room(state, pool, first)
-            upsizing.upsize(state, pool, first)
+            if first:
+                upsizing.upsize(state, pool, first[0])
         if not state.queue.classes:
             pool.schedule.batch_opened_at = None
         first_fit.move_to_idle_nodes(state, pool)
-        # A job that is about to buy goes first, or a warm node would be bought only to make room for it.
-        if (
-            pool.policy.min_nodes
-            and not state.is_down
-            and not _must_look_first(state, pool)
-            and not any(
-                pool.name in job_class.pools for job_class in {*state.queue.classes.values()} - {*blocked}
-            )
-        ):
-            purchasing.keep_warm(state, pool)
+        if pool.policy.min_nodes and not state.is_down and not _awaits_listing(state, pool):
+            # A job that is about to buy goes first, or a warm node would be bought only to make room for it.
+            buying = {*state.queue.classes.values()} - {*blocked}
+            if not any(pool.name in job_class.pools for job_class in buying):
+                purchasing.keep_warm(state, pool)
 
 
 def on_configured(state: State) -> None:
@@ -68,12 +58,12 @@ def _serve_all(state: State) -> list[JobClass]:
         name = _next_pool(list(dict.fromkeys(to_try.values())))
         job_classes = [job_class for job_class, pools in to_try.items() if pools[0] == name]
         pool = state.pools[name]
-        lingering = {x for x in job_classes if after_restore.blocking_site(state, pool.policy.site, x.pools)}
-        if free := [job_class for job_class in job_classes if job_class not in lingering]:
-            lingering |= _serve(state, pool, free)
+        staying = {x for x in job_classes if after_restore.blocking_site(state, pool.policy.site, x.pools)}
+        if ready := [job_class for job_class in job_classes if job_class not in staying]:
+            staying |= _serve(state, pool, ready)
         for job_class in job_classes:
             rest = to_try.pop(job_class)[1:]
-            if not job_class.entries or job_class in lingering:
+            if not job_class.entries or job_class in staying:
                 continue
             if rest:
                 to_try[job_class] = rest
@@ -89,42 +79,35 @@ def _next_pool(routes: Sequence[tuple[str, ...]]) -> str:
     return next((route[0] for route in routes if route[0] not in later), routes[0][0])
 
 
-def _must_look_first(state: State, pool: Pool) -> bool:
-    if after_restore.blocking_site(state, pool.policy.site):
+def _awaits_listing(state: State, pool: Pool) -> bool:
+    if after_restore.blocking_site(state, site := pool.policy.site):
         return True
-    return (
-        state.awaits_listings
-        if pool.capabilities.costs_money
-        else state.site(pool.policy.site).awaits_listing
-    )
+    return state.awaits_listings if pool.capabilities.costs_money else state.site(site).awaits_listing
+
+
+def _funded(state: State, pool: Pool, job_classes: list[JobClass]) -> list[JobClass]:
+    if not state.spend.exhausted:
+        return job_classes
+    return [each for each in job_classes if not limits.out_of_money(state, pool, each.requirements.user)]
 
 
 def _serve(state: State, pool: Pool, job_classes: list[JobClass]) -> set[JobClass]:
     """Returns the job classes that this pool may yet serve shortly, and that must not move on to the next."""
-    if _must_look_first(state, pool):
+    if _awaits_listing(state, pool):
         return set(job_classes)
     market.want_offers(state, pool)
     if pool.offers is None and not pool.offers_problem:
         return set(job_classes)
-    packer = first_fit.Packer(state, pool)
+    packer = first_fit.FirstFit(state, pool)
     if pool.capabilities.has_fixed_size:
         packer.pack(job_classes)
-        while purchasing.grow_local(state, pool, job_classes):
+        while purchasing.add_fixed_size_node(state, pool, job_classes):
             packer.pack(job_classes)
         return set()
-    if state.spend.exhausted:
-        job_classes = [
-            job_class
-            for job_class in job_classes
-            if not limits.out_of_money(state, pool, job_class.requirements.user)
-        ]
-    buyers: dict[JobClass, str] = {}
-    for job_class in (
-        sorted(job_classes, key=lambda job_class: job_class.head) if limits.may_rent(state, pool) else ()
-    ):
-        if packer.backfill_limit.allows_buying(job_class) and (
-            name := purchasing.market_to_try(state, pool, job_class)
-        ):
+    job_classes, buyers = _funded(state, pool, job_classes), {}
+    for job_class in sorted(job_classes, key=lambda each: each.head) if limits.may_rent(state, pool) else ():
+        may_buy = packer.backfill_limit.allows_buying(job_class)
+        if may_buy and (name := purchasing.market_to_try(state, pool, job_class)):
             buyers[job_class] = name
     packer.pack([job_class for job_class in job_classes if job_class not in buyers])
     if buyers:

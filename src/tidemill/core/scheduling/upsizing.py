@@ -1,8 +1,6 @@
-"""A pool that reached max_nodes on small machines trades them for larger ones while a backlog lasts."""
+"""A pool that reached max_nodes on small machines replaces them with larger ones while a backlog lasts."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 from tidemill.core.cloud import limits, market
 from tidemill.core.nodes import node_lifecycle
@@ -17,16 +15,14 @@ from tidemill.planner.types import Headroom
 
 BACKLOG_AGE_S = 600.0
 CHECK_EVERY_S = 60.0  # it looks at every running job, which is too much for each step
-LEAST_GROWTH = 4  # a node is traded only for one that holds this many times the jobs
+LEAST_GROWTH = 4  # a node is replaced only by one that holds this many times the jobs
 BACKLOG_ROUNDS = 2  # and only if the backlog would fill the present nodes this many times over
 
 
-def upsize(state: State, pool: Pool, blocked: Sequence[JobClass]) -> None:
+def upsize(state: State, pool: Pool, job_class: JobClass) -> None:
     """Drains the smallest node, one at a time. The planner then sizes its successor for the backlog."""
-    job_class = blocked[0] if blocked else None
     if (
-        job_class is None
-        or pool.capabilities.has_fixed_size
+        pool.capabilities.has_fixed_size
         or pool.schedule.drain
         or not job_class.requirements.is_packable
         or state.now - job_class.head.job.queued_at < BACKLOG_AGE_S
@@ -37,23 +33,17 @@ def upsize(state: State, pool: Pool, blocked: Sequence[JobClass]) -> None:
     pool.schedule.upsize_checked_at = state.now
     if any(node.is_retiring for node in pool.nodes.values()):
         return
-    need = job_class.requirements.need
     # Nodes with other work on them are left alone: it may be a service that never ends.
     alike = [
         node
         for node in pool.nodes.values()
         if node.state is NodeState.READY
         and node.slots
-        and all(
-            allocation.granted == need and allocation.job.spec.nodes == 1
-            for allocation in node.slots.values()
-        )
+        and all(each.granted == job_class.need and each.job.spec.nodes == 1 for each in node.slots.values())
     ]
     if not alike or len(job_class.entries) < BACKLOG_ROUNDS * sum(len(node.slots) for node in alike):
         return
-    smallest = min(
-        alike, key=lambda node: (node.offer.hourly_usd, -min(t.since for t in node.slots.values()))
-    )
+    smallest = min(alike, key=lambda n: (n.offer.hourly_usd, -min(each.since for each in n.slots.values())))
     if _has_larger_successor(state, pool, job_class, smallest):
         node_lifecycle.retire(state, smallest, Why.MAKES_ROOM_FOR_LARGER_NODE())
 
