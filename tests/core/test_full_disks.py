@@ -101,3 +101,20 @@ def test_a_job_that_keeps_meeting_full_nodes_gets_one_to_itself_and_uses_no_retr
     assert len({*used, node.id}) == 3
     assert node.capacity.scratch_bytes > node.room.scratch_bytes == 0
     assert sim.finish() == {"succeeded": 1}
+
+
+def test_a_job_that_booked_more_scratch_moves_from_a_booting_node_to_an_idle_one():
+    sim = Simulation(types=["c.small"])
+    for offers in sim.controller.offers.values():
+        offers[:] = [replace(o, capacity=o.capacity._replace(scratch_bytes=100 * GIB)) for o in offers]
+    other, job_id = sim.submit(job(HOUR_S, cpus=2), job(HOUR_S))
+    for _ in range(2):
+        sim.until_running(2)
+        sim.instance_of(job_id).agent.end(sim.state.jobs[job_id].slots[0].key, Outcome.NODE_FULL, 1)
+        sim.run(15)
+    assert sim.state.nodes[sim.state.jobs[job_id].slots[0].node_id].is_booting
+    sim.instance_of(other).agent.end(sim.state.jobs[other].slots[0].key, Outcome.EXITED, 0)
+    sim.run(1)
+
+    assert sim.instance_of(job_id) is sim.instance_of(other)
+    assert sim.finish() == {"succeeded": 2}
