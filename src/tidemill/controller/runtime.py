@@ -10,8 +10,8 @@ import time
 from tidemill.config.home import Home
 from tidemill.config.loader import config_stamp, load_config
 from tidemill.controller.config_watch import ConfigWatch
-from tidemill.controller.down import teardown
 from tidemill.controller.down.down_progress import DownProgress
+from tidemill.controller.down.teardown import Teardown
 from tidemill.controller.home import home_disk, pruning
 from tidemill.controller.home.checkpoint_pruning import CheckpointPruning
 from tidemill.controller.home.lock import AlreadyRunningError, HomeLock
@@ -149,20 +149,15 @@ class Controller:
             stepper.flush()
         await stepper.notifier.flush()
         stepper.halt()
-        leads = {}
+        teardown = Teardown(context.home, context.config.pools.values(), self.down_progress)
         with contextlib.suppress(StoreError):
-            leads = teardown.leads_from(context.core, context.store)
-        configured = {pool.site.key: pool.site for pool in context.config.pools.values()}
-        where = {key: configured.get(key, site) for key, site in stepper.calls.used_sites.items()}
+            teardown.expect(context.core, context.store)
         owner = Owner(context.identity.home_id, context.home.path)
-        self.down_progress.step = teardown.SWEEP_STEP
-        swept = await in_thread(
-            lambda: teardown.sweep_all(owner, where, leads, configured, self.down_progress)
-        )
-        doubts = teardown.record(context.home, context.core, context.store, swept)
+        await in_thread(lambda: teardown.sweep(owner, stepper.calls.used_sites))
+        is_recorded = teardown.record(context.core, context.store)
         context.job_changes.fire_all()
         context.log_changes.fire_all()
-        return teardown.report_of(swept, cancelled_jobs, doubts)
+        return teardown.report(cancelled_jobs, is_recorded=is_recorded)
 
     async def _let_work_end(self) -> None:
         deadline = time.monotonic() + COLLECT_AT_DOWN_S

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 
 from tidemill.controller.down.down_progress import DownProgress
 from tidemill.controller.provider_calls import as_failure
+from tidemill.core.timings import Timings
 from tidemill.model.machines import Fault, Machine, MachineState, off_times
 from tidemill.providers.base import Provider, ProviderError
 
@@ -23,17 +23,13 @@ _RETRY_WAITS_S = {Fault.THROTTLED: (1, 2, 4, 8, 15, 15, 15), Fault.UNKNOWN: (0.5
 
 
 @dataclass
-class Leads:
-    """What the store knows of a site, where it can be read."""
-
-    # By instance id: until when its absence from a listing proves nothing.
+class SiteSweep:
+    key: str
+    # From the store, where it can be read. By instance id: until when its absence proves nothing.
     expected: dict[str, float] = field(default_factory=dict)
     # By launch id: requests that were stored, and may have been sent, but were never answered.
     unanswered: dict[str, dict[str, Any]] = field(default_factory=dict)
 
-
-@dataclass
-class Swept:
     terminated: list[str] = field(default_factory=list)
     off_at: dict[str, float] = field(default_factory=dict)
     started_at: dict[str, float] = field(default_factory=dict)
@@ -41,89 +37,74 @@ class Swept:
     machines_are_gone: bool = False
     unconfirmed: list[str] = field(default_factory=list)
 
-
-def sweep(
-    site_key: str, provider: Provider, leads: Leads, visibility_s: float, progress: DownProgress | None = None
-) -> Swept:
-    swept, note_left = Swept(), functools.partial((progress or DownProgress()).note_left, site_key)
-    try:
-        machines = _persist(lambda: provider.machines(list(leads.expected)))
-        swept.off_at = off_times(machines, time.time())
-        swept.started_at = {each.instance_id: each.started_at for each in machines if each.started_at}
-        doubts = _settle_launches(provider, leads, machines, visibility_s)
-        left = _terminate_all(provider, leads, machines, swept, note_left)
-        swept.unconfirmed = [f"{site_key}: {doubt}" for doubt in (*doubts, *left)]
-        swept.machines_are_gone = not swept.unconfirmed
-        if swept.machines_are_gone:
-            swept.unconfirmed = [f"{site_key}: {item}" for item in _persist(provider.clean_up)]
-    except Exception as error:
-        known = sorted(leads.expected.keys() - set(swept.terminated))
-        hint = f" Machines that may be left: {', '.join(known)}." if known else ""
-        swept.unconfirmed.append(f"{site_key}: {as_failure(error).message}{hint}")
-    return swept
-
-
-def _settle_launches(
-    provider: Provider, leads: Leads, machines: list[Machine], visibility_s: float
-) -> list[str]:
-    """Only its own token, sent again, tells whether a launch that is not listed yet made machines."""
-    doubts = []
-    for launch_id, parameters in leads.unanswered.items():
+    def run(self, provider: Provider, progress: DownProgress) -> None:
         try:
-            launched = _persist(lambda: provider.launch(parameters))  # noqa: B023 - called at once
-        except ProviderError as error:
-            unsettled = error.failure.fault in (Fault.UNKNOWN, Fault.THROTTLED, Fault.DENIED)
-            if unsettled and not any(machine.launch_id == launch_id for machine in machines):
-                doubts.append(f"a launch was never answered, and may have made machines: {error}")
-            continue
-        leads.expected.update({machine.instance_id: time.time() + visibility_s for machine in launched})
-    return doubts
+            machines = _with_retries(provider.machines, list(self.expected))
+            self.off_at = off_times(machines, time.time())
+            self.started_at = {each.instance_id: each.started_at for each in machines if each.started_at}
+            self.unconfirmed = self._settle_launches(provider, machines)
+            self.unconfirmed += self._terminate_all(provider, machines, progress)
+            self.machines_are_gone = not self.unconfirmed
+            if self.machines_are_gone:
+                self.unconfirmed = _with_retries(provider.clean_up)
+        except Exception as error:
+            known = sorted(self.expected.keys() - set(self.terminated))
+            hint = f" Machines that may be left: {', '.join(known)}." if known else ""
+            self.unconfirmed.append(as_failure(error).message + hint)
+
+    def _settle_launches(self, provider: Provider, machines: list[Machine]) -> list[str]:
+        """Only its own token, sent again, tells whether a launch that is not listed yet made machines."""
+        doubts = []
+        for launch_id, parameters in self.unanswered.items():
+            try:
+                for machine in _with_retries(provider.launch, parameters):
+                    self.expected[machine.instance_id] = time.time() + Timings.visibility_s
+            except ProviderError as error:
+                unsettled = error.failure.fault in (Fault.UNKNOWN, Fault.THROTTLED, Fault.DENIED)
+                if unsettled and not any(machine.launch_id == launch_id for machine in machines):
+                    doubts.append(f"a launch was never answered, and may have made machines: {error}")
+        return doubts
+
+    def _terminate_all(
+        self, provider: Provider, machines: list[Machine], progress: DownProgress
+    ) -> list[str]:
+        deadline, wait_s = time.monotonic() + CONFIRM_DEADLINE_S, _POLL_FIRST_S
+        ask_again_at: dict[str, float] = {}
+        while True:
+            states = {machine.instance_id: machine.state for machine in machines}
+            self.expected.update(dict.fromkeys(states, 0.0))  # seen once, so it cannot be merely late
+            unseen = [each for each, until in self.expected.items() if until > time.time()]
+            alive = [each for each, state in states.items() if state is not MachineState.TERMINATED]
+            self.listed_at.update(dict.fromkeys(alive, time.time()))
+            left = {each: states[each].value if each in states else "unlisted" for each in alive + unseen}
+            self.terminated = sorted(ask_again_at.keys() - left.keys())
+            progress.note_left(self.key, left)
+            if not left or time.monotonic() > deadline:
+                return [f"{each} is still {state}" for each, state in left.items()]
+            due = [
+                each
+                for each in left
+                if each not in ask_again_at
+                or (
+                    states.get(each) is not MachineState.SHUTTING_DOWN
+                    and time.monotonic() > ask_again_at[each]
+                )
+            ]
+            if due:
+                _with_retries(provider.terminate, due)
+            for each in due:  # one that is not visible yet may not have heard
+                ask_again_at[each] = time.monotonic() + (_ASK_AGAIN_S if each in states else 0)
+            if len(due) < len(left) or wait_s > _POLL_FIRST_S or unseen:
+                time.sleep(wait_s)
+            wait_s = min(2 * wait_s, _POLL_LONGEST_S)
+            machines = _with_retries(provider.machines, list(self.expected))
 
 
-def _terminate_all(
-    provider: Provider,
-    leads: Leads,
-    machines: list[Machine],
-    swept: Swept,
-    note_left: Callable[[dict[str, str]], None],
-) -> list[str]:
-    deadline, wait_s = time.monotonic() + CONFIRM_DEADLINE_S, _POLL_FIRST_S
-    asked_at: dict[str, float] = {}
-    while True:
-        states = {machine.instance_id: machine.state for machine in machines}
-        for instance_id in states:
-            leads.expected[instance_id] = 0.0  # seen once, so it can no longer be merely late
-        unseen = [each for each, until in leads.expected.items() if until > time.time()]
-        alive = [each for each, state in states.items() if state is not MachineState.TERMINATED]
-        swept.listed_at.update(dict.fromkeys(alive, time.time()))
-        swept.terminated = sorted(asked_at.keys() - {*alive, *unseen})
-        left = {each: states[each].value if each in states else "unlisted" for each in alive + unseen}
-        note_left(left)
-        if not left or time.monotonic() > deadline:
-            return [f"{each} is still {state}" for each, state in left.items()]
-        due = [
-            each
-            for each in alive + unseen
-            if each not in asked_at
-            or (states.get(each) is not MachineState.SHUTTING_DOWN and time.monotonic() > asked_at[each])
-        ]
-        if due:
-            _persist(lambda: provider.terminate(due))  # noqa: B023 - called at once
-            # A machine that is not visible yet may not have heard.
-            asked_at.update(
-                {each: time.monotonic() + (_ASK_AGAIN_S if each in states else 0) for each in due}
-            )
-        if len(due) < len(alive + unseen) or wait_s > _POLL_FIRST_S or unseen:
-            time.sleep(wait_s)
-        wait_s = min(2 * wait_s, _POLL_LONGEST_S)
-        machines = _persist(lambda: provider.machines(list(leads.expected)))
-
-
-def _persist(call: Callable[[], T]) -> T:
+def _with_retries(call: Callable[..., T], *arguments: object) -> T:
     tries = 0
     while True:
         try:
-            return call()
+            return call(*arguments)
         except ProviderError as error:
             waits_s = _RETRY_WAITS_S.get(error.failure.fault, ())
             if tries >= len(waits_s):
