@@ -147,7 +147,7 @@ def test_the_policy_allows_every_call_and_little_else(cloud, rig, monkeypatch, s
         source = "".join(
             path.read_text() for path in Path(tidemill.providers.ec2.__file__).parent.rglob("*.py")
         )
-        written = set(re.findall(r'\.(?:call|pages|create)\(\s*"(?:[\w-]+:)?(\w+)"', source))
+        written = set(re.findall(r'\._?(?:call|pages|create)\(\s*"(?:[\w-]+:)?(\w+)"', source))
         assert len(written) > 20
         assert written - {action.split(":")[1] for action in used} <= {
             "GetCallerIdentity",

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import signal
 import time
 
+from tidemill.common.filesystem import try_lock
 from tidemill.config.home import Home
 from tidemill.model.errors import StoreError, TidemillError
 
@@ -59,9 +59,7 @@ class HomeLock:
             self._descriptor = -1
 
     def _try(self) -> bool:
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not try_lock(self._descriptor):
             return False
         with contextlib.suppress(OSError):  # `down` must work on a full disk
             os.pwrite(self._descriptor, str(os.getpid()).ljust(_MAX_PID_BYTES).encode(), 0)

@@ -19,7 +19,7 @@ from tidemill.providers.ec2.aws.session import Aws, Json
 from tidemill.providers.ec2.catalog.live_prices import read_type
 from tidemill.providers.ec2.instances.images import Images
 from tidemill.providers.ec2.resources import firewall, ssh_keys
-from tidemill.providers.ec2.resources.network import Network, public_address
+from tidemill.providers.ec2.resources.network import Network, look_up_address
 
 GROUP_DESCRIPTION = "Ray nodes, by Tidemill"
 KEY_FILE = "~/.ssh/tidemill-ray"
@@ -94,7 +94,7 @@ def _join_network(aws: Aws, config: Json, node_configs: dict[str, Json]) -> None
     ours = {name: one for name, one in node_configs.items() if "NetworkInterfaces" not in one}
     if not ours:
         return
-    subnets = {one["SubnetId"]: one for one in aws.pages("DescribeSubnets", "Subnets")}
+    subnets = {one["SubnetId"]: one for one in aws.pages("DescribeSubnets")}
     interfaces = [
         interface for one in node_configs.values() for interface in one.get("NetworkInterfaces", ())
     ]
@@ -167,7 +167,9 @@ def _cluster_group(aws: Aws, config: Json, vpc: str, peer_ids: set[str]) -> str:
         return str(group["GroupId"])  # the user's own, to be left as it is
     try:
         sources = provider.get("ssh_cidrs") or (
-            Network(aws).private_sources(vpc) if provider.get("use_internal_ips") else [public_address()]
+            Network(aws).private_sources(vpc)
+            if provider.get("use_internal_ips")
+            else [look_up_address().cidr]
         )
     except ProviderError as error:
         if group is None:

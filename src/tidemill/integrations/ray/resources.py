@@ -36,7 +36,7 @@ def fill_out(cluster_config: Json) -> Json:
 
 def describe_types(aws: Aws, names: Iterable[str]) -> dict[str, Json]:
     wanted = sorted(set(names))
-    found = aws.pages("DescribeInstanceTypes", "InstanceTypes", InstanceTypes=wanted) if wanted else ()
+    found = aws.pages("DescribeInstanceTypes", InstanceTypes=wanted) if wanted else ()
     return {described["InstanceType"]: described for described in found}
 
 

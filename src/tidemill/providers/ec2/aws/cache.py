@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from tidemill.common.filesystem import write_atomically
 from tidemill.providers.base import ProviderError
 
 T = TypeVar("T")
@@ -71,10 +71,8 @@ class DiskCache:
             return value
 
     def _write(self, path: Path, value: Any) -> None:
-        partial = path.with_suffix(f".{os.getpid()}")
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            partial.write_text(json.dumps(value))
-            partial.replace(path)
+            write_atomically(path, json.dumps(value), sync=False)
         except OSError as error:
             log.warning("Could not cache %s: %s", path, error)

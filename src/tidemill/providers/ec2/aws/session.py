@@ -7,12 +7,14 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import botocore.session
 from botocore import xform_name
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.exceptions import BotoCoreError, ClientError, PaginationError
+from botocore.paginate import Paginator
 from botocore.parsers import ResponseParserError
 
 from tidemill.model.machines import Fault
@@ -86,15 +88,22 @@ class Aws:
             pause(attempt)
         return self._call_once(action, parameters)
 
-    def pages(self, action: str, key: str, **parameters: Any) -> Iterator[Any]:
-        """The items under `key`, from every page. A page may be empty, and so may the last token."""
-        for _ in range(MAX_PAGES):
-            page = self.call(action, **parameters)
-            yield from page.get(key, ())
-            if not page.get("NextToken"):
-                return
-            parameters["NextToken"] = page["NextToken"]
-        raise ProviderError(Fault.UNKNOWN, f"{action} did not end within {MAX_PAGES} pages.")
+    def pages(self, action: str, **parameters: Any) -> Iterator[Any]:
+        """The items of every page. Each page is a `call`, which a client's own paginator would go around."""
+        service, name = _split(action)
+        with _building:
+            session = self._current_session()
+            rules = session.get_paginator_model(service).get_paginator(name)
+            operation = session.get_service_model(service).operation_model(name)
+        call: Any = partial(self.call, action)  # botocore's stubs take it for a name
+        pages: Any = Paginator(call, rules, operation).paginate(**parameters)
+        try:
+            for number, page in enumerate(pages):
+                if number == MAX_PAGES:
+                    raise PaginationError(message=f"there are more than {MAX_PAGES} pages")
+                yield from pages.result_keys[0].search(page) or ()
+        except PaginationError as error:
+            raise ProviderError(Fault.UNKNOWN, f"{action} did not end. {error}") from error
 
     def create(self, action: str, *, exists: str, **parameters: Any) -> Json | None:
         """None where AWS answers with the code `exists`: it was done before, and that is as good."""
@@ -118,11 +127,11 @@ class Aws:
             self.credential_readings += 1
 
     def _call_once(self, action: str, parameters: Json) -> Json:
-        service, _, name = action.rpartition(":")
+        service, name = _split(action)
         region = self.region
         call_counts.count_call(name)
         try:
-            reply: Json = getattr(self._client(service or "ec2"), xform_name(name))(**parameters)
+            reply: Json = getattr(self._client(service), xform_name(name))(**parameters)
         except _FAILURES as cause:
             error = translate(cause, name, region)
             call_counts.count_error(name, error.code)
@@ -182,6 +191,11 @@ def where(name: str, *values: str) -> Json:
 
 def batches(items: Sequence[str], size: int) -> Iterator[list[str]]:
     return (list(items[start : start + size]) for start in range(0, len(items), size))
+
+
+def _split(action: str) -> tuple[str, str]:
+    service, _, name = action.rpartition(":")
+    return service or "ec2", name
 
 
 def _pricing_region(region: str) -> str:

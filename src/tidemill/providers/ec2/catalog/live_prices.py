@@ -8,6 +8,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import astuple, fields
 from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ log = logging.getLogger(__name__)
 class PriceLists:
     def __init__(self, aws: Aws, folder: Path) -> None:
         self._aws = aws
+        self._pages = partial(aws.pages, attempts=PATIENT_ATTEMPTS)
         # Zone names differ between accounts.
         scope = f"{CACHE_FORMAT} {aws.site.key} {os.environ.get('AWS_ENDPOINT_URL', '')}"
         self._disk = DiskCache(folder, scope)
@@ -80,19 +82,13 @@ class PriceLists:
         return prices
 
     def _fetch_types(self) -> list[tuple[Any, ...]]:
-        found = self._aws.pages(
-            "DescribeInstanceTypes", "InstanceTypes", MaxResults=100, attempts=PATIENT_ATTEMPTS
-        )
+        found = self._pages("DescribeInstanceTypes", MaxResults=100)
         return [astuple(kind) for kind in map(read_type, found) if kind]
 
     def _fetch_zones(self) -> dict[str, list[str]]:
         zones: dict[str, list[str]] = {}
-        for offering in self._aws.pages(
-            "DescribeInstanceTypeOfferings",
-            "InstanceTypeOfferings",
-            LocationType="availability-zone",
-            MaxResults=1000,
-            attempts=PATIENT_ATTEMPTS,
+        for offering in self._pages(
+            "DescribeInstanceTypeOfferings", LocationType="availability-zone", MaxResults=1000
         ):
             zones.setdefault(offering["InstanceType"], []).append(offering["Location"])
         return zones
@@ -100,27 +96,18 @@ class PriceLists:
     def _fetch_on_demand(self) -> dict[str, float]:
         fields = {**_PRODUCT, "regionCode": self._aws.region}
         filters = [{"Type": "TERM_MATCH", "Field": field, "Value": value} for field, value in fields.items()]
-        items = self._aws.pages(
-            "pricing:GetProducts",
-            "PriceList",
-            ServiceCode="AmazonEC2",
-            Filters=filters,
-            MaxResults=100,
-            attempts=PATIENT_ATTEMPTS,
-        )
+        items = self._pages("pricing:GetProducts", ServiceCode="AmazonEC2", Filters=filters, MaxResults=100)
         prices = {name: usd for item in items for name, usd in _read_product(item)}
         if not prices:
             raise ProviderError(Fault.UNKNOWN, f"the Pricing API lists nothing for {self._aws.region}.")
         return prices
 
     def _fetch_spot(self, names: list[str]) -> dict[str, dict[str, float]]:
-        history = self._aws.pages(
+        history = self._pages(
             "DescribeSpotPriceHistory",
-            "SpotPriceHistory",
             ProductDescriptions=["Linux/UNIX"],
             StartTime=datetime.now(timezone.utc),
             MaxResults=1000,
-            attempts=PATIENT_ATTEMPTS,
             **({"InstanceTypes": names} if names else {}),
         )
         prices: dict[str, dict[str, float]] = {}

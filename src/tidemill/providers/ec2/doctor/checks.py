@@ -27,7 +27,7 @@ from tidemill.providers.ec2.doctor.free_plan import check_plan
 from tidemill.providers.ec2.doctor.network_checks import check_address, check_routes
 from tidemill.providers.ec2.iam import SPOT_ROLE
 from tidemill.providers.ec2.instances.images import lacks_driver_for
-from tidemill.providers.ec2.instances.inventory import describe_instances
+from tidemill.providers.ec2.instances.inventory import NOT_ENDING, describe_instances
 from tidemill.providers.ec2.instances.launch import LaunchResources, build_request, run_instances
 from tidemill.providers.ec2.resources import ssh_keys
 from tidemill.providers.ec2.resources.network import Subnet
@@ -250,9 +250,9 @@ class Ec2Checks(PoolChecks):
             yield OK, SPOT_ROLE
 
     def _other_homes(self) -> Results:
-        alive = where("instance-state-name", "pending", "running", "stopping", "stopped")
         found = [
-            tags.read_tags(one) for one in describe_instances(self._aws, where("tag-key", tags.HOME), alive)
+            tags.read_tags(one)
+            for one in describe_instances(self._aws, where("tag-key", tags.HOME), NOT_ENDING)
         ]
         counts = Counter(labels[tags.HOME] for labels in found if labels[tags.HOME] != self._home_id)
         for home_id, count in sorted(counts.items()):

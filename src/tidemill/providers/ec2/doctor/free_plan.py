@@ -12,7 +12,7 @@ from tidemill.providers.ec2.aws.session import Aws, where
 def check_plan(aws: Aws, instance_types: Collection[str]) -> Results:
     try:
         filters = [where("free-tier-eligible", "true")]
-        listed = aws.pages("DescribeInstanceTypes", "InstanceTypes", Filters=filters)
+        listed = aws.pages("DescribeInstanceTypes", Filters=filters)
         allowed = sorted(one["InstanceType"] for one in listed if one.get("FreeTierEligible"))
         if not allowed or aws.call("freetier:GetAccountPlanState").get("accountPlanType") != "FREE":
             return

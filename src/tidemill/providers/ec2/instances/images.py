@@ -132,7 +132,7 @@ class Images:
 
     def _search(self, pattern: str, owners: tuple[str, ...]) -> list[Image]:
         filters = [where("name", pattern), where("state", "available")]
-        found = self._aws.pages("DescribeImages", "Images", Owners=list(owners), Filters=filters)
+        found = self._aws.pages("DescribeImages", Owners=list(owners), Filters=filters)
         oldest_first = sorted(found, key=lambda image: (image.get("CreationDate", ""), image.get("Name", "")))
         return list({image.arch: image for image in map(_read, oldest_first)}.values())
 

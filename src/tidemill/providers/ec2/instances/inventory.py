@@ -16,6 +16,7 @@ from tidemill.providers.ec2.aws.session import MAX_FILTER_VALUES, Aws, Json, bat
 from tidemill.providers.ec2.instances.batch_calls import NOT_FOUND_CODES, act_on_each
 
 PAGE_SIZE = 1000
+NOT_ENDING = where("instance-state-name", "pending", "running", "stopping", "stopped")
 # So long after its launch, a machine that is not listed is far likelier late than stripped of its tags.
 LATE_LISTING_S = 30
 _HOST_KEYS = re.compile(r"BEGIN SSH HOST KEY KEYS(.*?)END SSH HOST KEY KEYS", re.DOTALL)
@@ -100,9 +101,7 @@ class Inventory:
 
 
 def describe_instances(aws: Aws, *filters: Json) -> Iterator[Json]:
-    for reservation in aws.pages(
-        "DescribeInstances", "Reservations", Filters=list(filters), MaxResults=PAGE_SIZE
-    ):
+    for reservation in aws.pages("DescribeInstances", Filters=list(filters), MaxResults=PAGE_SIZE):
         yield from reservation["Instances"]
 
 

@@ -9,7 +9,7 @@ from tidemill.providers.base import ProviderError
 from tidemill.providers.ec2 import tags
 from tidemill.providers.ec2.aws.errors import AwsError
 from tidemill.providers.ec2.aws.session import PASSING_FAULTS, PATIENT_ATTEMPTS, Aws, Json, where
-from tidemill.providers.ec2.instances.inventory import describe_instances
+from tidemill.providers.ec2.instances.inventory import NOT_ENDING, describe_instances
 from tidemill.providers.ec2.resources.firewall import Firewall, revoke
 from tidemill.providers.ec2.resources.placement import PlacementGroups
 
@@ -26,8 +26,7 @@ def clean_up(aws: Aws, home_id: str, firewall: Firewall, placement: PlacementGro
     """Returns what is left, each with why."""
     owned = where(f"tag:{tags.HOME}", home_id)
     # Taking the groups apart would cut these off.
-    alive = where("instance-state-name", "pending", "running", "stopping", "stopped")
-    if machines := [f"instance {one['InstanceId']}" for one in describe_instances(aws, owned, alive)]:
+    if machines := [f"instance {one['InstanceId']}" for one in describe_instances(aws, owned, NOT_ENDING)]:
         return machines
 
     def key_pairs() -> dict[str, Deletion]:

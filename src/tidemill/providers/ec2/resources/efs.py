@@ -45,7 +45,7 @@ class FileSystems:
     def _mount(self, wanted: str | bool, subnet: Subnet) -> Mount:
         with self._lock:
             file_system = wanted if isinstance(wanted, str) else self._own_file_system()
-            targets = self._aws.call("efs:DescribeMountTargets", FileSystemId=file_system)["MountTargets"]
+            targets = list(self._aws.pages("efs:DescribeMountTargets", FileSystemId=file_system))
             if other := next((t["VpcId"] for t in targets if t.get("VpcId", subnet.vpc) != subnet.vpc), None):
                 raise ProviderError(
                     Fault.INVALID,

@@ -13,7 +13,7 @@ from tidemill.providers.ec2 import tags
 from tidemill.providers.ec2.aws.cache import Memo
 from tidemill.providers.ec2.aws.errors import AwsError
 from tidemill.providers.ec2.aws.session import Aws, Json, pause, where
-from tidemill.providers.ec2.resources.network import SSH_PORT, Network, public_address
+from tidemill.providers.ec2.resources.network import SSH_PORT, Network, look_up_address
 from tidemill.providers.ec2.settings import Ec2Pool
 
 MAX_AGE_S = 600
@@ -58,7 +58,7 @@ class Firewall:
 
     def groups(self) -> list[Json]:
         filters = [where(f"tag:{tags.HOME}", self._home_id)]
-        return list(self._aws.pages("DescribeSecurityGroups", "SecurityGroups", Filters=filters))
+        return list(self._aws.pages("DescribeSecurityGroups", Filters=filters))
 
     def forget(self) -> None:
         self._memo.clear()
@@ -80,7 +80,7 @@ class Firewall:
         return pool.ssh_cidrs or ([look_up()] if pool.public_ip else self._network.private_sources(vpc))
 
     def _look_up(self) -> str:
-        self._last_address = public_address()
+        self._last_address = look_up_address().cidr
         return self._last_address
 
     def _look_up_or_recall(self) -> str:
@@ -103,7 +103,7 @@ def _group_pool(pool: Ec2Pool) -> str:
 
 def find_group(aws: Aws, name: str, vpc: str) -> Json | None:
     filters = [where("group-name", name), where("vpc-id", vpc)]
-    return next(aws.pages("DescribeSecurityGroups", "SecurityGroups", Filters=filters), None)
+    return next(aws.pages("DescribeSecurityGroups", Filters=filters), None)
 
 
 def create_group(aws: Aws, name: str, vpc: str, description: str, labels: Mapping[str, str]) -> Json:

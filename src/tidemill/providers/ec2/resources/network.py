@@ -76,7 +76,7 @@ class Network:
         query = {"SubnetIds": list(ids)} if ids else {"Filters": [where("default-for-az", "true")]}
         found = [
             Subnet(subnet["SubnetId"], subnet["AvailabilityZone"], subnet["VpcId"])
-            for subnet in self._aws.pages("DescribeSubnets", "Subnets", **query)
+            for subnet in self._aws.pages("DescribeSubnets", **query)
         ]
         if not found:
             region = self._aws.region
@@ -88,11 +88,6 @@ class Network:
         if len({subnet.vpc for subnet in found}) > 1:
             raise ProviderError(Fault.INVALID, f"{', '.join(ids)} are in several VPCs. Give each VPC a pool.")
         return sorted(found, key=lambda subnet: (ids.index(subnet.id) if ids else 0, subnet.zone))
-
-
-def public_address() -> str:
-    """This machine's, as a /32."""
-    return look_up_address().cidr
 
 
 def look_up_address() -> PublicAddress:

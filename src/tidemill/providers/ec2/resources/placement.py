@@ -9,6 +9,7 @@ from tidemill.providers.ec2 import tags
 from tidemill.providers.ec2.aws.cache import Memo
 from tidemill.providers.ec2.aws.errors import AwsError
 from tidemill.providers.ec2.aws.session import Aws, Json, where
+from tidemill.providers.ec2.instances.inventory import describe_instances
 
 MAX_AGE_S = 600
 
@@ -29,8 +30,8 @@ class PlacementGroups:
     def zone_of(self, name: str) -> str | None:
         filters = [where("placement-group-name", name), where("instance-state-name", "pending", "running")]
         try:
-            for reservation in self._aws.pages("DescribeInstances", "Reservations", Filters=filters):
-                return str(reservation["Instances"][0]["Placement"]["AvailabilityZone"])
+            for instance in describe_instances(self._aws, *filters):
+                return str(instance["Placement"]["AvailabilityZone"])
         except AwsError as error:
             if error.failure.fault != Fault.UNKNOWN:
                 raise
