@@ -10,6 +10,7 @@ from tests.support import eventually
 from tidemill.config.home import Home
 from tidemill.controller.agents import node_links
 from tidemill.controller.down import teardown
+from tidemill.controller.down.down_progress import DownProgress
 from tidemill.controller.runtime import Controller
 from tidemill.core import recovery
 from tidemill.model.spec import Caller, JobRequest, JobSpec
@@ -57,9 +58,9 @@ def test_narrower_ssh_cidrs_hold_at_once(cloud, make_home):
 def test_an_interrupted_down_has_cancelled_the_jobs_already(cloud, make_home, monkeypatch):
     home = rent(cloud, make_home)
     stop_controller(home)
-    monkeypatch.setattr(teardown, "sweep_all", raising(KeyboardInterrupt()))
+    monkeypatch.setattr(teardown.Teardown, "sweep", raising(KeyboardInterrupt()))
     with pytest.raises(KeyboardInterrupt):
-        teardown.tear_down(Home(home.path))
+        teardown.tear_down(Home(home.path), None, (), DownProgress())
     assert home.json("show", "1")["state"] == "cancelled"
 
 
@@ -67,7 +68,7 @@ def test_down_ends_the_machines_although_the_state_trips_a_bug(cloud, make_home,
     home = rent(cloud, make_home)
     stop_controller(home)
     monkeypatch.setattr(recovery, "restore", raising(KeyError("node-1")))
-    assert len(teardown.tear_down(Home(home.path)).terminated) == 1
+    assert len(teardown.tear_down(Home(home.path), None, (), DownProgress()).terminated) == 1
     assert cloud.instances() == []
 
 
@@ -95,6 +96,6 @@ def test_down_forgets_a_cleared_site_that_has_left_the_config(cloud, make_home):
     home = rent(cloud, make_home)
     stop_controller(home)
     home.configure({"pools": {"here": {"provider": "local"}}})
-    assert len(teardown.tear_down(Home(home.path)).terminated) == 1
+    assert len(teardown.tear_down(Home(home.path), None, (), DownProgress()).terminated) == 1
     cloud.fail("DescribeInstances", "AuthFailure", times=1000, status=401)
-    assert teardown.tear_down(Home(home.path)).unconfirmed == []
+    assert teardown.tear_down(Home(home.path), None, (), DownProgress()).unconfirmed == []
