@@ -1,6 +1,6 @@
 """Holding a restored store against a fleet that went on without it.
 
-A job that the store calls queued may be running on a machine that the store never heard of. So nothing is
+A job that the store calls queued may be running on a machine that the store knows nothing of. So nothing is
 started or rented at a site until all its machines and attempts are either on record or known to be dead.
 The same signs can mean that a second home has this one's id, and then one of the two stands down.
 """
@@ -71,9 +71,7 @@ def on_agent_ready(state: State, event: AgentReady) -> None:
     if node is None:
         return
     unrecorded = set(event.known) - {slot.key for slot in node.slots}
-    progress.unrecorded_attempts.pop(node.id, None)
-    if unrecorded:
-        progress.unrecorded_attempts[node.id] = unrecorded
+    progress.unrecorded_attempts[node.id] = unrecorded
     if node.site not in progress.sites and any(_is_newer_than_the_store(state, key) for key in unrecorded):
         _notice_rollback(state, f"{node.id} has run a job that this home has no record of starting")
     for key in sorted(unrecorded):
@@ -83,11 +81,7 @@ def on_agent_ready(state: State, event: AgentReady) -> None:
 
 
 def on_attempt_ended(state: State, event: AttemptEnded) -> None:
-    waiting = state.after_restore.unrecorded_attempts
-    if event.node_id in waiting:
-        waiting[event.node_id].discard(event.key)
-        if not waiting[event.node_id]:
-            del waiting[event.node_id]
+    state.after_restore.unrecorded_attempts.get(event.node_id, set()).discard(event.key)
 
 
 def on_listed(state: State, site: SiteState, machines: Sequence[Machine], watched_s: float) -> None:
@@ -130,7 +124,7 @@ def review(state: State) -> None:
 
 
 def _is_on_record(state: State, node: LiveNode) -> bool:
-    return node.is_connected and node.id not in state.after_restore.unrecorded_attempts
+    return node.is_connected and not state.after_restore.unrecorded_attempts.get(node.id)
 
 
 def _is_newer_than_the_store(state: State, key: AttemptKey) -> bool:

@@ -47,7 +47,7 @@ def _call_off_restored_launches(state: State, first_node: int) -> None:
     for site in state.sites.values():
         for launch in list(site.launches.values()):
             if int(launch.record.node_ids[0].removeprefix("node-")) < first_node:
-                launches.settle(state, site, launch, Why.ORDERED_BEFORE_BACKUP())
+                launches.settle(state, launch, Why.ORDERED_BEFORE_BACKUP())
 
 
 def _restore_places(state: State, job_id: str) -> None:

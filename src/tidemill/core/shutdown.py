@@ -40,7 +40,7 @@ def _end_everything(state: State, reason: Reason) -> None:
 def on_site_cleared(state: State, event: SiteCleared) -> None:
     site = state.site(event.site)
     for launch in list(site.launches.values()):
-        launches.settle(state, site, launch, event.reason)
+        launches.settle(state, launch, event.reason)
     for node in list(site.nodes.values()):
         off_at, started_at = event.off_at.get(node.instance_id), event.started_at.get(node.instance_id)
         stopped = Machine(node.instance_id, MachineState.STOPPED, changed_at=off_at, started_at=started_at)

@@ -1,4 +1,4 @@
-"""The core's own deadlines, paces and bounds. Those that users set are in the pool's policy."""
+"""The core's own deadlines, intervals and bounds. Those that users set are in the pool's policy."""
 
 from dataclasses import dataclass
 

@@ -21,7 +21,7 @@ from tidemill.model.resources import MILLI
 from tidemill.model.restores import make_launch_id
 
 MAX_MACHINES_PER_LAUNCH = 500
-# Few, so that a refusal is heard before many more launches have met the same one.
+# Few, so that a refusal arrives before many more launches have met the same one.
 _MAX_LAUNCHES_IN_FLIGHT = 4
 
 
@@ -62,10 +62,10 @@ def send_due(state: State, site: SiteState) -> float:
         if launch.in_flight or in_flight >= _MAX_LAUNCHES_IN_FLIGHT or site.awaits_listing:
             continue
         if not launch.uncertain and (why := _reason_to_drop(state, site, launch)):
-            settle(state, site, launch, why)
+            settle(state, launch, why)
             continue
-        paced_at = max(site.launch_limit.ready_at(), site.machine_limit.ready_at(request.count))
-        ready_at = max(paced_at, launch.backoff.until, site.launch_backoff.until)
+        allowed_at = max(site.launch_limit.ready_at(), site.machine_limit.ready_at(request.count))
+        ready_at = max(allowed_at, launch.backoff.until, site.launch_backoff.until)
         if ready_at > state.now:
             due_at = min(due_at, ready_at)
             continue
@@ -89,7 +89,7 @@ def on_launched(state: State, event: Launched) -> None:
         site.launch_backoff.reset()
         adopt(state, site, launch, event.machines)
         if event.launch_id in site.launches:
-            settle(state, site, launch, Why.LAUNCH_FELL_SHORT())
+            settle(state, launch, Why.LAUNCH_FELL_SHORT())
         return
     site.machine_limit.take(state.now, -launch.record.order.count)
     fault = event.failure.fault
@@ -100,7 +100,7 @@ def on_launched(state: State, event: Launched) -> None:
         state.back_off(site.launch_backoff if fault is Fault.THROTTLED else launch.backoff)
         site.list_at = min(site.list_at, state.now + state.timings.poll_longest_s)
         return
-    settle(state, site, launch, event.failure.reason, did_launch=fault is Fault.SPENT_TOKEN)
+    settle(state, launch, event.failure.reason, did_launch=fault is Fault.SPENT_TOKEN)
     _on_refused(state, site, launch.record.order, event.failure)
 
 
@@ -122,7 +122,7 @@ def adopt(state: State, site: SiteState, launch: PendingLaunch, machines: Sequen
             pool_health.recovered(pool)
         state.list_soon(site)
     if len(fresh) >= len(waiting):
-        settle(state, site, launch, None)
+        settle(state, launch, None)
 
 
 def give_up_overdue(state: State, site: SiteState) -> None:
@@ -130,7 +130,7 @@ def give_up_overdue(state: State, site: SiteState) -> None:
     for launch in list(site.launches.values()):
         if not launch.in_flight and site.watched_s - launch.waiting_since_s > state.timings.launch_deadline_s:
             problem = Why.LAUNCH_UNANSWERED(cause=launch.problem)
-            settle(state, site, launch, problem)
+            settle(state, launch, problem)
             if pool := state.pools.get(launch.record.order.pool):
                 pool_health.pause(state, pool, state.timings.denied_pause_s, problem)
 
@@ -178,31 +178,23 @@ def _reason_to_drop(state: State, site: SiteState, launch: PendingLaunch) -> Rea
 
 
 def settle(
-    state: State,
-    site: SiteState,
-    launch: PendingLaunch,
-    shortfall: Reason | None,
-    *,
-    did_launch: bool = False,
+    state: State, launch: PendingLaunch, shortfall: Reason | None, *, did_launch: bool = False
 ) -> None:
     for node in _waiting_nodes(state, launch):
         if launch.uncertain:
             sent_at = launch.sent_at or launch.record.created_at
             estimates.launch_unanswered(state, node, sent_at, did_launch=did_launch)
         node_lifecycle.gone(state, node, shortfall)
-    del site.launches[launch.record.order.launch_id]
+    del state.site(launch.record.site).launches[launch.record.order.launch_id]
     state.changes.settled_launches.append(launch.record.order.launch_id)
 
 
 def _on_refused(state: State, site: SiteState, request: LaunchOrder, failure: Failure) -> None:
     timings, offer = state.timings, request.offer
     state.note("refusal", request.pool, failure.reason)
-    if failure.fault is Fault.SOLD_OUT:
-        market.set_aside(state, site, offer, timings.sold_out_s, failure.reason)
-    elif failure.fault is Fault.UNSUPPORTED:
-        market.set_aside(state, site, offer, timings.unsupported_s, failure.reason)
-    elif failure.fault is Fault.SUBNET_FULL:
-        market.set_aside(state, site, offer, timings.sold_out_s, failure.reason, subnet=True)
+    if failure.fault in (Fault.SOLD_OUT, Fault.UNSUPPORTED, Fault.SUBNET_FULL):
+        for_s = timings.unsupported_s if failure.fault is Fault.UNSUPPORTED else timings.sold_out_s
+        market.set_aside(state, site, offer, for_s, failure.reason, subnet=failure.fault is Fault.SUBNET_FULL)
     elif failure.fault is Fault.QUOTA:
         learn_quota(state, site, offer, request.min_count, failure)
     elif failure.fault in (Fault.SPENT_TOKEN, Fault.CALLED_OFF, Fault.SITE_REMOVED):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tidemill.core.cloud.records import Refusal, SiteState
@@ -60,53 +61,40 @@ def offer_index(
         if len(pool.offer_indexes) >= _MAX_OFFER_INDEXES:
             pool.offer_indexes.clear()
         best: dict[str, Offer] = {}
-        site = state.site(pool.policy.site)
-        for offer in pool.offers or ():
-            if offer.market != market or not types.admits(offer):
-                continue
-            rival = best.get(offer.instance_type)
-            if (rival is None or offer.hourly_usd < rival.hourly_usd) and (
-                nominal or not refusal(site, offer)
-            ):
-                best[offer.instance_type] = offer
+        for offer in (pool.offers or ()) if nominal else _on_sale(state, pool):
+            if offer.market == market and types.admits(offer):
+                rival = best.setdefault(offer.instance_type, offer)
+                if offer.hourly_usd < rival.hourly_usd:
+                    best[offer.instance_type] = offer
         pool.offer_indexes[key] = OfferIndex([_as_found(pool, offer) for offer in best.values()])
     return pool.offer_indexes[key]
 
 
 def markets_for(state: State, pool: Pool, requirements: JobRequirements) -> list[str]:
     """The markets that have a machine for the requirements, in the order in which to try them."""
-    found = [
-        (market, offer.hourly_usd)
-        for market in requirements.markets(pool.policy)
-        if (offer := offer_index(state, pool, market, requirements.types).cheapest(requirements.need))
-    ]
-    if len(found) > 1 and found[0][1] > _SPOT_PRICE_RATIO * found[1][1]:
-        found.reverse()
-    return [market for market, _ in found]
+    return [offer.market for offer in _cheapest_by_market(state, pool, requirements)]
 
 
-def local_offer(state: State, pool: Pool, requirements: JobRequirements | None = None) -> Offer | None:
-    site = state.site(pool.policy.site)
-    on_sale = (offer for offer in pool.offers or () if not refusal(site, offer))
-    return next(
-        (offer for offer in on_sale if requirements is None or offer.capacity.holds(requirements.need)), None
+def _cheapest_by_market(state: State, pool: Pool, requirements: JobRequirements) -> list[Offer]:
+    indexes = (
+        offer_index(state, pool, each, requirements.types) for each in requirements.markets(pool.policy)
     )
+    found = [offer for index in indexes if (offer := index.cheapest(requirements.need))]
+    is_spot_too_costly = len(found) > 1 and found[0].hourly_usd > _SPOT_PRICE_RATIO * found[1].hourly_usd
+    return found[::-1] if is_spot_too_costly else found
 
 
 def cheapest(state: State, pool: Pool, requirements: JobRequirements) -> Offer | None:
     if pool.capabilities.has_fixed_size:
-        return local_offer(state, pool, requirements)
-    markets = markets_for(state, pool, requirements)
-    return (
-        offer_index(state, pool, markets[0], requirements.types).cheapest(requirements.need)
-        if markets
-        else None
-    )
+        return next(
+            (offer for offer in _on_sale(state, pool) if offer.capacity.holds(requirements.need)), None
+        )
+    return next(iter(_cheapest_by_market(state, pool, requirements)), None)
 
 
 def warm_offer(state: State, pool: Pool) -> Offer | None:
     if pool.capabilities.has_fixed_size:
-        return local_offer(state, pool)
+        return next(_on_sale(state, pool), None)
     offer = cheapest(state, pool, _SMALLEST_JOB)
     # An idle node is not worth any price, should the cheap types be sold out.
     usual = offer_index(state, pool, ON_DEMAND if pool.policy.market == ON_DEMAND else SPOT, nominal=True)
@@ -116,12 +104,7 @@ def warm_offer(state: State, pool: Pool) -> Offer | None:
 
 
 def offer_in_zone(state: State, pool: Pool, like: Offer, zone: str) -> Offer | None:
-    site = state.site(pool.policy.site)
-    wanted = (like.instance_type, like.market, zone)
-    for offer in pool.offers or ():
-        if (offer.instance_type, offer.market, offer.zone) == wanted and not refusal(site, offer):
-            return _as_found(pool, offer)
-    return None
+    return next((_as_found(pool, x) for x in _on_sale(state, pool, like) if x.zone == zone), None)
 
 
 def refusal(site: SiteState, offer: Offer) -> Refusal | None:
@@ -140,15 +123,8 @@ def set_aside(
 
 def set_aside_reclaimed(state: State, node: LiveNode) -> None:
     """Sends the rerun elsewhere, if there is an elsewhere: where one was reclaimed, the next may be."""
-    site, offer = state.site(node.site), node.offer
-    elsewhere = (
-        other
-        for other in state.pool_of(node).offers or ()
-        if (other.instance_type, other.market) == (offer.instance_type, offer.market)
-        and other.zone != offer.zone
-    )
-    if any(not refusal(site, other) for other in elsewhere):
-        set_aside(state, site, offer, state.timings.sold_out_s, Why.JUST_RECLAIMED())
+    if any(other.zone != node.offer.zone for other in _on_sale(state, state.pool_of(node), node.offer)):
+        set_aside(state, state.site(node.site), node.offer, state.timings.sold_out_s, Why.JUST_RECLAIMED())
 
 
 def learn_memory(state: State, pool: Pool, instance_type: str, found_bytes: int) -> None:
@@ -179,6 +155,15 @@ def clear_refusals(state: State, site_name: str) -> None:
         _drop_offer_indexes(state, site)
 
 
+def _on_sale(state: State, pool: Pool, like: Offer | None = None) -> Iterator[Offer]:
+    """The offers that are not set aside. With `like`, only those of its type and market."""
+    site = state.site(pool.policy.site)
+    for offer in pool.offers or ():
+        is_wanted = like is None or (offer.instance_type, offer.market) == (like.instance_type, like.market)
+        if is_wanted and not refusal(site, offer):
+            yield offer
+
+
 def _kind(offer: Offer) -> tuple[object, ...]:
     """Local pools share a type, and are refused only for want of GPUs."""
     return offer.instance_type, offer.zone, offer.market, offer.capacity.milligpus
@@ -192,7 +177,6 @@ def _drop_offer_indexes(state: State, site: SiteState) -> None:
 
 
 def _as_found(pool: Pool, offer: Offer) -> Offer:
-    found_bytes = pool.memory_found.get(offer.instance_type)
-    return (
-        replace(offer, capacity=offer.capacity._replace(memory_bytes=found_bytes)) if found_bytes else offer
-    )
+    if found_bytes := pool.memory_found.get(offer.instance_type):
+        return replace(offer, capacity=offer.capacity._replace(memory_bytes=found_bytes))
+    return offer

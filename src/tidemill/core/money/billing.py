@@ -287,7 +287,7 @@ def unbilled_usd(node: LiveNode, now: float) -> float:
 
 
 def unbilled_job_usd(node: LiveNode, slot: Slot, now: float) -> float:
-    """What a running rank has cost since the ledger last heard of it."""
+    """What a running rank has cost since it was last charged."""
     if label(slot) in node.finished:
         return 0.0
     lately = unbilled_usd(node, now) / node.busy_share if node.shared_to is None and node.busy_share else 0.0

@@ -55,7 +55,7 @@ def _allow_for_last_connect(state: State, node: LiveNode) -> None:
     """The controller left while connecting to the node, and may have got through at the last moment."""
     if node.shared_to is None or not node.is_up:
         return
-    # No connection revives a machine whose lease had ended.
+    # No connection restarts a machine whose lease had ended.
     if node.billed_to <= max(node.lease_renewed_at, node.renewed_by) + (node.lease_s or 0.0) + _DELIVERED_S:
         node.renewed_by = min(state.now, node.billed_to + state.timings.ledger_s)
         state.save_node(node)

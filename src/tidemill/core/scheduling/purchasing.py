@@ -77,7 +77,7 @@ def on_planned(state: State, event: Planned) -> None:
 def add_fixed_size_node(state: State, pool: Pool, job_classes: Sequence[JobClass]) -> bool:
     """If a waiting job could use one. Returns whether it did."""
     for job_class in job_classes if limits.may_rent(state, pool) else ():
-        if job_class.entries and (offer := market.local_offer(state, pool, job_class.requirements)):
+        if job_class.entries and (offer := market.cheapest(state, pool, job_class.requirements)):
             launches.order(state, pool, offer, 1, job_class.requirements.user)
             return True
     return False
