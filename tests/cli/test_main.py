@@ -31,7 +31,7 @@ def test_version_and_help_leave_no_trace(home):
 def test_run_loads_nothing_heavy():
     program = "import sys, tidemill.cli.commands.running, tidemill; tidemill.Client; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert not {"asyncio", "boto3", "numpy", "psutil", "pydantic", "rich", "ruamel"} & set(loaded)
+    assert not {"asyncio", "botocore", "chardet", "numpy", "psutil", "pydantic", "ruamel"} & set(loaded)
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ from tidemill.api import limits
 from tidemill.api.access import Authenticator, Identity
 from tidemill.api.bodies import read_body
 from tidemill.api.replies import JSON
+from tidemill.common.formatting import describe_bytes
 from tidemill.model.errors import ForbiddenError, InputError
-from tidemill.model.resources import describe_bytes
 from tidemill.model.spec import Caller
 from tidemill.schema import wire
 

@@ -6,6 +6,7 @@ import heapq
 from dataclasses import dataclass
 from enum import Enum
 
+from tidemill.common.waiting import Backoff
 from tidemill.model.capabilities import Rate
 
 _STALE_ENTRIES_KEPT = 1024
@@ -86,13 +87,13 @@ class TokenBucket:
 
 @dataclass(slots=True)
 class RetryTime:
-    wait_s: float = 0.0
     until: float = 0.0
+    _pauses: Backoff | None = None
 
     def fail(self, now: float, first_s: float, longest_s: float, jitter: float) -> None:
         """`jitter` is from 0 to 1."""
-        self.wait_s = min(max(2 * self.wait_s, first_s), longest_s)
-        self.until = now + self.wait_s * (0.5 + jitter / 2)
+        self._pauses = self._pauses or Backoff(min(first_s, longest_s), longest_s)
+        self.until = now + self._pauses.next_s() * (0.5 + jitter / 2)
 
     def reset(self) -> None:
-        self.wait_s = self.until = 0.0
+        self.until, self._pauses = 0.0, None

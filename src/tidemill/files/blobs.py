@@ -11,7 +11,7 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from tidemill.common.filesystem import sync_path as sync_path
+from tidemill.common.filesystem import sync_path
 
 CHUNK_BYTES = 256 << 10
 _DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -36,11 +36,15 @@ def read_chunks(path: str | os.PathLike[str]) -> Iterator[bytes]:
             yield chunk
 
 
-def file_digest(path: str | os.PathLike[str]) -> str:
+def digest_of(chunks: Iterable[bytes]) -> str:
     hasher = hashlib.sha256()
-    for chunk in read_chunks(path):
+    for chunk in chunks:
         hasher.update(chunk)
     return hasher.hexdigest()
+
+
+def file_digest(path: str | os.PathLike[str]) -> str:
+    return digest_of(read_chunks(path))
 
 
 def sync_paths(paths: Sequence[str | os.PathLike[str]]) -> None:
@@ -125,14 +129,10 @@ class BlobWriter:
 
 
 class BlobStore:
-    """Safe to share between threads and processes. A blob that is present is whole.
+    """Safe to share between threads and processes. A blob that is present is whole."""
 
-    A store that is not `durable` is quicker to fill, but after a power cut its blobs need checking.
-    """
-
-    def __init__(self, directory: str | os.PathLike[str], *, durable: bool = True) -> None:
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
         self.directory = Path(directory)
-        self.durable = durable
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def path(self, digest: str) -> Path:

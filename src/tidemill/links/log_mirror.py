@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from tidemill.common.attempt_key import AttemptKey
-from tidemill.files.blobs import sync_path
+from tidemill.common.filesystem import sync_path
 from tidemill.files.disk import BLOCK_BYTES
 from tidemill.links.room_waits import RoomWaits
 from tidemill.links.space import POLL_S, NoRoomError

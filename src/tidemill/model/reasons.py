@@ -14,7 +14,7 @@ from enum import Enum
 from functools import cached_property
 from typing import Any
 
-from tidemill.model.resources import describe_bytes
+from tidemill.common.formatting import describe_bytes
 
 # `[A]` is left out if a field in A is empty, and `[A|B]` then gives B.
 _OPTIONAL_PART = re.compile(r"\[([^]|]*)\|?([^]]*)\]")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tidemill.common.formatting import describe_bytes as describe_bytes
+from tidemill.common.formatting import describe_bytes
 
 MILLI = 1000
 MIB = 1 << 20

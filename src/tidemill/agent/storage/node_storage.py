@@ -34,11 +34,11 @@ def reserve_bytes(path: str) -> int:
 
 
 class NodeStorage:
-    """Uploads are not synced, as they can be sent again; an earlier daemon's are checked before use."""
+    """A file that is moved in is synced only later, so an earlier daemon's blobs are checked before use."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self.blobs = BlobStore(layout.blobs, durable=False)
+        self.blobs = BlobStore(layout.blobs)
         self._unchecked = set(filter(is_digest, os.listdir(layout.blobs)))
         self._small_manifests: dict[str, Manifest] = {}
         self._adding_since: list[float] = []

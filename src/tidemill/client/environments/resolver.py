@@ -16,14 +16,14 @@ from packaging.utils import canonicalize_name
 from tidemill.client.environments import uv_program
 from tidemill.client.environments.declarations.commands import ParsedCommand
 from tidemill.client.environments.declarations.indexes import Indexes
-from tidemill.client.environments.declarations.project_files import ProjectFiles, parse_toml, table
+from tidemill.client.environments.declarations.project_files import ProjectFiles, table
 from tidemill.client.environments.declarations.requirements import Requirements, RequirementsReader
 from tidemill.client.environments.interpreters import PythonVersion
 from tidemill.client.environments.locks import Lock
 from tidemill.client.environments.uv_program import NoSolutionError, ResolveError, StaleLockError, run_uv
+from tidemill.common.formatting import some_of
+from tidemill.inputs.toml_text import parse_toml
 from tidemill.protocol.recipes import LOCAL, this_platform
-
-MAX_NAMED = 5
 
 
 class Resolver:
@@ -189,10 +189,9 @@ class Resolver:
         pins = {str(canonicalize_name(name)): version for name, version in requirements.preferences.items()}
         changed = [f"{name} {v}" for name, v in lock.versions().items() if pins.get(name) != v]
         if requirements.is_pinned and changed:
-            some = ", ".join(changed[:MAX_NAMED]) + " and more" * (len(changed) > MAX_NAMED)
             self.notes.append(
                 f"{requirements.source} does not cover pyproject.toml, so the job also gets "
-                f"{some}. Lock it again."
+                f"{some_of(changed)}. Lock it again."
             )
 
     @contextlib.contextmanager

@@ -18,13 +18,13 @@ from tidemill.client.snapshots.repositories import Repository
 from tidemill.client.snapshots.snapshot import Snapshot
 from tidemill.client.snapshots.walk import Omitted
 from tidemill.client.variable_notes import names_read
+from tidemill.common.formatting import some_of
 from tidemill.config.jobs.project_defaults import read_defaults
 from tidemill.files.layers import is_within
 from tidemill.model.errors import InputError
 from tidemill.model.spec import JobSpec
 from tidemill.protocol.recipes import SEARCH_PATHS
 
-MAX_NAMED = 10
 MAX_JOBS_CHECKED = 20
 MAX_WORDS_CHECKED = 1000
 _DOTENV = re.compile(r"(.*/)?(\.env(\.[^/]+)?|[^/]+\.env)")
@@ -49,11 +49,6 @@ def notes_for_all(jobs: Iterable[tuple[Snapshot, JobSpec]]) -> list[str]:
     """Each note once. Of a file's many entries, only the first are looked at."""
     notes = (note for job in islice(jobs, MAX_JOBS_CHECKED) for note in notes_for(*job))
     return list(dict.fromkeys(notes))
-
-
-def _some_of(names: Sequence[str]) -> str:
-    rest = f" and {len(names) - MAX_NAMED:,} more" if len(names) > MAX_NAMED else ""
-    return ", ".join(names[:MAX_NAMED]) + rest
 
 
 def _words(spec: JobSpec) -> list[str]:
@@ -103,12 +98,12 @@ def _left_out(snapshot: Snapshot, spec: JobSpec, named: Collection[str]) -> Iter
     others = [path for path in ignored if not _DOTENV.fullmatch(path)]
     if others:
         yield (
-            f"not sent, as git ignores them: {_some_of(others)}. To send one, add a line such as "
+            f"not sent, as git ignores them: {some_of(others)}. To send one, add a line such as "
             f"`{_line_for_first(others)}` to {OWN_FILE}; without the `!`, the line silences this note."
         )
     if dotenvs and "env_file" not in json.loads(spec.options or "{}"):
         yield (
-            f"not sent, as git ignores it: {_some_of(dotenvs)}. "
+            f"not sent, as git ignores it: {some_of(dotenvs)}. "
             f"To pass its values as secrets, give `--env-file {shlex.quote(dotenvs[0])}`."
         )
     for why, text in (
@@ -117,10 +112,10 @@ def _left_out(snapshot: Snapshot, spec: JobSpec, named: Collection[str]) -> Iter
         (Omitted.ENVIRONMENT, "a virtual environment works only where it was made; write plain `python`"),
     ):
         if paths := sorted(path for path in needed if listing.left_out[path] is why):
-            yield f"the command names {_some_of(paths)}, which is not sent: {text}"
+            yield f"the command names {some_of(paths)}, which is not sent: {text}"
     quiet = (Omitted.LISTED, Omitted.ENVIRONMENT)
     if large := [p for p in snapshot.large_skipped if listing.left_out[p] in quiet and p not in needed]:
-        yield f"skipped as ignored or a virtual environment: {_some_of(large)}"
+        yield f"skipped as ignored or a virtual environment: {some_of(large)}"
     if listing.git_problem and ignored:
         yield f"git could not say which ignored files it tracks, so none is sent: {listing.git_problem}"
 
@@ -136,16 +131,16 @@ def _links(snapshot: Snapshot, spec: JobSpec) -> Iterator[str]:
     if outward := [f"{path} -> {link.outside}" for path, link in links.items() if link.outside]:
         yield (
             f"these links lead out of the folder, so they work only on a machine that has the same path, and "
-            f"in no container: {_some_of(outward)}. To send the files, put a copy in the link's place."
+            f"in no container: {some_of(outward)}. To send the files, put a copy in the link's place."
         )
     if lost := {path: root for path, link in links.items() if (root := _root_of(link.inside, left_out))}:
         shown = [f"{path} -> {links[path].inside}" for path in lost]
         yield (
-            f"these links lead to something that is not sent: {_some_of(shown)}. To send it, add a line such "
+            f"these links lead to something that is not sent: {some_of(shown)}. To send it, add a line such "
             f"as `{_line_to_send(left_out[next(iter(lost.values()))])}` to {OWN_FILE}."
         )
     if pairs := [" and ".join(pair) for pair in snapshot.listing.hard_links()]:
-        yield f"these hard links are separate files in the job: {_some_of(pairs)}. A symlink would stay one."
+        yield f"these hard links are separate files in the job: {some_of(pairs)}. A symlink would stay one."
     leaving = {path for path, link in links.items() if link.outside}
     for path in spec.checkpoint_paths:
         if is_within(path, leaving):
@@ -156,12 +151,12 @@ def _kinds_and_modes(snapshot: Snapshot) -> Iterator[str]:
     listing = snapshot.listing
     if special := sorted(path for path, why in listing.left_out.items() if why is Omitted.SPECIAL):
         yield (
-            f"not sent, as they are pipes, sockets or devices: {_some_of(special)}. "
+            f"not sent, as they are pipes, sockets or devices: {some_of(special)}. "
             f"Have the job make them, use --in-place, or list them in {OWN_FILE}."
         )
     if altered := sorted(path for path, status in listing.found.items() if _loses_mode(status.st_mode)):
         yield (
-            f"in the job no file is setuid or setgid, and no folder is read-only: {_some_of(altered)}. "
+            f"in the job no file is setuid or setgid, and no folder is read-only: {some_of(altered)}. "
             "If that matters, begin the command with `chmod`."
         )
 
@@ -184,7 +179,7 @@ def _checkpoints(snapshot: Snapshot, spec: JobSpec) -> Iterator[str]:
         entries = snapshot.manifest.entries
         if left_out and os.path.lexists(snapshot.folder / path):
             yield (
-                f"the job starts without your {_some_of(left_out)}, which git ignores, and its own {path} "
+                f"the job starts without your {some_of(left_out)}, which git ignores, and its own {path} "
                 f"will land among those files. To go on from them, add `{_line_to_send(left_out[0])}` to "
                 f"{OWN_FILE}."
             )
@@ -202,7 +197,7 @@ def _command(snapshot: Snapshot, words: Sequence[str]) -> Iterator[str]:
     ]
     if above:
         yield (
-            f"the command names {_some_of(above)}, outside the folder that is sent and brought back. "
+            f"the command names {some_of(above)}, outside the folder that is sent and brought back. "
             "Submit from a folder that holds it too, or use --in-place."
         )
     if "git" in words and snapshot.listing.is_in_repository:
@@ -217,13 +212,13 @@ def _absolute_paths(snapshot: Snapshot, spec: JobSpec, words: Sequence[str]) -> 
     }
     if absolute := [word for word in words if word.startswith("/") and is_within(word, spellings)]:
         yield (
-            f"the command names {_some_of(absolute)}, which is this machine's and not the job's copy. "
+            f"the command names {some_of(absolute)}, which is this machine's and not the job's copy. "
             "Write it as a relative path."
         )
     if names := _variables_within(snapshot, spec, spellings):
         yield (
             f"these variables hold a path in this machine's folder, and not in the job's copy: "
-            f"{_some_of(names)}. Give each a relative path."
+            f"{some_of(names)}. Give each a relative path."
         )
 
 

@@ -19,7 +19,7 @@ from tidemill.client.folder_cache import FolderCache
 from tidemill.client.snapshots.symlinks import Symlink, read_link
 from tidemill.client.snapshots.walk import WorkdirListing, list_workdir, unreadable
 from tidemill.config.home import Home
-from tidemill.files.blobs import CHUNK_BYTES
+from tidemill.files.blobs import CHUNK_BYTES, digest_of
 from tidemill.files.manifest import FILE, FOLDER, SYMLINK, Entry, Manifest, ManifestError
 from tidemill.model.errors import InputError
 
@@ -73,7 +73,7 @@ class Snapshot:
     def setup_key(self) -> str:
         """A digest of the files that list dependencies."""
         entries = [entry for entry in self.manifest.entries if lists_dependencies(entry.path)]
-        return _digest(repr((e.path, e.digest, e.target)).encode() for e in entries if e.kind != FOLDER)
+        return digest_of(repr((e.path, e.digest, e.target)).encode() for e in entries if e.kind != FOLDER)
 
 
 def take_snapshot(folder: Path, home: Home, secret_files: Collection[Path] = ()) -> Snapshot:
@@ -97,7 +97,7 @@ def take_snapshot(folder: Path, home: Home, secret_files: Collection[Path] = ())
             stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
             row = known.get(path, [])
             digest = (
-                row[-1] if row[:-1] == stamp else _digest(_first_bytes(f"{folder}/{path}", status.st_size))
+                row[-1] if row[:-1] == stamp else digest_of(_first_bytes(f"{folder}/{path}", status.st_size))
             )
             if status.st_ctime_ns < stable_before_ns:
                 stable[path] = [*stamp, digest]
@@ -109,7 +109,7 @@ def take_snapshot(folder: Path, home: Home, secret_files: Collection[Path] = ())
         data = manifest.to_bytes()
     except ManifestError as error:
         raise InputError(f"Cannot take a snapshot of {folder}: {error}.") from None
-    return Snapshot(folder, manifest, data, _digest([data]), listing, dict(sorted(links.items())))
+    return Snapshot(folder, manifest, data, digest_of([data]), listing, dict(sorted(links.items())))
 
 
 def lists_dependencies(path: str) -> bool:
@@ -119,16 +119,9 @@ def lists_dependencies(path: str) -> bool:
 def key_of_files(paths: Iterable[Path]) -> str:
     """A digest of these files' contents."""
     try:
-        return _digest(_digest(_first_bytes(path, path.stat().st_size)).encode() for path in paths)
+        return digest_of(digest_of(_first_bytes(path, path.stat().st_size)).encode() for path in paths)
     except OSError as error:
         raise InputError(f"Cannot read the setup key {error.filename}: {error.strerror}.") from None
-
-
-def _digest(chunks: Iterable[bytes]) -> str:
-    hasher = hashlib.sha256()
-    for chunk in chunks:
-        hasher.update(chunk)
-    return hasher.hexdigest()
 
 
 def _first_bytes(path: str | Path, size_bytes: int) -> Iterator[bytes]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,8 @@ from typing import Any
 from tidemill.config.jobs.option_table import KEYS, keys_in
 from tidemill.config.value_types import BadValue, Setting, ValueType, record
 from tidemill.inputs.names import fold
-from tidemill.inputs.text import error_at, read_text
+from tidemill.inputs.text import decode_leniently, error_at, read_text
+from tidemill.inputs.toml_text import parse_toml
 from tidemill.model.errors import InputError
 from tidemill.model.resources import MIB
 
@@ -47,7 +47,8 @@ def _read(path: Path) -> ProjectDefaults | None:
     # A pyproject.toml that says nothing to Tidemill cannot stop a job, whatever is wrong with it.
     if path.name == PYPROJECT and not _mentions_tidemill(path):
         return None
-    document = _parse(path)
+    # Fractions stay text, so that a variable's 3.10 does not become 3.1.
+    document = parse_toml(read_text(path, MAX_FILE_BYTES), path, parse_float=str)
     table, keys = _table_in(document, path)
     if table is None:
         return None
@@ -69,23 +70,9 @@ def _respell_switches(table: object) -> None:
 def _mentions_tidemill(path: Path) -> bool:
     try:
         with open(path, "rb") as file:
-            return b"tidemill" in file.read(MAX_FILE_BYTES).replace(b"\0", b"").lower()  # in UTF-16 too
+            return "tidemill" in decode_leniently(file.read(MAX_FILE_BYTES)).lower()
     except OSError:
         return True  # reading it will name the cause
-
-
-def _parse(path: Path) -> dict[str, Any]:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
-    try:
-        # As text, so that a variable's 3.10 does not become 3.1.
-        return dict(tomllib.loads(read_text(path, MAX_FILE_BYTES), parse_float=str))
-    except tomllib.TOMLDecodeError as error:
-        cure = 'Text needs straight quotes, as in memory = "8GiB", and a key may stand only once.'
-        raise error_at(path, None, f"this is not valid TOML: {error}. {cure}") from None
 
 
 def _table_in(document: dict[str, Any], path: Path) -> tuple[Any, tuple[str, ...]]:

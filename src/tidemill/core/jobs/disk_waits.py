@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from tidemill.common.formatting import describe_bytes
 from tidemill.core.events import DiskWaitChanged
 from tidemill.core.money.records import FLEET
 from tidemill.core.nodes.records import STOPPING_OR_STOPPED, LiveNode
@@ -11,7 +12,6 @@ from tidemill.core.state import State
 from tidemill.model.disks import DiskWait, Waiting
 from tidemill.model.jobs import AttemptKey, JobRecord, Slot
 from tidemill.model.reasons import Reason, Why
-from tidemill.model.resources import describe_bytes
 
 # Room often comes within moments, and a stop and a start take minutes.
 MIN_WAIT_BEFORE_STOP_S = 30.0

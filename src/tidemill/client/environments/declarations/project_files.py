@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
 from tidemill.files.blobs import file_digest
-from tidemill.inputs.text import error_at, read_text
+from tidemill.inputs.text import read_text
+from tidemill.inputs.toml_text import parse_toml
 
 MAX_COMPARED_BYTES = 4 << 20
 
@@ -61,18 +61,6 @@ class ProjectFiles:
         with contextlib.suppress(ValueError):
             return str((self.workdir / path).relative_to(self.workdir))
         return str(path)
-
-
-def parse_toml(text: str, source: str) -> dict[str, Any]:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
-    try:
-        return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise error_at(source, None, f"it is not valid TOML: {error}.") from None
 
 
 def table(document: Any, *keys: str) -> dict[str, Any]:

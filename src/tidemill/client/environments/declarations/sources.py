@@ -10,13 +10,14 @@ from typing import Any
 
 from tidemill.client.environments.declarations.commands import ParsedCommand
 from tidemill.client.environments.declarations.indexes import Indexes
-from tidemill.client.environments.declarations.project_files import ProjectFiles, parse_toml, table
+from tidemill.client.environments.declarations.project_files import ProjectFiles, table
 from tidemill.client.environments.declarations.requirements import (
     CondaRequirements,
     Requirements,
     RequirementsReader,
 )
 from tidemill.inputs.text import error_at
+from tidemill.inputs.toml_text import parse_toml
 from tidemill.model.errors import InputError
 
 MAX_SCRIPT_BYTES = 4 << 20
