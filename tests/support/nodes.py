@@ -1,6 +1,7 @@
 """A real agent behind a real link, for tests that play the controller themselves."""
 
 import asyncio
+import dataclasses
 import itertools
 import os
 import subprocess
@@ -15,8 +16,12 @@ from tidemill.files.blobs import BlobStore
 from tidemill.files.manifest import FILE, Entry, Manifest, read_manifest
 from tidemill.links import NodeLink, log_path
 from tidemill.links.archive import PYTHON_OPTIONS, agent_archive
-from tidemill.links.interface import LinkListener, LocalTarget, NodeSettings
+from tidemill.links.interface import LinkListener, LocalTarget
+from tidemill.links.space import HomeSpace
 from tidemill.protocol.messages import Start
+from tidemill.protocol.wire import Configure
+
+SETTINGS = Configure("", "n1", 8 << 30, "", False, None, 0.0, 10 << 30, 100 << 30)
 
 
 class RecordingListener:
@@ -44,7 +49,7 @@ class NodeRig:
         self.blobs = BlobStore(Path(folder) / "blobs")
         self.logs_dir = Path(folder) / "logs"
         self.target = target or LocalTarget(self.directory)
-        self.settings = NodeSettings(**{"node_id": "n1", "capacity_memory_bytes": 8 << 30, **settings})
+        self.settings = dataclasses.replace(SETTINGS, **settings)
         self.link = None
         self.heard = {}
         self._numbers = itertools.count(1)
@@ -103,8 +108,9 @@ class NodeRig:
         self.disconnect()
         listener = RecordingListener()
         self.heard = listener.calls
+        handshakes, space = asyncio.Semaphore(4), HomeSpace(self.blobs.directory)
         self.link = NodeLink(
-            self.target, self.settings, self.blobs, self.logs_dir, listener, asyncio.Semaphore(4)
+            self.target, self.settings, self.blobs, self.logs_dir, listener, handshakes, space
         )
         self.on_loop(self.link.start)
         return self.hear(until)

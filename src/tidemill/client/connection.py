@@ -172,12 +172,13 @@ class Connection:
         query: Mapping[str, object] | None = None,
         timeout_s: float = REPLY_TIMEOUT_S,
         resend: bool = True,
+        idempotency_key: str = "",
     ) -> Any:
         """One JSON call below /api/v1. Each resending carries the same idempotency key."""
         data = None if body is None else wire.dumps(body)
         if data and len(data) > wire.MAX_JSON_BYTES:
             raise InputError(f"The request is over {wire.MAX_JSON_BYTES >> 20} MiB. Submit it in parts.")
-        headers = {"Content-Type": _JSON, "Idempotency-Key": os.urandom(16).hex()}
+        headers = {"Content-Type": _JSON, "Idempotency-Key": idempotency_key or os.urandom(16).hex()}
 
         def exchange() -> Any:
             with self.open(method, path, data, query=query, headers=headers, timeout_s=timeout_s) as reply:

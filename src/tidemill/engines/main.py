@@ -17,7 +17,7 @@ from .base import Engine
 from .console import Console
 from .head import Head
 from .rendezvous import connect_to_head
-from .settings import EngineError, Settings, module_folders, read_settings
+from .settings import EngineError, Settings, module_folders
 from .worker import Worker
 
 EXIT_FAILED = 125
@@ -39,7 +39,7 @@ class Rank:
 
     def run(self) -> int:
         try:
-            settings = read_settings(self._env)
+            settings = Settings(self._env)
             os.mkdir(settings.folder, 0o700)
             return self._run_worker(settings) if settings.rank else self._run_head(settings)
         except Exception as error:

@@ -27,54 +27,31 @@ CLOUD_PACE = Pace(grow_after_s=5.0, idle_s=60.0, backlog_s=30.0)
 LOCAL_PACE = Pace(grow_after_s=1.0, idle_s=10.0, backlog_s=3.0)
 
 
-@dataclass(frozen=True)
 class Settings:
-    rank: int
-    min_nodes: int
-    max_nodes: int
-    address: str
-    head_address: str
-    cpus: int
-    gpus: int
-    memory_bytes: int
-    token: str
-    folder: str  # private, and removed by the agent however the rank ends
-    control_file: str
-    pace: Pace
-    start_timeout_s: float
-    has_dashboard: bool
-    is_verbose: bool
-
-    @property
-    def is_local(self) -> bool:
-        return self.address == LOOPBACK
-
-
-def read_settings(env: Mapping[str, str]) -> Settings:
-    address = env["TIDEMILL_ADDRESS"]
-    usual = LOCAL_PACE if address == LOOPBACK else CLOUD_PACE
-    return Settings(
-        rank=int(env["TIDEMILL_RANK"]),
-        min_nodes=int(env["TIDEMILL_NODES"]),
-        max_nodes=int(env["TIDEMILL_MAX_NODES"]),
-        address=address,
-        head_address=env["TIDEMILL_HOSTS"].partition(",")[0],
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self.rank = int(env["TIDEMILL_RANK"])
+        self.min_nodes = int(env["TIDEMILL_NODES"])
+        self.max_nodes = int(env["TIDEMILL_MAX_NODES"])
+        self.address = env["TIDEMILL_ADDRESS"]
+        self.is_local = self.address == LOOPBACK
+        self.head_address = env["TIDEMILL_HOSTS"].partition(",")[0]
         # The engines count whole cpus and whole devices.
-        cpus=max(1, int(float(env["TIDEMILL_CPUS"]))),
-        gpus=math.ceil(float(env["TIDEMILL_GPUS"])),
-        memory_bytes=int(env["TIDEMILL_MEMORY_BYTES"]),
-        token=env["TIDEMILL_JOB_TOKEN"],
-        folder=os.path.join(env["TIDEMILL_SCRATCH"], "engine"),
-        control_file=env["TIDEMILL_CONTROL"],
-        pace=Pace(
+        self.cpus = max(1, int(float(env["TIDEMILL_CPUS"])))
+        self.gpus = math.ceil(float(env["TIDEMILL_GPUS"]))
+        self.memory_bytes = int(env["TIDEMILL_MEMORY_BYTES"])
+        self.token = env["TIDEMILL_JOB_TOKEN"]
+        # Private, and removed by the agent however the rank ends.
+        self.folder = os.path.join(env["TIDEMILL_SCRATCH"], "engine")
+        self.control_file = env["TIDEMILL_CONTROL"]
+        usual = LOCAL_PACE if self.is_local else CLOUD_PACE
+        self.pace = Pace(
             read_number(env, "TIDEMILL_ENGINE_GROW_AFTER_S", usual.grow_after_s),
             read_number(env, "TIDEMILL_ENGINE_IDLE_S", usual.idle_s),
             read_number(env, "TIDEMILL_ENGINE_BACKLOG_S", usual.backlog_s),
-        ),
-        start_timeout_s=read_number(env, "TIDEMILL_ENGINE_START_TIMEOUT_S", DEFAULT_START_TIMEOUT_S),
-        has_dashboard=_read_switch(env, "TIDEMILL_ENGINE_DASHBOARD"),
-        is_verbose=_read_switch(env, "TIDEMILL_ENGINE_VERBOSE"),
-    )
+        )
+        self.start_timeout_s = read_number(env, "TIDEMILL_ENGINE_START_TIMEOUT_S", DEFAULT_START_TIMEOUT_S)
+        self.has_dashboard = _read_switch(env, "TIDEMILL_ENGINE_DASHBOARD")
+        self.is_verbose = _read_switch(env, "TIDEMILL_ENGINE_VERBOSE")
 
 
 def read_number(env: Mapping[str, str], name: str, default: float) -> float:

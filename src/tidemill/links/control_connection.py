@@ -46,7 +46,7 @@ class RetiredError(Exception):
 
 class ControlConnection:
     def __init__(
-        self, transport: Transport, blobs: BlobStore, logs_dir: Path, listener: LinkListener, space: HomeSpace
+        self, blobs: BlobStore, logs_dir: Path, listener: LinkListener, space: HomeSpace, transport: Transport
     ) -> None:
         self._transport = transport
         self._listener = listener

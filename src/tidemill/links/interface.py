@@ -9,17 +9,22 @@ from typing import Protocol
 
 from tidemill.common.attempt_key import AttemptKey
 from tidemill.links.room_waits import RoomWait
+from tidemill.protocol.channel import Reader, Writer
 from tidemill.protocol.messages import Checkpointed, Ended, Hello, ScaleWanted, SpotNotice
 
 
-class Stream(Protocol):
-    async def read(self, max_bytes: int) -> bytes:
-        """Empty at the end."""
+class Stream:
+    """A session's bytes, to and from the agent."""
+
+    def __init__(self, reader: Reader, writer: Writer) -> None:
+        self.read = reader.read  # empty at the end
+        self.close = writer.close
+        self._writer = writer
 
     async def write(self, data: bytes) -> None:
         """Waits while the other side is slow."""
-
-    def close(self) -> None: ...
+        self._writer.write(data)
+        await self._writer.drain()
 
 
 @dataclass(frozen=True)
@@ -37,20 +42,6 @@ class SshTarget:
     # First contact needs a host key that the console shows, or, while it shows none, this proof on the node.
     console_host_keys: Callable[[], Awaitable[list[str]]]
     proof: str
-
-
-@dataclass(frozen=True)
-class NodeSettings:
-    node_id: str
-    capacity_memory_bytes: int  # what jobs may use together
-    setup: str = ""  # the pool's; runs once on the node, before any job
-    is_spot: bool = False
-    lease_s: float | None = None  # None on a local node, which never powers anything off
-    hold_results_s: float = 0.0
-    max_log_bytes: int = 10 << 30  # for each stream of a rank
-    max_output_bytes: int = 100 << 30
-    epoch: int = 0
-    controller_id: str = ""
 
 
 class LinkListener(Protocol):

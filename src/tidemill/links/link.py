@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import functools
 import importlib
 import logging
 import random
@@ -15,11 +16,11 @@ from tidemill.common.waiting import Backoff
 from tidemill.files.blobs import BlobStore
 from tidemill.links.archive import agent_archive
 from tidemill.links.control_connection import ControlConnection, RetiredError
-from tidemill.links.interface import LinkListener, LocalTarget, NodeSettings, SshTarget, Stream
+from tidemill.links.interface import LinkListener, LocalTarget, SshTarget, Stream
 from tidemill.links.space import HomeSpace
 from tidemill.links.transport import LocalTransport, SessionRefusedError, Transport, UnusableNodeError
 from tidemill.protocol import wire
-from tidemill.protocol.channel import Reader, Writer, read_one
+from tidemill.protocol.channel import read_one
 from tidemill.protocol.framing import encode
 from tidemill.protocol.messages import Funding, Release, Start, Stop
 
@@ -39,20 +40,18 @@ class NodeLink:
     def __init__(
         self,
         target: LocalTarget | SshTarget,
-        settings: NodeSettings,
+        settings: wire.Configure,  # the link fills in its `code`
         blobs: BlobStore,
         logs_dir: Path,
         listener: LinkListener,
         handshakes: asyncio.Semaphore,
-        space: HomeSpace | None = None,
+        space: HomeSpace,
     ) -> None:
         self._target = target
         self._settings = settings
-        self._blobs = blobs
-        self._logs_dir = logs_dir
         self._listener = listener
         self._handshakes = handshakes
-        self._space = space or HomeSpace(blobs.directory)
+        self._new_control = functools.partial(ControlConnection, blobs, logs_dir, listener, space)
         self._transport: Transport | None = None
         self._control: ControlConnection | None = None
         self._task: asyncio.Task[None] | None = None
@@ -78,7 +77,7 @@ class NodeLink:
         except BaseException:
             writer.close()
             raise
-        return _Session(reader, writer)
+        return Stream(reader, writer)
 
     def close(self) -> None:
         """The listener hears nothing more. The agent and its attempts go on."""
@@ -118,10 +117,8 @@ class NodeLink:
             self._transport = transport = await self._make_transport()
             await transport.connect()
             code = (await asyncio.to_thread(agent_archive)).code
-            self._control = ControlConnection(
-                transport, self._blobs, self._logs_dir, self._listener, self._space
-            )
-            await self._control.run(wire.Configure(code=code, **dataclasses.asdict(self._settings)))
+            self._control = self._new_control(transport)
+            await self._control.run(dataclasses.replace(self._settings, code=code))
         finally:
             self._disconnect()
 
@@ -133,19 +130,3 @@ class NodeLink:
         from tidemill.links.ssh import SshTransport
 
         return SshTransport(self._target, self._handshakes)
-
-
-class _Session:
-    def __init__(self, reader: Reader, writer: Writer) -> None:
-        self._reader = reader
-        self._writer = writer
-
-    async def read(self, max_bytes: int) -> bytes:
-        return await self._reader.read(max_bytes)
-
-    async def write(self, data: bytes) -> None:
-        self._writer.write(data)
-        await self._writer.drain()
-
-    def close(self) -> None:
-        self._writer.close()

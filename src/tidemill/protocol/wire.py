@@ -46,12 +46,12 @@ class Open:
 class Configure:
     code: str  # the hash of the link's own agent; an agent with other code retires once it keeps nothing
     node_id: str
-    capacity_memory_bytes: int
-    setup: str
+    capacity_memory_bytes: int  # what jobs may use together
+    setup: str  # the pool's; runs once on the node, before any job
     is_spot: bool
-    lease_s: float | None
+    lease_s: float | None  # None on a node that never powers itself off
     hold_results_s: float
-    max_log_bytes: int
+    max_log_bytes: int  # for each stream of a rank
     max_output_bytes: int
     epoch: int = 0  # an agent refuses a lower one than it has seen
     controller_id: str = ""  # new with each controller process

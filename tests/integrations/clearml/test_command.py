@@ -8,8 +8,7 @@ from click.testing import CliRunner
 
 from tests.integrations.clearml.rig import autoscaler_file
 from tidemill.cli import tidemill
-from tidemill.integrations.clearml import launching
-from tidemill.integrations.clearml.roles import PoolOptions, worker_groups_of
+from tidemill.integrations.clearml.worker_groups import PoolOptions, worker_groups_of
 from tidemill.integrations.importers.clearml_file import read_clearml_file
 
 EXAMPLE = Path(__file__).parents[3] / "examples/clearml/aws_autoscaler.yaml"
@@ -61,9 +60,9 @@ def test_a_mistake_exits_2_before_anything_starts(rig, clearml, home, options, c
 def test_any_names_give_distinct_jobs_and_pools(rig):
     queues = {"a:b": [["c", 1]], "a": [["b:c", 1], ["b c", 1], ["none", 0]], "q" * 300: [["c", 1]]}
     file = read_clearml_file(rig.arguments(autoscaler_file(queues))[-1])
-    roles = worker_groups_of(file, PoolOptions())
-    names = {launching.worker_spec(file, role, PoolOptions(), is_local=False).name for role in roles}
-    assert len(names) == len({role.pool for role in roles}) == 4
+    groups = worker_groups_of(file, PoolOptions(), {})
+    names = {group.spec.name for group in groups}
+    assert len(names) == len({group.pool for group in groups}) == 4
 
 
 def test_two_copies_on_one_team_server_start_each_worker_once(rig, clearml, make_home):

@@ -45,25 +45,25 @@ def clearml(config_file: str, pool: str | None, dry_run: bool, as_json: bool, **
     from tidemill.client.local_controller.starting import StoppedError
     from tidemill.integrations.clearml.autoscaler import Autoscaler
     from tidemill.integrations.clearml.credentials import check_extra_conf, find_access
-    from tidemill.integrations.clearml.roles import PoolOptions
     from tidemill.integrations.clearml.server import ClearmlServer
+    from tidemill.integrations.clearml.worker_groups import PoolOptions
     from tidemill.integrations.importers.clearml_file import read_clearml_file
 
-    file, placement = read_clearml_file(config_file), PoolOptions(pool, job_options)
+    file, options = read_clearml_file(config_file), PoolOptions(pool, job_options)
     check_extra_conf(file.extra_conf)
     if file.unmapped:
         note(f"these keys have no effect: {', '.join(file.unmapped)}")
     if dry_run:
         from tidemill.integrations.clearml.preview import preview
 
-        (print_json if as_json else _print_preview)(preview(file, placement, Client()))
+        (print_json if as_json else _print_preview)(preview(file, options, Client()))
         return
     server = ClearmlServer(find_access())
     if not pool and urlsplit(server.access.api_host).hostname in ("localhost", "127.0.0.1", "::1"):
         note(f"rented machines cannot reach {server.access.api_host}. Give the server's outside address.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        Autoscaler(file, placement, server, Client(), _print_event if as_json else _note_event).run()
+        Autoscaler(file, options, server, Client(), _print_event if as_json else _note_event).run()
     except KeyboardInterrupt:
         note("stopped. The workers go on, and leave when idle; `tidemill down` ends them now.")
     except StoppedError as error:

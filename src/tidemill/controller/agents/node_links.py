@@ -18,7 +18,7 @@ from tidemill.controller.provider_calls import ProviderCalls, as_failure
 from tidemill.core import effects, events
 from tidemill.files.manifest import read_manifest
 from tidemill.links import NodeLink, log_path
-from tidemill.links.interface import LocalTarget, NodeSettings, SshTarget, Stream
+from tidemill.links.interface import LocalTarget, SshTarget, Stream
 from tidemill.links.room_waits import RoomWait
 from tidemill.model.errors import StoreError, UnavailableError
 from tidemill.model.jobs import AttemptKey, Ending, Outcome, Slot
@@ -27,7 +27,7 @@ from tidemill.model.offers import SPOT
 from tidemill.model.resources import MILLI
 from tidemill.protocol import messages
 from tidemill.protocol.gpus import describe_missing_gpus
-from tidemill.protocol.wire import STREAMS
+from tidemill.protocol.wire import STREAMS, Configure
 
 log = logging.getLogger(__name__)
 
@@ -131,7 +131,8 @@ class NodeLinks:
             self.connect(node, _RECONNECT_WAIT_S)
             return
         policy = pool.policy()
-        settings = NodeSettings(
+        settings = Configure(
+            code="",
             node_id=node.id,
             capacity_memory_bytes=node.memory_bytes or node.offer.capacity.memory_bytes,
             setup=pool.setup or "",

@@ -21,16 +21,15 @@ from tidemill.config.units import describe_duration
 from tidemill.inputs.names import shown
 from tidemill.integrations.clearml import fleet, launching
 from tidemill.integrations.clearml.credentials import SECRET_VARIABLES
-from tidemill.integrations.clearml.observation import Observation, worker_id_of
-from tidemill.integrations.clearml.roles import (
+from tidemill.integrations.clearml.observation import Observation
+from tidemill.integrations.clearml.scaling import Phase, QueueScaler, Worker
+from tidemill.integrations.clearml.server import ClearmlServer, RefusedError, ServerError
+from tidemill.integrations.clearml.worker_groups import (
     PoolOptions,
     WorkerGroup,
     fingerprint,
-    pool_settings,
     worker_groups_of,
 )
-from tidemill.integrations.clearml.scaling import Phase, QueueScaler, Worker
-from tidemill.integrations.clearml.server import ClearmlServer, RefusedError, ServerError
 from tidemill.integrations.importers.clearml_file import ClearmlFile
 from tidemill.model.errors import ConflictError, InputError, UnavailableError
 
@@ -38,7 +37,7 @@ LONGEST_POLL_S = 2.0
 SHORTEST_POLL_S = 0.1
 LONGEST_OUTAGE_POLL_S = 15.0
 KEY_LIFE_S = 600  # pruned history must not bring an old key back
-MAX_STARTS_AT_ONCE = 50  # of one role; the rest follow a poll later
+MAX_STARTS_AT_ONCE = 50  # of one group; the rest follow a poll later
 
 
 @dataclass(frozen=True)
@@ -63,20 +62,19 @@ class Autoscaler:
     def __init__(
         self,
         file: ClearmlFile,
-        placement: PoolOptions,
+        options: PoolOptions,
         server: ClearmlServer,
         client: Client,
         tell: Callable[[Event], None],
     ) -> None:
-        self._file, self._placement, self._server, self._tell = file, placement, server, tell
+        self._file, self._options, self._server, self._tell = file, options, server, tell
         self._client = client
         client.connection.hidden_variables.update(SECRET_VARIABLES)
-        self._roles = worker_groups_of(file, placement)
+        self._groups: list[WorkerGroup] = []  # known once the controller has been asked
         self._scalers = {
             queue: QueueScaler(entries, file.max_idle_s, file.max_spin_up_s)
             for queue, entries in file.queues.items()
         }
-        self._is_local = False
         self._seen: dict[str, _Seen] = {}  # by job
         self._departed: set[str] = set()  # ids that ClearML may still list
 
@@ -126,13 +124,12 @@ class Autoscaler:
             raise InputError(str(error)) from None
         except ServerError:
             pass  # the loop reports it, and waits
-        if self._placement.pool:
-            providers = {pool.name: pool.provider for pool in self._client.status().pools}
-            self._is_local = fleet.is_local_pool(self._placement.pool, providers)
-        for role in self._roles:
-            launching.worker_spec(self._file, role, self._placement, is_local=self._is_local)  # checks it
-            if not self._placement.pool:
-                self._client.register_pool(role.pool, pool_settings(self._file, role))
+        pools = self._client.status().pools if self._options.pool else []
+        self._groups = worker_groups_of(
+            self._file, self._options, {pool.name: pool.provider for pool in pools}
+        )
+        for group in () if self._options.pool else self._groups:
+            self._client.register_pool(group.pool, group.pool_settings)
         self._client.connection = self._client.connection.follower()
         queues = ", ".join(self._scalers)
         self._tell(Event("watching", f"watching {queues} at {self._server.access.api_host}"))
@@ -143,7 +140,7 @@ class Autoscaler:
         except ServerError:
             self._client.status()  # notices a `down`
             raise
-        jobs = fleet.worker_jobs(self._client, self._roles, self._seen)
+        jobs = fleet.worker_jobs(self._client, self._groups, self._seen)
         now = time.monotonic()
         self._seen = {job.view.id: self._seen[job.view.id] for job in jobs if job.view.id in self._seen}
         workers: dict[str, list[Worker]] = {queue: [] for queue in self._scalers}
@@ -151,7 +148,7 @@ class Autoscaler:
             if not job.is_live:
                 self._ended(job, now)
             elif worker := self._observe(job, observation, now):
-                workers[job.role.queue].append(worker)
+                workers[job.group.queue].append(worker)
         live_ids = {seen.worker_id for seen in self._seen.values() if seen.worker_id}
         decisions = {
             queue: scaler.decide(
@@ -165,66 +162,65 @@ class Autoscaler:
         # At once, while it is still true that these jobs do not run.
         if unneeded := [worker.job_id for decision in decisions.values() for worker in decision.cancel]:
             self._client.cancel(*unneeded)
-        for role in self._roles:
-            if count := decisions[role.queue].start[role.resource.name]:
-                self._start(role, min(count, MAX_STARTS_AT_ONCE))
+        for group in self._groups:
+            if count := decisions[group.queue].start[group.resource.name]:
+                self._start(group, min(count, MAX_STARTS_AT_ONCE))
         self._unregister_departed(observation, live_ids)
 
     def _observe(self, job: fleet.WorkerJob, observation: Observation, now: float) -> Worker | None:
         seen = self._seen.setdefault(job.view.id, _Seen(Phase.WAITING, now))
-        worker_id = worker_id_of(job, is_local=self._is_local)
+        worker_id = job.worker_id
         if seen.worker_id and job.view.state == "queued" and worker_id != seen.worker_id:
             self._departed.add(seen.worker_id)  # its machine was lost
             seen.worker_id = None
         seen.worker_id = worker_id or seen.worker_id
         if (phase := observation.phase(job, seen.worker_id)) is not seen.phase:
             seen.phase, seen.since = phase, now
-            self._report(phase.value, job.role, job.view.id, f"is {phase.value}")
-        worker = Worker(job.view.id, job.role.resource.name, phase, now - seen.since, job.view.attempts > 0)
+            self._report(phase.value, job.group, job.view.id, f"is {phase.value}")
+        worker = Worker(job.view.id, job.group.resource.name, phase, now - seen.since, job.view.attempts > 0)
         if worker.is_stalled and not seen.has_stalled:
             seen.has_stalled = True
-            self._report("stalled", job.role, job.view.id, f"gets no machine: {job.view.reason}")
+            self._report("stalled", job.group, job.view.id, f"gets no machine: {job.view.reason}")
         if phase is Phase.BOOTING and worker.phase_s > self._file.max_spin_up_s:
             self._client.cancel(job.view.id)
             self._failed(
-                job.role, job.view.id, "its machine did not come up within max_spin_up_time_min", now
+                job.group, job.view.id, "its machine did not come up within max_spin_up_time_min", now
             )
             del self._seen[job.view.id]
             return None
         return worker
 
     def _ended(self, job: fleet.WorkerJob, now: float) -> None:
-        view, role = job.view, job.role
+        view, group = job.view, job.group
         if view.state == "failed":
-            self._failed(role, view.id, f"{view.reason} (see `tidemill logs {view.id}`)", now)
+            self._failed(group, view.id, f"{view.reason} (see `tidemill logs {view.id}`)", now)
         elif view.state == "succeeded":
-            self._scalers[role.queue].worked(role.resource.name, view.id)
-            self._report("left", role, view.id, "was idle, and has left")
+            self._scalers[group.queue].worked(group.resource.name, view.id)
+            self._report("left", group, view.id, "was idle, and has left")
         else:
-            self._report("cancelled", role, view.id, "was cancelled")
+            self._report("cancelled", group, view.id, "was cancelled")
         if worker_id := self._seen.pop(view.id).worker_id if view.id in self._seen else None:
             self._departed.add(worker_id)
 
-    def _failed(self, role: WorkerGroup, job_id: str | None, why: str, now: float) -> None:
-        rest = describe_duration(round(self._scalers[role.queue].failed(role.resource.name, job_id, now)))
-        self._report("failed", role, job_id, f"failed: {why.rstrip('.')}. The resource rests for {rest}")
+    def _failed(self, group: WorkerGroup, job_id: str | None, why: str, now: float) -> None:
+        rest = describe_duration(round(self._scalers[group.queue].failed(group.resource.name, job_id, now)))
+        self._report("failed", group, job_id, f"failed: {why.rstrip('.')}. The resource rests for {rest}")
 
-    def _start(self, role: WorkerGroup, count: int) -> None:
-        newest = fleet.newest_job(self._client, role)
+    def _start(self, group: WorkerGroup, count: int) -> None:
+        newest = fleet.newest_job(self._client, group)
         if newest and newest.state in LIVE_STATES and newest.id not in self._seen:
             return  # another copy has just acted
         # Copies that saw the same jobs send the same key, and the controller takes it once.
-        key = fingerprint(role.job_name, newest.id if newest else "", str(time.time() // KEY_LIFE_S))
-        spec = launching.worker_spec(self._file, role, self._placement, is_local=self._is_local)
+        key = fingerprint(group.job_name, newest.id if newest else "", str(time.time() // KEY_LIFE_S))
         secrets = launching.worker_secrets(self._file, self._server)
         try:
-            job_ids = launching.submit(self._client.connection, spec, secrets, count, key)
+            job_ids = launching.submit(self._client.connection, group.spec, secrets, count, key)
         except InputError as error:
-            self._failed(role, None, str(error), time.monotonic())
+            self._failed(group, None, str(error), time.monotonic())
             return
         for job_id in job_ids:
             self._seen.setdefault(job_id, _Seen(Phase.WAITING, time.monotonic()))
-            self._report("started", role, job_id, "is started")
+            self._report("started", group, job_id, "is started")
 
     def _unregister_departed(self, observation: Observation, live_ids: set[str]) -> None:
         """Unregisters only workers that were seen to be ours: another autoscaler may share the prefix."""
@@ -237,9 +233,9 @@ class Autoscaler:
                 self._server.create_queue(queue)
                 self._tell(Event("queue-created", f"created the queue {queue}", queue))
 
-    def _report(self, event: str, role: WorkerGroup, job_id: str | None, what: str) -> None:
+    def _report(self, event: str, group: WorkerGroup, job_id: str | None, what: str) -> None:
         seen = self._seen.get(job_id or "")
-        message = f"{role.queue}: {f'job {job_id}' if job_id else 'a worker'} ({role.resource.name}) {what}"
+        message = f"{group.queue}: {f'job {job_id}' if job_id else 'a worker'} ({group.resource.name}) {what}"
         self._tell(
-            Event(event, message, role.queue, role.resource.name, job_id, seen.worker_id if seen else None)
+            Event(event, message, group.queue, group.resource.name, job_id, seen.worker_id if seen else None)
         )

@@ -13,27 +13,12 @@ from tidemill.client import blobs
 from tidemill.client.connection import Connection
 from tidemill.client.snapshots.snapshot import take_snapshot
 from tidemill.client.submitting import SUBMIT_TIMEOUT_S
-from tidemill.config.jobs.parsing import parse_options
 from tidemill.integrations.clearml import worker
-from tidemill.integrations.clearml.roles import PoolOptions, WorkerGroup
 from tidemill.integrations.clearml.server import ClearmlServer
+from tidemill.integrations.clearml.worker_groups import WORKER_PACKAGE
 from tidemill.integrations.importers.clearml_file import ClearmlFile
 from tidemill.model.spec import JobRequest, JobSpec
 from tidemill.schema import views, wire
-
-GRACE_S = 30  # for the agent to mark its task as stopped, and unregister
-_PACKAGE = "clearml_worker"
-
-
-def worker_spec(file: ClearmlFile, role: WorkerGroup, placement: PoolOptions, *, is_local: bool) -> JobSpec:
-    command = [
-        *("python3", "-B", "-m", _PACKAGE, f"--queue={role.queue}", f"--id-prefix={role.id_prefix}"),
-        *(f"--max-idle={file.max_idle_s:g}", f"--max-spin-up={file.max_spin_up_s:g}"),
-        *(["--local"] if is_local else []),
-        *(["--cpu-only"] if role.resource.cpu_only else []),
-    ]
-    options = {**role.job_options(placement, is_local=is_local), "grace": GRACE_S, "no_workdir": True}
-    return parse_options(command, options).spec
 
 
 def worker_secrets(file: ClearmlFile, server: ClearmlServer) -> dict[str, str]:
@@ -62,16 +47,9 @@ def submit(connection: Connection, spec: JobSpec, secrets: dict[str, str], count
         secrets=tuple(secrets),
         local_path="" if connection.url else os.pathsep.join(map(os.path.abspath, os.get_exec_path())),
     )
-    body = wire.dumps({"requests": [wire.request_to_json(JobRequest(spec, (), secrets))] * count})
-    headers = {"Content-Type": "application/json", "Idempotency-Key": key}
-
-    def send() -> bytes:
-        with connection.open(
-            "POST", "/submissions", body, headers=headers, timeout_s=SUBMIT_TIMEOUT_S
-        ) as reply:
-            return reply.read()
-
-    return wire.view_from_json(views.Receipt, json.loads(connection.retrying(send))).ids
+    body = {"requests": [wire.request_to_json(JobRequest(spec, (), secrets))] * count}
+    reply = connection.call("POST", "/submissions", body, timeout_s=SUBMIT_TIMEOUT_S, idempotency_key=key)
+    return wire.view_from_json(views.Receipt, reply).ids
 
 
 def _upload_code(connection: Connection) -> str:
@@ -79,7 +57,7 @@ def _upload_code(connection: Connection) -> str:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name).resolve()
         source = Path(worker.__file__).parent
-        shutil.copytree(source, folder / _PACKAGE, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(source, folder / WORKER_PACKAGE, ignore=shutil.ignore_patterns("__pycache__"))
         snapshot = take_snapshot(folder, connection.home)
         blobs.upload(connection, snapshot.missing(connection), lambda sent_bytes: None)
         return snapshot.digest

@@ -40,9 +40,3 @@ class Observation:
             not worker.is_busy and queue_id in worker.queue_ids and worker_id not in own_ids
             for worker_id, worker in self.workers.items()
         )
-
-
-def worker_id_of(job: WorkerJob, *, is_local: bool) -> str | None:
-    if job.node and job.node.instance_id:
-        return job.role.worker_id(job.node.instance_id, job.view.id, is_local=is_local)
-    return None

@@ -11,12 +11,12 @@ from tidemill.config.pools import build_pool
 from tidemill.config.settings import Config, PoolConfig
 from tidemill.config.value_types import BadValue
 from tidemill.inputs.names import shown
-from tidemill.integrations.clearml import fleet, launching
+from tidemill.integrations.clearml import fleet
 from tidemill.integrations.clearml.credentials import find_access
-from tidemill.integrations.clearml.observation import Observation, worker_id_of
-from tidemill.integrations.clearml.roles import PoolOptions, WorkerGroup, pool_settings, worker_groups_of
+from tidemill.integrations.clearml.observation import Observation
 from tidemill.integrations.clearml.scaling import QueueScaler, Worker
 from tidemill.integrations.clearml.server import ClearmlServer, ServerError
+from tidemill.integrations.clearml.worker_groups import PoolOptions, WorkerGroup, worker_groups_of
 from tidemill.integrations.importers.clearml_file import ClearmlFile
 from tidemill.model.errors import InputError
 from tidemill.model.offers import ON_DEMAND, SPOT
@@ -46,48 +46,50 @@ class Preview:
     notes: list[str]
 
 
-def preview(file: ClearmlFile, placement: PoolOptions, client: Client) -> Preview:
-    config, roles = load_config(client.connection.home), worker_groups_of(file, placement)
+def preview(file: ClearmlFile, options: PoolOptions, client: Client) -> Preview:
+    config = load_config(client.connection.home)
     client.connection.autostart = False
     providers = {name: pool.provider for name, pool in config.pools.items()}
     if client.connection.url:
         providers = {pool.name: pool.provider for pool in client.status().pools}
-    is_local = fleet.is_local_pool(placement.pool, providers) if placement.pool else False
+    groups = worker_groups_of(file, options, providers)
     notes, observation = [], None
     try:
         observation = Observation.of(ClearmlServer(find_access()), list(file.queues))
     except (InputError, ServerError) as error:
         notes.append(f"The waiting tasks are unknown. {error}")
     try:
-        jobs = fleet.worker_jobs(client, roles)
+        jobs = fleet.worker_jobs(client, groups)
     except StoppedError:
         jobs = []
         if client.connection.home.store_file.exists():
             notes.append("No controller is running, so workers from before are not counted.")
     lines = []
-    for role in roles:
-        launching.worker_spec(file, role, placement, is_local=is_local)  # checks it
-        scaler = QueueScaler(file.queues[role.queue], file.max_idle_s, file.max_spin_up_s)
-        own, name, start = [job for job in jobs if job.role.queue == role.queue], role.resource.name, None
+    for group in groups:
+        scaler = QueueScaler(file.queues[group.queue], file.max_idle_s, file.max_spin_up_s)
+        own, name, start = [job for job in jobs if job.group.queue == group.queue], group.resource.name, None
         if observation:
-            phases = [observation.phase(job, worker_id_of(job, is_local=is_local)) for job in own]
-            workers = [Worker(j.view.id, j.role.resource.name, p) for j, p in zip(own, phases, strict=True)]
-            start = scaler.decide(observation.tasks(role.queue), workers, 0, 0.0).start[name]
-        pool = config.pools.get(role.pool) if placement.pool else _own_pool(file, role)
-        machine = (LOCAL, None, 0.0) if is_local else _machine(config, pool, role.resource.instance_type)
-        present = sum(job.role is role for job in own)
-        lines.append(PreviewRow(role.queue, name, role.pool, *machine, scaler.caps[name], present, start))
+            workers = [
+                Worker(j.view.id, j.group.resource.name, observation.phase(j, j.worker_id)) for j in own
+            ]
+            start = scaler.decide(observation.tasks(group.queue), workers, 0, 0.0).start[name]
+        pool = config.pools.get(group.pool) if options.pool else _own_pool(group)
+        machine = (
+            (LOCAL, None, 0.0) if group.is_local else _machine(config, pool, group.resource.instance_type)
+        )
+        present = sum(job.group is group for job in own)
+        lines.append(PreviewRow(group.queue, name, group.pool, *machine, scaler.caps[name], present, start))
     if observation is None:
         return Preview(None, [], lines, notes)
     waiting = {queue: len(observation.tasks(queue)) for queue in file.queues}
     return Preview(waiting, [queue for queue in file.queues if queue not in observation.queues], lines, notes)
 
 
-def _own_pool(file: ClearmlFile, role: WorkerGroup) -> PoolConfig:
+def _own_pool(group: WorkerGroup) -> PoolConfig:
     try:
-        return build_pool(role.pool, pool_settings(file, role), {}, registered=True)
+        return build_pool(group.pool, group.pool_settings, {}, registered=True)
     except BadValue as problem:
-        raise InputError(f"Resource {shown(role.resource.name)}: {problem}") from None
+        raise InputError(f"Resource {shown(group.resource.name)}: {problem}") from None
 
 
 def _machine(

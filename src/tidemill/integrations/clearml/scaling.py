@@ -55,9 +55,7 @@ class _Health:
     failed_rounds: int = 0
     paused_until: float = -math.inf
     skipped_until: float = -math.inf
-    earlier_jobs: set[str] = field(
-        default_factory=set
-    )  # jobs from before the last failure: they prove nothing
+    earlier_jobs: set[str] = field(default_factory=set)  # from before the last failure: they prove nothing
 
 
 class QueueScaler:

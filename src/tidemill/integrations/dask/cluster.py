@@ -144,10 +144,9 @@ class TidemillCluster(Cluster):
     async def _start(self) -> None:
         self.status = Status.starting
         atexit.register(self._end_at_exit)
-        contact = await asyncio.to_thread(self._scheduler_job.start, self._start_timeout_s)
-        self._dashboard_port = contact.dashboard_port
-        self.security.tls_ca_file = contact.certificate
-        address = f"tls://127.0.0.1:{contact.scheduler_port}"
+        started = await asyncio.to_thread(self._scheduler_job.start, self._start_timeout_s)
+        port, self._dashboard_port, self.security.tls_ca_file = started
+        address = f"tls://127.0.0.1:{port}"
         self.scheduler_comm = rpc(address, connection_args=self.security.get_connection_args("client"))
         await self._send_range()
         await super()._start()

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tidemill.client.client import Client
 from tidemill.client.following import LIVE_STATES
@@ -27,15 +27,6 @@ SHOWN_LOG_CHARACTERS = 3000
 _NOT_FOR_A_CLUSTER = ("engine", "nodes", "array", "each", "hold", "idle_expiry", "retries", "dry_run")
 
 _log = logging.getLogger("tidemill")
-
-
-@dataclass(frozen=True)
-class SchedulerAddress:
-    """The ports are on this machine's loopback."""
-
-    scheduler_port: int
-    dashboard_port: int
-    certificate: str
 
 
 def describe_job(options: Mapping[str, object], max_nodes: int, variables: Mapping[str, str]) -> CheckedJob:
@@ -64,7 +55,8 @@ class SchedulerJob:
         self._ending = threading.Event()
         self._submitting = threading.Lock()
 
-    def start(self, timeout_s: float) -> SchedulerAddress:
+    def start(self, timeout_s: float) -> tuple[int, int, str]:
+        """Returns the scheduler's and the dashboard's ports on this machine, and the certificate."""
         with self._submitting:
             if self._ending.is_set():
                 raise TidemillError("The Dask cluster was closed before it started.")
@@ -73,7 +65,7 @@ class SchedulerJob:
             self.job = job = Job(self._client.connection, submission.send().ids[0])
         notice = json.loads(self._wait_for_first_line(job, timeout_s))
         ports = [self._forward(job, notice[name]) for name in ("scheduler_port", "dashboard_port")]
-        return SchedulerAddress(ports[0], ports[1], notice["certificate"])
+        return ports[0], ports[1], notice["certificate"]
 
     def _wait_for_first_line(self, job: Job, timeout_s: float) -> str:
         deadline = time.monotonic() + timeout_s

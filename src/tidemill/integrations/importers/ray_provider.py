@@ -68,22 +68,17 @@ def switch_provider(path: FilePath) -> Imported:
     return Imported(f"# Uses Tidemill's node provider: {_INSTALL}.\n{body}", tuple(notes))
 
 
-def _redacted(value: Any, place: str, secrets: Secrets, notes: list[str]) -> Any:
+def _redacted(value: Any, place: str, secrets: Secrets, notes: list[str], is_secret: bool = False) -> Any:
     if isinstance(value, Mapping):
-        is_secret_tag = is_secret_name(str(value.get("Key", "")))
+        # A tag has its name in Key, and its secret in Value.
+        names = {key: str(value.get("Key", "")) if key == "Value" else key for key in value}
         return {
-            key: _redacted(item, f"{place}.{key}".lstrip("."), secrets, notes)
-            if not (isinstance(item, str) and (is_secret_name(key) or (is_secret_tag and key == "Value")))
-            else _noted(REDACTED, f"{place}.{key}", notes)
+            key: _redacted(item, f"{place}.{key}".lstrip("."), secrets, notes, is_secret_name(names[key]))
             for key, item in value.items()
         }
     if isinstance(value, list):
         return [_redacted(item, f"{place}[{index}]", secrets, notes) for index, item in enumerate(value)]
-    if isinstance(value, str) and (clean := secrets.redact(value)) != value:
-        return _noted(clean, place, notes)
+    if isinstance(value, str) and (is_secret or secrets.found_in(value)):
+        notes.append(f"{place}: what looks like a secret was replaced by {REDACTED}. Fill it in yourself.")
+        return REDACTED if is_secret else secrets.redact(value)
     return value
-
-
-def _noted(clean: str, place: str, notes: list[str]) -> str:
-    notes.append(f"{place}: what looks like a secret was replaced by {REDACTED}. Fill it in yourself.")
-    return clean
