@@ -13,6 +13,7 @@ from tidemill.core.jobs import job_lifecycle
 from tidemill.model.errors import NotFoundError, StoreError
 from tidemill.model.spec import Caller, JobRequest, JobSpec
 from tidemill.store import staging
+from tidemill.store.history import Search
 from tidemill.store.store import Store
 
 ADA = Caller("ada")
@@ -74,7 +75,7 @@ def test_others_are_served_meanwhile_and_see_none_of_it(with_service, midway, ho
         resent = asyncio.create_task(service.submit(ADA, [SWEEP, LATER], "key"))
         await midway.wait()
         assert (await service.submit(ADA, [LATER], "")).ids == ["4"]
-        assert [each.id for each in service.jobs().jobs] == ["1", "4"]
+        assert [each.id for each in service.jobs(Search(), None, None, 100).jobs] == ["1", "4"]
         for ref in ("2", "2.0", "3"):
             with pytest.raises(NotFoundError):
                 service.job(ref)

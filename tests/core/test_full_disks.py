@@ -9,7 +9,7 @@ from tidemill.common.outcome import Outcome
 from tidemill.core import events
 from tidemill.core.money import billing
 from tidemill.core.step import Core
-from tidemill.model.disks import Waiting
+from tidemill.model.disks import DiskWaitKind
 from tidemill.model.nodes import NodeState
 from tidemill.model.policy import Budget, Limits
 from tidemill.model.reasons import Why
@@ -27,7 +27,7 @@ def with_waiting_results(**settings):
     sim.run(10)
     agent.tell = lambda message: None  # as a link that does not pass the ending on
     agent.end(slot.key, Outcome.EXITED, 0)
-    sim.tell(events.DiskWaitChanged(slot.node_id, slot.key, Waiting.RESULTS, TOO_LARGE_BYTES))
+    sim.tell(events.DiskWaitChanged(slot.node_id, slot.key, DiskWaitKind.RESULTS, TOO_LARGE_BYTES))
     return sim, job_id, slot
 
 

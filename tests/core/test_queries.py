@@ -4,6 +4,7 @@ import pytest
 
 from tests.simulation.seeded.run import SeededRun
 from tidemill.controller.views import fleet_views
+from tidemill.core.queries import JobRequirements
 from tidemill.core.step import Core
 
 
@@ -12,7 +13,7 @@ def ask_everything(queries, now):
     for job in queries.jobs.values():
         explainer.reason(job)
         queries.job_cost_usd(job, now)
-        requirements = queries.requirements(job.spec, job.submission.user, False)
+        requirements = JobRequirements.of(job.spec, job.submission.user, False)
         queries.beyond_budget(requirements)
         queries.placement(requirements.pools(queries.policy), requirements)
     for node in queries.nodes.values():

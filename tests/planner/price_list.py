@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tidemill.model.offers import ON_DEMAND, Offer
-from tidemill.model.resources import GIB, USABLE_MEMORY_FRACTION, Resources, Room
+from tidemill.model.resources import GIB, USABLE_MEMORY_FRACTION, FreeResources, Resources
 from tidemill.planner import History, OfferIndex
 from tidemill.planner.types import Headroom
 
@@ -44,7 +44,7 @@ class Node:
     idle_since: float | None = None
 
     def __post_init__(self):
-        self.room = Room(self.offer.capacity)
+        self.room = FreeResources(self.offer.capacity)
         for allocation, _ in self.allocations:
             self.room.take(allocation)
 
@@ -65,7 +65,7 @@ def served(demands, purchases, headroom=NO_LIMITS):
     jobs_by_demand, millicpus = Counter(), Counter()
     for bought, contents in purchases:
         assert contents
-        room = Room(bought.capacity)
+        room = FreeResources(bought.capacity)
         millicpus[bought.market, bought.quota_group] += bought.capacity.millicpus
         for index, jobs in contents:
             take_all(room, demands[index].need, jobs)

@@ -17,7 +17,7 @@ from tests.planner.price_list import (
     take_all,
 )
 from tidemill.model.offers import ON_DEMAND
-from tidemill.model.resources import Room
+from tidemill.model.resources import FreeResources
 from tidemill.planner import OfferIndex, buy, fill
 from tidemill.planner.fitting import copies_in, copies_on, footprint
 from tidemill.planner.types import Demand, Headroom
@@ -127,7 +127,7 @@ def test_the_planners_arithmetic_agrees_with_a_room():
     random = Random(0)
     for _ in range(300):
         capacity = random.choice(OFFERS[-5:]).capacity
-        room, load = Room(capacity), []
+        room, load = FreeResources(capacity), []
         for shape in (random_need(random) for _ in range(4)):
             twin, copies = room.copy(), 0
             while twin.fits(shape):

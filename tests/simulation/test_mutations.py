@@ -27,7 +27,7 @@ from tidemill.model.changes import DAY_S
 from tidemill.model.jobs import Ending, Outcome
 from tidemill.model.machines import Failure, Fault, MachineState
 from tidemill.model.nodes import LinkState
-from tidemill.model.resources import Room
+from tidemill.model.resources import FreeResources
 from tidemill.schema.views import DownReport
 from tidemill.store import restores
 from tidemill.store.store import Store
@@ -129,7 +129,7 @@ def a_start_that_was_lost_is_not_repeated(patch):
 
 @breaks(Rule.NODE_NOT_OVERBOOKED)
 def cpus_are_not_booked(patch):
-    @patch.wrap(Room, "_add")
+    @patch.wrap(FreeResources, "_add")
     def _(real, room, need, devices, sign):
         real(room, need._replace(millicpus=0), devices, sign)
 

@@ -165,7 +165,7 @@ class Controller:
         for node_id in list(context.queries.nodes):
             while node_id in context.queries.nodes and time.monotonic() < deadline:
                 status = context.queries.node_status(node_id)
-                if not (status.is_linked and status.job_ids):
+                if not (status.is_connected and status.job_ids):
                     break
                 await context.job_changes.wait(status.job_ids[0], _DOWN_POLL_S)
         if self._stepper.calls.launches:

@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tidemill.config.loader import register_pool
@@ -27,7 +28,7 @@ from tidemill.links.interface import Stream
 from tidemill.model.errors import ForbiddenError, InputError, NotFoundError, UnavailableError
 from tidemill.model.jobs import Submission
 from tidemill.model.reasons import Why
-from tidemill.model.spec import Caller, JobRequest, JobSpec
+from tidemill.model.spec import Caller, JobSpec
 from tidemill.protocol.wire import STREAMS
 from tidemill.schema import views
 from tidemill.store.history import Search
@@ -46,25 +47,10 @@ class Service:
     ) -> None:
         self._stepper, self._context, self._watch = stepper, stepper.context, watch
         self.down = down  # then the controller exits
-        self._submissions = SubmissionHandler(stepper)
+        self._submissions = SubmissionHandler(stepper, watch)
+        self.submit, self.place = self._submissions.submit, self._submissions.place
         self._ledger_closed_at = float("-inf")
         self.blobs, self.space = stepper.context.blobs, stepper.context.space
-
-    async def submit(
-        self,
-        caller: Caller,
-        requests: Sequence[JobRequest],
-        idempotency_key: str,
-        inherited: Mapping[str, str] | None = None,
-    ) -> views.Receipt:
-        """Accepts all or none, and returns once they are durable. `after` may name other entries."""
-        self._watch.check()
-        return await self._submissions.submit(caller, requests, idempotency_key, inherited)
-
-    async def place(self, caller: Caller, request: JobRequest) -> views.PlacementView:
-        """A dry run: refuses what `submit` would."""
-        self._watch.check()
-        return await self._submissions.place(caller, request)
 
     def pool_environments(self, caller: Caller, spec: JobSpec) -> views.PoolEnvironments:
         self._watch.check()
@@ -85,22 +71,9 @@ class Service:
     def job(self, ref: str) -> views.JobView:
         return JobViews(self._context).one(*resolve(self._context, ref))
 
-    def jobs(
-        self,
-        *,
-        cursor: str | None = None,
-        limit: int = 100,
-        state: str | None = None,
-        user: str | None = None,
-        name: str | None = None,
-        array_id: str | None = None,
-        fold: bool = False,
-        newest_first: bool = False,
-    ) -> views.JobPage:
-        """`fold` gives an array one row instead of one for each member. `name` matches a part."""
+    def jobs(self, search: Search, array_id: str | None, cursor: str | None, limit: int) -> views.JobPage:
         number = resolve(self._context, array_id)[0].number if array_id else None
-        search = Search(state, user, name, number, fold, newest_first)
-        return JobViews(self._context).page(search, cursor, limit)
+        return JobViews(self._context).page(replace(search, number=number), cursor, limit)
 
     async def wait(self, ref: str, timeout_s: float, *, until_change: bool = False) -> views.JobView:
         """Returns when it has ended, or at the timeout; with `until_change`, also when it has moved on."""
@@ -114,16 +87,9 @@ class Service:
         return JobViews(self._context).one(submission, job_id)
 
     def log(
-        self,
-        ref: str,
-        stream: str,
-        *,
-        attempt: int | None = None,
-        rank: int = 0,
-        offset: int = 0,
-        follow: bool = False,
+        self, ref: str, stream: str, attempt: int | None, rank: int, offset: int, *, follow: bool
     ) -> AsyncIterator[bytes]:
-        """One attempt's "stdout" or "stderr": by default the latest. Following ends with that rank."""
+        """One attempt's "stdout" or "stderr": the latest for None. Following ends with that rank."""
         if stream not in STREAMS:
             raise InputError(f"There is no stream {stream!r:.50}. Use stdout or stderr.")
         key = log_reader.find_attempt(self._context, ref, attempt, rank, may_come=follow)
@@ -159,8 +125,7 @@ class Service:
         """After a start or a sleep, this waits a moment for news of the fleet."""
         self._stepper.tick()  # it may have slept
         for _ in range(round(MAX_COST_REPORT_WAIT_S / _COST_REPORT_POLL_S)):
-            queries = self._context.queries
-            if time.time() > queries.woke_at + MAX_COST_REPORT_WAIT_S or not queries.expects_cost_reports:
+            if not self._context.queries.expects_cost_reports(time.time() - MAX_COST_REPORT_WAIT_S):
                 break
             await asyncio.sleep(_COST_REPORT_POLL_S)
         self._close_ledger(0.0)
@@ -201,7 +166,7 @@ class Service:
             and not (pool and pool.allow_remote)
         ):
             raise ForbiddenError(f"{node.id} is the server itself, and its pool has no `allow_remote: true`.")
-        if not (status := queries.node_status(node.id)).is_linked:
+        if not (status := queries.node_status(node.id)).is_connected:
             raise UnavailableError(f"{node.id} is {status.condition}. Try again when it is ready.")
         return await self._stepper.links.open_session(node.id, key)
 

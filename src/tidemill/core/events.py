@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tidemill.model.disks import Waiting
+from tidemill.model.disks import DiskWaitKind
 from tidemill.model.jobs import AttemptKey, Ending, JobRecord, JobState, Submission
 from tidemill.model.machines import Failure, Machine
 from tidemill.model.offers import Offer
@@ -192,7 +192,7 @@ class AttemptEnded(Event):
 class DiskWaitChanged(Event):
     node_id: str
     key: AttemptKey
-    what: Waiting | None = None  # None when it no longer waits
+    what: DiskWaitKind | None = None  # None when it no longer waits
     size_bytes: int = 0
 
 

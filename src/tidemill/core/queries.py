@@ -1,4 +1,4 @@
-"""All that code outside the core may know of its state. No query changes anything.
+"""All that code outside the core may know of its state. No query changes what it will decide.
 
 Jobs and nodes are returned as the core's own records, not as copies: only read them.
 """
@@ -10,12 +10,11 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from tidemill.core.cloud import limits
-from tidemill.core.jobs import explain, feasibility
+from tidemill.core.jobs import disk_waits, explain, feasibility
 from tidemill.core.jobs.explain import Explainer
 from tidemill.core.jobs.feasibility import Placement
 from tidemill.core.money import billing, estimates
 from tidemill.core.money.records import FLEET
-from tidemill.core.nodes.records import STOPPING_OR_STOPPED
 from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.core.state import State
 from tidemill.model.capabilities import Capabilities
@@ -38,7 +37,7 @@ class NodeStatus(NamedTuple):
     capacity: Resources
     used: Resources
     job_ids: list[str]  # reserved or running
-    is_linked: bool
+    is_connected: bool
     is_unreachable: bool
     condition: Reason
 
@@ -50,11 +49,6 @@ class PoolStatus(NamedTuple):
     problem: Reason | None
     offers: Sequence[Offer] | None  # None until they have been fetched
     offers_problem: Reason | None
-
-
-class SpendInPeriod(NamedTuple):
-    since: float
-    usd: float
 
 
 class Queries:
@@ -119,21 +113,15 @@ class Queries:
 
     # Jobs that are being submitted
 
-    def requirements(self, spec: JobSpec, user: str, remote: bool) -> JobRequirements:
-        return JobRequirements.of(spec, user, remote).relaxed_for(self.policy)
-
     def allowed_pools(self, spec: JobSpec, user: str, remote: bool) -> list[PoolPolicy]:
         """Where the config lets the job run, whatever the machines' sizes."""
         return [self.policy.pools[name] for name in JobRequirements.of(spec, user, remote).pools(self.policy)]
 
-    def routing_problem(self, requirements: JobRequirements) -> Reason | None:
-        return feasibility.routing_problem(self.policy, requirements)
+    def mismatch(self, pool: str, requirements: JobRequirements, offers: Sequence[Offer]) -> Reason | None:
+        return feasibility.mismatch(self._state, self._state.pools[pool], requirements, offers)
 
-    def objection(self, pool: str, requirements: JobRequirements, offers: Sequence[Offer]) -> Reason | None:
-        return feasibility.objection(self._state, self._state.pools[pool], requirements, offers)
-
-    def refusal(self, requirements: JobRequirements, objections: Mapping[str, Reason]) -> str:
-        return feasibility.refusal(self.policy, requirements, objections)
+    def refusal(self, requirements: JobRequirements, mismatches: Mapping[str, Reason]) -> str:
+        return feasibility.refusal(self.policy, requirements, mismatches)
 
     def placement(self, pools: Iterable[str], requirements: JobRequirements) -> Placement | None:
         return feasibility.likely_placement(self._state, [self._state.pools[x] for x in pools], requirements)
@@ -174,9 +162,8 @@ class Queries:
         )
         job_ids = list(dict.fromkeys(slot.job_id for slot in node.slots))
         is_unreachable = node.is_silent and bool(node.link_problem)
-        return NodeStatus(
-            capacity, used, job_ids, node.is_connected, is_unreachable, explain.node_condition(node)
-        )
+        condition = explain.node_condition(node)
+        return NodeStatus(capacity, used, job_ids, node.is_connected, is_unreachable, condition)
 
     def pool_status(self, name: str) -> PoolStatus | None:
         state = self._state
@@ -185,14 +172,8 @@ class Queries:
         max_nodes, problem = limits.max_nodes(state, pool), explain.pool_problem(state, pool)
         return PoolStatus(pool.policy, len(pool.nodes), max_nodes, problem, pool.offers, pool.offers_problem)
 
-    def disk_waits(self, *, only_stopped: bool = False) -> list[tuple[str, AttemptKey, DiskWait]]:
-        """The ranks that wait for room on a disk, each with the id of its node."""
-        nodes = (
-            node
-            for node in self._state.nodes.values()
-            if not only_stopped or node.state in STOPPING_OR_STOPPED
-        )
-        return [(node.id, key, wait) for node in nodes for key, wait in node.disk_waits.items()]
+    def disk_waits(self) -> Sequence[tuple[NodeRecord, AttemptKey, DiskWait]]:
+        return disk_waits.every_wait(self._state)
 
     # Money
 
@@ -200,25 +181,21 @@ class Queries:
     def hourly_usd(self) -> float:
         return self._state.spend.rates.get(FLEET, 0.0)
 
-    @property
-    def woke_at(self) -> float:
-        """The last start, or the end of the last sleep."""
-        return self._state.spend.woke_at
-
-    @property
-    def expects_cost_reports(self) -> bool:
-        """Soon. A machine that must be resumed first takes too long, so its cost is given as an estimate."""
+    def expects_cost_reports(self, woke_after: float) -> bool:
+        """Soon, after a start or a sleep. A machine that must be resumed first takes too long."""
+        if self._state.spend.woke_at < woke_after:
+            return False
         return self._state.awaits_listings or any(
             node.is_up and not (node.is_booting or node.link_problem) and estimates.awaits_report(node)
             for node in self._state.nodes.values()
         )
 
-    def spent(self, now: float) -> list[SpendInPeriod]:
-        """Today, and this month."""
+    def spent(self, now: float) -> list[tuple[float, float]]:
+        """Today and this month: the sum, and since when."""
         state = self._state
         lately_s = min(max(0.0, now - state.spend.metered_to), state.timings.ledger_s)
         periods = zip(billing.period_starts(now), billing.spent_usd(state, FLEET), strict=True)
-        return [SpendInPeriod(since, usd + self.hourly_usd * lately_s / HOUR_S) for since, usd in periods]
+        return [(usd + self.hourly_usd * lately_s / HOUR_S, since) for since, usd in periods]
 
     def node_cost_usd(self, node_id: str, now: float) -> float:
         node = self._state.nodes[node_id]

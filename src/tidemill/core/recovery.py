@@ -58,7 +58,7 @@ def _restore_places(state: State, job_id: str) -> None:
         if slot.ending is None:
             node = state.nodes[slot.node_id]
             reservations.occupy(state, job, slot, reservations.requirements_of(state, job))
-            disk_waits.take_up(state, node, slot)
+            disk_waits.restore(state, node, slot)
             if slot.attempt:
                 billing.attempt_restored(node, slot)
     for rank in job.wanted_ranks:

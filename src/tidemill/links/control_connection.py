@@ -19,7 +19,7 @@ from tidemill.links.log_mirror import LogMirror
 from tidemill.links.room_waits import RoomWait, RoomWaits
 from tidemill.links.space import HomeSpace, NoRoomError
 from tidemill.links.transport import Transport, UnusableNodeError
-from tidemill.model.disks import Waiting
+from tidemill.model.disks import DiskWaitKind
 from tidemill.protocol import wire
 from tidemill.protocol.channel import Channel
 from tidemill.protocol.messages import (
@@ -143,7 +143,7 @@ class ControlConnection:
             raise RetiredError
 
     def _on_start_wait(self, key: AttemptKey, size_bytes: int) -> None:
-        self._listener.waits_for_room(RoomWait(key, Waiting.START if size_bytes else None, size_bytes))
+        self._listener.waits_for_room(RoomWait(key, DiskWaitKind.START if size_bytes else None, size_bytes))
 
     def send(self, message: Start | Stop | Release | Funding) -> None:
         if self.ready_at is None:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from tidemill.common.attempt_key import AttemptKey
 from tidemill.links.space import POLL_S, HomeSpace, NoRoomError
-from tidemill.model.disks import Waiting
+from tidemill.model.disks import DiskWaitKind
 
 
 class RoomWait(NamedTuple):
     key: AttemptKey
-    what: Waiting | None  # None when it no longer waits
+    what: DiskWaitKind | None  # None when it no longer waits
     size_bytes: int
 
 
@@ -56,7 +56,7 @@ class RoomWaits:
             self._announce(key)
 
     def _announce(self, key: AttemptKey) -> None:
-        what = Waiting.RESULTS if key in self._ended else Waiting.PROGRESS
+        what = DiskWaitKind.RESULTS if key in self._ended else DiskWaitKind.PROGRESS
         sizes = self._waits.get(key, {}).values()
         self._report(RoomWait(key, what if sizes else None, max(sizes, default=0)))
 

@@ -69,7 +69,7 @@ def gpu_memory_as_sold(reported_bytes: int) -> int:
     return sold_bytes if reported_bytes >= sold_bytes * _LEAST_OF_GPU_SIZE else reported_bytes
 
 
-class Room:
+class FreeResources:
     """The free part of one machine, with GPUs counted per device."""
 
     __slots__ = ("capacity", "gpus", "memory_bytes", "millicpus", "scratch_bytes")
@@ -81,8 +81,8 @@ class Room:
         self.scratch_bytes = capacity.scratch_bytes
         self.gpus = [MILLI] * (capacity.milligpus // MILLI)  # free milligpus, by device index
 
-    def copy(self) -> Room:
-        twin = Room(self.capacity)
+    def copy(self) -> FreeResources:
+        twin = FreeResources(self.capacity)
         twin.millicpus = self.millicpus
         twin.memory_bytes = self.memory_bytes
         twin.scratch_bytes = self.scratch_bytes

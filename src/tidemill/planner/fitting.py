@@ -1,10 +1,10 @@
-"""How needs add up on one machine, with GPUs counted per device as `Room.take` counts them."""
+"""How needs add up on one machine, with GPUs counted per device as `FreeResources.take` counts them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tidemill.model.resources import MILLI, Resources, Room
+from tidemill.model.resources import MILLI, FreeResources, Resources
 
 MAX_JOBS_PER_NODE = 1_000_000  # bounds a need of next to nothing
 
@@ -21,7 +21,7 @@ def copies_on(capacity: Resources, need: Resources) -> int:
     return copies
 
 
-def copies_in(room: Room, need: Resources) -> int:
+def copies_in(room: FreeResources, need: Resources) -> int:
     """How many more jobs of one shape fit."""
     if not room.fits(need):
         return 0
@@ -33,7 +33,7 @@ def copies_in(room: Room, need: Resources) -> int:
     return copies
 
 
-def _plain_copies(free: Resources | Room, need: Resources) -> int:
+def _plain_copies(free: Resources | FreeResources, need: Resources) -> int:
     return min(
         free.millicpus // need.millicpus if need.millicpus else MAX_JOBS_PER_NODE,
         free.memory_bytes // need.memory_bytes if need.memory_bytes else MAX_JOBS_PER_NODE,
@@ -41,7 +41,7 @@ def _plain_copies(free: Resources | Room, need: Resources) -> int:
     )
 
 
-def take_many(room: Room, need: Resources, jobs: int) -> None:
+def take_many(room: FreeResources, need: Resources, jobs: int) -> None:
     if need.milligpus:
         for _ in range(jobs):
             room.take(need)
@@ -51,7 +51,7 @@ def take_many(room: Room, need: Resources, jobs: int) -> None:
         room.scratch_bytes -= need.scratch_bytes * jobs
 
 
-def all_fit(room: Room, load: Iterable[tuple[Resources, int]]) -> bool:
+def all_fit(room: FreeResources, load: Iterable[tuple[Resources, int]]) -> bool:
     room = room.copy()
     for need, jobs in load:
         if copies_in(room, need) < jobs:

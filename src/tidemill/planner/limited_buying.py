@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import islice
 
 from tidemill.model.offers import Offer
-from tidemill.model.resources import Room
+from tidemill.model.resources import FreeResources
 from tidemill.planner.fitting import copies_in, take_many
 from tidemill.planner.headroom import affordable, after, spent
 from tidemill.planner.offer_index import OfferIndex
@@ -88,7 +88,7 @@ class _LimitedBuyer:
 
     def _load(self, offer: Offer, *, spare_others: bool) -> Contents:
         """First fit. Sparing others, it stops at jobs that this node would leave without headroom."""
-        room, contents = Room(offer.capacity), []
+        room, contents = FreeResources(offer.capacity), []
         headroom: Headroom | None = spent(self._headroom, offer)
         for index, left in islice(self._left.items(), MAX_DEMANDS_CONSIDERED):
             if headroom is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from tidemill.model.offers import Offer
-from tidemill.model.resources import Resources, Room
+from tidemill.model.resources import FreeResources, Resources
 from tidemill.planner.fitting import footprint, take_many
 from tidemill.planner.forecast import NODE_OVERHEAD_S, Forecast, Jobs
 from tidemill.planner.offer_index import OfferIndex
@@ -33,7 +33,7 @@ def oversized_offer(offer_index: OfferIndex, forecast: Forecast, jobs: Jobs, off
 
 def _cost_with_arrivals(offer_index: OfferIndex, forecast: Forecast, jobs: Jobs, offer: Offer) -> float:
     """The jobs' part of the node's cost, if the next arrivals mirror the last ones."""
-    durations, room = forecast.durations, Room(offer.capacity)
+    durations, room = forecast.durations, FreeResources(offer.capacity)
 
     def alone_cost(need: Resources) -> float:
         return (offer_index.cheapest(need) or offer).total_hourly_usd * (

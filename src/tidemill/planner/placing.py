@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tidemill.model.resources import Resources, Room
+from tidemill.model.resources import FreeResources, Resources
 from tidemill.planner.fitting import copies_in, take_many
 from tidemill.planner.forecast import Cohorts, DurationModel, Forecast, cohorts_of, size_of
 from tidemill.planner.lifetimes import Curve
@@ -224,6 +224,6 @@ class _Filler:
             del self._left[index]
 
 
-def _free_part(room: Room) -> float:
+def _free_part(room: FreeResources) -> float:
     capacity = room.capacity
     return min(room.millicpus / (capacity.millicpus or 1), room.memory_bytes / (capacity.memory_bytes or 1))

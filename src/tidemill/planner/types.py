@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from tidemill.model.offers import Offer
-from tidemill.model.resources import Resources, Room
+from tidemill.model.resources import FreeResources, Resources
 
 
 class Demand(NamedTuple):
@@ -24,7 +24,7 @@ class Host(Protocol):
     def offer(self) -> Offer: ...
 
     @property
-    def room(self) -> Room: ...
+    def room(self) -> FreeResources: ...
 
     @property
     def is_booting(self) -> bool: ...
@@ -38,7 +38,7 @@ class Host(Protocol):
 
 
 class Fill(NamedTuple):
-    """Jobs for a node that exists. Fills are taken in order with `Room.take`, and must fit so."""
+    """Jobs for a node that exists. Fills are taken in order with `FreeResources.take`, and must fit so."""
 
     host_index: int
     demand_index: int
@@ -46,7 +46,7 @@ class Fill(NamedTuple):
 
 
 class Purchase(NamedTuple):
-    """One new node. Its contents, (demand index, jobs), are taken in order with `Room.take`."""
+    """One new node. Its contents, (demand index, jobs), are taken in order with `FreeResources.take`."""
 
     offer: Offer
     contents: tuple[tuple[int, int], ...]

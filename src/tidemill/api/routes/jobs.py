@@ -4,7 +4,7 @@ import shlex
 import uuid
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from fastapi import Header, Query
 from starlette.responses import Response
@@ -15,6 +15,7 @@ from tidemill.api.replies import CSV, Streamed, attachment, csv_lines, done, han
 from tidemill.api.tokens import USER, VIEWER
 from tidemill.model.spec import JobRequest
 from tidemill.schema import views, wire
+from tidemill.store.history import Search
 
 MAX_TEXT_CHARS = 256
 CSV_PAGE_JOBS = 500
@@ -107,17 +108,8 @@ async def list_jobs(
     newest_first: bool = False,
 ) -> Response:
     """One page of jobs. `name` matches a part; `fold` gives an array one row."""
-    page = call.service.jobs(
-        cursor=cursor,
-        limit=limit,
-        state=state,
-        user=user,
-        name=name,
-        array_id=array_id,
-        fold=fold,
-        newest_first=newest_first,
-    )
-    return reply(page)
+    search = Search(state, user, name, fold=fold, newest_first=newest_first)
+    return reply(call.service.jobs(search, array_id, cursor, limit))
 
 
 @routes.add("GET /jobs.csv", VIEWER, gives=CSV, browser=True)
@@ -125,7 +117,7 @@ async def export_jobs(
     call: Call, state: State | None = None, user: Text = None, name: Text = None, array_id: Text = None
 ) -> Response:
     """Every job that matches, for a spreadsheet."""
-    filters: dict[str, Any] = {"state": state, "user": user, "name": name, "array_id": array_id}
+    search = Search(state, user, name)
 
     async def lines(page: views.JobPage) -> AsyncIterator[bytes]:
         yield csv_lines([(*CSV_COLUMNS, "command", "cost_is_estimate")])
@@ -136,9 +128,10 @@ async def export_jobs(
             )
             if page.next is None:
                 return
-            page = call.service.jobs(cursor=page.next, limit=CSV_PAGE_JOBS, **filters)
+            page = call.service.jobs(search, array_id, page.next, CSV_PAGE_JOBS)
 
-    return Streamed(lines(call.service.jobs(limit=CSV_PAGE_JOBS, **filters)), CSV, attachment("jobs.csv"))
+    first_page = call.service.jobs(search, array_id, None, CSV_PAGE_JOBS)
+    return Streamed(lines(first_page), CSV, attachment("jobs.csv"))
 
 
 @routes.add("GET /jobs/{ref}", VIEWER, gives=views.JobView, browser=True)

@@ -51,7 +51,7 @@ async def read_log(
     follow: bool = False,
 ) -> Response:
     """A log from the byte `offset` on (if negative, from the end). `follow` lasts until the rank ends."""
-    chunks = call.service.log(ref, stream, attempt=attempt, rank=rank, offset=offset, follow=follow)
+    chunks = call.service.log(ref, stream, attempt, rank, offset, follow=follow)
     return Streamed(chunks, headers={**attachment(f"{ref}-{stream}.log"), "X-Accel-Buffering": "no"})
 
 

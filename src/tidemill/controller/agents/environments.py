@@ -74,10 +74,7 @@ def with_environment(context: Context, start: Start, job: JobRecord, node: NodeR
         secrets = {name: value for name, value in start.secrets.items() if name != recipes.CREDENTIALS}
         start = replace(start, secrets=secrets)
     elif not recipe.uv:
-        recipe = replace(
-            recipe,
-            uv=_uv_path() if is_here and not start.image else store_uv(context.blobs),
-        )
+        recipe = replace(recipe, uv=_uv_path() if is_here and not start.image else store_uv(context.blobs))
     if not (recipe.key or recipe.workdir):
         return start
     ignored = [Overlay(recipe.ignored_files)] if recipe.ignored_files and not recipe.key else []

@@ -12,6 +12,7 @@ from tidemill.controller.context import Context
 from tidemill.core import events
 from tidemill.files.disk import allocate, is_disk_full
 from tidemill.model.errors import StoreError
+from tidemill.model.nodes import NodeState
 
 RESERVE_FILE = "reserve"
 DOWN_FILE = "is-down"
@@ -30,9 +31,9 @@ def watch(context: Context) -> None:
                 f"The disk of {context.home.path} is full, so no files are taken in, and results wait. "
                 "Free some space on that disk."
             )
-        for node_id, key, wait in context.queries.disk_waits(only_stopped=True):
-            if context.space.fits(wait.size_bytes):
-                context.post(events.DiskWaitChanged(node_id, key))
+        for node, key, wait in context.queries.disk_waits():
+            if node.state in (NodeState.STOPPING, NodeState.STOPPED) and context.space.fits(wait.size_bytes):
+                context.post(events.DiskWaitChanged(node.id, key))
         if context.space.is_recheck_due:
             context.spawn(context.space.recheck())
 

@@ -13,6 +13,7 @@ from dataclasses import replace
 from tidemill.config.jobs.job_checks import check_inherited, check_request
 from tidemill.config.providers import estimate_offers
 from tidemill.controller.agents.environments import check_plan
+from tidemill.controller.config_watch import ConfigWatch
 from tidemill.controller.jobs import inherited_variables, large_arrays
 from tidemill.controller.jobs.references import resolve
 from tidemill.controller.stepper import Stepper
@@ -39,8 +40,8 @@ _AWAKE_NOTE = (
 
 
 class SubmissionHandler:
-    def __init__(self, stepper: Stepper) -> None:
-        self._stepper, self._context = stepper, stepper.context
+    def __init__(self, stepper: Stepper, watch: ConfigWatch) -> None:
+        self._stepper, self._context, self._watch = stepper, stepper.context, watch
         self._staging = asyncio.Lock()
         database = self._context.store.database
         large_arrays.discard(database, staging.abandoned(database))
@@ -52,6 +53,8 @@ class SubmissionHandler:
         idempotency_key: str,
         inherited: Mapping[str, str] | None = None,
     ) -> views.Receipt:
+        """Accepts all or none, and returns once they are durable. `after` may name other entries."""
+        self._watch.check()
         store = self._context.store
         if not requests:
             raise InputError("The submission is empty. Give at least one request.")
@@ -121,6 +124,8 @@ class SubmissionHandler:
         )
 
     async def place(self, caller: Caller, request: JobRequest) -> views.PlacementView:
+        """A dry run: refuses what `submit` would."""
+        self._watch.check()
         check_request(request)
         requirements = self._requirements(caller, request.spec)
         pools = await self._pools_that_hold(requirements, every=True)
@@ -154,8 +159,8 @@ class SubmissionHandler:
             return []  # so that it does not end the time after `down`
         frontier = list(jobs.values())
         while frontier:
-            culprits = dict.fromkeys(each for job in frontier for each in (job.id, job.submission.id))
-            frontier = [job for each in culprits for job in self._cancelled_by(each) if job.id not in jobs]
+            failed_ids = dict.fromkeys(each for job in frontier for each in (job.id, job.submission.id))
+            frontier = [job for each in failed_ids for job in self._cancelled_by(each) if job.id not in jobs]
             jobs.update((job.id, job) for job in frontier)
         # One object for each submission, however its members were found.
         submissions = {job.submission.number: job.submission for job in jobs.values()}
@@ -206,27 +211,28 @@ class SubmissionHandler:
             seen.add(requirements)
 
     def _requirements(self, caller: Caller, spec: JobSpec) -> JobRequirements:
-        requirements = self._context.queries.requirements(spec, caller.user, caller.remote)
-        if problem := self._context.queries.routing_problem(requirements):
+        policy = self._context.queries.policy
+        requirements = JobRequirements.of(spec, caller.user, caller.remote).relaxed_for(policy)
+        if problem := requirements.routing_problem(policy):
             raise InputError(str(problem))
         return requirements
 
     async def _pools_that_hold(self, requirements: JobRequirements, *, every: bool) -> list[str]:
         """Raises if there is none. Unless `every`, stops at the first, so that a local job asks no cloud."""
-        found, objections = [], {}
+        found, mismatches = [], {}
         for settings in requirements.named_pools(self._context.queries.policy):
-            offers = [] if requirements.objection(settings) else await self._offers(settings.name)
+            offers = [] if requirements.mismatch(settings) else await self._offers(settings.name)
             if self._context.queries.pool_status(settings.name) is None:
                 continue
-            if objection := self._context.queries.objection(settings.name, requirements, offers):
-                objections[settings.name] = objection
+            if mismatch := self._context.queries.mismatch(settings.name, requirements, offers):
+                mismatches[settings.name] = mismatch
             else:
                 found.append(settings.name)
                 if not every:
                     break
         if found:
             return found
-        raise InputError(self._context.queries.refusal(requirements, objections))
+        raise InputError(self._context.queries.refusal(requirements, mismatches))
 
     async def _offers(self, name: str) -> Sequence[Offer]:
         context = self._context

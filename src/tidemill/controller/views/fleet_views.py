@@ -96,13 +96,12 @@ def status(context: Context, ended_counts: Mapping[str, int]) -> views.StatusVie
 
 
 def _budget(context: Context) -> views.BudgetView:
-    budget, (today, month) = context.queries.policy.budget, context.queries.spent(time.time())
+    budget = context.queries.policy.budget
+    (today_usd, midnight), (month_usd, first_of_month) = context.queries.spent(time.time())
     return views.BudgetView(
         *(budget.fleet.hourly_usd, budget.fleet.daily_usd, budget.fleet.monthly_usd, budget.on_exceed),
-        today.usd,
-        month.usd,
-        _range_of(context, today.usd, today.since),
-        _range_of(context, month.usd, month.since),
+        *(today_usd, month_usd),
+        *(_range_of(context, today_usd, midnight), _range_of(context, month_usd, first_of_month)),
     )
 
 

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
 
 from tidemill.common.formatting import describe_bytes
 from tidemill.core.events import DiskWaitChanged
 from tidemill.core.money.records import FLEET
 from tidemill.core.nodes.records import STOPPING_OR_STOPPED, LiveNode
 from tidemill.core.state import State
-from tidemill.model.disks import DiskWait, Waiting
+from tidemill.model.disks import DiskWait, DiskWaitKind
 from tidemill.model.jobs import AttemptKey, JobRecord, Slot
 from tidemill.model.reasons import Reason, Why
 
 # Room often comes within moments, and a stop and a start take minutes.
 MIN_WAIT_BEFORE_STOP_S = 30.0
+_WHY = {
+    DiskWaitKind.START: Why.NO_DISK_TO_START,
+    DiskWaitKind.PROGRESS: Why.FILES_WAIT,
+    DiskWaitKind.RESULTS: Why.RESULTS_WAIT,
+}
 
 
 def on_changed(state: State, event: DiskWaitChanged) -> None:
@@ -28,21 +33,23 @@ def on_changed(state: State, event: DiskWaitChanged) -> None:
         node.disk_waits[event.key] = DiskWait(event.what, event.size_bytes, state.now)
     state.touched_nodes[node.id] = node
     # Stored only for a node that may be stopped, and then cannot say it again.
-    waiting_bytes = event.size_bytes if event.what is Waiting.RESULTS and node.capabilities.has_lease else 0
+    waiting_bytes = (
+        event.size_bytes if event.what is DiskWaitKind.RESULTS and node.capabilities.has_lease else 0
+    )
     if waiting_bytes != slot.waiting_bytes:
         slot.waiting_bytes = waiting_bytes
         state.save_job(node.slots[slot].job)
 
 
-def take_up(state: State, node: LiveNode, slot: Slot) -> None:
+def restore(state: State, node: LiveNode, slot: Slot) -> None:
     """At a start, so that a stopped machine is not resumed for results that still do not fit."""
     if slot.waiting_bytes:
-        node.disk_waits[slot.key] = DiskWait(Waiting.RESULTS, slot.waiting_bytes, state.now)
+        node.disk_waits[slot.key] = DiskWait(DiskWaitKind.RESULTS, slot.waiting_bytes, state.now)
 
 
 def has_waiting_results(node: LiveNode, slot: Slot) -> bool:
     wait = node.disk_waits.get(slot.key)
-    return wait is not None and wait.what is Waiting.RESULTS
+    return wait is not None and wait.what is DiskWaitKind.RESULTS
 
 
 def holds_only_waiting_results(node: LiveNode) -> bool:
@@ -58,52 +65,42 @@ def stop_due_at(state: State, node: LiveNode) -> float:
     return since + max(idle_s, MIN_WAIT_BEFORE_STOP_S)
 
 
-def reasons(state: State, job: JobRecord) -> Iterator[Reason]:
+def reason(state: State, job: JobRecord) -> Reason | None:
     for slot in job.slots:
         node = state.nodes.get(slot.node_id)
         if node and (wait := node.disk_waits.get(slot.key)):
-            yield _reason(node, wait)
+            return _WHY[wait.what](node=node.id, size_bytes=wait.size_bytes)
+    return None
 
 
-def _reason(node: LiveNode, wait: DiskWait) -> Reason:
-    if wait.what is Waiting.START:
-        return Why.NO_DISK_TO_START(node=node.id, size_bytes=wait.size_bytes)
-    if wait.what is Waiting.RESULTS:
-        return Why.RESULTS_WAIT(node=node.id, size_bytes=wait.size_bytes)
-    return Why.FILES_WAIT(node=node.id, size_bytes=wait.size_bytes)
+def every_wait(state: State) -> list[tuple[LiveNode, AttemptKey, DiskWait]]:
+    return [(node, key, wait) for node in state.nodes.values() for key, wait in node.disk_waits.items()]
 
 
 def warnings(state: State) -> list[str]:
-    waits = [(node, key, wait) for node in state.nodes.values() for key, wait in node.disk_waits.items()]
-    found = []
-    if for_home := [each for each in waits if each[2].what is not Waiting.START]:
-        nodes, keys, details = zip(*for_home, strict=True)
-        size = describe_bytes(sum(wait.size_bytes for wait in details))
-        is_paid_for = any(
-            node.capabilities.costs_money and node.state not in STOPPING_OR_STOPPED for node in nodes
-        )
+    waits, found = every_wait(state), []
+    if for_home := [each for each in waits if each[2].what is not DiskWaitKind.START]:
+        (jobs, nodes), size = _names(for_home), describe_bytes(sum(wait.size_bytes for *_, wait in for_home))
+        is_paid = any(n.capabilities.costs_money and n.state not in STOPPING_OR_STOPPED for n, *_ in for_home)
         found.append(
-            f"The home's disk has no room for {size} from {_name_jobs(keys)}, so the files wait on "
-            f"{_name_nodes(nodes)}{', at the usual hourly cost' if is_paid_for else ''}. "
+            f"The home's disk has no room for {size} from job {jobs}, so the files wait on "
+            f"{nodes}{', at the usual hourly cost' if is_paid else ''}. "
             "Free some space on that disk, or cancel a job to give its files up."
         )
-    if starts := [each for each in waits if each[2].what is Waiting.START]:
-        nodes, keys, _ = zip(*starts, strict=True)
+    if starts := [each for each in waits if each[2].what is DiskWaitKind.START]:
+        jobs, nodes = _names(starts)
         found.append(
-            f"There is no room on the disk of {_name_nodes(nodes)} to start {_name_jobs(keys)}. "
+            f"There is no room on the disk of {nodes} to start job {jobs}. "
             "That ends when other jobs have ended, or when you free some space there."
         )
     return found
 
 
-def _name_jobs(keys: Sequence[AttemptKey]) -> str:
-    return f"job {_first_and_count([key.job_id for key in keys])}"
+def _names(waits: list[tuple[LiveNode, AttemptKey, DiskWait]]) -> tuple[str, str]:
+    """Of the jobs, and of the nodes."""
+    return _first_and_count(key.job_id for _, key, _ in waits), _first_and_count(n.id for n, *_ in waits)
 
 
-def _name_nodes(nodes: Sequence[LiveNode]) -> str:
-    return _first_and_count([node.id for node in nodes])
-
-
-def _first_and_count(names: list[str]) -> str:
-    others = len(set(names)) - 1
-    return names[0] + (f" and {others} more" if others else "")
+def _first_and_count(names: Iterable[str]) -> str:
+    first, *others = dict.fromkeys(names)
+    return first + (f" and {len(others)} more" if others else "")

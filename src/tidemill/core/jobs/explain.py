@@ -44,7 +44,7 @@ class Explainer:
         )
         return combined(
             Why.BEING_STOPPED(cause=job.reason) if job.cancelling else None,
-            next(disk_waits.reasons(self._state, job), None),
+            disk_waits.reason(self._state, job),
             Why.NODE_AWAY(node=away.id, cause=node_condition(away)) if away else None,
         )
 
@@ -62,7 +62,7 @@ class Explainer:
         if old := upgrades.node_in_the_way(state, job, job.slots):
             return Why.AWAITS_UPGRADE(node=old.id)
         if live.requirements not in self._by_requirements:
-            self._by_requirements[live.requirements] = _waiting_in_line(
+            self._by_requirements[live.requirements] = _waiting_in_queue(
                 state, live.requirements.relaxed_for(state.policy)
             )
         return self._by_requirements[live.requirements]
@@ -143,26 +143,26 @@ def _waiting_for_node(state: State, node: LiveNode) -> Reason:
     )
 
 
-def _waiting_in_line(state: State, requirements: JobRequirements) -> Reason | None:
-    if problem := feasibility.routing_problem(state.policy, requirements):
+def _waiting_in_queue(state: State, requirements: JobRequirements) -> Reason | None:
+    if problem := requirements.routing_problem(state.policy):
         return problem
     pools = [state.pools[settings.name] for settings in requirements.named_pools(state.policy)]
-    usable = [pool for pool in pools if not requirements.objection(pool.policy)] or pools
+    usable = [pool for pool in pools if not requirements.mismatch(pool.policy)] or pools
     return combined(*(Why.IN_POOL(pool=p.name, cause=_obstacle(state, p, requirements)) for p in usable))
 
 
 def _obstacle(state: State, pool: Pool, requirements: JobRequirements) -> Reason:
-    if reason := requirements.objection(pool.policy) or limits.out_of_money(state, pool, requirements.user):
+    if reason := requirements.mismatch(pool.policy) or limits.out_of_money(state, pool, requirements.user):
         return reason
     if pool_health.is_paused(state, pool):
         return Why.AWAITS_PAUSED_POOL(cause=pool.problem)
     if pool.offers is None:
         return pool.offers_problem or Why.AWAITS_OFFERS()
-    if reason := feasibility.objection(state, pool, requirements, pool.offers):
-        return Why.CANNOT_HOLD(need=feasibility.describe_need(requirements), cause=reason)
+    if reason := feasibility.mismatch(state, pool, requirements, pool.offers):
+        return Why.CANNOT_HOLD(need=requirements.describe_need(), cause=reason)
     site = state.site(pool.policy.site)
     if pool.capabilities.has_fixed_size:
-        need = feasibility.describe_need(requirements)
+        need = requirements.describe_need()
         if refused := market.refusal(site, pool.offers[0]):
             return Why.AWAITS_ROOM(need=need, cause=refused.reason, draining=None)
         return Why.AWAITS_ROOM(need=need, cause=None, draining=_draining(pool))

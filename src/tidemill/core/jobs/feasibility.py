@@ -15,53 +15,40 @@ from tidemill.model.resources import MILLI, Resources
 from tidemill.planner.fitting import copies_on
 
 _BURSTABLE = ("t2.", "t3.", "t3a.", "t4g.")
-# The objections that a smaller request would overcome.
+# The mismatches that a smaller request would overcome.
 _OF_SIZE = (
     *(Why.TOO_FEW_NODES, Why.TOO_FEW_RANKS, Why.TOO_FEW_GPUS, Why.TOO_FEW_CPUS, Why.TOO_LITTLE_MEMORY),
     *(Why.TOO_LITTLE_SCRATCH, Why.GPUS_TOO_SMALL, Why.GPU_MEMORY_UNKNOWN, Why.NO_MACHINE_HAS_ALL),
 )
 
 
-def routing_problem(policy: Policy, requirements: JobRequirements) -> Reason | None:
-    if requirements.queue not in policy.queues:
-        return Why.NO_SUCH_QUEUE(queue=requirements.queue, queues=list(policy.queues))
-    if requirements.pool and requirements.pool not in policy.pools:
-        return Why.NO_SUCH_POOL(pool=requirements.pool, pools=list(policy.pools))
-    homes = [queue for queue, pools in policy.queues.items() if requirements.pool in pools]
-    if homes and requirements.queue not in homes:
-        return Why.POOL_NOT_IN_QUEUE(pool=requirements.pool, queue=requirements.queue, pools_queue=homes[0])
-    return None
-
-
-def objection(
+def mismatch(
     state: State, pool: Pool, requirements: JobRequirements, offers: Sequence[Offer]
 ) -> Reason | None:
     """Why the pool could never hold the job."""
-    if reason := requirements.objection(pool.policy):
+    if reason := requirements.mismatch(pool.policy):
         return reason
     max_nodes = limits.max_nodes(state, pool)
-    holder = next(
-        (o for o in offers if o.capacity.holds(requirements.need) and requirements.accepts(o, pool.policy)),
-        None,
-    )
-    if holder is None:
-        accepted = [offer for offer in offers if requirements.accepts(offer, pool.policy)]
-        return _nothing_of_its_kind(requirements, accepted) or _shortfall(requirements.need, accepted)
+    large_enough = (offer for offer in offers if offer.capacity.holds(requirements.need))
+    fitting = next((offer for offer in large_enough if requirements.accepts(offer, pool.policy)), None)
+    if fitting is None:
+        sizes = [offer.capacity for offer in offers if requirements.accepts(offer, pool.policy)]
+        return _nothing_of_its_kind(requirements, sizes) or _shortfall(requirements.need, sizes)
     if not max_nodes:
         return Why.NO_NODES_ALLOWED()
     if not pool.capabilities.ranks_share_nodes:
         return Why.TOO_FEW_NODES(max_nodes=max_nodes) if requirements.nodes > max_nodes else None
-    ranks = max_nodes * min(copies_on(holder.capacity, requirements.need), requirements.nodes)
+    ranks = max_nodes * min(copies_on(fitting.capacity, requirements.need), requirements.nodes)
     return Why.TOO_FEW_RANKS(ranks=ranks, max_nodes=max_nodes) if ranks < requirements.nodes else None
 
 
-def refusal(policy: Policy, requirements: JobRequirements, objections: Mapping[str, Reason]) -> str:
-    """For a job that every pool of its queue objects to. Its size is blamed only where that is a cause."""
-    reasons = " ".join(f"Pool {name}: {each}." for name, each in objections.items())
+def refusal(policy: Policy, requirements: JobRequirements, mismatches: Mapping[str, Reason]) -> str:
+    """For a job that no pool of its queue suits. Its size is blamed only where that is a cause."""
+    reasons = " ".join(f"Pool {name}: {each}." for name, each in mismatches.items())
     has_cloud = any(pool.capabilities.costs_money for pool in policy.pools.values())
     other_cure = "change the config" if has_cloud else "run `tidemill init ec2`"
-    if all(each.has(*_OF_SIZE) for each in objections.values()):
-        return f"No pool can hold {describe_need(requirements)}. {reasons} Ask for less, or {other_cure}."
+    if all(each.has(*_OF_SIZE) for each in mismatches.values()):
+        return f"No pool can hold {requirements.describe_need()}. {reasons} Ask for less, or {other_cure}."
     stated = {
         f"--market {requirements.market}": requirements.market,
         f"--instance-type {requirements.instance_type}": requirements.instance_type,
@@ -69,8 +56,8 @@ def refusal(policy: Policy, requirements: JobRequirements, objections: Mapping[s
         f"--pool {requirements.pool}": requirements.pool,
     }
     options = " ".join(option for option, is_stated in stated.items() if is_stated)
-    if requirements.need.milligpus or any(each.has(*_OF_SIZE) for each in objections.values()):
-        opening = f"No pool can hold {describe_need(requirements)}" + (f" with {options}" if options else "")
+    if requirements.need.milligpus or any(each.has(*_OF_SIZE) for each in mismatches.values()):
+        opening = f"No pool can hold {requirements.describe_need()}" + (f" with {options}" if options else "")
     else:
         opening = f"No pool allows a job with {options}" if options else "No pool can take this job"
     if options or requirements.need.milligpus:
@@ -89,15 +76,9 @@ def beyond_budget(state: State, requirements: JobRequirements) -> str:
     if least_usd <= cap_usd:
         return ""
     return (
-        f"{describe_need(requirements)} costs ${least_usd:.2f} an hour at present, "
+        f"{requirements.describe_need()} costs ${least_usd:.2f} an hour at present, "
         f"and the budget is ${cap_usd:g}. "
         "The job waits until you raise budget.hourly_usd in the config."
-    )
-
-
-def describe_need(requirements: JobRequirements) -> str:
-    return requirements.need.describe() + (
-        f" on each of {requirements.nodes} nodes" if requirements.nodes > 1 else ""
     )
 
 
@@ -120,14 +101,14 @@ def likely_placement(state: State, pools: Sequence[Pool], requirements: JobRequi
     return Placement(places[0][0].name, places[0][1]) if places else None
 
 
-def _nothing_of_its_kind(requirements: JobRequirements, offers: Sequence[Offer]) -> Reason | None:
-    if not offers:
+def _nothing_of_its_kind(requirements: JobRequirements, sizes: Sequence[Resources]) -> Reason | None:
+    if not sizes:
         return Why.NOT_ON_OFFER(
             wanted=[each for each in (requirements.market, requirements.instance_type) if each],
             archs=list(requirements.archs),
             is_burstable=requirements.instance_type.startswith(_BURSTABLE),
         )
-    need, sizes = requirements.need, [offer.capacity for offer in offers]
+    need = requirements.need
     models = sorted({size.gpu_model for size in sizes if size.milligpus})
     if need.milligpus and not models:
         return Why.NO_GPUS(models=[], found=[])
@@ -136,8 +117,7 @@ def _nothing_of_its_kind(requirements: JobRequirements, offers: Sequence[Offer])
     return None
 
 
-def _shortfall(need: Resources, offers: Sequence[Offer]) -> Reason:
-    sizes = [offer.capacity for offer in offers]
+def _shortfall(need: Resources, sizes: Sequence[Resources]) -> Reason:
     sizes = [size for size in sizes if size.has_gpus_for(Resources(gpu_model=need.gpu_model))]
     most_gpu_bytes = max(size.gpu_memory_bytes for size in sizes)
     if need.gpu_memory_bytes > most_gpu_bytes:

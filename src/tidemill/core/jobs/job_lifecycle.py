@@ -57,10 +57,8 @@ def add_stored(
     """Makes jobs live: retried ones, or those read back at a start."""
     added: dict[str, LiveSubmission] = {}
     for job in jobs:
-        live = state.jobs.submissions.get(job.submission.id) or _new_submission(
-            state, job.submission, unsuccessful
-        )
-        added[job.submission.id] = live
+        known = state.jobs.submissions.get(job.submission.id)
+        live = added[job.submission.id] = known or _new_submission(state, job.submission, unsuccessful)
         state.jobs.add(live, {job.id: job}, have_slots=bool(job.slots))
     _admit_or_await(state, added.values(), ended)
 
@@ -137,7 +135,8 @@ def finish(
     exit_code: int | None = None,
     at: float | None = None,
 ) -> None:
-    _tell_dependents(state, _end(state, job, to, reason, exit_code, at))
+    job.exit_code, job.ended_at = exit_code, state.now if at is None else at
+    _tell_dependents(state, _end(state, job, to, reason))
 
 
 def count_boot_failure(state: State, job: JobRecord, problem: Reason, most_per_pool: int) -> None:
@@ -214,20 +213,12 @@ def _enqueue(state: State, job: JobRecord) -> None:
     _watch_queue_time(state, job)
 
 
-def _end(
-    state: State,
-    job: JobRecord,
-    to: JobState,
-    reason: Reason | None,
-    exit_code: int | None = None,
-    at: float | None = None,
-) -> list[tuple[str, JobState]]:
+def _end(state: State, job: JobRecord, to: JobState, reason: Reason | None) -> list[tuple[str, JobState]]:
     """Returns the ids that have thereby ended: the job's, and perhaps its array's."""
     live = state.jobs.submission_of(job)
     if state.jobs.is_admitted_and_queued(job):
         reservations.withdraw(state, job)
     move(state, job, to, reason)
-    job.exit_code, job.ended_at = exit_code, state.now if at is None else at
     state.jobs.remove(job)
     state.timers.clear(Timer.QUEUE_TIMEOUT, job.id)
     _admit(state, live, waited=True)
@@ -268,6 +259,6 @@ def _cancel_dependent(
     endings = []
     for job in backlog:
         if job.state is JobState.QUEUED:
-            job.cancelled_by = target
+            job.cancelled_by, job.ended_at = target, state.now
             endings += _end(state, job, JobState.CANCELLED, reason)
     return endings

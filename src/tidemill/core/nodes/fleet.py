@@ -26,7 +26,7 @@ from tidemill.model.nodes import (
     WantedPower,
 )
 from tidemill.model.reasons import Reason
-from tidemill.model.resources import Room
+from tidemill.model.resources import FreeResources
 
 _Value = TypeVar("_Value", bound=Enum)
 
@@ -106,7 +106,7 @@ def set_holder(state: State, node: LiveNode, name: str, rank: int = 0) -> None:
 def set_memory(state: State, node: LiveNode, memory_bytes: int) -> None:
     """For an empty node."""
     node.memory_bytes = memory_bytes
-    node.room = Room(node.capacity)
+    node.room = FreeResources(node.capacity)
     state.save_node(node)
 
 

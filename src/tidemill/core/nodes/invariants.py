@@ -15,7 +15,7 @@ from tidemill.core.nodes.records import LiveNode
 from tidemill.core.state import State
 from tidemill.core.timers import Timer
 from tidemill.model.nodes import LinkState, NodeState, ObservedPower, WantedPower
-from tidemill.model.resources import Room
+from tidemill.model.resources import FreeResources
 
 _TOLERANCE = 1e-6
 
@@ -53,7 +53,7 @@ def _check_node(state: State, node: LiveNode) -> None:
     assert node.is_up == should_be_up, f"the link of {node.id}"
     assert node.usage == node.derive_usage(), f"the usage of {node.id}"
     assert node.needed_call == node.derive_call(), f"the call for {node.id}"
-    room = Room(node.capacity)
+    room = FreeResources(node.capacity)
     for slot, allocation in node.slots.items():
         room.take(allocation.granted, slot.devices)
     free = [(x.millicpus, x.memory_bytes, x.scratch_bytes, *x.gpus) for x in (room, node.room)]

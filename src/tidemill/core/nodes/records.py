@@ -12,7 +12,7 @@ from tidemill.model.disks import DiskWait
 from tidemill.model.jobs import AttemptKey, JobRecord, Slot
 from tidemill.model.nodes import LinkState, NodeRecord, NodeState, ObservedPower, Retirement, WantedPower
 from tidemill.model.reasons import Why
-from tidemill.model.resources import Resources, Room
+from tidemill.model.resources import FreeResources, Resources
 
 STARTING = (NodeState.REQUESTED, NodeState.BOOTING, NodeState.PREPARING, NodeState.RESUMING)
 CHANGING_POWER = (NodeState.STOPPING, NodeState.RESUMING, NodeState.TERMINATING)
@@ -42,7 +42,7 @@ class Usage(NamedTuple):
 @dataclass(slots=True, eq=False)
 class LiveNode(NodeRecord):
     capabilities: Capabilities = field(init=False)  # its site's
-    room: Room = field(init=False)
+    room: FreeResources = field(init=False)
     slots: dict[Slot, Allocation] = field(default_factory=dict)  # reserved or running
     link: LinkState = field(init=False)
     link_problem: str = ""
@@ -61,7 +61,7 @@ class LiveNode(NodeRecord):
     resumes: int = 0  # since its agent last answered
 
     def __post_init__(self) -> None:
-        self.room = Room(self.capacity)
+        self.room = FreeResources(self.capacity)
         self.link = _LINK_AT_START.get(self.state, LinkState.CLOSED)
 
     def derive_state(self) -> NodeState:

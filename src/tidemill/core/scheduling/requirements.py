@@ -89,7 +89,7 @@ class JobRequirements(NamedTuple):
         """One rank, beside what is there."""
         return node.room.fits(self.need) and self.accepts(node.offer, pool)
 
-    def objection(self, pool: PoolPolicy) -> Reason | None:
+    def mismatch(self, pool: PoolPolicy) -> Reason | None:
         """Why this pool is out of the question, whatever its machines."""
         if self.in_place and not (pool.capabilities.is_controller_host or pool.shares_files):
             return Why.NO_SHARED_FILES()
@@ -103,6 +103,19 @@ class JobRequirements(NamedTuple):
             return Why.OTHER_MARKET(market=pool.market, wanted=self.market)
         return None
 
+    def routing_problem(self, policy: Policy) -> Reason | None:
+        if self.queue not in policy.queues:
+            return Why.NO_SUCH_QUEUE(queue=self.queue, queues=list(policy.queues))
+        if self.pool and self.pool not in policy.pools:
+            return Why.NO_SUCH_POOL(pool=self.pool, pools=list(policy.pools))
+        queues = [queue for queue, pools in policy.queues.items() if self.pool in pools]
+        if queues and self.queue not in queues:
+            return Why.POOL_NOT_IN_QUEUE(pool=self.pool, queue=self.queue, pools_queue=queues[0])
+        return None
+
+    def describe_need(self) -> str:
+        return self.need.describe() + (f" on each of {self.nodes} nodes" if self.nodes > 1 else "")
+
     def named_pools(self, policy: Policy) -> list[PoolPolicy]:
         names = (self.pool,) if self.pool else policy.queues.get(self.queue, ())
         return [policy.pools[name] for name in names if name in policy.pools]
@@ -115,5 +128,5 @@ class JobRequirements(NamedTuple):
     def pools(self, policy: Policy) -> tuple[str, ...]:
         requirements = self.relaxed_for(policy)
         return tuple(
-            pool.name for pool in requirements.named_pools(policy) if not requirements.objection(pool)
+            pool.name for pool in requirements.named_pools(policy) if not requirements.mismatch(pool)
         )
