@@ -5,7 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tidemill.inputs.tables import Column, parse_table, read_table
+from tidemill.config.jobs.each import read_each
+from tidemill.config.value_types import BadValue
+from tidemill.inputs.tables import Column, parse_table
+from tidemill.inputs.text import read_text
 from tidemill.model.errors import InputError
 
 COLUMNS = [
@@ -65,7 +68,7 @@ def test_refusals_name_the_line_and_the_cause(text, cause):
 
 def test_blank_numbers_are_none_and_rows_know_their_lines(tmp_path):
     (tmp_path / "t.csv").write_text(HEADER + "\na,2,\nb,n/a\n", encoding="utf-16")
-    table = read_table(tmp_path / "t.csv", COLUMNS)
+    table = parse_table(read_text(tmp_path / "t.csv"), tmp_path / "t.csv", COLUMNS)
     assert table.rows == [("a", 2, None, None), ("b", None, None, None)]
     assert str(table.error(1, "bad")).endswith("t.csv, line 4: bad")
 
@@ -101,13 +104,13 @@ def test_untyped_rows_are_never_skipped_as_a_title_on_a_guess(text, names):
 @pytest.mark.parametrize(("value", "encoding"), [("привет", "cp1251"), ("да", "koi8-r"), ("日本", "sjis")])
 def test_untyped_values_in_a_code_page_are_refused_and_not_garbled(tmp_path, value, encoding):
     (tmp_path / "t.csv").write_text(f"lr\n1\n{value}\n", encoding)
-    with pytest.raises(InputError, match="line 3: the encoding is not UTF-8"):
-        read_table(tmp_path / "t.csv")
+    with pytest.raises(BadValue, match="line 3: the encoding is not UTF-8"):
+        read_each("t.csv", [], tmp_path)
 
 
 def test_untyped_values_in_a_latin_code_page_are_read_as_windows_1252_and_shown(tmp_path, caplog):
     (tmp_path / "t.csv").write_text("lr\n1\nação à 5 €\n", "cp1252")
-    assert list(read_table(tmp_path / "t.csv").rows) == [("1",), ("ação à 5 €",)]
+    assert list(read_each("t.csv", [], tmp_path)[1]) == [("1",), ("ação à 5 €",)]
     assert "Windows-1252. If line 3 is not 'ação à 5 €', save it as UTF-8" in caplog.text
 
 
@@ -145,7 +148,6 @@ def test_each_line_of_a_single_column_is_one_value(values, is_named):
 @pytest.mark.parametrize(
     "text", ['{"lr": 1}\n{"lr": 2}\n', '{"a": 1, "b": 2}\n', '[\n  {\n    "lr": 1\n  }\n]\n']
 )
-def test_json_is_refused_and_not_read_as_one_column(tmp_path, text):
-    (tmp_path / "t.json").write_text(text)
+def test_json_is_refused_and_not_read_as_one_column(text):
     with pytest.raises(InputError, match="is JSON, not a table"):
-        read_table(tmp_path / "t.json")
+        parse_table(text, "f")

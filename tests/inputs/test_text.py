@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tidemill.common.caches import CACHE_FOLDER
 from tidemill.inputs.encodings import WINDOWS_1252, encoding_of
 from tidemill.inputs.numbers import NumberError, parse_number
 from tidemill.inputs.text import decode, decode_leniently, read_text
@@ -74,13 +75,15 @@ def test_chardet_is_loaded_only_for_content_that_is_new(tmp_path):
         env = {**os.environ, "TIDEMILL_HOME": str(tmp_path)}
         return subprocess.check_output([sys.executable, "-c", code], env=env) == b"True\n"
 
+    (tmp_path / CACHE_FOLDER).mkdir()
     assert [loads_chardet(text) for text in ("é", "é", "è")] == [True, False, True]
 
 
-def test_reading_makes_no_home(tmp_path, monkeypatch):
-    monkeypatch.setenv("TIDEMILL_HOME", str(tmp_path / "absent"))
+def test_reading_makes_nothing_in_an_unused_home(tmp_path, monkeypatch):
+    (home := tmp_path / "unused").mkdir()
+    monkeypatch.setenv("TIDEMILL_HOME", str(home))
     assert decode(b"a", "f") == "a"
-    assert not (tmp_path / "absent").exists()
+    assert not list(home.iterdir())
 
 
 def test_lenient_decoding_keeps_utf_8_beside_bytes_of_another_encoding():

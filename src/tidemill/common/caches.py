@@ -26,5 +26,4 @@ def load_cache(path: Path) -> dict[str, Any]:
 
 
 def save_cache(path: Path, rows: dict[str, Any]) -> None:
-    path.parent.mkdir(exist_ok=True)
     write_atomically(path, json.dumps(rows, separators=(",", ":")), sync=False)

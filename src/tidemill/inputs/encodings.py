@@ -28,7 +28,7 @@ def encoding_of(data: bytes, default: str) -> str:
     known: dict[str, str] = load_cache(path)
     if key not in known:
         known[key] = _detect(data, default)
-        with contextlib.suppress(OSError):  # the home may not exist
+        with contextlib.suppress(OSError):  # reading makes no folder, so a dry run leaves nothing
             save_cache(path, dict(list(known.items())[-MAX_CACHED:]))
     return known[key]
 

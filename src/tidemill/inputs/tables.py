@@ -11,7 +11,7 @@ from typing import Any
 from tidemill.inputs.names import closest, listing, shown
 from tidemill.inputs.numbers import NumberError, decimal_mark, parse_number
 from tidemill.inputs.table_layout import TableLayout, find_layout, header_key, split_rows
-from tidemill.inputs.text import MAX_TEXT_BYTES, CodePage, FilePath, error_at, read_text
+from tidemill.inputs.text import FilePath, error_at
 from tidemill.model.errors import InputError
 
 MAX_ROWS = 1_000_000
@@ -44,23 +44,6 @@ class Table:
         return error_at(self.source, self.lines[row_index], message)
 
 
-def read_table(
-    path: FilePath,
-    columns: Sequence[Column] | None = None,
-    *,
-    likely_names: Collection[str] = (),
-    max_rows: int = MAX_ROWS,
-    max_cells: int = MAX_CELLS,
-    max_bytes: int = MAX_TEXT_BYTES,
-) -> Table:
-    """With `columns`, a row has just those, in that order: a float, trimmed text, or None for a blank.
-
-    Without, it has every named column as the text that was typed, and `likely_names` help to find the header.
-    """
-    text = read_text(path, max_bytes, code_page=CodePage.WARN if columns is None else CodePage.READ)
-    return parse_table(text, path, columns, likely_names=likely_names, max_rows=max_rows, max_cells=max_cells)
-
-
 def parse_table(
     text: str,
     source: FilePath,
@@ -70,7 +53,10 @@ def parse_table(
     max_rows: int = MAX_ROWS,
     max_cells: int = MAX_CELLS,
 ) -> Table:
-    """As read_table, for text from `inputs.text.read_text`."""
+    """With `columns`, a row has just those, in that order: a float, trimmed text, or None for a blank.
+
+    Without, it has every named column as the text that was typed, and `likely_names` help to find the header.
+    """
     wanted = [name for column in columns or () for name in (column.name, *column.aliases)]
     layout = find_layout(text, source, wanted or likely_names)
     if columns is None:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 from tidemill.common import notices
+from tidemill.common.caches import CACHE_FOLDER
 from tidemill.common.filesystem import try_lock
 from tidemill.config.home import Home
 from tidemill.inputs.text import read_text
@@ -101,7 +102,8 @@ def spawn_controller(
 ) -> None:
     """Call it in your turn. It does nothing if a controller listens."""
     deadline = time.monotonic() + START_TIMEOUT_S
-    with contextlib.suppress(InputError):  # the controller reports it
+    with contextlib.suppress(InputError, OSError):  # the controller reports what is wrong
+        (home.path / CACHE_FOLDER).mkdir(exist_ok=True)
         read_text(home.config_file)  # caches its encoding, so that the controller need not load chardet
     while not is_running(home):
         _check_deadline(home, deadline)

@@ -10,7 +10,8 @@ from pathlib import Path
 from tidemill.config import limits
 from tidemill.config.value_types import BadValue, as_text, expected
 from tidemill.inputs.names import closest, fold, listing, shown
-from tidemill.inputs.tables import read_table
+from tidemill.inputs.tables import parse_table
+from tidemill.inputs.text import CodePage, read_text
 from tidemill.model.errors import InputError
 from tidemill.model.spec import MAX_ARRAY_SIZE
 
@@ -38,12 +39,9 @@ def read_each(value: object, command: Sequence[str], folder: Path) -> tuple[tupl
 
 def _from_file(path: Path, used: Sequence[str]) -> tuple[tuple[str, ...], Rows]:
     try:
-        table = read_table(
-            path,
-            likely_names=used,
-            max_rows=MAX_ARRAY_SIZE,
-            max_cells=limits.MAX_EACH_CELLS,
-            max_bytes=limits.MAX_EACH_BYTES,
+        text = read_text(path, limits.MAX_EACH_BYTES, code_page=CodePage.WARN)
+        table = parse_table(
+            text, path, likely_names=used, max_rows=MAX_ARRAY_SIZE, max_cells=limits.MAX_EACH_CELLS
         )
     except InputError as error:
         raise BadValue(str(error)) from None

@@ -7,7 +7,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from tidemill.inputs.tables import Column, read_table
+from tidemill.inputs.tables import Column, parse_table
+from tidemill.inputs.text import read_text
 from tidemill.model.errors import InputError
 from tidemill.model.resources import GIB, gpu_memory_as_sold
 from tidemill.providers.ec2.catalog.instance_types import ARM64, X86_64, InstanceType, gpu_model_name
@@ -35,7 +36,7 @@ _COLUMNS = (
 
 def read_prices(path: Path) -> list[InstanceType]:
     """A blank or zero price means that the type is not sold in that market."""
-    table = read_table(path, columns=_COLUMNS)
+    table = parse_table(read_text(path), path, _COLUMNS)
     built_in = {kind.name: kind for kind in built_in_prices()}
     found: dict[str, InstanceType] = {}
     for index, row in enumerate(table.rows):
