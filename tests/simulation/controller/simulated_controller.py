@@ -16,6 +16,7 @@ from tidemill.config.home import Home
 from tidemill.config.loader import config_stamp, load_config
 from tidemill.config.settings import Config
 from tidemill.controller.down import teardown
+from tidemill.controller.down.down_progress import DownProgress
 from tidemill.controller.home.local_processes import twins_at_work
 from tidemill.controller.runtime import Controller
 from tidemill.controller.stepper import RECOVERY_WAIT_S
@@ -224,7 +225,7 @@ class SimulatedController:
             self.process = Process(self.clock, self.environment, lambda: None)
 
             async def tear_down():
-                return await self._in_thread(lambda: teardown.tear_down(self.home))
+                return await self._in_thread(lambda: teardown.tear_down(self.home, None, (), DownProgress()))
 
             self.ask(tear_down(), lambda task: (on_answer(task), self.end_process()))
 
