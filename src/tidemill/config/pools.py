@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from tidemill.config.units import duration
 from tidemill.config.value_types import (
     BadValue,
     Setting,
+    ValueType,
     choice,
     expected,
     name,
@@ -26,8 +28,6 @@ from tidemill.inputs.scalars import is_null
 
 MAX_POOL_NODES = 100_000
 POOL_NAME = name("a name of letters, digits, '.', '_' and '-'", r"\w[\w.\-]*", 100)
-
-
 _BASE = Setting("base", POOL_NAME, "A pool whose settings this one inherits, and whose max_nodes it shares.")
 COMMON_KEYS = (
     Setting("min_nodes", whole(0, MAX_POOL_NODES), "Nodes that stay up with nothing to do."),
@@ -42,13 +42,8 @@ COMMON_KEYS = (
 
 
 def pool_schema() -> dict[str, Any]:
-    schemas = []
-    for provider in PROVIDERS:
-        schema = record([*_origin_keys(), *COMMON_KEYS, *definition_of(provider).keys]).schema
-        synonyms = [word for word, meaning in SYNONYMS.items() if meaning == provider]
-        schema["properties"]["provider"]["enum"] = [provider, *synonyms]
-        schemas.append({**schema, "anyOf": [{"required": [key.name]} for key in _origin_keys()]})
-    return {"anyOf": schemas}
+    one_of_them = {"anyOf": [{"required": ["provider"]}, {"required": ["base"]}]}
+    return {"anyOf": [record(_public_keys(provider)).schema | one_of_them for provider in PROVIDERS]}
 
 
 def build_pool(
@@ -56,39 +51,48 @@ def build_pool(
 ) -> PoolConfig:
     if not isinstance(settings, Mapping):
         raise expected("a pool's settings, such as {provider: local}", settings)
-    start = _starting_point(name, settings, bases)
-    keys = [key._replace(required=key.required and not start.base) for key in _keys_of(start.provider)]
-    values = record(keys).read(_without_foreign_keys(settings, start.provider))
+    start = replace(_starting_point(name, settings, bases), registered=registered)
+    values = _reader(start.provider, bool(start.base)).read(_without_foreign_keys(settings, start.provider))
     try:
-        pool = definition_of(start.provider).configure(replace(start, registered=registered), values)
+        pool = definition_of(start.provider).configure(start, values)
         _check_node_counts(pool, bases.get(pool.base or ""))
     except BadValue as problem:
         raise BadValue(problem.message, *(spelling(settings, str(key)) for key in problem.path)) from None
     return pool
 
 
-def _origin_keys() -> tuple[Setting, Setting]:
+def _provider_key(*providers: str) -> Setting:
+    synonyms = {word: meaning for word, meaning in SYNONYMS.items() if meaning in providers}
     places = " or ".join(PROVIDERS)
-    return Setting("provider", choice(*PROVIDERS, **SYNONYMS), f"Where the machines are: {places}."), _BASE
+    return Setting("provider", choice(*providers, **synonyms), f"Where the machines are: {places}.")
 
 
-def _keys_of(provider: str) -> list[Setting]:
-    definition = definition_of(provider)
-    return [*_origin_keys(), *COMMON_KEYS, *definition.keys, *definition.private_keys]
+def _public_keys(provider: str) -> list[Setting]:
+    return [_provider_key(provider), _BASE, *COMMON_KEYS, *definition_of(provider).keys]
 
 
-def _part_for(keys: Sequence[Setting], settings: Mapping[Any, object]) -> dict[Any, object]:
-    words = {fold(word) for key in keys for word in (key.name, *key.aliases)}
-    return {key: value for key, value in settings.items() if fold(str(key)) in words}
+@functools.cache
+def _reader(provider: str, has_base: bool) -> ValueType:
+    keys = [*_public_keys(provider), *definition_of(provider).private_keys]
+    return record([key._replace(required=key.required and not has_base) for key in keys])
+
+
+@functools.cache
+def _spellings(provider: str) -> set[str]:
+    return set(map(fold, _reader(provider, False).schema["properties"]))
+
+
+def _owners(key: object) -> list[str]:
+    return [provider for provider in PROVIDERS if fold(str(key)) in _spellings(provider)]
 
 
 def _starting_point(name: str, settings: Mapping[Any, object], bases: Mapping[str, PoolConfig]) -> PoolConfig:
-    values = record(_origin_keys()).read(_part_for(_origin_keys(), settings))
+    origin = {key: value for key, value in settings.items() if fold(str(key)) in ("provider", "base")}
+    values = record([_provider_key(*PROVIDERS), _BASE]).read(origin)
     if not values:
-        # A misspelt key is the likelier cause.
-        every_key = [key._replace(required=False) for provider in PROVIDERS for key in _keys_of(provider)]
-        known = _part_for(every_key, settings)
-        record(every_key).read({key: value for key, value in settings.items() if key not in known})
+        if misspelt := [str(key) for key in settings if not _owners(key)]:
+            known = dict.fromkeys(key.name for provider in PROVIDERS for key in _public_keys(provider))
+            raise BadValue(f"unknown key. {suggest(misspelt[0], known)}", misspelt[0])
         choices = " or ".join(f"'provider: {provider}'" for provider in PROVIDERS)
         raise BadValue(f"'provider' is missing. Add {choices}.")
     if "base" not in values:
@@ -107,17 +111,14 @@ def _starting_point(name: str, settings: Mapping[Any, object], bases: Mapping[st
 
 def _without_foreign_keys(settings: Mapping[Any, object], provider: str) -> dict[Any, object]:
     """Another provider's key is refused, unless it has no value."""
-    kept, own = dict(settings), _part_for(_keys_of(provider), settings)
-    for key, value in settings.items():
-        if key in own:
-            continue
-        others = " or ".join(other for other in PROVIDERS if _part_for(_keys_of(other), {key: value}))
-        if others and is_null(value):
-            del kept[key]
-        elif others:
-            message = f"this key is for {others} pools, and this pool is {provider}. Remove it."
-            raise BadValue(f"{message} {definition_of(provider).foreign_key_hint}".strip(), str(key))
-    return kept
+    foreign = [key for key in settings if fold(str(key)) not in _spellings(provider) and _owners(key)]
+    for key in foreign:
+        if not is_null(settings[key]):
+            message = f"this key is for {' or '.join(_owners(key))} pools, and this pool is {provider}."
+            raise BadValue(
+                f"{message} Remove it. {definition_of(provider).foreign_key_hint}".strip(), str(key)
+            )
+    return {key: value for key, value in settings.items() if key not in foreign}
 
 
 def _check_node_counts(pool: PoolConfig, base: PoolConfig | None) -> None:

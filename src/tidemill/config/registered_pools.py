@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -29,12 +29,9 @@ _log = logging.getLogger(__name__)
 
 
 def pool_files(home: Home) -> list[Path]:
-    try:
-        return [
-            home.pools_dir / entry for entry in sorted(os.listdir(home.pools_dir)) if entry.endswith(_SUFFIX)
-        ]
-    except OSError:
-        return []
+    with contextlib.suppress(OSError):
+        return sorted(path for path in home.pools_dir.iterdir() if path.name.endswith(_SUFFIX))
+    return []
 
 
 def read_pools(home: Home, configured: Mapping[str, PoolConfig]) -> dict[str, PoolConfig]:
@@ -62,8 +59,7 @@ def register(
     try:
         name = POOL_NAME.read(name)
         content = _as_json(settings)
-        stored = json.loads(content)
-        pool = build_pool(name, stored, configured, registered=True)
+        pool = build_pool(name, json.loads(content), configured, registered=True)
     except BadValue as problem:
         raise InputError(f"Pool {shown(name)}: {problem}") from None
     if name in configured:
@@ -71,7 +67,7 @@ def register(
     path = home.pools_dir / f"{name}{_SUFFIX}"
     previous = _previous_content(path)
     if not trusted:
-        _check_untrusted(stored, pool, previous)
+        _check_untrusted(name, pool.provider, content, previous)
     if previous is None and len(pool_files(home)) >= MAX_REGISTERED_POOLS:
         raise ConflictError(
             f"{MAX_REGISTERED_POOLS} pools are registered, which is the limit. "
@@ -83,41 +79,30 @@ def register(
     return pool
 
 
+def _check_untrusted(name: str, provider: str, content: str, previous: str | None) -> None:
+    if refusal := _refusal(json.loads(content), provider):
+        raise ForbiddenError(refusal)
+    if previous is None or previous == content:
+        return
+    with contextlib.suppress(ValueError, TypeError, AttributeError):  # a damaged file shows no owner
+        if _refusal(json.loads(previous), provider):
+            raise ForbiddenError(f"The pool {shown(name)} was registered by an admin. Choose another name.")
+    raise ForbiddenError(
+        f"The pool {shown(name)} exists with other settings, and others may rely on them. "
+        "Only an admin may replace it. Choose another name."
+    )
+
+
 def _as_json(settings: object) -> str:
     try:
-        return json.dumps(settings, sort_keys=True, indent=1, default=_as_dict)
+        return json.dumps(settings, sort_keys=True, indent=1)
     except (TypeError, ValueError, RecursionError):
         raise BadValue("settings may hold only text, numbers, truth values, lists and mappings.") from None
-
-
-def _as_dict(value: object) -> dict[Any, Any]:
-    if not isinstance(value, Mapping):
-        raise TypeError
-    return dict(value)
-
-
-def _check_untrusted(settings: Mapping[str, Any], pool: PoolConfig, previous: str | None) -> None:
-    if refusal := _refusal(settings, pool.provider):
-        raise ForbiddenError(refusal)
-    if previous is not None and _is_admins(previous, pool.provider):
-        raise ForbiddenError(f"The pool {shown(pool.name)} was registered by an admin. Choose another name.")
-    if previous is not None and previous != _as_json(settings):
-        raise ForbiddenError(
-            f"The pool {shown(pool.name)} exists with other settings, and others may rely on them. "
-            "Only an admin may replace it. Choose another name."
-        )
 
 
 def _refusal(settings: Mapping[str, Any], provider: str) -> str:
     has_base = not is_null(settings.get(spelling(settings, "base")))
     return definition_of(provider).refuse_untrusted(settings) if has_base else ONLY_ADMINS
-
-
-def _is_admins(content: str, provider: str) -> bool:
-    try:
-        return bool(_refusal(json.loads(content), provider))
-    except (ValueError, TypeError, AttributeError):
-        return False
 
 
 def _previous_content(path: Path) -> str | None:

@@ -9,20 +9,20 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tidemill.config.providers import pool_as_launched
-from tidemill.config.settings import PoolConfig, SiteConfig
+from tidemill.config.settings import Config, PoolConfig, SiteConfig
 from tidemill.controller.context import Context
 from tidemill.controller.home import sites
 from tidemill.controller.threads import in_thread
 from tidemill.core import effects, events
+from tidemill.core.effects import START, STOP, TERMINATE
 from tidemill.model.errors import InputError, TidemillError
-from tidemill.model.machines import Failure, Fault, Machine
+from tidemill.model.machines import Failure, Fault
 from tidemill.providers.base import Console, Owner, Provider, ProviderError, open_provider
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 MAX_CONSOLE_READS_AT_ONCE = 4
-_CONSOLE_READ_GAP_S = 0.25  # keeps those within EC2's 20 a second
 _MAX_OFFER_FETCHES = 5  # in a row, while the config keeps changing under them
 
 
@@ -71,11 +71,7 @@ class ProviderCalls:
 
     async def power(self, effect: effects.Power) -> None:
         def act(provider: Provider) -> None:
-            calls = {
-                effects.STOP: provider.stop,
-                effects.START: provider.start,
-                effects.TERMINATE: provider.terminate,
-            }
+            calls = {STOP: provider.stop, START: provider.start, TERMINATE: provider.terminate}
             calls[effect.action](effect.instance_ids)
 
         failure = None
@@ -99,7 +95,8 @@ class ProviderCalls:
     async def console(self, site_key: str, instance_id: str) -> Console:
         """Empty if it cannot be read."""
         async with self._consoles:
-            pause = asyncio.ensure_future(asyncio.sleep(_CONSOLE_READ_GAP_S))
+            gap_s = self._context.queries.capabilities_of(site_key).pacing.console_read_gap_s
+            pause = asyncio.ensure_future(asyncio.sleep(gap_s))
             try:
                 return await self.call(site_key, lambda provider: provider.console(instance_id))
             except Exception as error:
@@ -152,29 +149,25 @@ class ProviderCalls:
             config = self._context.config
             if name not in config.pools:
                 break
-            fetched = await self._offers(config.pools[name])
+            fetched = await self._offers(config, config.pools[name])
             if config is self._context.config:
                 event = fetched
                 break
         self._context.post(event)
         return event
 
-    async def _offers(self, pool: PoolConfig) -> events.OffersFetched:
-        config = self._context.config
+    async def _offers(self, config: Config, pool: PoolConfig) -> events.OffersFetched:
         try:
-            return events.OffersFetched(
-                pool.name, await self.call(pool.site.key, lambda p: p.offers(config, pool))
-            )
+            offers = await self.call(pool.site.key, lambda provider: provider.offers(config, pool))
         except Exception as error:
             return events.OffersFetched(pool.name, failure=as_failure(error))
+        return events.OffersFetched(pool.name, offers)
 
     async def _launch(self, effect: effects.Launch) -> None:
         launch_id, parameters = effect.order.launch_id, None
         try:
             parameters = self._context.store.launch_parameters(launch_id) or await self._prepare(effect)
-            machines: list[Machine] = await self.call(
-                effect.site, lambda provider: provider.launch(parameters)
-            )
+            machines = await self.call(effect.site, lambda provider: provider.launch(parameters))
             self._context.post(events.Launched(launch_id, machines))
         except Exception as error:
             failure = as_failure(error)
@@ -195,9 +188,7 @@ class ProviderCalls:
             sites.save_sites(context.home, {**self.used_sites, effect.site: pool.site})
             self.used_sites[effect.site] = pool.site
         parameters = await self.call(effect.site, lambda provider: provider.prepare(pool, order))
-        settings = pool.stored_settings()
-        if context.queries.is_going_down or not context.store.fix_launch(
-            order.launch_id, parameters, settings
-        ):
+        is_wanted = not context.queries.is_going_down
+        if not (is_wanted and context.store.fix_launch(order.launch_id, parameters, pool.stored_settings())):
             raise ProviderError(Fault.CALLED_OFF, "the launch was called off before it was sent.")
         return parameters

@@ -22,6 +22,7 @@ class Pacing:
     start_calls: Rate | None = None
     stop_calls: Rate | None = None
     terminate_calls: Rate | None = None
+    console_read_gap_s: float = 0.0  # for each of the few readers
 
 
 @dataclass(frozen=True, slots=True)

@@ -70,12 +70,11 @@ def _try_one(
             launch = Finding(pool.name, check, ERROR, str(error))
         finally:
             # Also after Ctrl-C.
-            clean_up = _tear_down(client, pool, trial_home) or Finding(pool.name, "clean-up", OK, cleaned_up)
-            if clean_up.status == OK:
-                shutil.rmtree(folder, ignore_errors=True)
+            if problem := _tear_down(client, trial_home):
+                note(problem)
             else:
-                note(clean_up.message)
-    return [launch, clean_up]
+                shutil.rmtree(folder, ignore_errors=True)
+    return [launch, Finding(pool.name, "clean-up", ERROR if problem else OK, problem or cleaned_up)]
 
 
 def _trial_config(home: Home, config: Config, pool: PoolConfig, changes: dict[str, Any]) -> dict[str, Any]:
@@ -110,13 +109,10 @@ def _run_job(client: Client, pool: PoolConfig, folder: Path, has_gpus: bool) -> 
     return f"{types} ran {job_kind} and returned its output in {took}, for {cost}"
 
 
-def _tear_down(client: Client, pool: PoolConfig, trial_home: Home) -> Finding | None:
-    """Returns the error, if there is one."""
+def _tear_down(client: Client, trial_home: Home) -> str:
+    """Returns the problem, if there is one."""
     try:
-        doubts = client.down().unconfirmed
+        doubts = "; ".join(client.down().unconfirmed)
     except TidemillError as error:
-        doubts = [str(error)]
-    if doubts:
-        cure = f"Run `TIDEMILL_HOME={trial_home.path} tidemill down --yes`."
-        return Finding(pool.name, "clean-up", ERROR, f"not confirmed: {'; '.join(doubts)}. {cure}")
-    return None
+        doubts = str(error)
+    return doubts and f"not confirmed: {doubts}. Run `TIDEMILL_HOME={trial_home.path} tidemill down --yes`."

@@ -150,105 +150,69 @@ def _check_tag_specifications(specifications: Any) -> None:
 
 
 _KEY_TEXT = text(8192)
-CREDENTIALS = Setting(
-    "credentials",
-    record(
-        [
-            Setting(
-                "access_key_id", _KEY_TEXT, "The key's id.", aliases=("aws_access_key_id",), required=True
-            ),
-            Setting(
-                "secret_access_key", _KEY_TEXT, "The key.", aliases=("aws_secret_access_key",), required=True
-            ),
-            Setting("session_token", _KEY_TEXT, "For temporary keys.", aliases=("aws_session_token",)),
-        ]
-    ).then(lambda keys: Credentials(**keys)),
-    "Explicit AWS keys.",
+_AWS_KEYS = (
+    Setting("access_key_id", _KEY_TEXT, "The key's id.", required=True),
+    Setting("secret_access_key", _KEY_TEXT, "The key.", required=True),
+    Setting("session_token", _KEY_TEXT, "For temporary keys."),
 )
+_CREDENTIALS = record([key._replace(aliases=(f"aws_{key.name}",)) for key in _AWS_KEYS])
+CREDENTIALS = Setting(
+    "credentials", _CREDENTIALS.then(lambda keys: Credentials(**keys)), "Explicit AWS keys."
+)
+
+_REGION = name("a region such as us-east-1", r"[A-Za-z]+(-[A-Za-z]+)+-[0-9]+").then(str.lower)
+_ZONE = name("a zone such as us-east-1a", r"[A-Za-z0-9]+(-[A-Za-z0-9]+)+").then(str.lower)
+_TYPE = name("a type or a pattern, such as g5.*", r"[\w.*?\[\]!\-]+").then(str.lower)
+_ARCH = choice("x86_64", "arm64", "any", amd64="x86_64", x86="x86_64", aarch64="arm64", arm="arm64")
+_IMAGE = name("an image's id or a name pattern", max_chars=256)
+_IMAGE_OWNER = name("an account's id, self or amazon", r"[\w\-]+")
+_NETWORKS = list_of(name("a network").then(_network), MAX_CIDRS, commas=True)
+_SUBNETS = list_of(name("a subnet's id such as subnet-0123abcd", r"subnet-[\w\-]+"), commas=True)
+_GROUPS = list_of(name("a security group's id such as sg-0123abcd", r"sg-[\w\-]+"), commas=True)
+_INSTANCE_PROFILE = name("an instance profile's name or ARN", max_chars=2048)
+_PLACEMENT_GROUP = name("a placement group's name", max_chars=255)
+_DISK = either(_read_disk, _DISK_SIZE, _DISK_SETTINGS)
+_EFS = either(_read_efs, FLAG, _FILE_SYSTEM)
+_OVERRIDES = ValueType(_read_overrides, {"type": "object"})
+
 KEYS = (
-    Setting(
-        "region",
-        name("a region such as us-east-1", r"[A-Za-z]+(-[A-Za-z]+)+-[0-9]+").then(str.lower),
-        "The AWS region.",
-    ),
+    Setting("region", _REGION, "The AWS region."),
     Setting("profile", name("an AWS profile's name"), "The AWS profile. Default: as for any boto3 program."),
     Setting(
         "instance_types",
-        list_of(
-            name("a type or a pattern, such as g5.*", r"[\w.*?\[\]!\-]+").then(str.lower), 2000, commas=True
-        ),
+        list_of(_TYPE, 2000, commas=True),
         "Types and patterns. Default: every current, non-burstable type that the image can run.",
         aliases=("instance_type",),
     ),
-    Setting(
-        "arch",
-        choice("x86_64", "arm64", "any", amd64="x86_64", x86="x86_64", aarch64="arm64", arm="arm64"),
-        "The processor. Default: x86_64, or any where instance_types or image is given.",
-    ),
+    Setting("arch", _ARCH, "The processor. Default: x86_64, or any where instance_types or image is given."),
     Setting("market", choice(*MARKETS), "How machines are bought."),
     Setting("max_price", number(0.0001, MAX_USD), "The most dollars per node-hour."),
-    Setting(
-        "image",
-        name("an image's id or a name pattern", max_chars=256),
-        "An image's id or a name pattern. Default: Ubuntu LTS.",
-    ),
-    Setting(
-        "image_owner",
-        name("an account's id, self or amazon", r"[\w\-]+"),
-        "Whose images a name pattern may match.",
-    ),
+    Setting("image", _IMAGE, "An image's id or a name pattern. Default: Ubuntu LTS."),
+    Setting("image_owner", _IMAGE_OWNER, "Whose images a name pattern may match."),
     Setting("ssh_user", name("a user's name", r"[A-Za-z_][A-Za-z0-9_.\-]*", 32), "The image's login."),
-    Setting(
-        "ssh_cidrs",
-        list_of(name("a network").then(_network), MAX_CIDRS, commas=True),
-        "Who may reach port 22. Default: the controller's own address.",
-    ),
+    Setting("ssh_cidrs", _NETWORKS, "Who may reach port 22. Default: the controller's own address."),
     Setting("keep_stopped", duration(), "How long an idle on-demand node is then kept stopped."),
     Setting("lease", duration(1), "When a node with no job and no renewal powers itself off."),
     Setting("hold_results", duration(), "How long a spot node stays up for uncollected results."),
     Setting(
         "zones",
-        list_of(
-            name("a zone such as us-east-1a", r"[A-Za-z0-9]+(-[A-Za-z0-9]+)+").then(str.lower), commas=True
-        ),
+        list_of(_ZONE, commas=True),
         "The availability zones to use. Default: all.",
         aliases=("zone",),
     ),
     Setting(
-        "subnets",
-        list_of(name("a subnet's id such as subnet-0123abcd", r"subnet-[\w\-]+"), commas=True),
-        "The subnets to use. Default: those of the default VPC.",
-        aliases=("subnet",),
+        "subnets", _SUBNETS, "The subnets to use. Default: those of the default VPC.", aliases=("subnet",)
     ),
-    Setting(
-        "security_groups",
-        list_of(name("a security group's id such as sg-0123abcd", r"sg-[\w\-]+"), commas=True),
-        "Security groups for the nodes.",
-        aliases=("security_group",),
-    ),
+    Setting("security_groups", _GROUPS, "Security groups for the nodes.", aliases=("security_group",)),
     Setting("public_ip", FLAG, "Whether nodes get a public address."),
     Setting("key_name", name("a key pair's name", max_chars=255), "An EC2 key pair that may also log in."),
-    Setting(
-        "iam_profile",
-        name("an instance profile's name or ARN", max_chars=2048),
-        "The nodes' instance profile.",
-    ),
-    Setting(
-        "placement_group", name("a placement group's name", max_chars=255), "The nodes' placement group."
-    ),
-    Setting(
-        "disk", either(_read_disk, _DISK_SIZE, _DISK_SETTINGS), "The root volume: a size, or its settings."
-    ),
+    Setting("iam_profile", _INSTANCE_PROFILE, "The nodes' instance profile."),
+    Setting("placement_group", _PLACEMENT_GROUP, "The nodes' placement group."),
+    Setting("disk", _DISK, "The root volume: a size, or its settings."),
     Setting("instance_store", FLAG, "Use the type's own disks as scratch space."),
-    Setting(
-        "efs",
-        either(_read_efs, FLAG, _FILE_SYSTEM),
-        "A file system to mount at /efs, or true to have one made.",
-    ),
+    Setting("efs", _EFS, "A file system to mount at /efs, or true to have one made."),
     Setting("tags", mapping_of(_TAG_KEY, _TAG_VALUE_OR_NONE, MAX_TAGS), "Tags for instances and volumes."),
     Setting("monitoring", FLAG, "Detailed CloudWatch monitoring."),
     Setting("user_data", text(MAX_USER_DATA_BYTES), "A script for the first boot. Jobs can read it."),
-    Setting(
-        "launch_overrides", ValueType(_read_overrides, {"type": "object"}), "Raw RunInstances parameters."
-    ),
+    Setting("launch_overrides", _OVERRIDES, "Raw RunInstances parameters."),
 )

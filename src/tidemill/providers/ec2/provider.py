@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from tidemill.config.settings import Config
@@ -13,7 +14,7 @@ from tidemill.providers.base import Console, MachineAccess, Owner, Provider, Pro
 from tidemill.providers.ec2 import tags
 from tidemill.providers.ec2.aws.account_pin import AccountPin
 from tidemill.providers.ec2.aws.cache import Memo
-from tidemill.providers.ec2.aws.errors import AwsError
+from tidemill.providers.ec2.aws.errors import GONE_CODES, AwsError
 from tidemill.providers.ec2.aws.session import ANY_REGION, Aws, enabled_regions
 from tidemill.providers.ec2.catalog.live_offers import OfferFinder
 from tidemill.providers.ec2.catalog.live_prices import PriceLists
@@ -34,7 +35,6 @@ from tidemill.providers.ec2.settings import EC2, Ec2Pool, Ec2Site, site_in
 KEY_PAIR_MAX_AGE_S = 3600
 # So long after it was made, a group or key pair that a launch cannot find is taken to be late.
 VISIBILITY_S = 300
-_MISSING_CODES = ("InvalidGroup.NotFound", "InvalidKeyPair.NotFound", "InvalidPlacementGroup.Unknown")
 
 
 class Ec2Provider(Provider):
@@ -50,11 +50,11 @@ class Ec2Provider(Provider):
         self.images = Images(self.aws)
         self._home_id = owner.home_id
         self._key_file = folder / "id_ed25519"
-        self._key_pair = Memo()
+        self._made = Memo()  # what is known to exist for launches
         self._account = AccountPin(self.aws, folder)
-        self._firewall = Firewall(self.aws, self.network, owner.home_id)
-        self._placement = PlacementGroups(self.aws, owner.home_id, folder)
-        self._file_systems = FileSystems(self.aws, owner.home_id)
+        self._firewall = Firewall(self.aws, self.network, owner.home_id, self._made)
+        self._placement = PlacementGroups(self.aws, owner.home_id, folder, self._made)
+        self._file_systems = FileSystems(self.aws, owner.home_id, self._made)
         self._inventory = Inventory(self.aws, owner.home_id)
         self._registries = Registries(site)
         price_lists = PriceLists(self.aws, folder / "cache")
@@ -86,7 +86,7 @@ class Ec2Provider(Provider):
         try:
             machines = self._inventory.launched(run_instances(self.aws, parameters), parameters)
         except AwsError as error:
-            if error.code in _MISSING_CODES or error.code.startswith("InvalidAMIID"):
+            if error.code in GONE_CODES or error.code.startswith("InvalidAMIID"):
                 self._forget()
                 if self._names_something_new(error):
                     raise ProviderError(
@@ -158,20 +158,16 @@ class Ec2Provider(Provider):
 
     def _own_key_pair(self, public_key: str) -> str:
         prefix, labels = f"tidemill-{self._home_id}", {tags.HOME: self._home_id}
-        return self._key_pair.get(
-            public_key,
-            KEY_PAIR_MAX_AGE_S,
-            lambda: ssh_keys.import_key_pair(self.aws, prefix, public_key, labels),
-        )
+        make = partial(ssh_keys.import_key_pair, self.aws, prefix, public_key, labels)
+        return self._made.get(("key pair", public_key), KEY_PAIR_MAX_AGE_S, make)
 
     def _names_something_new(self, error: AwsError) -> bool:
         cutoff = time.monotonic() - VISIBILITY_S
         return any(name in error.detail and at > cutoff for name, at in list(self._first_used_at.items()))
 
     def _forget(self) -> None:
-        self._key_pair.clear()
-        for part in (self._firewall, self._placement, self._file_systems, self.images):
-            part.forget()
+        self._made.clear()
+        self.images.forget()
 
 
 PROVIDER = Ec2Provider

@@ -22,6 +22,7 @@ _PACING = Pacing(
     # Far below EC2's limit, so that nodes that fall idle together share a call.
     stop_calls=Rate(3, 0.1),
     terminate_calls=Rate(3, 0.1),
+    console_read_gap_s=0.25,  # within EC2's 20 a second
 )
 
 

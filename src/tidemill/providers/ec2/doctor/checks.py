@@ -172,21 +172,15 @@ class Ec2Checks(PoolChecks):
             order,
             LaunchResources(self._home_id, image, offer.subnet, None, pool.key_name, key),
         )
-        group = {"GroupName": _TRIAL_NAME, "Description": _TRIAL_NAME}
-        group["VpcId"] = self._subnets()[0].vpc
-        trials: dict[str, Json] = {
-            "RunInstances": request,
-            "CreateSecurityGroup": {
-                **group,
-                "TagSpecifications": tags.tag_specifications(labels, "security-group"),
-            },
-        }
+        group = {"GroupName": _TRIAL_NAME, "Description": _TRIAL_NAME, "VpcId": self._subnets()[0].vpc}
+        pair = {"KeyName": _TRIAL_NAME, "PublicKeyMaterial": key.encode()}
+
+        def tagged(parameters: Json, kind: str) -> Json:
+            return {**parameters, "TagSpecifications": tags.tag_specifications(labels, kind)}
+
+        trials = {"RunInstances": request, "CreateSecurityGroup": tagged(group, "security-group")}
         if not pool.key_name:
-            pair = {"KeyName": _TRIAL_NAME, "PublicKeyMaterial": key.encode()}
-            trials["ImportKeyPair"] = {
-                **pair,
-                "TagSpecifications": tags.tag_specifications(labels, "key-pair"),
-            }
+            trials["ImportKeyPair"] = tagged(pair, "key-pair")
         failures = [failure for action, trial in trials.items() if (failure := self._dry_run(action, trial))]
         yield from [(ERROR, failure) for failure in failures] or [(OK, f"dry runs of {', '.join(trials)}")]
 
@@ -231,11 +225,8 @@ class Ec2Checks(PoolChecks):
         code = quota_code(group, market)
         if code is None:
             return 0
-        return int(
-            self._aws.call("service-quotas:GetServiceQuota", ServiceCode="ec2", QuotaCode=code)["Quota"][
-                "Value"
-            ]
-        )
+        reply = self._aws.call("service-quotas:GetServiceQuota", ServiceCode="ec2", QuotaCode=code)
+        return int(reply["Quota"]["Value"])
 
     def _spot_role(self) -> Results:
         try:

@@ -41,14 +41,7 @@ def build_request(pool: Ec2Pool, order: LaunchOrder, resources: LaunchResources)
     offer = order.offer
     store_count = _MAPPED_STORES.get(offer.instance_type.split(".")[0], 0) if pool.instance_store else 0
     store_letters = string.ascii_lowercase[1 : 1 + store_count]
-    user_data = build_user_data(
-        pool,
-        order.launch_secret,
-        resources.public_key,
-        has_store=pool.instance_store,
-        store_letters=store_letters,
-        efs=resources.efs,
-    )
+    user_data = build_user_data(pool, order.launch_secret, resources.public_key, store_letters, resources.efs)
     groups = [resources.group_id, *pool.security_groups, resources.efs and resources.efs.group_id]
     request: Json = {
         "ClientToken": order.token,

@@ -26,13 +26,7 @@ _MIME_HEADER = re.compile(r"(content-type|mime-version):", re.IGNORECASE)
 
 
 def build_user_data(
-    pool: Ec2Pool,
-    proof: str,
-    public_key: str,
-    *,
-    has_store: bool = False,
-    store_letters: str = "",
-    efs: Mount | None = None,
+    pool: Ec2Pool, proof: str, public_key: str, store_letters: str, efs: Mount | None
 ) -> bytes:
     """Gzipped, and repeatable. `store_letters` name the instance stores that are not NVMe."""
     settings = {
@@ -41,7 +35,7 @@ def build_user_data(
         "PROOF": proof,
         "FIRST_LEASE_S": math.ceil(max(pool.lease_s, MIN_FIRST_LEASE_S)),
         "CHECK_EVERY_S": int(min(max(pool.lease_s / 10, MIN_CHECK_EVERY_S), MAX_CHECK_EVERY_S)),
-        "HAS_STORE": "yes" if has_store else "",
+        "HAS_STORE": "yes" if pool.instance_store else "",
         "STORE_LETTERS": " ".join(store_letters),
         "EFS_ID": efs.file_system if efs else "",
         "EFS_ADDRESS": efs.address if efs else "",

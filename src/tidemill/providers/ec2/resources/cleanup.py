@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from tidemill.providers.base import ProviderError
 from tidemill.providers.ec2 import tags
-from tidemill.providers.ec2.aws.errors import AwsError
+from tidemill.providers.ec2.aws.errors import GONE_CODES, AwsError
 from tidemill.providers.ec2.aws.session import PASSING_FAULTS, PATIENT_ATTEMPTS, Aws, Json, where
 from tidemill.providers.ec2.instances.inventory import NOT_ENDING, describe_instances
 from tidemill.providers.ec2.resources.firewall import Firewall, revoke
@@ -17,7 +17,6 @@ from tidemill.providers.ec2.resources.placement import PlacementGroups
 MAX_WAIT_S = 45.0
 FIRST_PAUSE_S, MAX_PAUSE_S = 0.25, 5.0
 _IN_USE_CODES = ("DependencyViolation", "InvalidGroup.InUse", "InvalidPlacementGroup.InUse")
-_GONE_CODES = ("InvalidGroup.NotFound", "InvalidKeyPair.NotFound", "InvalidPlacementGroup.Unknown")
 
 Deletion = tuple[str, Json]
 
@@ -84,7 +83,7 @@ def _delete(aws: Aws, deletions: dict[str, Deletion]) -> list[str]:
                 may_pass = error.code in _IN_USE_CODES or error.failure.fault in PASSING_FAULTS
                 if may_pass and not is_last_round:
                     again[name] = action, parameters
-                elif error.code not in _GONE_CODES:
+                elif error.code not in GONE_CODES:
                     left.append(f"{name}: {error.detail if error.code in _IN_USE_CODES else error}")
         if deletions := again:
             time.sleep(pause_s)

@@ -27,20 +27,16 @@ class Mount:
 
 
 class FileSystems:
-    def __init__(self, aws: Aws, home_id: str) -> None:
+    def __init__(self, aws: Aws, home_id: str, made: Memo) -> None:
         self._aws = aws
         self._home_id = home_id
-        self._memo = Memo()
+        self._made = made
         self._lock = threading.Lock()
 
     def mount(self, wanted: str | bool, subnet: Subnet) -> Mount:
         """`wanted` is an id, or True for the home's own. Makes a mount target if the zone has none."""
-        return self._memo.get(
-            (wanted, subnet.vpc, subnet.zone), MAX_AGE_S, lambda: self._mount(wanted, subnet)
-        )
-
-    def forget(self) -> None:
-        self._memo.clear()
+        key = ("mount target", wanted, subnet.vpc, subnet.zone)
+        return self._made.get(key, MAX_AGE_S, lambda: self._mount(wanted, subnet))
 
     def _mount(self, wanted: str | bool, subnet: Subnet) -> Mount:
         with self._lock:

@@ -27,17 +27,17 @@ log = logging.getLogger(__name__)
 class Firewall:
     """A group for each pool and VPC, since pools differ in who may reach them."""
 
-    def __init__(self, aws: Aws, network: Network, home_id: str) -> None:
+    def __init__(self, aws: Aws, network: Network, home_id: str, made: Memo) -> None:
         self._aws = aws
         self._network = network
         self._home_id = home_id
-        self._memo = Memo()
+        self._made = made
         self._lock = threading.Lock()
         self._last_address: str | None = None
 
     def group_id(self, pool: Ec2Pool, vpc: str) -> str:
-        key = (_group_pool(pool), vpc, pool.ssh_cidrs, pool.public_ip)
-        return self._memo.get(key, MAX_AGE_S, lambda: self._ensure(pool, vpc))
+        key = ("security group", _group_pool(pool), vpc, pool.ssh_cidrs, pool.public_ip)
+        return self._made.get(key, MAX_AGE_S, lambda: self._ensure(pool, vpc))
 
     def refresh(self, pools: Sequence[Ec2Pool]) -> None:
         by_name = {_group_pool(pool): pool for pool in sorted(pools, key=lambda pool: not pool.base)}
@@ -59,9 +59,6 @@ class Firewall:
     def groups(self) -> list[Json]:
         filters = [where(f"tag:{tags.HOME}", self._home_id)]
         return list(self._aws.pages("DescribeSecurityGroups", Filters=filters))
-
-    def forget(self) -> None:
-        self._memo.clear()
 
     def _ensure(self, pool: Ec2Pool, vpc: str) -> str:
         name = group_name(self._home_id, pool)

@@ -17,11 +17,11 @@ MAX_AGE_S = 600
 class PlacementGroups:
     """Some clouds that speak EC2's API lack these calls, and answer as for an internal error."""
 
-    def __init__(self, aws: Aws, home_id: str, folder: Path) -> None:
+    def __init__(self, aws: Aws, home_id: str, folder: Path, made: Memo) -> None:
         self._aws = aws
         self._home_id = home_id
         self._folder = folder
-        self._memo = Memo()
+        self._made = made
 
     def is_cluster(self, name: str) -> bool:
         """True too for one that is still to be made."""
@@ -38,7 +38,7 @@ class PlacementGroups:
         return None
 
     def ensure(self, name: str) -> None:
-        self._memo.get(name, MAX_AGE_S, lambda: self._ensure(name))
+        self._made.get(("placement group", name), MAX_AGE_S, lambda: self._ensure(name))
 
     def owned(self) -> list[str]:
         try:
@@ -48,9 +48,6 @@ class PlacementGroups:
                 raise
             return []
         return [group["GroupName"] for group in groups]
-
-    def forget(self) -> None:
-        self._memo.clear()
 
     @property
     def _marker(self) -> Path:
