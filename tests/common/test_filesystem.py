@@ -4,7 +4,7 @@ import stat
 
 import pytest
 
-from tidemill.common.filesystem import remove_tree, try_lock, write_atomically
+from tidemill.common.filesystem import create_atomically, remove_tree, try_lock, write_atomically
 
 
 @pytest.fixture
@@ -51,6 +51,13 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypat
     with pytest.raises(OSError, match="full"):
         write_atomically(target, "new")
     assert [path.read_text() for path in target.parent.iterdir()] == ["old"]
+
+
+def test_creating_never_replaces_a_file(tmp_path):
+    (tmp_path / "folder").mkdir()
+    for content in ("first", "second"):
+        create_atomically(tmp_path / "folder/key", content)
+    assert [path.read_text() for path in (tmp_path / "folder").iterdir()] == ["first"]
 
 
 def test_a_lock_keeps_others_out_until_it_is_closed(tmp_path):

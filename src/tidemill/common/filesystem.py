@@ -7,6 +7,7 @@ import fcntl
 import os
 import shutil
 import stat
+from collections.abc import Iterator
 
 _PRIVATE = 0o600
 
@@ -15,17 +16,29 @@ def write_atomically(
     path: str | os.PathLike[str], content: str | bytes, *, mode: int = _PRIVATE, sync: bool = True
 ) -> None:
     """Readers see the old file or the new one, whole. With `sync`, the new one outlasts a power cut."""
+    with _partial_file(path, content, mode) as partial:
+        (replace_durably if sync else os.replace)(partial, path)
+
+
+def create_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
+    """Of several that race to make the file, the first wins, and the rest change nothing."""
+    with _partial_file(path, content, _PRIVATE) as partial, contextlib.suppress(FileExistsError):
+        sync_path(partial)
+        os.link(partial, path)
+
+
+@contextlib.contextmanager
+def _partial_file(path: str | os.PathLike[str], content: str | bytes, mode: int) -> Iterator[str]:
     partial = f"{os.fspath(path)}.{os.urandom(4).hex()}.part"
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, _PRIVATE), "wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
         if mode != _PRIVATE:
             os.chmod(partial, mode)
-        (replace_durably if sync else os.replace)(partial, path)
-    except BaseException:
+        yield partial
+    finally:
         with contextlib.suppress(OSError):
             os.unlink(partial)
-        raise
 
 
 def replace_durably(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:

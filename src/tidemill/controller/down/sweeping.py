@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from tidemill.common.waiting import Backoff
 from tidemill.controller.down.down_progress import DownProgress
 from tidemill.controller.provider_calls import as_failure
 from tidemill.core.timings import Timings
@@ -68,7 +69,7 @@ class SiteSweep:
     def _terminate_all(
         self, provider: Provider, machines: list[Machine], progress: DownProgress
     ) -> list[str]:
-        deadline, wait_s = time.monotonic() + CONFIRM_DEADLINE_S, _POLL_FIRST_S
+        deadline, backoff = time.monotonic() + CONFIRM_DEADLINE_S, Backoff(_POLL_FIRST_S, _POLL_LONGEST_S)
         ask_again_at: dict[str, float] = {}
         while True:
             states = {machine.instance_id: machine.state for machine in machines}
@@ -94,9 +95,9 @@ class SiteSweep:
                 _with_retries(provider.terminate, due)
             for each in due:  # one that is not visible yet may not have heard
                 ask_again_at[each] = time.monotonic() + (_ASK_AGAIN_S if each in states else 0)
+            wait_s = backoff.next_s()
             if len(due) < len(left) or wait_s > _POLL_FIRST_S or unseen:
                 time.sleep(wait_s)
-            wait_s = min(2 * wait_s, _POLL_LONGEST_S)
             machines = _with_retries(provider.machines, list(self.expected))
 
 

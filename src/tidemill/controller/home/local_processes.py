@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import re
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 from tidemill.agent.layout import Layout
+from tidemill.common.filesystem import try_lock
+from tidemill.common.waiting import polls
 from tidemill.config.home import Home
 from tidemill.controller.home import identity
 from tidemill.model.errors import StoreError
@@ -35,11 +35,11 @@ def twins_at_work(home: Home, home_id: str) -> list[Home]:
 
 def wait_for_leaving_agents(home: Home) -> None:
     """An agent whose folder was deleted or replaced ends its jobs and then itself, within seconds."""
-    deadline = time.monotonic() + LEAVING_TIMEOUT_S
-    while leaving := [node for node in _nodes() if node.parents[1] == home.path and not _is_locked(node)]:
-        if time.monotonic() > deadline:
-            raise StoreError(f"The agent of {leaving[0]} still runs jobs of the lost home. End it first.")
-        time.sleep(_POLL_S)
+    for _ in polls(LEAVING_TIMEOUT_S, _POLL_S):
+        leaving = [node for node in _nodes() if node.parents[1] == home.path and not _is_locked(node)]
+        if not leaving:
+            return
+    raise StoreError(f"The agent of {leaving[0]} still runs jobs of the lost home. End it first.")
 
 
 def _nodes() -> Iterator[Path]:
@@ -52,9 +52,6 @@ def _nodes() -> Iterator[Path]:
 
 
 def _is_locked(node: Path) -> bool:
-    try:
-        with open(Layout(str(node)).lock, "rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
+    with contextlib.suppress(OSError), open(Layout(str(node)).lock, "rb") as lock:
+        return not try_lock(lock.fileno(), shared=True)
     return False

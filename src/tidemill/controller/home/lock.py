@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import time
 
 from tidemill.common.filesystem import try_lock
+from tidemill.common.waiting import polls
 from tidemill.config.home import Home
 from tidemill.model.errors import StoreError, TidemillError
 
@@ -41,9 +41,8 @@ class HomeLock:
             if self._try():
                 return
             self._signal_holder(number)
-            deadline = time.monotonic() + patience_s
-            while time.monotonic() < deadline and not self._try():
-                time.sleep(_POLL_S)
+            if any(self._try() for _ in polls(patience_s, _POLL_S)):
+                return
         self.acquire()
 
     def is_in_place(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+from tidemill.common.waiting import Backoff
 from tidemill.providers.base import ProviderError
 from tidemill.providers.ec2 import tags
 from tidemill.providers.ec2.aws.errors import GONE_CODES, AwsError
@@ -71,10 +72,10 @@ def _untangle(aws: Aws, groups: list[Json]) -> None:
 
 
 def _delete(aws: Aws, deletions: dict[str, Deletion]) -> list[str]:
-    deadline, pause_s = time.monotonic() + MAX_WAIT_S, FIRST_PAUSE_S
+    deadline, backoff = time.monotonic() + MAX_WAIT_S, Backoff(FIRST_PAUSE_S, MAX_PAUSE_S)
     left: list[str] = []
     while deletions:
-        is_last_round = time.monotonic() + pause_s > deadline
+        is_last_round = time.monotonic() + backoff.pause_s > deadline
         again = {}
         for name, (action, parameters) in deletions.items():
             try:
@@ -86,6 +87,5 @@ def _delete(aws: Aws, deletions: dict[str, Deletion]) -> list[str]:
                 elif error.code not in GONE_CODES:
                     left.append(f"{name}: {error.detail if error.code in _IN_USE_CODES else error}")
         if deletions := again:
-            time.sleep(pause_s)
-            pause_s = min(2 * pause_s, MAX_PAUSE_S)
+            backoff.sleep()
     return left

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from tidemill.common.filesystem import create_atomically
 from tidemill.model.machines import Fault
 from tidemill.providers.base import ProviderError
 from tidemill.providers.ec2.aws.session import Aws
@@ -26,13 +25,7 @@ def ensure_key(path: Path) -> Path:
     )
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent) as partial:
-            partial.write(text)
-            partial.flush()
-            os.fsync(partial.fileno())
-            os.link(partial.name, path)
-    except FileExistsError:
-        pass
+        create_atomically(path, text)
     except OSError as error:
         raise ProviderError(Fault.INVALID, f"could not write the SSH key {path}: {error}.") from error
     return path
