@@ -106,7 +106,7 @@ def test_only_large_skipped_things_are_named(home):
     home.write("small/x")
     for name in ("data/deep/x", "weights.bin"):
         os.truncate(home.write(name), walk.LARGE_BYTES)
-    assert snapshot(home).large_skipped == ["data/", "weights.bin"]
+    assert snapshot(home).listing.large_skipped == ["data/", "weights.bin"]
 
 
 def test_an_oversized_workdir_is_refused_unread(home, monkeypatch):

@@ -19,6 +19,8 @@ UPLOAD_TIMEOUT_S = 300.0
 MAX_RESUMES = 20
 _BINARY = {"Content-Type": "application/octet-stream"}
 
+OnProgress = Callable[[int, int], None]  # takes the bytes sent so far, and all that are to be sent
+
 
 class Upload(NamedTuple):
     digest: str
@@ -34,8 +36,10 @@ def missing(connection: Connection, digests: Sequence[str]) -> list[str]:
     return absent
 
 
-def upload(connection: Connection, uploads: Sequence[Upload], on_sent: Callable[[int], None]) -> None:
-    """`on_sent` hears how many bytes have gone so far."""
+def upload(
+    connection: Connection, uploads: Sequence[Upload], on_progress: OnProgress = lambda *_: None
+) -> None:
+    total_bytes = sum(blob.size_bytes for blob in uploads)
 
     def send(batch: Sequence[Upload], sent_bytes: int) -> None:
         def body() -> Iterator[bytes]:
@@ -48,7 +52,7 @@ def upload(connection: Connection, uploads: Sequence[Upload], on_sent: Callable[
                     if len(buffer) >= CHUNK_BYTES:
                         yield bytes(buffer)
                         buffer.clear()
-                        on_sent(done_bytes)
+                        on_progress(done_bytes, total_bytes)
             yield bytes(buffer)
 
         with connection.open("POST", "/blobs", body(), headers=_BINARY, timeout_s=UPLOAD_TIMEOUT_S) as reply:

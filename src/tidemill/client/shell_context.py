@@ -1,4 +1,4 @@
-"""What a program would find around it at the submitter's prompt, besides its files."""
+"""What a program would get at the submitter's prompt, besides its files."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import array
 import contextlib
 import fcntl
 import os
+import shlex
 import stat
 import termios
 
+from tidemill.model.spec import JobSpec
 from tidemill.model.threads import THREAD_VARIABLES, THREADS
 
 STDIN_NOTE = (
@@ -24,6 +26,18 @@ _OF_THE_CLIENT = (
     "TIDEMILL_CA_FILE",
     "TIDEMILL_DEBUG",
 )
+
+
+def command_words(spec: JobSpec) -> list[str]:
+    """A shell line is split only roughly: nothing in it is expanded."""
+    if not spec.shell:
+        return list(spec.command)
+    lexer = shlex.shlex(spec.command[0], posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    try:
+        return list(lexer)
+    except ValueError:  # such as a here-document with an apostrophe
+        return spec.command[0].split()
 
 
 def own_variables() -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections import ChainMap
 from collections.abc import Callable, Sequence
@@ -48,19 +49,14 @@ class PendingSubmission:
         self._connection = connection
         self._jobs = jobs
         self._snapshots: dict[Path, Snapshot] = {}
-        self._commits: dict[str, Commit] = {}
+        self._commit_of = functools.cache(commit_of)
         self._umask = own_umask()
         self._secrets = {
             name: _secret(name) for job in jobs for name in job.spec.secrets if name not in job.secret_values
         }
         connection.hidden_variables.update(self._secrets)
-        self._planner = EnvironmentPlanner(connection)
         self._plans: dict[int, EnvironmentPlan] = {}  # by the id of the job's options
-
-    @property
-    def environment_notes(self) -> list[str]:
-        """After `upload` or `dry_run`. What each environment is built from."""
-        return self._planner.notes
+        self.environment_notes: list[str] = []  # after `upload` or `dry_run`: what each is built from
 
     def file_notes(self) -> list[str]:
         """After `upload` or `dry_run`. Where the jobs' files will differ from those at the prompt."""
@@ -68,7 +64,7 @@ class PendingSubmission:
 
     def upload(
         self,
-        on_progress: Callable[[int, int], None] = lambda sent_bytes, total_bytes: None,
+        on_progress: blobs.OnProgress = lambda *_: None,
         on_resolving: Callable[[str], None] = lambda source: None,
     ) -> None:
         def snapshot_of(folder: Path) -> Snapshot:
@@ -81,21 +77,22 @@ class PendingSubmission:
                         raise
             return self._snapshots[folder]
 
-        for job in self._jobs:
-            self._plans[id(job)] = self._planner.plan(job, snapshot_of, on_resolving)
-        self._planner.bundles.send(self._connection, on_progress)
+        planner = EnvironmentPlanner(self._connection, snapshot_of, on_resolving)
+        self._plans = {id(job): planner.plan(job) for job in self._jobs}
+        self.environment_notes = planner.notes
+        planner.bundles.send(self._connection, on_progress)
 
     def _take_snapshot(self, folder: Path) -> Snapshot:
         secret_files = {path for job in self._jobs for path in job.secret_files}
         return take_snapshot(folder, self._connection.home, secret_files)
 
-    def _upload(self, folder: Path, on_progress: Callable[[int, int], None]) -> Snapshot:
+    def _upload(self, folder: Path, on_progress: blobs.OnProgress) -> Snapshot:
         snapshot = self._take_snapshot(folder)
         uploads = snapshot.missing(self._connection)
-        total_bytes = sum(upload.size_bytes for upload in uploads)
-        if total_bytes > blobs.BATCH_BYTES:  # a refusal should come before a long upload, not after it
+        # A refusal should come before a long upload, not after it.
+        if sum(upload.size_bytes for upload in uploads) > blobs.BATCH_BYTES:
             self._place(next((job for job in self._jobs if job.workdir == folder), self._jobs[0]))
-        blobs.upload(self._connection, uploads, lambda sent_bytes: on_progress(sent_bytes, total_bytes))
+        blobs.upload(self._connection, uploads, on_progress)
         return snapshot
 
     def send(self) -> views.Receipt:
@@ -119,10 +116,11 @@ class PendingSubmission:
 
     def dry_run(self) -> list[DryRun]:
         """Sends no file and submits nothing."""
+        planner = EnvironmentPlanner(self._connection, self._unsent_snapshot, lambda source: None)
         results = []
         for job in self._jobs:
             upload_bytes = self._measure(job.workdir) if job.workdir else 0
-            self._plans[id(job)] = self._planner.plan(job, self._unsent_snapshot, lambda source: None)
+            self._plans[id(job)] = planner.plan(job)
             entries = self._snapshots[job.workdir].manifest.entries if job.workdir else ()
             facts = {
                 "name": job.spec.name or None,
@@ -131,6 +129,7 @@ class PendingSubmission:
                 "upload_bytes": upload_bytes,
             }
             results.append(wire.view_from_json(DryRun, {**self._place(job), **facts}))
+        self.environment_notes = planner.notes
         return results
 
     def _unsent_snapshot(self, folder: Path) -> Snapshot:
@@ -158,7 +157,7 @@ class PendingSubmission:
 
     def _request(self, job: CheckedJob) -> JobRequest:
         snapshot = self._snapshots.get(job.workdir) if job.workdir else None
-        commit = self._commit(job.spec.workdir)
+        commit = self._commit_of(Path(job.spec.workdir)) if job.spec.workdir else Commit()
         spec = replace(
             job.spec,
             git_commit=commit.hash,
@@ -171,11 +170,6 @@ class PendingSubmission:
         secrets = ChainMap(dict(job.secret_values), self._secrets)
         request = JobRequest(spec, job.rows, {name: secrets[name] for name in spec.secrets})
         return self._plans.get(id(job), EnvironmentPlan()).complete(request)
-
-    def _commit(self, workdir: str) -> Commit:
-        if workdir not in self._commits:
-            self._commits[workdir] = commit_of(Path(workdir)) if workdir else Commit()
-        return self._commits[workdir]
 
     def _setup_key(self, job: CheckedJob, snapshot: Snapshot | None) -> str:
         if job.setup_key_files:

@@ -13,7 +13,11 @@ from packaging.utils import canonicalize_name
 
 from tidemill.client.environments.declarations.indexes import Indexes, local_path
 from tidemill.client.environments.declarations.project_files import ProjectFiles
-from tidemill.client.environments.declarations.requirements import CondaRequirements, Requirements
+from tidemill.client.environments.declarations.requirements import (
+    CondaRequirements,
+    Requirements,
+    package_name,
+)
 from tidemill.client.environments.interpreters import active_python
 from tidemill.client.environments.local_paths import MAX_SCANNED_FILES, read_start
 from tidemill.client.environments.uv_program import ResolveError, run_tool
@@ -45,12 +49,10 @@ class ActiveEnvironment:
         for folder in answer["path"]:
             files.note(folder)
         for package in answer["packages"]:
+            name = canonicalize_name(package["name"])
             # The system's own packages, such as Debian's, are on no index.
-            if (
-                package["installer"] not in ("", "debian", "rpm")
-                and canonicalize_name(package["name"]) not in _LEFT_OUT
-            ):
-                self.packages.setdefault(canonicalize_name(package["name"]), package)
+            if package["installer"] not in ("", "debian", "rpm") and name not in _LEFT_OUT:
+                self.packages.setdefault(name, package)
 
     def has_project(self, folder: Path) -> bool:
         origins = [local_path(package["origin"].get("url", "")) for package in self.packages.values()]
@@ -79,7 +81,7 @@ class ActiveEnvironment:
         """On another platform, what only this one needs is left out, and what that one needs is added."""
         found = Requirements(f"the packages of {self.prefix}", keeps_pins_alone=True)
         needs = [need for package in self.packages.values() for need in package["requires"]]
-        conditional = [re.split(r"[^\w.-]", need)[0] for need in needs if re.search(";.*platform", need)]
+        conditional = [package_name(need) for need in needs if re.search(";.*platform", need)]
         for name, package in self.packages.items():
             if package["installer"] != "conda":
                 is_optional = not is_this_platform and name in {*map(canonicalize_name, conditional)}
@@ -102,13 +104,11 @@ class ActiveEnvironment:
 
 def _pin(name: str, package: dict[str, Any], indexes: Indexes) -> str:
     origin = package["origin"]
-    url, below = (
-        origin.get("url", ""),
-        f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else "",
-    )
+    url = origin.get("url", "")
     if not url or (local_path(url) and not os.path.exists(local_path(url))):
         return f"{name}=={package['version']}"
     indexes.address(url)
     if vcs := origin.get("vcs_info"):
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+    below = f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
     return f"{name} @ {url}{below}"

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
 from tidemill.client import blobs
 from tidemill.client.connection import Connection
-from tidemill.files.blobs import file_digest, read_chunks
+from tidemill.files.blobs import digest_of, file_digest, read_chunks
 from tidemill.files.manifest import FILE, Entry, Manifest
 from tidemill.model.errors import InputError
 
@@ -29,7 +28,7 @@ class Bundles:
         return self._add_bytes(Manifest(entries).to_bytes()).digest
 
     def _add_bytes(self, content: bytes) -> blobs.Upload:
-        digest = hashlib.sha256(content).hexdigest()
+        digest = digest_of([content])
         return self.uploads.setdefault(digest, blobs.Upload(digest, len(content), lambda: [content]))
 
     def _add_file(self, path: Path) -> blobs.Upload:
@@ -41,7 +40,6 @@ class Bundles:
             ) from None
         return self.uploads.setdefault(upload.digest, upload)
 
-    def send(self, connection: Connection, on_progress: Callable[[int, int], None]) -> None:
+    def send(self, connection: Connection, on_progress: blobs.OnProgress) -> None:
         uploads = [self.uploads[digest] for digest in blobs.missing(connection, list(self.uploads))]
-        total_bytes = sum(upload.size_bytes for upload in uploads)
-        blobs.upload(connection, uploads, lambda sent_bytes: on_progress(sent_bytes, total_bytes))
+        blobs.upload(connection, uploads, on_progress)

@@ -56,7 +56,7 @@ class Lock:
                         f"{python.rpartition('.')[0]} on {platform}, and no source distribution"
                     )
 
-    def keep_to(self, hashes: dict[str, list[str]]) -> None:
+    def keep_hashes(self, hashes: dict[str, list[str]]) -> None:
         """Drops the files that the index gives another hash than those listed for their package."""
         allowed = {canonicalize_name(name): [None, *digests] for name, digests in hashes.items()}
         for package in self.packages:
@@ -127,8 +127,11 @@ class Lock:
     def to_text(self) -> str:
         """Without the folders. Empty if nothing else is in it."""
         packages = [package for package in self.packages if "directory" not in package]
-        document = {"lock-version": "1.0", "created-by": "tidemill", "packages": packages}
-        return tomli_w.dumps(document) if packages else ""
+        return tomli_w.dumps(lock_document(packages)) if packages else ""
+
+
+def lock_document(packages: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"lock-version": "1.0", "created-by": "tidemill", "packages": packages}
 
 
 def file_name(file: dict[str, Any]) -> str:

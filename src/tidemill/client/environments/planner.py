@@ -34,8 +34,6 @@ _RELEVANT_OPTIONS = (
     "env",
 )
 
-SnapshotOf = Callable[[Path], Snapshot]
-
 
 @dataclass
 class EnvironmentPlan:
@@ -55,39 +53,38 @@ class EnvironmentPlan:
 class EnvironmentPlanner:
     """For one submission."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        snapshot_of: Callable[[Path], Snapshot],
+        on_resolving: Callable[[str], None],
+    ) -> None:
         self._connection = connection
+        self._snapshot_of = snapshot_of
+        self._on_resolving = on_resolving
         self._pools: dict[tuple[object, ...], PoolEnvironments] = {}
         self._local_recipes: dict[str, Recipe] = {}
         self._plans: dict[str, EnvironmentPlan] = {}
         self.bundles = Bundles()
         self.notes: list[str] = []
 
-    def plan(
-        self, job: CheckedJob, snapshot_of: SnapshotOf, on_resolving: Callable[[str], None]
-    ) -> EnvironmentPlan:
+    def plan(self, job: CheckedJob) -> EnvironmentPlan:
         """Raises InputError if it cannot be resolved."""
-        spec, snapshot = job.spec, snapshot_of(job.workdir) if job.workdir else None
+        spec, snapshot = job.spec, self._snapshot_of(job.workdir) if job.workdir else None
         if not spec.workdir and spec.hold and not spec.environment:  # a bare machine was asked for
             return EnvironmentPlan()
         key = repr([getattr(spec, name) for name in (*_ROUTING, *_RELEVANT_OPTIONS)])
         if key not in self._plans:
-            self._plans[key] = self._plan(spec, snapshot, snapshot_of, on_resolving)
+            self._plans[key] = self._plan(spec, snapshot)
         return self._plans[key]
 
-    def _plan(
-        self,
-        spec: JobSpec,
-        snapshot: Snapshot | None,
-        snapshot_of: SnapshotOf,
-        on_resolving: Callable[[str], None],
-    ) -> EnvironmentPlan:
+    def _plan(self, spec: JobSpec, snapshot: Snapshot | None) -> EnvironmentPlan:
         known = self._pool_environments(spec)
         targets: list[str] = []
-        is_near = False
+        may_run_here = False
         for pool in known.pools:
             is_submitters = pool.is_local and not self._connection.url
-            is_near |= is_submitters
+            may_run_here |= is_submitters
             if (spec.environment or ("none" if spec.image else pool.environment)) != "none":
                 platforms = map(recipes.container_platform, pool.platforms) if spec.image else pool.platforms
                 targets += [LOCAL] if is_submitters and not spec.image else platforms
@@ -95,17 +92,17 @@ class EnvironmentPlanner:
         if targets:
             from tidemill.client.environments.resolutions import Resolution
 
-            resolution = Resolution(spec, snapshot, self._connection, self.bundles, on_resolving)
+            resolution = Resolution(spec, snapshot, self._connection, self.bundles, self._on_resolving)
             resolved = resolution.resolve(list(dict.fromkeys(targets)), known.uv_platform)
             self.notes += [note for note in resolved.notes if note not in self.notes]
             made = recipes.load_plan(resolved.plan)
-            made = {target: _with_sources(each, spec, snapshot, snapshot_of) for target, each in made.items()}
+            made = {target: self._with_sources(each, spec, snapshot) for target, each in made.items()}
             plan = EnvironmentPlan(made, resolution.credentials if made else {}, tuple(resolved.archs))
-        if is_near and snapshot and LOCAL not in plan.recipes and not spec.image:
+        if may_run_here and snapshot and LOCAL not in plan.recipes and not spec.image:
             self.notes += {live_code_note(spec, snapshot)} - {"", *self.notes}
-        if is_near and snapshot and (near := self._local_recipe(spec, snapshot)).workdir:
-            paths = {name: getattr(near, name) for name in ("workdir", "has_editables", "ignored_files")}
-            plan.recipes[LOCAL] = replace(plan.recipes.get(LOCAL, near), **paths)
+        if may_run_here and snapshot and (local := self._local_recipe(spec, snapshot)).workdir:
+            paths = {name: getattr(local, name) for name in ("workdir", "has_editables", "ignored_files")}
+            plan.recipes[LOCAL] = replace(plan.recipes.get(LOCAL, local), **paths)
         return plan
 
     def _pool_environments(self, spec: JobSpec) -> PoolEnvironments:
@@ -128,18 +125,14 @@ class EnvironmentPlanner:
             self._local_recipes[key] = local_recipe(spec, snapshot, self.bundles)
         return self._local_recipes[key]
 
-
-def _with_sources(
-    recipe: Recipe, spec: JobSpec, snapshot: Snapshot | None, snapshot_of: SnapshotOf
-) -> Recipe:
-    """Projects' code and versions are never remembered from an earlier submit."""
-    projects = []
-    for project in recipe.projects:
-        folder = Path(spec.workdir, project.path).resolve()
-        is_left_out = snapshot and project.path != "." and project.path not in snapshot.manifest.by_path
-        if is_left_out or project.path.startswith("/"):
-            project = replace(project, manifest=snapshot_of(folder).digest)
-        projects.append(
-            replace(project, variables={name: version_by_git(folder) for name in project.variables})
-        )
-    return replace(recipe, projects=projects)
+    def _with_sources(self, recipe: Recipe, spec: JobSpec, snapshot: Snapshot | None) -> Recipe:
+        """Projects' code and versions are never remembered from an earlier submit."""
+        projects = []
+        for project in recipe.projects:
+            folder = Path(spec.workdir, project.path).resolve()
+            is_left_out = snapshot and project.path != "." and project.path not in snapshot.manifest.by_path
+            if is_left_out or project.path.startswith("/"):
+                project = replace(project, manifest=self._snapshot_of(folder).digest)
+            versions = {name: version_by_git(folder) for name in project.variables}
+            projects.append(replace(project, variables=versions))
+        return replace(recipe, projects=projects)

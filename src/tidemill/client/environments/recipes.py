@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 import tomli_w
@@ -16,7 +16,7 @@ from tidemill.client.environments.declarations import projects
 from tidemill.client.environments.declarations.commands import ParsedCommand
 from tidemill.client.environments.declarations.indexes import Indexes, without_logins
 from tidemill.client.environments.declarations.project_files import ProjectFiles, table
-from tidemill.client.environments.declarations.requirements import Requirements
+from tidemill.client.environments.declarations.requirements import Requirements, package_name
 from tidemill.client.environments.interpreters import PythonVersion, choose_python
 from tidemill.client.environments.locks import Lock, file_name
 from tidemill.client.environments.resolver import Resolver
@@ -31,34 +31,22 @@ MAX_LINK_BYTES = 8 << 20
 MAX_ALL_LINKS_BYTES = 64 << 20
 
 
-@dataclass
-class ResolverFindings:
-    """What resolving taught, over all kinds of node."""
-
-    versions: dict[str, str] = field(default_factory=dict)
-    origins: set[str] = field(default_factory=set)  # the hosts that packages come from
-    python: str = ""
-    may_drift: bool = False  # the same files could resolve to newer code
-
-
 class RecipeMaker:
     def __init__(
-        self,
-        files: ProjectFiles,
-        indexes: Indexes,
-        command: ParsedCommand,
-        bundles: Bundles,
-        home: Home,
-        scratch: Path,
+        self, files: ProjectFiles, indexes: Indexes, command: ParsedCommand, home: Home, scratch: Path
     ) -> None:
         self._files = files
         self._indexes = indexes
         self._command = command
-        self._bundles = bundles
         self._home = home
         self._scratch = scratch
         self.resolver = Resolver(files, indexes, command, scratch)
-        self.findings = ResolverFindings()
+        # These cover all the recipes made so far.
+        self.bundles = Bundles()
+        self.versions: dict[str, str] = {}
+        self.origins: set[str] = set()  # the hosts that packages come from
+        self.python = ""
+        self.may_drift = False  # the same files could resolve to newer code
 
     def make(self, requirements: Requirements, target: str, *, needs_uv: bool, has_gpus: bool) -> Recipe:
         """Raises ResolveError."""
@@ -73,10 +61,10 @@ class RecipeMaker:
         stamps: list[str] = []
         if python:
             lock = self.resolver.resolve(requirements, python, target)
-            self.findings.python = python.minor
-            self.findings.versions |= lock.versions()
-            self.findings.may_drift |= not requirements.lock and lock.follows_a_branch()
-            self.findings.may_drift |= any(line.startswith(("-r ", "-c ")) for line in requirements.lines)
+            self.python = python.minor
+            self.versions |= lock.versions()
+            self.may_drift |= not requirements.lock and lock.follows_a_branch()
+            self.may_drift |= any(line.startswith(("-r ", "-c ")) for line in requirements.lines)
             recipe = replace(recipe, projects=self._projects(lock, requirements))
             stamps = self._add_lock(lock, target, content)
             version = python.path if target == LOCAL and python.path else python.request
@@ -87,8 +75,8 @@ class RecipeMaker:
             from tidemill.client.environments.tools import uv_for
 
             program = uv_for(target, self._home, self._indexes)
-            recipe = replace(recipe, uv=self._bundles.add({"uv": program}, are_programs=True))
-        manifest = self._bundles.add(content)
+            recipe = replace(recipe, uv=self.bundles.add({"uv": program}, are_programs=True))
+        manifest = self.bundles.add(content)
         key = hashlib.sha256(repr((manifest, recipe.python, recipe.exports, stamps)).encode()).hexdigest()
         recipe = replace(recipe, launcher_words=self._command.launcher_words, launcher=self._command.launcher)
         recipe = replace(recipe, has_isolated_builds=self._indexes.isolates_builds())
@@ -107,15 +95,15 @@ class RecipeMaker:
         solved = conda.solve(needs, target, own, self._scratch, has_gpus=has_gpus)
         content[recipes.CONDA_LOCK] = solved.text.encode()
         # What conda installs is not installed again, unless the pip section names it too.
-        named = {canonicalize_name(re.split(r"[^\w.-]", line)[0]) for line in requirements.lines}
+        named = {canonicalize_name(package_name(line)) for line in requirements.lines}
         excluded = self._scratch / "excluded.in"
         excluded.write_text("".join(f"{name}\n" for name in solved.provided if name not in named))
         left = replace(requirements, arguments=[*requirements.arguments, f"--excludes={excluded}"])
-        program = own if target == LOCAL else tools.micromamba_for(target, self._home, self._indexes)
-        place = (
-            str(program) if target == LOCAL else self._bundles.add({"micromamba": program}, are_programs=True)
-        )
-        return left, PythonVersion(solved.python) if solved.python else None, place
+        python = PythonVersion(solved.python) if solved.python else None
+        if target == LOCAL:
+            return left, python, str(own)
+        program = tools.micromamba_for(target, self._home, self._indexes)
+        return left, python, self.bundles.add({"micromamba": program}, are_programs=True)
 
     def _add_lock(self, lock: Lock, target: str, content: dict[str, bytes | Path]) -> list[str]:
         """Returns the fingerprints of the files that stay where they are."""
@@ -124,7 +112,7 @@ class RecipeMaker:
             path = lock.on_disk(file)
             if path is None:
                 if origin := re.match(r"https?://[^/]+/", file.get("url", "")):
-                    self.findings.origins.add(self._indexes.address(origin[0]))
+                    self.origins.add(self._indexes.address(origin[0]))
                     file["url"] = without_logins(file["url"])
                 continue
             name = file_name(file)
@@ -149,8 +137,8 @@ class RecipeMaker:
         indexes, is_local = self._indexes, target == LOCAL
         variables = indexes.node_variables(is_local)
         room_bytes, has_links = MAX_ALL_LINKS_BYTES, False
-        for folder in filter(os.path.isdir, indexes.addresses()):
-            for path in sorted(self._files.note(folder).glob("*.whl")) if folder in indexes.links else ():
+        for folder in filter(os.path.isdir, indexes.links):
+            for path in sorted(self._files.note(folder).glob("*.whl")):
                 if not is_local and (size_bytes := path.stat().st_size) <= min(MAX_LINK_BYTES, room_bytes):
                     content[f"{recipes.LINKS}/{path.name}"] = path
                     room_bytes, has_links = room_bytes - size_bytes, True
@@ -160,7 +148,7 @@ class RecipeMaker:
             content[recipes.CERTIFICATES] = self._files.note(indexes.certificates)
             names = ("SSL_CERT_FILE", "PIP_CERT", "MAMBA_SSL_VERIFY")
             variables |= dict.fromkeys(names, f"{{files}}/{recipes.CERTIFICATES}")
-        indexes.add_netrc_logins(sorted(self.findings.origins))
+        indexes.add_netrc_logins(sorted(self.origins))
         config = indexes.node_config(is_local, [recipes.LINKS] * has_links)
         content[recipes.UV_CONFIG] = tomli_w.dumps(config).encode()
         return variables
@@ -176,7 +164,6 @@ class RecipeMaker:
         found = []
         for folder, optional in is_optional.items():
             name = projects.version_variable(files, folder)
-            found.append(
-                Project(files.name(folder), is_optional=optional, variables={name: ""} if name else {})
-            )
+            variables = {name: ""} if name else {}
+            found.append(Project(files.name(folder), is_optional=optional, variables=variables))
         return found

@@ -27,12 +27,12 @@ from tidemill.version import __version__
 
 if TYPE_CHECKING:
     from tidemill.client.environments.active import ActiveEnvironment
-    from tidemill.client.environments.recipes import RecipeMaker
 
 MAX_REMEMBERED = 16  # for each workdir
 _SETTING_PREFIXES = ("UV_", "PIP_", "CONDA", "MAMBA", "POETRY_", "PYENV_", "XDG_CONFIG", "SSL_CERT")
 _SETTINGS = ("PATH", "VIRTUAL_ENV", "HOME", "NETRC", "PYTHONPATH")
 _ARCHS = {"x86_64": "x86_64", "aarch64": "arm64"}
+_UNKNOWN = "unknown"  # in place of a snapshot's digest, so that the answer is never reused
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Resolved:
     blobs: list[str] = field(default_factory=list)
     needs: str = ""  # a hash of the requirements and the indexes
     inputs: str = ""  # and one of the other settings
-    snapshot: str = ""  # if any file could bear on it; "unknown" if more could
+    snapshot: str = ""  # set if any file of the workdir could bear on it
     origins: list[str] = field(default_factory=list)
     logins: list[str] = field(default_factory=list)  # the addresses that have one
 
@@ -61,7 +61,9 @@ class Resolution:
         on_resolving: Callable[[str], None],
     ) -> None:
         self._spec = spec
+        self._has_gpus = bool(spec.need.milligpus)
         self._snapshot = snapshot
+        self._snapshot_digest = snapshot.digest if snapshot else _UNKNOWN
         self._connection = connection
         self._bundles = bundles
         self._on_resolving = on_resolving
@@ -88,11 +90,7 @@ class Resolution:
         settings = {n: v for n, v in os.environ.items() if n.startswith(_SETTING_PREFIXES) or n in _SETTINGS}
         inputs = _hash(
             (sorted(settings.items()), uv_platform, self._spec.archs),
-            (
-                replace(command, script="", program=""),
-                bool(self._spec.need.milligpus),
-                self._spec.environment,
-            ),
+            (replace(command, script="", program=""), self._has_gpus, self._spec.environment),
             script_block(files.workdir, source) if source == command.script or source.endswith(".py") else "",
             self.credentials,  # so that a wrong login shows at submit
             "" if source else (self._spec.command, self._spec.engine, bool(self._spec.setup)),
@@ -101,9 +99,8 @@ class Resolution:
         is_unedited = last.needs == needs and all(fingerprint(p) == seen for p, seen in last.files.items())
         if is_unedited and last.inputs == inputs and self._holds(last):
             return last
-        resolved = self._resolve_uncached(
-            requirements, targets, uv_platform, last.versions if is_unedited else {}
-        )
+        versions = last.versions if is_unedited else {}
+        resolved = self._resolve_uncached(requirements, targets, uv_platform, versions)
         resolved.needs, resolved.inputs = needs, inputs
         rows[key] = [asdict(resolved)]
         cache.save(dict(list(rows.items())[-MAX_REMEMBERED:]))
@@ -113,7 +110,7 @@ class Resolution:
         typed, workdir = self._spec.environment, self._files.workdir
         if typed in ("", "auto"):
             return ""
-        for path in (Path(os.path.expanduser(typed)).absolute(), workdir / typed)[::-1]:
+        for path in (workdir / typed, Path(os.path.expanduser(typed)).absolute()):
             if self._files.has(path):
                 return self._files.name(self._files.note(path))
         raise InputError(f"--environment: there is no file {workdir / typed}. Give auto, none or a file.")
@@ -131,34 +128,27 @@ class Resolution:
         uv_platform: str,
         versions: dict[str, str],
     ) -> Resolved:
-        import tempfile
-
-        from tidemill.client.environments.recipes import RecipeMaker
-
         active, resolved = None, Resolved()
-        if requirements is None:
-            requirements, active = self._without_listing(targets)
-            resolved.snapshot = self._snapshot.digest if self._snapshot else "unknown"
+        is_unlisted = requirements is None
+        if is_unlisted:
+            requirements, active = self._without_listing()
         if active:
             targets = [target for target in targets if target != LOCAL]  # there it is simply used
         if requirements and targets:
             self._on_resolving(requirements.source)
             requirements.preferences = requirements.preferences or versions
-            bundles, home = Bundles(), self._connection.home
-            with tempfile.TemporaryDirectory() as scratch:
-                maker = RecipeMaker(self._files, self._indexes, self._command, bundles, home, Path(scratch))
-                self._make_recipes(maker, requirements, active, targets, uv_platform, resolved)
-            self._bundles.uploads.update(bundles.uploads)
-            resolved.blobs = list(bundles.uploads)
+            resolved = self._make_recipes(requirements, active, targets, uv_platform)
         elif self._spec.environment:
             resolved.notes.append(
                 "environment: nothing is built, as the project lists no packages; "
                 + ("the job has those of your active environment" if not targets else "see --environment")
             )
+        if is_unlisted and not resolved.snapshot:
+            resolved.snapshot = self._snapshot_digest
         resolved.files, resolved.logins = self._files.seen, sorted(self._indexes.logins)
         return resolved
 
-    def _without_listing(self, targets: list[str]) -> tuple[Requirements | None, ActiveEnvironment | None]:
+    def _without_listing(self) -> tuple[Requirements | None, ActiveEnvironment | None]:
         from tidemill.client.environments.active import ActiveEnvironment
 
         files, active = self._files, ActiveEnvironment(self._files)
@@ -167,39 +157,39 @@ class Resolution:
         if self._command.additions:
             return Requirements("the options of `uv run`", is_standalone=True), None
         paths = self._snapshot.manifest.by_path if self._snapshot else os.listdir(files.workdir)
-        is_wanted = self._spec.environment
+        spec = self._spec
         # With a setup, the user has already said where the packages come from.
-        if is_wanted or (
-            not self._spec.setup and (self._spec.engine or active.is_used_by(self._spec, paths))
-        ):
-            return active.requirements(
-                self._indexes, is_this_platform=True
-            ) if active.packages else None, active
+        if spec.environment or (not spec.setup and (spec.engine or active.is_used_by(spec, paths))):
+            found = active.requirements(self._indexes, is_this_platform=True) if active.packages else None
+            return found, active
         return None, None
 
     def _make_recipes(
         self,
-        maker: RecipeMaker,
         requirements: Requirements,
         active: ActiveEnvironment | None,
         targets: list[str],
         uv_platform: str,
-        resolved: Resolved,
-    ) -> None:
+    ) -> Resolved:
+        import tempfile
+
+        from tidemill.client.environments.recipes import RecipeMaker
         from tidemill.client.environments.uv_program import ResolveError
 
         made, failures = {}, {}
-        for target in targets:
-            if active and target != recipes.this_platform():
-                needs = active.requirements(self._indexes, is_this_platform=False)
-            else:
-                needs = requirements
-            try:
-                needs_uv, has_gpus = target not in (LOCAL, uv_platform), bool(self._spec.need.milligpus)
-                made[target] = maker.make(needs, target, needs_uv=needs_uv, has_gpus=has_gpus)
-            except ResolveError as error:
-                failures[target] = error
-        resolved.archs = _archs_left(made, failures)
+        with tempfile.TemporaryDirectory() as scratch:
+            maker = RecipeMaker(
+                self._files, self._indexes, self._command, self._connection.home, Path(scratch)
+            )
+            for target in targets:
+                needs, needs_uv = requirements, target not in (LOCAL, uv_platform)
+                if active and target != recipes.this_platform():
+                    needs = active.requirements(self._indexes, is_this_platform=False)
+                try:
+                    made[target] = maker.make(needs, target, needs_uv=needs_uv, has_gpus=self._has_gpus)
+                except ResolveError as error:
+                    failures[target] = error
+        resolved = Resolved(recipes.dump_plan(made), archs=_archs_left(made, failures))
         if failures and not resolved.archs:
             target, reason = next(iter(failures.items()))
             raise InputError(
@@ -207,19 +197,20 @@ class Resolution:
                 f"{'' if target == LOCAL else f' for {target}'}:\n{reason}\n"
                 "Correct that, or give --environment another file, or none."
             )
-        findings = maker.findings
-        python = f", with Python {findings.python}" if findings.python else ""
-        resolved.plan = recipes.dump_plan(made)
+        self._bundles.uploads.update(maker.bundles.uploads)
+        resolved.blobs = list(maker.bundles.uploads)
+        python = f", with Python {maker.python}" if maker.python else ""
         resolved.notes = [f"environment: {requirements.source}{python}", *dict.fromkeys(maker.resolver.notes)]
         resolved.notes += [
             f"the job will not run on {target}, for which it cannot be resolved" for target in failures
         ]
-        resolved.versions, resolved.origins = findings.versions, sorted(findings.origins)
+        resolved.versions, resolved.origins = maker.versions, sorted(maker.origins)
         is_inside = [folder.is_relative_to(self._files.workdir) for folder in maker.resolver.dynamic]
-        if findings.may_drift or not all(is_inside) or (is_inside and not self._snapshot):
-            resolved.snapshot = "unknown"
-        elif is_inside and self._snapshot:
-            resolved.snapshot = self._snapshot.digest
+        if maker.may_drift or not all(is_inside):
+            resolved.snapshot = _UNKNOWN
+        elif is_inside:
+            resolved.snapshot = self._snapshot_digest
+        return resolved
 
 
 def _archs_left(made: dict[str, recipes.Recipe], failures: Mapping[str, object]) -> list[str]:

@@ -16,10 +16,10 @@ from packaging.utils import canonicalize_name
 from tidemill.client.environments import uv_program
 from tidemill.client.environments.declarations.commands import ParsedCommand
 from tidemill.client.environments.declarations.indexes import Indexes
-from tidemill.client.environments.declarations.project_files import ProjectFiles, table
+from tidemill.client.environments.declarations.project_files import ProjectFiles
 from tidemill.client.environments.declarations.requirements import Requirements, RequirementsReader
 from tidemill.client.environments.interpreters import PythonVersion
-from tidemill.client.environments.locks import Lock
+from tidemill.client.environments.locks import Lock, lock_document
 from tidemill.client.environments.uv_program import NoSolutionError, ResolveError, StaleLockError, run_uv
 from tidemill.common.formatting import some_of
 from tidemill.inputs.toml_text import parse_toml
@@ -48,7 +48,7 @@ class Resolver:
         if lock:
             lock.narrow(python.version, target)
         if requirements.forks:
-            forks = Lock({"lock-version": "1.0", "packages": requirements.forks}, self._scratch)
+            forks = Lock(lock_document(requirements.forks), self._scratch)
             forks.narrow(python.version, target, checks_wheels=False)
             chosen = {package["name"]: package["version"] for package in forks.packages}
             requirements = replace(requirements, preferences=requirements.preferences | chosen)
@@ -58,7 +58,7 @@ class Resolver:
             with self._removing_new_metadata():
                 lock = self._compile_uncached(requirements, python, target)
             lock.narrow(python.version, target)
-            lock.keep_to(requirements.hashes)
+            lock.keep_hashes(requirements.hashes)
             self._note_changed_pins(requirements, lock)
         for folder in lock.folders():
             self._is_dynamic(folder)
@@ -81,10 +81,9 @@ class Resolver:
             is_stale = isinstance(error, StaleLockError)
             if is_frozen or (is_stale and self._command.values("--locked")):
                 raise
-            is_one_project = requirements.arguments and not self._command.values(
-                "--package", "--all-packages"
-            )
-            if is_stale and not is_one_project:  # only `uv lock` can resolve a whole workspace
+            picks_members = self._command.values("--package", "--all-packages")
+            # Only `uv lock` can resolve a whole workspace.
+            if is_stale and (picks_members or not requirements.arguments):
                 raise ResolveError("it is out of date. Run `uv lock`.") from None
         run_uv([word for word in (*words, "--frozen") if not word.startswith("--python=")], folder)
         if is_stale:
@@ -108,28 +107,28 @@ class Resolver:
     def _compile_uncached(self, requirements: Requirements, python: PythonVersion, target: str) -> Lock:
         """uv remembers an index's listing, and what a setup.py said, even when either has changed."""
         try:
-            lock = self.compile(requirements, python, target)
+            lock = self._compile(requirements, python, target)
         except NoSolutionError:
             try:
-                lock = self.compile(requirements, python, target, ["--refresh"])
+                lock = self._compile(requirements, python, target, ["--refresh"])
             except ResolveError as again:
                 raise ResolveError(f"{again}{self._refused_logins(requirements, python, target)}") from None
         names = [name for folder, name in lock.folders().items() if self._is_dynamic(folder)]
         if requirements.project and self._is_dynamic(requirements.project) and not names:
-            return self.compile(requirements, python, target, ["--refresh"])
+            return self._compile(requirements, python, target, ["--refresh"])
         refreshed = [f"--refresh-package={name}" for name in names]
-        return self.compile(requirements, python, target, refreshed) if names else lock
+        return self._compile(requirements, python, target, refreshed) if names else lock
 
     def _refused_logins(self, requirements: Requirements, python: PythonVersion, target: str) -> str:
         """With pip's rule for several indexes, uv passes in silence over one that refuses the login."""
         try:
             if self._indexes.settings.get("index-strategy", "").startswith("unsafe"):
-                self.compile(requirements, python, target, ["--index-strategy=first-index"])
+                self._compile(requirements, python, target, ["--index-strategy=first-index"])
         except ResolveError as error:
             return uv_program.login_hints(error)
         return ""
 
-    def compile(
+    def _compile(
         self, requirements: Requirements, python: PythonVersion, target: str, options: Sequence[str] = ()
     ) -> Lock:
         inputs = {"requirements.in": requirements.lines, "constraints.in": requirements.constraints}
@@ -137,8 +136,7 @@ class Resolver:
             (self._scratch / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
         # uv keeps the versions in the file that it is about to replace.
         preferred = [{"name": name, "version": v} for name, v in requirements.preferences.items()]
-        document = {"lock-version": "1.0", "created-by": "tidemill", "packages": preferred}
-        self._output.write_text(tomli_w.dumps(document), encoding="utf-8")
+        self._output.write_text(tomli_w.dumps(lock_document(preferred)), encoding="utf-8")
         words = ["pip", "compile", "--quiet", f"{self._scratch}/requirements.in", *requirements.arguments]
         words += [f"--constraints={self._scratch}/constraints.in", f"--output-file={self._output}", *options]
         words += [f"--python-version={python.version}", *([f"--python={python.path}"] if python.path else [])]
@@ -178,10 +176,9 @@ class Resolver:
         return Lock(parse_toml(self._output.read_text(encoding="utf-8"), "uv's lock"), self._scratch)
 
     def _is_dynamic(self, folder: Path) -> bool:
-        pyproject = self._files.toml(folder / "pyproject.toml")
-        project = table(pyproject, "project")
+        project = self._files.pyproject(folder, "project")
         is_static = project and not any(key.endswith("dependencies") for key in project.get("dynamic", ()))
-        if not (is_static or table(pyproject, "tool", "poetry")):
+        if not (is_static or self._files.pyproject(folder, "tool", "poetry")):
             self.dynamic.add(folder)
         return folder in self.dynamic
 

@@ -12,7 +12,7 @@ import stat
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 
-from tidemill.client.shell_context import own_variables
+from tidemill.client.shell_context import command_words, own_variables
 from tidemill.client.snapshots.ignore_rules import OWN_FILE
 from tidemill.client.snapshots.repositories import Repository
 from tidemill.client.snapshots.snapshot import Snapshot
@@ -52,16 +52,8 @@ def notes_for_all(jobs: Iterable[tuple[Snapshot, JobSpec]]) -> list[str]:
 
 
 def _words(spec: JobSpec) -> list[str]:
-    """The parts of the command that could be paths. Only notes depend on this, so a rough split will do."""
-    words = list(spec.command)
-    if spec.shell:
-        lexer = shlex.shlex(spec.command[0], posix=True, punctuation_chars=True)
-        lexer.whitespace_split = True
-        try:
-            words = list(lexer)
-        except ValueError:
-            words = spec.command[0].split()
-    values = (word.rpartition("=")[2] for word in words[:MAX_WORDS_CHECKED])
+    """The parts of the command that could be paths."""
+    values = (word.rpartition("=")[2] for word in command_words(spec)[:MAX_WORDS_CHECKED])
     return list(dict.fromkeys(filter(None, values)))
 
 
@@ -114,7 +106,7 @@ def _left_out(snapshot: Snapshot, spec: JobSpec, named: Collection[str]) -> Iter
         if paths := sorted(path for path in needed if listing.left_out[path] is why):
             yield f"the command names {some_of(paths)}, which is not sent: {text}"
     quiet = (Omitted.LISTED, Omitted.ENVIRONMENT)
-    if large := [p for p in snapshot.large_skipped if listing.left_out[p] in quiet and p not in needed]:
+    if large := [p for p in listing.large_skipped if listing.left_out[p] in quiet and p not in needed]:
         yield f"skipped as ignored or a virtual environment: {some_of(large)}"
     if listing.git_problem and ignored:
         yield f"git could not say which ignored files it tracks, so none is sent: {listing.git_problem}"
@@ -172,8 +164,8 @@ def _checkpoints(snapshot: Snapshot, spec: JobSpec) -> Iterator[str]:
     for path in spec.checkpoint_paths:
         left_out = [
             name
-            for name in snapshot.listing.left_out
-            if snapshot.listing.left_out[name] is Omitted.IGNORED
+            for name, why in snapshot.listing.left_out.items()
+            if why is Omitted.IGNORED
             and (is_within(name.rstrip("/"), [path]) or is_within(path, [name.rstrip("/")]))
         ]
         entries = snapshot.manifest.entries
@@ -206,10 +198,8 @@ def _command(snapshot: Snapshot, words: Sequence[str]) -> Iterator[str]:
 
 def _absolute_paths(snapshot: Snapshot, spec: JobSpec, words: Sequence[str]) -> Iterator[str]:
     folder = snapshot.folder
-    spellings = {
-        str(folder),
-        *[pwd for pwd in [os.environ.get("PWD", "")] if os.path.realpath(pwd) == str(folder)],
-    }
+    pwd = os.environ.get("PWD", "")
+    spellings = {str(folder), pwd} if os.path.realpath(pwd) == str(folder) else {str(folder)}
     if absolute := [word for word in words if word.startswith("/") and is_within(word, spellings)]:
         yield (
             f"the command names {some_of(absolute)}, which is this machine's and not the job's copy. "

@@ -44,10 +44,6 @@ class Snapshot:
     listing: WorkdirListing  # what the walk saw, and left out
     links: dict[str, Symlink]
 
-    @property
-    def large_skipped(self) -> list[str]:
-        return self.listing.large_skipped
-
     def missing(self, connection: Connection) -> list[blobs.Upload]:
         """What the controller lacks of it."""
         files = {entry.digest: entry for entry in self.manifest.entries if entry.kind == FILE}

@@ -59,7 +59,7 @@ def _upload_code(connection: Connection) -> str:
         source = Path(worker.__file__).parent
         shutil.copytree(source, folder / WORKER_PACKAGE, ignore=shutil.ignore_patterns("__pycache__"))
         snapshot = take_snapshot(folder, connection.home)
-        blobs.upload(connection, snapshot.missing(connection), lambda sent_bytes: None)
+        blobs.upload(connection, snapshot.missing(connection))
         return snapshot.digest
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
 from pathlib import Path
 
+from tidemill.client.shell_context import command_words
 from tidemill.model.errors import InputError
 from tidemill.model.spec import JobSpec
 
@@ -74,7 +74,7 @@ class ParsedCommand:
 
 
 def read_command(spec: JobSpec, workdir: Path) -> ParsedCommand:
-    words, command = _words(spec), ParsedCommand()
+    words, command = command_words(spec), ParsedCommand()
     pairs = [(os.path.basename(one), other) for one, other in pairwise(words)]
     start = 0
     if ("uv", "run") in pairs[: None if spec.shell else 1]:
@@ -110,17 +110,6 @@ def _folder_after(words: list[str]) -> str:
 
 def _is_in(workdir: Path, word: str) -> bool:
     return os.path.isfile(workdir / word) and (workdir / word).resolve().is_relative_to(workdir)
-
-
-def _words(spec: JobSpec) -> list[str]:
-    if not spec.shell:
-        return list(spec.command)
-    lexer = shlex.shlex(spec.command[0], posix=True, punctuation_chars=True)
-    lexer.whitespace_split = True
-    try:
-        return list(lexer)
-    except ValueError:  # such as a here-document with an apostrophe
-        return spec.command[0].split()
 
 
 def _read_uv_options(words: list[str], position: int, command: ParsedCommand) -> int:

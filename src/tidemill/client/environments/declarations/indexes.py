@@ -102,18 +102,15 @@ class Indexes:
         users = Path(environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")) / "uv"
         found = [(folder, files.toml(folder / "uv.toml")) for folder in (Path("/etc/uv"), users)]
         for folder in (files.workdir, *files.workdir.parents):
-            if own := files.toml(folder / "uv.toml") or table(
-                files.toml(folder / "pyproject.toml"), "tool", "uv"
-            ):
+            if own := files.toml(folder / "uv.toml") or files.pyproject(folder, "tool", "uv"):
                 return [*found, (folder, own), (folder, table(own, "pip"))]
         return [*found, *((folder, table(settings, "pip")) for folder, settings in found)]
 
     def take_uv_settings(self, settings: dict[str, Any], folder: Path) -> None:
         try:
             self.settings |= {key: settings[key] for key in _BUILD_SETTINGS if key in settings}
-            self.default = (
-                self.address(settings["index-url"], folder) if "index-url" in settings else self.default
-            )
+            if "index-url" in settings:
+                self.default = self.address(settings["index-url"], folder)
             self.extras[:0] = [self.address(url, folder) for url in settings.get("extra-index-url", ())]
             self.links += [self.address(url, folder) for url in settings.get("find-links", ())]
             self.insecure_hosts += settings.get("allow-insecure-host", ())

@@ -19,12 +19,12 @@ def read_poetry(
     folder: Path, files: ProjectFiles, indexes: Indexes, requirements: Requirements, *, uses_lock: bool
 ) -> None:
     """What `poetry install` would install. The lock's versions are kept wherever they still fit."""
-    pyproject = files.toml(folder / "pyproject.toml")
+    poetry = files.pyproject(folder, "tool", "poetry")
     try:
         package = Factory().create_poetry(folder).package
     except Exception as error:  # it has no one class for what is wrong with a file
         raise error_at(files.name(folder / "pyproject.toml"), None, f"{error}".strip()) from None
-    sources = _take_sources(table(pyproject, "tool", "poetry").get("source", []), indexes)
+    sources = _take_sources(poetry.get("source", []), indexes)
     locked = files.toml(folder / "poetry.lock").get("package", []) if uses_lock else []
     commits = {canonicalize_name(e["name"]): table(e, "source").get("resolved_reference") for e in locked}
     for name in sorted(package.dependency_group_names()):

@@ -56,6 +56,10 @@ class ProjectFiles:
             self._tables[full] = parse_toml(read_text(full), self.name(full)) if full.is_file() else {}
         return self._tables[full]
 
+    def pyproject(self, folder: Path, *keys: str) -> dict[str, Any]:
+        """The table at these keys of the folder's pyproject.toml. Empty if there is none."""
+        return table(self.toml(folder / "pyproject.toml"), *keys)
+
     def name(self, path: str | Path) -> str:
         """As the user would write it."""
         with contextlib.suppress(ValueError):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from tidemill.client.environments.declarations.project_files import ProjectFiles, table
+from tidemill.client.environments.declarations.project_files import ProjectFiles
 from tidemill.client.snapshots.repositories import Repository
 
 # Build backends and plugins that ask git for the version, and the variable that each takes instead.
@@ -20,31 +20,27 @@ _VERSION_VARIABLES = {
 
 def is_package(files: ProjectFiles, folder: Path) -> bool:
     """Whether it says how it is built."""
-    pyproject = files.toml(folder / "pyproject.toml")
-    said = table(pyproject, "tool", "uv").get(
-        "package", table(pyproject, "tool", "poetry").get("package-mode")
-    )
-    return bool(said) if said is not None else "build-system" in pyproject or files.has(folder / "setup.py")
+    uv, poetry = files.pyproject(folder, "tool", "uv"), files.pyproject(folder, "tool", "poetry")
+    if (said := uv.get("package", poetry.get("package-mode"))) is not None:
+        return bool(said)
+    return "build-system" in files.pyproject(folder) or files.has(folder / "setup.py")
 
 
 def may_be_package(files: ProjectFiles, folder: Path) -> bool:
     """pip installs a project with no build system too, and a src folder is of no use without that."""
-    pyproject = files.toml(folder / "pyproject.toml")
-    is_denied = "package" in table(pyproject, "tool", "uv")
-    return is_package(files, folder) or (
-        "project" in pyproject and (folder / "src").is_dir() and not is_denied
-    )
+    has_src = "project" in files.pyproject(folder) and (folder / "src").is_dir()
+    return is_package(files, folder) or (has_src and "package" not in files.pyproject(folder, "tool", "uv"))
 
 
 def name_of(files: ProjectFiles, folder: Path) -> str:
     """Empty if only its setup.py knows."""
-    pyproject = files.toml(folder / "pyproject.toml")
-    return str(table(pyproject, "project").get("name") or table(pyproject, "tool", "poetry").get("name", ""))
+    name = files.pyproject(folder, "project").get("name")
+    return str(name or files.pyproject(folder, "tool", "poetry").get("name", ""))
 
 
 def version_variable(files: ProjectFiles, folder: Path) -> str:
     """The one that tells its build the version, as a job's copy has no .git. Empty if it needs none."""
-    needs = str(table(files.toml(folder / "pyproject.toml"), "build-system").get("requires", ""))
+    needs = str(files.pyproject(folder, "build-system").get("requires", ""))
     needs += files.text(folder / "setup.py") if files.has(folder / "setup.py") else ""
     names = [name for pattern, name in _VERSION_VARIABLES.items() if re.search(pattern, needs)]
     return names[0] if names and not files.has(folder / "PKG-INFO") else ""

@@ -15,7 +15,7 @@ from tidemill.inputs.text import error_at
 MAX_INCLUDE_DEPTH = 32
 _OPTION = re.compile(r"(--[a-z-]+|-[a-zA-Z])(?:\s*=\s*|\s*)(.*)")
 # pip takes them in a requirements file, and they change nothing that is resolved.
-_IDLE_OPTIONS = ("--prefer-binary", "--require-hashes", "--use-feature")
+_IGNORED_OPTIONS = ("--prefer-binary", "--require-hashes", "--use-feature")
 
 
 @dataclass
@@ -42,6 +42,10 @@ class Requirements:
     is_standalone: bool = False  # the project around it is no part of it
     requires_python: str = ""
     conda: CondaRequirements | None = None
+
+
+def package_name(requirement: str) -> str:
+    return re.split(r"[^\w.-]", requirement)[0]
 
 
 class RequirementsReader:
@@ -91,7 +95,7 @@ class RequirementsReader:
         elif not option:
             _check_requirement(line)
         if hashes := re.findall(r"\s--hash[= ]\s*sha256:(\w+)", line):
-            self._requirements.hashes.setdefault(re.split(r"[^\w.-]", line)[0], []).extend(hashes)
+            self._requirements.hashes.setdefault(package_name(line), []).extend(hashes)
         (self._requirements.constraints if as_constraints else self._requirements.lines).append(line)
 
     def _read_option(self, name: str, value: str, folder: Path, as_constraints: bool) -> None:
@@ -112,7 +116,7 @@ class RequirementsReader:
             arguments.append("--prerelease=allow")
         elif name in ("--no-binary", "--only-binary"):
             arguments += [f"{name}={package}" for package in value.split(",")]
-        elif name not in _IDLE_OPTIONS:
+        elif name not in _IGNORED_OPTIONS:
             raise ValueError(f"{name} is not an option of a requirements file. Remove it")
 
     def _include(self, place: str, folder: Path, as_constraints: bool) -> None:

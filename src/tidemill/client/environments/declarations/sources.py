@@ -50,20 +50,21 @@ def find_source(files: ProjectFiles, command: ParsedCommand) -> str:
     for name in (_uv_lock(files, folder), *_AFTER_LOCKS):
         if files.has(name):
             return name
-    pyproject = files.toml("pyproject.toml")
-    if "project" in pyproject or table(pyproject, "tool", "poetry"):
+    if _is_project(files, folder):
         return "pyproject.toml"
     return next(filter(files.has, _CONDA_FILES), "")
+
+
+def _is_project(files: ProjectFiles, folder: Path) -> bool:
+    return "project" in files.pyproject(folder) or bool(files.pyproject(folder, "tool", "poetry"))
 
 
 def _project_folder(files: ProjectFiles, command: ParsedCommand) -> Path:
     """The workdir, unless the command runs `uv` or `poetry` in a project below it."""
     start = Path(os.path.normpath(files.workdir / command.project))
     for folder in (start, *start.parents):
-        if folder.is_relative_to(files.workdir):
-            pyproject = files.toml(folder / "pyproject.toml")
-            if "project" in pyproject or table(pyproject, "tool", "poetry"):
-                return folder
+        if folder.is_relative_to(files.workdir) and _is_project(files, folder):
+            return folder
     return files.workdir
 
 
@@ -72,9 +73,7 @@ def _uv_lock(files: ProjectFiles, project: Path) -> str:
     root = project
     if not files.has(project / "uv.lock") and files.has(project / "pyproject.toml"):
         for folder in project.parents:
-            members = table(files.toml(folder / "pyproject.toml"), "tool", "uv", "workspace").get(
-                "members", ()
-            )
+            members = files.pyproject(folder, "tool", "uv", "workspace").get("members", ())
             if any(project in folder.glob(pattern) for pattern in members):
                 root = folder
                 break
@@ -106,7 +105,7 @@ def read_source(name: str, files: ProjectFiles, indexes: Indexes, command: Parse
             reader.read_lines([f"-c {shlex.quote(place)}"], files.workdir / "the constraint of pip or uv")
     if not requirements.requires_python and block is None:
         requirements.requires_python = str(
-            table(files.toml("pyproject.toml"), "project").get("requires-python", "")
+            files.pyproject(files.workdir, "project").get("requires-python", "")
         )
     return requirements
 
@@ -125,7 +124,7 @@ def _read_project(
     folder = _project_folder(files, command)
     if requirements.source != _uv_lock(files, folder):
         folder = path.parent
-    pyproject = files.toml(folder / "pyproject.toml")
+    pyproject = files.pyproject(folder)
     requirements.project = folder
     requirements.requires_python = str(table(pyproject, "project").get("requires-python", ""))
     requirements.lock = path if path.name == "uv.lock" else None
