@@ -15,6 +15,7 @@ pytest_plugins = [
     "tests.support.homes",
     "tests.testcloud.fixtures",
 ]
+pytest.register_assert_rewrite("tests.engines.helpers", "tests.fleet.helpers")
 
 # At import, so that collection and fixtures of any scope are covered too.
 environment.make_safe(os.environ)

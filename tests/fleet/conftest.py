@@ -1,7 +1,5 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.fleet.helpers")
-
 POOL = {"provider": "ec2", "region": "us-east-1", "idle_timeout": "0s", "keep_stopped": "0s", "max_nodes": 4}
 
 
