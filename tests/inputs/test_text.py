@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tidemill.common.caches import CACHE_FOLDER
-from tidemill.inputs.encodings import WINDOWS_1252, encoding_of
+from tidemill.inputs.encodings import encoding_of
 from tidemill.inputs.numbers import NumberError, parse_number
 from tidemill.inputs.text import decode, decode_leniently, read_text
 from tidemill.model.errors import InputError
@@ -65,7 +65,7 @@ def test_utf_8_is_never_taken_for_something_else(text):
 def test_any_utf_8_is_read_as_utf_8(parts):
     text = "".join(parts)
     data = text.encode()
-    assert data.decode(encoding_of(data, WINDOWS_1252)).lstrip("\ufeff") == text.lstrip("\ufeff")
+    assert data.decode(encoding_of(data)).lstrip("\ufeff") == text.lstrip("\ufeff")
 
 
 def test_chardet_is_loaded_only_for_content_that_is_new(tmp_path):
@@ -88,6 +88,14 @@ def test_reading_makes_nothing_in_an_unused_home(tmp_path, monkeypatch):
 
 def test_lenient_decoding_keeps_utf_8_beside_bytes_of_another_encoding():
     assert decode_leniently(b"# caf\xe9\n" + "données/\n".encode()) == "# caf\udce9\ndonnées/\n"
+
+
+@pytest.mark.parametrize("appended", ["utf-16", "utf-16-le"])
+def test_utf_16_that_powershell_appended_does_not_garble_the_lines_above(appended):
+    data = b"*.log\n.env\r\n" + "data/\r\nweights/\r\n".encode(appended)
+    assert decode_leniently(data).startswith("*.log\n.env\r\n")
+    with pytest.raises(InputError, match=r"UTF-16 was appended|line 3: there is a NUL"):
+        decode(data, "f")
 
 
 def test_a_markdown_fence_is_dropped_and_lines_keep_their_numbers():

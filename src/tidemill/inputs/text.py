@@ -9,7 +9,7 @@ import re
 
 from tidemill.common import notices
 from tidemill.common.formatting import describe_bytes
-from tidemill.inputs.encodings import WINDOWS_1252, encoding_of
+from tidemill.inputs.encodings import UNMARKED, WINDOWS_1252, encoding_of
 from tidemill.model.errors import InputError
 from tidemill.model.resources import MIB
 
@@ -67,7 +67,11 @@ def decode(data: bytes, source: FilePath, *, code_page: CodePage = CodePage.READ
     for signature, what in _NOT_TEXT.items():
         if data.startswith(signature):
             raise error_at(source, None, f"the file is {what}.")
-    encoding = encoding_of(data.removesuffix(b"\n" + _END_OF_FILE_MARK.encode()), WINDOWS_1252)
+    encoding = encoding_of(data.removesuffix(b"\n" + _END_OF_FILE_MARK.encode()))
+    if encoding in UNMARKED and b"\0" not in data[: len(data.partition(b"\n")[0]) + 2]:
+        raise error_at(
+            source, None, "UTF-16 was appended to it, as by PowerShell's >>. Save it all as UTF-8."
+        )
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -94,10 +98,9 @@ def _without_fence(text: str) -> str:
 
 def decode_leniently(data: bytes) -> str:
     """For files that other tools read as bytes. It never fails, and tries no code page."""
-    encoding = encoding_of(data, "utf-8")
-    return data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace").lstrip(
-        "\ufeff"
-    )
+    encoding = encoding_of(data, needs_mark=True)
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
+    return data.decode(encoding, errors).lstrip("\ufeff")
 
 
 def _check_code_page(data: bytes, source: FilePath, code_page: CodePage) -> None:

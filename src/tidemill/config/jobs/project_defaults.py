@@ -10,7 +10,7 @@ from typing import Any
 from tidemill.config.jobs.option_table import KEYS, keys_in
 from tidemill.config.value_types import BadValue, Setting, ValueType, record
 from tidemill.inputs.names import fold
-from tidemill.inputs.text import decode_leniently, error_at, read_text
+from tidemill.inputs.text import error_at, read_text
 from tidemill.inputs.toml_text import parse_toml
 from tidemill.model.errors import InputError
 from tidemill.model.resources import MIB
@@ -70,7 +70,7 @@ def _respell_switches(table: object) -> None:
 def _mentions_tidemill(path: Path) -> bool:
     try:
         with open(path, "rb") as file:
-            return "tidemill" in decode_leniently(file.read(MAX_FILE_BYTES)).lower()
+            return b"tidemill" in file.read(MAX_FILE_BYTES).replace(b"\0", b"").lower()  # in UTF-16 too
     except OSError:
         return True  # reading it will name the cause
 
