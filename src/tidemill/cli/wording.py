@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from tidemill.client.times import epoch_s
 from tidemill.common.formatting import MAX_NAMED, counted, dollars, duration, some_of
 from tidemill.schema.views import AttemptView, JobView, RangeView
+from tidemill.schema.wire import epoch_s
 
 if TYPE_CHECKING:
     from tidemill.client.outputs import Fetched

@@ -114,7 +114,7 @@ class Connection:
         self._following_since: float | None = None
         weakref.finalize(self, _close_all, self._idle)
         if self.url:
-            self._parse_url(token or os.environ.get("TIDEMILL_TOKEN", ""))
+            self._parse_url((token or os.environ.get("TIDEMILL_TOKEN", "")).strip())
 
     def _parse_url(self, token: str) -> None:
         try:
@@ -125,10 +125,10 @@ class Connection:
             valid = False
         if not valid or not self.url.isascii() or not self.url.isprintable() or " " in self.url:
             raise InputError("TIDEMILL_URL must look like https://HOST:PORT, with no user or password.")
-        if not (token.strip().isascii() and token.strip().isprintable()):
+        if not (token.isascii() and token.isprintable()):
             raise InputError("TIDEMILL_TOKEN is not a token. Use what `tidemill token create` printed.")
-        if token.strip():
-            self.headers["Authorization"] = f"Bearer {token.strip()}"
+        if token:
+            self.headers["Authorization"] = f"Bearer {token}"
         self.prefix = parts.path.removesuffix(wire.API) + wire.API
         if parts.scheme == "https":
             from tidemill.config.tls import client_context
@@ -141,15 +141,15 @@ class Connection:
                 raise InputError(f"TIDEMILL_CA_FILE must name a PEM certificate: {error.strerror}.") from None
 
     def follower(self) -> Connection:
-        """A twin for a long wait: it is more patient, and does not undo a `down` that comes after now."""
-        twin = copy.copy(self)
-        twin._following_since = self._following_since or time.time()
-        return twin
+        """A copy for a long wait: it is more patient, and does not undo a `down` that comes after now."""
+        other = copy.copy(self)
+        other._following_since = self._following_since or time.time()
+        return other
 
     def without_autostart(self) -> Connection:
-        twin = copy.copy(self)
-        twin.autostart = False
-        return twin
+        other = copy.copy(self)
+        other.autostart = False
+        return other
 
     def close(self) -> None:
         _close_all(self._idle)

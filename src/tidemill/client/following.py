@@ -81,7 +81,7 @@ class LogFollower:
         self._on_poll = on_poll
         self._on_rerun = on_rerun
         self._writing = threading.Lock()
-        self._pumps: list[threading.Thread] = []
+        self._readers: list[threading.Thread] = []
         self._errors: list[Exception] = []
         self._abandoned = False
 
@@ -93,7 +93,7 @@ class LogFollower:
                 job = poll(self._connection, job_id, timeouts.next_s(), until_change=True)
                 for key in sorted(self._wanted(job, first_attempt) - started):
                     if key[0] > attempt:
-                        self._drain()
+                        self._join_readers()
                         if attempt == last_attempt:
                             return job
                         self._on_rerun(job, attempt := key[0])
@@ -101,7 +101,7 @@ class LogFollower:
                     self._start(job, *key)
                     timeouts.reset()
                 if job.state not in LIVE_STATES:
-                    self._drain()
+                    self._join_readers()
                     return job
                 self._raise_errors()
                 self._on_poll(job)
@@ -121,12 +121,13 @@ class LogFollower:
             if job.ranks > 1 and self._rank is None:
                 chunks = _whole_lines(chunks)
             if job.state in LIVE_STATES:
-                self._pumps.append(threading.Thread(target=self._pump, args=(stream, chunks), daemon=True))
-                self._pumps[-1].start()
+                reader = threading.Thread(target=self._copy_to_sink, args=(stream, chunks), daemon=True)
+                self._readers.append(reader)
+                reader.start()
             else:
-                self._pump(stream, chunks)
+                self._copy_to_sink(stream, chunks)
 
-    def _pump(self, stream: str, chunks: Iterator[bytes]) -> None:
+    def _copy_to_sink(self, stream: str, chunks: Iterator[bytes]) -> None:
         try:
             for chunk in chunks:
                 with self._writing:
@@ -136,9 +137,9 @@ class LogFollower:
         except Exception as error:
             self._errors.append(error)
 
-    def _drain(self) -> None:
-        while self._pumps:
-            self._pumps.pop().join()
+    def _join_readers(self) -> None:
+        while self._readers:
+            self._readers.pop().join()
         self._raise_errors()
 
     def _raise_errors(self) -> None:

@@ -16,7 +16,6 @@ from tidemill.client import blobs
 from tidemill.client.connection import Connection, escape
 from tidemill.client.folder_cache import FolderCache
 from tidemill.client.following import LIVE_STATES
-from tidemill.client.times import epoch_s
 from tidemill.files.blobs import BlobError, file_digest
 from tidemill.files.checkpoints import split_checkpoint
 from tidemill.files.extract import extract, set_time
@@ -101,7 +100,7 @@ class _Fetch:
         self._part = part
         self._job_id = job.array_id or job.id
         self._seen_jobs = {self._job_id, *job.after}  # whose outputs this job has seen
-        self._submitted_at = epoch_s(job.submitted_at)
+        self._submitted_at = wire.epoch_s(job.submitted_at)
         self._job_mark = f"{self._job_id}@{job.submitted_at}"  # ids alone repeat from home to home
         self._cache = cache
         self._delivered = self._cache.load()  # by path: the content, whose it was, and when it came

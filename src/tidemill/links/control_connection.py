@@ -62,7 +62,7 @@ class ControlConnection:
         self._starting: dict[AttemptKey, asyncio.Task[None]] = {}  # whose files are on their way
         self._newest_checkpoints: dict[AttemptKey, Checkpointed] = {}
         self._fetching_checkpoints: dict[AttemptKey, asyncio.Task[None]] = {}
-        self.ready_at: float | None = None
+        self.is_ready = False
 
     async def _open(self, purpose: str, stall_s: float | None) -> Channel:
         channel = Channel(*await self._transport.open(), stall_s, self._on_progress)
@@ -82,7 +82,7 @@ class ControlConnection:
             self.close()
 
     def close(self) -> None:
-        self.ready_at = None
+        self.is_ready = False
         for task in self._tasks:
             task.cancel()
         if self._control:
@@ -113,19 +113,17 @@ class ControlConnection:
 
     async def _listen(self, control: Channel) -> None:
         while True:
-            message, body = await control.receive()
-            if isinstance(message, wire.Finished):
-                self._on_finished(message, body)
-            elif isinstance(message, wire.LogsGrew):
-                self._mirror.want(message.key, message.stdout_bytes, message.stderr_bytes)
-            elif isinstance(message, Checkpointed):
-                self._on_checkpointed(message)
-            else:
-                self._on_message(message)
+            self._on_message(*await control.receive())
 
-    def _on_message(self, message: object) -> None:
-        if isinstance(message, Hello):
-            self.ready_at = time.monotonic()
+    def _on_message(self, message: object, body: bytes) -> None:
+        if isinstance(message, wire.Finished):
+            self._on_finished(message, body)
+        elif isinstance(message, wire.LogsGrew):
+            self._mirror.want(message.key, message.stdout_bytes, message.stderr_bytes)
+        elif isinstance(message, Checkpointed):
+            self._on_checkpointed(message)
+        elif isinstance(message, Hello):
+            self.is_ready = True
             self._listener.ready(message)
         elif isinstance(message, wire.Preparing):
             self._listener.preparing()
@@ -146,7 +144,7 @@ class ControlConnection:
         self._listener.waits_for_room(RoomWait(key, DiskWaitKind.START if size_bytes else None, size_bytes))
 
     def send(self, message: Start | Stop | Release | Funding) -> None:
-        if self.ready_at is None:
+        if not self.is_ready:
             return
         if isinstance(message, Start):
             self._start(message)

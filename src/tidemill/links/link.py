@@ -66,7 +66,7 @@ class NodeLink:
 
     async def open_session(self, key: AttemptKey | None) -> Stream:
         """To a running attempt, once its setup is done, or else to the node. Raises ConnectionError."""
-        if not (self._transport and self._control and self._control.ready_at):
+        if not (self._transport and self._control and self._control.is_ready):
             raise ConnectionError(f"node {self._settings.node_id} is not connected")
         reader, writer = await self._transport.open()
         try:

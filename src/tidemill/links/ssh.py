@@ -124,9 +124,8 @@ class SshTransport:
         """The node's proof and its boot status. The controller's boot timeout bounds the wait."""
         while True:
             _, output = await self._run(_READ_BOOT_STATUS.format(**self._places))
-            proof, is_answer, status = output.partition("\ntidemill-proof:")[2].partition(
-                "\ntidemill-status:"
-            )
+            answer = output.partition("\ntidemill-proof:")[2]
+            proof, is_answer, status = answer.partition("\ntidemill-status:")
             if not is_answer:
                 raise ConnectionError(
                     f"the node runs no command for {self._target.user}: {output.strip():.500}"
@@ -136,7 +135,7 @@ class SshTransport:
 
     async def _trust_and_pin(self, proof: str) -> None:
         """Nothing has been sent to the node yet, and logging in by key has told it no secret."""
-        host_key = self._open_connection().get_server_host_key()
+        host_key = self._connected().get_server_host_key()
         if host_key is None:
             raise ConnectionError("the node showed no host key")
         shown = host_key.export_public_key().decode()
@@ -166,13 +165,12 @@ class SshTransport:
         if exit_code == 0:
             return
         detail = f"the agent did not start: {output.strip()[-SHOWN_OUTPUT_CHARACTERS:]}"
-
         raise UnusableNodeError(detail) if exit_code == EXIT_NO_PYTHON else ConnectionError(detail)
 
     async def _run(self, script: str, stdin: bytes = b"") -> tuple[int | None, str]:
         async def run() -> tuple[int | None, str]:
             command = shlex.join(["sh", "-c", script])
-            async with self._open_connection().create_process(
+            async with self._connected().create_process(
                 command, encoding=None, stderr=asyncssh.STDOUT
             ) as process:
                 process.stdin.write(stdin)
@@ -185,7 +183,7 @@ class SshTransport:
 
         return await asyncio.wait_for(run(), START_TIMEOUT_S)
 
-    def _open_connection(self) -> asyncssh.SSHClientConnection:
+    def _connected(self) -> asyncssh.SSHClientConnection:
         if self._connection is None:
             raise ConnectionError("the SSH connection is closed")
         return self._connection
@@ -202,12 +200,12 @@ class SshTransport:
         if not self._needs_relay:
             try:
                 path = f"{AGENT_DIRECTORY}/{SOCKET_NAME}"
-                return await self._open_connection().open_unix_connection(path, window=WINDOW_BYTES)
+                return await self._connected().open_unix_connection(path, window=WINDOW_BYTES)
             except asyncssh.ChannelOpenError:
                 self._needs_relay = True  # this sshd forwards nothing
         # The mark tells the relay's own output from a login script's.
         command = "printf '\\0tidemill\\0'; exec {python} {archive} relay {directory}".format(**self._places)
-        process = await self._open_connection().create_process(
+        process = await self._connected().create_process(
             shlex.join(["sh", "-c", command]), encoding=None, stderr=asyncssh.DEVNULL, window=WINDOW_BYTES
         )
         try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
+from datetime import datetime
 from typing import Any, TypeVar
 
 from tidemill.common import records
@@ -90,6 +91,11 @@ def request_to_json(request: JobRequest) -> dict[str, Any]:
     need = {name: amount for name, amount in request.spec.need._asdict().items() if amount}
     spec.update(need=need, env=dict(request.spec.env))
     return {"spec": spec, "rows": request.rows, "secret_values": dict(request.secret_values)}
+
+
+def epoch_s(iso_time: str) -> float:
+    """Reads one of a view's times."""
+    return datetime.fromisoformat(iso_time.replace("Z", "+00:00")).timestamp()
 
 
 def view_from_json(cls: type[_T], data: Any) -> _T:

@@ -24,6 +24,7 @@ EXIT_HOME_IS_TAKEN = 3
 _POLL_S = 0.02
 _RESPAWN_PAUSE_S = 0.3
 _MAX_CAUSE_BYTES = 4000
+_DOWN_MARKER = "last-down"
 # These name files, and the controller runs in another folder.
 _PATH_VARIABLES = ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CA_BUNDLE", "SSL_CERT_FILE")
 
@@ -63,20 +64,13 @@ def is_running(home: Home) -> bool:
 def mark_down(home: Home) -> None:
     """Tells the commands that are waiting on this home not to start its controller again."""
     with contextlib.suppress(OSError):
-        _down_marker(home).touch()
+        (home.path / _DOWN_MARKER).touch()
 
 
 def refuse_if_down(home: Home, since: float) -> None:
-    try:
-        stopped = _down_marker(home).stat().st_mtime > since
-    except OSError:
-        stopped = False
-    if stopped:
-        raise StoppedError("`tidemill down` cancelled all jobs and stopped the controller.")
-
-
-def _down_marker(home: Home) -> Path:
-    return home.path / "last-down"
+    with contextlib.suppress(OSError):
+        if (home.path / _DOWN_MARKER).stat().st_mtime > since:
+            raise StoppedError("`tidemill down` cancelled all jobs and stopped the controller.")
 
 
 def start_controller(home: Home, hidden_variables: Collection[str] = ()) -> None:
@@ -90,8 +84,8 @@ def start_controller(home: Home, hidden_variables: Collection[str] = ()) -> None
 def start_lock(home: Home, unless: Callable[[], bool] = lambda: False) -> Iterator[None]:
     """Meanwhile no other command starts a controller. `unless` ends the wait for that early."""
     deadline = time.monotonic() + START_TIMEOUT_S
-    with open(home.ensure().path / "start.lock", "ab") as turn:
-        while not (unless() or try_lock(turn.fileno())):
+    with open(home.ensure().path / "start.lock", "ab") as lock:
+        while not (unless() or try_lock(lock.fileno())):
             _check_deadline(home, deadline)
             time.sleep(_POLL_S)
         yield
@@ -100,7 +94,7 @@ def start_lock(home: Home, unless: Callable[[], bool] = lambda: False) -> Iterat
 def spawn_controller(
     home: Home, hidden_variables: Collection[str], environment: Mapping[str, str] = os.environ
 ) -> None:
-    """Call it in your turn. It does nothing if a controller listens."""
+    """Call it under `start_lock`. It does nothing if a controller listens."""
     deadline = time.monotonic() + START_TIMEOUT_S
     with contextlib.suppress(InputError, OSError):  # the controller reports what is wrong
         (home.path / CACHE_FOLDER).mkdir(exist_ok=True)
@@ -139,11 +133,10 @@ def _spawn(home: Home, environment: Mapping[str, str], deadline: float) -> None:
     if process.returncode == EXIT_HOME_IS_TAKEN:  # by one that is still starting, or stopping
         time.sleep(_RESPAWN_PAUSE_S)
         return
-    if process.returncode != EXIT_BAD_CONFIG:
-        _refuse_if_full(home)
     cause = _log_tail(home, log_start) or f"it exited with {process.returncode}"
     if process.returncode == EXIT_BAD_CONFIG:
         raise InputError(cause)
+    _refuse_if_full(home)
     raise TidemillError(f"The controller could not start: {cause}\nIts log is {home.controller_log}.")
 
 
