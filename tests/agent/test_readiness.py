@@ -50,7 +50,7 @@ def restart(node, *pids):
         os.kill(pid, signal.SIGKILL)
         eventually(lambda pid=pid: not is_running(pid))
     node.start_altered_agent(
-        "from tidemill.agent.system import pool_setup; pool_setup.boot_id = lambda: 'next'"
+        "from tidemill.agent.system import transient_state; transient_state.boot_id = lambda: 'next'"
     )
     return node.connect()
 

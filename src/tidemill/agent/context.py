@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import os
 import time
+from collections import defaultdict
 
 from tidemill.agent.attempts.journal import AttemptRecord, Journal
 from tidemill.agent.attempts.unkillable import UnkillableAttempts
@@ -19,10 +20,14 @@ from tidemill.agent.system.process_trees import ProcessTree
 from tidemill.agent.system.spawning import Spawner
 from tidemill.common.attempt_key import AttemptKey
 from tidemill.protocol.channel import Channel
-from tidemill.protocol.wire import Configure
+from tidemill.protocol.wire import STREAMS, Configure
 
 OOM_COUNT_FRESH_S = 1.0
 BOOT_PROOF = "/run/tidemill/proof"  # which the bootstrap writes early in each boot
+
+
+class CannotStartError(Exception):
+    """The node lacks something that an attempt needs. Its text is for the user."""
 
 
 class NodeContext:
@@ -41,7 +46,7 @@ class NodeContext:
         self.controller: Channel | None = None
         self.base_env = dict(os.environ)
         self.gpus: list[str] = []  # the node's devices, as CUDA names them
-        self.setup_locks: dict[str, asyncio.Lock] = {}
+        self.locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by what is being set up
         self.builds = BuildCache(layout)
         self.container_engine: list[str] = []  # once one has been found
         self._oom_kills = 0
@@ -56,11 +61,21 @@ class NodeContext:
         """Whether Tidemill launched this machine, and so may change its system."""
         return self.is_cloud and os.path.exists(BOOT_PROOF)
 
+    @property
+    def own_folder(self) -> str:
+        """Where the pool's setup and the node's own sessions start."""
+        return os.path.expanduser("~") if self.is_cloud else self.layout.directory
+
     def is_short_of_disk(self) -> bool:
         try:
             return self.storage.is_short_of_space(self.workspaces.scratch_root)
         except FileNotFoundError:  # the node is being deleted
             return False
+
+    def log_sizes(self, key: AttemptKey) -> list[int]:
+        """Of stdout and stderr."""
+        paths = [self.layout.log(key, stream) for stream in STREAMS]
+        return [os.path.getsize(path) if os.path.exists(path) else 0 for path in paths]
 
     def tell(self, message: object, body: bytes = b"") -> None:
         """Dropped while no controller is there; the next one is told all that matters."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import os
 import signal
 import socket
@@ -28,8 +27,6 @@ LOCAL_EXIT_AFTER_S = 1800.0  # with no controller and no running attempt
 SHUTDOWN_GRACE_S = 1.0
 SHUTDOWN_WAIT_S = 4.0
 MAX_OWN_LOG_BYTES = 4 << 20
-
-_log = logging.getLogger(__name__)
 
 
 class Daemon:

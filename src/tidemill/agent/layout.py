@@ -47,5 +47,12 @@ class Layout:
         return f"{base}/holds/{readable}-{short_hash(user, name)[:8]}/{rank}"
 
 
+def read_note(path: str) -> str | None:
+    """One of the small files in which the agent remembers something. None if it was never written."""
+    with contextlib.suppress(FileNotFoundError), open(path) as file:
+        return file.read()
+    return None
+
+
 def short_hash(*texts: str) -> str:
     return hashlib.sha256(ascii(texts).encode()).hexdigest()[:16]

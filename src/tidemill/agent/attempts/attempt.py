@@ -9,14 +9,13 @@ import signal
 import time
 from collections.abc import Awaitable, Callable
 
-from tidemill.agent.attempts.container_engines import NoEngineError
 from tidemill.agent.attempts.containers import ENGINE_FAILED_EXIT_CODE
 from tidemill.agent.attempts.disk_admission import DiskAdmission, DiskFullError
-from tidemill.agent.attempts.execution import CannotStartError, Execution
+from tidemill.agent.attempts.execution import Execution
 from tidemill.agent.attempts.journal import AttemptRecord
 from tidemill.agent.attempts.monitor import AttemptMonitor
 from tidemill.agent.attempts.unkillable import describe_unkillable
-from tidemill.agent.context import NodeContext
+from tidemill.agent.context import CannotStartError, NodeContext
 from tidemill.agent.storage import outputs
 from tidemill.common.filesystem import remove_tree
 from tidemill.common.outcome import Outcome
@@ -93,7 +92,7 @@ class Attempt:
         self._fill_record()
 
     def _fail(self, what: str, error: Exception) -> None:
-        if not isinstance(error, (OSError, ValueError, CannotStartError, NoEngineError)):
+        if not isinstance(error, (OSError, ValueError, CannotStartError)):
             _log.error("%s: %s", self.start.key, what, exc_info=error)
         outcome = Outcome.OUT_OF_DISK if is_disk_full_error(error) else Outcome.ERROR
         self._mark_failed(outcome, f"{what}: {error!s:.500}")
@@ -153,14 +152,14 @@ class Attempt:
 
     async def _end_processes(self) -> None:
         execution = self.execution
-        by_itself = self.outcome == Outcome.EXITED
+        has_exited = self.outcome == Outcome.EXITED
         self.monitor.is_ending = True
         execution.tree.before_kill = self.monitor.note_open_files
-        if by_itself:
+        if has_exited:
             execution.tree.before_terminate = self.monitor.note_open_files  # of what it left running
         else:
             await self.monitor.note_open_files()
-        survivors = await execution.end_processes(self.start.grace_s, may_linger=by_itself)
+        survivors = await execution.end_processes(self.start.grace_s, may_linger=has_exited)
         if survivors:
             execution.stderr.say(describe_unkillable(survivors, is_cloud=self._context.is_cloud))
             await self._context.unkillable.wait_until_dead(self.start.key, execution.tree)
@@ -175,7 +174,7 @@ class Attempt:
             await asyncio.to_thread(remove_tree, execution.workspace.scratch)
         await self.monitor.finish_copying()
         await self.monitor.copy_last_checkpoint(
-            died_of_signal=by_itself or (self._exit_code or 0) > 128,  # only leftovers were signalled, if so
+            died_of_signal=has_exited or (self._exit_code or 0) > 128,  # only leftovers were signalled, if so
             ran_short=self.outcome in (Outcome.OUT_OF_MEMORY, Outcome.OUT_OF_DISK),
         )
 

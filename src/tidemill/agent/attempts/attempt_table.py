@@ -33,6 +33,11 @@ UNFUNDED_DETAIL = "the budget ran out"
 _log = logging.getLogger(__name__)
 
 
+def _remove_log(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
+
+
 class AttemptTable:
     def __init__(self, context: NodeContext) -> None:
         self.context = context
@@ -45,7 +50,7 @@ class AttemptTable:
         self._started: OrderedDict[AttemptKey, None] = OrderedDict()
         self._pressure = ResourcePressure(context, self.disk)
         self._ticking: asyncio.TimerHandle | None = None
-        self._refusal: tuple[str, str] | None = None  # how any new attempt ends
+        self._ending_for_new: tuple[str, str] | None = None  # the outcome and detail of any new attempt
         self.budget = BudgetCheck(PeerProbes())
 
     async def recover(self) -> None:
@@ -67,24 +72,20 @@ class AttemptTable:
         await self.context.unkillable.wait_until_dead(key, tree)
         self._tasks.discard(asyncio.current_task())
         self._record_loss(key, record)
-        self._report(key, record)
 
     def _record_loss(self, key: AttemptKey, record: AttemptRecord) -> None:
-        paths = [self.context.layout.log(key, stream) for stream in STREAMS]
-        record.stdout_bytes, record.stderr_bytes = (
-            os.path.getsize(p) if os.path.exists(p) else 0 for p in paths
-        )
+        record.stdout_bytes, record.stderr_bytes = self.context.log_sizes(key)
         record.outcome, record.ended_at = Outcome.LOST, time.time()
         record.detail = "its node was restarted, or its agent was killed"
-        self.context.record(key, record)
+        self._finish(key, record)
 
     def start(self, start: Start) -> None:
         key = start.key
         if key in self.records or key in self._started:
             return
         self._remember_start(key)
-        if self._refusal:
-            self.end_unstarted(key, *self._refusal)
+        if self._ending_for_new:
+            self.end_unstarted(key, *self._ending_for_new)
         elif self.budget.is_spent(start.user):
             self.end_unstarted(key, Outcome.UNFUNDED, UNFUNDED_DETAIL)
         else:
@@ -99,6 +100,9 @@ class AttemptTable:
         await attempt.run()
         del self.attempts[key]
         self._tasks.discard(asyncio.current_task())
+        self._finish(key, record)
+
+    def _finish(self, key: AttemptKey, record: AttemptRecord) -> None:
         self.context.record(key, record)
         self._report(key, record)
 
@@ -111,17 +115,18 @@ class AttemptTable:
     def end_unstarted(self, key: AttemptKey, outcome: str, detail: str) -> None:
         if key not in self.records:
             self._remember_start(key)
-            record = AttemptRecord(outcome=outcome, detail=detail, ended_at=time.time())
-            self.context.record(key, record)
-            self._report(key, record)
+            self._finish(key, AttemptRecord(outcome=outcome, detail=detail, ended_at=time.time()))
 
     def release(self, key: AttemptKey) -> None:
         record = self.records.get(key)
         if record is None or not record.outcome or key in self.attempts:
             return
         for stream, size in zip(STREAMS, (record.stdout_bytes, record.stderr_bytes)):
-            if size:
-                self._remove_log(self.context.layout.log(key, stream), is_small=bool(record.small_logs))
+            path = self.context.layout.log(key, stream)
+            if size and record.small_logs:
+                _remove_log(path)
+            elif size:
+                asyncio.get_running_loop().run_in_executor(None, _remove_log, path)
         with contextlib.suppress(OSError):
             self.context.journal.forget(key)
 
@@ -129,16 +134,6 @@ class AttemptTable:
         self._started[key] = None
         if len(self._started) > MAX_STARTS_REMEMBERED:
             self._started.popitem(last=False)
-
-    def _remove_log(self, path: str, *, is_small: bool) -> None:
-        def remove() -> None:
-            with contextlib.suppress(OSError):
-                os.unlink(path)
-
-        if is_small:
-            remove()
-        else:
-            asyncio.get_running_loop().run_in_executor(None, remove)
 
     def fund(self, funding: Funding) -> None:
         self.budget.take(funding, self.context.settings.lease_s)
@@ -150,7 +145,7 @@ class AttemptTable:
 
     def end_all(self, outcome: str, detail: str, max_grace_s: float) -> None:
         """Also those that come later."""
-        self._refusal = outcome, detail
+        self._ending_for_new = outcome, detail
         for attempt in self.attempts.values():
             attempt.stop(outcome, detail, min(attempt.start.grace_s, max_grace_s))
 

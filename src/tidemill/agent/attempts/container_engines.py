@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import shutil
 
 from tidemill.agent.attempts.logs import Log
-from tidemill.agent.context import NodeContext
+from tidemill.agent.context import CannotStartError, NodeContext
 from tidemill.agent.system import system_packages
 
 # Joining Docker's group would take a new login, and a client under sudo could not be sent signals.
 _OPEN_DOCKER = 'systemctl start docker && chown "$1" /var/run/docker.sock'
-
-
-class NoEngineError(Exception):
-    pass
 
 
 def is_podman(engine: list[str]) -> bool:
@@ -24,10 +19,10 @@ def is_podman(engine: list[str]) -> bool:
 
 async def find_engine(context: NodeContext, env: dict[str, str], log: Log) -> list[str]:
     """Docker if its server answers, else Podman."""
-    async with context.setup_locks.setdefault("container engine", asyncio.Lock()):
+    async with context.locks["container engine"]:
         if context.container_engine and not context.is_disposable:
             return context.container_engine
-        async with system_packages.installing(context):  # a cancelled job's may still be under way
+        async with context.locks[system_packages.INSTALL_LOCK]:  # a cancelled job's may still be under way
             docker, podman = (shutil.which(name, path=env["PATH"]) for name in ("docker", "podman"))
         if context.is_disposable and not (docker or podman):
             docker = await _install_docker(context, env, log)
@@ -37,7 +32,7 @@ async def find_engine(context: NodeContext, env: dict[str, str], log: Log) -> li
     if podman:
         return [podman]
     state = "Docker's server does not answer" if docker else "this node has no Docker"
-    raise NoEngineError(f"--image needs Docker or Podman, but {state}, and Podman is not installed")
+    raise CannotStartError(f"--image needs Docker or Podman, but {state}, and Podman is not installed")
 
 
 async def _answers(context: NodeContext, docker: str, env: dict[str, str]) -> bool:
@@ -52,5 +47,7 @@ async def _answers(context: NodeContext, docker: str, env: dict[str, str]) -> bo
 async def _install_docker(context: NodeContext, env: dict[str, str], log: Log) -> str | None:
     log.say("installing Docker, as this node's image has no container engine")
     if failure := await system_packages.install(context, apt=["docker.io"], dnf=["docker"]):
-        raise NoEngineError(f"Docker could not be installed. Give the pool an image that has it. {failure}")
+        raise CannotStartError(
+            f"Docker could not be installed. Give the pool an image that has it. {failure}"
+        )
     return shutil.which("docker", path=env["PATH"])

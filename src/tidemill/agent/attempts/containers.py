@@ -10,13 +10,14 @@ import signal
 import time
 from collections.abc import Sequence
 
-from tidemill.agent.attempts.container_engines import NoEngineError, find_engine, is_podman
-from tidemill.agent.attempts.image_pulls import ImagePull
+from tidemill.agent.attempts.container_engines import find_engine, is_podman
+from tidemill.agent.attempts.image_pulls import ensure_image
 from tidemill.agent.attempts.logs import Log
-from tidemill.agent.context import NodeContext
+from tidemill.agent.context import CannotStartError, NodeContext
 from tidemill.agent.system.gpus import gpus_of
 from tidemill.agent.system.process_trees import MAX_POLL_S, ProcessTree
 from tidemill.agent.system.spawning import Child
+from tidemill.agent.waiting import is_set_within
 from tidemill.protocol.messages import Start
 
 ENGINE_FAILED_EXIT_CODE = 125
@@ -57,10 +58,10 @@ class Container:
     async def prepare(self, folder: str, mounts: Sequence[str], own_env: dict[str, str], log: Log) -> None:
         start = self._start
         if start.image.startswith("-"):
-            raise NoEngineError(f"{start.image!r} is not the name of an image")
+            raise CannotStartError(f"{start.image!r} is not the name of an image")
         self.engine = await find_engine(self._context, self.client_env, log)
         if self._context.is_disposable:
-            await ImagePull(start, self._context, self.engine, self.client_env, log).ensure()
+            await ensure_image(start, self._context, self.engine, self.client_env, log)
         # Listed and not examined, since a file server that does not answer would block the agent.
         if self._context.is_cloud and os.path.basename(EFS_FOLDER) in os.listdir(os.path.dirname(EFS_FOLDER)):
             mounts = [*mounts, EFS_FOLDER]
@@ -124,13 +125,13 @@ class Container:
         # The client passes the signal on to the container, or gives up fetching the image.
         client.signal_group(signal.SIGTERM)
         while time.monotonic() < tree.kill_at:
-            if await client.exits_within(MAX_POLL_S):
+            if await is_set_within(client.exited, MAX_POLL_S):
                 break
         else:
             await tree.announce_kill()
         removal = [*self.engine, self.name]
         await remove_container(self._context, removal, self.client_env)
-        if not await client.exits_within(CLIENT_EXIT_WAIT_S):
+        if not await is_set_within(client.exited, CLIENT_EXIT_WAIT_S):
             client.signal_group(signal.SIGKILL)
             await remove_container(self._context, removal, self.client_env)
 

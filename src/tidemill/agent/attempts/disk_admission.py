@@ -158,9 +158,8 @@ class DiskAdmission:
             return says_disk_full or min(self._free_bytes_by_disk()) < EXHAUSTED_BYTES
         if not says_disk_full or key not in self._admitted:
             return False
-        is_filled_by_leftovers = self._context.is_cloud and 2 * self._free_bytes_in_all() < (
-            self._baseline_bytes or 0
-        )
+        is_half_taken = 2 * self._free_bytes_in_all() < (self._baseline_bytes or 0)
+        is_filled_by_leftovers = self._context.is_cloud and is_half_taken
         return is_filled_by_leftovers or self.short_at > self._admitted[key].at
 
     async def are_others_to_blame(self, start: Start) -> bool:
@@ -173,7 +172,6 @@ class DiskAdmission:
         if self._only_attempt == start.key:
             return False
         taken_bytes = (self._baseline_bytes or 0) - self._free_bytes_in_all()
-        logs = (self._context.layout.log(start.key, stream) for stream in ("stdout", "stderr"))
-        own_bytes = sum(os.path.getsize(path) for path in logs if os.path.exists(path))
+        own_bytes = sum(self._context.log_sizes(start.key))
         own_bytes += await asyncio.to_thread(own.workspace.grown_bytes)
         return own_bytes < taken_bytes - own_bytes - own.copy_bytes

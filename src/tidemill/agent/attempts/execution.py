@@ -19,7 +19,7 @@ from tidemill.agent.attempts.logs import Log
 from tidemill.agent.builds import redirects
 from tidemill.agent.builds.installer import BuildError
 from tidemill.agent.builds.job_build import JobBuild
-from tidemill.agent.context import NodeContext
+from tidemill.agent.context import CannotStartError, NodeContext
 from tidemill.agent.system import python_tools
 from tidemill.agent.system.kept_mounts import check_mounts
 from tidemill.agent.system.process_trees import ProcessTree
@@ -36,10 +36,6 @@ WATCH_LOGS_AFTER_S = 0.01
 ANNOUNCE_LOGS_EVERY_S = 0.02
 # After a normal exit, helpers such as `tee` get this long to finish by themselves.
 LINGER_S = 0.3
-
-
-class CannotStartError(Exception):
-    pass
 
 
 def _with_variables(env: dict[str, str], variables: dict[str, str]) -> dict[str, str]:
@@ -200,7 +196,7 @@ class Execution:
             else:
                 env = _with_variables(self.env, {**variables, **secrets})
                 self.child = self.tree.spawn_command(
-                    argv, env, self.folder, **streams, umask=self._start.umask
+                    argv, env=env, cwd=self.folder, **streams, umask=self._start.umask
                 )
         except OSError as error:
             return self._explain_spawn_failure(argv[0], error)

@@ -21,7 +21,7 @@ RETRY_CHECKPOINT_AFTER_S = 2.0
 # A checkpoint that could not be copied at this many tries in a row is named in the job's log.
 WARN_AFTER_BUSY_TRIES = 30
 FIND_CONTAINER_EVERY_S = 1.0
-# A drained rank's ending lowers the controller's count, and may arrive after a wish for more.
+# A drained rank's ending lowers the controller's count, and may arrive after a request for more.
 RESEND_RANKS_EVERY_S = 15.0
 # An attempt that uses less than this share of the disk's reserve is never blamed for filling it.
 NEGLIGIBLE_SHARE = 0.25
@@ -44,7 +44,7 @@ class AttemptMonitor:
         )
         self.checkpoint_problem = ""
         self.is_ending = False  # set before any signal
-        self.busy_count = 0
+        self._busy_users: set[object] = set()
         self._touched_at = time.monotonic()
         self._checkpoint_at = self._touched_at + start.checkpoint_every_s
         self._copying: asyncio.Task[None] | None = None
@@ -86,12 +86,17 @@ class AttemptMonitor:
     def touch(self) -> None:
         self._touched_at = time.monotonic()
 
+    def set_busy(self, user: object, is_busy: bool) -> None:
+        if is_busy:
+            self._busy_users.add(user)
+        elif user in self._busy_users:
+            self._busy_users.remove(user)
+            self.touch()
+
     @property
     def has_expired(self) -> bool:
-        expiry_s = self._start.idle_expiry_s
-        return (
-            expiry_s is not None and not self.busy_count and time.monotonic() - self._touched_at >= expiry_s
-        )
+        expiry_s, idle_s = self._start.idle_expiry_s, time.monotonic() - self._touched_at
+        return expiry_s is not None and not self._busy_users and idle_s >= expiry_s
 
     def tick(self) -> None:
         if time.monotonic() >= self._checkpoint_at and not self._copying:

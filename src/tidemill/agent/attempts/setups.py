@@ -6,8 +6,6 @@ import os
 import re
 import shutil
 
-from tidemill.common.filesystem import sync_path
-
 # Run by the job's own python. The new environment also sees the packages that this python has.
 _MAKE_ENV = """
 import os, site, subprocess, sys, venv
@@ -69,9 +67,3 @@ def script_command(script: str, *, may_use_bash: bool = True) -> list[str]:
     """A script of several lines stops at the first that fails."""
     shell = "/bin/bash" if may_use_bash and os.path.exists("/bin/bash") else "/bin/sh"
     return [shell, "-ec" if "\n" in script.strip() else "-c", script]
-
-
-def mark_done(path: str, text: str = "") -> None:
-    with open(path, "w") as file:
-        file.write(text)
-    sync_path(path)

@@ -10,6 +10,7 @@ import shutil
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tidemill.agent.builds.file_tracing import FilesRead, SourceFolder
 from tidemill.agent.layout import Layout
@@ -58,21 +59,14 @@ class BuildCache:
         self.pythons = f"{layout.envs}/pythons"
         self.downloads = f"{layout.envs}/downloads"
         self.hooks = f"{layout.envs}/hooks"
-        self._builds: list[Build] | None = None
         self._users: Counter[str] = Counter()
         self._unfinished: set[str] = set()
         self._unflushed: list[Build] = []
-        self._locks: dict[str, asyncio.Lock] = {}
         self._cleaning = asyncio.Lock()
 
-    @property
+    @cached_property
     def _kept(self) -> list[Build]:
-        if self._builds is None:
-            self._builds = self._load()
-        return self._builds
-
-    def _load(self) -> list[Build]:
-        """Deletes what an earlier daemon left unfinished."""
+        """Read at first use, which also deletes what an earlier daemon left unfinished."""
         builds = []
         paths = {f"{self._layout.envs}/{name}" for name in os.listdir(self._layout.envs)}
         for path in [path for path in paths if path.endswith(".json")]:
@@ -84,10 +78,6 @@ class BuildCache:
         paths -= {self._layout.plain_env, self.tools, self.pythons, self.downloads, self.hooks}
         asyncio.get_running_loop().run_in_executor(None, _remove, *paths)
         return builds
-
-    def lock(self, key: str) -> asyncio.Lock:
-        """Held while a build with this key is looked for and made."""
-        return self._locks.setdefault(key, asyncio.Lock())
 
     def take(self, key: str, sources: SourceFolder) -> tuple[Build | None, str]:
         """A build that these sources would give again, or else a path whose change rules out the newest."""
@@ -131,11 +121,6 @@ class BuildCache:
                 with contextlib.suppress(OSError), open(build.record, "w") as file:
                     file.write(to_json(build))
 
-    def forget(self, build: Build) -> None:
-        """It is deleted when its last user releases it."""
-        if build in self._kept:
-            self._kept.remove(build)
-
     def release(self, build: Build) -> None:
         if build in self._unflushed:
             asyncio.get_running_loop().call_later(FLUSH_AFTER_RELEASE_S, self._flush)
@@ -151,7 +136,7 @@ class BuildCache:
         for build in sorted((b for b in self._kept if b.kind == kind), key=lambda build: build.used_at):
             is_full = sum(other.kind == kind for other in self._kept) >= MAX_KEPT[kind]
             if build.folder not in self._users and (is_full or (kind == ENVIRONMENT and self._is_tight())):
-                self.forget(build)
+                self._kept.remove(build)
                 await asyncio.to_thread(_delete, build)
                 has_deleted_packages = kind == ENVIRONMENT
         # Environments hold hard links to the downloads, so those that remain lose nothing.

@@ -35,18 +35,16 @@ class FilesRead:
     elsewhere: dict[str, str] = field(default_factory=dict)  # a hash of the times of what is at each path
 
 
+@dataclass
 class SourceFolder:
     """A folder, and the entries that it was filled with: None for the user's own, which is never touched.
 
     `settings` has each of the job's variables as "$NAME", and the manifest of each project beside the folder.
     """
 
-    def __init__(
-        self, folder: str, entries: Mapping[str, Entry] | None, settings: Mapping[str, str] | None = None
-    ) -> None:
-        self.folder = folder
-        self.entries = entries
-        self.settings = settings or {}
+    folder: str
+    entries: Mapping[str, Entry] | None
+    settings: Mapping[str, str]
 
     def _setting(self, name: str) -> str:
         return short_hash(name, repr(self.settings.get(name)))

@@ -10,18 +10,20 @@ import sys
 from collections.abc import Awaitable, Callable, Sequence
 
 from tidemill.agent.attempts import setups
-from tidemill.agent.builds import relocation
-from tidemill.agent.builds.cache import Build, BuildCache
+from tidemill.agent.builds import compilers, relocation
+from tidemill.agent.builds.cache import Build
+from tidemill.agent.context import NodeContext
 from tidemill.agent.layout import short_hash
 from tidemill.common.filesystem import remove_tree
-from tidemill.files.blobs import BlobStore
 from tidemill.files.extract import extract
 from tidemill.files.manifest import read_manifest
 from tidemill.protocol import recipes
+from tidemill.protocol.messages import Start
 from tidemill.protocol.recipes import Project, Recipe
 
 # Runs a command with these variables added, its output going to the job's stderr.
 Run = Callable[[Sequence[str], dict[str, str]], Awaitable[int]]
+Say = Callable[[str], None]  # adds a line to the job's stderr
 
 _NOT_FROM_ACTIVATION = ("PATH", "PWD", "OLDPWD", "SHLVL", "_", "PS1")
 # Writes the variables to $1, before and after the scripts that conda's packages bring.
@@ -47,22 +49,14 @@ class BuildError(Exception):
 
 
 class Installer:
-    def __init__(
-        self,
-        recipe: Recipe,
-        cache: BuildCache,
-        blobs: BlobStore,
-        run: Run,
-        user: str,
-        add_compiler: Callable[[], Awaitable[bool]],
-    ) -> None:
-        """`add_compiler` returns whether the node has just gained one."""
-        self._add_compiler = add_compiler
+    def __init__(self, start: Start, recipe: Recipe, context: NodeContext, run: Run, say: Say) -> None:
         self._recipe = recipe
-        self._cache = cache
-        self._blobs = blobs
+        self._context = context
         self._run = run
-        self._downloads = f"{cache.downloads}/{short_hash(user)}"
+        self._say = say
+        self._downloads = f"{context.builds.downloads}/{short_hash(start.user)}"
+        # Decided now, as another job may add one while this one's build fails.
+        self._may_add_compiler = context.is_disposable and not start.image and not compilers.is_there()
         self.uv = recipe.uv
 
     async def unpack_tools(self) -> None:
@@ -71,17 +65,16 @@ class Installer:
     async def _tool(self, name: str, place: str) -> str:
         if place.startswith("/"):
             return place
-        folder = f"{self._cache.tools}/{place}"
-        async with self._cache.lock(folder):
+        folder = f"{self._context.builds.tools}/{place}"
+        async with self._context.locks[folder]:
             if not os.path.exists(f"{folder}/{name}"):
                 await self.unpack(place, folder)
         return f"{folder}/{name}"
 
     async def unpack(self, manifest: str, folder: str) -> None:
-        def work() -> None:
-            extract(read_manifest(self._blobs, manifest), self._blobs.chunks, folder, verify=False)
-
-        await asyncio.to_thread(work)
+        blobs = self._context.storage.blobs
+        tree = await asyncio.to_thread(read_manifest, blobs, manifest)
+        await asyncio.to_thread(extract, tree, blobs.chunks, folder, verify=False)
 
     def variables(self, build: Build) -> dict[str, str]:
         """For uv and pip, also when a setup or the job runs them. None of them is a secret."""
@@ -92,7 +85,7 @@ class Installer:
             return variables
         variables["UV_CONFIG_FILE"] = f"{build.extras}/{recipes.UV_CONFIG}"
         variables["UV_CACHE_DIR"] = f"{self._downloads}/uv"
-        variables["UV_PYTHON_INSTALL_DIR"] = self._cache.pythons
+        variables["UV_PYTHON_INSTALL_DIR"] = self._context.builds.pythons
         variables["CONDA_PKGS_DIRS"] = f"{self._downloads}/conda"
         return variables
 
@@ -104,7 +97,8 @@ class Installer:
         self, build: Build, *words: str, may_compile: bool, variables: dict[str, str] | None = None
     ) -> int:
         exit_code = await self._uv(build, "pip", "install", *words, variables=variables)
-        if exit_code and may_compile and await self._add_compiler():
+        needs_compiler = exit_code and may_compile and self._may_add_compiler
+        if needs_compiler and await compilers.add(self._context, self._say):
             return await self._uv(build, "pip", "install", *words, variables=variables)
         return exit_code
 

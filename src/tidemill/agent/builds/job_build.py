@@ -8,13 +8,13 @@ import json
 import os
 import posixpath
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 
 from tidemill.agent.attempts import setups
-from tidemill.agent.builds import compilers, relocation, untraced_inputs
+from tidemill.agent.builds import relocation, untraced_inputs
 from tidemill.agent.builds.cache import ENVIRONMENT, PROJECT, Build
 from tidemill.agent.builds.file_tracing import COMPILED_SUFFIXES, PROJECT_FILES, FileTrace, SourceFolder
-from tidemill.agent.builds.installer import BuildError, Installer, Run
+from tidemill.agent.builds.installer import BuildError, Installer, Run, Say
 from tidemill.agent.context import NodeContext
 from tidemill.agent.layout import short_hash
 from tidemill.agent.storage.listing import list_tree
@@ -30,13 +30,7 @@ class JobBuild:
     """`folder` is the attempt's own, for its virtual environment. Release it when the attempt has ended."""
 
     def __init__(
-        self,
-        start: Start,
-        recipe: Recipe,
-        context: NodeContext,
-        folder: str,
-        run: Run,
-        say: Callable[[str], None],
+        self, start: Start, recipe: Recipe, context: NodeContext, folder: str, run: Run, say: Say
     ) -> None:
         self._start = start
         self._recipe = recipe
@@ -46,16 +40,13 @@ class JobBuild:
         self._venv = f"{folder}/venv"
         self._run = run
         self._say = say
-        self._installer = Installer(
-            recipe, self._cache, context.storage.blobs, run, start.user, self._add_compiler
-        )
+        self._installer = Installer(start, recipe, context, run, say)
         self._held: list[Build] = []
         self._early_install: asyncio.Task[None] | None = None
-        self._beside: dict[str, SourceFolder] = {}  # the projects outside the workdir, by path
-        self._compiling = [
+        self._outside_projects: dict[str, SourceFolder] = {}  # those not in the workdir, by path
+        self._compiler_env = [
             f"{n}={start.env[n]}" for n in untraced_inputs.COMPILER_VARIABLES if n in start.env
         ]
-        self._had_compiler = compilers.is_there()  # another job may add one while this one's build fails
         self.has_touched_sources = False
 
     async def make(
@@ -71,10 +62,18 @@ class JobBuild:
             await self._installer.unpack_tools()
         python_path = "" if recipe.key else start.path
         key = short_hash(
-            recipe.key, start.setup, start.setup_key, start.image, start.user, python_path, *self._compiling
+            recipe.key,
+            start.setup,
+            start.setup_key,
+            start.image,
+            start.user,
+            python_path,
+            *self._compiler_env,
         )
         try:
-            base, is_new = await self._take_or_build_base(key, sources)
+            async with self._take_or_begin(ENVIRONMENT, key, sources) as (base, is_new):
+                if is_new:
+                    await self._build_base(base, sources)
             if self._early_install:
                 await self._early_install
                 relocation.link_packages(self._venv, base.folder)
@@ -89,45 +88,35 @@ class JobBuild:
             await self._run([f"{self._venv}/bin/pip", "--version"], variables)
         return variables
 
-    async def _take_or_build_base(self, key: str, sources: SourceFolder) -> tuple[Build, bool]:
-        """Also returns whether it is new."""
-        async with self._turn(key):
-            base, changed = self._cache.take(key, sources)
-            is_new = base is None
-            base = base or await self._cache.begin(ENVIRONMENT, key, sources)
-            self._held.append(base)
-            if is_new:
-                if changed:
-                    self._say(f"running the setup again, as {changed} has changed")
-                await self._build_base(base, sources)
-                self._cache.keep(base)
-        return base, is_new
-
     def _may_install_early(self, sources: SourceFolder) -> bool:
         """While the packages download. A container cannot, as it runs one step at a time."""
         is_isolated = self._recipe.has_isolated_builds and "$UV_NO_BUILD_ISOLATION" not in sources.settings
         return is_isolated and not (self._start.setup or self._start.image)
-
-    async def _add_compiler(self) -> bool:
-        is_ours = self._context.is_disposable and not self._start.image
-        return is_ours and not self._had_compiler and await compilers.add(self._context, self._say)
 
     def release(self) -> None:
         while self._held:
             self._cache.release(self._held.pop())
 
     @contextlib.asynccontextmanager
-    async def _turn(self, key: str) -> AsyncIterator[None]:
-        lock = self._cache.lock(key)
-        async with self._progress("waiting while another job builds the same environment"):
+    async def _take_or_begin(
+        self, kind: str, key: str, sources: SourceFolder
+    ) -> AsyncIterator[tuple[Build, bool]]:
+        """Yields a build, and whether it is yet to be made. Other jobs with this key wait meanwhile."""
+        lock = self._context.locks[key]
+        with self._progress("waiting while another job builds the same environment"):
             await lock.acquire()
         try:
-            yield
+            cached, changed = self._cache.take(key, sources)
+            build = cached or await self._cache.begin(kind, key, sources)
+            self._held.append(build)
+            if changed and kind == ENVIRONMENT:
+                self._say(f"running the setup again, as {changed} has changed")
+            yield build, cached is None
         finally:
             lock.release()
 
-    @contextlib.asynccontextmanager
-    async def _progress(self, activity: str) -> AsyncIterator[None]:
+    @contextlib.contextmanager
+    def _progress(self, activity: str) -> Iterator[None]:
         async def report() -> None:
             began_at = time.monotonic()
             while True:
@@ -146,8 +135,8 @@ class JobBuild:
             # A setup may patch a package, which a hard link would carry into uv's cache.
             options = ["--link-mode=copy"] if self._start.setup else []
             # That cache also ignores how a package was compiled.
-            options += ["--no-cache"] if self._compiling else []
-            async with self._progress("installing packages"):
+            options += ["--no-cache"] if self._compiler_env else []
+            with self._progress("installing packages"):
                 await self._installer.make_prefix(base)
                 if self._may_install_early(sources):
                     # Its Python must not run the .pth files of half-installed packages.
@@ -164,26 +153,25 @@ class JobBuild:
         if self._start.setup:
             await self._run_setup(base, sources)
         await asyncio.to_thread(relocation.find_scripts, base)
+        self._cache.keep(base)
 
     async def _run_setup(self, base: Build, sources: SourceFolder) -> None:
-        script, variables = (
-            self._start.setup,
-            {"TIDEMILL_ENV": base.folder, **self._active(base, base.folder)},
-        )
+        script = self._start.setup
+        variables = self._activation(base, base.folder)
         if self._recipe.key:
             await self._install_projects(base, sources)
             relocation.link_packages(base.folder, self._venv)  # so that the setup can import the project
             variables.update(self._installer.variables(base), UV_LINK_MODE="copy")
         trace = await self._begin_trace(sources)
-        beside = {path: await self._begin_trace(each) for path, each in self._beside.items()}
+        outside = {path: await self._begin_trace(each) for path, each in self._outside_projects.items()}
         began_ns = time.time_ns()
         if self._recipe.key and setups.wants_pip(script):
             await self._run([f"{base.folder}/bin/pip", "--version"], variables)
-        async with self._progress("running the setup"):
+        with self._progress("running the setup"):
             command = setups.script_command(script, may_use_bash=not self._start.image)
             if exit_code := await self._run(command, variables):
                 raise BuildError(f"exit code {exit_code}", exit_code)
-        if not await asyncio.to_thread(self._record_setup, base, sources, trace, beside, began_ns):
+        if not await asyncio.to_thread(self._record_setup, base, sources, trace, outside, began_ns):
             self._say(
                 f"the setup wrote over {describe_bytes(relocation.MAX_SAVED_BYTES)} in the working copy, "
                 "which later jobs will lack. Have it write into $TIDEMILL_ENV."
@@ -194,11 +182,11 @@ class JobBuild:
         base: Build,
         sources: SourceFolder,
         trace: FileTrace,
-        beside: dict[str, FileTrace],
+        outside: dict[str, FileTrace],
         began_ns: int,
     ) -> bool:
         """False if what it wrote in the working copy is too large to keep."""
-        for each in (trace, *beside.values()):
+        for each in (trace, *outside.values()):
             each.end()
         relocation.unlink_packages(base.folder)
         relocation.take_out_pointers(base, f"{base.extras}/venv")
@@ -218,7 +206,7 @@ class JobBuild:
         named = [p for p in scripts.elsewhere() if os.path.exists(p) and os.stat(p).st_ctime_ns < began_ns]
         own_folder = f"{os.path.realpath(self._context.layout.directory)}/"
         used = [
-            path for path, each in beside.items() if each.files or each.has_read_built or not each.sees_reads
+            path for path, each in outside.items() if each.files or each.has_read_built or not each.sees_reads
         ]
         base.reads = sources.reads_of(
             [*files, *scripts.looked_for(), *scripts.compared_by_time(), ".python-version"],
@@ -251,7 +239,8 @@ class JobBuild:
         folder = f"{self._folder}/projects/{number}/{posixpath.basename(project.path)}"
         await self._installer.unpack(project.manifest, folder)
         entries = read_manifest(self._context.storage.blobs, project.manifest).by_path
-        return self._beside.setdefault(project.path, SourceFolder(folder, entries, sources.settings))
+        unpacked = SourceFolder(folder, entries, sources.settings)
+        return self._outside_projects.setdefault(project.path, unpacked)
 
     async def _install_project(self, project: Project, base: Build, sources: SourceFolder) -> None:
         """What is cached is the install's pointers, scripts and compiled files, and never the code."""
@@ -259,11 +248,7 @@ class JobBuild:
         key = short_hash(
             self._recipe.key, start.image, start.user, project.path, json.dumps(project.variables)
         )
-        async with self._turn(key):
-            build, _ = self._cache.take(key, sources)
-            is_new = build is None
-            build = build or await self._cache.begin(PROJECT, key, sources)
-            self._held.append(build)
+        async with self._take_or_begin(PROJECT, key, sources) as (build, is_new):
             if is_new:
                 await self._build_project(project, base, build, sources)
         if not is_new:
@@ -276,7 +261,7 @@ class JobBuild:
     ) -> None:
         path = "." if project.manifest else project.path
         before, trace = list_tree(self._venv), await self._begin_trace(sources)
-        async with self._progress(f"installing the project in {project.path}"):
+        with self._progress(f"installing the project in {project.path}"):
             folder = posixpath.normpath(f"{sources.folder}/{path}")
             may_compile = any(
                 not name.endswith((".py", ".toml", ".cfg")) for name in _build_inputs(sources, path)
@@ -305,22 +290,23 @@ class JobBuild:
         if not is_new:
             self._restore_written(base, sources)
         if not (self._recipe.key or base.names_sources):
-            return {"TIDEMILL_ENV": base.folder, **self._active(base, base.folder)}
+            return self._activation(base, base.folder)
         if not self._recipe.key:
             relocation.make_venv(self._venv, base.folder)
         moves = [(base.made_in, sources.folder)]
         relocation.restore(f"{base.extras}/venv", self._venv, moves)
         relocation.share_rest(self._venv, base, moves)
-        return {"TIDEMILL_ENV": self._venv, **self._active(base, self._venv)}
+        return self._activation(base, self._venv)
 
-    def _active(self, base: Build, prefix: str) -> dict[str, str]:
+    def _activation(self, base: Build, prefix: str) -> dict[str, str]:
         """With these, `uv run` and `poetry run` in a script take the environment as it is."""
+        own = {"TIDEMILL_ENV": prefix}
         if not self._recipe.key:
-            return {"VIRTUAL_ENV": prefix} if relocation.site_packages(prefix) else {}
+            return {**own, "VIRTUAL_ENV": prefix} if relocation.site_packages(prefix) else own
         settings = {name: v for name, v in self._installer.variables(base).items() if name.startswith("UV_")}
         active = {"VIRTUAL_ENV": prefix, "UV_PROJECT_ENVIRONMENT": prefix, "UV_NO_SYNC": "1"}
         given = {name: value for name, value in self._start.env.items() if name in base.variables}
-        return {**settings, **base.variables, **given, **active}
+        return {**own, **settings, **base.variables, **given, **active}
 
 
 def _project_files(folder: str) -> list[str]:

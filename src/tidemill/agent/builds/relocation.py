@@ -85,7 +85,7 @@ def write_file(path: str, text: str, mode: int = 0o644) -> None:
     os.chmod(path, mode)
 
 
-def _names(path: str, text: str) -> bool:
+def _mentions(path: str, text: str) -> bool:
     """Whether a link or a small text file holds this text."""
     status = os.lstat(path)
     if stat.S_ISLNK(status.st_mode):
@@ -101,9 +101,9 @@ def find_scripts(build: Build) -> None:
     """Fills in `scripts`, and `names_sources` if one of them does."""
     for name in os.listdir(f"{build.folder}/bin"):
         path = f"{build.folder}/bin/{name}"
-        names_sources = _names(path, build.made_in)
+        names_sources = _mentions(path, build.made_in)
         build.names_sources |= names_sources
-        if names_sources or name.startswith("activate") or _names(path, f"{build.folder}/bin/python"):
+        if names_sources or name.startswith("activate") or _mentions(path, f"{build.folder}/bin/python"):
             build.scripts.append(name)
 
 
@@ -112,7 +112,7 @@ def take_out_pointers(build: Build, destination: str) -> None:
     packages = site_packages(build.folder)
     for name in os.listdir(f"{build.folder}/{packages}") if packages else ():
         path = f"{build.folder}/{packages}/{name}"
-        if (name.endswith(_POINTER_SUFFIXES) or os.path.islink(path)) and _names(path, build.made_in):
+        if (name.endswith(_POINTER_SUFFIXES) or os.path.islink(path)) and _mentions(path, build.made_in):
             os.makedirs(f"{destination}/{packages}", exist_ok=True)
             os.replace(path, f"{destination}/{packages}/{name}")
             build.names_sources = True
@@ -163,7 +163,7 @@ def _copy(source: str, target: str, moves: Moves) -> None:
         os.unlink(target)
     if stat.S_ISLNK(mode):
         os.symlink(_moved(os.fsencode(os.readlink(source)), moves), target)
-    elif stat.S_ISREG(mode) and any(_names(source, old) for old, _ in moves):
+    elif stat.S_ISREG(mode) and any(_mentions(source, old) for old, _ in moves):
         with open(source, "rb") as file:
             write_file(target, os.fsdecode(_moved(file.read(), moves)), stat.S_IMODE(mode))
     elif stat.S_ISREG(mode):

@@ -21,7 +21,7 @@ _INSTALLER_VARIABLES = (
     *("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS", "UV_CONSTRAINT"),
 )
 # These differ from one job or shell to the next, and a setup is not for one job.
-_PASSING_VARIABLES = re.compile(r"(TIDEMILL|MASTER|PET)_\w+|(OLD)?PWD|SHLVL|_|TMPDIR|CUDA_VISIBLE_DEVICES")
+_PER_JOB_VARIABLES = re.compile(r"(TIDEMILL|MASTER|PET)_\w+|(OLD)?PWD|SHLVL|_|TMPDIR|CUDA_VISIBLE_DEVICES")
 _VARIABLE = re.compile(r"""(?:\$[{(]?|(?:environ(?:\.get)?|getenv)\s*[(\[]\s*\\?["'])([A-Za-z_]\w*)""")
 _MAKEFILES = ("Makefile", "makefile", "GNUmakefile", "build.ninja")
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".mk", ".txt", ".in")
@@ -67,7 +67,7 @@ class SetupScripts:
         """Each with its dollar sign."""
         named = {name for text in (self._setup, *self._texts.values()) for name in _VARIABLE.findall(text)}
         named |= {*COMPILER_VARIABLES, *(_INSTALLER_VARIABLES if self._setup else ())}
-        return [f"${name}" for name in sorted(named) if not _PASSING_VARIABLES.fullmatch(name)]
+        return [f"${name}" for name in sorted(named) if not _PER_JOB_VARIABLES.fullmatch(name)]
 
     def looked_for(self) -> list[str]:
         """The files that the setup names, and the absent ones that its scripts may have tested for."""

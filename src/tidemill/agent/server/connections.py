@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import importlib
-import importlib.util
 import logging
 import os
 import time
@@ -25,20 +23,19 @@ from tidemill.protocol.messages import PROTOCOL_VERSION, Funding, Hello, Release
 OPEN_TIMEOUT_S = 60.0
 # Longer than any pause of a live controller's, so that one that has vanished is let go.
 STALL_S = 600.0
-SESSIONS_MODULE = "tidemill.agent.sessions"
 
 _log = logging.getLogger(__name__)
 
 
 class AgentServer:
-    def __init__(self, node: AttemptTable, code: str, leave: Callable[[], None]) -> None:
-        self._table = node
-        self._context = node.context
+    def __init__(self, table: AttemptTable, code: str, shut_down: Callable[[], None]) -> None:
+        self._table = table
+        self._context = table.context
         self._code = code
-        self._shut_down = leave
+        self._shut_down = shut_down
         self._lease = lease.Lease()
-        self._fence = ControllerFence(node.context.layout)
-        self._latest: Channel | None = None  # a control connection, which may still wait for its Hello
+        self._fence = ControllerFence(table.context.layout)
+        self._control: Channel | None = None  # the latest, which may still wait for its Hello
         self._readying: asyncio.Task[Readiness] | None = None
         self._is_setting_up = False
         self._spot_watch: asyncio.Task[None] | None = None
@@ -67,30 +64,30 @@ class AgentServer:
 
     async def _serve_control(self, channel: Channel) -> None:
         settings = expect((await channel.receive()).message, wire.Configure)
-        if not await self._fence.admits(settings, lambda: self.heard_at if self._latest else None):
+        if not await self._fence.admits(settings, lambda: self.heard_at if self._control else None):
             await channel.send(wire.Superseded())
             return
         self.drop_controller()
-        self._latest = channel
+        self._control = channel
         self._context.settings = settings
         self._note_contact()
         hello_task = None if self._retire_if_outdated() else asyncio.create_task(self._send_hello(channel))
         try:
             while True:
                 message = (await channel.receive()).message
-                if self._latest is not channel:
+                if self._control is not channel:
                     return
                 self._handle_message(message, channel)
         finally:
             if hello_task:
                 hello_task.cancel()
-            if self._latest is channel:
+            if self._control is channel:
                 self.drop_controller()
 
     def drop_controller(self) -> None:
-        if self._latest:
-            self._latest.close()
-        self._latest = self._context.controller = None
+        if self._control:
+            self._control.close()
+        self._control = self._context.controller = None
 
     def _handle_message(self, message: object, channel: Channel) -> None:
         if isinstance(message, Start):
@@ -124,8 +121,8 @@ class AgentServer:
         return True
 
     def _retire(self) -> None:
-        if self._latest:
-            self._latest.post(wire.Retiring())
+        if self._control:
+            self._control.post(wire.Retiring())
         self.drop_controller()
         self._shut_down()
 
@@ -138,7 +135,7 @@ class AgentServer:
             channel.post(wire.SetupFailed(readiness.failure))
         elif readiness.needs_new_login:
             self._retire()
-        elif self._latest is channel:
+        elif self._control is channel:
             context = self._context
             context.controller = channel
             memory_bytes = context.system.total_memory_bytes()
@@ -187,12 +184,11 @@ class AgentServer:
             await attempt.settled.wait()
         if key and (attempt is None or attempt.outcome):
             writer.write(encode(wire.Refused(f"job {key.job_id} is not running on this node")))
-        elif importlib.util.find_spec(SESSIONS_MODULE) is None:
-            writer.write(encode(wire.Refused("this node's agent serves no sessions")))
-        else:
-            serve = importlib.import_module(SESSIONS_MODULE).serve
-            if key not in self._hosts:
-                self._hosts[key] = SessionHost(self._context, attempt)
-            self._hosts[key].touch()
-            writer.write(encode(wire.Done()))
-            await serve(self._hosts[key], reader, writer)
+            return
+        from tidemill.agent.sessions import serve  # here, as most agents never serve a session
+
+        if key not in self._hosts:
+            self._hosts[key] = SessionHost(self._context, attempt)
+        self._hosts[key].touch()
+        writer.write(encode(wire.Done()))
+        await serve(self._hosts[key], reader, writer)

@@ -1,11 +1,10 @@
-"""What `agent.sessions` gets to work with. It provides `async serve(host, reader, writer) -> None`."""
+"""What a session runs in: its folder, its variables and its process tree."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tidemill.agent.attempts.attempt import Attempt
@@ -18,7 +17,6 @@ class SessionHost:
 
     def __init__(self, context: NodeContext, attempt: Attempt | None) -> None:
         self._attempt = attempt
-        self.key = attempt.start.key if attempt else None
         self.is_cloud = context.is_cloud
         self.is_hold = bool(attempt and attempt.start.hold and not attempt.start.in_place)
         self.state: dict[str, Any] = {}  # for what outlasts a connection, such as a shell
@@ -28,10 +26,15 @@ class SessionHost:
             self.ending = attempt.ending  # once it is set, all that was spawned is about to be ended
             self._tree = attempt.execution.tree
         else:
-            self.folder = os.path.expanduser("~") if context.is_cloud else context.layout.directory
+            self.folder = context.own_folder
             self.env = context.base_env
             self.ending = asyncio.Event()
             self._tree = context.own_tree
+        # A hold has its cloud machine to itself, so there sessions start in the user's home.
+        self.start_folder = context.own_folder if self.is_hold and self.is_cloud else self.folder
+
+    def resolve(self, path: str) -> str:
+        return os.path.join(self.start_folder, os.path.expanduser(path))
 
     def spawn(self, argv: Sequence[str], **options: Any) -> PopenChild:
         """Starts a process that belongs to the attempt, as a session leader. Takes Popen's options.
@@ -52,15 +55,7 @@ class SessionHost:
         if self._attempt:
             self._attempt.monitor.touch()
 
-    @contextlib.contextmanager
-    def busy(self) -> Iterator[None]:
-        """The attempt does not expire during this block."""
-        if self._attempt is None:
-            yield
-            return
-        self._attempt.monitor.busy_count += 1
-        try:
-            yield
-        finally:
-            self._attempt.monitor.busy_count -= 1
-            self.touch()
+    def set_busy(self, user: object, is_busy: bool) -> None:
+        """The attempt does not expire while any client, shell or pane is busy with it."""
+        if self._attempt:
+            self._attempt.monitor.set_busy(user, is_busy)

@@ -9,12 +9,13 @@ from typing import Any
 
 from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions import paths, programs
-from tidemill.agent.sessions.client import RequestError, SessionClient, first_of
+from tidemill.agent.sessions.client import RequestError, SessionClient
 from tidemill.agent.sessions.tasks import HoldTask
+from tidemill.agent.waiting import first_of
 from tidemill.protocol import sessions, wire
 
 # For an answer that was complete when the attempt ended, such as the exit code of what ended it.
-LAST_WORDS_S = 0.2
+LAST_ANSWER_WAIT_S = 0.2
 
 _OF_ANY_HOST: dict[type, Callable[[SessionHost, SessionClient, Any], Awaitable[None]]] = {
     sessions.Spawn: programs.spawn,
@@ -42,7 +43,7 @@ async def serve(host: SessionHost, reader: asyncio.StreamReader, writer: asyncio
 
 async def _until_ended(host: SessionHost) -> None:
     await host.ending.wait()
-    await asyncio.sleep(LAST_WORDS_S)
+    await asyncio.sleep(LAST_ANSWER_WAIT_S)
 
 
 async def _answer(host: SessionHost, client: SessionClient) -> None:

@@ -12,7 +12,6 @@ from typing import Protocol
 
 from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions import descriptors, shell_script
-from tidemill.agent.sessions.start_folders import start_folder
 from tidemill.agent.system.spawning import Child
 
 ROWS, COLUMNS = 50, 200
@@ -51,7 +50,7 @@ class Bash:
         return self._child is not None
 
     def start(self, state_descriptor: int) -> None:
-        host, folder, start_up = self._host, start_folder(self._host), self._folder / "start-up"
+        host, folder, start_up = self._host, self._host.start_folder, self._folder / "start-up"
         program = shutil.which("bash", path=f"{host.env['PATH']}:{os.defpath}") or "bash"
         text = shell_script.start_up_text(
             str(self._folder), self._mark, state_descriptor, logs_in=host.is_cloud
@@ -124,7 +123,7 @@ class Bash:
         return bool(data)
 
     def _parse(self, data: bytes) -> None:
-        start, rest = shell_script.report_start(self._mark), self._unparsed + data
+        start, rest = shell_script.REPORT_START % self._mark.encode(), self._unparsed + data
         while (position := rest.find(start)) >= 0:
             self._listener.printed(rest[:position])
             report, is_whole, after = rest[position + len(start) :].partition(shell_script.REPORT_END)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import os
 import re
 import time
@@ -66,14 +65,12 @@ class Capture:
     """A named pipe, as for one command's stdout. It is read for as long as a background job holds it."""
 
     def __init__(self, path: Path, on_data: Callable[[bytes], None]) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            path.unlink()
+        path.unlink(missing_ok=True)
         os.mkfifo(path, 0o600)
         self._on_data = on_data
         self._read_end = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        self._write_end = os.open(
-            path, os.O_WRONLY | os.O_NONBLOCK
-        )  # so that it does not end before it begins
+        # Held open, so that the pipe does not end before its first writer comes.
+        self._write_end = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
         asyncio.get_running_loop().add_reader(self._read_end, self._read)
 
     def finish(self) -> None:

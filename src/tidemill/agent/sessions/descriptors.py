@@ -71,17 +71,11 @@ def set_window(terminal: int, rows: int, columns: int) -> None:
 
 def spawn_on_terminal(host: SessionHost, argv: Sequence[str], terminal: int, **options: Any) -> Child:
     """It becomes the process's controlling terminal, so that Ctrl-C and job control work."""
-    return host.spawn(
-        argv,
-        stdin=terminal,
-        stdout=terminal,
-        stderr=terminal,
-        preexec_fn=_take_terminal,
-        **options,
-    )
+    streams = {"stdin": terminal, "stdout": terminal, "stderr": terminal}
+    return host.spawn(argv, preexec_fn=_take_terminal, **streams, **options)
 
 
 def _take_terminal() -> None:
     fcntl.ioctl(0, termios.TIOCSCTTY, 0)
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP):
-        signal.signal(number, signal.SIG_DFL)  # under nohup or `&`, the agent may have been born deaf to them
+        signal.signal(number, signal.SIG_DFL)  # under nohup or `&`, the agent starts with them ignored

@@ -5,14 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
+import itertools
 import os
-from collections.abc import Iterator
 
 from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions.client import SessionClient
-from tidemill.agent.sessions.start_folders import resolve
 from tidemill.protocol import sessions, trees, wire
-from tidemill.protocol.framing import Frame
 
 FOLLOW_EVERY_S = 0.1
 FOLLOW_BACKLOG_BYTES = 1 << 20
@@ -21,7 +19,7 @@ FRAMES_AT_ONCE = 8
 
 
 async def upload(host: SessionHost, client: SessionClient, request: sessions.Upload) -> None:
-    path = await asyncio.to_thread(trees.place_of, resolve(host, request.path), request.name)
+    path = await asyncio.to_thread(trees.place_of, host.resolve(request.path), request.name)
     exists = await asyncio.to_thread(os.path.lexists, path)
     await client.send(sessions.PathFound(path, exists))
     if exists and request.keep_existing:
@@ -40,23 +38,19 @@ async def upload(host: SessionHost, client: SessionClient, request: sessions.Upl
 
 
 async def download(host: SessionHost, client: SessionClient, request: sessions.Download) -> None:
-    frames = trees.pack(resolve(host, request.path))
-    while batch := await asyncio.to_thread(_some_of, frames):
+    frames = trees.pack(host.resolve(request.path))
+    while batch := await asyncio.to_thread(list, itertools.islice(frames, FRAMES_AT_ONCE)):
         for frame in batch:
             await client.send(*frame)
 
 
-def _some_of(frames: Iterator[Frame]) -> list[Frame]:
-    return [frame for _, frame in zip(range(FRAMES_AT_ONCE), frames)]
-
-
 async def find(host: SessionHost, client: SessionClient, request: sessions.FindPath) -> None:
-    path = resolve(host, request.path)
+    path = host.resolve(request.path)
     await client.send(sessions.PathFound(path, await asyncio.to_thread(os.path.exists, path)))
 
 
 async def make_folder(host: SessionHost, client: SessionClient, request: sessions.MakeFolder) -> None:
-    path = resolve(host, request.path)
+    path = host.resolve(request.path)
     if request.must_be_new:
         path = await asyncio.to_thread(_make_new_folder, path)
     else:
@@ -76,7 +70,7 @@ def _make_new_folder(path: str) -> str:
 
 
 async def begin_following(host: SessionHost, client: SessionClient, request: sessions.BeginFollowing) -> None:
-    size_bytes = await asyncio.to_thread(_size_once_created, resolve(host, request.path))
+    size_bytes = await asyncio.to_thread(_size_once_created, host.resolve(request.path))
     await client.send(sessions.FilePart(max(0, size_bytes - FOLLOW_BACKLOG_BYTES)))
 
 
@@ -90,7 +84,7 @@ def _size_once_created(path: str) -> int:
 
 
 async def follow(host: SessionHost, client: SessionClient, request: sessions.FollowFile) -> None:
-    followed = _Followed(resolve(host, request.path), request.offset)
+    followed = _Followed(host.resolve(request.path), request.offset)
     while True:
         if data := await asyncio.to_thread(followed.read):
             await client.send(sessions.FilePart(followed.offset), data)

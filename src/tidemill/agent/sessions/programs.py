@@ -10,9 +10,9 @@ import signal
 
 from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions import descriptors
-from tidemill.agent.sessions.client import RequestError, SessionClient, first_of
-from tidemill.agent.sessions.start_folders import start_folder
+from tidemill.agent.sessions.client import RequestError, SessionClient
 from tidemill.agent.system.spawning import Child
+from tidemill.agent.waiting import first_of
 from tidemill.protocol import sessions, wire
 
 EXIT_CANNOT_RUN, EXIT_NOT_FOUND = 126, 127
@@ -22,14 +22,13 @@ MAX_READS_AFTER_EXIT = 32
 
 
 async def spawn(host: SessionHost, client: SessionClient, request: sessions.Spawn) -> None:
-    program = _Program(host, client)
-    try:
+    with contextlib.closing(_Program(host, client)) as program:
         try:
             child = program.start(request)
         except OSError as error:
             await client.send(wire.Done())
-            complaint = f"tidemill: {error.filename}: {error.strerror}\n"
-            await client.send(sessions.Data(sessions.STDERR), os.fsencode(complaint))
+            message = f"tidemill: {error.filename}: {error.strerror}\n"
+            await client.send(sessions.Data(sessions.STDERR), os.fsencode(message))
             is_missing = isinstance(error, FileNotFoundError)
             await client.send(sessions.ProcessExited(EXIT_NOT_FOUND if is_missing else EXIT_CANNOT_RUN))
             return
@@ -38,8 +37,6 @@ async def spawn(host: SessionHost, client: SessionClient, request: sessions.Spaw
             await first_of(program.feed(), program.relay(child))
         finally:
             child.signal_group(signal.SIGHUP)
-    finally:
-        program.close()
 
 
 class _Program:
@@ -52,7 +49,7 @@ class _Program:
         self._is_terminal = False
 
     def start(self, request: sessions.Spawn) -> Child:
-        host, folder = self._host, start_folder(self._host)
+        host, folder = self._host, self._host.start_folder
         env = {**host.env, "PWD": folder}
         argv = request.argv or [shutil.which(env.get("SHELL") or "bash") or "/bin/sh"]
         self._is_terminal = bool(request.terminal)

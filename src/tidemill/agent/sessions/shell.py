@@ -11,10 +11,11 @@ from pathlib import Path
 
 from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions.bash import Bash
-from tidemill.agent.sessions.client import is_set_within
 from tidemill.agent.sessions.commands import Capture, ShellCommand
 from tidemill.agent.sessions.shell_script import AT_PROMPT, BEGAN, TRIGGER
 from tidemill.agent.sessions.shell_state import ShellState
+from tidemill.agent.system.process_trees import has_members
+from tidemill.agent.waiting import is_set_within
 from tidemill.common.filesystem import remove_tree
 from tidemill.protocol import sessions
 
@@ -83,7 +84,7 @@ class Shell:
 
     @property
     def is_busy(self) -> bool:
-        self._job_groups = {group for group in self._job_groups if _exists(group)}
+        self._job_groups = {group for group in self._job_groups if has_members(group)}
         return bool(self.current or self.queue or self._job_groups or self.bash.foreground_group())
 
     def printed(self, data: bytes) -> None:
@@ -187,11 +188,3 @@ class Shell:
     def _drop_queue(self, why: str) -> None:
         while self.queue:
             self.queue.popleft().withdraw(why)
-
-
-def _exists(group: int) -> bool:
-    try:
-        os.killpg(group, 0)
-    except OSError as error:
-        return isinstance(error, PermissionError)  # it runs under sudo
-    return True

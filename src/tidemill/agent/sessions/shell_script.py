@@ -10,7 +10,7 @@ from __future__ import annotations
 import shlex
 
 TRIGGER = b' eval "$__tm_run"'
-REPORT_END = b"\a"
+REPORT_START, REPORT_END = b"\x1b]%s;", b"\a"  # the start takes the shell's mark
 BEGAN, AT_PROMPT = "began", "prompt"
 STATE_END = b"# whole\n"
 
@@ -98,7 +98,3 @@ def start_up_text(folder: str, mark: str, state_descriptor: int, *, logs_in: boo
     settings = f"readonly __tm_folder={shlex.quote(folder)} __tm_mark={mark}\n"
     read_state = f"__tm_state=$(</dev/fd/{state_descriptor})\nexec {state_descriptor}<&-\n"
     return read_state + (_LOG_IN if logs_in else "PS1='\\W\\$ '\n") + settings + _BODY
-
-
-def report_start(mark: str) -> bytes:
-    return f"\x1b]{mark};".encode()

@@ -11,13 +11,13 @@ from collections import deque
 from pathlib import Path
 
 from tidemill.agent.server.session_host import SessionHost
-from tidemill.agent.sessions.client import Activity, RequestError, SessionClient, first_of, is_set_within
+from tidemill.agent.sessions.client import RequestError, SessionClient
 from tidemill.agent.sessions.commands import ShellCommand
 from tidemill.agent.sessions.ports import reserve_port
 from tidemill.agent.sessions.screen import Screen
 from tidemill.agent.sessions.shell import Shell
-from tidemill.agent.sessions.start_folders import start_folder
 from tidemill.agent.sessions.tmux import Pane
+from tidemill.agent.waiting import first_of, is_set_within
 from tidemill.common.filesystem import remove_tree
 from tidemill.protocol import sessions, wire
 
@@ -34,10 +34,9 @@ MAX_REMEMBERED_CAPTURES = 16
 class HoldTask:
     def __init__(self, host: SessionHost) -> None:
         self._host = host
-        self._life = os.urandom(8).hex()
+        self._id = os.urandom(8).hex()
         self._own_folder = Path(f"{host.folder}.state")
         self._screen = Screen(host)
-        self._activity = Activity(host)
         self._commands: dict[str, ShellCommand] = {}
         self._captures: deque[ShellCommand] = deque()
         self._reservations = contextlib.ExitStack()
@@ -45,9 +44,9 @@ class HoldTask:
             port if host.is_cloud else reserve_port(port, self._reservations) for port in (PORT, PUBLIC_PORT)
         ]
         remove_tree(str(self._own_folder / "shells"))
-        self._shells = [self._new_shell(None)]  # the last is the task's; the others finish earlier work
-        self._pane = Pane(host, self._screen, self._type, self._resize) if host.is_cloud else None
-        self._living = asyncio.create_task(self._run_until_ended())
+        self._shells = [self._new_shell(None)]
+        self._pane = Pane(host, self._screen, lambda: self._shell) if host.is_cloud else None
+        self._running = asyncio.create_task(self._run_until_ended())
 
     @classmethod
     def of(cls, host: SessionHost) -> HoldTask:
@@ -57,6 +56,11 @@ class HoldTask:
             host.state["task"] = cls(host)
         task: HoldTask = host.state["task"]
         return task
+
+    @property
+    def _shell(self) -> Shell:
+        """The one that takes new commands. The others only finish earlier work."""
+        return self._shells[-1]
 
     def _new_shell(self, earlier: Shell | None) -> Shell:
         folder = self._own_folder / "shells" / os.urandom(4).hex()
@@ -69,7 +73,7 @@ class HoldTask:
                 with contextlib.suppress(OSError):
                     self._replace_busy_shell()
                 self._shells = [shell for shell in self._shells if shell.is_busy or not shell.is_closed]
-                self._activity.set(any(shell.is_busy for shell in self._shells))
+                self._host.set_busy(self, any(shell.is_busy for shell in self._shells))
         if showing:
             showing.cancel()
         for shell in self._shells:
@@ -77,7 +81,7 @@ class HoldTask:
 
     def _replace_busy_shell(self) -> None:
         """A script that is run again must not wait for ever behind the server that it started last time."""
-        old = self._shells[-1]
+        old = self._shell
         running = old.current
         if running is None or running.waiters or len(self._shells) >= MAX_SHELLS:
             return
@@ -89,14 +93,8 @@ class HoldTask:
         self._screen.show(b"\r\ntidemill: this is a fresh shell; the earlier commands go on beside it\r\n")
         for command in later:
             old.queue.remove(command)
-            self._shells[-1].add(command)
+            self._shell.add(command)
         old.leave()
-
-    async def _type(self, keys: bytes) -> None:
-        await self._shells[-1].type(keys)
-
-    def _resize(self, rows: int, columns: int) -> None:
-        self._shells[-1].bash.resize(rows, columns)
 
     async def open(self, client: SessionClient, _: sessions.OpenTask) -> None:
         host = self._host
@@ -104,11 +102,11 @@ class HoldTask:
             await self._pane.was_tried.wait()
         has_efs = host.is_cloud and await asyncio.to_thread(os.path.ismount, EFS)
         # A local task's folder is <all local nodes>/holds/<hold>/<rank>.
-        base = EFS if has_efs else start_folder(host) if host.is_cloud else Path(host.folder).parents[2]
+        base = EFS if has_efs else host.start_folder if host.is_cloud else Path(host.folder).parents[2]
         facts = sessions.TaskFacts(
-            life=self._life,
+            life=self._id,
             username=_username(),
-            taskdir=start_folder(host),
+            taskdir=host.start_folder,
             own_folder=str(self._own_folder),
             runs_folder=f"{base}/runs",
             is_runs_folder_shared=has_efs or not host.is_cloud,
@@ -142,8 +140,8 @@ class HoldTask:
         command = self._commands[request.id] = ShellCommand(request)
         if request.capture:
             self._remember_capture(command)
-        self._activity.set(True)
-        self._shells[-1].add(command)
+        self._host.set_busy(self, True)
+        self._shell.add(command)
         return command
 
     def _remember_capture(self, command: ShellCommand) -> None:
@@ -163,11 +161,11 @@ class HoldTask:
         async def pass_keys() -> None:
             while not isinstance((frame := await client.receive()).message, sessions.EndOfData):
                 if isinstance(frame.message, sessions.Resize):
-                    self._resize(frame.message.rows, frame.message.columns)
+                    self._shell.bash.resize(frame.message.rows, frame.message.columns)
                 else:
-                    await self._type(frame.body)
+                    await self._shell.type(frame.body)
 
-        self._resize(request.rows, request.columns)
+        self._shell.bash.resize(request.rows, request.columns)
         await client.send(wire.Done())
         await first_of(pass_keys(), self._screen.view(lambda data: client.send(sessions.Data(), data)))
         await client.send(sessions.ProcessExited(0))

@@ -10,18 +10,17 @@ import asyncio
 import contextlib
 import functools
 import os
-import signal
 import tempfile
 import termios
 import tty
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions import descriptors
 from tidemill.agent.sessions.bash import COLUMNS, ROWS
-from tidemill.agent.sessions.client import Activity, first_of
 from tidemill.agent.sessions.screen import Screen
-from tidemill.agent.sessions.start_folders import start_folder
+from tidemill.agent.sessions.shell import Shell
+from tidemill.agent.waiting import first_of
 from tidemill.protocol.sessions import TMUX_SESSION
 
 LOOK_EVERY_S = 2.0
@@ -31,17 +30,11 @@ _PANE = ("-P", "-F", "#{pane_tty}", "exec sleep 2147483647")
 
 
 class Pane:
-    def __init__(
-        self,
-        host: SessionHost,
-        screen: Screen,
-        type_keys: Callable[[bytes], Awaitable[None]],
-        resize: Callable[[int, int], None],
-    ) -> None:
+    def __init__(self, host: SessionHost, screen: Screen, shell: Callable[[], Shell]) -> None:
+        """`shell` gives the one to show, which may be replaced."""
         self.is_open = False
         self.was_tried = asyncio.Event()
-        self._host, self._screen, self._type, self._resize = host, screen, type_keys, resize
-        self._attached = Activity(host)
+        self._host, self._screen, self._shell = host, screen, shell
         self._window = (ROWS, COLUMNS)
 
     async def keep_open(self) -> None:
@@ -55,7 +48,7 @@ class Pane:
             finally:
                 self.is_open = False
                 self.was_tried.set()
-                self._attached.set(False)
+                self._host.set_busy(self, False)
             await asyncio.sleep(LOOK_EVERY_S)
 
     async def _open_and_join(self) -> None:
@@ -76,25 +69,24 @@ class Pane:
         while keys := await descriptors.read(terminal):
             self._host.touch()
             self._follow_window(terminal)
-            await self._type(keys)
+            await self._shell().type(keys)
 
     async def _watch(self, terminal: int) -> None:
         while True:
             await asyncio.sleep(LOOK_EVERY_S)
             self._follow_window(terminal)
-            self._attached.set(bool(await self._tmux("list-clients")))
+            self._host.set_busy(self, bool(await self._tmux("list-clients")))
 
     def _follow_window(self, terminal: int) -> None:
         with contextlib.suppress(OSError):
             if (window := descriptors.window_of(terminal)) != self._window:
                 self._window = window
-                self._resize(*window)
+                self._shell().bash.resize(*window)
 
     async def _tmux(self, *arguments: str) -> str:
         """What it printed; nothing if it failed."""
         with tempfile.TemporaryFile() as output:
-            child = self._host.spawn(["tmux", "-u", *arguments], stdout=output, cwd=start_folder(self._host))
-            if not await child.exits_within(TMUX_TIMEOUT_S):
-                child.signal_group(signal.SIGKILL)
+            child = self._host.spawn(["tmux", "-u", *arguments], stdout=output, cwd=self._host.start_folder)
+            exit_code = await child.wait_or_kill(TMUX_TIMEOUT_S)
             output.seek(0)
-            return output.read().decode(errors="replace").strip() if child.exit_code == 0 else ""
+            return output.read().decode(errors="replace").strip() if exit_code == 0 else ""

@@ -8,7 +8,7 @@ import posixpath
 import time
 from collections.abc import Callable
 
-from tidemill.agent.storage.listing import Listing, describe, list_tree, portable_target, stamp_of
+from tidemill.agent.storage.listing import Listing, describe, is_empty, list_tree, portable_target, stamp_of
 from tidemill.agent.storage.node_storage import NodeStorage
 from tidemill.agent.storage.outputs import CheckpointOutputs
 from tidemill.agent.storage.workspaces import Workspace
@@ -69,10 +69,9 @@ class Checkpoints:
     def may_hold_files(self) -> bool:
         """Quick enough for the event loop."""
         try:
-            with os.scandir(self._workspace.checkpoint) as items:
-                return bool(self._paths) or next(items, None) is not None
+            return bool(self._paths) or not is_empty(self._workspace.checkpoint)
         except OSError:
-            return bool(self._paths)
+            return False
 
     def _list(self, *, unlock: bool = False) -> Listing:
         listing = list_tree(self._workspace.checkpoint, unlock=unlock)
@@ -185,18 +184,12 @@ class Checkpoints:
         """After `copy_last`. Paths that the job never changed, or that only rank 0 did, are no outputs."""
         if self._is_in_place or not self._roots or (self._is_final and not self._is_saved):
             return CheckpointOutputs()
-        start = len(self._prefix)
-        whole = {
-            p[start:]: e._replace(path=p[start:])
-            for p, e in self._entries.items()
-            if p[:start] == self._prefix
-        }
+        # The name in the copy of each that is under a --checkpoint path.
+        listed = (*self._entries, *self._maybe_half_written)
+        names = {p: p.removeprefix(self._prefix) for p in listed if p.startswith(self._prefix)}
+        whole = {names[p]: entry._replace(path=names[p]) for p, entry in self._entries.items() if p in names}
         if self._is_final:
             return CheckpointOutputs(self._roots, whole)
-        half_written = (
-            set()
-            if has_succeeded
-            else {p[start:] for p in self._maybe_half_written if p[:start] == self._prefix}
-        )
+        half_written = set() if has_succeeded else {names[p] for p in self._maybe_half_written if p in names}
         stored = {**self._moved, **{path: whole[path] for path in half_written if path in whole}}
         return CheckpointOutputs(self._roots, stored, half_written)

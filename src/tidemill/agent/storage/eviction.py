@@ -17,9 +17,9 @@ _log = logging.getLogger(__name__)
 
 
 class Eviction:
-    def __init__(self, node: AttemptTable) -> None:
-        self._table = node
-        self._storage = node.context.storage
+    def __init__(self, table: AttemptTable) -> None:
+        self._table = table
+        self._storage = table.context.storage
         self._task: asyncio.Task[None] | None = None
         self._not_before = 0.0
         self._checkpoints: set[str] = set()

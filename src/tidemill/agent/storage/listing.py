@@ -91,6 +91,11 @@ def portable_target(root: str, link: str) -> str:
     return target
 
 
+def is_empty(folder: str) -> bool:
+    with os.scandir(folder) as items:
+        return next(items, None) is None
+
+
 def disk_bytes(root: str) -> int:
     try:
         return sum(stamp.disk_bytes for stamp in list_tree(root).values())

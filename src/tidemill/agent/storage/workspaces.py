@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 from tidemill.agent.layout import Layout
-from tidemill.agent.storage.listing import Listing, TooManyFilesError, disk_bytes, list_tree
+from tidemill.agent.storage.listing import Listing, TooManyFilesError, disk_bytes, is_empty, list_tree
 from tidemill.agent.storage.node_storage import NodeStorage
 from tidemill.common.filesystem import remove_tree
 from tidemill.files.checkpoints import split_checkpoint
@@ -39,6 +39,10 @@ def _layers(start: Start) -> tuple[Overlay, ...]:
     return (*([Overlay(start.snapshot)] if start.snapshot else []), *start.overlays)
 
 
+def _may_reuse(start: Start) -> bool:
+    return not (start.hold or start.checkpoint or start.setup or start.engine)
+
+
 class Workspace:
     def __init__(self, root: str, scratch: str, start: Start) -> None:
         self.root = root
@@ -54,7 +58,7 @@ class Workspace:
         self.shift = ClockShift()
         self.as_of_ns: int | None = None  # the newest time in the snapshot
         self.is_filled = False
-        self.is_reusable = not (start.hold or start.checkpoint or start.setup or start.engine)
+        self.is_reusable = _may_reuse(start)
         self.is_abandoned = False
         self.idle_since = 0.0
         self._names: set[str] = set()
@@ -144,7 +148,7 @@ class Workspace:
                 mode = os.lstat(folder).st_mode
                 if not stat.S_ISDIR(mode) or mode & stat.S_IRWXU != stat.S_IRWXU:
                     return False
-            if not (_is_empty(self.checkpoint) and _is_empty(self.scratch)):
+            if not (is_empty(self.checkpoint) and is_empty(self.scratch)):
                 return False
             return set(os.listdir(self.root)) == self._names
         except OSError:
@@ -160,11 +164,6 @@ class Workspace:
         remove_tree(self.root)
 
 
-def _is_empty(folder: str) -> bool:
-    with os.scandir(folder) as items:
-        return next(items, None) is None
-
-
 class Workspaces:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -172,10 +171,10 @@ class Workspaces:
         self.scratch_root = ""  # on the instance store, where there is one
 
     def take(self, start: Start) -> Workspace:
-        if not (start.hold or start.checkpoint):
+        if _may_reuse(start):
             layers = _layers(start)
             for spare in reversed(self._spares):
-                if spare.layers == layers and spare.user == start.user and not (start.setup or start.engine):
+                if spare.layers == layers and spare.user == start.user:
                     self._spares.remove(spare)
                     return spare
         name = os.urandom(6).hex()

@@ -8,7 +8,7 @@ import os
 import shutil
 from pathlib import Path
 
-from tidemill.agent.context import NodeContext
+from tidemill.agent.context import CannotStartError, NodeContext
 from tidemill.protocol.gpus import describe_missing_gpus
 from tidemill.protocol.messages import Start
 
@@ -18,14 +18,10 @@ DRIVER_PAUSE_S = 3.0
 NVIDIA_VENDOR_ID = "0x10de"
 
 
-class MissingGpusError(OSError):
-    pass
-
-
 def gpus_of(start: Start, context: NodeContext) -> list[str]:
     wanted = max(start.gpu_devices, default=-1) + 1
     if context.is_cloud and wanted > len(context.gpus):
-        raise MissingGpusError(describe_missing_gpus("its node", len(context.gpus)))
+        raise CannotStartError(describe_missing_gpus("its node", len(context.gpus)))
     return [context.gpus[index] if index < len(context.gpus) else str(index) for index in start.gpu_devices]
 
 

@@ -6,12 +6,10 @@ Jobs would find an empty folder in its place, and might still succeed.
 from __future__ import annotations
 
 import contextlib
-import json
 
-from tidemill.agent.attempts.setups import mark_done
 from tidemill.agent.context import BOOT_PROOF, NodeContext
 from tidemill.agent.layout import short_hash
-from tidemill.agent.system.transient_state import boot_id, mount_points
+from tidemill.agent.system.transient_state import mount_points, note_for_later_boots, noted_in_earlier_boot
 
 # What is mounted in these comes and goes with the system, snaps and containers.
 _SYSTEM_FOLDERS = ("/boot/", "/dev/", "/snap/", "/tmp/", "/var/lib/", "/var/snap/")
@@ -24,13 +22,11 @@ def check_mounts(context: NodeContext) -> str:
     with open(BOOT_PROOF) as proof:  # an image that was made from a node has that node's notes
         path = f"{context.layout.directory}/mounts-{short_hash(proof.read())}"
     points = {point for point in mount_points() if not f"{point}/".startswith(_SYSTEM_FOLDERS)}
-    with contextlib.suppress(FileNotFoundError, ValueError), open(path) as file:
-        boot, earlier = json.load(file)
-        if boot != boot_id() and (missing := sorted(set(earlier) - points)):
-            return (
-                f"a restart unmounted {', '.join(missing)}. "
-                "To keep such a machine, mount in the pool's setup or in /etc/fstab"
-            )
+    if missing := sorted(noted_in_earlier_boot(path) - points):
+        return (
+            f"a restart unmounted {', '.join(missing)}. "
+            "To keep such a machine, mount in the pool's setup or in /etc/fstab"
+        )
     with contextlib.suppress(OSError):  # a full disk has its own handling
-        mark_done(path, json.dumps([boot_id(), sorted(points)]))
+        note_for_later_boots(path, points)
     return ""

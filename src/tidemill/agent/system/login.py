@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import glob
 import logging
 import os
 import pwd
+from pathlib import Path
 
 from tidemill.agent.context import BOOT_PROOF, NodeContext
+from tidemill.agent.layout import read_note
 from tidemill.agent.system import lease
 from tidemill.agent.system.spawning import Spawner
 
@@ -56,9 +57,7 @@ def needs_new_login(context: NodeContext) -> bool:
     if not groups and max(edits, default=0) < booted_at:
         return False
     state = repr([booted_at, os.path.getmtime("/etc/group"), sorted(edits)])
-    with contextlib.suppress(FileNotFoundError), open(context.layout.login_state) as file:
-        if file.read() == state:
-            return False
-    with open(context.layout.login_state, "w") as file:
-        file.write(state)
+    if read_note(context.layout.login_state) == state:
+        return False
+    Path(context.layout.login_state).write_text(state)
     return True

@@ -21,11 +21,11 @@ MAX_POLL_S = 0.2
 SHORT_LIFE_S = 0.5
 
 
-def _has_members(group: int) -> bool:
+def has_members(group: int) -> bool:
     try:
         os.killpg(group, 0)
     except OSError as error:
-        return not isinstance(error, ProcessLookupError)
+        return not isinstance(error, ProcessLookupError)  # one that runs under sudo refuses the signal
     return True
 
 
@@ -58,17 +58,9 @@ class ProcessTree:
         self._note(child)
         return child
 
-    def spawn_command(
-        self,
-        argv: Sequence[str],
-        env: dict[str, str],
-        cwd: str,
-        stdout: int,
-        stderr: int,
-        umask: int | None = None,
-    ) -> Child:
+    def spawn_command(self, argv: Sequence[str], *, env: dict[str, str], **options: Any) -> Child:
         with self._system.marking(self._mark, env) as marked_env:
-            child = self._spawner.spawn_command(argv, marked_env, cwd, stdout, stderr, umask)
+            child = self._spawner.spawn_command(argv, env=marked_env, **options)
         self._note(child)
         return child
 
@@ -85,7 +77,7 @@ class ProcessTree:
 
     def pids(self, table: ProcessTable | None = None) -> list[int]:
         table = table or self._system.read_table()
-        self._groups &= table.by_group.keys()  # an empty group's number may go to a stranger
+        self._groups &= table.by_group.keys()  # an empty group's number may go to another process
         waiting = [*table.by_mark.get(self._mark, ())]
         waiting += [process for group in self._groups for process in table.by_group[group]]
         for earlier in self._seen:
@@ -112,7 +104,7 @@ class ProcessTree:
             child.pid == self._first_pid
             and child.exited.is_set()
             and time.monotonic() - self._first_spawned_at < SHORT_LIFE_S
-            and not _has_members(child.pid)  # sudo takes the mark off, but leaves the group
+            and not has_members(child.pid)  # sudo takes the mark off, but leaves the group
             and self._system.surely_none_since(child.pid, self._mark)
         )
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import logging
 import os
@@ -54,7 +53,7 @@ async def _install(context: NodeContext, script: str, say: Callable[[str], None]
     for module, (usage, package) in _TOOLS.items():
         if not usage.search(script):
             continue
-        async with context.setup_locks.setdefault(package, asyncio.Lock()):
+        async with context.locks[package]:
             question = ["python3", "-c", f"import importlib.util as u; assert u.find_spec({module!r})"]
             if (
                 _tries[package] >= MAX_TRIES

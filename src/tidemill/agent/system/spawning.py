@@ -9,12 +9,13 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from typing import Any
+from typing import IO, Any
 
 from tidemill.agent.system.process_table import PortableSystem
 
 TOOL_TIMEOUT_S = 30.0
 MAX_TOOL_OUTPUT_BYTES = 64 << 10
+SHOWN_OUTPUT_BYTES = 400
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
@@ -38,10 +39,14 @@ class Child:
         await self.exited.wait()
         return self.exit_code or 0
 
-    async def exits_within(self, timeout_s: float) -> bool:
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self.exited.wait(), timeout_s)
-        return self.exited.is_set()
+    async def wait_or_kill(self, timeout_s: float | None) -> int | None:
+        """None if it takes too long. It is then killed, as it is when the caller is cancelled."""
+        try:
+            return await asyncio.wait_for(self.wait(), timeout_s)
+        except asyncio.TimeoutError:
+            return None
+        finally:
+            self.signal_group(signal.SIGKILL)
 
     def signal_group(self, number: int) -> None:
         if not self.exited.is_set():
@@ -65,29 +70,23 @@ class Spawner:
         self._children: list[Child] = []
         self._umask = os.umask(0o077)
         os.umask(self._umask)
-        self._nothing = os.open(os.devnull, os.O_RDWR)
+        self._devnull = os.open(os.devnull, os.O_RDWR)
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self.reap)
 
     def spawn(self, argv: Sequence[str], **options: Any) -> PopenChild:
         """Takes Popen's options. The child leads a session, and its streams default to /dev/null."""
-        streams = {"stdin": self._nothing, "stdout": self._nothing, "stderr": self._nothing}
+        streams = {"stdin": self._devnull, "stdout": self._devnull, "stderr": self._devnull}
         child = PopenChild(subprocess.Popen(argv, **{**streams, "start_new_session": True, **options}))
         self._children.append(child)
         return child
 
     def spawn_command(
-        self,
-        argv: Sequence[str],
-        env: dict[str, str],
-        cwd: str,
-        stdout: int,
-        stderr: int,
-        umask: int | None = None,
+        self, argv: Sequence[str], env: dict[str, str], cwd: str, stdout: int, stderr: int, umask: int | None
     ) -> Child:
         """As `spawn`, at half the cost. Anything unusual, failures included, is left to that."""
         umask = self._umask if umask is None else umask
         if self.system.has_quick_spawn and umask == self._umask:
-            streams = [(os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate((self._nothing, stdout, stderr))]
+            streams = [(os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate((self._devnull, stdout, stderr))]
             try:
                 os.chdir(cwd)  # which no thread minds, as all the agent's paths are absolute
                 program = _find_program(argv[0], env["PATH"])
@@ -111,17 +110,26 @@ class Spawner:
 
     async def ask(self, argv: Sequence[str], env: dict[str, str] | None = None) -> str | None:
         """What a tool prints; None if it is missing, fails or hangs."""
-        try:
-            with tempfile.TemporaryFile() as output:
-                child = self.spawn(argv, env=env, stdout=output)
-                try:
-                    exit_code = await asyncio.wait_for(child.wait(), TOOL_TIMEOUT_S)
-                finally:
-                    child.signal_group(signal.SIGKILL)
+        with contextlib.suppress(OSError), tempfile.TemporaryFile() as output:
+            if await self.spawn(argv, env=env, stdout=output).wait_or_kill(TOOL_TIMEOUT_S) == 0:
                 output.seek(0)
-                return None if exit_code else output.read(MAX_TOOL_OUTPUT_BYTES).decode(errors="replace")
-        except (OSError, asyncio.TimeoutError):
-            return None
+                return output.read(MAX_TOOL_OUTPUT_BYTES).decode(errors="replace")
+        return None
+
+    async def run(
+        self, argv: Sequence[str], env: dict[str, str] | None = None, timeout_s: float | None = None
+    ) -> str:
+        """Empty if the tool succeeds, else why it failed."""
+        with tempfile.TemporaryFile() as output:
+            exit_code = await self.spawn(argv, env=env, stdout=output, stderr=output).wait_or_kill(timeout_s)
+            if exit_code is None:
+                return f"it took more than {timeout_s:g}s"
+            return (read_tail(output, SHOWN_OUTPUT_BYTES) or f"exit code {exit_code}") if exit_code else ""
+
+
+def read_tail(file: IO[bytes], size_bytes: int) -> str:
+    file.seek(max(os.fstat(file.fileno()).st_size - size_bytes, 0))
+    return file.read(size_bytes).decode(errors="replace").strip()
 
 
 def _find_program(name: str, path: str) -> str:

@@ -7,13 +7,12 @@ import os
 import shlex
 import shutil
 import sys
-import tempfile
 
 from tidemill.agent.context import NodeContext
 
 LOCK_WAIT_S = 600
 INSTALL_TIMEOUT_S = 900
-SHOWN_OUTPUT_BYTES = 400
+INSTALL_LOCK = "system packages"  # among the node's locks
 
 # `apt-get update` and `dpkg` have no option to wait, as `apt-get install` has.
 _WAIT_FOR_LOCKS = f"""
@@ -57,11 +56,6 @@ async def wait_for_package_manager(context: NodeContext) -> None:
         await context.spawner.spawn(["sudo", "-n", sys.executable, "-ISc", _WAIT_FOR_LOCKS]).wait()
 
 
-def installing(context: NodeContext) -> asyncio.Lock:
-    """Held during an installation."""
-    return context.setup_locks.setdefault("system packages", asyncio.Lock())
-
-
 async def install(context: NodeContext, *, apt: list[str], dnf: list[str]) -> str:
     """Empty, or the end of what a failure printed. It goes on if the caller is cancelled, to spare dpkg."""
     return await asyncio.shield(_run_as_root(context, _install_script(apt, dnf)))
@@ -72,14 +66,10 @@ def _install_script(apt: list[str], dnf: list[str]) -> str:
 
 
 async def _run_as_root(context: NodeContext, script: str) -> str:
-    async with installing(context):
+    async with context.locks[INSTALL_LOCK]:
         await wait_for_package_manager(context)
-        with tempfile.TemporaryFile() as log:
-            command = ["sudo", "-n", "timeout", str(INSTALL_TIMEOUT_S), "sh", "-c", script]
-            try:
-                exit_code = await context.spawner.spawn(command, stdout=log, stderr=log).wait()
-            except OSError as error:
-                return str(error)
-            log.seek(0)
-            output = log.read()[-SHOWN_OUTPUT_BYTES:].decode(errors="replace").strip()
-    return output or f"exit code {exit_code}" if exit_code else ""
+        command = ["sudo", "-n", "timeout", str(INSTALL_TIMEOUT_S), "sh", "-c", script]
+        try:
+            return await context.spawner.run(command)
+        except OSError as error:
+            return str(error)

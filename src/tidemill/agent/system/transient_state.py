@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import glob
+import json
 import os
 import stat
 
 from tidemill.agent.context import NodeContext
+from tidemill.agent.layout import read_note
 from tidemill.agent.system.lease import INSTANCE_STORE
+from tidemill.common.filesystem import write_atomically
 
 _TEMPORARY_FOLDERS = ("/tmp", "/dev/shm", "/mnt", INSTANCE_STORE, "/opt/dlami/nvme")
 _SYSTEMS_OWN_MOUNTS = ("/proc/", "/sys/", "/run/")
@@ -18,6 +21,18 @@ _KERNEL_SETTINGS = ("vm", "fs", "fs/inotify", "kernel", "kernel/yama", "net/core
 def boot_id() -> str:
     """Empty where the system has none."""
     return _read("/proc/sys/kernel/random/boot_id")
+
+
+def note_for_later_boots(path: str, items: set[str]) -> None:
+    write_atomically(path, json.dumps([boot_id(), sorted(items)]))
+
+
+def noted_in_earlier_boot(path: str) -> set[str]:
+    with contextlib.suppress(ValueError):
+        boot, items = json.loads(read_note(path) or "")
+        if boot != boot_id():
+            return set(items)
+    return set()
 
 
 async def transient_state(context: NodeContext) -> set[str]:
