@@ -15,7 +15,7 @@ from tests.fleet.helpers import (
 from tests.support import eventually
 from tests.support.homes import is_alive
 from tests.upgrades.releases import FIRST, unpack_release
-from tidemill.controller.home.location import place_of
+from tidemill.controller.home.location import location_of
 
 
 def lose_and_restore(home, archive):
@@ -63,7 +63,7 @@ def test_a_clone_that_nothing_tells_apart_gives_way_to_the_original(booting_clou
     clone = make_home()
     shutil.copytree(home.path, clone.path, ignore=shutil.ignore_patterns("*.sock"))
     saved = json.loads((clone.path / "identity.json").read_text())
-    (clone.path / "identity.json").write_text(json.dumps(saved | {"place": place_of(clone.path)}))
+    (clone.path / "identity.json").write_text(json.dumps(saved | {"place": location_of(clone.path)}))
 
     pid = clone.client.status().pid
     eventually(lambda: not is_alive(pid), "the clone to stand down", timeout_s=90)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from tidemill.config.home import Home
 from tidemill.config.settings import Config
 from tidemill.controller.estimated_nodes import EstimatedNodes
-from tidemill.controller.home.identity import Identity
+from tidemill.controller.home.identity import HomeIdentity
 from tidemill.controller.job_waiters import JobWaiters
 from tidemill.core.events import Event
 from tidemill.core.queries import Queries
@@ -36,7 +36,7 @@ class RecordedCheckpoint(NamedTuple):
 @dataclass
 class Context:
     home: Home
-    identity: Identity
+    identity: HomeIdentity
     config: Config
     store: Store
     blobs: BlobStore

@@ -17,7 +17,7 @@ from tidemill.core import effects, events
 from tidemill.core.effects import START, STOP, TERMINATE
 from tidemill.model.errors import InputError, TidemillError
 from tidemill.model.machines import Failure, Fault
-from tidemill.providers.base import Console, Owner, Provider, ProviderError, open_provider
+from tidemill.providers.base import ConsoleOutput, Owner, Provider, ProviderError, open_provider
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -92,7 +92,7 @@ class ProviderCalls:
         """At once, so that the next launch finds it done."""
         self._provider(self._site(site_key)).mark_outdated(instance_id)
 
-    async def console(self, site_key: str, instance_id: str) -> Console:
+    async def console(self, site_key: str, instance_id: str) -> ConsoleOutput:
         """Empty if it cannot be read."""
         async with self._consoles:
             gap_s = self._context.queries.capabilities_of(site_key).pacing.console_read_gap_s
@@ -101,7 +101,7 @@ class ProviderCalls:
                 return await self.call(site_key, lambda provider: provider.console(instance_id))
             except Exception as error:
                 log.info("Cannot read the console of %s: %s", instance_id, as_failure(error).message)
-                return Console()
+                return ConsoleOutput()
             finally:
                 await pause
 

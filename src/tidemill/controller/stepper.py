@@ -23,7 +23,7 @@ from tidemill.config.settings import Config
 from tidemill.controller.agents.node_links import NodeLinks
 from tidemill.controller.context import Context
 from tidemill.controller.home import home_disk, sites
-from tidemill.controller.home.identity import Identity, mark_superseded
+from tidemill.controller.home.identity import HomeIdentity, mark_superseded
 from tidemill.controller.metrics import Metrics
 from tidemill.controller.notifier import Notifier
 from tidemill.controller.provider_calls import ProviderCalls
@@ -67,7 +67,7 @@ def load_core(home: Home, store: Store, policy: Policy) -> Core:
 
 
 class Stepper(Driver):
-    def __init__(self, home: Home, identity: Identity, config: Config, store: Store) -> None:
+    def __init__(self, home: Home, identity: HomeIdentity, config: Config, store: Store) -> None:
         super().__init__(load_core(home, store, config.policy()))
         self.context = Context(home, identity, config, store, BlobStore(home.blobs_dir), self.core, self.post)
         self.calls = ProviderCalls(self.context)

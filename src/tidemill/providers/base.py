@@ -47,7 +47,7 @@ class MachineAccess:
 
 
 @dataclass(frozen=True)
-class Console:
+class ConsoleOutput:
     text: str = ""
     host_keys: list[str] = field(default_factory=list)  # OpenSSH public keys, where the text has them
 
@@ -103,8 +103,8 @@ class Provider(ABC):
     def set_name(self, instance_id: str, name: str) -> None:
         """The name that people see in the provider's own lists. Nothing depends on it."""
 
-    def console(self, instance_id: str) -> Console:
-        return Console()
+    def console(self, instance_id: str) -> ConsoleOutput:
+        return ConsoleOutput()
 
     def registry_login(self, image: str) -> str:
         """For a container registry of its own: the user and password, as Docker's config.json holds them."""

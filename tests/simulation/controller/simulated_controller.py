@@ -17,7 +17,7 @@ from tidemill.config.loader import config_stamp, load_config
 from tidemill.config.settings import Config
 from tidemill.controller.down import teardown
 from tidemill.controller.down.down_progress import DownProgress
-from tidemill.controller.home.local_processes import twins_at_work
+from tidemill.controller.home.local_processes import running_copies
 from tidemill.controller.runtime import Controller
 from tidemill.controller.stepper import RECOVERY_WAIT_S
 from tidemill.controller.threads import in_thread
@@ -106,7 +106,7 @@ class SimulatedController:
                 config_stamp: lambda home: self._edits,
                 is_disk_full: lambda *_: self.environment.disk_is_full,
                 in_thread: self._in_thread,
-                twins_at_work: lambda home, home_id: [],
+                running_copies: lambda home, home_id: [],
                 concurrent.futures.ThreadPoolExecutor: SerialExecutor,
             },
         )

@@ -12,7 +12,7 @@ from tests.testcloud.aws.bill import charge_usd
 from tidemill.model.machines import UP, Fault
 from tidemill.model.machines import MachineState as State
 from tidemill.model.offers import SPOT
-from tidemill.providers.base import Console, MachineAccess, ProviderError
+from tidemill.providers.base import ConsoleOutput, MachineAccess, ProviderError
 from tidemill.sim.cloud import Instance, SimulatedCloud
 
 TERMINATED_LISTED_S = 3000
@@ -115,7 +115,7 @@ class FaultyCloud(SimulatedCloud):
             raise ProviderError(Fault.THROTTLED, "IncorrectInstanceState")
 
     def console(self, instance_id):
-        return Console()
+        return ConsoleOutput()
 
     def access(self, pool, instance_id):
         return MachineAccess(ssh_user="ubuntu", ssh_key=Path("key"))

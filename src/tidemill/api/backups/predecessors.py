@@ -22,7 +22,7 @@ def retire_predecessors(unpacked: Home, successor: Home) -> None:
     if saved is None:
         return
     candidates = {
-        *local_processes.twins_at_work(successor, saved.home_id),
+        *local_processes.running_copies(successor, saved.home_id),
         *([Home(folder)] if folder else []),
     }
     predecessors = [old for old in candidates - {successor} if identity.holds(old, saved.home_id)]

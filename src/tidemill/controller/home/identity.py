@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tidemill.config.home import Home
 from tidemill.controller.home import location
-from tidemill.controller.home.private_files import read_json, write_json
+from tidemill.controller.home.json_files import read_json, write_json
 from tidemill.model.errors import StoreError
 
 FILE_NAME = "identity.json"
@@ -22,7 +22,7 @@ _FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Identity:
+class HomeIdentity:
     home_id: str
     key: str = field(repr=False)
     is_copy: bool = False  # the folder is a copy, and `home_id` is still the original's
@@ -49,17 +49,17 @@ class Identity:
         return base64.urlsafe_b64encode(bytes.fromhex(self.derive("secrets")))
 
 
-def read_identity(home: Home) -> Identity | None:
+def read_identity(home: Home) -> HomeIdentity | None:
     path = home.path / FILE_NAME
     data = read_json(path)
     if data is None:
         return None
     try:
-        home_id, then, now = data["home_id"], data["place"], location.place_of(home.path)
+        home_id, then, now = data["home_id"], data["place"], location.location_of(home.path)
         is_copy = "superseded" in data or location.is_copy(
             then, now, lambda other: holds(Home(other), home_id)
         )
-        return Identity(home_id, data["key"], is_copy, is_in_new_folder=then["inode"] != now["inode"])
+        return HomeIdentity(home_id, data["key"], is_copy, is_in_new_folder=then["inode"] != now["inode"])
     except (KeyError, TypeError):
         raise StoreError(f"{path} is damaged. Restore it from a backup.") from None
 
@@ -82,13 +82,15 @@ def last_folder(home: Home) -> Path | None:
     """Where the home's files were last used, if that was on this machine."""
     then = (read_json(home.path / FILE_NAME) or {}).get("place")
     return (
-        Path(then["path"]) if then and location.is_same_machine(then, location.place_of(home.path)) else None
+        Path(then["path"])
+        if then and location.is_same_machine(then, location.location_of(home.path))
+        else None
     )
 
 
-def renew(home: Home, former: Identity | None) -> Identity:
+def renew(home: Home, former: HomeIdentity | None) -> HomeIdentity:
     """Gives the home an id that no machine has."""
-    identity = Identity(secrets.token_hex(6), former.key if former else secrets.token_hex(32))
+    identity = HomeIdentity(secrets.token_hex(6), former.key if former else secrets.token_hex(32))
     _write(home, identity)
     return identity
 
@@ -97,7 +99,7 @@ def adopt(home: Home) -> None:
     """Makes this folder the home that its files came from, with that home's machines."""
     if identity := read_identity(home):
         data = read_json(home.path / FILE_NAME) or {}
-        if data["place"] != location.place_of(home.path) or "superseded" in data:
+        if data["place"] != location.location_of(home.path) or "superseded" in data:
             _write(home, identity)
 
 
@@ -106,6 +108,6 @@ def mark_superseded(home: Home, reason: str) -> None:
     write_json(home.path / FILE_NAME, {**(read_json(home.path / FILE_NAME) or {}), "superseded": reason})
 
 
-def _write(home: Home, identity: Identity) -> None:
+def _write(home: Home, identity: HomeIdentity) -> None:
     data = {"format": _FORMAT, "home_id": identity.home_id, "key": identity.key}
-    write_json(home.path / FILE_NAME, {**data, "place": location.place_of(home.path)})
+    write_json(home.path / FILE_NAME, {**data, "place": location.location_of(home.path)})

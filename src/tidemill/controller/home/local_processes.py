@@ -22,7 +22,7 @@ _POLL_S = 0.1
 _AGENT_ARCHIVE = re.compile(r"(/.*/local/local-[^/]+)/agent-\w+\.pyz", re.DOTALL)
 
 
-def twins_at_work(home: Home, home_id: str) -> list[Home]:
+def running_copies(home: Home, home_id: str) -> list[Home]:
     """The other folders with this id that have a controller or a local agent."""
     found = {Home(node.parents[1]) for node in _nodes()}
     for process in psutil.process_iter(["cmdline"]):

@@ -20,10 +20,10 @@ _FIRMWARE_IDS = ("board_asset_tag", "product_uuid")
 _MACHINE_KEYS = ("machine_id", "host_uuid", *_FIRMWARE_IDS)
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "afs", "panfs", "weka")
 
-Place = Mapping[str, Any]
+Location = Mapping[str, Any]
 
 
-def place_of(folder: Path) -> dict[str, Any]:
+def location_of(folder: Path) -> dict[str, Any]:
     status, machine_id = folder.stat(), _read(_MACHINE_ID)
     ids = {"machine_id": machine_id, "host_uuid": _mac_host_uuid()}
     if machine_id:  # a container has none, and moves between machines with its volume
@@ -39,15 +39,15 @@ def place_of(folder: Path) -> dict[str, Any]:
     }
 
 
-def is_same_machine(then: Place, now: Place) -> bool:
-    then = _brought_up_to_date(then, now)
+def is_same_machine(then: Location, now: Location) -> bool:
+    then = _upgraded(then, now)
     shared = [key for key in _MACHINE_KEYS if key in then and key in now]
     return all(then[key] == now[key] for key in shared or ["host"])
 
 
-def is_copy(then: Place, now: Place, holds_this_home: Callable[[Path], bool]) -> bool:
+def is_copy(then: Location, now: Location, holds_this_home: Callable[[Path], bool]) -> bool:
     """False also for a home that was renamed, moved, or put back in place of the original."""
-    then = _brought_up_to_date(then, now)
+    then = _upgraded(then, now)
     same_path, same_inode = then["path"] == now["path"], then["inode"] == now["inode"]
     if not same_path and _is_another_folder(then, now) and holds_this_home(Path(then["path"])):
         return True
@@ -60,14 +60,14 @@ def is_copy(then: Place, now: Place, holds_this_home: Callable[[Path], bool]) ->
     return bool(then["host"] != now["host"])
 
 
-def _is_another_folder(then: Place, now: Place) -> bool:
+def _is_another_folder(then: Location, now: Location) -> bool:
     try:
         return not Path(then["path"]).samefile(now["path"])
     except OSError:
         return False
 
 
-def _brought_up_to_date(then: Place, now: Place) -> Place:
+def _upgraded(then: Location, now: Location) -> Location:
     """Version 0.1 kept one digest: of the machine id, or without one of the host's name."""
     if "host" in then:
         return then

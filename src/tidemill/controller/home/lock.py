@@ -12,7 +12,7 @@ from tidemill.config.home import Home
 from tidemill.model.errors import StoreError, TidemillError
 
 _POLL_S = 0.05
-_PATIENCE_S = {signal.SIGTERM: 10.0, signal.SIGKILL: 5.0}
+_EXIT_TIMEOUTS_S = {signal.SIGTERM: 10.0, signal.SIGKILL: 5.0}
 _MAX_PID_BYTES = 32
 
 
@@ -37,7 +37,7 @@ class HomeLock:
 
     def seize(self) -> None:
         """Ends the holder first: for `down`, when the controller does not answer."""
-        for number, patience_s in _PATIENCE_S.items():
+        for number, patience_s in _EXIT_TIMEOUTS_S.items():
             if self._try():
                 return
             self._signal_holder(number)

@@ -22,18 +22,18 @@ from tidemill.store.store import Store
 STAMP_FILE = "home.stamp"  # never written again, so only a tool that puts it back changes its ctime
 
 
-def own_identity(home: Home, store: Store | None) -> identity.Identity:
-    """A copied home lets go of the original's jobs and machines, without touching them, and gets a new id."""
+def own_identity(home: Home, store: Store | None) -> identity.HomeIdentity:
+    """A copied home gives up the original's jobs and machines, without touching them, and gets a new id."""
     found = identity.read_identity(home)
-    if found and not found.is_copy and not _came_second(home, store, found):
-        if store and _was_put_back(home, store, found):
+    if found and not found.is_copy and not _is_later_copy(home, store, found):
+        if store and _was_restored_by_hand(home, store, found):
             local_processes.wait_for_leaving_agents(home)
             mark_restored(home, store, time.time(), raise_epoch=False)
         with contextlib.suppress(StoreError):  # it may have been moved; on a full disk that can wait
             identity.adopt(home)
     else:
         if found:
-            _let_go(home, store, found)
+            _disown_fleet(home, store, found)
         elif set(sites.used_sites(home)) - {HOST_SITE.key}:
             raise StoreError(
                 f"{home.path / identity.FILE_NAME} is missing, and with it the id on this home's machines. "
@@ -55,17 +55,17 @@ def mark_restored(home: Home, store: Store, now: float, *, raise_epoch: bool) ->
     identity.adopt(home)
 
 
-def _came_second(home: Home, store: Store | None, found: identity.Identity) -> bool:
+def _is_later_copy(home: Home, store: Store | None, found: identity.HomeIdentity) -> bool:
     """These files were never used here, and the original was moved, or another restore was started first."""
     is_unused = found.is_in_new_folder or bool(
         store
         and restores.last_restore(store.database).reconciling
         and not restores.file_marks(store.database)
     )
-    return is_unused and bool(local_processes.twins_at_work(home, found.home_id))
+    return is_unused and bool(local_processes.running_copies(home, found.home_id))
 
 
-def _was_put_back(home: Home, store: Store, found: identity.Identity) -> bool:
+def _was_restored_by_hand(home: Home, store: Store, found: identity.HomeIdentity) -> bool:
     """By cp, rsync or the like. Being wrong costs only a gap in the numbers."""
     remembered = restores.file_marks(store.database)
     if found.is_in_new_folder or (remembered and remembered != _file_marks(home)):
@@ -91,7 +91,7 @@ def _remember_files(home: Home, store: Store) -> None:
             restores.save_file_marks(store.database, marks)
 
 
-def _let_go(home: Home, store: Store | None, original: identity.Identity) -> None:
+def _disown_fleet(home: Home, store: Store | None, original: identity.HomeIdentity) -> None:
     if store is None:
         raise StoreError(f"{home.path} is a copy of another home, and has no machines of its own.")
     core = load_core(home, store, Policy())

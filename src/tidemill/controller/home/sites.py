@@ -5,7 +5,7 @@ from __future__ import annotations
 from tidemill.config.home import Home
 from tidemill.config.providers import definition_of
 from tidemill.config.settings import SiteConfig
-from tidemill.controller.home.private_files import read_json, write_json
+from tidemill.controller.home.json_files import read_json, write_json
 from tidemill.model.errors import StoreError
 
 FILE_NAME = "sites.json"

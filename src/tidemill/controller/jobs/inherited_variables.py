@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping, Sequence
 
 from tidemill.controller.context import Context
-from tidemill.controller.home.identity import Identity
+from tidemill.controller.home.identity import HomeIdentity
 from tidemill.model.jobs import Submission
 from tidemill.model.policy import PoolPolicy
 
@@ -38,7 +38,7 @@ def variables_for(context: Context, submission: Submission) -> dict[str, str]:
 
 
 @functools.lru_cache(_MAX_KEPT_UNSEALED)
-def _unseal(identity: Identity, found: bytes) -> Mapping[str, str]:
+def _unseal(identity: HomeIdentity, found: bytes) -> Mapping[str, str]:
     return identity.unseal(found)
 
 

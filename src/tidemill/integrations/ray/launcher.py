@@ -26,7 +26,7 @@ from tidemill.integrations.ray.nodes import (
 )
 from tidemill.model.machines import Fault
 from tidemill.providers.ec2.aws.errors import AwsError
-from tidemill.providers.ec2.aws.session import PASSING_FAULTS, Aws, Json, pause
+from tidemill.providers.ec2.aws.session import TRANSIENT_FAULTS, Aws, Json, pause
 from tidemill.providers.ec2.instances.launch import run_instances
 from tidemill.providers.ec2.tags import read_tags, tag_list
 
@@ -147,10 +147,10 @@ class Launcher:
                 fault = error.failure.fault
                 may_have_run |= fault == Fault.UNKNOWN
                 # `ray up` launches the head moments after it made the group and the role.
-                if attempt < ATTEMPTS and (fault in PASSING_FAULTS or error.lacks_group_or_profile):
+                if attempt < ATTEMPTS and (fault in TRANSIENT_FAULTS or error.lacks_group_or_profile):
                     pause(attempt)
                     continue
-                if may_have_run and fault in (*PASSING_FAULTS, Fault.DENIED):
+                if may_have_run and fault in (*TRANSIENT_FAULTS, Fault.DENIED):
                     with self._lock:
                         self._unsettled.append(launch)
                 raise

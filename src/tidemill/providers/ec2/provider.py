@@ -10,10 +10,10 @@ from typing import Any
 from tidemill.config.settings import Config
 from tidemill.model.machines import Fault, LaunchOrder, Machine, MachineState
 from tidemill.model.offers import Offer
-from tidemill.providers.base import Console, MachineAccess, Owner, Provider, ProviderError
+from tidemill.providers.base import ConsoleOutput, MachineAccess, Owner, Provider, ProviderError
 from tidemill.providers.ec2 import tags
 from tidemill.providers.ec2.aws.account_pin import AccountPin
-from tidemill.providers.ec2.aws.cache import Memo
+from tidemill.providers.ec2.aws.cache import MemoryCache
 from tidemill.providers.ec2.aws.errors import GONE_CODES, AwsError
 from tidemill.providers.ec2.aws.session import ANY_REGION, Aws, enabled_regions
 from tidemill.providers.ec2.catalog.live_offers import OfferFinder
@@ -25,7 +25,7 @@ from tidemill.providers.ec2.instances.inventory import Inventory
 from tidemill.providers.ec2.instances.launch import LaunchResources, build_request, run_instances
 from tidemill.providers.ec2.resources import ssh_keys
 from tidemill.providers.ec2.resources.cleanup import clean_up
-from tidemill.providers.ec2.resources.ecr import Registries
+from tidemill.providers.ec2.resources.ecr import EcrLogins
 from tidemill.providers.ec2.resources.efs import FileSystems
 from tidemill.providers.ec2.resources.firewall import Firewall
 from tidemill.providers.ec2.resources.network import Network, Subnet
@@ -50,13 +50,13 @@ class Ec2Provider(Provider):
         self.images = Images(self.aws)
         self._home_id = owner.home_id
         self._key_file = folder / "id_ed25519"
-        self._made = Memo()  # what is known to exist for launches
+        self._made = MemoryCache()  # what is known to exist for launches
         self._account = AccountPin(self.aws, folder)
         self._firewall = Firewall(self.aws, self.network, owner.home_id, self._made)
         self._placement = PlacementGroups(self.aws, owner.home_id, folder, self._made)
         self._file_systems = FileSystems(self.aws, owner.home_id, self._made)
         self._inventory = Inventory(self.aws, owner.home_id)
-        self._registries = Registries(site)
+        self._ecr_logins = EcrLogins(site)
         price_lists = PriceLists(self.aws, folder / "cache")
         self._offer_finder = OfferFinder(price_lists, self.images, self.network, self._placement)
         # By the id or name of something that was made for launches.
@@ -118,14 +118,14 @@ class Ec2Provider(Provider):
     def set_name(self, instance_id: str, name: str) -> None:
         self.aws.call("CreateTags", Resources=[instance_id], Tags=tags.tag_list({"Name": name}))
 
-    def console(self, instance_id: str) -> Console:
+    def console(self, instance_id: str) -> ConsoleOutput:
         return self._inventory.console(instance_id)
 
     def access(self, pool: Ec2Pool, instance_id: str) -> MachineAccess:
         return MachineAccess(ssh_user=pool.ssh_user, ssh_key=ssh_keys.ensure_key(self._key_file))
 
     def registry_login(self, image: str) -> str:
-        return self._registries.login(image)
+        return self._ecr_logins.login(image)
 
     def refresh_access(self, pools: Sequence[Ec2Pool]) -> None:
         self._firewall.refresh(pools)

@@ -21,13 +21,12 @@ from tidemill.config.settings import Config, SiteConfig
 from tidemill.model.machines import Fault, LaunchOrder, Machine, MachineState
 from tidemill.model.offers import Offer
 from tidemill.model.resources import MILLI
-from tidemill.providers.base import Console, MachineAccess, Owner, Provider, ProviderError
+from tidemill.providers.base import MachineAccess, Owner, Provider, ProviderError
 from tidemill.providers.local.definition import LOCAL, LocalPool
 from tidemill.providers.local.this_machine import Gpu, find_gpus
 
 ADDRESS = "127.0.0.1"
 STOP_TIMEOUT_S = 90.0
-CONSOLE_BYTES = 16 << 10
 LIST_TERMINATED_S = 3600.0
 _ID_PREFIX = "local-"
 _DESCRIPTION = "machine.json"
@@ -66,10 +65,8 @@ class LocalProvider(Provider):
             new = [name for name in names if not (self._folder / name).exists()]
             shares = self._share_out_gpus(parameters["gpus"], len(new))
             if len(names) - len(new) + len(shares) < parameters["min_count"]:
-                message = (
-                    "other local nodes have this machine's GPUs; give each local pool its share in `gpus:`"
-                )
-                raise ProviderError(Fault.SOLD_OUT, message)
+                cure = "give each local pool its share in `gpus:`"
+                raise ProviderError(Fault.SOLD_OUT, f"other local nodes have this machine's GPUs; {cure}")
             for name, devices in zip(new, shares, strict=False):
                 self._make_node(name, parameters["launch_id"], devices)
             return [_describe(self._folder / name) for name in names if (self._folder / name).exists()]
@@ -78,8 +75,8 @@ class LocalProvider(Provider):
         """Fewer shares than nodes if the devices run out."""
         if not each:
             return [[] for _ in range(nodes)]
-        keepers = [node for node in self._nodes() if not (node / _OUTDATED).exists()]
-        taken = {device for node in keepers for device in (node / "gpus").read_text().split()}
+        current = [node for node in self._nodes() if not (node / _OUTDATED).exists()]
+        taken = {device for node in current for device in (node / "gpus").read_text().split()}
         # Where none can be found, the pool's word is taken for it.
         devices = self._gpus or map(str, range(len(taken) + each * nodes))
         free = [device for device in devices if device not in taken]
@@ -113,11 +110,10 @@ class LocalProvider(Provider):
 
     def terminate(self, instance_ids: Sequence[str]) -> None:
         problems = []
-        for node in self._nodes():
+        for node in [node for node in self._nodes() if node.name in instance_ids]:
             try:
-                if node.name in instance_ids:
-                    with _as_provider_error(f"end the local node {node.name}"):
-                        self._terminate(node)
+                with _as_provider_error(f"end the local node {node.name}"):
+                    self._terminate(node)
             except ProviderError as error:
                 problems += [error] if node.exists() else []
         if problems:
@@ -136,15 +132,6 @@ class LocalProvider(Provider):
             os.utime(remains / _DESCRIPTION)
             (remains / _DESCRIPTION).replace(self._tombstone(node.name))
         remove_tree(remains)
-
-    def console(self, instance_id: str) -> Console:
-        for node in self._nodes():
-            with contextlib.suppress(OSError):
-                if node.name == instance_id:
-                    return Console(
-                        (node / "agent.log").read_bytes()[-CONSOLE_BYTES:].decode(errors="replace")
-                    )
-        return Console()
 
     def access(self, pool: LocalPool, instance_id: str) -> MachineAccess:
         return MachineAccess(local_directory=self._folder / instance_id)

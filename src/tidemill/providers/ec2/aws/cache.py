@@ -18,7 +18,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-class Memo:
+class MemoryCache:
     """Threads that want the same key share one fetch. Failures are not remembered."""
 
     def __init__(self) -> None:

@@ -36,7 +36,7 @@ _RENEW = (
     "compares them."
 )
 _WIDEN = "More instance_types or zones give more to fall back on."
-_REACTIONS: tuple[tuple[str, Fault, str], ...] = (
+_BY_CODE: tuple[tuple[str, Fault, str], ...] = (
     (_MFA_CODE_NEEDED, Fault.DENIED, "Run `tidemill doctor` in a terminal, and type the code there."),
     (_ROLE_REFUSED, Fault.DENIED, "Check the profile's role_arn, the role's trust policy and any MFA code."),
     ("|".join(CREDENTIAL_CODES), Fault.DENIED, _RENEW),
@@ -109,8 +109,8 @@ class AwsError(ProviderError):
 
 
 def translate(error: Exception, action: str, region: str | None) -> AwsError:
-    code, detail, status = _dissect(error)
-    fault, cure = _react(code, detail, status)
+    code, detail, status = _read_error(error)
+    fault, cure = _classify(code, detail, status)
     cure = next((words for kind, words in _BY_EXCEPTION if isinstance(error, kind)), cure)
     # The encoded part is a page of noise.
     words = " ".join(detail.split(" Encoded authorization failure message")[0].split())
@@ -134,7 +134,7 @@ def explain_quota(error: AwsError, instance_type: str, region: str, profile: str
     return AwsError(Fault.QUOTA, message, error.code, error.detail, limit)
 
 
-def _dissect(error: Exception) -> tuple[str, str, int]:
+def _read_error(error: Exception) -> tuple[str, str, int]:
     if isinstance(error, MfaCodeNeededError):
         return _MFA_CODE_NEEDED, str(error), 0
     if isinstance(error, exceptions.ClientError):
@@ -157,13 +157,13 @@ def _dissect(error: Exception) -> tuple[str, str, int]:
     return NO_ANSWER, str(error), 0
 
 
-def _react(code: str, detail: str, status: int) -> tuple[Fault, str]:
+def _classify(code: str, detail: str, status: int) -> tuple[Fault, str]:
     if code.startswith("InvalidParameter"):
         for words, fault, cure in _BY_MESSAGE:
             if words in detail.lower():
                 return fault, cure
     if code not in _NOT_QUOTAS:
-        for pattern, fault, cure in _REACTIONS:
+        for pattern, fault, cure in _BY_CODE:
             if re.fullmatch(pattern, code):
                 return fault, cure
     if status in (401, 403):

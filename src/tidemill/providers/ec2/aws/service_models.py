@@ -15,19 +15,19 @@ from botocore.loaders import JSONFileLoader, Loader
 @cache
 def shared_loader() -> Loader:
     """EC2's description is large, so all regions and all renewals of credentials share one copy."""
-    return Loader(file_loader=_LeanFiles())
+    return Loader(file_loader=_UndocumentedFiles())
 
 
-class _LeanFiles(JSONFileLoader):
+class _UndocumentedFiles(JSONFileLoader):
     def load_file(self, file_path: str) -> Any:
         packed = Path(f"{file_path}.json.gz")
         if not (packed.name.startswith("service-2.") and packed.is_file()):
             return super().load_file(file_path)
         with gzip.open(packed, "rt", encoding="utf-8") as file:
-            return json.load(file, object_hook=_without_prose)
+            return json.load(file, object_hook=_without_documentation)
 
 
-def _without_prose(entry: dict[str, Any]) -> dict[str, Any]:
+def _without_documentation(entry: dict[str, Any]) -> dict[str, Any]:
     return {
         key: sys.intern(value) if isinstance(value, str) else value
         for key, value in entry.items()

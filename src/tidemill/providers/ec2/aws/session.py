@@ -33,9 +33,9 @@ MAX_PAGES = 1000
 MAX_FILTER_VALUES = 200
 ANY_REGION = "us-east-1"  # only to ask which regions there are
 # For calls that nobody else repeats. The pause doubles each time.
-PATIENT_ATTEMPTS = 3
+ATTEMPTS_WITH_RETRIES = 3
 FIRST_PAUSE_S = 0.25
-PASSING_FAULTS = (Fault.THROTTLED, Fault.UNKNOWN)
+TRANSIENT_FAULTS = (Fault.THROTTLED, Fault.UNKNOWN)
 
 Json = dict[str, Any]
 
@@ -49,7 +49,7 @@ _CLIENT_CONFIG = Config(
     user_agent_extra=f"tidemill/{__version__}",
 )
 # Sessions and their shared loader are not safe to use from two threads. Clients are.
-_building = threading.RLock()
+_session_lock = threading.RLock()
 
 
 class Aws:
@@ -83,7 +83,7 @@ class Aws:
             try:
                 return self._call_once(action, parameters)
             except AwsError as error:
-                if error.failure.fault not in PASSING_FAULTS:
+                if error.failure.fault not in TRANSIENT_FAULTS:
                     raise
             pause(attempt)
         return self._call_once(action, parameters)
@@ -91,7 +91,7 @@ class Aws:
     def pages(self, action: str, **parameters: Any) -> Iterator[Any]:
         """The items of every page. Each page is a `call`, which a client's own paginator would go around."""
         service, name = _split(action)
-        with _building:
+        with _session_lock:
             session = self._current_session()
             rules = session.get_paginator_model(service).get_paginator(name)
             operation = session.get_service_model(service).operation_model(name)
@@ -122,7 +122,7 @@ class Aws:
 
     def read_credentials_again(self) -> None:
         """At the next call. botocore would keep the keys from a file for ever."""
-        with _building:
+        with _session_lock:
             self._session, self._clients = None, {}
             self.credential_readings += 1
 
@@ -141,7 +141,7 @@ class Aws:
         return reply
 
     def _current_session(self) -> botocore.session.Session:
-        with _building:
+        with _session_lock:
             if self._session is None:
                 session = botocore.session.Session(profile=self.site.profile)
                 session.register_component("data_loader", shared_loader())
@@ -151,7 +151,7 @@ class Aws:
             return self._session
 
     def _client(self, service: str) -> Any:
-        with _building:
+        with _session_lock:
             session = self._current_session()
             if service not in self._clients:
                 if not self._clients:
@@ -171,11 +171,11 @@ class Aws:
 
 def enabled_regions(site: Ec2Site) -> list[str]:
     """Every region that the site's account can use."""
-    aws = Aws(site, PATIENT_ATTEMPTS)
+    aws = Aws(site, ATTEMPTS_WITH_RETRIES)
     try:
         aws.region  # noqa: B018 (any region can answer, if the site names none)
     except ProviderError:
-        aws = Aws(replace(site, region=ANY_REGION), PATIENT_ATTEMPTS)
+        aws = Aws(replace(site, region=ANY_REGION), ATTEMPTS_WITH_RETRIES)
     regions = aws.call("DescribeRegions")["Regions"]
     return sorted(region["RegionName"] for region in regions if region.get("OptInStatus") != "not-opted-in")
 

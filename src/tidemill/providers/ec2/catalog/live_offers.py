@@ -53,15 +53,15 @@ class OfferFinder:
         return within_max_price(pool, list(self._priced(pool, places, live=not config.prices)))
 
     def _bootable(self, pool: Ec2Pool, kinds: list[InstanceType], region: str) -> list[InstanceType]:
-        driven = [kind for kind in kinds if not lacks_driver_for(pool, kind.name)]
-        if not driven:
+        with_driver = [kind for kind in kinds if not lacks_driver_for(pool, kind.name)]
+        if not with_driver:
             raise ProviderError(
                 Fault.INVALID,
                 f"pool {pool.name}: the default GPU image has no driver for "
                 f"{listing([kind.name for kind in kinds])}. "
                 "Set image to one that has, or change instance_types.",
             )
-        bootable = [kind for kind in driven if self.images.find(pool, kind.arch, kind.gpus > 0)]
+        bootable = [kind for kind in with_driver if self.images.find(pool, kind.arch, kind.gpus > 0)]
         if not bootable:
             arches = " or ".join(sorted({kind.arch for kind in kinds}))
             raise ProviderError(

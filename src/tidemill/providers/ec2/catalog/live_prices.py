@@ -15,8 +15,8 @@ from typing import Any
 from tidemill.model.machines import Fault
 from tidemill.model.resources import MIB, gpu_memory_as_sold
 from tidemill.providers.base import ProviderError
-from tidemill.providers.ec2.aws.cache import DiskCache, Memo
-from tidemill.providers.ec2.aws.session import PATIENT_ATTEMPTS, Aws, Json
+from tidemill.providers.ec2.aws.cache import DiskCache, MemoryCache
+from tidemill.providers.ec2.aws.session import ATTEMPTS_WITH_RETRIES, Aws, Json
 from tidemill.providers.ec2.catalog.instance_types import ARM64, X86_64, InstanceType, gpu_model_name
 from tidemill.providers.ec2.catalog.price_files import BUILT_IN_SOURCE, GB, built_in_prices
 
@@ -41,11 +41,11 @@ log = logging.getLogger(__name__)
 class PriceLists:
     def __init__(self, aws: Aws, folder: Path) -> None:
         self._aws = aws
-        self._pages = partial(aws.pages, attempts=PATIENT_ATTEMPTS)
+        self._pages = partial(aws.pages, attempts=ATTEMPTS_WITH_RETRIES)
         # Zone names differ between accounts.
         scope = f"{CACHE_FORMAT} {aws.site.key} {os.environ.get('AWS_ENDPOINT_URL', '')}"
         self._disk = DiskCache(folder, scope)
-        self._memo = Memo()
+        self._cache = MemoryCache()
         self.fallback_reason = ""  # why the built-in table is in use, if it is
 
     def types(self) -> list[InstanceType]:
@@ -59,7 +59,7 @@ class PriceLists:
         return self._disk.get("zones", LIST_MAX_AGE_S, self._fetch_zones, self._aws.region)
 
     def on_demand_usd(self) -> dict[str, float]:
-        return self._memo.get("on-demand", FALLBACK_MAX_AGE_S, self._on_demand_or_built_in)
+        return self._cache.get("on-demand", FALLBACK_MAX_AGE_S, self._on_demand_or_built_in)
 
     def spot_usd(self, names: Sequence[str]) -> dict[str, dict[str, float]] | None:
         """By type, then zone. None where AWS does not say."""

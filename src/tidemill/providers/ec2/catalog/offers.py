@@ -82,7 +82,7 @@ def root_disk_gib(pool: Ec2Pool, image_gib: int) -> int:
 
 
 def within_max_price(pool: Ec2Pool, offers: Sequence[Offer]) -> list[Offer]:
-    """Drops what is too dear, and refuses to leave the pool with nothing."""
+    """Drops what is too expensive, and refuses to leave the pool with nothing."""
     if not offers:
         raise InputError(
             f"pool {pool.name}: none of its instance types has a price. "

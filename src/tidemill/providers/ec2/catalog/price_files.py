@@ -56,11 +56,11 @@ def _read_row(row: tuple[Any, ...], built_in: dict[str, InstanceType]) -> Instan
     if not (name and cpus and memory_gib):
         raise ValueError("every row needs an instance_type, and cpus and memory_gib above 0.")
     name = name.strip().lower()
-    twin = built_in.get(name) or InstanceType(name, X86_64, 0, 0)
-    arch = (arch or twin.arch).strip().lower()
+    listed = built_in.get(name) or InstanceType(name, X86_64, 0, 0)
+    arch = (arch or listed.arch).strip().lower()
     if arch not in _ARCHES:
         raise ValueError(f"arch is {arch!r}. Write x86_64 or arm64.")
-    gpu_model = gpu_model_name(gpu_model or twin.gpu_model) if gpus else ""
+    gpu_model = gpu_model_name(gpu_model or listed.gpu_model) if gpus else ""
     return InstanceType(
         name=name,
         arch=_ARCHES[arch],
@@ -69,8 +69,8 @@ def _read_row(row: tuple[Any, ...], built_in: dict[str, InstanceType]) -> Instan
         gpus=int(gpus or 0),
         gpu_model=gpu_model,
         gpu_memory_bytes=gpu_memory_as_sold(round((gpu_memory_gib or 0) * GIB))
-        or (twin.gpu_memory_bytes if gpu_model == twin.gpu_model else 0),
-        store_bytes=twin.store_bytes if store_gb is None else round(store_gb * GB),
+        or (listed.gpu_memory_bytes if gpu_model == listed.gpu_model else 0),
+        store_bytes=listed.store_bytes if store_gb is None else round(store_gb * GB),
         on_demand_usd=on_demand_usd or None,
         spot_usd=spot_usd or None,
     )

@@ -208,7 +208,7 @@ class Ec2Checks(PoolChecks):
             yield WARNING, f"could not read the vCPU quotas ({error.code}). See the Service Quotas console."
             return
         self._vcpu_quotas = limits
-        is_stuck = all(limits[key] < vcpus for key, vcpus in smallest.items())
+        allows_none = all(limits[key] < vcpus for key, vcpus in smallest.items())
         for (group, market), limit in limits.items():
             found = f"{limit} {market} vCPUs for {group} instances"
             wanted = max(SUGGESTED_VCPUS, smallest[group, market])
@@ -219,7 +219,7 @@ class Ec2Checks(PoolChecks):
                 yield OK, found
             else:
                 verdict = "too few for any" if limit < smallest[group, market] else "few"
-                yield ERROR if is_stuck else WARNING, f"{found}: {verdict}. Ask for more with `{command}`."
+                yield ERROR if allows_none else WARNING, f"{found}: {verdict}. Ask for more with `{command}`."
 
     def _quota(self, group: str, market: str) -> int:
         code = quota_code(group, market)

@@ -63,13 +63,13 @@ def check_routes(aws: Aws, pool: Ec2Pool, subnets: Sequence[Subnet]) -> Results:
         return
     for route in dict.fromkeys(routes.values()):
         names = [subnet.id for subnet in subnets if routes[subnet] is route]
-        status, consequence = _judge(pool, route)
+        status, consequence = _rate_route(pool, route)
         which = f"all {len(names)} subnets" if len(names) == len(subnets) > 1 else ", ".join(names)
         found = f"{which} {'has' if len(names) == 1 else 'have'} {route.value}"
         yield status, f"{found}, {consequence}" if consequence else found
 
 
-def _judge(pool: Ec2Pool, route: DefaultRoute) -> tuple[str, str]:
+def _rate_route(pool: Ec2Pool, route: DefaultRoute) -> tuple[str, str]:
     if not pool.public_ip:
         has_way_out = route in (DefaultRoute.NAT_GATEWAY, DefaultRoute.OTHER)
         return (OK, "") if has_way_out else (WARNING, _NO_DOWNLOADS)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from tidemill.model.machines import Fault
 from tidemill.model.offers import Offer
 from tidemill.providers.base import ProviderError
-from tidemill.providers.ec2.aws.cache import Memo
+from tidemill.providers.ec2.aws.cache import MemoryCache
 from tidemill.providers.ec2.aws.errors import CREDENTIAL_CODES, AwsError
 from tidemill.providers.ec2.aws.session import Aws, Json, where
 from tidemill.providers.ec2.catalog.instance_types import ARM64, X86_64
@@ -24,7 +24,7 @@ UBUNTU = "24.04"
 MAX_AGE_S = 6 * 3600
 USUAL_ROOT_GIB = 8
 # Its open driver needs a whole NVIDIA GPU of the Turing generation or later.
-_BEYOND_THE_GPU_IMAGE = re.compile(r"(g[23]s?|p2|p3(dn)?|g4ad|gr?6f)\.")
+_UNSUPPORTED_BY_GPU_IMAGE = re.compile(r"(g[23]s?|p2|p3(dn)?|g4ad|gr?6f)\.")
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +43,13 @@ class Image:
 def lacks_driver_for(pool: Ec2Pool, instance_type: str) -> bool:
     """A pool that chooses its types and runs a script of its own may install the driver itself."""
     may_bring_one = pool.image or (pool.instance_types and (pool.setup or pool.user_data))
-    return not may_bring_one and bool(_BEYOND_THE_GPU_IMAGE.match(instance_type))
+    return not may_bring_one and bool(_UNSUPPORTED_BY_GPU_IMAGE.match(instance_type))
 
 
 class Images:
     def __init__(self, aws: Aws) -> None:
         self._aws = aws
-        self._memo = Memo()
+        self._cache = MemoryCache()
 
     def find(self, pool: Ec2Pool, arch: str, has_gpus: bool) -> Image | None:
         """None where the pool has no image for that architecture."""
@@ -66,14 +66,14 @@ class Images:
 
     def named(self, image: str, owner: str | None = None) -> list[Image]:
         """By id or name pattern: the newest of each architecture."""
-        return self._memo.get((image, owner), MAX_AGE_S, lambda: self._named(image, owner))
+        return self._cache.get((image, owner), MAX_AGE_S, lambda: self._named(image, owner))
 
     def default(self, arch: str, has_gpus: bool) -> Image | None:
         find = self._gpu_ubuntu if has_gpus else self._ubuntu
-        return self._memo.get((arch, has_gpus), MAX_AGE_S, lambda: find(arch))
+        return self._cache.get((arch, has_gpus), MAX_AGE_S, lambda: find(arch))
 
     def forget(self) -> None:
-        self._memo.clear()
+        self._cache.clear()
 
     def _named(self, image: str, owner: str | None) -> list[Image]:
         if re.fullmatch(r"ami-[0-9a-f]+", image):

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime, timezone
 
 from tidemill.model.machines import Machine, MachineState
-from tidemill.providers.base import Console
+from tidemill.providers.base import ConsoleOutput
 from tidemill.providers.ec2 import tags
 from tidemill.providers.ec2.aws.errors import VCPU_QUOTA_CODES, AwsError, explain_quota
 from tidemill.providers.ec2.aws.session import MAX_FILTER_VALUES, Aws, Json, batches, where
@@ -67,15 +67,15 @@ class Inventory:
             if refusal.code not in harmless:
                 raise refusal
 
-    def console(self, instance_id: str) -> Console:
+    def console(self, instance_id: str) -> ConsoleOutput:
         try:
             text = self._console_text(instance_id)
         except AwsError as error:
             if error.code not in NOT_FOUND_CODES:
                 raise
-            return Console()
+            return ConsoleOutput()
         blocks = _HOST_KEYS.findall(text)
-        return Console(text, _HOST_KEY.findall(blocks[-1]) if blocks else [])
+        return ConsoleOutput(text, _HOST_KEY.findall(blocks[-1]) if blocks else [])
 
     def _console_text(self, instance_id: str) -> str:
         try:

@@ -49,7 +49,7 @@ def apply_overrides(request: Json, overrides: Mapping[str, Any]) -> Json:
         merged["InstanceInitiatedShutdownBehavior"] = "terminate"
     if "IamInstanceProfile" in overrides:  # a name and an ARN may not both be given
         merged["IamInstanceProfile"] = overrides["IamInstanceProfile"]
-    _mend_disks(merged["BlockDeviceMappings"])
+    _set_volume_defaults(merged["BlockDeviceMappings"])
     _restore_tags(merged["TagSpecifications"], request["TagSpecifications"])
     ours = request["NetworkInterfaces"][0]
     for interface in merged["NetworkInterfaces"]:
@@ -86,7 +86,7 @@ def _merge(base: Any, change: Any, name: str) -> Any:
     return change
 
 
-def _mend_disks(mappings: Sequence[Json]) -> None:
+def _set_volume_defaults(mappings: Sequence[Json]) -> None:
     for mapping in mappings:
         if "Ebs" in mapping:
             mapping["Ebs"].setdefault("DeleteOnTermination", True)

@@ -21,12 +21,12 @@ TERMINATE_ATTEMPTS = 6
 
 
 @dataclass(frozen=True)
-class Host:
+class OwnInstance:
     instance_id: str
     region: str
 
 
-def check_can_terminate_own_instance() -> Host:
+def check_can_terminate_own_instance() -> OwnInstance:
     """Raises InputError unless this is an EC2 instance which these credentials may terminate."""
     host = own_instance()
     try:
@@ -40,13 +40,13 @@ def check_can_terminate_own_instance() -> Host:
     return host
 
 
-def terminate_own_instance() -> Host:
+def terminate_own_instance() -> OwnInstance:
     host = own_instance()
     _aws(host).call("TerminateInstances", InstanceIds=[host.instance_id])
     return host
 
 
-def own_instance() -> Host:
+def own_instance() -> OwnInstance:
     if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
         raise InputError(
             "cannot tell which EC2 instance this is, as AWS_EC2_METADATA_DISABLED is set. Unset it."
@@ -56,7 +56,7 @@ def own_instance() -> Host:
         token = _ask("PUT", f"{base}/latest/api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "60"})
         headers = {"X-aws-ec2-metadata-token": token}
         instance_id = _ask("GET", f"{base}/latest/meta-data/instance-id", headers)
-        return Host(instance_id, _region(base, headers))
+        return OwnInstance(instance_id, _region(base, headers))
     except (OSError, ValueError, KeyError, http.client.HTTPException) as error:
         raise InputError(
             f"this does not seem to be an EC2 instance: its metadata service did not answer ({error}). "
@@ -81,5 +81,5 @@ def _ask(method: str, url: str, headers: dict[str, str]) -> str:
         return str(reply.read(MAX_REPLY_BYTES).decode().strip())
 
 
-def _aws(host: Host) -> Aws:
+def _aws(host: OwnInstance) -> Aws:
     return Aws(site_in(host.region), TERMINATE_ATTEMPTS)

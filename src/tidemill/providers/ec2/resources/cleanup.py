@@ -9,7 +9,7 @@ from tidemill.common.waiting import Backoff
 from tidemill.providers.base import ProviderError
 from tidemill.providers.ec2 import tags
 from tidemill.providers.ec2.aws.errors import GONE_CODES, AwsError
-from tidemill.providers.ec2.aws.session import PASSING_FAULTS, PATIENT_ATTEMPTS, Aws, Json, where
+from tidemill.providers.ec2.aws.session import ATTEMPTS_WITH_RETRIES, TRANSIENT_FAULTS, Aws, Json, where
 from tidemill.providers.ec2.instances.inventory import NOT_ENDING, describe_instances
 from tidemill.providers.ec2.resources.firewall import Firewall, revoke
 from tidemill.providers.ec2.resources.placement import PlacementGroups
@@ -30,14 +30,14 @@ def clean_up(aws: Aws, home_id: str, firewall: Firewall, placement: PlacementGro
         return machines
 
     def key_pairs() -> dict[str, Deletion]:
-        pairs = aws.call("DescribeKeyPairs", Filters=[owned], attempts=PATIENT_ATTEMPTS)["KeyPairs"]
+        pairs = aws.call("DescribeKeyPairs", Filters=[owned], attempts=ATTEMPTS_WITH_RETRIES)["KeyPairs"]
         names = [pair["KeyName"] for pair in pairs if tags.read_tags(pair).get(tags.HOME) == home_id]
         return {f"key pair {name}": ("DeleteKeyPair", {"KeyName": name}) for name in names}
 
     def security_groups() -> dict[str, Deletion]:
         groups = firewall.groups()
         if len(groups) > 1:
-            _untangle(aws, groups)
+            _revoke_mutual_rules(aws, groups)
         ids = [group["GroupId"] for group in groups]
         return {f"security group {one}": ("DeleteSecurityGroup", {"GroupId": one}) for one in ids}
 
@@ -59,7 +59,7 @@ def clean_up(aws: Aws, home_id: str, firewall: Firewall, placement: PlacementGro
     return left + _delete(aws, deletions)
 
 
-def _untangle(aws: Aws, groups: list[Json]) -> None:
+def _revoke_mutual_rules(aws: Aws, groups: list[Json]) -> None:
     """Groups that admit each other cannot be deleted."""
     for group in groups:
         rules = [
@@ -81,8 +81,8 @@ def _delete(aws: Aws, deletions: dict[str, Deletion]) -> list[str]:
             try:
                 aws.call(action, **parameters)
             except AwsError as error:
-                may_pass = error.code in _IN_USE_CODES or error.failure.fault in PASSING_FAULTS
-                if may_pass and not is_last_round:
+                is_transient = error.code in _IN_USE_CODES or error.failure.fault in TRANSIENT_FAULTS
+                if is_transient and not is_last_round:
                     again[name] = action, parameters
                 elif error.code not in GONE_CODES:
                     left.append(f"{name}: {error.detail if error.code in _IN_USE_CODES else error}")

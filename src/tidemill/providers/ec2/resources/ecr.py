@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from tidemill.providers.ec2.aws.cache import Memo
-from tidemill.providers.ec2.aws.session import PATIENT_ATTEMPTS, Aws
+from tidemill.providers.ec2.aws.cache import MemoryCache
+from tidemill.providers.ec2.aws.session import ATTEMPTS_WITH_RETRIES, Aws
 from tidemill.providers.ec2.settings import Ec2Site
 
 TOKEN_MAX_AGE_S = 600  # of the twelve hours that one lasts
@@ -17,10 +17,10 @@ _ECR_IMAGE = re.compile(
 )
 
 
-class Registries:
+class EcrLogins:
     def __init__(self, site: Ec2Site) -> None:
         self._site = site
-        self._tokens = Memo()
+        self._tokens = MemoryCache()
 
     def login(self, image: str) -> str:
         """Empty for an image that is not in ECR."""
@@ -31,5 +31,7 @@ class Registries:
         return self._tokens.get(region, TOKEN_MAX_AGE_S, lambda: self._fetch(region))
 
     def _fetch(self, region: str) -> str:
-        reply = Aws(replace(self._site, region=region), PATIENT_ATTEMPTS).call("ecr:GetAuthorizationToken")
+        reply = Aws(replace(self._site, region=region), ATTEMPTS_WITH_RETRIES).call(
+            "ecr:GetAuthorizationToken"
+        )
         return str(reply["authorizationData"][0]["authorizationToken"])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tidemill.model.machines import Fault
 from tidemill.providers.base import ProviderError
 from tidemill.providers.ec2 import tags
-from tidemill.providers.ec2.aws.cache import Memo
+from tidemill.providers.ec2.aws.cache import MemoryCache
 from tidemill.providers.ec2.aws.session import Aws, Json, pause
 from tidemill.providers.ec2.resources.firewall import admit_groups, create_group, find_group
 from tidemill.providers.ec2.resources.network import Subnet
@@ -27,7 +27,7 @@ class Mount:
 
 
 class FileSystems:
-    def __init__(self, aws: Aws, home_id: str, made: Memo) -> None:
+    def __init__(self, aws: Aws, home_id: str, made: MemoryCache) -> None:
         self._aws = aws
         self._home_id = home_id
         self._made = made

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from tidemill.model.machines import Fault
 from tidemill.providers.base import ProviderError
 from tidemill.providers.ec2 import tags
-from tidemill.providers.ec2.aws.cache import Memo
+from tidemill.providers.ec2.aws.cache import MemoryCache
 from tidemill.providers.ec2.aws.errors import AwsError
 from tidemill.providers.ec2.aws.session import Aws, Json, pause, where
 from tidemill.providers.ec2.resources.network import SSH_PORT, Network, look_up_address
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 class Firewall:
     """A group for each pool and VPC, since pools differ in who may reach them."""
 
-    def __init__(self, aws: Aws, network: Network, home_id: str, made: Memo) -> None:
+    def __init__(self, aws: Aws, network: Network, home_id: str, made: MemoryCache) -> None:
         self._aws = aws
         self._network = network
         self._home_id = home_id
@@ -41,7 +41,7 @@ class Firewall:
 
     def refresh(self, pools: Sequence[Ec2Pool]) -> None:
         by_name = {_group_pool(pool): pool for pool in sorted(pools, key=lambda pool: not pool.base)}
-        address = Memo()
+        address = MemoryCache()
         failures = []
         with self._lock:
             for group in self.groups() if pools else ():

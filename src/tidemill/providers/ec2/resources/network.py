@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from tidemill.config.tls import client_context
 from tidemill.model.machines import Fault
 from tidemill.providers.base import ProviderError
-from tidemill.providers.ec2.aws.cache import Memo
+from tidemill.providers.ec2.aws.cache import MemoryCache
 from tidemill.providers.ec2.aws.session import Aws, where
 
 SSH_PORT = 22
@@ -39,11 +39,11 @@ class PublicAddress:
 class Network:
     def __init__(self, aws: Aws) -> None:
         self._aws = aws
-        self._memo = Memo()
+        self._cache = MemoryCache()
 
     def subnets(self, ids: tuple[str, ...], zones: tuple[str, ...]) -> list[Subnet]:
         """Those named, in that order, or else the default VPC's; only in `zones`, if any are given."""
-        found = self._memo.get(ids, MAX_AGE_S, lambda: self._describe(ids))
+        found = self._cache.get(ids, MAX_AGE_S, lambda: self._describe(ids))
         known = sorted({subnet.zone for subnet in found})
         unknown = [zone for zone in zones if zone not in known]
         if unknown and (not ids or len(unknown) == len(zones)):
@@ -60,7 +60,7 @@ class Network:
         Inside the VPC, that is this machine's own address. From outside, it may arrive under its own private
         address, or under one of the VPC's, as through a client VPN.
         """
-        blocks = self._memo.get(vpc, MAX_AGE_S, lambda: self._vpc_blocks(vpc))
+        blocks = self._cache.get(vpc, MAX_AGE_S, lambda: self._vpc_blocks(vpc))
         own = _source_address(blocks[0])
         if own is None:
             return blocks

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tidemill.model.machines import Fault
 from tidemill.providers.ec2 import tags
-from tidemill.providers.ec2.aws.cache import Memo
+from tidemill.providers.ec2.aws.cache import MemoryCache
 from tidemill.providers.ec2.aws.errors import AwsError
 from tidemill.providers.ec2.aws.session import Aws, Json, where
 from tidemill.providers.ec2.instances.inventory import describe_instances
@@ -17,7 +17,7 @@ MAX_AGE_S = 600
 class PlacementGroups:
     """Some clouds that speak EC2's API lack these calls, and answer as for an internal error."""
 
-    def __init__(self, aws: Aws, home_id: str, folder: Path, made: Memo) -> None:
+    def __init__(self, aws: Aws, home_id: str, folder: Path, made: MemoryCache) -> None:
         self._aws = aws
         self._home_id = home_id
         self._folder = folder
