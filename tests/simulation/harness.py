@@ -73,7 +73,7 @@ def job(seconds=60, code=0, cpus=1, gib=1, gpus=0, **options):
     return JobSpec(() if options.get("hold") else ("run", str(seconds), str(code)), need=need, **options)
 
 
-def local_offer(cpus=8, gib=16, gpus=2):
+def fixed_offer(cpus=8, gib=16, gpus=2):
     capacity = Resources(cpus * MILLI, gib * GIB, gpus * MILLI, 0, "T4" * bool(gpus))
     return Offer("local", ON_DEMAND, capacity, 0.0)
 
@@ -102,7 +102,7 @@ class Simulation:
             cloud.on_change, cloud.on_spawn, cloud.lease_s = self._on_change, self._on_spawn, lease_s
             cloud.on_end = self._on_end
         offers = {
-            name: [local_offer()] if pool.site == "local" else offers_of(types)
+            name: [fixed_offer()] if pool.site == "local" else offers_of(types)
             for name, pool in self.policy.pools.items()
         }
         self.controller = SimulatedController(self.clock, self.clouds, self.host, self.policy, offers)
