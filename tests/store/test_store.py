@@ -37,8 +37,9 @@ def test_every_earlier_version_has_a_fixture():
     assert all((FIXTURES / f"version-{n}.sql").exists() for n in range(1, len(migrations.STEPS)))
 
 
-def test_version_1_opens_whole_and_its_work_goes_on(tmp_path):
-    store = restored(tmp_path / "state.db", 1)
+@pytest.mark.parametrize("version", range(1, len(migrations.STEPS)))
+def test_an_earlier_version_opens_whole_and_its_work_goes_on(tmp_path, version):
+    store = restored(tmp_path / "state.db", version)
     stored = store.load(START_S)
     assert store.history.counts() == {"succeeded": 1, "failed": 1, "running": 1, "queued": 4}
     assert [(each.id, each.state.value, len(each.slots)) for each in stored.jobs] == [
@@ -63,6 +64,12 @@ def test_version_1_opens_whole_and_its_work_goes_on(tmp_path):
     sim.cloud.prepare(None, stored.launches[0].order)
     sim.controller.start()  # its two machines are unknown to this cloud, so the gang runs again
     assert sim.finish() == {"succeeded": 6, "failed": 1}
+
+
+def test_checkpoint_paths_of_version_2_are_kept(tmp_path):
+    store = restored(tmp_path / "state.db", 2)
+    spec = store.history.submission(1).spec
+    assert (spec.checkpoint_paths, spec.env) == (("runs/last.pt",), {"ODD": "caf\udce9"})
 
 
 def test_the_words_of_version_1_stay_whole_and_are_not_read(tmp_path):

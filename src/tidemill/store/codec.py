@@ -1,4 +1,4 @@
-"""The records that the store does not keep whole, or that format 1 kept otherwise.
+"""The records that the store does not keep whole, or that formats 1 and 2 kept otherwise.
 
 Fields go by name, and a missing one takes its default, so adding one is safe.
 """
@@ -21,7 +21,7 @@ _PROGRESS = (
     *("wanted_ranks", "target_ranks", "workers_lost", "least_scratch_bytes"),
 )
 # By a node's state: its wanted and its observed power. A call that may not have been sent is sent again.
-_FORMAT_1_POWER = {
+_EARLIER_POWER = {
     "requested": ("running", "not-launched"),
     "stopping": ("stopped", "running"),
     "stopped": ("stopped", "stopped"),
@@ -33,7 +33,7 @@ _SLOT_DEFAULTS = {field.name: field.default for field in fields(Slot) if field.n
 
 
 def reason_from(words: str) -> Reason | None:
-    """Format 1 kept only a reason's words."""
+    """Formats 1 and 2 kept only a reason's words."""
     return Why.TEXT(text=words) if words else None
 
 
@@ -67,12 +67,14 @@ def dump_node(node: NodeRecord) -> str:
 
 def load_node(text: str) -> NodeRecord:
     data = json.loads(text)
-    return from_stored(NodeRecord, data if "wanted" in data else _node_from_format_1(data))
+    return from_stored(NodeRecord, data if "wanted" in data else _upgrade_node(data))
 
 
-def _node_from_format_1(data: dict[str, Any]) -> dict[str, Any]:
+def _upgrade_node(data: dict[str, Any]) -> dict[str, Any]:
     data.pop("is_local", None)  # a node's site tells what it can do
-    data["wanted"], data["observed"] = _FORMAT_1_POWER.get(data["state"], ("running", "running"))
+    data.pop("overdue_as", None)  # the next listing finds that again
+    data["lease_renewed_at"] = data.pop("heard_at", 0.0)
+    data["wanted"], data["observed"] = _EARLIER_POWER.get(data["state"], ("running", "running"))
     if data.pop("stopped_itself", False):
         data["wanted"], data["observed"] = "undecided", "stopping"
     data["launch_secret"] = data.pop("proof")

@@ -102,12 +102,18 @@ CREATE TABLE last_restore (
 INSERT INTO last_restore VALUES (0, 0, 1, 1, 0, '');
 CREATE TABLE variables (fingerprint TEXT PRIMARY KEY, sealed BLOB NOT NULL);
 CREATE TABLE inherited (number INTEGER PRIMARY KEY, fingerprint TEXT NOT NULL);
--- `reason` keeps the words of format 1, which have no code.
-ALTER TABLE jobs ADD COLUMN coded_reason TEXT NOT NULL DEFAULT '';
-UPDATE launches SET record = replace(record, ',"proof":', ',"launch_secret":');
 """
 
-STEPS = [_VERSION_1, _VERSION_2]
+# `reason` keeps the words of earlier formats, which have no code.
+_VERSION_3 = """
+ALTER TABLE jobs ADD COLUMN coded_reason TEXT NOT NULL DEFAULT '';
+UPDATE launches SET record = replace(record, ',"proof":', ',"launch_secret":');
+UPDATE submissions SET spec = json_remove(
+    json_set(spec, '$.checkpoint_paths', json_extract(spec, '$.checkpoints')), '$.checkpoints'
+) WHERE json_type(spec, '$.checkpoints') = 'array';
+"""
+
+STEPS = [_VERSION_1, _VERSION_2, _VERSION_3]
 
 
 def migrate(connection: sqlite3.Connection, name: str) -> None:
