@@ -2,10 +2,12 @@
 
 import pytest
 
-from tests.simulation.harness import HOUR_S, Simulation, job
+from tests.simulation.controller.simulated_controller import SITE
+from tests.simulation.harness import HOUR_S, Simulation, job, policy_of, pool_policy
 from tidemill.core import events
 from tidemill.core.jobs import kinds
 from tidemill.model.jobs import AttemptKey, JobState
+from tidemill.model.machines import MachineState
 from tidemill.model.reasons import Why
 
 GANG, ENGINE, HOLD = {}, {"engine": "ray"}, {"hold": "lab"}
@@ -74,3 +76,13 @@ def test_a_new_kind_is_one_class(monkeypatch):
     assert running(sim, job_id) == [(1, 0)]
     assert sim.finish() == {"failed": 1}
     assert sim.job(job_id).reason.has(Why.LOST)
+
+
+def test_a_hold_on_a_local_pool_leaves_the_rented_machines_of_its_name_stopped():
+    sim = Simulation(policy_of(pool_policy("pool", SITE), pool_policy("here", "local", "local")), ["c.small"])
+    (rented,) = sim.submit(job(hold="lab", pool="pool", idle_expiry_s=60))
+    sim.run(HOUR_S)
+    (local,) = sim.submit(job(hold="lab", pool="here"))
+    sim.until_running()
+    assert sim.instance_of(local).id in sim.host.instances
+    assert sim.instance_of(rented).state is MachineState.STOPPED

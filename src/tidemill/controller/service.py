@@ -160,11 +160,8 @@ class Service:
         node, key = session_target(self._context, caller, target, rank)
         queries = self._context.queries
         pool = queries.policy.pools.get(node.pool)
-        if (
-            queries.capabilities_of(node.site).is_controller_host
-            and caller.remote
-            and not (pool and pool.allow_remote)
-        ):
+        is_here = queries.capabilities_of(node.site).is_controller_host
+        if is_here and caller.remote and not (pool and pool.allow_remote):
             raise ForbiddenError(f"{node.id} is the server itself, and its pool has no `allow_remote: true`.")
         if not (status := queries.node_status(node.id)).is_connected:
             raise UnavailableError(f"{node.id} is {status.condition}. Try again when it is ready.")

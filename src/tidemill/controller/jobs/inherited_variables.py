@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from tidemill.controller.context import Context
 from tidemill.controller.home.identity import HomeIdentity
 from tidemill.model.jobs import Submission
-from tidemill.model.policy import PoolPolicy
 
 _MAX_KEPT_UNSEALED = 16
 
@@ -18,18 +17,14 @@ def sealed(
     context: Context, variables: Mapping[str, str], submissions: Sequence[Submission]
 ) -> tuple[str, bytes] | None:
     """None where no job of the submission can run on this machine, so that nothing is kept needlessly."""
-    if not variables or not any(
-        pool.capabilities.is_controller_host for each in submissions for pool in _pools(context, each)
-    ):
+    if not variables or not any(any(_are_here(context, each)) for each in submissions):
         return None
     fingerprint = context.identity.derive("variables/" + json.dumps(sorted(variables.items())))
     return fingerprint, context.identity.seal(variables)
 
 
 def is_certain(context: Context, submission: Submission) -> bool:
-    return not submission.spec.image and all(
-        pool.capabilities.is_controller_host for pool in _pools(context, submission)
-    )
+    return not submission.spec.image and all(_are_here(context, submission))
 
 
 def variables_for(context: Context, submission: Submission) -> dict[str, str]:
@@ -42,5 +37,7 @@ def _unseal(identity: HomeIdentity, found: bytes) -> Mapping[str, str]:
     return identity.unseal(found)
 
 
-def _pools(context: Context, submission: Submission) -> list[PoolPolicy]:
-    return context.queries.allowed_pools(submission.spec, submission.user, submission.remote)
+def _are_here(context: Context, submission: Submission) -> list[bool]:
+    """For each pool that it may run in."""
+    pools = context.queries.allowed_pools(submission.spec, submission.user, submission.remote)
+    return [pool.capabilities.is_controller_host for pool in pools]

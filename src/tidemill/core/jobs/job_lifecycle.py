@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
+from itertools import groupby
 
 from tidemill.core.effects import Notify, StopAttempt
 from tidemill.core.events import CancelAsked, Retried, Submitted
@@ -56,10 +57,10 @@ def add_stored(
 ) -> None:
     """Makes jobs live: retried ones, or those read back at a start."""
     added: dict[str, LiveSubmission] = {}
-    for job in jobs:
-        known = state.jobs.submissions.get(job.submission.id)
-        live = added[job.submission.id] = known or _new_submission(state, job.submission, unsuccessful)
-        state.jobs.add(live, {job.id: job}, have_slots=bool(job.slots))
+    for (submission, have_slots), members in groupby(jobs, lambda job: (job.submission, bool(job.slots))):
+        known = state.jobs.submissions.get(submission.id)
+        live = added[submission.id] = known or _new_submission(state, submission, unsuccessful)
+        state.jobs.add(live, {job.id: job for job in members}, have_slots=have_slots)
     _admit_or_await(state, added.values(), ended)
 
 

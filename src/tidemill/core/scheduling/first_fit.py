@@ -51,7 +51,7 @@ class FirstFit:
                 pass
 
     def _choices(self, job_class: JobClass, nodes: Collection[LiveNode]) -> list[LiveNode]:
-        """The nodes that have room for one of the job class's ranks, the best last."""
+        """The nodes that have room for one of the class's ranks, the best last."""
         requirements, pool = job_class.requirements, self._pool
         with_room = (n for n in nodes if n.id in pool.open and n.room.fits(requirements.need))
         found = [node for node in with_room if requirements.accepts(node.offer, pool.policy)]

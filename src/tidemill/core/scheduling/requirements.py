@@ -121,12 +121,11 @@ class JobRequirements(NamedTuple):
         return [policy.pools[name] for name in names if name in policy.pools]
 
     def relaxed_for(self, policy: Policy) -> JobRequirements:
+        """Without an instance type and market that it can do without, where nothing can be rented."""
         if self.needs_its_type or not all(x.capabilities.has_fixed_size for x in self.named_pools(policy)):
             return self
         return self._replace(instance_type="", market="")
 
     def pools(self, policy: Policy) -> tuple[str, ...]:
-        requirements = self.relaxed_for(policy)
-        return tuple(
-            pool.name for pool in requirements.named_pools(policy) if not requirements.mismatch(pool)
-        )
+        relaxed = self.relaxed_for(policy)
+        return tuple(pool.name for pool in self.named_pools(policy) if not relaxed.mismatch(pool))
