@@ -15,11 +15,6 @@ from tidemill.model.reasons import Reason, Why
 
 # Room often comes within moments, and a stop and a start take minutes.
 MIN_WAIT_BEFORE_STOP_S = 30.0
-_WHY = {
-    DiskWaitKind.START: Why.NO_DISK_TO_START,
-    DiskWaitKind.PROGRESS: Why.FILES_WAIT,
-    DiskWaitKind.RESULTS: Why.RESULTS_WAIT,
-}
 
 
 def on_changed(state: State, event: DiskWaitChanged) -> None:
@@ -69,7 +64,11 @@ def reason(state: State, job: JobRecord) -> Reason | None:
     for slot in job.slots:
         node = state.nodes.get(slot.node_id)
         if node and (wait := node.disk_waits.get(slot.key)):
-            return _WHY[wait.what](node=node.id, size_bytes=wait.size_bytes)
+            if wait.what is DiskWaitKind.START:
+                return Why.NO_DISK_TO_START(node=node.id, size_bytes=wait.size_bytes)
+            if wait.what is DiskWaitKind.RESULTS:
+                return Why.RESULTS_WAIT(node=node.id, size_bytes=wait.size_bytes)
+            return Why.FILES_WAIT(node=node.id, size_bytes=wait.size_bytes)
     return None
 
 
