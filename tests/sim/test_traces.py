@@ -55,6 +55,11 @@ def test_a_wide_swf_job_becomes_a_gang_of_the_clusters_nodes(read):
     assert read("; MaxNodes: 10\n; MaxProcs: 160\n" + swf(used=40))[1] == [(0, 0, 60, 14_000, 14, 0, 3)]
 
 
+def test_sacct_with_nothing_but_steps_is_refused_and_not_read_as_no_jobs(read):
+    with pytest.raises(InputError, match="every JobID has a point"):
+        read("JobID|Submit|Elapsed|NCPUS\n11.0|2024-01-05T10:00:00|00:10:00|4\n")
+
+
 def test_sacct_skips_steps_and_jobs_that_have_not_run(read):
     text = SACCT + (
         "7|2026-03-01T10:00:00|1-01:00:05|COMPLETED|2|16|64G|cpu=16,gres/gpu:a100=4,gres/gpu=4,mem=64G,node=2\n"

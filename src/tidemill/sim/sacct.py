@@ -45,7 +45,7 @@ def parse(text: str, source: FilePath) -> Trace:
     if any(not set(group) & set(names) for group in _NEEDED):
         raise error_at(source, number, f"this header lacks fields, or the | between them. Use: {COMMAND}")
     jobs: list[TraceJob] = []
-    rows = 0
+    rows = steps = 0
     for number, line in lines:
         cells = line.split("|")
         if len(cells) != len(names):
@@ -53,6 +53,7 @@ def parse(text: str, source: FilePath) -> Trace:
             raise error_at(source, number, message)
         record = {name: cell for name, cell in zip(names, cells, strict=True) if cell not in _UNKNOWN}
         if "." in _first(record, "jobid", "jobidraw"):
+            steps += 1
             continue
         if rows == MAX_JOBS:
             raise error_at(source, number, f"there are more than {MAX_JOBS:,} jobs. Split the file.")
@@ -61,6 +62,8 @@ def parse(text: str, source: FilePath) -> Trace:
         except ValueError as error:
             raise error_at(source, number, f"{error}. Correct or remove the line.") from None
         rows += 1
+    if steps and not rows:
+        raise error_at(source, None, f"every JobID has a point in it, as a job's steps do. Use: {COMMAND}")
     first_s = min((job.submit_s for job in jobs), default=0.0)
     return Trace([job._replace(submit_s=job.submit_s - first_s) for job in jobs], skipped=rows - len(jobs))
 
