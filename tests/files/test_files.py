@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tidemill.files import manifest as manifest_module
 from tidemill.files.blobs import BlobError, BlobStore, BlobWriter, is_digest
 from tidemill.files.extract import extract
+from tidemill.files.layers import prefixed
 from tidemill.files.manifest import FILE, FOLDER, SYMLINK, Entry, Manifest, ManifestError
 
 DATA = b"data"
@@ -98,7 +99,7 @@ def test_the_number_of_files_is_limited(monkeypatch):
 def test_modes_links_and_odd_names_survive(tmp_path):
     odd = "d/-a b\n*"
     entries = [file(odd, 0o4755), Entry("empty", FOLDER, 0o750), Entry("link", SYMLINK, target="../nowhere")]
-    assert extract(Manifest(entries), source, tmp_path, prefix="x/y").written == [f"x/y/{odd}", "x/y/link"]
+    assert extract(prefixed(Manifest(entries).entries, "x/y"), source, tmp_path) == [f"x/y/{odd}", "x/y/link"]
     root = tmp_path / "x/y"
     assert ((root / odd).read_bytes(), (root / odd).stat().st_mode & 0o7777) == (DATA, 0o755)
     assert ((root / "empty").stat().st_mode & 0o777, os.readlink(root / "link")) == (0o750, "../nowhere")
@@ -109,17 +110,18 @@ def test_the_hook_keeps_replaces_or_writes_beside(tmp_path):
         (tmp_path / name).write_text("mine")
     answers = {"keep": None, "replace": "replace", "beside": "beside.new", "folder": None}
     manifest = Manifest(map(file, ["keep", "replace", "beside", "folder/a/b"]))
-    result = extract(manifest, source, tmp_path, on_conflict=lambda entry, path: answers[path.name])
-    assert (result.written, result.skipped) == (["beside.new", "replace"], ["folder/a/b", "keep"])
-    assert [path.name for path in sorted(tmp_path.iterdir()) if path.read_bytes() == DATA] == result.written
+    written = extract(manifest.entries, source, tmp_path, on_conflict=lambda entry, path: answers[path.name])
+    assert written == ["beside.new", "replace"]
+    assert [(tmp_path / name).read_text() for name in ("keep", "beside", "folder")] == ["mine"] * 3
+    assert [path.name for path in sorted(tmp_path.iterdir()) if path.read_bytes() == DATA] == written
     with pytest.raises(ManifestError):
-        extract(manifest, source, tmp_path, on_conflict=lambda entry, path: "../out")
+        extract(manifest.entries, source, tmp_path, on_conflict=lambda entry, path: "../out")
 
 
 def test_damaged_content_replaces_nothing(tmp_path):
     (tmp_path / "a").write_text("mine")
     with pytest.raises(BlobError):
-        extract(Manifest([file("a")]), lambda digest: [b"wrong"], tmp_path)
+        extract([file("a")], lambda digest: [b"wrong"], tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
@@ -136,7 +138,7 @@ def test_no_series_of_extractions_writes_outside(tmp_path_factory, steps):
     for path, kind in steps:
         link = Entry(path, SYMLINK, target=f"{outside}{kind}")
         extract(
-            Manifest([{"file": file(path), "folder": Entry(path, FOLDER)}.get(kind, link)]),
+            Manifest([{"file": file(path), "folder": Entry(path, FOLDER)}.get(kind, link)]).entries,
             source,
             base / "in",
         )

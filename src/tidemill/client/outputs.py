@@ -126,7 +126,7 @@ class _Fetch:
         source = blobs.ReadAhead(self._connection, (entry for tree, _ in trees for entry in tree.entries))
         for manifest, is_result in trees:
             self._is_result = is_result
-            for path in extract(manifest, source, self._folder, on_conflict=self._choose).written:
+            for path in extract(manifest.entries, source, self._folder, on_conflict=self._choose):
                 self.result.written.append(path)
                 if entry := self._beside.get(path) or manifest.by_path.get(path):
                     self._delivered.pop(path, None)

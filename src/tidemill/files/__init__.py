@@ -1,1 +1,1 @@
-"""Blobs, manifests and safe extraction. Standard library only, for Python 3.9."""
+"""Blobs, manifests, their transfer and safe extraction. Standard library only, for Python 3.9."""

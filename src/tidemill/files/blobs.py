@@ -72,7 +72,7 @@ class BlobWriter:
         descriptor, self._partial = tempfile.mkstemp(prefix=_PARTIAL_PREFIX, dir=store.directory)
         self._file = os.fdopen(descriptor, "wb")
         self.size = 0
-        self.digest = ""  # set by commit
+        self.digest = ""  # set by `finish`
 
     def write(self, data: bytes) -> None:
         self._file.write(data)
@@ -82,9 +82,9 @@ class BlobWriter:
     def finish(self) -> None:
         """Checks the content, and closes the file. `commit_all` then gives it its name."""
         try:
-            digest = self._hasher.hexdigest()
-            if self._expected_digest not in (None, digest):
-                raise BlobError(f"the content sent as {self._expected_digest} has the digest {digest}")
+            self.digest = self._hasher.hexdigest()
+            if self._expected_digest not in (None, self.digest):
+                raise BlobError(f"the content sent as {self._expected_digest} has the digest {self.digest}")
             self._file.close()
         except BaseException:
             self.abort()
@@ -92,25 +92,21 @@ class BlobWriter:
 
     def commit(self) -> str:
         """Checks and syncs the content, and only then gives it its name."""
-        if not self.digest:
-            self.finish()
-            self.commit_all([self])
+        self.finish()
+        self.commit_all([self])
         return self.digest
 
     @staticmethod
     def commit_all(finished: Sequence[BlobWriter]) -> None:
         """Many small blobs are far quicker to sync together than one by one."""
-        digests = {writer: writer._hasher.hexdigest() for writer in finished}
         try:
-            new = [writer for writer in finished if writer._store.missing([digests[writer]])]
+            new = [writer for writer in finished if writer._store.missing([writer.digest])]
             sync_paths([writer._partial for writer in new])
             for writer in new:
-                os.replace(writer._partial, writer._store.path(digests[writer]))
+                os.replace(writer._partial, writer._store.path(writer.digest))
         finally:
             for writer in finished:
                 writer.abort()
-        for writer in finished:
-            writer.digest = digests[writer]
 
     def abort(self) -> None:
         with contextlib.suppress(OSError):

@@ -14,29 +14,22 @@ import stat
 import time
 import uuid
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Optional
 
 from tidemill.files.blobs import BlobError
-from tidemill.files.layers import prefixed
-from tidemill.files.manifest import FILE, FOLDER, Entry, Manifest, ManifestError, check_path
+from tidemill.files.manifest import FILE, FOLDER, Entry, ManifestError, check_path
 
 # A digest's content, in pieces: for example `BlobStore.chunks`.
 BlobSource = Callable[[str], Iterable[bytes]]
 # Asked when something is already at an entry's place, other than a folder where a folder is wanted. It gets
-# the entry, with the prefix in its path, and the thing in the way, which may be a symlink. It returns a name
+# the entry, and the thing in the way, which may be a symlink. It returns a name
 # in the same folder: the same one to replace the thing, another to try beside it, or None to leave it be.
 ConflictHook = Callable[[Entry, Path], Optional[str]]
 
 MAX_NAMES_TRIED = 1000
 _OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-
-
-@dataclass
-class Extracted:
-    written: list[str] = field(default_factory=list)  # files and symlinks, where they landed
-    skipped: list[str] = field(default_factory=list)
 
 
 def set_time(file: int | str | Path, modified_ns: int | None, folder: int | None = None) -> None:
@@ -48,42 +41,24 @@ def set_time(file: int | str | Path, modified_ns: int | None, folder: int | None
             )
 
 
-def replace_existing(entry: Entry, existing: Path) -> str:
-    return existing.name
-
-
 def extract(
-    manifest: Manifest,
-    source: BlobSource,
-    folder: str | os.PathLike[str],
-    *,
-    prefix: str = "",
-    on_conflict: ConflictHook = replace_existing,
-    verify: bool = True,
-) -> Extracted:
-    """Makes `folder` if need be. Each file appears whole or not at all; folders stay open to their owner.
-
-    A folder that is already there keeps its mode, and is not given the entry's time.
-    """
-    if prefix:
-        check_path(prefix)
-    return extract_entries(prefixed(manifest.entries, prefix), source, folder, on_conflict, verify=verify)
-
-
-def extract_entries(
     entries: Iterable[Entry],
     source: BlobSource,
     folder: str | os.PathLike[str],
-    on_conflict: ConflictHook = replace_existing,
     *,
+    on_conflict: ConflictHook = lambda entry, existing: existing.name,
     verify: bool = True,
-) -> Extracted:
-    """As `extract`, for entries that come from manifests and are in a manifest's order."""
+) -> list[str]:
+    """Returns where the files and symlinks landed. The entries come from manifests, in a manifest's order.
+
+    Makes `folder` if need be. Each file appears whole or not at all; folders stay open to their owner. A
+    folder that is already there keeps its mode, and is not given the entry's time.
+    """
     os.makedirs(folder, exist_ok=True)
     with contextlib.closing(_Extraction(Path(folder), source, on_conflict, verify)) as extraction:
         for entry in entries:
             extraction.add(entry)
-    return extraction.result
+    return extraction.written
 
 
 @dataclass
@@ -101,7 +76,7 @@ class _Extraction:
         self._on_conflict = on_conflict
         self._verify = verify
         self._levels = [_Level("", "", os.open(root, os.O_RDONLY | os.O_DIRECTORY))]
-        self.result = Extracted()
+        self.written: list[str] = []
 
     def close(self, keep_levels: int = 0) -> None:
         while len(self._levels) > keep_levels:
@@ -123,7 +98,6 @@ class _Extraction:
         parent = self._levels[-1]
         name, existing_mode = self._choose_name(entry, names[-1])
         if name is None or parent.descriptor is None:
-            self.result.skipped.append(entry.path)
             return
         partial = f".tidemill-{uuid.uuid4().hex}"
         try:
@@ -136,7 +110,7 @@ class _Extraction:
             with contextlib.suppress(OSError):
                 os.unlink(partial, dir_fd=parent.descriptor)
             raise
-        self.result.written.append(parent.path + name)
+        self.written.append(parent.path + name)
 
     def _choose_name(self, entry: Entry, name: str) -> tuple[str | None, int]:
         """The name to write to, and the mode of what is there (0 for nothing)."""

@@ -11,10 +11,10 @@ from tidemill.common.outcome import Outcome
 from tidemill.files.blobs import BlobError, BlobStore
 from tidemill.files.disk import BLOCK_BYTES, bytes_on_disk
 from tidemill.files.manifest import ManifestError, read_manifest
+from tidemill.files.transfer import receive_blobs, send_blobs
 from tidemill.links.space import HomeSpace
 from tidemill.protocol import wire
 from tidemill.protocol.channel import Channel, RefusedError, expect
-from tidemill.protocol.transfer import receive_blobs, send_blobs
 
 # Shorter than the least time for which an agent keeps a blob that it was asked about.
 TRUST_NODE_HAS_S = 15.0
@@ -94,7 +94,7 @@ class BlobTransfers:
                     await _wait_for_room(channel, size_bytes, on_wait)
                 if digests:
                     await channel.send(wire.Put())
-                    await send_blobs(channel, digests, self._blobs.chunks)
+                    await send_blobs(channel, digests, self._blobs)
                     expect((await channel.receive()).message, wire.Done)
 
     def _sizes_in(self, *manifests: str) -> dict[str, int]:
@@ -122,7 +122,7 @@ class BlobTransfers:
         with self._space.claim(max(bytes_on_disk(sizes[digest] for digest in lacking), BLOCK_BYTES)):
             for batch in _batches(lacking):
                 await channel.send(wire.Fetch(batch))
-                await receive_blobs(channel, self._blobs.writer)
+                await receive_blobs(channel, self._blobs)
                 if await asyncio.to_thread(self._blobs.missing, batch):
                     raise BlobError("the node did not send all of the files")
 

@@ -74,7 +74,7 @@ class Installer:
     async def unpack(self, manifest: str, folder: str) -> None:
         blobs = self._context.storage.blobs
         tree = await asyncio.to_thread(read_manifest, blobs, manifest)
-        await asyncio.to_thread(extract, tree, blobs.chunks, folder, verify=False)
+        await asyncio.to_thread(extract, tree.entries, blobs.chunks, folder, verify=False)
 
     def variables(self, build: Build) -> dict[str, str]:
         """For uv and pip, also when a setup or the job runs them. None of them is a secret."""

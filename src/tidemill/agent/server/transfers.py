@@ -11,10 +11,10 @@ from tidemill.agent.context import NodeContext
 from tidemill.common.outcome import Outcome
 from tidemill.files.blobs import BlobError
 from tidemill.files.disk import is_disk_full_error
+from tidemill.files.transfer import receive_blobs, send_blobs
 from tidemill.protocol import wire
 from tidemill.protocol.channel import Channel, expect
 from tidemill.protocol.framing import MAX_BODY_BYTES, ProtocolError, encode
-from tidemill.protocol.transfer import receive_blobs, send_blobs
 
 
 async def serve_blobs(context: NodeContext, disk: DiskAdmission, channel: Channel) -> None:
@@ -35,10 +35,10 @@ async def serve_blobs(context: NodeContext, disk: DiskAdmission, channel: Channe
                     await channel.send(wire.Done())
                 elif isinstance(request, wire.Fetch):
                     with storage.sending(request.digests):
-                        await send_blobs(channel, request.digests, storage.blobs.chunks)
+                        await send_blobs(channel, request.digests, storage.blobs)
                 else:
                     expect(request, wire.Put)
-                    await receive_blobs(channel, storage.blobs.writer)
+                    await receive_blobs(channel, storage.blobs)
                     await channel.send(wire.Done())
     except ConnectionError:
         raise

@@ -14,7 +14,7 @@ from tidemill.agent.storage.listing import Listing, TooManyFilesError, disk_byte
 from tidemill.agent.storage.node_storage import NodeStorage
 from tidemill.common.filesystem import remove_tree
 from tidemill.files.checkpoints import split_checkpoint
-from tidemill.files.extract import extract_entries
+from tidemill.files.extract import extract
 from tidemill.files.layers import Entries, apply_layer, merge_layers
 from tidemill.files.manifest import Entry, Manifest, in_order, read_manifest
 from tidemill.files.times import STEP_NS, ClockShift, newest_time
@@ -109,7 +109,7 @@ class Workspace:
             for entry in self.shift.to_node(entries)
         ]
         if dated:
-            extract_entries(in_order(dated), source, folder, verify=False)
+            extract(in_order(dated), source, folder, verify=False)
 
     def take_baseline(self) -> None:
         self.baseline = list_tree(self.copy, unlock=True)

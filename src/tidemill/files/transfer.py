@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterable, Iterator
 
+from tidemill.files.blobs import BlobStore, BlobWriter
 from tidemill.protocol.channel import Channel, expect
 from tidemill.protocol.framing import Frame, ProtocolError, encode
 from tidemill.protocol.wire import BlobPart, Done
@@ -14,22 +14,11 @@ from tidemill.protocol.wire import BlobPart, Done
 BATCH_BYTES = 1 << 20
 
 
-class BlobSink(Protocol):
-    def write(self, data: bytes) -> None: ...
-
-    def finish(self) -> None: ...
-
-    @staticmethod
-    def commit_all(finished: Sequence[Any]) -> None: ...
-
-    def abort(self) -> None: ...
-
-
-def _batches(digests: Iterable[str], source: Callable[[str], Iterable[bytes]]) -> Iterator[bytes]:
+def _batches(digests: Iterable[str], store: BlobStore) -> Iterator[bytes]:
     batch = bytearray()
     for digest in digests:
         held = b""
-        for chunk in source(digest):
+        for chunk in store.chunks(digest):
             if held:
                 batch += encode(BlobPart(digest, last=False), held)
             held = chunk
@@ -40,55 +29,48 @@ def _batches(digests: Iterable[str], source: Callable[[str], Iterable[bytes]]) -
     yield bytes(batch) + encode(Done())
 
 
-async def send_blobs(
-    channel: Channel, digests: Iterable[str], source: Callable[[str], Iterable[bytes]]
-) -> None:
-    batches = _batches(digests, source)
+async def send_blobs(channel: Channel, digests: Iterable[str], store: BlobStore) -> None:
+    batches = _batches(digests, store)
     while batch := await asyncio.to_thread(next, batches, b""):
         await channel.send_encoded(batch)
 
 
 class _Receiver:
-    def __init__(self, open_sink: Callable[[str], BlobSink]) -> None:
-        self._open_sink = open_sink
-        self._sink: BlobSink | None = None
+    def __init__(self, store: BlobStore) -> None:
+        self._store = store
+        self.unfinished: BlobWriter | None = None
         self._lock = threading.Lock()  # a cancelled transfer's last batch may still be in its thread
 
     def take(self, frames: list[Frame]) -> None:
-        finished: list[BlobSink] = []
+        finished: list[BlobWriter] = []
         with self._lock:
             try:
                 for message, body in frames:
                     part = expect(message, BlobPart)
-                    self._sink = self._sink or self._open_sink(part.digest)
-                    self._sink.write(body)
+                    self.unfinished = self.unfinished or self._store.writer(part.digest)
+                    self.unfinished.write(body)
                     if part.last:
-                        sink, self._sink = self._sink, None
-                        sink.finish()
-                        finished.append(sink)
+                        writer, self.unfinished = self.unfinished, None
+                        writer.finish()
+                        finished.append(writer)
             finally:
-                if finished:
-                    finished[0].commit_all(finished)
-
-    @property
-    def is_midway(self) -> bool:
-        return self._sink is not None
+                BlobWriter.commit_all(finished)
 
     def abort(self) -> None:
         with self._lock:
-            if self._sink is not None:
-                self._sink.abort()
+            if self.unfinished is not None:
+                self.unfinished.abort()
 
 
-async def receive_blobs(channel: Channel, open_sink: Callable[[str], BlobSink]) -> None:
-    receiver = _Receiver(open_sink)
+async def receive_blobs(channel: Channel, store: BlobStore) -> None:
+    receiver = _Receiver(store)
     try:
         while True:
             frames = await channel.receive_run(BlobPart)
             if isinstance(frames[0].message, Done):
                 break
             await asyncio.to_thread(receiver.take, frames)
-        if receiver.is_midway:
+        if receiver.unfinished:
             raise ProtocolError("a transfer ended in the middle of a file")
     except BaseException:
         asyncio.get_running_loop().run_in_executor(None, receiver.abort)
