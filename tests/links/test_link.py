@@ -14,14 +14,15 @@ from tidemill.protocol.messages import Stop
 
 # Stands in for agent.sessions: spawns one process, stays busy, and echoes.
 ECHO_SESSIONS = """
-import importlib.machinery, types
+import types
 async def serve(host, reader, writer):
-    with host.busy():
-        writer.write(b"%d" % host.spawn(["sleep", "60"]).pid)
-        while data := await reader.read(100):
-            writer.write(data)
-module = sys.modules[connections.SESSIONS_MODULE] = types.ModuleType("sessions")
-module.serve, module.__spec__ = serve, importlib.machinery.ModuleSpec("sessions", None)
+    host.set_busy(writer, True)
+    writer.write(b"%d" % host.spawn(["sleep", "60"]).pid)
+    while data := await reader.read(100):
+        writer.write(data)
+    host.set_busy(writer, False)
+module = sys.modules["tidemill.agent.sessions"] = types.ModuleType("sessions")
+module.serve = serve
 """
 
 
