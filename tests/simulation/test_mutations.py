@@ -189,7 +189,7 @@ def a_stopped_node_is_terminated_with_its_results(patch):
 
 @breaks(Rule.DOWN_LEAVES_NOTHING, Faults.down)
 def down_does_not_wait_and_reports_success(patch):
-    patch.set(teardown.Teardown, "report", lambda *_: DownReport())
+    patch.set(teardown.Teardown, "report", lambda *_, **__: DownReport())
     patch.set(sweeping, "CONFIRM_DEADLINE_S", 0.0)
 
 
