@@ -37,7 +37,6 @@ class DaskEngine(Engine):
         super().__init__(settings, module_folders)
         self.scheduler: Any = None
         self._nannies: list[Any] = []
-        self._processes = min(settings.cpus, int(read_number(os.environ, "TIDEMILL_DASK_PROCESSES", 0)))
         self._idle_since: dict[int, float] = {}
         self._joined: set[int] = set()
         self._loop = asyncio.new_event_loop()
@@ -45,11 +44,10 @@ class DaskEngine(Engine):
         pem = os.environ[KEY_VARIABLE]
         self.certificate = pem[pem.index("-----BEGIN CERTIFICATE") :]
         self._variables = {f"{_TLS}CA_FILE": self.path("trusted.pem")}
+        own_pem = self.path("own.pem")
         for role in ("CLIENT", "SCHEDULER", "WORKER"):
-            self._variables[f"{_TLS}{role}__CERT"] = self._variables[f"{_TLS}{role}__KEY"] = self.path(
-                "own.pem"
-            )
-        with open(self.path("own.pem"), "w") as file:
+            self._variables[f"{_TLS}{role}__CERT"] = self._variables[f"{_TLS}{role}__KEY"] = own_pem
+        with open(own_pem, "w") as file:
             file.write(pem)
         self.trust(self.certificate)
         # Dask reads these when it is imported.
@@ -60,7 +58,8 @@ class DaskEngine(Engine):
             os.environ.setdefault("DASK_DISTRIBUTED__SCHEDULER__HTTP__ROUTES", "[]")
         from distributed.deploy.utils import nprocesses_nthreads
 
-        self._processes = self._processes or settings.gpus or nprocesses_nthreads(settings.cpus)[0]
+        asked = min(settings.cpus, int(read_number(os.environ, "TIDEMILL_DASK_PROCESSES", 0)))
+        self._processes = asked or settings.gpus or nprocesses_nthreads(settings.cpus)[0]
         sys.path[:0] = module_folders  # the worker processes inherit it
 
     def trust(self, certificate: str) -> None:

@@ -12,15 +12,13 @@ from collections.abc import Awaitable, Callable
 from tidemill.agent.attempts.containers import ENGINE_FAILED_EXIT_CODE
 from tidemill.agent.attempts.disk_admission import DiskAdmission, DiskFullError
 from tidemill.agent.attempts.execution import Execution
-from tidemill.agent.attempts.journal import AttemptRecord
 from tidemill.agent.attempts.monitor import AttemptMonitor
 from tidemill.agent.attempts.unkillable import describe_unkillable
-from tidemill.agent.context import CannotStartError, NodeContext
+from tidemill.agent.context import CannotStartError
 from tidemill.agent.storage import outputs
 from tidemill.common.filesystem import remove_tree
 from tidemill.common.outcome import Outcome
 from tidemill.files.disk import is_disk_full_error
-from tidemill.protocol.messages import Start
 from tidemill.protocol.wire import INLINE_LOG_BYTES
 
 # What is brought back of a job that filled the disk.
@@ -35,23 +33,20 @@ _log = logging.getLogger(__name__)
 
 
 class Attempt:
-    def __init__(
-        self, start: Start, record: AttemptRecord, context: NodeContext, disk: DiskAdmission
-    ) -> None:
-        self.start = start
-        self.execution = Execution(start, record, context)
-        self.monitor = AttemptMonitor(start, record, context, self.execution)
+    def __init__(self, execution: Execution, disk: DiskAdmission) -> None:
+        self.start = execution.start
+        self.execution = execution
+        self.monitor = AttemptMonitor(execution)
         self.outcome = ""  # the first cause of its end counts
         self.is_ready = False  # for sessions
         self.settled = asyncio.Event()  # set once it is ready, or ending
         self.ending = asyncio.Event()
-        self._record = record
-        self._context, self._disk = context, disk
+        self._context, self._disk = execution.context, disk
         self._exit_code: int | None = None
         self._notes: list[str] = []
         self._is_node_full = False  # it ran out of disk, and others are to blame
         self._cancellable: asyncio.Task[object] | None = None
-        self._oom_kills_before = context.oom_kills()
+        self._oom_kills_before = self._context.oom_kills()
 
     def stop(self, outcome: str, detail: str = "", grace_s: float | None = None) -> None:
         """Once it is ending, this can only shorten the grace."""
@@ -163,7 +158,7 @@ class Attempt:
         if survivors:
             execution.stderr.say(describe_unkillable(survivors, is_cloud=self._context.is_cloud))
             await self._context.unkillable.wait_until_dead(self.start.key, execution.tree)
-        self._record.ended_at = time.time()
+        execution.record.ended_at = time.time()
         if self._exit_code is None and execution.child:
             self._exit_code = execution.child.exit_code or None
         self._notes += [execution.stdout.drain(), execution.stderr.drain()]
@@ -172,7 +167,6 @@ class Attempt:
         if self.outcome == Outcome.OUT_OF_DISK:
             self._is_node_full = await self._disk.are_others_to_blame(self.start)
             await asyncio.to_thread(remove_tree, execution.workspace.scratch)
-        await self.monitor.finish_copying()
         await self.monitor.copy_last_checkpoint(
             died_of_signal=has_exited or (self._exit_code or 0) > 128,  # only leftovers were signalled, if so
             ran_short=self.outcome in (Outcome.OUT_OF_MEMORY, Outcome.OUT_OF_DISK),
@@ -222,7 +216,7 @@ class Attempt:
                 await asyncio.to_thread(workspace.remove)  # before the next job needs the room
             else:
                 self._context.workspaces.give_back(workspace, is_untouched=collected.is_untouched)
-        self._record.outputs = collected.manifest
+        self.execution.record.outputs = collected.manifest
         if collected.cut:
             self._mark_failed(Outcome.ERROR, collected.cut)
         if self.execution.stdout.size + self.execution.stderr.size > INLINE_LOG_BYTES:
@@ -231,7 +225,7 @@ class Attempt:
                 await asyncio.to_thread(log.sync)
 
     def _fill_record(self) -> None:
-        record, logs = self._record, (self.execution.stdout, self.execution.stderr)
+        record, logs = self.execution.record, (self.execution.stdout, self.execution.stderr)
         self._notes += [log.drain() for log in logs]
         record.stdout_bytes, record.stderr_bytes = (log.size for log in logs)
         if 0 < record.stdout_bytes + record.stderr_bytes <= INLINE_LOG_BYTES:

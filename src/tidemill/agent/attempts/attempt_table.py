@@ -13,6 +13,7 @@ from tidemill.agent.attempts.attempt import Attempt
 from tidemill.agent.attempts.budget import BudgetCheck
 from tidemill.agent.attempts.containers import remove_container
 from tidemill.agent.attempts.disk_admission import DiskAdmission
+from tidemill.agent.attempts.execution import Execution
 from tidemill.agent.attempts.journal import AttemptRecord
 from tidemill.agent.attempts.resource_pressure import ResourcePressure
 from tidemill.agent.context import NodeContext
@@ -91,16 +92,16 @@ class AttemptTable:
         else:
             record = AttemptRecord(mark=new_mark())
             self.context.record(key, record)
-            self.attempts[key] = attempt = Attempt(start, record, self.context, self.disk)
-            self._tasks.add(asyncio.create_task(self._run(attempt, record)))
+            self.attempts[key] = attempt = Attempt(Execution(start, record, self.context), self.disk)
+            self._tasks.add(asyncio.create_task(self._run(attempt)))
             self._ticking = self._ticking or asyncio.get_running_loop().call_later(TICK_S, self._tick)
 
-    async def _run(self, attempt: Attempt, record: AttemptRecord) -> None:
+    async def _run(self, attempt: Attempt) -> None:
         key = attempt.start.key
         await attempt.run()
         del self.attempts[key]
         self._tasks.discard(asyncio.current_task())
-        self._finish(key, record)
+        self._finish(key, attempt.execution.record)
 
     def _finish(self, key: AttemptKey, record: AttemptRecord) -> None:
         self.context.record(key, record)

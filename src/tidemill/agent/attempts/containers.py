@@ -15,6 +15,7 @@ from tidemill.agent.attempts.image_pulls import ensure_image
 from tidemill.agent.attempts.logs import Log
 from tidemill.agent.context import CannotStartError, NodeContext
 from tidemill.agent.system.gpus import gpus_of
+from tidemill.agent.system.lease import EFS_FOLDER
 from tidemill.agent.system.process_trees import MAX_POLL_S, ProcessTree
 from tidemill.agent.system.spawning import Child
 from tidemill.agent.waiting import is_set_within
@@ -23,7 +24,6 @@ from tidemill.protocol.messages import Start
 ENGINE_FAILED_EXIT_CODE = 125
 MIN_SHARED_MEMORY_BYTES = 64 << 20
 CLIENT_EXIT_WAIT_S = 5.0
-EFS_FOLDER = "/efs"
 _PREPEND_PATH = 'PATH="$TIDEMILL_ENV/bin:$PATH"; exec "$@"'
 
 
@@ -92,24 +92,16 @@ class Container:
         ]
 
     def spawn(
-        self,
-        argv: Sequence[str],
-        variables: dict[str, str],
-        secrets: dict[str, str],
-        stdout: int,
-        stderr: int,
+        self, argv: Sequence[str], variables: dict[str, str], secrets: dict[str, str], **streams: int
     ) -> Child:
         """The client carries no mark: helpers that it starts may serve other containers too."""
         if "TIDEMILL_ENV" in variables:
             argv = ["/bin/sh", "-c", _PREPEND_PATH, "sh", *argv]
         added = [f"--env={name}={value}" for name, value in variables.items() if name not in secrets]
         added += [f"--env={name}" for name in secrets]
-        self.client = self._context.spawner.spawn(
-            [*self.engine, "run", *self._options, *added, self._start.image, *argv],
-            env={**self.client_env, **self._start.secrets, **secrets},
-            stdout=stdout,
-            stderr=stderr,
-        )
+        command = [*self.engine, "run", *self._options, *added, self._start.image, *argv]
+        env = {**self.client_env, **self._start.secrets, **secrets}
+        self.client = self._context.spawner.spawn(command, env=env, **streams)
         return self.client
 
     async def first_pid(self) -> int:

@@ -23,14 +23,12 @@ from tidemill.agent.context import CannotStartError, NodeContext
 from tidemill.agent.system import python_tools
 from tidemill.agent.system.kept_mounts import check_mounts
 from tidemill.agent.system.process_trees import ProcessTree
-from tidemill.agent.system.spawning import Child
+from tidemill.agent.system.spawning import EXIT_CANNOT_RUN, EXIT_NOT_FOUND, Child
 from tidemill.common.records import from_peer
 from tidemill.protocol.messages import Start
 from tidemill.protocol.recipes import CREDENTIALS, Recipe
 from tidemill.protocol.wire import LogsGrew
 
-EXIT_CANNOT_RUN = 126
-EXIT_NOT_FOUND = 127
 # A command that ends sooner than this never has its pipes watched.
 WATCH_LOGS_AFTER_S = 0.01
 ANNOUNCE_LOGS_EVERY_S = 0.02
@@ -50,12 +48,11 @@ class Execution:
         self._recipe = from_peer(Recipe, json.loads(start.environment or "{}"))
         # The logins to indexes are for the build alone.
         secrets = dict(start.secrets)
-        self._logins: dict[str, str] = json.loads(
-            secrets.pop(CREDENTIALS, "{}") if start.environment else "{}"
-        )
-        self._start = start = replace(start, secrets=secrets) if self._logins else start
-        self._record = record
-        self._context = context
+        logins = secrets.pop(CREDENTIALS, "{}") if start.environment else "{}"
+        self._logins: dict[str, str] = json.loads(logins)
+        self.start = start = replace(start, secrets=secrets) if self._logins else start
+        self.record = record
+        self.context = context
         self._loop = asyncio.get_running_loop()
         self.workspace = context.workspaces.take(start)
         self.tree = ProcessTree(context.spawner, record.mark)
@@ -75,8 +72,8 @@ class Execution:
         self._announcement: asyncio.TimerHandle | None = None
 
     def _log(self, stream: str) -> Log:
-        context = self._context
-        path = context.layout.log(self._start.key, stream)
+        context = self.context
+        path = context.layout.log(self.start.key, stream)
         return Log(
             path, context.settings.max_log_bytes, self._on_log_growth, context.storage.drop_spare_space
         )
@@ -87,15 +84,15 @@ class Execution:
 
     def announce_logs(self) -> None:
         self._announcement = None
-        if (self.stdout.size or self.stderr.size) and not self._record.outcome:
-            self._context.tell(LogsGrew(self._start.key, self.stdout.size, self.stderr.size))
+        if (self.stdout.size or self.stderr.size) and not self.record.outcome:
+            self.context.tell(LogsGrew(self.start.key, self.stdout.size, self.stderr.size))
 
     def watch_logs(self) -> None:
         self.stdout.watch()
         self.stderr.watch()
 
     async def prepare(self) -> None:
-        start, context, workspace = self._start, self._context, self.workspace
+        start, context, workspace = self.start, self.context, self.workspace
         if start.in_place and not os.path.isdir(start.in_place):
             raise CannotStartError(f"the folder {start.in_place} does not exist on this node")
         if start.hold and not start.in_place:
@@ -128,17 +125,15 @@ class Execution:
             await python_tools.install_for_job(context, start, self.folder, self.stderr.say)
         if self.container:
             await self.container.prepare(self.folder, mounts, own, self.stderr)
-            self._record.container = [*self.container.engine, self.container.name]
-            context.record(start.key, self._record)
+            self.record.container = [*self.container.engine, self.container.name]
+            context.record(start.key, self.record)
 
     async def _fill(self) -> None:
-        storage, checkpoint = self._context.storage, self._start.checkpoint
-        if not checkpoint and self.workspace.is_small(storage):
-            self.workspace.fill(storage, self.folder, "")
+        workspace, storage, checkpoint = self.workspace, self.context.storage, self.start.checkpoint
+        if not checkpoint and workspace.is_small(storage):
+            workspace.fill(storage, self.folder, "")
         else:
-            self._filling = self._loop.run_in_executor(
-                None, self.workspace.fill, storage, self.folder, checkpoint
-            )
+            self._filling = self._loop.run_in_executor(None, workspace.fill, storage, self.folder, checkpoint)
             await asyncio.shield(self._filling)
 
     def _redirect(self) -> None:
@@ -146,15 +141,15 @@ class Execution:
         if recipe.workdir:
             self.env.update(redirects.moved_search_paths(self.env, recipe.workdir, self.folder))
         if recipe.has_editables and not recipe.key:
-            hooks = self._context.builds.hooks
+            hooks = self.context.builds.hooks
             self.env.update(redirects.redirect_imports(self.env, hooks, recipe.workdir, self.folder))
 
     async def run_setup(self) -> int:
         """Builds its environment and runs its setup, as far as this node has not done so before."""
-        start, workspace = self._start, self.workspace
+        start, workspace = self.start, self.workspace
         if start.engine:
-            unpack_runner(self._context.layout)
-        arguments = self._context, self._build_folder, self._run_build_step, self.stderr.say
+            unpack_runner(self.context.layout)
+        arguments = self.context, self._build_folder, self._run_build_step, self.stderr.say
         self._build = JobBuild(start, self._recipe, *arguments)
         try:
             entries = None if start.in_place else workspace.given
@@ -165,7 +160,7 @@ class Execution:
         if self._build.has_touched_sources:  # what the build wrote is no output
             await asyncio.to_thread(workspace.take_baseline)
         if start.setup:
-            check_mounts(self._context)  # it is not run again after a restart
+            check_mounts(self.context)  # it is not run again after a restart
         self.env = _with_variables(self.env, self._variables)
         return 0
 
@@ -178,16 +173,16 @@ class Execution:
             self._build.release()
 
     async def run_command(self) -> int:
-        argv = self._start.argv
-        if self._start.engine:
+        argv = self.start.argv
+        if self.start.engine:
             python = "python" if self.container else setups.find_python(self.env) or "python"
-            argv = [python, unpack_runner(self._context.layout), self._start.engine, "--", *argv]
+            argv = [python, unpack_runner(self.context.layout), self.start.engine, "--", *argv]
         return await self._run(argv, self.stdout, self._variables if self.container else {}, {})
 
     async def _run(
         self, argv: Sequence[str], stdout: Log, variables: dict[str, str], secrets: dict[str, str]
     ) -> int:
-        self._context.journal.sync()
+        self.context.journal.sync()
         streams = {"stdout": stdout.write_end(), "stderr": self.stderr.write_end()}
         self.child = None
         try:
@@ -196,7 +191,7 @@ class Execution:
             else:
                 env = _with_variables(self.env, {**variables, **secrets})
                 self.child = self.tree.spawn_command(
-                    argv, env=env, cwd=self.folder, **streams, umask=self._start.umask
+                    argv, env=env, cwd=self.folder, **streams, umask=self.start.umask
                 )
         except OSError as error:
             return self._explain_spawn_failure(argv[0], error)

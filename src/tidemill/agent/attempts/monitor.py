@@ -9,13 +9,11 @@ from collections.abc import Callable
 
 from tidemill.agent.attempts.engine_support import read_ranks_wanted
 from tidemill.agent.attempts.execution import Execution
-from tidemill.agent.attempts.journal import AttemptRecord
-from tidemill.agent.context import NodeContext
 from tidemill.agent.storage.checkpoints import BeingWrittenError, Checkpoints
 from tidemill.agent.storage.listing import Listing
 from tidemill.agent.storage.node_storage import reserve_bytes
 from tidemill.agent.system.spawning import Child
-from tidemill.protocol.messages import Checkpointed, ScaleWanted, Start
+from tidemill.protocol.messages import Checkpointed, ScaleWanted
 
 RETRY_CHECKPOINT_AFTER_S = 2.0
 # A checkpoint that could not be copied at this many tries in a row is named in the job's log.
@@ -32,13 +30,10 @@ class _EndingError(Exception):
 
 
 class AttemptMonitor:
-    def __init__(
-        self, start: Start, record: AttemptRecord, context: NodeContext, execution: Execution
-    ) -> None:
-        self._start = start
-        self._record = record
-        self._context = context
+    def __init__(self, execution: Execution) -> None:
         self._execution = execution
+        self._start = start = execution.start
+        self._context = context = execution.context
         self.checkpoints = Checkpoints(
             start, execution.workspace, context.storage, context.settings.max_output_bytes
         )
@@ -103,10 +98,10 @@ class AttemptMonitor:
             self._copying = asyncio.create_task(self._copy_live_checkpoint())
         if self._execution.control_file:
             ranks = read_ranks_wanted(self._execution.control_file)
-            if ranks not in (None, self._ranks_wanted):
+            has_changed = ranks not in (None, self._ranks_wanted)
+            if has_changed:
                 self._ranks_wanted = ranks
-                self.resend_ranks_wanted()
-            elif time.monotonic() - self._ranks_sent_at >= RESEND_RANKS_EVERY_S:
+            if has_changed or time.monotonic() - self._ranks_sent_at >= RESEND_RANKS_EVERY_S:
                 self.resend_ranks_wanted()
         container = self._execution.container
         if container and container.client is not self._found_client and not self._finding:
@@ -167,16 +162,14 @@ class AttemptMonitor:
             self._checkpoint_at = time.monotonic() + delay_s
             self._copying = None
 
-    async def finish_copying(self) -> None:
-        if self._copying:
-            await self._copying
-
     async def copy_last_checkpoint(self, *, died_of_signal: bool, ran_short: bool) -> None:
         def copy() -> str:
             return self.checkpoints.copy_last(
                 self._open_when_signalled, died_of_signal=died_of_signal, ran_short=ran_short
             )
 
+        if self._copying:
+            await self._copying
         if self._execution.child and self.checkpoints.may_hold_files():
             await self._copy(copy)
         if self.checkpoints.unsaved_paths and not self.checkpoint_problem:
@@ -193,9 +186,10 @@ class AttemptMonitor:
             self.checkpoint_problem = f"its checkpoint was not copied: {error!s:.300}"
             return
         self.checkpoint_problem = ""
-        if digest and digest != self._record.checkpoint:
-            self._record.checkpoint = digest
-            self._context.record(self._start.key, self._record)
+        record = self._execution.record
+        if digest and digest != record.checkpoint:
+            record.checkpoint = digest
+            self._context.record(self._start.key, record)
             self._context.tell(Checkpointed(self._start.key, digest))
 
     async def disk_excess_bytes(self) -> int:

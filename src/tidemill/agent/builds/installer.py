@@ -10,10 +10,11 @@ import sys
 from collections.abc import Awaitable, Callable, Sequence
 
 from tidemill.agent.attempts import setups
-from tidemill.agent.builds import compilers, relocation
+from tidemill.agent.builds import relocation
 from tidemill.agent.builds.cache import Build
 from tidemill.agent.context import NodeContext
 from tidemill.agent.layout import short_hash
+from tidemill.agent.system.system_packages import add_compiler, has_compiler
 from tidemill.common.filesystem import remove_tree
 from tidemill.files.extract import extract
 from tidemill.files.manifest import read_manifest
@@ -56,7 +57,7 @@ class Installer:
         self._say = say
         self._downloads = f"{context.builds.downloads}/{short_hash(start.user)}"
         # Decided now, as another job may add one while this one's build fails.
-        self._may_add_compiler = context.is_disposable and not start.image and not compilers.is_there()
+        self._may_add_compiler = context.is_disposable and not start.image and not has_compiler()
         self.uv = recipe.uv
 
     async def unpack_tools(self) -> None:
@@ -98,7 +99,7 @@ class Installer:
     ) -> int:
         exit_code = await self._uv(build, "pip", "install", *words, variables=variables)
         needs_compiler = exit_code and may_compile and self._may_add_compiler
-        if needs_compiler and await compilers.add(self._context, self._say):
+        if needs_compiler and await add_compiler(self._context, self._say):
             return await self._uv(build, "pip", "install", *words, variables=variables)
         return exit_code
 

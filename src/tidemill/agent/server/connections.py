@@ -38,7 +38,7 @@ class AgentServer:
         self._control: Channel | None = None  # the latest, which may still wait for its Hello
         self._readying: asyncio.Task[Readiness] | None = None
         self._is_setting_up = False
-        self._spot_watch: asyncio.Task[None] | None = None
+        self._spot_watch: asyncio.Task[None] | None = None  # the loop alone would not keep it alive
         self._hosts: dict[AttemptKey | None, SessionHost] = {}
         self.heard_at = time.monotonic()
 

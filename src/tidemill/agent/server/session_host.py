@@ -9,7 +9,7 @@ from typing import Any
 
 from tidemill.agent.attempts.attempt import Attempt
 from tidemill.agent.context import NodeContext
-from tidemill.agent.system.spawning import PopenChild
+from tidemill.agent.system.spawning import Child
 
 
 class SessionHost:
@@ -36,7 +36,7 @@ class SessionHost:
     def resolve(self, path: str) -> str:
         return os.path.join(self.start_folder, os.path.expanduser(path))
 
-    def spawn(self, argv: Sequence[str], **options: Any) -> PopenChild:
+    def spawn(self, argv: Sequence[str], **options: Any) -> Child:
         """Starts a process that belongs to the attempt, as a session leader. Takes Popen's options.
 
         Call it on the event loop. `env` and `cwd` default to the attempt's, and the streams to /dev/null.

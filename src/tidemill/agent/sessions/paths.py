@@ -84,30 +84,22 @@ def _size_once_created(path: str) -> int:
 
 
 async def follow(host: SessionHost, client: SessionClient, request: sessions.FollowFile) -> None:
-    followed = _Followed(host.resolve(request.path), request.offset)
+    """Goes by its name, so that a file that is replaced or emptied is read from its start."""
+    path, offset, inode = host.resolve(request.path), request.offset, None
+
+    def read_more() -> bytes:
+        nonlocal offset, inode
+        with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+            status = os.fstat(file.fileno())
+            if inode not in (None, status.st_ino) or status.st_size < offset:
+                offset = 0
+            inode = status.st_ino
+            return os.pread(file.fileno(), sessions.CHUNK_BYTES, offset)
+        return b""
+
     while True:
-        if data := await asyncio.to_thread(followed.read):
-            await client.send(sessions.FilePart(followed.offset), data)
+        if data := await asyncio.to_thread(read_more):
+            offset += len(data)
+            await client.send(sessions.FilePart(offset), data)
         else:
             await asyncio.sleep(FOLLOW_EVERY_S)
-
-
-class _Followed:
-    """By its name, so that a file that is replaced or emptied is read from its start."""
-
-    def __init__(self, path: str, offset: int) -> None:
-        self._path, self.offset = path, offset
-        self._inode: int | None = None
-
-    def read(self) -> bytes:
-        try:
-            with open(self._path, "rb") as file:
-                status = os.fstat(file.fileno())
-                if self._inode not in (None, status.st_ino) or status.st_size < self.offset:
-                    self.offset = 0
-                self._inode = status.st_ino
-                data = os.pread(file.fileno(), sessions.CHUNK_BYTES, self.offset)
-        except FileNotFoundError:
-            return b""
-        self.offset += len(data)
-        return data

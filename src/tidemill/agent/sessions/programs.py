@@ -11,11 +11,10 @@ import signal
 from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions import descriptors
 from tidemill.agent.sessions.client import RequestError, SessionClient
-from tidemill.agent.system.spawning import Child
+from tidemill.agent.system.spawning import EXIT_CANNOT_RUN, EXIT_NOT_FOUND, Child
 from tidemill.agent.waiting import first_of
 from tidemill.protocol import sessions, wire
 
-EXIT_CANNOT_RUN, EXIT_NOT_FOUND = 126, 127
 DIAL_TIMEOUT_S = 10.0
 # More than a pipe holds. What a background process prints beyond that is not waited for.
 MAX_READS_AFTER_EXIT = 32

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import getpass
 import os
+import socket
 import time
 from collections import deque
 from pathlib import Path
@@ -13,16 +14,16 @@ from pathlib import Path
 from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions.client import RequestError, SessionClient
 from tidemill.agent.sessions.commands import ShellCommand
-from tidemill.agent.sessions.ports import reserve_port
 from tidemill.agent.sessions.screen import Screen
 from tidemill.agent.sessions.shell import Shell
 from tidemill.agent.sessions.tmux import Pane
+from tidemill.agent.system.lease import EFS_FOLDER
 from tidemill.agent.waiting import first_of, is_set_within
 from tidemill.common.filesystem import remove_tree
 from tidemill.protocol import sessions, wire
 
 PORT, PUBLIC_PORT = 3000, 6006
-EFS = "/efs"
+PORTS_TRIED = 2000
 LOOK_EVERY_S = 0.5
 MAX_QUEUED_COMMANDS = 1000
 MAX_SHELLS = 32
@@ -41,7 +42,7 @@ class HoldTask:
         self._captures: deque[ShellCommand] = deque()
         self._reservations = contextlib.ExitStack()
         self._ports = [
-            port if host.is_cloud else reserve_port(port, self._reservations) for port in (PORT, PUBLIC_PORT)
+            port if host.is_cloud else _reserve_port(port, self._reservations) for port in (PORT, PUBLIC_PORT)
         ]
         remove_tree(str(self._own_folder / "shells"))
         self._shells = [self._new_shell(None)]
@@ -100,9 +101,9 @@ class HoldTask:
         host = self._host
         if self._pane:
             await self._pane.was_tried.wait()
-        has_efs = host.is_cloud and await asyncio.to_thread(os.path.ismount, EFS)
+        has_efs = host.is_cloud and await asyncio.to_thread(os.path.ismount, EFS_FOLDER)
         # A local task's folder is <all local nodes>/holds/<hold>/<rank>.
-        base = EFS if has_efs else host.start_folder if host.is_cloud else Path(host.folder).parents[2]
+        base = EFS_FOLDER if has_efs else host.start_folder if host.is_cloud else Path(host.folder).parents[2]
         facts = sessions.TaskFacts(
             life=self._id,
             username=_username(),
@@ -175,6 +176,17 @@ class HoldTask:
             raise RequestError("a cloud task's disk goes with its machine")
         await asyncio.to_thread(remove_tree, os.path.dirname(self._host.folder))
         await client.send(wire.Done())
+
+
+def _reserve_port(first: int, until: contextlib.ExitStack) -> int:
+    """The first free TCP port from `first` on. Holding that UDP port tells other agents that it is taken."""
+    for port in range(first, first + PORTS_TRIED):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as attempt, socket.socket() as probe:
+            attempt.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind(("127.0.0.1", port))
+            probe.bind(("127.0.0.1", port))
+            until.enter_context(attempt.pop_all())
+            return port
+    raise RequestError(f"no port from {first} on is free")
 
 
 def _username() -> str:

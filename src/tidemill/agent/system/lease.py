@@ -15,6 +15,7 @@ from tidemill.common.filesystem import write_atomically
 LEASE_FILE = "/run/tidemill/lease"
 POWER_OFFS_FILE = "/run/tidemill/power-offs"
 INSTANCE_STORE = "/mnt/tidemill-scratch"
+EFS_FOLDER = "/efs"
 ENVIRONMENT_FILE = "/etc/environment"
 
 DEFAULT_METADATA_ENDPOINT = "http://169.254.169.254"

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Collection
 # Nothing listens there. A refusal shows that the machine is up, and leaves no trace in its logs.
 PROBE_PORT = 9
 PROBE_TIMEOUT_S = 3.0
-# A reboot takes less. After this, the address may be a stranger's, and is left alone.
+# A reboot takes less. After this, the address may be another machine's, and is left alone.
 GIVE_UP_AFTER_S = 300.0
 
 

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from tidemill.agent.system.process_table import Process, ProcessTable
-from tidemill.agent.system.spawning import Child, PopenChild, Spawner
+from tidemill.agent.system.spawning import Child, Spawner
 
 # A process that outlasts SIGKILL this long is stuck in the kernel or belongs to another user.
 UNKILLABLE_AFTER_S = 20.0
@@ -52,7 +52,7 @@ class ProcessTree:
     def has_spawned(self) -> bool:
         return bool(self._first_pid)
 
-    def spawn(self, argv: Sequence[str], *, env: dict[str, str], **options: Any) -> PopenChild:
+    def spawn(self, argv: Sequence[str], *, env: dict[str, str], **options: Any) -> Child:
         with self._system.marking(self._mark, env) as marked_env:
             child = self._spawner.spawn(argv, env=marked_env, **options)
         self._note(child)

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from tidemill.agent.system.process_table import PortableSystem
 
+EXIT_CANNOT_RUN, EXIT_NOT_FOUND = 126, 127  # as a shell gives them
 TOOL_TIMEOUT_S = 30.0
 MAX_TOOL_OUTPUT_BYTES = 64 << 10
 SHOWN_OUTPUT_BYTES = 400
@@ -54,13 +55,13 @@ class Child:
                 os.killpg(self.pid, number)
 
 
-class PopenChild(Child):
+class _PopenChild(Child):
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
         super().__init__(process.pid)
-        self.process = process
+        self._process = process
 
     def poll(self) -> int | None:
-        return self.process.poll()
+        return self._process.poll()
 
 
 class Spawner:
@@ -73,10 +74,10 @@ class Spawner:
         self._devnull = os.open(os.devnull, os.O_RDWR)
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self.reap)
 
-    def spawn(self, argv: Sequence[str], **options: Any) -> PopenChild:
+    def spawn(self, argv: Sequence[str], **options: Any) -> Child:
         """Takes Popen's options. The child leads a session, and its streams default to /dev/null."""
         streams = {"stdin": self._devnull, "stdout": self._devnull, "stderr": self._devnull}
-        child = PopenChild(subprocess.Popen(argv, **{**streams, "start_new_session": True, **options}))
+        child = _PopenChild(subprocess.Popen(argv, **{**streams, "start_new_session": True, **options}))
         self._children.append(child)
         return child
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import glob
 import os
 import shlex
 import shutil
 import sys
+from collections.abc import Callable
 
 from tidemill.agent.context import NodeContext
 
@@ -48,6 +50,19 @@ def offer_pip(folder: str) -> None:
         with open(f"{folder}/{name}", "w") as file:
             file.write(_PIP_ON_FIRST_USE.format(lock=shlex.quote(folder), script=shlex.quote(script)))
         os.chmod(file.name, 0o755)
+
+
+def has_compiler() -> bool:
+    return bool(shutil.which("g++") and glob.glob("/usr/include/python3*/Python.h"))
+
+
+async def add_compiler(context: NodeContext, say: Callable[[str], None]) -> bool:
+    """For C and C++, which the stock images lack. Returns whether that succeeded."""
+    say("installing a compiler and Python's headers, as this node's image lacks them, to build again")
+    apt, dnf = ["--no-install-recommends", "g++", "make", "python3-dev"], ["gcc-c++", "make", "python3-devel"]
+    if failure := await install(context, apt=apt, dnf=dnf):
+        say(f"the compiler could not be installed: {failure}")
+    return not failure
 
 
 async def wait_for_package_manager(context: NodeContext) -> None:
