@@ -49,6 +49,8 @@ class NodeRig:
         self.blobs = BlobStore(Path(folder) / "blobs")
         self.logs_dir = Path(folder) / "logs"
         self.target = target or LocalTarget(self.directory)
+        if settings.get("lease_s"):
+            settings = {"owns_machine": True, "is_controller_host": False, **settings}
         self.settings = dataclasses.replace(SETTINGS, **settings)
         self.link = None
         self.heard = {}

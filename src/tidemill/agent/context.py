@@ -53,18 +53,26 @@ class NodeContext:
         self._oom_kills_read_at = -OOM_COUNT_FRESH_S
 
     @property
-    def is_cloud(self) -> bool:
+    def has_lease(self) -> bool:
         return self.settings.lease_s is not None
+
+    @property
+    def owns_machine(self) -> bool:
+        return self.settings.owns_machine
+
+    @property
+    def is_controller_host(self) -> bool:
+        return self.settings.is_controller_host
 
     @property
     def is_disposable(self) -> bool:
         """Whether Tidemill launched this machine, and so may change its system."""
-        return self.is_cloud and os.path.exists(BOOT_PROOF)
+        return self.owns_machine and os.path.exists(BOOT_PROOF)
 
     @property
     def own_folder(self) -> str:
         """Where the pool's setup and the node's own sessions start."""
-        return os.path.expanduser("~") if self.is_cloud else self.layout.directory
+        return self.layout.directory if self.is_controller_host else os.path.expanduser("~")
 
     def is_short_of_disk(self) -> bool:
         try:

@@ -84,12 +84,16 @@ class Daemon:
             self._busy_at = now
         unused_s = now - max(self._busy_at, server.heard_at)
         # `cp -a` over the folder keeps the lock but replaces the socket, so that nobody could reach us.
-        if any(map(self._is_gone, self._inodes)) or (not context.is_cloud and unused_s > LOCAL_EXIT_AFTER_S):
+        if any(map(self._is_gone, self._inodes)) or (not context.has_lease and unused_s > LOCAL_EXIT_AFTER_S):
             self._shut_down()
             return
         if not context.unkillable.are_all_stuck(self._table.attempts) or self._holds_results():
             server.renew_lease()
-        if context.is_cloud and self._table.records and context.unkillable.are_all_stuck(self._table.records):
+        if (
+            context.owns_machine
+            and self._table.records
+            and context.unkillable.are_all_stuck(self._table.records)
+        ):
             context.tell(SetupFailed(STUCK_NODE))  # the controller then stops the machine, or gives it up
         if now - server.heard_at > STALL_S:
             server.drop_controller()

@@ -40,9 +40,9 @@ class Layout:
     def log(self, key: AttemptKey, stream: str) -> str:
         return f"{self.logs}/{key.job_id}-{key.attempt}-{key.rank}.{stream}"
 
-    def hold(self, user: str, name: str, rank: int, *, is_cloud: bool) -> str:
+    def hold(self, user: str, name: str, rank: int, *, owns_machine: bool) -> str:
         """A local hold's folder lies beside the nodes' own, so that it outlives them."""
-        base = self.directory if is_cloud else os.path.dirname(self.directory)
+        base = self.directory if owns_machine else os.path.dirname(self.directory)
         readable = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:40]
         return f"{base}/holds/{readable}-{short_hash(user, name)[:8]}/{rank}"
 

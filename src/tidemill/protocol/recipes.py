@@ -54,7 +54,7 @@ class Recipe:
     micromamba: str = ""
     launcher_words: int = 0  # the command's first words, such as `poetry run`, that `launcher` replaces
     launcher: list[str] = field(default_factory=list)
-    is_local: bool = False  # for the submitter's own machine, where their settings and caches are at hand
+    has_submitters_files: bool = False  # it is built where their settings and caches are at hand
     workdir: str = ""  # there, search paths that lead into this folder go to the working copy
     has_editables: bool = False  # and so do the editable installs that lead into it
     ignored_files: str = ""  # a manifest of what its editable packages hold besides the snapshot

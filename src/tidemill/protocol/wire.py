@@ -55,6 +55,8 @@ class Configure:
     max_output_bytes: int
     epoch: int = 0  # an agent refuses a lower one than it has seen
     controller_id: str = ""  # new with each controller process
+    owns_machine: bool = False  # nobody else uses it: its ports, home folder, disks and system are the node's
+    is_controller_host: bool = True  # it has the files, variables and programs of the home's owner
 
 
 @dataclass(frozen=True)

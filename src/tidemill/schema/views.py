@@ -256,7 +256,7 @@ class DownReport:
 class PoolEnvironment:
     pool: str
     environment: str  # its default: "auto" or "none"
-    is_local: bool
+    is_controller_host: bool
     platforms: list[str]  # that its nodes may have, such as "linux-x86_64"
 
 

@@ -156,7 +156,7 @@ class Attempt:
             await self.monitor.note_open_files()
         survivors = await execution.end_processes(self.start.grace_s, may_linger=has_exited)
         if survivors:
-            execution.stderr.say(describe_unkillable(survivors, is_cloud=self._context.is_cloud))
+            execution.stderr.say(describe_unkillable(survivors, owns_machine=self._context.owns_machine))
             await self._context.unkillable.wait_until_dead(self.start.key, execution.tree)
         execution.record.ended_at = time.time()
         if self._exit_code is None and execution.child:

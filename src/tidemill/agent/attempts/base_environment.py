@@ -15,7 +15,7 @@ from tidemill.protocol.wire import is_inherited
 
 
 async def base_environment(context: NodeContext) -> dict[str, str]:
-    if not context.is_cloud:
+    if context.is_controller_host:
         return {"PATH": os.defpath, **{n: value for n, value in os.environ.items() if is_inherited(n)}}
     env = await login_variables(context.spawner)
     # Debian's /etc/profile drops what /etc/environment put on the PATH.

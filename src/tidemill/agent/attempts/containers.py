@@ -52,7 +52,7 @@ class Container:
         self.client: Child | None = None
         self._options: list[str] = []
         self.client_env = dict(context.base_env)
-        if start.path and not context.is_cloud:
+        if start.path and context.is_controller_host:
             self.client_env["PATH"] = f"{start.path}:{self.client_env['PATH']}"
 
     async def prepare(self, folder: str, mounts: Sequence[str], own_env: dict[str, str], log: Log) -> None:
@@ -63,7 +63,9 @@ class Container:
         if self._context.is_disposable:
             await ensure_image(start, self._context, self.engine, self.client_env, log)
         # Listed and not examined, since a file server that does not answer would block the agent.
-        if self._context.is_cloud and os.path.basename(EFS_FOLDER) in os.listdir(os.path.dirname(EFS_FOLDER)):
+        if self._context.owns_machine and os.path.basename(EFS_FOLDER) in os.listdir(
+            os.path.dirname(EFS_FOLDER)
+        ):
             mounts = [*mounts, EFS_FOLDER]
         gpus = gpus_of(start, self._context)
         env = {"PYTHONUNBUFFERED": "1", "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(gpus))))}
@@ -71,7 +73,9 @@ class Container:
         env.update({} if gpus else {"NVIDIA_VISIBLE_DEVICES": "void"})
         env.update({"TIDEMILL_IN_CONTAINER": "1"} if start.engine else {})
         env.update({**start.env, **own_env})
-        shares_network = self._context.is_cloud or start.engine or start.env.get("TIDEMILL_NODES", "1") != "1"
+        shares_network = (
+            self._context.owns_machine or start.engine or start.env.get("TIDEMILL_NODES", "1") != "1"
+        )
         self._options = [
             *("--rm", "--name", self.name, "--log-driver=none", "--entrypoint=", "--workdir", folder),
             f"--shm-size={max(start.memory_bytes, MIN_SHARED_MEMORY_BYTES)}",

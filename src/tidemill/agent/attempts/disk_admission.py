@@ -115,7 +115,7 @@ class DiskAdmission:
         )
 
     def _may_come_free(self, need_bytes: int, free_bytes: int) -> bool:
-        if not self._context.is_cloud:
+        if not self._context.owns_machine:
             # The next local node would be on the same disk. Only a used one's own files go with it.
             return bool(self._admitted) or self.is_node_new
         copies_bytes = sum(each.copy_bytes for each in self._admitted.values())
@@ -159,7 +159,7 @@ class DiskAdmission:
         if not says_disk_full or key not in self._admitted:
             return False
         is_half_taken = 2 * self._free_bytes_in_all() < (self._baseline_bytes or 0)
-        is_filled_by_leftovers = self._context.is_cloud and is_half_taken
+        is_filled_by_leftovers = self._context.owns_machine and is_half_taken
         return is_filled_by_leftovers or self.short_at > self._admitted[key].at
 
     async def are_others_to_blame(self, start: Start) -> bool:
@@ -167,7 +167,7 @@ class DiskAdmission:
         own = self._admitted.get(start.key)
         if own is None or start.hold or start.in_place:
             return False
-        if not own.workspace.is_filled and not self._context.is_cloud:
+        if not own.workspace.is_filled and not self._context.owns_machine:
             return True  # something outside this node took the room that it was admitted to
         if self._only_attempt == start.key:
             return False

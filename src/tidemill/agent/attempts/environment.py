@@ -10,7 +10,7 @@ from tidemill.protocol.messages import Start
 def job_environment(start: Start, context: NodeContext, own: dict[str, str]) -> dict[str, str]:
     """`own` holds what Tidemill sets for this attempt, which the user's variables do not override."""
     env = {**(start.inherited or context.base_env), "PYTHONUNBUFFERED": "1"}
-    if start.path and not context.is_cloud:
+    if start.path and context.is_controller_host:
         env["PATH"] = start.path
     env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus_of(start, context))
     env.update(start.env)

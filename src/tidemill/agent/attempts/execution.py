@@ -97,7 +97,7 @@ class Execution:
             raise CannotStartError(f"the folder {start.in_place} does not exist on this node")
         if start.hold and not start.in_place:
             self.folder = context.layout.hold(
-                start.user, start.hold, start.key.rank, is_cloud=context.is_cloud
+                start.user, start.hold, start.key.rank, owns_machine=context.owns_machine
             )
             os.makedirs(self.folder, exist_ok=True)
         if not workspace.is_filled:

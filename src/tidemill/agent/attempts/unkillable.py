@@ -13,10 +13,10 @@ STUCK_AFTER_S = 300.0
 STUCK_NODE = "a job's processes have survived SIGKILL"
 
 
-def describe_unkillable(pids: list[int], *, is_cloud: bool) -> str:
+def describe_unkillable(pids: list[int], *, owns_machine: bool) -> str:
     cure = (
         f"If they last {STUCK_AFTER_S:g}s, this machine is switched off once its other jobs have ended."
-        if is_cloud
+        if owns_machine
         else "End them as root, or restart this machine."
     )
     return (

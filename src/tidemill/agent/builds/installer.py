@@ -82,7 +82,7 @@ class Installer:
         variables = {
             name: value.replace("{files}", build.extras) for name, value in self._recipe.variables.items()
         }
-        if self._recipe.is_local:
+        if self._recipe.has_submitters_files:
             return variables
         variables["UV_CONFIG_FILE"] = f"{build.extras}/{recipes.UV_CONFIG}"
         variables["UV_CACHE_DIR"] = f"{self._downloads}/uv"

@@ -146,7 +146,7 @@ class JobBuild:
             self._installer.add_commands(base.folder)
         else:
             os.makedirs(f"{base.folder}/bin")
-            may_use_apt = self._context.is_cloud and not self._start.image
+            may_use_apt = self._context.owns_machine and not self._start.image
             command = setups.make_env_command(base.folder, self._start.setup, may_use_apt=may_use_apt)
             if await self._run(command, {}):
                 self._say("could not make a Python environment; the setup runs without one")

@@ -147,7 +147,7 @@ class AgentServer:
                 list(records),
                 problem=readiness.problem,
                 ended_ages_s=[time.time() - r.ended_at if r.ended_at else None for r in records.values()],
-                power_off_ages_s=lease.power_off_ages_s() if context.is_cloud else [],
+                power_off_ages_s=lease.power_off_ages_s() if context.has_lease else [],
             )
             channel.post(hello)
             self._table.report_all()
@@ -155,15 +155,15 @@ class AgentServer:
     async def _get_ready(self) -> Readiness:
         self._is_setting_up = True
         try:
-            if self._context.is_cloud:
-                self._set_up_rented_machine()
+            if self._context.owns_machine:
+                self._take_over_machine()
             return await get_ready(self._context)
         except (OSError, ValueError) as error:
             return Readiness(failure=f"the node could not be set up: {error}")
         finally:
             self._is_setting_up = False
 
-    def _set_up_rented_machine(self) -> None:
+    def _take_over_machine(self) -> None:
         context = self._context
         context.spawner.may_sudo = True
         if os.access(lease.INSTANCE_STORE, os.W_OK):

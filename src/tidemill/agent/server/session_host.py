@@ -17,7 +17,8 @@ class SessionHost:
 
     def __init__(self, context: NodeContext, attempt: Attempt | None) -> None:
         self._attempt = attempt
-        self.is_cloud = context.is_cloud
+        self.owns_machine = context.owns_machine
+        self.is_controller_host = context.is_controller_host
         self.is_hold = bool(attempt and attempt.start.hold and not attempt.start.in_place)
         self.state: dict[str, Any] = {}  # for what outlasts a connection, such as a shell
         if attempt:
@@ -31,7 +32,7 @@ class SessionHost:
             self.ending = asyncio.Event()
             self._tree = context.own_tree
         # A hold has its cloud machine to itself, so there sessions start in the user's home.
-        self.start_folder = context.own_folder if self.is_hold and self.is_cloud else self.folder
+        self.start_folder = context.own_folder if self.is_hold and self.owns_machine else self.folder
 
     def resolve(self, path: str) -> str:
         return os.path.join(self.start_folder, os.path.expanduser(path))

@@ -53,7 +53,7 @@ class Bash:
         host, folder, start_up = self._host, self._host.start_folder, self._folder / "start-up"
         program = shutil.which("bash", path=f"{host.env['PATH']}:{os.defpath}") or "bash"
         text = shell_script.start_up_text(
-            str(self._folder), self._mark, state_descriptor, logs_in=host.is_cloud
+            str(self._folder), self._mark, state_descriptor, logs_in=not host.is_controller_host
         )
         start_up.write_bytes(os.fsencode(text))
         os.makedirs(folder, exist_ok=True)

@@ -42,11 +42,12 @@ class HoldTask:
         self._captures: deque[ShellCommand] = deque()
         self._reservations = contextlib.ExitStack()
         self._ports = [
-            port if host.is_cloud else _reserve_port(port, self._reservations) for port in (PORT, PUBLIC_PORT)
+            port if host.owns_machine else _reserve_port(port, self._reservations)
+            for port in (PORT, PUBLIC_PORT)
         ]
         remove_tree(str(self._own_folder / "shells"))
         self._shells = [self._new_shell(None)]
-        self._pane = Pane(host, self._screen, lambda: self._shell) if host.is_cloud else None
+        self._pane = Pane(host, self._screen, lambda: self._shell) if host.owns_machine else None
         self._running = asyncio.create_task(self._run_until_ended())
 
     @classmethod
@@ -101,16 +102,22 @@ class HoldTask:
         host = self._host
         if self._pane:
             await self._pane.was_tried.wait()
-        has_efs = host.is_cloud and await asyncio.to_thread(os.path.ismount, EFS_FOLDER)
+        has_efs = host.owns_machine and await asyncio.to_thread(os.path.ismount, EFS_FOLDER)
         # A local task's folder is <all local nodes>/holds/<hold>/<rank>.
-        base = EFS_FOLDER if has_efs else host.start_folder if host.is_cloud else Path(host.folder).parents[2]
+        base = (
+            EFS_FOLDER
+            if has_efs
+            else host.start_folder
+            if host.owns_machine
+            else Path(host.folder).parents[2]
+        )
         facts = sessions.TaskFacts(
             life=self._id,
             username=_username(),
             taskdir=host.start_folder,
             own_folder=str(self._own_folder),
             runs_folder=f"{base}/runs",
-            is_runs_folder_shared=has_efs or not host.is_cloud,
+            is_runs_folder_shared=has_efs or host.is_controller_host,
             port=self._ports[0],
             public_port=self._ports[1],
             has_tmux=bool(self._pane and self._pane.is_open),
@@ -172,7 +179,7 @@ class HoldTask:
         await client.send(sessions.ProcessExited(0))
 
     async def erase(self, client: SessionClient, _: sessions.EraseTask) -> None:
-        if self._host.is_cloud:
+        if self._host.owns_machine:
             raise RequestError("a cloud task's disk goes with its machine")
         await asyncio.to_thread(remove_tree, os.path.dirname(self._host.folder))
         await client.send(wire.Done())

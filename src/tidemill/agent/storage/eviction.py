@@ -28,7 +28,7 @@ class Eviction:
         if self._task or time.monotonic() < self._not_before:
             return
         storage, overdue = self._storage, time.time() - UNCOLLECTED_S
-        if not self._table.context.is_cloud:
+        if not self._table.context.owns_machine:
             storage.is_room_wanted |= any(
                 r.outputs and r.ended_at < overdue for r in self._table.records.values()
             )

@@ -20,7 +20,7 @@ NVIDIA_VENDOR_ID = "0x10de"
 
 def gpus_of(start: Start, context: NodeContext) -> list[str]:
     wanted = max(start.gpu_devices, default=-1) + 1
-    if context.is_cloud and wanted > len(context.gpus):
+    if not context.is_controller_host and wanted > len(context.gpus):
         raise CannotStartError(describe_missing_gpus("its node", len(context.gpus)))
     return [context.gpus[index] if index < len(context.gpus) else str(index) for index in start.gpu_devices]
 
@@ -31,7 +31,9 @@ async def find_gpus(context: NodeContext) -> list[str]:
         return file.read().split()
     if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
         return [device.strip() for device in visible.split(",")]
-    program = shutil.which("nvidia-smi", path=context.base_env["PATH"]) if context.is_cloud else None
+    program = (
+        None if context.is_controller_host else shutil.which("nvidia-smi", path=context.base_env["PATH"])
+    )
     if program is None:
         return []
     question = [program, "--query-gpu=name", "--format=csv,noheader"]

@@ -39,7 +39,7 @@ async def transient_state(context: NodeContext) -> set[str]:
     """On a local node only the agent's own processes, since others use that machine too."""
     pids = set(context.own_tree.pids())
     found: list[str] = []
-    if context.is_cloud:
+    if context.owns_machine:
         pids |= _session_pids()
         found = [*_mounts(), *_temporary_files(), *_kernel_settings(), *await _services(context)]
     boot = boot_id()

@@ -51,7 +51,7 @@ class RecipeMaker:
     def make(self, requirements: Requirements, target: str, *, needs_uv: bool, has_gpus: bool) -> Recipe:
         """Raises ResolveError."""
         content: dict[str, bytes | Path] = {}
-        recipe = Recipe(source=requirements.source, is_local=target == LOCAL)
+        recipe = Recipe(source=requirements.source, has_submitters_files=target == LOCAL)
         if requirements.conda:
             exports = requirements.conda.variables
             requirements, python, micromamba = self._solve_conda(requirements, target, content, has_gpus)
@@ -134,12 +134,14 @@ class RecipeMaker:
         return stamps
 
     def _add_settings(self, target: str, content: dict[str, bytes | Path]) -> dict[str, str]:
-        indexes, is_local = self._indexes, target == LOCAL
-        variables = indexes.node_variables(is_local)
+        indexes, has_submitters_files = self._indexes, target == LOCAL
+        variables = indexes.node_variables(has_submitters_files)
         room_bytes, has_links = MAX_ALL_LINKS_BYTES, False
         for folder in filter(os.path.isdir, indexes.links):
             for path in sorted(self._files.note(folder).glob("*.whl")):
-                if not is_local and (size_bytes := path.stat().st_size) <= min(MAX_LINK_BYTES, room_bytes):
+                if not has_submitters_files and (size_bytes := path.stat().st_size) <= min(
+                    MAX_LINK_BYTES, room_bytes
+                ):
                     content[f"{recipes.LINKS}/{path.name}"] = path
                     room_bytes, has_links = room_bytes - size_bytes, True
         if has_links:
@@ -149,7 +151,7 @@ class RecipeMaker:
             names = ("SSL_CERT_FILE", "PIP_CERT", "MAMBA_SSL_VERIFY")
             variables |= dict.fromkeys(names, f"{{files}}/{recipes.CERTIFICATES}")
         indexes.add_netrc_logins(sorted(self.origins))
-        config = indexes.node_config(is_local, [recipes.LINKS] * has_links)
+        config = indexes.node_config(has_submitters_files, [recipes.LINKS] * has_links)
         content[recipes.UV_CONFIG] = tomli_w.dumps(config).encode()
         return variables
 

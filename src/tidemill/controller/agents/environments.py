@@ -45,7 +45,7 @@ async def check_plan(context: Context, spec: JobSpec) -> list[str]:
         raise InputError(
             "Only the client can read an environment's file. Submit it with `tidemill` or Client."
         )
-    if any(recipe.key and not (recipe.uv or recipe.is_local) for recipe in plan.values()):
+    if any(recipe.key and not (recipe.uv or recipe.has_submitters_files) for recipe in plan.values()):
         await in_thread(lambda: store_uv(context.blobs))
     return manifests
 

@@ -143,6 +143,8 @@ class NodeLinks:
             max_output_bytes=context.config.max_output_bytes,
             epoch=context.queries.restore_epoch,
             controller_id=self._controller_id,
+            owns_machine=pool.capabilities.owns_machines,
+            is_controller_host=pool.capabilities.is_controller_host,
         )
         listener = _Listener(context, self, node)
         link = NodeLink(

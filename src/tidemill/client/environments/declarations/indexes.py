@@ -228,13 +228,19 @@ class Indexes:
         }
         return {name: value for name, value in variables.items() if value} | self._git_logins()
 
-    def _reachable(self, urls: list[str], is_local: bool) -> list[str]:
-        return [url for url in dict.fromkeys(urls) if url and (_exists(url) if is_local else "://" in url)]
+    def _reachable(self, urls: list[str], has_submitters_files: bool) -> list[str]:
+        return [
+            url
+            for url in dict.fromkeys(urls)
+            if url and (_exists(url) if has_submitters_files else "://" in url)
+        ]
 
-    def node_config(self, is_local: bool, shipped_links: list[str]) -> dict[str, Any]:
+    def node_config(self, has_submitters_files: bool, shipped_links: list[str]) -> dict[str, Any]:
         """A uv.toml. uv finds a login by the name of an index, so each address with one is named."""
-        default = self._reachable([self.default], is_local)
-        indexes: list[dict[str, Any]] = [{"url": url} for url in self._reachable(self.extras, is_local)]
+        default = self._reachable([self.default], has_submitters_files)
+        indexes: list[dict[str, Any]] = [
+            {"url": url} for url in self._reachable(self.extras, has_submitters_files)
+        ]
         indexes += [{"url": url, "default": True} for url in default]
         for number, url in enumerate(sorted(self.logins)):
             known = next((index for index in indexes if index["url"] == url), None)
@@ -244,19 +250,24 @@ class Indexes:
         return {
             **self.settings,
             "index": indexes,
-            "find-links": [*self._reachable(self.links, is_local), *shipped_links],
+            "find-links": [*self._reachable(self.links, has_submitters_files), *shipped_links],
             "allow-insecure-host": self.insecure_hosts,
             "no-index": self.is_off or bool(self.default and not default),
         }
 
-    def node_variables(self, is_local: bool) -> dict[str, str]:
+    def node_variables(self, has_submitters_files: bool) -> dict[str, str]:
         """None is a secret. Those of pip are for a setup."""
         variables = {name: os.environ[name] for name in _NODE_VARIABLES if name in os.environ}
-        return variables | {name: without_logins(v) for name, v in self._pip_variables(is_local).items()}
+        return variables | {
+            name: without_logins(v) for name, v in self._pip_variables(has_submitters_files).items()
+        }
 
-    def _pip_variables(self, is_local: bool) -> dict[str, str]:
+    def _pip_variables(self, has_submitters_files: bool) -> dict[str, str]:
         urls = {"PIP_INDEX_URL": [self.default], "PIP_EXTRA_INDEX_URL": self.extras}
-        variables = {n: " ".join(map(self.with_login, self._reachable(u, is_local))) for n, u in urls.items()}
+        variables = {
+            n: " ".join(map(self.with_login, self._reachable(u, has_submitters_files)))
+            for n, u in urls.items()
+        }
         variables["PIP_TRUSTED_HOST"] = " ".join(self.insecure_hosts)
         return {name: value for name, value in variables.items() if value}
 
