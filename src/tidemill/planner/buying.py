@@ -10,7 +10,7 @@ from tidemill.model.offers import Offer
 from tidemill.model.resources import Resources
 from tidemill.planner.forecast import Forecast, Jobs, size_of
 from tidemill.planner.headroom import affordable, after, spent
-from tidemill.planner.limited_buying import MAX_PREMIUM, buy_within_limits
+from tidemill.planner.limited_buying import MAX_PREMIUM, LimitedBuyer
 from tidemill.planner.offer_index import OfferIndex
 from tidemill.planner.oversizing import oversized_offer
 from tidemill.planner.packing.problem import PackingProblem, Plan, TailFactor, packing_order
@@ -39,7 +39,7 @@ def buy(
     served = [demands[index] for index in indexes]
     purchases = _serve_all(offers, served, headroom, forecast)
     if purchases is None:
-        purchases = buy_within_limits(offer_index, served, headroom)
+        purchases = LimitedBuyer(offer_index, served, headroom).buy()
     elif forecast:
         _buy_ahead(offer_index, served, headroom, forecast, purchases)
     if len(served) == len(demands):
@@ -137,9 +137,8 @@ def _buy_ahead(
     """Makes the smallest node larger, if that should pay and the headroom allows it."""
     position = min(range(len(purchases)), key=lambda at: purchases[at].offer.total_hourly_usd)
     offer, contents = purchases[position]
-    larger = oversized_offer(
-        offer_index, forecast, [(demands[index].need, jobs) for index, jobs in contents], offer
-    )
+    load = [(demands[index].need, jobs) for index, jobs in contents]
+    larger = oversized_offer(offer_index, forecast, load, offer)
     if larger is not offer:
         left = after(spent(headroom, offer, -1), Counter(purchase.offer for purchase in purchases).items())
         if left and affordable(left, larger):

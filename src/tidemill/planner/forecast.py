@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from operator import mul
 from typing import NamedTuple
 
 from tidemill.model.resources import GIB, MILLI, Resources
-from tidemill.planner.cache import Cache
 from tidemill.planner.lifetimes import (
     AGE_STEP_LIMITS_S,
     OVER,
@@ -23,6 +22,7 @@ from tidemill.planner.lifetimes import (
     expected_s,
 )
 
+MAX_CACHED_ANSWERS = 8192
 AVERAGING_S = tuple(300.0 * 4**step for step in range(7))
 NODE_OVERHEAD_S = 200.0  # a new node's boot, and the part of its idle timeout that no later job uses
 MOST_REFILL = 0.7  # of the room that jobs leave on a node, in the steadiest flow
@@ -99,28 +99,26 @@ class DurationModel:
         self._pool_independence = pool.spread.independence(
             _PRIOR_INDEPENDENCE if shapes else _FIRST_INDEPENDENCE
         )
-        self._hazards = Cache(self._find_hazards)
-        self._curves = Cache(self._find_curve)
-        self._means_s: Cache[Resources, float] = Cache(lambda need: expected_s(self._curves[need, 0, 1]))
-        self._outlasting_s = Cache(self._find_outlasting)
-        self._flows = Cache(self._find_flow)
-
-    def mean_s(self, need: Resources) -> float:
-        return self._means_s[need]
+        cached = lru_cache(MAX_CACHED_ANSWERS)
+        self._hazards = cached(self._find_hazards)
+        self._curve = cached(self._find_curve)
+        self._outlasting_s = cached(self._find_outlasting)
+        self._flow = cached(self._find_flow)
+        self.mean_s = cached(lambda need: expected_s(self._curve(need, 0, 1)))
 
     def emptying(self, cohorts: Cohorts) -> Curve:
         """When the last of these jobs will have ended."""
-        curves = [self._curves[need, step, jobs] for (need, step), jobs in cohorts.items()]
+        curves = [self._curve(need, step, jobs) for (need, step), jobs in cohorts.items()]
         return reduce(both, curves) if curves else OVER
 
     def extension_s(self, emptying: Curve, need: Resources, present: int, jobs: int) -> float:
         """How much longer a node lives for new jobs, beside `present` like ones that have just started."""
-        seconds: float = sum(map(mul, emptying, self._outlasting_s[need, present, jobs]))
+        seconds: float = sum(map(mul, emptying, self._outlasting_s(need, present, jobs)))
         return seconds
 
     def refill(self, need: Resources, waiting_size: float) -> float:
         """The part of the room that such jobs leave which others will take: low after a burst."""
-        usual_size, present_size = self._flows[need]
+        usual_size, present_size = self._flow(need)
         return MOST_REFILL * min(1.0, usual_size / (present_size + waiting_size))
 
     def node_life_s(self, jobs: Jobs, others_size: float = 0.0) -> tuple[float, float]:
@@ -140,32 +138,25 @@ class DurationModel:
         return longest_s - refill * (longest_s - mean_s) + NODE_OVERHEAD_S, mean_s + NODE_OVERHEAD_S
 
     def _independence(self, need: Resources) -> float:
-        observations = self._shapes.get(need)
-        return (
-            observations.spread.independence(self._pool_independence)
-            if observations
-            else self._pool_independence
-        )
+        if observations := self._shapes.get(need):
+            return observations.spread.independence(self._pool_independence)
+        return self._pool_independence
 
     def _find_hazards(self, need: Resources) -> Sequence[float]:
-        life_table = self._shapes.get(need, Observations()).life_table.with_running(
-            self._ages_s.get(need, ())
-        )
-        return life_table.hazards(self._pool_hazards, _POOL_ENDINGS)
+        ended = self._shapes.get(need, Observations()).life_table
+        return ended.with_running(self._ages_s.get(need, ())).hazards(self._pool_hazards, _POOL_ENDINGS)
 
-    def _find_curve(self, key: tuple[Resources, int, int]) -> Curve:
-        need, step, jobs = key
+    def _find_curve(self, need: Resources, step: int, jobs: int) -> Curve:
         if jobs == 1:
-            return ending_curve(self._hazards[need], step)
+            return ending_curve(self._hazards(need), step)
         power = jobs ** self._independence(need)
-        return [chance**power for chance in self._curves[need, step, 1]]
+        return [chance**power for chance in self._curve(need, step, 1)]
 
-    def _find_outlasting(self, key: tuple[Resources, int, int]) -> Sequence[float]:
+    def _find_outlasting(self, need: Resources, present: int, jobs: int) -> Sequence[float]:
         """By band: the seconds that the new jobs would keep a node alive, were it otherwise empty by then."""
-        need, present, jobs = key
         independence = self._independence(need)
         power = (present + jobs) ** independence - (present**independence if present else 0.0)
-        chances = self._curves[need, 0, 1]
+        chances = self._curve(need, 0, 1)
         return [width_s * (1 - chance**power) for width_s, chance in zip(WIDTHS_S, chances, strict=True)]
 
     def _find_flow(self, need: Resources) -> tuple[float, float]:

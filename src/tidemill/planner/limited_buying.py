@@ -20,21 +20,16 @@ MAX_PREMIUM = 1.5  # on the best unit price, for a node that serves more jobs
 Contents = list[tuple[int, int]]
 
 
-def buy_within_limits(
-    offer_index: OfferIndex, demands: Sequence[Demand], headroom: Headroom
-) -> list[Purchase]:
-    """Some offer holds each demand's need."""
-    return _LimitedBuyer(offer_index, demands, headroom).run()
+class LimitedBuyer:
+    """Some offer must hold each demand's need."""
 
-
-class _LimitedBuyer:
     def __init__(self, offer_index: OfferIndex, demands: Sequence[Demand], headroom: Headroom) -> None:
         self._offer_index, self._headroom = offer_index, headroom
         self._needs = [demand.need for demand in demands]
         self._left = {index: demand.jobs for index, demand in enumerate(demands)}
         self._offers = offer_index.frontier(self._needs, by_quota=bool(headroom.millicpus))
 
-    def run(self) -> list[Purchase]:
+    def buy(self) -> list[Purchase]:
         purchases: list[Purchase] = []
         for _ in range(MAX_CHOICES):
             self._offers = [offer for offer in self._offers if affordable(self._headroom, offer)]
@@ -80,11 +75,8 @@ class _LimitedBuyer:
         return offers[scores.index(max(scores))]
 
     def _worth(self, contents: Contents) -> float:
-        prices = (
-            max(self._offer_index.unit_hourly_usd(self._needs[index]), MIN_HOURLY_USD)
-            for index, _ in contents
-        )
-        return sum(price * jobs for price, (_, jobs) in zip(prices, contents, strict=True))
+        price_of = self._offer_index.unit_hourly_usd
+        return sum(max(price_of(self._needs[index]), MIN_HOURLY_USD) * jobs for index, jobs in contents)
 
     def _load(self, offer: Offer, *, spare_others: bool) -> Contents:
         """First fit. Sparing others, it stops at jobs that this node would leave without headroom."""

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from tidemill.model.offers import Offer
 from tidemill.model.resources import Resources
-from tidemill.planner.cache import Cache
 from tidemill.planner.fitting import copies_on
+
+MAX_CACHED_NEEDS = 8192
 
 
 class OfferSize(NamedTuple):
@@ -33,26 +36,12 @@ class OfferIndex:
     def __init__(self, offers: Sequence[Offer]) -> None:
         self.offers = tuple(offers)
         self._by_price = sorted(self.offers, key=lambda offer: offer.total_hourly_usd)
-        self._frontiers = Cache(self._find_frontier)
-        self._holding = Cache(self._find_holding)
-        self._cheapest = Cache(self._find_cheapest)
-        self._sizes = Cache(self._find_sizes)
-        self._unit_prices = Cache(self._find_unit_price)
-
-    def cheapest(self, need: Resources) -> Offer | None:
-        return self._cheapest[need]
-
-    def holding(self, need: Resources) -> Sequence[Offer]:
-        """The offers that can hold the need, cheapest first."""
-        return self._holding[need]
-
-    def sizes_for(self, need: Resources) -> Sequence[OfferSize]:
-        """Offers by rising price, each of which holds more jobs of this shape than the one before."""
-        return self._sizes[need]
-
-    def unit_hourly_usd(self, need: Resources) -> float:
-        """What one job costs on the best machine that is full of its like; infinite if none holds it."""
-        return self._unit_prices[need]
+        cached = lru_cache(MAX_CACHED_NEEDS)
+        self.cheapest = cached(self._find_cheapest)
+        self.holding = cached(self._find_holding)
+        self.sizes_for = cached(self._find_sizes)
+        self.unit_hourly_usd = cached(self._find_unit_price)
+        self._frontier = cached(self._find_frontier)
 
     def frontier(self, needs: Iterable[Resources], *, by_quota: bool = False) -> Sequence[Offer]:
         """Cheapest first, the offers than which no cheaper one is as large in all that these needs use."""
@@ -61,7 +50,7 @@ class OfferIndex:
             gpus |= need.milligpus > 0
             gpu_kind |= bool(need.gpu_model or need.gpu_memory_bytes)
             scratch |= need.scratch_bytes > 0
-        return self._frontiers[_Dimensions(gpus, gpu_kind, scratch, by_quota)]
+        return self._frontier(_Dimensions(gpus, gpu_kind, scratch, by_quota))
 
     def _find_frontier(self, dimensions: _Dimensions) -> tuple[Offer, ...]:
         kept = []
@@ -78,12 +67,14 @@ class OfferIndex:
         return tuple(kept)
 
     def _find_holding(self, need: Resources) -> tuple[Offer, ...]:
+        """The offers that can hold the need, cheapest first."""
         return tuple(offer for offer in self._by_price if offer.capacity.holds(need))
 
     def _find_cheapest(self, need: Resources) -> Offer | None:
         return next((offer for offer in self.frontier([need]) if offer.capacity.holds(need)), None)
 
     def _find_sizes(self, need: Resources) -> tuple[OfferSize, ...]:
+        """Offers by rising price, each of which holds more jobs of this shape than the one before."""
         sizes: list[OfferSize] = []
         for offer in self.frontier([need]):
             jobs = copies_on(offer.capacity, need)
@@ -92,6 +83,5 @@ class OfferIndex:
         return tuple(sizes)
 
     def _find_unit_price(self, need: Resources) -> float:
-        return min(
-            (offer.total_hourly_usd / jobs for jobs, offer in self.sizes_for(need)), default=float("inf")
-        )
+        """What one job costs on the best machine that is full of its like; infinite if none holds it."""
+        return min((offer.total_hourly_usd / jobs for jobs, offer in self.sizes_for(need)), default=math.inf)

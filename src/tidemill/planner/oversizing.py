@@ -36,9 +36,8 @@ def _cost_with_arrivals(offer_index: OfferIndex, forecast: Forecast, jobs: Jobs,
     durations, room = forecast.durations, FreeResources(offer.capacity)
 
     def alone_cost(need: Resources) -> float:
-        return (offer_index.cheapest(need) or offer).total_hourly_usd * (
-            durations.mean_s(need) + NODE_OVERHEAD_S
-        )
+        cheapest = offer_index.cheapest(need) or offer
+        return cheapest.total_hourly_usd * (durations.mean_s(need) + NODE_OVERHEAD_S)
 
     all_jobs: Counter[Resources] = Counter()
     for need, count in jobs:

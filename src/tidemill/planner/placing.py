@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from tidemill.model.offers import Offer
 from tidemill.model.resources import FreeResources, Resources
 from tidemill.planner.fitting import copies_in, take_many
 from tidemill.planner.forecast import Cohorts, DurationModel, Forecast, cohorts_of, size_of
@@ -20,9 +21,8 @@ from tidemill.planner.types import Demand, Fill, Host
 # Hosts are evaluated in batches, the fullest first, and only so many in one call.
 HOSTS_PER_ROUND = 48
 MAX_EVALUATIONS = 3000
-SPARE_ROOM_COST = (
-    0.15  # of a job's unit price, for room that is paid for anyway but that another job might want
-)
+# Of a job's unit price, for room that is paid for anyway but that another job might want.
+SPARE_ROOM_COST = 0.15
 # Of the time that a job adds to a node's life, later jobs share this part, and more in a steady flow.
 SHARED_EXTENSION, SHARED_PER_REFILL = 0.1, 0.5
 BOOT_S = 45.0
@@ -45,7 +45,7 @@ class _Candidate:
 
     def extension_s(self, durations: DurationModel, need: Resources, jobs: int, now: float) -> float:
         """How much longer the node is expected to live with these jobs on it."""
-        cohorts = self._allocations(now)
+        cohorts = self._cohorts_at(now)
         self._emptying = self._emptying or durations.emptying(cohorts)
         return durations.extension_s(self._emptying, need, cohorts.get((need, 0), 0), jobs)
 
@@ -53,11 +53,11 @@ class _Candidate:
         if self.is_untouched:
             self.room, self.is_untouched = self.room.copy(), False
         take_many(self.room, need, jobs)
-        cohorts = self._allocations(now)
+        cohorts = self._cohorts_at(now)
         cohorts[need, 0] = cohorts.get((need, 0), 0) + jobs
         self._emptying = None
 
-    def _allocations(self, now: float) -> Cohorts:
+    def _cohorts_at(self, now: float) -> Cohorts:
         if self._cohorts is None:
             self._cohorts = cohorts_of(self.host.allocations, now)
         return self._cohorts
@@ -94,25 +94,23 @@ class _Filler:
         self._needs = [demand.need for demand in demands]
         self._left = {index: demand.jobs for index, demand in enumerate(demands) if demand.jobs > 0}
         self._evaluations = 0
-        self._oversized_usd: dict[Resources, float] = {}
+        self._oversized: dict[Resources, Offer] = {}  # what would be bought for one job
 
     def place(self, index: int, candidates: list[_Candidate]) -> None:
         need = self._needs[index]
         cheapest = self._offer_index.cheapest(need)
         if cheapest and self._evaluations < MAX_EVALUATIONS:
-            candidates = self._place_in_rounds(
-                index, [candidate for candidate in candidates if candidate.room.fits(need)]
-            )
+            with_room = [candidate for candidate in candidates if candidate.room.fits(need)]
+            candidates = self._place_in_rounds(index, with_room)
         if not candidates or index not in self._left:
             return
         most_usd = math.inf  # above this price no node is as good as a new one
         if cheapest:
             full_usd = WELL_USED_PRICE_RATIO * self._left[index] * self._offer_index.unit_hourly_usd(need)
             most_usd = max(MAX_PRICE_RATIO * cheapest.total_hourly_usd, full_usd)
-        for candidate in [
-            candidate for candidate in candidates if candidate.price <= most_usd and candidate.room.fits(need)
-        ]:
-            if index in self._left and (cheapest is None or self._is_as_good_as_new(index, candidate)):
+        for candidate in candidates:
+            is_usable = index in self._left and candidate.price <= most_usd and candidate.room.fits(need)
+            if is_usable and (cheapest is None or self._is_as_good_as_new(index, candidate)):
                 self._put(index, candidate)
 
     def place_mixture(self, candidate: _Candidate) -> None:
@@ -146,9 +144,8 @@ class _Filler:
         self._evaluations += len(candidates)
         fills_before, left_before = len(self.fills), self._left[index]
         buying_cost = self._buying_cost(index)
-        for cost, position in sorted(
-            (self._cost(index, candidate), at) for at, candidate in enumerate(candidates)
-        ):
+        costs = sorted((self._cost(index, candidate), at) for at, candidate in enumerate(candidates))
+        for cost, position in costs:
             candidate = candidates[position]
             if index not in self._left:
                 break
@@ -168,9 +165,8 @@ class _Filler:
             stragglers_s = candidate.extension_s(durations, need, jobs, self._now) - extension_s
             extension_s += stragglers_s * (1 - durations.refill(need, size_of(need) * left))
         alone_s = min(extension_s, mean_s)
-        shared = SHARED_EXTENSION + SHARED_PER_REFILL * durations.refill(
-            need, size_of(candidate.room.capacity)
-        )
+        refill = durations.refill(need, size_of(candidate.room.capacity))
+        shared = SHARED_EXTENSION + SHARED_PER_REFILL * refill
         cost = (1 - shared) * candidate.price * extension_s / jobs + shared * unit_price * alone_s
         cost += SPARE_ROOM_COST * unit_price * (mean_s - alone_s)
         if candidate.host.is_booting:
@@ -192,24 +188,16 @@ class _Filler:
 
     def _is_as_good_as_new(self, index: int, candidate: _Candidate) -> bool:
         """Whether the node is as good as one that would be bought for these jobs anyway."""
-        need, offer_index = self._needs[index], self._offer_index
-        jobs = self._jobs_for(index, candidate)
-        least = offer_index.sizes_for(need)[0].offer
-        if candidate.price <= max(
-            least.total_hourly_usd, WELL_USED_PRICE_RATIO * jobs * offer_index.unit_hourly_usd(need)
-        ):
+        need, jobs = self._needs[index], self._jobs_for(index, candidate)
+        least = self._offer_index.sizes_for(need)[0].offer
+        well_used_usd = WELL_USED_PRICE_RATIO * jobs * self._offer_index.unit_hourly_usd(need)
+        if candidate.price <= max(least.total_hourly_usd, well_used_usd):
             return True
         if candidate.price > MAX_PRICE_RATIO * least.total_hourly_usd:
             return False
-        return candidate.price <= self._would_buy_usd(need)
-
-    def _would_buy_usd(self, need: Resources) -> float:
-        if need not in self._oversized_usd:
-            least = self._offer_index.sizes_for(need)[0].offer
-            self._oversized_usd[need] = oversized_offer(
-                self._offer_index, self._forecast, [(need, 1)], least
-            ).total_hourly_usd
-        return self._oversized_usd[need]
+        if need not in self._oversized:
+            self._oversized[need] = oversized_offer(self._offer_index, self._forecast, [(need, 1)], least)
+        return candidate.price <= self._oversized[need].total_hourly_usd
 
     def _jobs_for(self, index: int, candidate: _Candidate) -> int:
         left = self._left[index]

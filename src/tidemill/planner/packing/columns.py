@@ -38,9 +38,8 @@ class LpRelaxation:
         self._row_of = {shape: row for row, shape in enumerate(self._shapes.tolist())}
         self._suits = arrays.suits(np.arange(len(problem.offers)), self._shapes)
         self._seen: set[Contents] = set()
-        self._scale = (
-            max(problem.alone(shape).cost for shape in self._row_of) / 100
-        )  # keeps the LP well scaled
+        # It keeps the LP well scaled.
+        self._scale = max(problem.alone(shape).cost for shape in self._row_of) / 100
         self._lp = highspy.Highs()  # type: ignore[no-untyped-call]
         for option, value in (("output_flag", False), ("presolve", "off"), ("simplex_strategy", 4)):
             self._lp.setOptionValue(option, value)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tidemill.model.offers import Offer
@@ -15,8 +16,7 @@ SHARING_PREMIUM_PER_DOUBLING = 1e-3
 MIN_HOURLY_USD = 1e-6  # so that free offers still differ by how many are needed
 
 Contents = tuple[tuple[int, int], ...]  # (shape index, jobs), by rising index
-Load = Sequence[tuple[Resources, int]]
-TailFactor = Callable[[Load], float]
+TailFactor = Callable[[Sequence[tuple[Resources, int]]], float]
 
 
 class Pattern(NamedTuple):
@@ -35,30 +35,17 @@ def packing_order(need: Resources) -> tuple[int, Resources]:
     return -need.milligpus, need
 
 
+@dataclass
 class PackingProblem:
-    """`offers` are by rising price, and `needs` in `packing_order`; some offer holds each need.
+    offers: Sequence[Offer]  # by rising price
+    needs: Sequence[Resources]  # in `packing_order`; some offer holds each
+    tail_factor: TailFactor | None = None  # how much dearer a node is for waiting for the last of its jobs
+    surcharge: float = 0.0  # on the price of every node, to get a plan of fewer nodes
 
-    `tail_factor` says how much dearer a node is for having to wait for the last of its jobs.
-    `surcharge` is added to the price of every node, to get a plan of fewer nodes.
-    """
-
-    def __init__(
-        self,
-        offers: Sequence[Offer],
-        needs: Sequence[Resources],
-        tail_factor: TailFactor | None = None,
-        surcharge: float = 0.0,
-    ) -> None:
-        self.offers = offers
-        self.needs = needs
-        self.tail_factor = tail_factor
-        self.surcharge = surcharge
-        self.prices = [max(offer.total_hourly_usd, MIN_HOURLY_USD) + surcharge for offer in offers]
-        self._capacities = [offer.capacity for offer in offers]
+    def __post_init__(self) -> None:
+        self.prices = [max(offer.total_hourly_usd, MIN_HOURLY_USD) + self.surcharge for offer in self.offers]
+        self._capacities = [offer.capacity for offer in self.offers]
         self._patterns: dict[Contents, Pattern | None] = {}
-
-    def with_needs(self, needs: Sequence[Resources]) -> PackingProblem:
-        return PackingProblem(self.offers, needs, self.tail_factor, self.surcharge)
 
     def pattern(self, contents: Contents) -> Pattern | None:
         """None if no offer holds the contents."""
@@ -83,10 +70,3 @@ class PackingProblem:
                 tail_factor = self.tail_factor(load) if self.tail_factor else 1.0
                 return Pattern(contents, index, self.prices[index] * premium * tail_factor)
         return None
-
-
-def merged(parts: Iterable[tuple[int, int]]) -> Contents:
-    totals: dict[int, int] = {}
-    for shape, jobs in parts:
-        totals[shape] = totals.get(shape, 0) + jobs
-    return tuple(sorted(item for item in totals.items() if item[1]))

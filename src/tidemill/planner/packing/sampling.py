@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from tidemill.planner.packing.columns import EPSILON, relax, solve_by_columns
@@ -37,9 +39,7 @@ def solve_by_sampling(problem: PackingProblem, wanted: list[int]) -> Plan:
         noise = 1 + VALUE_NOISE * random.random((len(offers), len(shapes)))
         loader.load(values[shapes] * noise, np.full(len(offers), 0.5))
         worth = loader.taken @ values[shapes] / arrays.prices[offers]
-        loaded = (
-            problem.pattern(contents) for contents in loader.contents(np.argsort(-worth, kind="stable")[:4])
-        )
+        loaded = map(problem.pattern, loader.contents(np.argsort(-worth, kind="stable")[:4]))
         best = max(
             [alone, *filter(None, loaded)],
             key=lambda node: sum(values[shape] * jobs for shape, jobs in node.contents) / node.cost,
@@ -71,7 +71,7 @@ def _learn_from_sample(
         distance = np.minimum(distance, apart)
     nearest[sample] = np.arange(len(sample))
     standing_for = np.ceil(np.bincount(nearest, fair * counts) / fair[sample]).astype(np.int64)
-    small = problem.with_needs([problem.needs[shape] for shape in sample])
+    small = replace(problem, needs=[problem.needs[shape] for shape in sample])
     relaxation = relax(small, ProblemArrays(small), standing_for, random)
     use = np.zeros((len(sample), len(problem.offers)))
     for pattern, nodes in zip(relaxation.patterns, relaxation.nodes, strict=True):
