@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import os
 import socket
 import ssl
@@ -91,10 +92,7 @@ class Listeners:
         )
         config.load()
         state = ServerState()
-
-        def protocol() -> asyncio.Protocol:
-            return _Protocol(config, state, {})
-
+        protocol = functools.partial(_Protocol, config, state, {})
         loop = asyncio.get_running_loop()
         self._servers.append(await loop.create_server(protocol, sock=listener, ssl=tls, backlog=BACKLOG))
         self._states.append(state)

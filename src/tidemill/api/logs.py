@@ -13,14 +13,18 @@ MAX_LOG_BYTES = 5 << 20  # and as much again in one older file
 _EXPECTED = "ASGI callable returned without"
 
 
-class _OwnLog(RotatingFileHandler):
+class _LogFile(RotatingFileHandler):
     """Takes stdout and stderr along to each new file, so that stray output is kept and bounded too."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(file, "a", MAX_LOG_BYTES, backupCount=1, encoding="utf-8", errors="backslashreplace")
+        self._capture_streams()
 
     def doRollover(self) -> None:
         super().doRollover()
-        self.capture_streams()
+        self._capture_streams()
 
-    def capture_streams(self) -> None:
+    def _capture_streams(self) -> None:
         assert self.stream
         for stream in (sys.stdout, sys.stderr):
             os.dup2(self.stream.fileno(), stream.fileno())
@@ -28,18 +32,10 @@ class _OwnLog(RotatingFileHandler):
 
 def start_logging(file: Path | None) -> None:
     """To stderr, or to `file`."""
-    handler: logging.Handler
-    if file is None:
-        handler = logging.StreamHandler()
-    else:
-        handler = _OwnLog(
-            file, maxBytes=MAX_LOG_BYTES, backupCount=1, encoding="utf-8", errors="backslashreplace"
-        )
-        handler.capture_streams()
+    handler = _LogFile(file) if file else logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     # Not the libraries: at their finer levels they print requests, with what those carry.
-    logging.getLogger("tidemill").setLevel(
-        logging.DEBUG if os.environ.get("TIDEMILL_DEBUG") else logging.INFO
-    )
+    level = logging.DEBUG if os.environ.get("TIDEMILL_DEBUG") else logging.INFO
+    logging.getLogger("tidemill").setLevel(level)
     logging.getLogger("uvicorn.error").addFilter(lambda record: not str(record.msg).startswith(_EXPECTED))

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -17,13 +16,7 @@ from tidemill.providers import call_counts
 from tidemill.schema.views import StatusView
 
 
-def exposition(app_state: AppState) -> bytes:
-    registry = CollectorRegistry(auto_describe=False)
-    registry.register(_Collector(app_state))
-    return generate_latest(registry)
-
-
-class _Collector(Collector):
+class ControllerCollector(Collector):
     def __init__(self, app_state: AppState) -> None:
         self._app_state = app_state
 

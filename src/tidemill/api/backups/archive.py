@@ -140,10 +140,9 @@ def _unpack(source: Path, folder: Path) -> int:
                     if json.load(content)["version"] != FORMAT_VERSION:
                         raise ValueError("it was made by a newer Tidemill")
                     return count
-                (folder / member.name).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                with open(
-                    os.open(folder / member.name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb"
-                ) as file:
+                path = folder / member.name
+                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                     shutil.copyfileobj(content, file)
                 count += 1
         raise ValueError("its end is missing")

@@ -55,7 +55,7 @@ async def download_blobs(call: Call) -> Response:
             yield wire.blob_header(digest, size_bytes)
             yield from blobs.chunks(digest)
 
-    return Streamed(_off_the_loop(pieces()))
+    return Streamed(_read_in_threads(pieces()))
 
 
 @routes.add("POST /blobs", USER, takes=BYTES)
@@ -78,7 +78,7 @@ async def download_blob(call: Call, digest: Digest) -> Response:
 
 def blob_reply(blobs: BlobStore, digest: str, name: str) -> Response:
     headers = {"Content-Length": str(_size_of(blobs, digest)), **attachment(name)}
-    return Streamed(_off_the_loop(blobs.chunks(digest)), headers=headers)
+    return Streamed(_read_in_threads(blobs.chunks(digest)), headers=headers)
 
 
 def _size_of(blobs: BlobStore, digest: str) -> int:
@@ -88,7 +88,7 @@ def _size_of(blobs: BlobStore, digest: str) -> int:
         raise NotFoundError(f"The file {digest} was never uploaded, or is no longer kept.") from None
 
 
-async def _off_the_loop(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
+async def _read_in_threads(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
     def gather() -> bytes:
         chunk = bytearray()
         while len(chunk) < 2 * CHUNK_BYTES and (piece := next(pieces, b"")):

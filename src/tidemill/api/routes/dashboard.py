@@ -24,9 +24,11 @@ async def check_health(call: Call) -> Response:
 @routes.add("GET /metrics", VIEWER, gives=PROMETHEUS_TEXT, browser=True)
 async def read_metrics(call: Call) -> Response:
     """For Prometheus."""
-    from tidemill.api.metrics import exposition
+    from prometheus_client import generate_latest
 
-    return Response(exposition(call.app_state), media_type=PROMETHEUS_TEXT)
+    from tidemill.api.metrics import ControllerCollector
+
+    return Response(generate_latest(ControllerCollector(call.app_state)), media_type=PROMETHEUS_TEXT)
 
 
 @routes.add(f"GET {wire.API}/openapi.json", VIEWER, gives=JSON, browser=True)

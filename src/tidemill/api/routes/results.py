@@ -1,8 +1,8 @@
 """What a job wrote: its logs, output files and checkpoints; and the snapshot that it ran."""
 
 import asyncio
-import functools
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import parse_qs
@@ -81,8 +81,11 @@ async def list_files(
     limit: Annotated[int, Query(ge=1, le=MAX_PAGE_FILES)] = 100,
 ) -> Response:
     """One page of the output files, under the paths that `tidemill fetch` gives them."""
-    find = functools.partial(_page_of_files, call.service.blobs, call.service.outputs(ref), cursor, limit)
-    return reply(await asyncio.to_thread(find))
+    blobs, outputs = call.service.blobs, call.service.outputs(ref)
+    files = (item for output in outputs for item in _files_of(blobs, output).items())
+    found = await asyncio.to_thread(lambda: list(islice(files, cursor, cursor + limit + 1)))
+    page = [OutputFile(path, entry.size, entry.digest) for path, entry in found[:limit]]
+    return reply(FilePage(page, cursor + limit if len(found) > limit else None))
 
 
 @routes.add("GET /jobs/{ref}/file", VIEWER, gives=BYTES, browser=True)
@@ -106,19 +109,6 @@ def _files_of(blobs: BlobStore, output: views.OutputView) -> dict[str, Entry]:
         raise ConflictError(f"The outputs of job {output.job_id} cannot be read: {error}.") from None
     folder = output.prefix and output.prefix + "/"
     return {folder + entry.path: entry for entry in entries if entry.kind == FILE}
-
-
-def _page_of_files(blobs: BlobStore, outputs: list[views.OutputView], start: int, limit: int) -> FilePage:
-    files: list[OutputFile] = []
-    position = 0
-    for output in outputs:
-        for path, entry in _files_of(blobs, output).items():
-            if len(files) == limit:
-                return FilePage(files, position)
-            if position >= start:
-                files.append(OutputFile(path, entry.size, entry.digest))
-            position += 1
-    return FilePage(files, None)
 
 
 def _find_file(blobs: BlobStore, outputs: list[views.OutputView], path: str) -> str:
