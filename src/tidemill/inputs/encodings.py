@@ -18,10 +18,8 @@ def encoding_of(data: bytes, *, needs_mark: bool = False) -> str:
 
     Answers are cached, as chardet takes 80 ms and 28 MiB to load.
     """
-    path, key = (
-        home_from_env() / CACHE_FOLDER / "encodings",
-        f"{hashlib.sha256(data).hexdigest()} {needs_mark}",
-    )
+    path = home_from_env() / CACHE_FOLDER / "encodings"
+    key = f"{hashlib.sha256(data).hexdigest()} {needs_mark}"
     known: dict[str, str] = load_cache(path)
     if key not in known:
         known[key] = _detect(data, _MARKED if needs_mark else (*_MARKED, *UNMARKED, WINDOWS_1252))

@@ -151,11 +151,8 @@ class _Tree:
 
     def contexts(self, marker: re.Match[str]) -> list[Quoting]:
         """Its own, and then UNKNOWN if the text becomes a shell's input."""
-        node = (
-            self._root.descendant_for_byte_range(*marker.span())
-            if marker.end() <= len(self._script)
-            else None
-        )
+        is_parsed = marker.end() <= len(self._script)
+        node = self._root.descendant_for_byte_range(*marker.span()) if is_parsed else None
         if node is None or self._script.endswith(_COMPUTED * 2, 0, marker.start()):
             return [Quoting.UNKNOWN]
         path = [node]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 
 SHELLS = frozenset({"sh", "bash", "dash", "ash", "ksh", "mksh", "zsh", "fish", "csh", "tcsh"})
 # These run a command that stands further on among their arguments.
@@ -81,7 +81,7 @@ def variables_set_by(words: Sequence[str]) -> set[str]:
 
 
 def without_builtin_prefix(words: Sequence[str]) -> list[str]:
-    return list(words[sum(1 for _ in takewhile(_BEFORE_A_BUILTIN.__contains__, words)) :])
+    return list(dropwhile(lambda word: word in _BEFORE_A_BUILTIN, words))
 
 
 def _program(word: str) -> str:

@@ -40,12 +40,9 @@ class SyntaxProbes:
 
     def _reports(self, error: str, start: int, end: int) -> bool:
         before = self._line[:start]
-        if (
-            not self._places_left
-            or not self._can_probe
-            or _AMBIGUOUS.search(before)
-            or _is_in_arithmetic(before)
-        ):
+        if not self._places_left or not self._can_probe:
+            return False
+        if _AMBIGUOUS.search(before) or _is_in_arithmetic(before):
             return False
         if "case" in before and _END_OF_A_PATTERN.match(self._line, end):  # bash mismatches an empty value
             return False

@@ -27,8 +27,8 @@ class Column:
     numeric: bool = False
     required: bool = True  # the header must have it
     aliases: tuple[str, ...] = ()
-    minimum: float | None = None
-    maximum: float | None = None
+    minimum: float = -math.inf
+    maximum: float = math.inf
     whole: bool = False
     blank_ok: bool = True
 
@@ -167,10 +167,10 @@ class _CellConverter:
         if cell.strip().lower() in _NO_NUMBER:
             return None
         number = parse_number(cell, mark, trust_point=self._trust_point)
-        if column.minimum is not None and number < column.minimum:
+        if number < column.minimum:
             cause = "negative" if number < 0 else "too small"
             raise NumberError(f"{shown(cell)} is {cause}. Give at least {column.minimum:g}.")
-        if number > (math.inf if column.maximum is None else column.maximum):
+        if number > column.maximum:
             raise NumberError(f"{shown(cell)} is too large. Give at most {column.maximum:g}.")
         if column.whole and not number.is_integer():
             raise NumberError(f"{shown(cell)} is a fraction. Give a whole number.")

@@ -23,9 +23,8 @@ _CURLY_QUOTED = re.compile(r"[^=]*=\s*[\u2018\u201c\u201e].*[\u2019\u201d\u201c]
 def read_dotenv(path: FilePath) -> dict[str, str]:
     """Where a name is given twice, the later line wins, as it does in a shell."""
     values: dict[str, str] = {}
-    for binding in parse_stream(
-        io.StringIO(read_text(path, limits.MAX_COMMAND_BYTES, code_page=CodePage.REFUSE))
-    ):
+    content = read_text(path, limits.MAX_COMMAND_BYTES, code_page=CodePage.REFUSE)
+    for binding in parse_stream(io.StringIO(content)):
         try:
             if binding.error:
                 raise BadValue("this is not of the form NAME=VALUE, or a quote is left open. Correct it.")

@@ -33,7 +33,7 @@ def read_each(value: object, command: Sequence[str], folder: Path) -> tuple[tupl
     if not rows:
         raise BadValue(f"there is no row below the header ({listing(columns)}). Add one for each member.")
     columns = _spelt_as_used(columns, used)
-    _refuse_slips(columns, used, command)
+    _refuse_typos(columns, used, command)
     return columns, rows
 
 
@@ -76,8 +76,8 @@ def _spelt_as_used(columns: tuple[str, ...], used: Sequence[str]) -> tuple[str, 
     return tuple(names)
 
 
-def _refuse_slips(names: Sequence[str], used: Sequence[str], command: Sequence[str]) -> None:
-    """Braces also stand in awk, JSON and Python, so only a likely slip is refused."""
+def _refuse_typos(names: Sequence[str], used: Sequence[str], command: Sequence[str]) -> None:
+    """Braces also stand in awk, JSON and Python, so only a likely typo is refused."""
     unused = [name for name in names if name not in used]
     lone = {match[1] for word in command if (match := _LONE_PLACEHOLDER.fullmatch(word))} - {"print"}
     for stray in (word for word in used if word not in names and word.isidentifier()):

@@ -30,9 +30,7 @@ _REFERENCES = {
     Quoting.SINGLE_QUOTES: "'\"${%s}\"'",
     Quoting.EXPANDING: '${TIDEMILL_COLUMN_0+"${%s}"}',  # one word, both outside quotes and in them
 }
-_WITHOUT_EXPANSION = (
-    *(Quoting.SINGLE_QUOTES, Quoting.DOLLAR_QUOTES, Quoting.QUOTED_HERE_DOCUMENT, Quoting.COMMENT),
-)
+_LITERAL = (Quoting.SINGLE_QUOTES, Quoting.DOLLAR_QUOTES, Quoting.QUOTED_HERE_DOCUMENT, Quoting.COMMENT)
 _PLAIN = r"\w@%+=:,./^\x80-\U0010ffff-"
 _PLAIN_WORDS = "letters, digits and @%+=:,./^-_"
 # For text that is put into a script: where it then stands, what it may be, and that in words.
@@ -259,7 +257,7 @@ def _is_escaped(before: str) -> bool:
 
 def _active_text_before(position: Position) -> str:
     """Without the escaped characters and `$$`, so that each dollar sign left begins an expansion."""
-    if position.context in _WITHOUT_EXPANSION:
+    if position.context in _LITERAL:
         return ""
     if position.context is Quoting.UNKNOWN:  # a shell further in may get the text without its backslashes
         return _before(position).replace("\\", "")
@@ -284,7 +282,7 @@ def _refuse_neighbours(name: str, position: Position, is_text: bool) -> None:
     if context is Quoting.DOLLAR_QUOTES:
         follows_backslash = _is_escaped(re.sub(r"(?<=\\)(c|[xuU][0-9A-Fa-f]*|[0-7]{1,2})\Z", "", before))
     else:
-        follows_backslash = context not in _WITHOUT_EXPANSION and _is_escaped(before)
+        follows_backslash = context not in _LITERAL and _is_escaped(before)
     if follows_backslash:
         raise BadValue(
             f"the backslash before {{{name}}} could mean two things. Double it for a backslash and then "
@@ -314,16 +312,13 @@ def _rules(position: Position, marker: re.Pattern[str], is_nested: bool) -> Iter
         after = script[position.end : position.end + _NEIGHBOUR_CHARS]
         if not re.search(rf"[{_PLAIN}]\Z", _DEFAULT_OF_A_VARIABLE.sub("", marker.sub("", before))):
             yield _Rule(bool, f"{place}, where an empty value would vanish")
-        if re.match(r"[0-9]*[<>]", marker.sub("", after)) and re.search(
-            r"(\A|\s)[0-9]*\Z", marker.sub("", before)
-        ):
+        follows_only_digits = re.search(r"(\A|\s)[0-9]*\Z", marker.sub("", before))
+        if follows_only_digits and re.match(r"[0-9]*[<>]", marker.sub("", after)):
             yield _Rule(
-                lambda value: not value.isdigit(), f"{place}, where a number would join the redirection"
+                lambda text: not text.isdigit(), f"{place}, where a number would join the redirection"
             )
         if re.search(r"\{[^\s}]*\Z", before):
-            yield _Rule(
-                lambda value: "," not in value, f"{place}, where a comma would split it at the braces"
-            )
+            yield _Rule(lambda text: "," not in text, f"{place}, where a comma would split it at the braces")
     if "<<" in script and context is not Quoting.COMMAND:
         yield from _document_end_rules(position, marker)
 

@@ -51,7 +51,7 @@ class Event:
 
 
 @dataclass
-class _Seen:
+class _TrackedWorker:
     phase: Phase
     since: float
     worker_id: str | None = None
@@ -75,7 +75,7 @@ class Autoscaler:
             queue: QueueScaler(entries, file.max_idle_s, file.max_spin_up_s)
             for queue, entries in file.queues.items()
         }
-        self._seen: dict[str, _Seen] = {}  # by job
+        self._seen: dict[str, _TrackedWorker] = {}  # by job
         self._departed: set[str] = set()  # ids that ClearML may still list
 
     def run(self) -> NoReturn:
@@ -106,11 +106,9 @@ class Autoscaler:
         home = self._client.connection.home.ensure()
         with ExitStack() as stack:
             for queue in self._scalers:
-                lock = FileLock(
-                    home.path / f"clearml-{fingerprint(self._file.workers_prefix, queue)[:16]}.lock"
-                )
+                path = home.path / f"clearml-{fingerprint(self._file.workers_prefix, queue)[:16]}.lock"
                 try:
-                    stack.enter_context(lock.acquire(timeout=0))
+                    stack.enter_context(FileLock(path, timeout=0))
                 except Timeout:
                     raise ConflictError(
                         f"Another `tidemill clearml` already serves the queue {shown(queue)}. Stop it first."
@@ -125,9 +123,8 @@ class Autoscaler:
         except ServerError:
             pass  # the loop reports it, and waits
         pools = self._client.status().pools if self._options.pool else []
-        self._groups = worker_groups_of(
-            self._file, self._options, {pool.name: pool.provider for pool in pools}
-        )
+        providers = {pool.name: pool.provider for pool in pools}
+        self._groups = worker_groups_of(self._file, self._options, providers)
         for group in () if self._options.pool else self._groups:
             self._client.register_pool(group.pool, group.pool_settings)
         self._client.connection = self._client.connection.follower()
@@ -166,9 +163,13 @@ class Autoscaler:
             if count := decisions[group.queue].start[group.resource.name]:
                 self._start(group, min(count, MAX_STARTS_AT_ONCE))
         self._unregister_departed(observation, live_ids)
+        for queue in self._scalers:
+            if queue not in observation.queues:
+                self._server.create_queue(queue)
+                self._tell(Event("queue-created", f"created the queue {queue}", queue))
 
     def _observe(self, job: fleet.WorkerJob, observation: Observation, now: float) -> Worker | None:
-        seen = self._seen.setdefault(job.view.id, _Seen(Phase.WAITING, now))
+        seen = self._seen.setdefault(job.view.id, _TrackedWorker(Phase.WAITING, now))
         worker_id = job.worker_id
         if seen.worker_id and job.view.state == "queued" and worker_id != seen.worker_id:
             self._departed.add(seen.worker_id)  # its machine was lost
@@ -219,7 +220,7 @@ class Autoscaler:
             self._failed(group, None, str(error), time.monotonic())
             return
         for job_id in job_ids:
-            self._seen.setdefault(job_id, _Seen(Phase.WAITING, time.monotonic()))
+            self._seen.setdefault(job_id, _TrackedWorker(Phase.WAITING, time.monotonic()))
             self._report("started", group, job_id, "is started")
 
     def _unregister_departed(self, observation: Observation, live_ids: set[str]) -> None:
@@ -228,10 +229,6 @@ class Autoscaler:
         for worker_id in sorted(self._departed):
             with suppress(ServerError):  # ClearML drops a silent worker by itself, after ten minutes
                 self._server.unregister(worker_id)
-        for queue in self._scalers:
-            if queue not in observation.queues:
-                self._server.create_queue(queue)
-                self._tell(Event("queue-created", f"created the queue {queue}", queue))
 
     def _report(self, event: str, group: WorkerGroup, job_id: str | None, what: str) -> None:
         seen = self._seen.get(job_id or "")

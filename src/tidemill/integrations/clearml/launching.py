@@ -30,7 +30,7 @@ def worker_secrets(file: ClearmlFile, server: ClearmlServer) -> dict[str, str]:
         "CLEARML_FILES_HOST": access.files_host,
         "CLEARML_API_HOST_VERIFY_CERT": "" if access.verify else "false",
         **({"CLEARML_AUTH_TOKEN": server.token} if access.token else keys),
-        worker.CA_VARIABLE: _bundle(access.verify),
+        worker.CA_VARIABLE: _ca_bundle(access.verify),
         worker.GIT_VARIABLE: json.dumps({"git_user": file.git_user, "git_pass": file.git_pass}),
         worker.CONF_VARIABLE: file.extra_conf,
         worker.SCRIPT_VARIABLE: file.bash_script,
@@ -63,12 +63,8 @@ def _upload_code(connection: Connection) -> str:
         return snapshot.digest
 
 
-def _bundle(verify: bool | str) -> str:
+def _ca_bundle(verify: bool | str) -> str:
     """A private CA goes along. A whole system's bundle is too large for that, and the image has its own."""
-    if (
-        isinstance(verify, str)
-        and (path := Path(verify)).is_file()
-        and path.stat().st_size <= worker.MAX_CA_BYTES
-    ):
-        return path.read_text(encoding="ascii", errors="ignore")
+    if isinstance(verify, str) and os.path.isfile(verify) and os.path.getsize(verify) <= worker.MAX_CA_BYTES:
+        return Path(verify).read_text(encoding="ascii", errors="ignore")
     return ""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ from tidemill.inputs.names import shown, suggest
 from tidemill.inputs.text import FilePath
 from tidemill.inputs.yaml_text import Document, parse_yaml, read_yaml
 from tidemill.integrations.importers.launch_request import ROOT_DEVICES, region_of_zone, settings_from
-from tidemill.integrations.importers.sections import Section, as_mapping
+from tidemill.integrations.importers.sections import Section
 from tidemill.model.errors import InputError
 from tidemill.providers.ec2.settings import EC2, Credentials
 
@@ -62,7 +63,7 @@ class ClearmlFile:
     polling_interval_s: float
     git_user: str
     git_pass: str = field(repr=False)
-    credentials: Credentials | None = field(repr=False)  # None for boto3's own chain
+    credentials: Credentials | None = field(repr=False)  # None for botocore's own chain
     extra_conf: str = field(repr=False)  # to append to clearml.conf
     bash_script: str = field(repr=False)  # to run as root before the agent starts
     unmapped: tuple[str, ...]  # keys that nothing here stands for
@@ -204,10 +205,12 @@ def _read_tags(value: object) -> list[dict[str, str]]:
 
 def _read_extra(value: object) -> dict[str, Any]:
     """A mapping, or the same as JSON text, which is how ClearML's web form saves it."""
-    try:
-        return as_mapping(parse_yaml(value, "").data if isinstance(value, str) else value)
-    except InputError:
-        raise BadValue("expected a mapping of RunInstances parameters.") from None
+    if isinstance(value, str):
+        with suppress(InputError):
+            value = parse_yaml(value, "").data
+    if not isinstance(value, Mapping):
+        raise BadValue("expected a mapping of RunInstances parameters.")
+    return dict(value)
 
 
 def _merged(base: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tidemill.config.value_types import BadValue, ValueType, expected, spelling
+from tidemill.config.value_types import BadValue, ValueType, spelling
 from tidemill.inputs.scalars import is_null
 from tidemill.inputs.yaml_text import Document
 from tidemill.model.errors import InputError
@@ -63,9 +63,3 @@ class Section:
 
     def _spelt(self, key: str) -> str:
         return key if key in self.data else spelling(self.data, key)
-
-
-def as_mapping(value: object) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise expected("a mapping", value)
-    return dict(value)

@@ -59,12 +59,12 @@ class Launcher:
         self._cluster_name = cluster_name
         self._lock = threading.Lock()
         self._sold_out_at: dict[LaunchChoice, float] = {}
-        self._unsettled: list[_Launch] = []
+        self._unanswered: list[_Launch] = []
 
     def launch(self, node_config: Mapping[str, Any], tags: Mapping[str, str], count: int) -> list[Json]:
         """As many of `count` as can be had. Raises the last refusal if that is none."""
         all_tags = self.tags(node_config, tags)
-        launched = self._settle(all_tags)
+        launched = self._resend_unanswered(all_tags)
         places = self._choices(node_config)
         # All in one place if possible; after that, whatever each has.
         tries = [(places[0], count), *((place, 1) for place in places[1:] + places[:1] * (count > 1))]
@@ -114,20 +114,20 @@ class Launcher:
         cutoff = time.monotonic() - SOLD_OUT_MEMORY_S
         return sorted(places, key=lambda place: self._sold_out_at.get(place, cutoff) > cutoff)
 
-    def _settle(self, tags: Mapping[str, str]) -> list[Json]:
+    def _resend_unanswered(self, tags: Mapping[str, str]) -> list[Json]:
         """Repeats a launch for such nodes that was never answered, unless a listing has told its outcome."""
         tokens = {node.token for node in self._nodes.matching((*ALIVE, *STOPPED_STATES, *ENDED), {})}
         cutoff = time.monotonic() - LAUNCH_LAG_S
         with self._lock:
-            self._unsettled = [
+            self._unanswered = [
                 one
-                for one in self._unsettled
+                for one in self._unanswered
                 if one.began_at > cutoff and one.request["ClientToken"] not in tokens
             ]
-            launch = next((one for one in self._unsettled if _purpose(one.tags) == _purpose(tags)), None)
+            launch = next((one for one in self._unanswered if _are_alike(one.tags, tags)), None)
             if launch is None:
                 return []
-            self._unsettled.remove(launch)
+            self._unanswered.remove(launch)
         try:
             return self._send(launch, may_have_run=True)
         except AwsError as error:
@@ -152,14 +152,14 @@ class Launcher:
                     continue
                 if may_have_run and fault in (*TRANSIENT_FAULTS, Fault.DENIED):
                     with self._lock:
-                        self._unsettled.append(launch)
+                        self._unanswered.append(launch)
                 raise
             self._nodes.launched(instances, launch.tags, launch.place.is_spot)
             return instances
 
 
-def _purpose(tags: Mapping[str, str]) -> dict[str, str]:
-    return {key: value for key, value in tags.items() if key != TAG_RAY_LAUNCH_REQUEST}
+def _are_alike(tags: Mapping[str, str], others: Mapping[str, str]) -> bool:
+    return {**tags, TAG_RAY_LAUNCH_REQUEST: ""} == {**others, TAG_RAY_LAUNCH_REQUEST: ""}
 
 
 def _request(

@@ -78,7 +78,7 @@ class Nodes:
             # The filter takes * and ? in a name for wildcards.
             own = [one for one in listed if read_tags(one).get(TAG_RAY_CLUSTER_NAME) == self._cluster_name]
             with self._lock:
-                self._take_in({instance["InstanceId"]: instance for instance in own}, began_at)
+                self._merge_listing({instance["InstanceId"]: instance for instance in own}, began_at)
             self._listed_at = began_at
 
     def matching(self, states: Iterable[str], tags: Mapping[str, str]) -> list[Node]:
@@ -122,7 +122,7 @@ class Nodes:
             for node in nodes:
                 node.written_tags = node.written_tags | {key: (value, until) for key, value in tags.items()}
 
-    def _take_in(self, listed: Mapping[str, Json], began_at: float) -> None:
+    def _merge_listing(self, listed: Mapping[str, Json], began_at: float) -> None:
         now = time.monotonic()
         for node_id, instance in listed.items():
             node = self._nodes.setdefault(node_id, Node(node_id, known_at=began_at))

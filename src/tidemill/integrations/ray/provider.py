@@ -70,12 +70,12 @@ class NodeProvider(node_provider.NodeProvider):
 
     def internal_ip(self, node_id: str) -> Any:
         node = self._nodes.get(node_id)
-        self._look_again_unless(node.private_ip, node)
+        self._refresh_if_missing(node.private_ip, node)
         return node.private_ip
 
     def external_ip(self, node_id: str) -> Any:
         node = self._nodes.get(node_id)
-        self._look_again_unless(node.public_ip, node)
+        self._refresh_if_missing(node.public_ip, node)
         return node.public_ip
 
     def set_node_tags(self, node_id: str, tags: dict[str, str]) -> None:
@@ -127,7 +127,7 @@ class NodeProvider(node_provider.NodeProvider):
         self._nodes.changed([node for node in nodes if node.id not in refused], state)
         return refused
 
-    def _look_again_unless(self, address: str | None, node: Node) -> None:
+    def _refresh_if_missing(self, address: str | None, node: Node) -> None:
         if address is None and node.state in ALIVE:
             self._nodes.refresh(unless_newer_than_s=ADDRESS_MAX_AGE_S)
 

@@ -45,15 +45,15 @@ def overdue(state: str, unchanged_s: float, max_spin_up_s: float, max_idle_s: fl
 def _supervise(
     agent: subprocess.Popen[bytes], state_file: Path, options: argparse.Namespace
 ) -> tuple[int, str]:
-    """Returns the job's exit code and last words. The node then ends whatever is left running."""
-    told, told_at = "", time.monotonic()
+    """Returns the job's exit code and a message for its log. The node then ends whatever is left running."""
+    report, reported_at = "", time.monotonic()
     while True:
         with suppress(subprocess.TimeoutExpired):
             agent.wait(CHECK_EVERY_S)
-        if (news := state_file.read_text()) != told:
-            told, told_at = news, time.monotonic()
-        state = told.partition(" ")[0]
-        problem = overdue(state, time.monotonic() - told_at, options.max_spin_up, options.max_idle)
+        if (latest := state_file.read_text()) != report:
+            report, reported_at = latest, time.monotonic()
+        state = report.partition(" ")[0]
+        problem = overdue(state, time.monotonic() - reported_at, options.max_spin_up, options.max_idle)
         if agent.returncode is None and not problem:
             continue
         if state == LEAVING:
@@ -122,10 +122,10 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda *_: None)
     private = Path(tempfile.mkdtemp(prefix="tidemill-clearml-"))
     try:
-        exit_code, last_words = _work(options, private)
+        exit_code, message = _work(options, private)
     finally:
         shutil.rmtree(private, ignore_errors=True)
-    print(f"tidemill: {last_words}", file=sys.stderr, flush=True)
+    print(f"tidemill: {message}", file=sys.stderr, flush=True)
     return exit_code
 
 
