@@ -16,7 +16,7 @@ from tests.simulation.harness import HOUR_S, Simulation, job, policy_of
 from tidemill.core import effects, events
 from tidemill.core.nodes import fleet
 from tidemill.core.step import Core
-from tidemill.model.machines import Machine, MachineState
+from tidemill.model.machines import Failure, Fault, Machine, MachineState
 from tidemill.model.nodes import LinkState, NodeRecord, NodeState, ObservedPower, WantedPower
 from tidemill.store.store import Store
 
@@ -42,9 +42,11 @@ class OneNode:
         self.core.validate(step)
         return [effect.action for effect in step.effects if isinstance(effect, effects.Power)]
 
-    def listed(self, state, after_s=1):
+    def listed(self, state, after_s=1, **times):
         node = self.node
-        machine = Machine(node.instance_id, state, node.launch_id, node.address, node.private_address)
+        machine = Machine(
+            node.instance_id, state, node.launch_id, node.address, node.private_address, **times
+        )
         return self.tell(events.Listed(SITE, self.now + after_s, [machine]), after_s=after_s)
 
     def accept(self, action):
@@ -70,18 +72,33 @@ def test_no_listing_stops_a_node_whose_agent_answers(busy):
     assert (busy.node.observed, busy.node.state) == (ObservedPower.RUNNING, NodeState.READY)
 
 
-@pytest.mark.parametrize(
-    ("then", "calls", "state"), [(RUNNING, [], "booting"), (STOPPED, ["start"], "resuming")]
-)
-def test_a_silent_node_that_is_listed_as_stopping_is_left_alone_until_that_is_certain(
-    busy, then, calls, state
-):
+@pytest.mark.parametrize("then", [RUNNING, STOPPED])
+def test_a_silent_node_that_is_listed_as_stopping_is_started_again_and_never_stopped(busy, then):
     busy.tell(events.LinkLost(busy.node.id))
     assert busy.listed(STOPPING) == []
     assert (busy.node.wanted, busy.node.link) == (WantedPower.UNDECIDED, LinkState.CLOSED)
     assert busy.node.state is NodeState.STOPPING
-    assert busy.listed(then, after_s=60) == calls
-    assert (busy.node.state.value, len(busy.node.slots)) == (state, 1)
+    assert busy.listed(then, after_s=60) == ["start"]
+    assert (busy.node.state, len(busy.node.slots)) == (NodeState.RESUMING, 1)
+    assert busy.node.powered_since is None  # a stale listing of it as running is not billed
+
+
+def test_a_resume_is_not_taken_for_done_by_a_listing_of_the_former_run(busy):
+    busy.tell(events.LinkLost(busy.node.id))
+    busy.listed(STOPPED)
+    busy.listed(RUNNING, after_s=60, started_at=busy.node.started_at)
+    assert (busy.node.state, busy.node.powered_since) == (NodeState.RESUMING, None)
+    busy.listed(RUNNING, started_at=busy.now)
+    assert busy.node.state is NodeState.BOOTING
+
+
+def test_no_start_is_sent_while_listings_fail(busy):
+    busy.tell(events.LinkLost(busy.node.id))
+    assert busy.listed(STOPPED) == ["start"]
+    failure = Failure(Fault.UNKNOWN, "no reply came")
+    busy.tell(events.PowerAnswered(SITE, "start", [busy.node.instance_id], failure))
+    assert busy.tell(events.Listed(SITE, busy.now, failure=failure), after_s=600) == []
+    assert busy.listed(STOPPED) == ["start"]
 
 
 def test_a_stop_is_repeated_only_once_a_listing_is_too_late_to_be_stale(stopping):

@@ -67,7 +67,7 @@ class NodeState(str, Enum):
 _W, _O, _L, _N = WantedPower, ObservedPower, LinkState, NodeState
 WANTED_CHANGES: dict[WantedPower, set[WantedPower]] = {
     _W.RUNNING: {_W.UNDECIDED, _W.STOPPED, _W.TERMINATED},
-    _W.UNDECIDED: {_W.RUNNING, _W.STOPPED, _W.TERMINATED},
+    _W.UNDECIDED: {_W.STOPPED, _W.TERMINATED},
     _W.STOPPED: {_W.RUNNING, _W.TERMINATED},
     _W.TERMINATED: set(),
 }
@@ -99,7 +99,7 @@ NODE_CHANGES: dict[NodeState, set[NodeState]] = {
     _N.PREPARING: {_N.READY, _N.DRAINING, *_LEAVING},
     _N.READY: {_N.DRAINING, *_LEAVING},
     _N.DRAINING: _LEAVING,
-    _N.STOPPING: {_N.STOPPED, _N.RESUMING, _N.TERMINATING, _N.GONE},  # resuming, if it never was
+    _N.STOPPING: {_N.STOPPED, _N.TERMINATING, _N.GONE},
     _N.STOPPED: {
         _N.RESUMING,
         _N.STOPPING,

@@ -129,8 +129,7 @@ def _is_stale(state: State, node: LiveNode, machine: Machine, asked_at: float) -
     """The one rule: a listing that goes against our latest news of the machine is stale while that holds."""
     if machine.state in ENDING:
         return False  # nothing undoes a termination
-    agrees = machine.state in UP if node.wanted is WantedPower.RUNNING else machine.state not in UP
-    if agrees and node.wanted is not WantedPower.TERMINATED:
+    if (machine.state in UP) == node.is_up and node.wanted is not WantedPower.TERMINATED:
         return False
     return asked_at <= _news_holds_until(state, node, machine)
 
@@ -138,10 +137,10 @@ def _is_stale(state: State, node: LiveNode, machine: Machine, asked_at: float) -
 def _news_holds_until(state: State, node: LiveNode, machine: Machine) -> float:
     if node.is_connected:
         return math.inf  # if it really is off, the link breaks next
-    timings, since = state.timings, node.powered_since
+    timings, since = state.timings, node.powered_since or node.state_since
     until = -math.inf if node.power_confirmed_at is None else node.power_confirmed_at + timings.stale_state_s
     # A listing with the start time of its former run is older than the resume, however late it comes.
-    if node.is_booting and since is not None and machine.started_at is not None:
+    if node.is_booting and machine.started_at is not None:
         is_former_run = machine.started_at < min(node.powered_off_at, since - timings.stale_state_s)
         return max(until, since + timings.visibility_s) if is_former_run else until
     return until
@@ -152,6 +151,9 @@ def _record(state: State, node: LiveNode, machine: Machine) -> None:
         leases.power_off(state, node, machine)
     if machine.state in ENDING:
         fleet.observe(state, node, ObservedPower.SHUTTING_DOWN)  # until its attempts have been ended
+    elif machine.state in UP and node.wanted is WantedPower.UNDECIDED:
+        # One of two listings was wrong. A start settles it: on a running machine it only reconnects.
+        fleet.observe(state, node, ObservedPower.STOPPED)
     elif machine.state in UP:
         fleet.observe(state, node, ObservedPower.RUNNING)
     elif node.observed is not ObservedPower.STOPPED:  # which it stays until it is seen to run
@@ -173,11 +175,9 @@ def _reconcile(state: State, node: LiveNode, machine: Machine, was_stopped: bool
 
 
 def _reconcile_running(state: State, node: LiveNode, machine: Machine, was_stopped: bool) -> None:
-    if node.wanted is WantedPower.UNDECIDED and node.slots:
-        fleet.want(state, node, WantedPower.RUNNING, node.reason)  # the listing of its stop was wrong
-    elif node.state is NodeState.STOPPING and (node.wanted is WantedPower.UNDECIDED or was_stopped):
-        fleet.want(state, node, WantedPower.STOPPED, Why.STARTED_OUTSIDE())
-    if node.state is NodeState.RESUMING:
+    if was_stopped:
+        fleet.set_reason(state, node, Why.STARTED_OUTSIDE())
+    elif node.state is NodeState.RESUMING:
         power.started(state, node)  # our call went through unanswered, or someone else made it
     has_moved = (machine.address, machine.private_address) != (node.address, node.private_address)
     if node.is_up and machine.address and has_moved:

@@ -28,6 +28,9 @@ def send_due(state: State, site: SiteState) -> float:
         # After an absence the listing goes first, as a call would overwrite when a machine stopped.
         if queue.in_flight or not queue.waiting or site.awaits_listing:
             continue
+        # A start would also hide a run that no listing has shown, and only a listing gives the new address.
+        if action == START and site.listed_at is None:
+            continue
         ready_at = max(queue.backoff.until, queue.limit.ready_at())
         if ready_at > state.now:
             due_at = min(due_at, ready_at)
