@@ -283,3 +283,10 @@ def test_the_manual_has_every_key_and_its_example_loads():
     keys += [key.name for provider in PROVIDERS for key in definition_of(provider).keys]
     assert [key for key in (*keys, *CONFIG.schema["properties"]) if f"`{key}`" not in manual] == []
     assert list(parse_config(manual.split("```yaml")[1].split("```")[0]).pools) == ["here", "cloud"]
+
+
+def test_a_providers_own_keys_reach_the_policy():
+    policy = cloud("market: spot", "keep_stopped: 1m", "lease: 2m", "hold_results: 3m", "efs: true").policy()
+    assert (policy.keep_stopped_s, policy.lease_s, policy.hold_results_s) == (60, 120, 180)
+    assert (policy.market, policy.shares_files, policy.site) == ("spot", True, "ec2:us-east-1")
+    assert parse_config("pools: {a: {provider: local, allow_remote: true}}").policy().pools["a"].allow_remote

@@ -86,19 +86,12 @@ class PoolConfig:
         return {name: getattr(self, name) for name in ("provider", "setup", *self.stored_fields)}
 
     def policy(self) -> PoolPolicy:
-        return PoolPolicy(
-            name=self.name,
-            site=self.site.key,
-            capabilities=self.capabilities,
-            config_hash=self.config_hash,
-            base=self.base or "",
-            min_nodes=self.min_nodes,
-            max_nodes=self.max_nodes,
-            idle_timeout_s=self.idle_timeout_s,
-            boot_timeout_s=self.boot_timeout_s,
-            setup_timeout_s=self.setup_timeout_s,
-            lost_after_s=self.lost_after_s,
-        )
+        """Each of its fields comes from the attribute of the same name, where this kind of pool has one."""
+        values = {
+            each.name: getattr(self, each.name) for each in fields(PoolPolicy) if hasattr(self, each.name)
+        }
+        values.update(site=self.site.key, base=self.base or "")
+        return PoolPolicy(**values)
 
 
 @dataclass(frozen=True)

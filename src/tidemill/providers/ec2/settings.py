@@ -10,7 +10,6 @@ from typing import Any
 from tidemill.config.settings import ARCHS, PoolConfig, SiteConfig
 from tidemill.model.capabilities import CLOUD, Pacing, Rate
 from tidemill.model.offers import ON_DEMAND
-from tidemill.model.policy import PoolPolicy
 from tidemill.model.resources import GIB
 
 EC2 = "ec2"
@@ -129,16 +128,10 @@ class Ec2Pool(PoolConfig):
     def admitted_networks(self) -> tuple[str, ...]:
         return self.ssh_cidrs
 
+    @property
+    def shares_files(self) -> bool:
+        return bool(self.efs)
+
     def _machine_settings(self) -> dict[str, Any]:
         groups = {"security_groups": sorted(self.security_groups)} if self.security_groups else {}
         return super()._machine_settings() | groups
-
-    def policy(self) -> PoolPolicy:
-        return replace(
-            super().policy(),
-            market=self.market,
-            keep_stopped_s=self.keep_stopped_s,
-            lease_s=self.lease_s,
-            hold_results_s=self.hold_results_s,
-            shares_files=bool(self.efs),
-        )

@@ -16,7 +16,6 @@ from tidemill.config.units import size
 from tidemill.config.value_types import FLAG, BadValue, Setting, number, whole
 from tidemill.model.capabilities import Capabilities
 from tidemill.model.offers import ON_DEMAND, Offer
-from tidemill.model.policy import PoolPolicy
 from tidemill.model.resources import MIB, MILLI, Resources
 from tidemill.providers.local.this_machine import Gpu, find_gpus, usable_cpus, usable_memory_bytes
 
@@ -45,9 +44,6 @@ class LocalPool(PoolConfig):
     gpu_model: str | None = None  # upper case
     scratch_bytes: int | None = None
     allow_remote: bool = False
-
-    def policy(self) -> PoolPolicy:
-        return replace(super().policy(), allow_remote=self.allow_remote)
 
     def offer(self, folder: Path, gpus: Collection[Gpu]) -> Offer:
         """`folder` is where its nodes are to be, and `gpus` are this machine's."""
