@@ -94,11 +94,8 @@ class _LazyGroup(click.Group):
         if args[0] not in _COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
             from difflib import get_close_matches
 
-            meant = (
-                [_OTHER_TOOLS_COMMANDS[args[0]]]
-                if args[0] in _OTHER_TOOLS_COMMANDS
-                else get_close_matches(args[0], _COMMANDS, 1)
-            )
+            own_name = _OTHER_TOOLS_COMMANDS.get(args[0])
+            meant = [own_name] if own_name else get_close_matches(args[0], _COMMANDS, 1)
             hint = "".join(f" Did you mean {name!r}?" for name in meant)
             ctx.fail(f"There is no command {args[0]!r}.{hint}")
         return super().resolve_command(ctx, args)

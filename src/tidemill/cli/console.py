@@ -11,14 +11,14 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 
-from tidemill.cli.output import note, printable
+from tidemill.cli.output import DEFAULT_COLUMNS, note, printable
 from tidemill.common.formatting import duration
 from tidemill.schema.views import JobView
 
+BAR_POLL_S = 0.25  # how often the jobs behind a bar are asked about
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 _ERASE_LINE = "\r\x1b[K"
 _BAR_CELLS = 20
-_DEFAULT_COLUMNS = 80
 _REDRAW_S = 0.1
 
 
@@ -41,9 +41,6 @@ class Console:
             write_all(_DESCRIPTORS[stream], data)
 
     def note(self, text: str) -> None:
-        if not self.is_terminal:
-            note(text)
-            return
         with self._lock:
             self.clear()
             if self._mid_line:
@@ -57,7 +54,7 @@ class Console:
             is_due = self._drawn_at is None or time.monotonic() - self._drawn_at > _REDRAW_S
             if self.is_terminal and is_due and not self._mid_line:
                 with contextlib.suppress(OSError):
-                    columns = os.get_terminal_size(_DESCRIPTORS["stderr"]).columns or _DEFAULT_COLUMNS
+                    columns = os.get_terminal_size(_DESCRIPTORS["stderr"]).columns or DEFAULT_COLUMNS
                     self._drawn_at = time.monotonic()
                     self._draw(_ERASE_LINE + printable(text)[: columns - 1])
 

@@ -19,7 +19,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 _GAP = "  "
 _NARROWEST_CUT = 8
-_DEFAULT_COLUMNS = 80
+DEFAULT_COLUMNS = 80
 _COLOURS = {"succeeded": "green", "failed": "red", "running": "cyan", "cancelled": "yellow"}
 _UNSAFE_CATEGORIES = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 
@@ -122,7 +122,7 @@ def _shorten(text: str, width: int) -> str:
 
 def _narrow(widths: list[int], columns: list[int]) -> None:
     """Caps `columns` at the greatest width with which the table fits the terminal."""
-    terminal_columns = os.get_terminal_size(sys.stdout.fileno()).columns or _DEFAULT_COLUMNS
+    terminal_columns = os.get_terminal_size(sys.stdout.fileno()).columns or DEFAULT_COLUMNS
     room = terminal_columns - len(_GAP) * (len(widths) - 1)
     for cap in range(room, _NARROWEST_CUT - 1, -1):
         if sum(widths) <= room:

@@ -69,10 +69,8 @@ def run_and_print(connection: TaskConnection, text: str, ignore_errors: bool) ->
 
     def run(session: Session) -> tuple[int, bytes]:
         session.ask(sessions.OpenTask(), sessions.TaskFacts)  # up to here, a broken connection is mended
-        printers, last = (
-            {sessions.STDOUT: OutputPrinter(), sessions.STDERR: OutputPrinter(to_stderr=True)},
-            b"",
-        )
+        printers = {sessions.STDOUT: OutputPrinter(), sessions.STDERR: OutputPrinter(to_stderr=True)}
+        last = b""
         try:
             session.ask(sessions.Spawn(["bash", "-c", text]), Done)
             session.send(sessions.EndOfData())

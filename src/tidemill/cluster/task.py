@@ -61,12 +61,12 @@ class ParentJob(Protocol):
 class Task(progress.Named):
     """The first call that needs the machine waits until it is ready. Relative paths start at `taskdir`."""
 
-    def __init__(self, job: ParentJob, claim: Launcher, index: int) -> None:
+    def __init__(self, job: ParentJob, machines: Launcher, index: int) -> None:
         self.job: Any = job  # the whole Job, for scripts
-        self._job, self.id, self.name = job, index, f"{index}.{claim.job_name}"
+        self._job, self.id, self.name = job, index, f"{index}.{machines.job_name}"
         self.initialized = False
-        self._machines = claim
-        self._connection = TaskConnection(claim, index)
+        self._machines = machines
+        self._connection = TaskConnection(machines, index)
         self._known_facts: sessions.TaskFacts | None = None
         self._node: NodeView | None = None
         self._ready_lock = threading.RLock()
@@ -100,7 +100,7 @@ class Task(progress.Named):
         digest = hashlib.sha256(os.fsencode(script)).hexdigest()
         if not script.strip():
             return
-        has_marker = self._connection.ask(sessions.FindPath(marker), sessions.PathFound).exists
+        has_marker = transfers.exists(self._connection, marker)
         if has_marker and transfers.read(self._connection, marker) == digest.encode():
             return
         progress.report(self.name, "running the install script")
@@ -230,9 +230,7 @@ class Task(progress.Named):
         return transfers.read(self._ready_connection(), os.fspath(remote_fn)).decode(errors="surrogateescape")
 
     def file_exists(self, remote_fn: Path) -> bool:
-        return (
-            self._ready_connection().ask(sessions.FindPath(os.fspath(remote_fn)), sessions.PathFound).exists
-        )
+        return transfers.exists(self._ready_connection(), os.fspath(remote_fn))
 
     def _make_folder(self, path: str, *, must_be_new: bool) -> str:
         return self._connection.ask(sessions.MakeFolder(path, must_be_new), sessions.PathFound).path
@@ -264,9 +262,8 @@ class Task(progress.Named):
     @property
     def ip(self) -> str:
         """Where the other tasks reach it."""
-        return (
-            self._node if self.initialized and self._node else self._current_node()
-        ).private_address or LOOPBACK
+        node = self._node if self.initialized and self._node else self._current_node()
+        return node.private_address or LOOPBACK
 
     @property
     def public_ip(self) -> str:

@@ -67,6 +67,10 @@ def download(connection: TaskConnection, remote: str, local: str | None) -> None
     connection.use(fetch)
 
 
+def exists(connection: TaskConnection, remote: str) -> bool:
+    return connection.ask(sessions.FindPath(remote), sessions.PathFound).exists
+
+
 def read(connection: TaskConnection, remote: str) -> bytes:
     def fetch(session: Session) -> bytes:
         if session.ask(sessions.Download(remote), sessions.TreeEntry).is_folder:

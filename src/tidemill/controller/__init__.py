@@ -1,1 +1,1 @@
-"""The shell around the core: it commits each step, performs its effects, and feeds back what happened."""
+"""Runs the core: it commits each step, performs its effects, and feeds back what happened."""

@@ -25,9 +25,7 @@ class ConfigWatch:
     def check(self) -> None:
         context = self._stepper.context
         stamp = config_stamp(context.home)
-        if stamp == self._stamp or context.queries.is_going_down:
-            return
-        if self._may_be_mid_save():
+        if stamp == self._stamp or context.queries.is_going_down or self._may_be_mid_save():
             return
         try:
             config = load_config(context.home)

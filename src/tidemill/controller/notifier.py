@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import json
 import logging
 from collections import deque
@@ -66,8 +65,7 @@ def _post(url: str, body: bytes) -> tuple[str, bool]:
 
     request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
     try:
-        reply = urllib.request.urlopen(request, timeout=CALL_TIMEOUT_S, context=client_context())
-        with contextlib.closing(reply):
+        with urllib.request.urlopen(request, timeout=CALL_TIMEOUT_S, context=client_context()):
             return "", True
     except urllib.error.HTTPError as error:
         error.close()

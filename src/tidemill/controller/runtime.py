@@ -1,4 +1,4 @@
-"""A controller's life: taking the home, keeping watch, and leaving."""
+"""Opens a home, runs its periodic checks, and stops."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tidemill.controller.down.down_progress import DownProgress
 from tidemill.controller.down.teardown import Teardown
 from tidemill.controller.home import home_disk, pruning
 from tidemill.controller.home.checkpoint_pruning import CheckpointPruning
-from tidemill.controller.home.lock import AlreadyRunningError, HomeLock
+from tidemill.controller.home.lock import HomeLock
 from tidemill.controller.home.ownership import own_identity
 from tidemill.controller.service import Service
 from tidemill.controller.stepper import Stepper
@@ -24,8 +24,6 @@ from tidemill.model.errors import StoreError, UnavailableError
 from tidemill.providers.base import Owner
 from tidemill.schema.views import DownReport
 from tidemill.store.store import Store
-
-__all__ = ["AlreadyRunningError", "Controller"]
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +71,7 @@ class Controller:
                 self._stepper.apply(())
                 if self._reopens:
                     self._stepper.reopen()
-            went_idle = await self._keep_watch(until_idle)
+            went_idle = await self._run_checks(until_idle)
             report = await self.down() if went_idle or self._down else None
             await self._stepper.notifier.flush()
         finally:
@@ -101,7 +99,7 @@ class Controller:
             self._down.add_done_callback(lambda _: self.stop())
         return await asyncio.shield(self._down)
 
-    async def _keep_watch(self, until_idle: bool) -> bool:
+    async def _run_checks(self, until_idle: bool) -> bool:
         """Returns whether it ended for lack of work."""
         context, stepper = self._context, self._stepper
         prune_at = time.monotonic() + min(FIRST_PRUNE_S, context.config.retention_s)

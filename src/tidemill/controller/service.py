@@ -108,7 +108,7 @@ class Service:
     def trace(self) -> list[views.TraceRow]:
         return JobViews(self._context).trace()
 
-    def timeline(self, since_s: float, limit: int = 2000) -> list[views.SpanView]:
+    def timeline(self, since_s: float, limit: int) -> list[views.SpanView]:
         return JobViews(self._context).timeline(since_s, limit)
 
     def nodes(self) -> list[views.NodeView]:
@@ -155,7 +155,7 @@ class Service:
         require_owner(caller, newest_hold(self._context, name))
         self._stepper.apply([events.HoldReleased(name)])
 
-    async def open_session(self, caller: Caller, target: str, rank: int = 0) -> Stream:
+    async def open_session(self, caller: Caller, target: str, rank: int) -> Stream:
         """A byte stream to the agent of a node, or of a running job's rank."""
         node, key = session_target(self._context, caller, target, rank)
         queries = self._context.queries

@@ -13,6 +13,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from typing_extensions import assert_never
 
@@ -42,13 +43,13 @@ from tidemill.store.store import Store, SubmissionAttachments
 log = logging.getLogger(__name__)
 
 RECOVERY_WAIT_S = 3.0
-# Each try reconnects to every node, so a disk that stays full earns only a rare one.
+# Each try reconnects to every node, so tries are rare while the disk stays full.
 FULL_DISK_WAIT_S = 60.0
 # The controller looks at the clock every few seconds, so a longer gap is a sleep or a jump.
 SLEEP_GAP_S = 20.0
 _CLOCK_SLIP_S = 2.0
 _SEED_BITS = 256
-_FOR_GOOD = float("inf")
+_FOR_EVER = float("inf")
 
 
 def load_core(home: Home, store: Store, policy: Policy) -> Core:
@@ -76,8 +77,8 @@ class Stepper(Driver):
         self.metrics = Metrics()
         self.ended_counts = Counter(store.history.counts())  # only those of ended states are kept true
         self.on_fatal: Callable[[Exception], None] = lambda error: None
-        self._alarm: asyncio.TimerHandle | None = None
-        self._alarm_at: float | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at: float | None = None
         self._drain_due = False
         self._halted_until = 0.0  # on the monotonic clock
         self._clock = time.time()
@@ -102,7 +103,7 @@ class Stepper(Driver):
         step = self.step(
             self._clock, happened, lambda changes: self.context.store.commit(changes, attachments)
         )
-        self._set_alarm(step.wake_at)
+        self._set_timer(step.wake_at)
         self.metrics.step_s.observe(time.perf_counter() - started_s)
         self._clock = max(self._clock, time.time())  # a long step is no sleep
 
@@ -131,13 +132,13 @@ class Stepper(Driver):
             self._read_clock()
 
     def halt(self) -> None:
-        """For good: no more steps, calls or links."""
-        self._halted_until = _FOR_GOOD
+        """For ever: no more steps, calls or links."""
+        self._halted_until = _FOR_EVER
         self._drop_work()
 
     def ensure_running(self) -> None:
         """After a failed commit the controller tries again at its own pace, and at once for a user."""
-        if self._halted_until == _FOR_GOOD:
+        if self._halted_until == _FOR_EVER:
             problem = self.context.problems.get("store")
             raise StoreError(problem) if problem else UnavailableError("The controller is stopping.")
         self._halted_until = 0.0
@@ -156,26 +157,24 @@ class Stepper(Driver):
     def _drain(self, even_if_empty: bool = False) -> None:
         self._drain_due = False
         if self.inbox or even_if_empty:
-            try:
+            with suppress(UnavailableError):  # it is logged, `status` shows it, and a later tick tries again
                 self.apply(())
-            except UnavailableError:
-                return  # it is logged, `status` shows it, and a later tick tries again
 
-    def _ring(self) -> None:
-        self._alarm = self._alarm_at = None
+    def _on_timer(self) -> None:
+        self._timer = self._timer_at = None
         self._drain(even_if_empty=True)
 
-    def _set_alarm(self, at: float | None) -> None:
-        if at != self._alarm_at:
-            if self._alarm:
-                self._alarm.cancel()
+    def _set_timer(self, at: float | None) -> None:
+        if at != self._timer_at:
+            if self._timer:
+                self._timer.cancel()
             loop = asyncio.get_running_loop()
-            self._alarm = None if at is None else loop.call_later(max(0.0, at - time.time()), self._ring)
-            self._alarm_at = at
+            self._timer = None if at is None else loop.call_later(max(0.0, at - time.time()), self._on_timer)
+            self._timer_at = at
 
     def _drop_work(self) -> None:
         self.inbox.clear()
-        self._set_alarm(None)
+        self._set_timer(None)
         self.links.close()
         for task in self.context.tasks:
             task.cancel()

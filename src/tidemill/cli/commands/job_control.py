@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 
 from tidemill.cli import wording
-from tidemill.cli.console import Console, jobs_progress
+from tidemill.cli.console import BAR_POLL_S, Console, jobs_progress
 from tidemill.cli.output import json_option, note, print_json, printable, say
 from tidemill.client.connection import Connection
 from tidemill.client.following import LIVE_STATES, LONG_POLL_S, look_up, poll
@@ -20,7 +20,6 @@ from tidemill.common.formatting import some_of
 from tidemill.config.units import parse_duration
 from tidemill.schema.views import JobView
 
-BAR_POLL_S = 0.25
 MAX_REFRESHED_JOBS = 20  # for each redrawing of the bar
 
 _jobs_argument = click.argument("refs", metavar="JOB...", nargs=-1, required=True)

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import click
 
@@ -54,8 +55,7 @@ def ssh(
     on_terminal = attach or (os.isatty(terminal.STDIN) and os.isatty(terminal.STDOUT) if tty is None else tty)
     argv = ["/bin/sh", "-c", command[0]] if len(command) == 1 else list(command)
     kind = (os.environ.get("TERM") or "xterm") if on_terminal else ""
-    connection = Connection()
-    with connection.retrying(lambda: Session(connection, target, rank)) as session:
+    with _open_session(Connection(), target, rank) as session:
         size = terminal.window()
         try:
             session.ask(sessions.AttachShell(*size) if attach else sessions.Spawn(argv, kind, *size), Done)
@@ -80,14 +80,10 @@ def forward(target: str, ports: str, rank: int) -> None:
     Prints the address to open. Without LOCAL_PORT it uses PORT if that is free, and else any other.
     """
     local_port, remote_port = _read_ports(ports)
-    first = Connection()
-    session = first.retrying(lambda: Session(first, target, rank))
-    connection = first.follower()
-
-    def open_session() -> Session:
-        return connection.retrying(lambda: Session(connection, target, rank))
-
-    if local_port is None and _is_this_machine(first, target, rank):
+    connection = Connection()
+    session = _open_session(connection, target, rank)
+    open_session = partial(_open_session, connection.follower(), target, rank)
+    if local_port is None and _is_this_machine(connection, target, rank):
         local_port = 0  # or it could take the port from the very server that it leads to
     forwarder = _listen(local_port, remote_port, open_session)
     forwarder.start(lambda problem: note(f"a connection was dropped: {problem}"))
@@ -102,6 +98,10 @@ def forward(target: str, ports: str, rank: int) -> None:
             session = open_session()
         except InputError as error:
             raise TidemillError(f"The forwarding has ended. {error}") from None
+
+
+def _open_session(connection: Connection, target: str, rank: int) -> Session:
+    return connection.retrying(lambda: Session(connection, target, rank))
 
 
 def _read_ports(text: str) -> tuple[int | None, int]:

@@ -15,7 +15,7 @@ import click
 
 from tidemill.cli import wording
 from tidemill.cli.commands.submitting import NO_SNAPSHOT, lacks_snapshot, print_dry_run, upload
-from tidemill.cli.console import Console, jobs_progress
+from tidemill.cli.console import BAR_POLL_S, Console, jobs_progress
 from tidemill.cli.failures import EXIT_CLOSED_PIPE, EXIT_RUN_FAILED
 from tidemill.cli.job_options import JobCommand, parse_job
 from tidemill.cli.output import json_option, print_json
@@ -31,7 +31,6 @@ from tidemill.model.errors import InputError, TidemillError
 from tidemill.schema.views import JobView, Receipt
 
 EXPLAIN_WAIT_AFTER_S = 3.0
-BAR_POLL_S = 0.25
 _SIGNAL_EXIT_BASE = 128
 _MAX_EXIT_CODE = 255
 
@@ -71,7 +70,7 @@ class _Run:
     def __init__(self, connection: Connection, console: Console, job: CheckedJob, as_json: bool) -> None:
         self._connection = connection.follower()
         self._console = console
-        self._options = job
+        self._spec = job.spec
         self._as_json = as_json
         self._id = ""
         self._cancelled_by = 0  # a signal
@@ -118,7 +117,7 @@ class _Run:
         had_stdin = has_unread_stdin()
         for text in (*notes, *submission.variable_notes(receipt), *[STDIN_NOTE] * had_stdin):
             self._console.note(text)
-        job = self._follow_array() if self._options.spec.array else self._follow()
+        job = self._follow_array() if self._spec.array else self._follow()
         if not had_stdin and has_unread_stdin():  # the program before the pipe was slow to write
             self._console.note(STDIN_NOTE)
         return job
@@ -157,7 +156,7 @@ class _Run:
         )
 
     def _follow(self) -> JobView:
-        if self._options.spec.nodes > MAX_FOLLOWED_RANKS:
+        if self._spec.nodes > MAX_FOLLOWED_RANKS:
             self._console.note(
                 f"showing the first {MAX_FOLLOWED_RANKS} ranks; `tidemill logs --rank` has the others"
             )
@@ -171,7 +170,7 @@ class _Run:
             drawing.start()
         try:
             follower = self._follower()
-            for index in range(self._options.spec.array):
+            for index in range(self._spec.array):
                 member = follower.follow(f"{self._id}.{index}")
                 self._active_at = time.monotonic()
                 if (
@@ -213,7 +212,7 @@ class _Run:
     def _finish(self, job: JobView) -> int:
         if job.state != "succeeded" and (self._console.is_terminal or not _exited_by_itself(job)):
             self._console.note(wording.ending(job))
-        spec = self._options.spec
+        spec = self._spec
         if (job.attempts or job.members) and not spec.in_place:
             fetched = fetch_outputs(self._connection, job, Path(spec.workdir or "."))
             if fetched.written and self._console.is_terminal:

@@ -21,7 +21,6 @@ from tidemill.schema import wire
 
 if TYPE_CHECKING:
     from tidemill.api.endpoint import Endpoint
-    from tidemill.controller.runtime import Controller
     from tidemill.schema.views import DownReport
 
 WANTED_OPEN_FILES = 10_000
@@ -102,7 +101,14 @@ def _run_controller(
     _allow_more_open_files()
     start_logging(None)
     gc.disable()  # importing makes many objects and no garbage
-    controller = _open_controller(home)
+    from tidemill.controller.home.lock import AlreadyRunningError
+    from tidemill.controller.runtime import Controller
+
+    try:
+        controller = Controller.open(home)
+    except AlreadyRunningError:
+        note(f"error: {home.path} already has a controller.{_how_to_stop(home)}")
+        sys.exit(starting.EXIT_HOME_IS_TAKEN)
     try:
         from tidemill.api.server import ApiServer
 
@@ -117,16 +123,6 @@ def _run_controller(
         return asyncio.run(server.run(until_idle=until_idle))
     finally:
         controller.close()
-
-
-def _open_controller(home: Home) -> Controller:
-    from tidemill.controller.runtime import AlreadyRunningError, Controller
-
-    try:
-        return Controller.open(home)
-    except AlreadyRunningError:
-        note(f"error: {home.path} already has a controller.{_how_to_stop(home)}")
-        sys.exit(starting.EXIT_HOME_IS_TAKEN)
 
 
 def _how_to_stop(home: Home) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -87,14 +88,12 @@ def doctor(pool_name: str | None, launch: bool, as_json: bool) -> None:
             findings.append(finding)
             if not as_json:
                 say(f"  {finding.status:<8} {finding.check:<12} {finding.message}")
-    errors, warnings = (
-        sum(finding.status == status for finding in findings) for status in ("error", "warning")
-    )
+    counts = Counter(finding.status for finding in findings)
     if as_json:
-        print_json({"ok": not errors, "findings": findings})
+        print_json({"ok": not counts["error"], "findings": findings})
     else:
-        say(f"{counted(errors, 'error')}, {counted(warnings, 'warning')}.")
-    if errors:
+        say(f"{counted(counts['error'], 'error')}, {counted(counts['warning'], 'warning')}.")
+    if counts["error"]:
         sys.exit(1)
 
 

@@ -64,10 +64,10 @@ def submit(command: tuple[str, ...], file: str | None, as_json: bool, **options:
 def _read_file(file: str, command: Sequence[str], options: dict[str, Any]) -> list[CheckedJob]:
     from tidemill.config.jobs.jobs_file import read_jobs_file
 
-    if extra := ["a command"] * bool(command) + [
-        f"--{n.replace('_', '-')}" for n in given(options) if n != "dry_run"
-    ]:
-        raise InputError(f"With -f, {extra[0]} belongs in the file's entries. Move it there.")
+    flags = [f"--{name.replace('_', '-')}" for name in given(options) if name != "dry_run"]
+    if command or flags:
+        extra = "a command" if command else flags[0]
+        raise InputError(f"With -f, {extra} belongs in the file's entries. Move it there.")
     return read_jobs_file(file)
 
 

@@ -26,11 +26,10 @@ def pool_environments(context: Context, caller: Caller, spec: JobSpec) -> PoolEn
     found = []
     for allowed in context.queries.allowed_pools(spec, caller.user, caller.remote):
         pool = context.config.pools[allowed.name]
+        is_here = pool.capabilities.is_controller_host
         platforms = [recipes.platform_name("linux", arch) for arch in pool.archs]
-        platforms = [recipes.this_platform()] if pool.capabilities.is_controller_host else platforms
-        found.append(
-            PoolEnvironment(pool.name, pool.environment, pool.capabilities.is_controller_host, platforms)
-        )
+        platforms = [recipes.this_platform()] if is_here else platforms
+        found.append(PoolEnvironment(pool.name, pool.environment, is_here, platforms))
     return PoolEnvironments(found, recipes.this_platform())
 
 

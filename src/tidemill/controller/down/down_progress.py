@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 
+from tidemill.common.formatting import counted
+
 _MAX_IDS_SHOWN = 3
 
 
@@ -25,4 +27,4 @@ class DownProgress:
             which = ", ".join(f"{each} is {state}" for each, state in sorted(left.items()))
         else:
             which = ", ".join(f"{count} are {state}" for state, count in Counter(left.values()).items())
-        return f"waiting for {len(left)} machine{'s' if len(left) > 1 else ''} to end: {which}"
+        return f"waiting for {counted(len(left), 'machine')} to end: {which}"

@@ -87,9 +87,8 @@ class Teardown:
         if not _commit(core, store, [*cleared, events.DownAsked()]):
             return False
         # The credentials of a site that has left the config may go next, and every `down` would then fail.
-        unwanted = {
-            key for key, sweep in self._sweeps.items() if not sweep.unconfirmed
-        } - self.configured.keys()
+        confirmed = {key for key, sweep in self._sweeps.items() if not sweep.unconfirmed}
+        unwanted = confirmed - self.configured.keys()
         with contextlib.suppress(StoreError):
             used = sites.used_sites(self._home)
             if unwanted & used.keys():

@@ -80,12 +80,9 @@ def holds(home: Home, home_id: str) -> bool:
 
 def last_folder(home: Home) -> Path | None:
     """Where the home's files were last used, if that was on this machine."""
-    then = (read_json(home.path / FILE_NAME) or {}).get("place")
-    return (
-        Path(then["path"])
-        if then and location.is_same_machine(then, location.location_of(home.path))
-        else None
-    )
+    then = (read_json(home.path / FILE_NAME) or {}).get("place", {})
+    is_here = then and location.is_same_machine(then, location.location_of(home.path))
+    return Path(then["path"]) if is_here else None
 
 
 def renew(home: Home, former: HomeIdentity | None) -> HomeIdentity:

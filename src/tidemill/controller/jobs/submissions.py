@@ -20,7 +20,7 @@ from tidemill.controller.stepper import Stepper
 from tidemill.controller.threads import in_thread
 from tidemill.core import events
 from tidemill.core.queries import JobRequirements
-from tidemill.files.manifest import read_manifest
+from tidemill.files.manifest import has_all_files
 from tidemill.model.errors import ConflictError, ForbiddenError, InputError, NotFoundError, UnavailableError
 from tidemill.model.jobs import JobRecord, JobState, Submission, split_id
 from tidemill.model.machines import Fault
@@ -66,7 +66,7 @@ class SubmissionHandler:
         jobs = sum(request.spec.array or 1 for request in requests)
         is_large = jobs - len(requests) > large_arrays.BATCH_JOBS
         async with self._staging if is_large else contextlib.nullcontext():
-            self._open_for_work(jobs)
+            self._require_accepting(jobs)
             if idempotency_key and (ids := store.receipt(idempotency_key)):
                 return views.Receipt(ids, [])
             submissions = self._number(caller, [request.spec for request in requests])
@@ -95,7 +95,7 @@ class SubmissionHandler:
         stored = await large_arrays.stage(database, submissions, [request.rows for request in requests])
         for digest in {each.spec.snapshot for each in submissions} - {""}:
             await self._check_snapshot(digest)
-        self._open_for_work(sum(each.spec.array or 1 for each in submissions))
+        self._require_accepting(sum(each.spec.array or 1 for each in submissions))
         for target in {target for each in submissions for target in each.spec.dependencies}:
             self._refuse_if_pruned(target)
         if submissions[0].number < restores.last_restore(database).first_job:
@@ -152,7 +152,7 @@ class SubmissionHandler:
         return queued + self._retry(ids)
 
     def _retry(self, ids: Sequence[str]) -> list[str]:
-        self._open_for_work(0)
+        self._require_accepting(0)
         store = self._context.store
         jobs = {job.id: job for job_id in ids for job in self._unsuccessful(job_id)}
         if not jobs:
@@ -179,7 +179,7 @@ class SubmissionHandler:
         self._stepper.ended_counts.subtract(formerly)
         return [job.id for job in ordered if job.id in self._context.queries.jobs]
 
-    def _open_for_work(self, new_jobs: int) -> None:
+    def _require_accepting(self, new_jobs: int) -> None:
         self._stepper.ensure_running()
         self._stepper.flush()
         if self._context.queries.is_going_down:
@@ -237,8 +237,10 @@ class SubmissionHandler:
     async def _offers(self, name: str) -> Sequence[Offer]:
         context = self._context
         pool, config = context.queries.pool_status(name), context.config
-        if pool is None or pool.offers is not None:
-            return pool.offers or () if pool else ()
+        if pool is None:
+            return ()
+        if pool.offers is not None:
+            return pool.offers
         if not pool.offers_problem:
             fetch = self._stepper.calls.fetch_offers(name)
             await asyncio.wait([fetch], timeout=OFFERS_WAIT_S)
@@ -258,7 +260,7 @@ class SubmissionHandler:
         blobs = self._context.blobs
 
         def check() -> None:
-            if blobs.missing([digest]) or blobs.missing(read_manifest(blobs, digest).digests()):
+            if not has_all_files(blobs, digest):
                 raise ConflictError("Some files of its snapshot were not uploaded. Submit it again.")
             blobs.sync()
 

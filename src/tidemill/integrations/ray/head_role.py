@@ -26,10 +26,10 @@ def head_profile(aws: Aws) -> str:
     )
     role: Json = {"RoleName": OWN_PROFILE}
     profile: Json = {"InstanceProfileName": OWN_PROFILE}
-    aws.create("iam:CreateRole", exists=_EXISTS, AssumeRolePolicyDocument=json.dumps(trust), **role)
+    aws.call_or_none("iam:CreateRole", _EXISTS, AssumeRolePolicyDocument=json.dumps(trust), **role)
     aws.call("iam:PutRolePolicy", PolicyName="autoscale", PolicyDocument=json.dumps(head_policy()), **role)
-    aws.create("iam:CreateInstanceProfile", exists=_EXISTS, **profile)
-    aws.create("iam:AddRoleToInstanceProfile", exists="LimitExceeded", **role, **profile)
+    aws.call_or_none("iam:CreateInstanceProfile", _EXISTS, **profile)
+    aws.call_or_none("iam:AddRoleToInstanceProfile", "LimitExceeded", **role, **profile)
     return OWN_PROFILE
 
 

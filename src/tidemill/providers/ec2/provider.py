@@ -33,7 +33,7 @@ from tidemill.providers.ec2.resources.placement import PlacementGroups
 from tidemill.providers.ec2.settings import EC2, Ec2Pool, Ec2Site, site_in
 
 KEY_PAIR_MAX_AGE_S = 3600
-# So long after it was made, a group or key pair that a launch cannot find is taken to be late.
+# For this long after it was made, a group or key pair that a launch cannot find is taken to be late.
 VISIBILITY_S = 300
 
 

@@ -60,7 +60,7 @@ class LocalProvider(Provider):
         names = [f"{stem}-{number}" for number in range(parameters["count"])]
         with self._lock, _as_provider_error("start a local node"):
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if any(self._tombstone(name).exists() for name in names):
+            if any(self._terminated_marker(name).exists() for name in names):
                 raise ProviderError(Fault.SPENT_TOKEN, "this launch's local nodes have been terminated")
             new = [name for name in names if not (self._folder / name).exists()]
             shares = self._share_out_gpus(parameters["gpus"], len(new))
@@ -92,19 +92,19 @@ class LocalProvider(Provider):
     def _nodes(self) -> list[Path]:
         return sorted(path.parent for path in self._folder.glob(f"{_ID_PREFIX}*/{_DESCRIPTION}"))
 
-    def _tombstone(self, instance_id: str) -> Path:
+    def _terminated_marker(self, instance_id: str) -> Path:
         return self._folder / (instance_id + _TERMINATED_SUFFIX)
 
     def machines(self, expected_ids: Sequence[str] = ()) -> list[Machine]:
         with self._lock, _as_provider_error("list the local nodes"):
             found = {name: Machine(name, MachineState.TERMINATED) for name in expected_ids}
-            for tombstone in self._folder.glob(f"*{_TERMINATED_SUFFIX}"):
-                ended_at = tombstone.stat().st_mtime
+            for marker in self._folder.glob(f"*{_TERMINATED_SUFFIX}"):
+                ended_at = marker.stat().st_mtime
                 if time.time() - ended_at > LIST_TERMINATED_S:
-                    tombstone.unlink()
+                    marker.unlink()
                     continue
-                state, launch_id = MachineState.TERMINATED, _launch_id(tombstone)
-                found[tombstone.stem] = Machine(tombstone.stem, state, launch_id, changed_at=ended_at)
+                state, launch_id = MachineState.TERMINATED, _launch_id(marker)
+                found[marker.stem] = Machine(marker.stem, state, launch_id, changed_at=ended_at)
             found.update((node.name, _describe(node)) for node in self._nodes())
             return list(found.values())
 
@@ -128,10 +128,10 @@ class LocalProvider(Provider):
                 command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=STOP_TIMEOUT_S
             )
         with self._lock:
-            remains = node.rename(self._folder / f"old-{node.name}")
-            os.utime(remains / _DESCRIPTION)
-            (remains / _DESCRIPTION).replace(self._tombstone(node.name))
-        remove_tree(remains)
+            old_folder = node.rename(self._folder / f"old-{node.name}")
+            os.utime(old_folder / _DESCRIPTION)
+            (old_folder / _DESCRIPTION).replace(self._terminated_marker(node.name))
+        remove_tree(old_folder)
 
     def access(self, pool: LocalPool, instance_id: str) -> MachineAccess:
         return MachineAccess(local_directory=self._folder / instance_id)
@@ -147,8 +147,8 @@ class LocalProvider(Provider):
 
     def clean_up(self) -> list[str]:
         """Holds' folders stay: they are their users' work."""
-        for remains in [*self._folder.glob("old-*"), *self._folder.glob("new-*")]:
-            remove_tree(remains)
+        for old_folder in [*self._folder.glob("old-*"), *self._folder.glob("new-*")]:
+            remove_tree(old_folder)
         return [f"the local node {node.name}" for node in self._nodes()]
 
 

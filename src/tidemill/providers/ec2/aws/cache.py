@@ -67,12 +67,9 @@ class DiskCache:
                     raise
                 log.warning("Using %s from %.0f hours ago: %s", name, age_s / 3600, error)
                 return cast(T, old)
-            self._write(path, value)
+            try:
+                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                write_atomically(path, json.dumps(value), sync=False)
+            except OSError as error:
+                log.warning("Could not cache %s: %s", path, error)
             return value
-
-    def _write(self, path: Path, value: Any) -> None:
-        try:
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            write_atomically(path, json.dumps(value), sync=False)
-        except OSError as error:
-            log.warning("Could not cache %s: %s", path, error)

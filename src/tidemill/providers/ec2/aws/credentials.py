@@ -71,8 +71,6 @@ def mfa_device(session: Session) -> str | None:
 def _ask(prompt: str) -> str:
     # A controller calls AWS from other threads.
     if threading.current_thread() is threading.main_thread() and sys.stdin and sys.stdin.isatty():
-        try:
+        with contextlib.suppress(EOFError):
             return getpass.getpass(prompt).strip()
-        except EOFError:
-            pass
     raise MfaCodeNeededError("the AWS profile has mfa_serial, and needs a new code")

@@ -105,12 +105,12 @@ class Aws:
         except PaginationError as error:
             raise ProviderError(Fault.UNKNOWN, f"{action} did not end. {error}") from error
 
-    def create(self, action: str, *, exists: str, **parameters: Any) -> Json | None:
-        """None where AWS answers with the code `exists`: it was done before, and that is as good."""
+    def call_or_none(self, action: str, if_code: str, **parameters: Any) -> Json | None:
+        """None where AWS answers with that error code, such as one that says it was done before."""
         try:
             return self.call(action, **parameters)
         except AwsError as error:
-            if error.code != exists:
+            if error.code != if_code:
                 raise
             return None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from tidemill.config.settings import Config
 from tidemill.inputs.names import listing
@@ -20,22 +21,19 @@ from tidemill.providers.ec2.resources.placement import PlacementGroups
 from tidemill.providers.ec2.settings import Ec2Pool
 
 
+@dataclass(frozen=True)
 class OfferFinder:
-    def __init__(self, lists: PriceLists, images: Images, network: Network, placement: PlacementGroups):
-        self.price_lists = lists
-        self.images = images
-        self.network = network
-        self._placement = placement
+    price_lists: PriceLists
+    images: Images
+    network: Network
+    placement: PlacementGroups
 
     def offers(self, config: Config, pool: Ec2Pool, region: str) -> list[Offer]:
         subnets = self.network.subnets(pool.subnets, pool.zones)
-        if config.prices:
-            kinds = select_types(pool, read_prices(config.prices), str(config.prices))
-        else:
-            kinds = select_types(pool, self.price_lists.types(), region)
-        kinds = self._bootable(pool, kinds, region)
+        known = read_prices(config.prices) if config.prices else self.price_lists.types()
+        kinds = self._bootable(pool, select_types(pool, known, str(config.prices or region)), region)
         sold_in = self.price_lists.zones_by_type()
-        if pool.placement_group and self._placement.is_cluster(pool.placement_group):
+        if pool.placement_group and self.placement.is_cluster(pool.placement_group):
             kinds = [kind for kind in kinds if not is_burstable(kind.name)]
             subnets = self._in_one_zone(pool.placement_group, subnets, kinds)
         places = {
@@ -75,7 +73,7 @@ class OfferFinder:
         """A cluster group lives in one zone: where its machines are, or else where most types are sold."""
         sold_in = self.price_lists.zones_by_type()
         types_in = Counter(zone for kind in kinds for zone in sold_in.get(kind.name, ()))
-        occupied = self._placement.zone_of(group)
+        occupied = self.placement.zone_of(group)
         best = min(subnets, key=lambda subnet: (subnet.zone != occupied, -types_in[subnet.zone], subnet.zone))
         return [subnet for subnet in subnets if subnet.zone == best.zone]
 

@@ -22,7 +22,7 @@ from tidemill.providers.ec2.catalog.price_files import BUILT_IN_SOURCE, GB, buil
 
 LIST_MAX_AGE_S = 24 * 3600
 SPOT_MAX_AGE_S = 15 * 60
-# So long a list that could not be read is not asked for again.
+# For this long, a list that could not be read is not asked for again.
 FALLBACK_MAX_AGE_S = 15 * 60
 MAX_NAMED_TYPES = 100
 # Part of each cache file's name. Raise it when what is stored changes.

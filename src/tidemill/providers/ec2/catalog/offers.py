@@ -28,10 +28,8 @@ _GP3_FREE_MIBPS, _GP3_MIBPS_USD = 125, 0.04
 
 def offline_offers(config: Config, pool: Ec2Pool) -> list[Offer]:
     """An EC2 pool's offers without asking AWS: in both markets where priced, and in no particular zone."""
-    if config.prices:
-        kinds = select_types(pool, read_prices(config.prices), str(config.prices))
-    else:
-        kinds = select_types(pool, built_in_prices(), BUILT_IN_SOURCE)
+    known = read_prices(config.prices) if config.prices else built_in_prices()
+    kinds = select_types(pool, known, str(config.prices or BUILT_IN_SOURCE))
     offers = [
         make_offer(pool, kind, market, hourly_usd)
         for kind in kinds

@@ -54,7 +54,8 @@ class Images:
     def find(self, pool: Ec2Pool, arch: str, has_gpus: bool) -> Image | None:
         """None where the pool has no image for that architecture."""
         if pool.image:
-            named = self.named(pool.image, pool.image_owner)
+            wanted = pool.image, pool.image_owner
+            named = self._cache.get(wanted, MAX_AGE_S, lambda: self._named(*wanted))
             return next((image for image in named if image.arch == arch), None)
         return self.default(arch, has_gpus)
 
@@ -64,10 +65,6 @@ class Images:
             raise ProviderError(Fault.UNSUPPORTED, f"pool {pool.name} has no image for {offer.arch}.")
         return image
 
-    def named(self, image: str, owner: str | None = None) -> list[Image]:
-        """By id or name pattern: the newest of each architecture."""
-        return self._cache.get((image, owner), MAX_AGE_S, lambda: self._named(image, owner))
-
     def default(self, arch: str, has_gpus: bool) -> Image | None:
         find = self._gpu_ubuntu if has_gpus else self._ubuntu
         return self._cache.get((arch, has_gpus), MAX_AGE_S, lambda: find(arch))
@@ -76,6 +73,7 @@ class Images:
         self._cache.clear()
 
     def _named(self, image: str, owner: str | None) -> list[Image]:
+        """By id or name pattern: the newest of each architecture."""
         if re.fullmatch(r"ami-[0-9a-f]+", image):
             found, cure = self._by_id(image), "An id is valid in one region only."
         else:

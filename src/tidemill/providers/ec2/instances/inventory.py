@@ -17,7 +17,7 @@ from tidemill.providers.ec2.instances.batch_calls import NOT_FOUND_CODES, act_on
 
 PAGE_SIZE = 1000
 NOT_ENDING = where("instance-state-name", "pending", "running", "stopping", "stopped")
-# So long after its launch, a machine that is not listed is far likelier late than stripped of its tags.
+# For this long after its launch, an unlisted machine is far likelier late than stripped of its tags.
 LATE_LISTING_S = 30
 _HOST_KEYS = re.compile(r"BEGIN SSH HOST KEY KEYS(.*?)END SSH HOST KEY KEYS", re.DOTALL)
 _HOST_KEY = re.compile(r"(?:ssh-ed25519|ssh-rsa|ecdsa-sha2-nistp\d+) AAAA[A-Za-z0-9+/]+=*")
@@ -69,22 +69,19 @@ class Inventory:
 
     def console(self, instance_id: str) -> ConsoleOutput:
         try:
-            text = self._console_text(instance_id)
+            # Only Nitro machines have the latest output.
+            reply = self._aws.call_or_none(
+                "GetConsoleOutput", "UnsupportedOperation", InstanceId=instance_id, Latest=True
+            )
+            if reply is None:
+                reply = self._aws.call("GetConsoleOutput", InstanceId=instance_id)
         except AwsError as error:
             if error.code not in NOT_FOUND_CODES:
                 raise
             return ConsoleOutput()
+        text = reply.get("Output") or ""
         blocks = _HOST_KEYS.findall(text)
         return ConsoleOutput(text, _HOST_KEY.findall(blocks[-1]) if blocks else [])
-
-    def _console_text(self, instance_id: str) -> str:
-        try:
-            reply = self._aws.call("GetConsoleOutput", InstanceId=instance_id, Latest=True)
-        except AwsError as error:
-            if error.code != "UnsupportedOperation":  # only Nitro machines have the latest output
-                raise
-            reply = self._aws.call("GetConsoleOutput", InstanceId=instance_id)
-        return reply.get("Output") or ""
 
     def _own(self, instance_ids: Sequence[str]) -> list[str]:
         """Leaves out other people's. One that is not listed at all may be ours, and late."""

@@ -31,7 +31,5 @@ class EcrLogins:
         return self._tokens.get(region, TOKEN_MAX_AGE_S, lambda: self._fetch(region))
 
     def _fetch(self, region: str) -> str:
-        reply = Aws(replace(self._site, region=region), ATTEMPTS_WITH_RETRIES).call(
-            "ecr:GetAuthorizationToken"
-        )
-        return str(reply["authorizationData"][0]["authorizationToken"])
+        aws = Aws(replace(self._site, region=region), ATTEMPTS_WITH_RETRIES)
+        return str(aws.call("ecr:GetAuthorizationToken")["authorizationData"][0]["authorizationToken"])

@@ -60,9 +60,9 @@ class FileSystems:
             return Mount(file_system, target["IpAddress"], group["GroupId"] if group else None)
 
     def _create_target(self, file_system: str, subnet: Subnet, group: Json) -> Json:
-        target = self._aws.create(
+        target = self._aws.call_or_none(
             "efs:CreateMountTarget",
-            exists="MountTargetConflict",
+            if_code="MountTargetConflict",
             FileSystemId=file_system,
             SubnetId=subnet.id,
             SecurityGroups=[group["GroupId"]],
@@ -76,9 +76,9 @@ class FileSystems:
         for attempt in range(1, CREATION_ATTEMPTS + 1):
             found = self._aws.call("efs:DescribeFileSystems", CreationToken=token)["FileSystems"]
             if not found:
-                self._aws.create(
+                self._aws.call_or_none(
                     "efs:CreateFileSystem",
-                    exists="FileSystemAlreadyExists",
+                    if_code="FileSystemAlreadyExists",
                     CreationToken=token,
                     Encrypted=True,
                     ThroughputMode="elastic",

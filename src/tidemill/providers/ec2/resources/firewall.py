@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import re
 import threading
@@ -41,16 +42,13 @@ class Firewall:
 
     def refresh(self, pools: Sequence[Ec2Pool]) -> None:
         by_name = {_group_pool(pool): pool for pool in sorted(pools, key=lambda pool: not pool.base)}
-        address = MemoryCache()
+        look_up = functools.cache(self._look_up)  # at most once, and only if a pool needs it
         failures = []
         with self._lock:
             for group in self.groups() if pools else ():
                 if pool := by_name.get(tags.read_tags(group).get(tags.POOL, "")):
                     try:
-                        sources = self._sources(
-                            pool, group["VpcId"], lambda: address.get(0, MAX_AGE_S, self._look_up)
-                        )
-                        admit_ssh(self._aws, group, sources)
+                        admit_ssh(self._aws, group, self._sources(pool, group["VpcId"], look_up))
                     except ProviderError as error:
                         failures.append(error)
         if failures:
@@ -61,7 +59,7 @@ class Firewall:
         return list(self._aws.pages("DescribeSecurityGroups", Filters=filters))
 
     def _ensure(self, pool: Ec2Pool, vpc: str) -> str:
-        name = group_name(self._home_id, pool)
+        name = re.sub(r"[^\w.-]", "-", f"tidemill-{self._home_id}-{_group_pool(pool)}", flags=re.ASCII)
         with self._lock:
             groups = {group["GroupName"]: group for group in self.groups() if group["VpcId"] == vpc}
             sources = self._sources(pool, vpc, self._look_up_or_recall)
@@ -90,10 +88,6 @@ class Firewall:
             return self._last_address
 
 
-def group_name(home_id: str, pool: Ec2Pool) -> str:
-    return re.sub(r"[^\w.-]", "-", f"tidemill-{home_id}-{_group_pool(pool)}", flags=re.ASCII)
-
-
 def _group_pool(pool: Ec2Pool) -> str:
     return pool.base or pool.name
 
@@ -104,9 +98,9 @@ def find_group(aws: Aws, name: str, vpc: str) -> Json | None:
 
 
 def create_group(aws: Aws, name: str, vpc: str, description: str, labels: Mapping[str, str]) -> Json:
-    created = aws.create(
+    created = aws.call_or_none(
         "CreateSecurityGroup",
-        exists="InvalidGroup.Duplicate",
+        if_code="InvalidGroup.Duplicate",
         GroupName=name,
         Description=description,
         VpcId=vpc,
@@ -140,9 +134,9 @@ def admit_groups(aws: Aws, group: Json, source_ids: Iterable[str], traffic: Json
 def authorize(aws: Aws, group_id: str, rule: Json) -> None:
     for attempt in range(1, VISIBILITY_ATTEMPTS + 1):
         try:
-            aws.create(
+            aws.call_or_none(
                 "AuthorizeSecurityGroupIngress",
-                exists="InvalidPermission.Duplicate",
+                if_code="InvalidPermission.Duplicate",
                 GroupId=group_id,
                 IpPermissions=[rule],
             )
@@ -156,9 +150,9 @@ def authorize(aws: Aws, group_id: str, rule: Json) -> None:
 
 
 def revoke(aws: Aws, group_id: str, rules: list[Json]) -> None:
-    aws.create(
+    aws.call_or_none(
         "RevokeSecurityGroupIngress",
-        exists="InvalidPermission.NotFound",
+        if_code="InvalidPermission.NotFound",
         GroupId=group_id,
         IpPermissions=rules,
     )

@@ -58,9 +58,9 @@ class PlacementGroups:
         if self._find(name) == []:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._marker.touch()
-            self._aws.create(
+            self._aws.call_or_none(
                 "CreatePlacementGroup",
-                exists="InvalidPlacementGroup.Duplicate",
+                if_code="InvalidPlacementGroup.Duplicate",
                 GroupName=name,
                 Strategy="cluster",
                 TagSpecifications=tags.tag_specifications({tags.HOME: self._home_id}, "placement-group"),

@@ -43,9 +43,9 @@ def public_key(path: Path) -> str:
 def import_key_pair(aws: Aws, prefix: str, key: str, labels: Mapping[str, str]) -> str:
     """Returns the pair's name, which holds a digest, so that a pair of that name is always this key."""
     name = f"{prefix}-{hashlib.sha256(key.encode()).hexdigest()[:8]}"
-    aws.create(
+    aws.call_or_none(
         "ImportKeyPair",
-        exists="InvalidKeyPair.Duplicate",
+        if_code="InvalidKeyPair.Duplicate",
         KeyName=name,
         PublicKeyMaterial=key.encode(),
         TagSpecifications=tag_specifications(labels, "key-pair"),
