@@ -44,12 +44,11 @@ def blocking_site(state: State, site_name: str, pools: Iterable[str] = ()) -> st
     return next((name for name in others if name in progress.sites), "")
 
 
-def site_blocking(state: State, job: JobRecord, site_name: str) -> str:
+def blocks_start(state: State, job: JobRecord, site_name: str) -> bool:
     """Likewise, for a job that has its place."""
-    pools = (
-        state.jobs.submission_of(job).requirements.pools(state.policy) if state.after_restore.sites else ()
-    )
-    return blocking_site(state, site_name, pools)
+    is_reconciling = bool(state.after_restore.sites)
+    pools = state.jobs.submission_of(job).requirements.pools(state.policy) if is_reconciling else ()
+    return bool(blocking_site(state, site_name, pools))
 
 
 def reason_to_wait(state: State, site_name: str) -> Reason:
@@ -183,8 +182,7 @@ def _begin(state: State) -> None:
     state.after_restore.began = True
     for name in sorted({*state.sites, *(pool.site for pool in state.policy.pools.values())}):
         state.after_restore.sites[name] = None
-        site = state.touched_sites[name] = state.site(name)
-        site.list_at = state.now
+        state.touch_site(name).list_at = state.now
 
 
 def _terminate(state: State, site: SiteState, unknown: Sequence[Machine]) -> None:

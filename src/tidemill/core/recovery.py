@@ -17,6 +17,7 @@ from tidemill.core.scheduling import reservations, scheduler
 from tidemill.core.state import Pool, State
 from tidemill.core.timers import Timers
 from tidemill.model.changes import Stored
+from tidemill.model.jobs import JobRecord
 from tidemill.model.nodes import NodeState
 from tidemill.model.policy import Policy, PoolPolicy
 from tidemill.model.reasons import Why
@@ -35,7 +36,8 @@ def restore(state: State, stored: Stored) -> None:
         launches.track(state, launch).uncertain = launch.order.launch_id not in stored.unsent
     job_lifecycle.add_stored(state, stored.jobs, stored.ended, stored.unsuccessful)
     for job in stored.jobs:
-        _restore_places(state, job.id)
+        if job.id in state.jobs:  # or else a failed dependency has just cancelled it
+            _restore_places(state, job)
     after_restore.load(state, stored)
     wake(state)
     if stored.restore.reconciling:
@@ -50,10 +52,7 @@ def _call_off_restored_launches(state: State, first_node: int) -> None:
                 launches.settle(state, launch, Why.ORDERED_BEFORE_BACKUP())
 
 
-def _restore_places(state: State, job_id: str) -> None:
-    job = state.jobs.get(job_id)
-    if job is None:
-        return
+def _restore_places(state: State, job: JobRecord) -> None:
     for slot in job.slots:
         if slot.ending is None:
             node = state.nodes[slot.node_id]
@@ -97,7 +96,7 @@ def _wake_site(state: State, site: SiteState) -> None:
     site.access_refreshed_at = float("-inf")
     if site.nodes:
         node_lifecycle.refresh_access(state, site)
-    state.touched_sites[site.name] = site
+    state.touch_site(site.name)
 
 
 def configure(state: State, policy: Policy) -> None:

@@ -6,7 +6,7 @@ The machines are ended from outside, so that `down` also works with no core.
 from __future__ import annotations
 
 from tidemill.core.cloud import launches
-from tidemill.core.events import DownAsked, Reopened, SiteCleared
+from tidemill.core.events import CancelAsked, DownAsked, Reopened, SiteCleared
 from tidemill.core.jobs import job_lifecycle
 from tidemill.core.money import billing, estimates, leases
 from tidemill.core.nodes import fleet, node_lifecycle
@@ -30,7 +30,7 @@ def stay_down(state: State) -> None:
 
 
 def _end_everything(state: State, reason: Reason) -> None:
-    job_lifecycle.cancel_all(state, reason)
+    job_lifecycle.on_cancel_asked(state, CancelAsked(list(reversed(state.jobs.submissions)), reason))
     # Should some stay unconfirmed, the next controller goes on terminating them.
     for node in list(state.nodes.values()):
         fleet.set_holder(state, node, "")
@@ -56,9 +56,3 @@ def on_site_cleared(state: State, event: SiteCleared) -> None:
 def on_reopened(state: State, _: Reopened) -> None:
     state.is_down = False
     state.supply_grew()
-
-
-def warnings(state: State) -> list[str]:
-    if state.is_down and any(pool.min_nodes for pool in state.policy.pools.values()):
-        return ["Since `tidemill down`, no machine is kept for min_nodes. The next job brings them back."]
-    return []

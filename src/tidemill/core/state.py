@@ -127,6 +127,11 @@ class State:
             self.sites[name] = SiteState(name, self.capabilities_of(name))
         return self.sites[name]
 
+    def touch_site(self, name: str) -> SiteState:
+        """Has its due calls sent at the end of the step."""
+        site = self.touched_sites[name] = self.site(name)
+        return site
+
     def pool_of(self, node: NodeRecord) -> Pool:
         """A node may outlive its pool's place in the config."""
         if node.pool not in self.pools:
@@ -158,4 +163,4 @@ class State:
         """Something is changing there: look soon, and then less and less often."""
         site.poll_s = self.timings.poll_first_s
         site.list_at = min(site.list_at, self.now + site.poll_s)
-        self.touched_sites[site.name] = site
+        self.touch_site(site.name)

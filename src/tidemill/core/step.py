@@ -120,21 +120,9 @@ def _handle(state: State, event: events.Event) -> None:
         handler(state, event)
 
 
-def _on_listed(state: State, event: events.Listed) -> None:
-    site = state.site(event.site)
-    is_news, watched_s = not (site.listing_predates_sleep or event.failure), site.watched_s
-    listing.on_listed(state, event)
-    if is_news:
-        after_restore.on_listed(state, site, event.machines, watched_s)
-
-
 def _touch_node(state: State, node_id: str) -> None:
     if node := state.nodes.get(node_id):
         state.touched_nodes[node_id] = node
-
-
-def _touch_site(state: State, name: str) -> None:
-    state.touched_sites[name] = state.site(name)
 
 
 def _reschedule(state: State, _: str) -> None:
@@ -161,7 +149,7 @@ _HANDLERS: dict[type, list[Callable[[State, Any], None]]] = {
     events.CostAsked: [_close_ledger],
     events.Planned: [purchasing.on_planned],
     events.Launched: [launches.on_launched],
-    events.Listed: [_on_listed],
+    events.Listed: [listing.on_listed],
     events.PowerAnswered: [power.on_answered],
     events.ConsoleRead: [node_lifecycle.on_console_read],
     events.AgentPreparing: [node_lifecycle.on_preparing],
@@ -179,9 +167,9 @@ _HANDLERS: dict[type, list[Callable[[State, Any], None]]] = {
     events.ScaleAsked: [attempts.on_scale_asked],
     events.SpotNoticed: [node_lifecycle.on_spot_noticed],
 }
-_TIMER_HANDLERS: dict[Timer, Callable[[State, str], None]] = {
+_TIMER_HANDLERS: dict[Timer, Callable[[State, str], object]] = {
     Timer.NODE: _touch_node,
-    Timer.SITE: _touch_site,
+    Timer.SITE: State.touch_site,
     Timer.SCHEDULE: _reschedule,
     Timer.SUPPLY: lambda state, _: market.forget_refusals(state),
     Timer.QUEUE_TIMEOUT: job_lifecycle.on_queue_timeout,

@@ -100,12 +100,7 @@ NODE_CHANGES: dict[NodeState, set[NodeState]] = {
     _N.READY: {_N.DRAINING, *_LEAVING},
     _N.DRAINING: _LEAVING,
     _N.STOPPING: {_N.STOPPED, _N.TERMINATING, _N.GONE},
-    _N.STOPPED: {
-        _N.RESUMING,
-        _N.STOPPING,
-        _N.TERMINATING,
-        _N.GONE,
-    },  # stopping again, if someone else started it
+    _N.STOPPED: {_N.RESUMING, _N.STOPPING, _N.TERMINATING, _N.GONE},  # stopping, if someone else started it
     _N.RESUMING: {_N.BOOTING, _N.STOPPED, _N.TERMINATING, _N.GONE},
     _N.TERMINATING: {_N.GONE},
     _N.GONE: set(),

@@ -34,5 +34,9 @@ class Offer:
         return self.hourly_usd + self.disk_hourly_usd + self.address_hourly_usd
 
     @property
+    def quota_key(self) -> tuple[str, str]:
+        return self.market, self.quota_group
+
+    @property
     def type_and_zone(self) -> tuple[str, str]:
         return self.instance_type, self.zone

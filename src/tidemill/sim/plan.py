@@ -92,5 +92,5 @@ def _plan_now(scenario: Scenario, jobs: Sequence[TraceJob]) -> PlanReport:
         total_s=total_s,
         nodes=nodes,
         unplaced=sorted(job.row for job in jobs if job.row not in placed),
-        too_large=sorted(too_large),
+        too_large=too_large,
     )

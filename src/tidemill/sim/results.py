@@ -44,24 +44,22 @@ class Run:
     finished: bool = False
 
 
+@dataclass
 class Result:
-    def __init__(
-        self,
-        scenario: Scenario,
-        jobs: Sequence[TraceJob],
-        rentals: list[Rental],
-        runs: list[Run],
-        too_large: list[int],
-    ) -> None:
-        self.scenario, self.rentals, self.too_large = scenario, rentals, sorted(too_large)
-        self._jobs, self._runs = jobs, runs
-        self._first_starts = {run.job.row: run.start_s for run in reversed(runs)}
+    scenario: Scenario
+    jobs: Sequence[TraceJob]
+    rentals: list[Rental]
+    runs: list[Run]
+    too_large: list[int]  # rows, in order
+
+    def __post_init__(self) -> None:
+        self._first_starts = {run.job.row: run.start_s for run in reversed(self.runs)}
 
     def summary(self) -> dict[str, Any]:
         """`cost_usd` is machine-hours at list price. A job's wait ends at its first start."""
         starts = self._first_starts
-        waits_s = sorted(starts[job.row] - job.submit_s for job in self._jobs if job.row in starts) or [0.0]
-        finished = {run.job.row for run in self._runs if run.finished}
+        waits_s = sorted(starts[job.row] - job.submit_s for job in self.jobs if job.row in starts) or [0.0]
+        finished = {run.job.row for run in self.runs if run.finished}
         by_type: dict[str, float] = defaultdict(float)
         for rental in self.rentals:
             by_type[rental.offer.instance_type] += rental.offer.hourly_usd * rental.billed_hours
@@ -70,9 +68,9 @@ class Result:
             "mean_wait_s": sum(waits_s) / len(waits_s),
             "p95_wait_s": waits_s[math.ceil(0.95 * len(waits_s)) - 1],
             "finished": len(finished),
-            "unplaced": sorted(job.row for job in self._jobs if job.row not in starts),
+            "unplaced": sorted(job.row for job in self.jobs if job.row not in starts),
             "unfinished": sorted(starts.keys() - finished),
-            "interrupted": sum(not run.finished for run in self._runs),
+            "interrupted": sum(not run.finished for run in self.runs),
             "extras_usd": round(self._extras_usd(), _USD_DIGITS),
             "launches": len(self.rentals),
             "peak_nodes": int(max((level for _, level in self.nodes_over_time()), default=0)),
@@ -83,7 +81,7 @@ class Result:
 
     def schedule(self) -> dict[str, Any]:
         """`jobs` has the attempts that ran to their end, and `interrupted` those that were cut short."""
-        runs = sorted(self._runs, key=lambda run: run.job.row)
+        runs = sorted(self.runs, key=lambda run: run.job.row)
         return {
             "nodes": [
                 {
@@ -113,7 +111,7 @@ class Result:
 
     def waiting_over_time(self) -> Steps:
         starts = self._first_starts
-        return _levels([(job.submit_s, starts[job.row], 1.0) for job in self._jobs if job.row in starts])
+        return _levels([(job.submit_s, starts[job.row], 1.0) for job in self.jobs if job.row in starts])
 
     def _extras_usd(self) -> float:
         """Disks, which are billed while stopped too, and public addresses."""

@@ -71,4 +71,4 @@ class Scenario:
                 accepted.append((job, Submission(len(accepted) + 1, job.spec, _USER, False, job.submit_s)))
             else:
                 refused.append(job.row)
-        return accepted, refused
+        return accepted, sorted(refused)

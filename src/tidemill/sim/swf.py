@@ -41,7 +41,7 @@ def parse(text: str, source: FilePath) -> Trace:
             continue
         if submit_s > MAX_SUBMIT_S or duration_s > MAX_DURATION_S or cpus > MAX_AMOUNT:
             raise error_at(source, number, "a time or a count of processors is too large. Correct it.")
-        node_cpus = header.get("MaxProcs", 0) // header.get("MaxNodes", 1) if "MaxNodes" in header else 0
+        node_cpus = header.get("MaxProcs", 0) // header["MaxNodes"] if "MaxNodes" in header else 0
         nodes = math.ceil(cpus / node_cpus) if node_cpus > 1 else 1
         cpus = math.ceil(cpus / nodes)
         memory_gib = min(MAX_AMOUNT, kib_per_cpu * cpus / _KIB_PER_GIB) if kib_per_cpu > 0 else None

@@ -33,10 +33,10 @@ def by_hour(database: Database, first_hour: int) -> list[tuple[int, float, float
 
 def estimated_nodes(database: Database, after: int, ids: Sequence[str]) -> tuple[int, list[NodeRecord]]:
     """The last node's row, and the former nodes with estimates: of those after that row, and of these."""
-    rows = database.rows(
+    records = database.column(
         "SELECT record FROM nodes WHERE (rowid > ? OR id IN (SELECT value FROM json_each(?))) "
         """AND gone AND instr(record, '"estimates":[[')""",
         [after, json.dumps(ids)],
     )
     last = database.value("SELECT coalesce(max(rowid), 0) FROM nodes")
-    return last, [codec.load_node(text) for (text,) in rows]
+    return last, [codec.load_node(text) for text in records]

@@ -9,16 +9,16 @@ MAX_PRUNED_AT_ONCE = 5000
 
 def expired(database: Database, cutoff: float) -> list[int]:
     """Submissions that ended before the cutoff, and whose outputs no live job still needs."""
-    needed = database.rows(
+    needed = database.column(
         "SELECT DISTINCT CAST(target AS INTEGER) FROM dependencies d WHERE EXISTS "
         "(SELECT 1 FROM jobs WHERE state IN ('queued', 'running') AND number = d.number)"
     )
-    old = database.rows(
+    old = database.column(
         "SELECT number FROM submissions s WHERE NOT pruned AND submitted_at < ?1 AND NOT EXISTS "
         "(SELECT 1 FROM jobs WHERE number = s.number AND coalesce(ended_at, ?1) >= ?1) LIMIT ?2",
         [cutoff, MAX_PRUNED_AT_ONCE + len(needed)],
     )
-    return sorted(number for (number,) in set(old) - set(needed))
+    return sorted(set(old) - set(needed))
 
 
 def mark_pruned(database: Database, numbers: list[int], cutoff: float) -> None:
@@ -51,8 +51,8 @@ def environment_plans(database: Database) -> list[str]:
 
 
 def manifests_in_use(database: Database) -> set[str]:
-    found = database.rows(
+    found = database.column(
         "SELECT snapshot FROM submissions WHERE NOT pruned "
         "UNION SELECT outputs FROM attempts UNION SELECT manifest FROM checkpoints"
     )
-    return {digest for (digest,) in found if digest}
+    return set(filter(None, found))

@@ -175,17 +175,12 @@ def _insert_submissions(
 ) -> None:
     for each in submissions:
         spec, number = each.spec, each.number
-        texts = [
-            storable(spec.name),
-            storable(each.user),
-            each.remote,
-            each.submitted_at,
-            storable(spec.hold),
-        ]
+        name, user, hold = map(storable, (spec.name, each.user, spec.hold))
+        secrets = attachments.sealed_secrets.get(number)
         # The spec keeps its defaults too: they may change between versions, and a stored job must not.
         db.execute(
             "INSERT INTO submissions VALUES (?,?,?,?,?,?,?,?,?,0)",
-            [number, *texts, spec.snapshot, to_json(spec), attachments.sealed_secrets.get(number)],
+            [number, name, user, each.remote, each.submitted_at, hold, spec.snapshot, to_json(spec), secrets],
         )
         targets = dict.fromkeys(spec.dependencies)
         db.executemany("INSERT INTO dependencies VALUES (?,?)", [(target, number) for target in targets])

@@ -48,8 +48,9 @@ def order(
 
 
 def track(state: State, record: LaunchRecord) -> PendingLaunch:
-    site = state.touched_sites[record.site] = state.site(record.site)
-    launch = site.launches[record.order.launch_id] = PendingLaunch(record, site.clock_s(state.now))
+    site = state.touch_site(record.site)
+    launch = PendingLaunch(record, site.clock_s(state.now), sent_at=record.created_at)
+    site.launches[record.order.launch_id] = launch
     return launch
 
 
@@ -84,7 +85,7 @@ def on_launched(state: State, event: Launched) -> None:
         return  # a listing settled it first
     launch = site.launches[event.launch_id]
     launch.in_flight = False
-    state.touched_sites[site.name] = site
+    state.touch_site(site.name)
     if event.failure is None:
         site.launch_backoff.reset()
         adopt(state, site, launch, event.machines)
@@ -109,8 +110,8 @@ def adopt(state: State, site: SiteState, launch: PendingLaunch, machines: Sequen
     waiting = _waiting_nodes(state, launch)
     fresh = [machine for machine in machines if machine.instance_id not in site.nodes]
     for node, machine in zip(waiting, fresh, strict=False):
-        sent_at = launch.sent_at or launch.record.created_at  # a later try may be the one that launched it
-        started_at = max(sent_at, min(machine.started_at or sent_at, state.now))
+        # A later try may be the one that launched it.
+        started_at = max(launch.sent_at, min(machine.started_at or launch.sent_at, state.now))
         billing.power_on(state, node, started_at)
         fleet.set_machine(state, node, machine)
     if launched := min(len(waiting), len(fresh)):
@@ -118,7 +119,7 @@ def adopt(state: State, site: SiteState, launch: PendingLaunch, machines: Sequen
         if site.capabilities.costs_money:
             what = f"{launched} x {offer.instance_type}, {offer.market} in {offer.zone}"
             state.note("launch", pool.name, f"{what}, at ${offer.hourly_usd:g} an hour each")
-        if not pool.failed_rounds:
+        if not pool_health.is_probing(pool):
             pool_health.recovered(pool)
         state.list_soon(site)
     if len(fresh) >= len(waiting):
@@ -162,14 +163,14 @@ def _waiting_nodes(state: State, launch: PendingLaunch) -> list[LiveNode]:
 
 def _reason_to_drop(state: State, site: SiteState, launch: PendingLaunch) -> Reason | None:
     """Why a launch that has certainly rented nothing should not be sent after all."""
-    request, waiting = launch.record.order, _waiting_nodes(state, launch)
-    if refused := market.refusal(site, request.offer):
+    offer, waiting = launch.record.order.offer, _waiting_nodes(state, launch)
+    if refused := market.refusal(site, offer):
         return refused.reason
     pool = state.pool_of(waiting[0])
     if pool_health.is_paused(state, pool):
         return pool.problem
-    quota = site.quotas.get((request.offer.market, request.offer.quota_group))
-    if quota and site.used_millicpus[request.offer.market, request.offer.quota_group] > quota.millicpus:
+    quota = site.quotas.get(offer.quota_key)
+    if quota and site.used_millicpus[offer.quota_key] > quota.millicpus:
         return quota.reason
     # A free node is ordered before anyone knows whether a gang will fit.
     warm = node_lifecycle.warm_nodes(pool)
@@ -182,8 +183,7 @@ def settle(
 ) -> None:
     for node in _waiting_nodes(state, launch):
         if launch.uncertain:
-            sent_at = launch.sent_at or launch.record.created_at
-            estimates.launch_unanswered(state, node, sent_at, did_launch=did_launch)
+            estimates.launch_unanswered(state, node, launch.sent_at, did_launch=did_launch)
         node_lifecycle.gone(state, node, shortfall)
     del state.site(launch.record.site).launches[launch.record.order.launch_id]
     state.changes.settled_launches.append(launch.record.order.launch_id)
@@ -206,7 +206,7 @@ def _on_refused(state: State, site: SiteState, request: LaunchOrder, failure: Fa
 
 def learn_quota(state: State, site: SiteState, offer: Offer, machines: int, failure: Failure) -> None:
     """Others may use the account too, so what is left for us can be less than the limit that EC2 names."""
-    key = (offer.market, offer.quota_group)
+    key = offer.quota_key
     limits = [site.used_millicpus[key] + machines * offer.capacity.millicpus - MILLI]
     limits += [failure.quota_vcpus * MILLI] if failure.quota_vcpus is not None else []
     limits += [site.quotas[key].millicpus] if key in site.quotas else []

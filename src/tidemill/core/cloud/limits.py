@@ -53,7 +53,7 @@ def affords(
     hourly_usd += sum(offer.total_hourly_usd - offer.disk_hourly_usd for offer in resumed)
     millicpus: Counter[tuple[str, str]] = Counter()
     for offer in (*new, *resumed):
-        millicpus[offer.market, offer.quota_group] += offer.capacity.millicpus
+        millicpus[offer.quota_key] += offer.capacity.millicpus
     within_quotas = all(used <= left.millicpus.get(key, used) for key, used in millicpus.items())
     return len(new) <= left.nodes and hourly_usd <= left.hourly_usd and within_quotas
 
@@ -86,12 +86,3 @@ def out_of_money(state: State, pool: Pool, user: str) -> Reason | None:
     """Why the daily or monthly budget keeps this user off this pool."""
     exhausted = state.spend.exhausted
     return (exhausted.get(FLEET) or exhausted.get(user)) if pool.capabilities.costs_money else None
-
-
-def after_buying(left: Headroom, offer: Offer) -> Headroom | None:
-    """What is left after one more machine, or None if there is not enough."""
-    key, millicpus = (offer.market, offer.quota_group), dict(left.millicpus)
-    if key in millicpus:
-        millicpus[key] -= offer.capacity.millicpus
-    after = Headroom(left.nodes - 1, left.hourly_usd - offer.total_hourly_usd, millicpus)
-    return after if after.nodes >= 0 and after.hourly_usd >= 0 and millicpus.get(key, 0) >= 0 else None

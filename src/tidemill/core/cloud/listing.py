@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from tidemill.core import after_restore
 from tidemill.core.cloud import launches, market, power
 from tidemill.core.cloud.records import SiteState
 from tidemill.core.effects import TERMINATE, ListMachines
@@ -43,7 +44,7 @@ def send_due(state: State, site: SiteState) -> float:
 
 
 def on_listed(state: State, event: Listed) -> None:
-    site = state.touched_sites[event.site] = state.site(event.site)
+    site = state.touch_site(event.site)
     site.listing_in_flight = False
     if site.listing_predates_sleep:
         site.listing_predates_sleep = False
@@ -56,6 +57,7 @@ def on_listed(state: State, event: Listed) -> None:
         state.back_off(site.list_backoff)
         site.list_at = state.now if site.nodes or site.launches else state.now + state.timings.sweep_s
         return
+    former_watched_s = site.watched_s
     site.watched_s, site.listed_at, site.problem = site.clock_s(state.now), state.now, None
     site.list_backoff.reset()
     _adopt_or_sweep(state, site, event.machines)
@@ -69,6 +71,7 @@ def on_listed(state: State, event: Listed) -> None:
         _enforce_deadline(state, site, node, silence_factor)
     launches.give_up_overdue(state, site)
     site.list_at = min(site.list_at, state.now + _next_listing_s(state, site))
+    after_restore.on_listed(state, site, event.machines, former_watched_s)
 
 
 def is_mostly_silent(site: SiteState) -> bool:

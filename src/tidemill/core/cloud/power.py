@@ -49,7 +49,7 @@ def send_due(state: State, site: SiteState) -> float:
 
 
 def on_answered(state: State, event: PowerAnswered) -> None:
-    site = state.touched_sites[event.site] = state.site(event.site)
+    site = state.touch_site(event.site)
     queue = site.calls[event.action]
     queue.in_flight = False
     asked = (site.nodes.get(instance_id) for instance_id in event.instance_ids)

@@ -18,9 +18,9 @@ from tidemill.model.reasons import Reason
 class PendingLaunch:
     record: LaunchRecord
     waiting_since_s: float
+    sent_at: float  # first, of the tries that may have launched machines; until then, when it was ordered
     in_flight: bool = False
     uncertain: bool = False  # an earlier try may have launched machines
-    sent_at: float | None = None  # first, of the tries that may have launched machines
     backoff: RetryTime = field(default_factory=RetryTime)
     problem: Reason | None = None
 

@@ -43,7 +43,7 @@ def start_ready(state: State) -> None:
     for job in startable.values():
         reserved = [slot for slot in job.slots if not slot.attempt]
         ready = [slot for slot in reserved if state.nodes[slot.node_id].is_serving]
-        if ready and after_restore.site_blocking(state, job, state.nodes[ready[0].node_id].site):
+        if ready and after_restore.blocks_start(state, job, state.nodes[ready[0].node_id].site):
             continue
         # After an absence, the budgets are not judged until the fleet has been listed.
         awaits_budget = state.awaits_listings and any(

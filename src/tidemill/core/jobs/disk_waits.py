@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
-from tidemill.common.formatting import describe_bytes
+from tidemill.common.formatting import describe_bytes, some_of
 from tidemill.core.events import DiskWaitChanged
 from tidemill.core.money.records import FLEET
 from tidemill.core.nodes.records import STOPPING_OR_STOPPED, LiveNode
@@ -97,9 +95,5 @@ def warnings(state: State) -> list[str]:
 
 def _names(waits: list[tuple[LiveNode, AttemptKey, DiskWait]]) -> tuple[str, str]:
     """Of the jobs, and of the nodes."""
-    return _first_and_count(key.job_id for _, key, _ in waits), _first_and_count(n.id for n, *_ in waits)
-
-
-def _first_and_count(names: Iterable[str]) -> str:
-    first, *others = dict.fromkeys(names)
-    return first + (f" and {len(others)} more" if others else "")
+    jobs, nodes = dict.fromkeys(key.job_id for _, key, _ in waits), dict.fromkeys(n.id for n, *_ in waits)
+    return some_of(list(jobs), 1), some_of(list(nodes), 1)

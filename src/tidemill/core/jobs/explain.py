@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tidemill.core import after_restore, shutdown
+from tidemill.core import after_restore
 from tidemill.core.cloud import limits, listing, market
 from tidemill.core.jobs import disk_waits, feasibility
 from tidemill.core.nodes import pool_health, upgrades
@@ -38,7 +38,7 @@ class Explainer:
         return combined(job.reason, self._while_queued(job))
 
     def _while_running(self, job: JobRecord) -> Reason | None:
-        nodes = (self._state.nodes[slot.node_id] for slot in job.slots if slot.attempt and not slot.ending)
+        nodes = (self._state.nodes[slot.node_id] for slot in job.slots if slot.is_running)
         away = next(
             (node for node in nodes if not node.is_connected and (node.link_problem or node.reason)), None
         )
@@ -82,8 +82,11 @@ def pool_problem(state: State, pool: Pool) -> Reason | None:
 
 
 def warnings(state: State) -> list[str]:
-    found = list(map(str, state.spend.exhausted.values()))
-    found += [*disk_waits.warnings(state), *shutdown.warnings(state)]
+    found = [*map(str, state.spend.exhausted.values()), *disk_waits.warnings(state)]
+    if state.is_down and any(pool.min_nodes for pool in state.policy.pools.values()):
+        found.append(
+            "Since `tidemill down`, no machine is kept for min_nodes. The next job brings them back."
+        )
     if sites := sorted(state.after_restore.sites):
         found.append(f"Jobs wait, since {after_restore.reason_to_wait(state, sites[0])}")
     found += [
@@ -177,8 +180,7 @@ def _obstacle(state: State, pool: Pool, requirements: JobRequirements) -> Reason
 
 def _limit_in_the_way(state: State, pool: Pool, requirements: JobRequirements, offer: Offer) -> Reason:
     budget, left = state.policy.budget, limits.headroom(state, pool, requirements.user)
-    hourly_usd, key = requirements.nodes * offer.total_hourly_usd, (offer.market, offer.quota_group)
-
+    hourly_usd, key = requirements.nodes * offer.total_hourly_usd, offer.quota_key
     if requirements.nodes * offer.capacity.millicpus > left.millicpus.get(key, float("inf")):
         return Why.QUOTA(cause=state.site(pool.policy.site).quotas[key].reason)
     is_over_fleets = hourly_usd > limits.fleet_hourly_left_usd(state)

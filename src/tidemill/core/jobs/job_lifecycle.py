@@ -90,10 +90,6 @@ def on_cancel_asked(state: State, event: CancelAsked) -> None:
             cancel(state, state.jobs[job_id], event.reason)
 
 
-def cancel_all(state: State, reason: Reason) -> None:
-    on_cancel_asked(state, CancelAsked(list(reversed(state.jobs.submissions)), reason))
-
-
 def cancel(state: State, job: JobRecord, reason: Reason) -> None:
     if job.state is JobState.QUEUED:
         finish(state, job, JobState.CANCELLED, reason)

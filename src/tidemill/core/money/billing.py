@@ -11,7 +11,7 @@ import math
 import time
 
 from tidemill.core.money.records import FLEET, ROUNDING_USD
-from tidemill.core.nodes.records import Allocation, LiveNode
+from tidemill.core.nodes.records import LiveNode
 from tidemill.core.state import State
 from tidemill.core.timers import Timer
 from tidemill.core.timings import Timings
@@ -58,8 +58,8 @@ def lease_end(node: NodeRecord) -> float:
     return node.lease_renewed_at + (node.lease_s or 0.0)
 
 
-def share(node: LiveNode, allocation: Allocation) -> int:
-    return max(1, round(allocation.granted.share_of(node.offer.capacity) * _SHARE_UNITS))
+def share(node: LiveNode, slot: Slot) -> int:
+    return max(1, round(node.slots[slot].granted.share_of(node.offer.capacity) * _SHARE_UNITS))
 
 
 def label(slot: Slot) -> str:
@@ -108,12 +108,12 @@ def attempt_started(state: State, node: LiveNode, slot: Slot) -> None:
     if node.shared_to is None:
         node.usage_since = node.jobs_changed_at = node.billed_to
     slot.billed_to, slot.billed_usd_per_share = node.billed_to, node.usd_per_share
-    node.busy_share += share(node, node.slots[slot])
+    node.busy_share += share(node, slot)
     state.spend.needs_review |= budget_stops_jobs(state)
 
 
 def attempt_restored(node: LiveNode, slot: Slot) -> None:
-    node.busy_share += share(node, node.slots[slot])
+    node.busy_share += share(node, slot)
     node.usage_since = max(node.usage_since, node.slots[slot].since)
 
 
@@ -131,7 +131,7 @@ def attempt_ended(state: State, node: LiveNode, slot: Slot, at: float) -> None:
         advance(state, node, at)
         _charge_share(state, node, slot)
         node.usage_since = node.jobs_changed_at = node.billed_to
-        node.busy_share -= share(node, node.slots[slot])
+        node.busy_share -= share(node, slot)
     state.spend.needs_review |= budget_stops_jobs(state)
 
 
@@ -164,7 +164,7 @@ def power_off(state: State, node: LiveNode, at: float, *, has_run: bool = True) 
     advance(state, node, at)
     _set_prepaid(state, node, 0.0)
     if has_run:
-        _charge_minimum(state, node, node.powered_since, at, +1)
+        _charge_at(state, node, _unused_minimum_usd(node, at - node.powered_since), at)
     node.powered_since = None
     node.powered_off_at = node.usage_since = at
     state.spend.needs_closing |= at < state.now
@@ -174,8 +174,8 @@ def power_off(state: State, node: LiveNode, at: float, *, has_run: bool = True) 
 def move_power_off(state: State, node: LiveNode, estimate: Estimate, at: float) -> None:
     """Replaces the estimated time with the true one."""
     _charge_idle(state, node, running_hourly_usd(node), estimate.off_at, at)
-    _charge_minimum(state, node, estimate.since, estimate.off_at, -1)
-    _charge_minimum(state, node, estimate.since, at, +1)
+    _charge_at(state, node, -_unused_minimum_usd(node, estimate.off_at - estimate.since), estimate.off_at)
+    _charge_at(state, node, _unused_minimum_usd(node, at - estimate.since), at)
     if node.attempts_died_at == estimate.off_at:
         node.attempts_died_at = at
         if node.shared_to is not None and at < node.shared_to:
@@ -224,7 +224,7 @@ def share_until(state: State, node: LiveNode, at: float) -> None:
         _charge_share(state, node, slot)
     ran_until = node.attempts_died_at or min(node.running_until, node.billed_to)
     since, until = node.shared_to, max(min(at, ran_until), node.jobs_changed_at)
-    shares = {slot: share(node, node.slots[slot]) for slot in slots}
+    shares = {slot: share(node, slot) for slot in slots}
     usd = node.offer.total_hourly_usd * (until - since) / HOUR_S
     if usd and slots:
         _charge(state, node, "", "", -usd, since, until)
@@ -242,7 +242,7 @@ def resume_sharing(state: State, node: LiveNode) -> None:
     for slot in slots:
         slot.billed_to, slot.billed_usd_per_share = node.billed_to, node.usd_per_share
         state.save_job(node.slots[slot].job)
-    node.busy_share = sum(share(node, node.slots[slot]) for slot in slots)
+    node.busy_share = sum(share(node, slot) for slot in slots)
     node.shared_to = node.attempts_died_at = None
     node.usage_since = node.jobs_changed_at = node.billed_to
     save(state, node)
@@ -255,7 +255,7 @@ def split_rate(state: State, node: LiveNode) -> None:
     rates = state.spend.rates
     for user, hourly_usd in node.user_rates.items():
         rates[user] = max(0.0, rates.get(user, 0.0) - hourly_usd)
-    shares = [(allocation.job.submission.user, share(node, allocation)) for allocation in node.slots.values()]
+    shares = [(each.job.submission.user, share(node, slot)) for slot, each in node.slots.items()]
     total = sum(units for _, units in shares)
     node.user_rates = {}
     for user, units in shares:
@@ -291,7 +291,7 @@ def unbilled_job_usd(node: LiveNode, slot: Slot, now: float) -> float:
     if label(slot) in node.finished:
         return 0.0
     lately = unbilled_usd(node, now) / node.busy_share if node.shared_to is None and node.busy_share else 0.0
-    return (node.usd_per_share + lately - slot.billed_usd_per_share) * share(node, node.slots[slot])
+    return (node.usd_per_share + lately - slot.billed_usd_per_share) * share(node, slot)
 
 
 def period_starts(at: float) -> tuple[float, float]:
@@ -348,7 +348,7 @@ def _close_soon(state: State) -> None:
 
 
 def _charge_share(state: State, node: LiveNode, slot: Slot) -> None:
-    usd = (node.usd_per_share - slot.billed_usd_per_share) * share(node, node.slots[slot])
+    usd = (node.usd_per_share - slot.billed_usd_per_share) * share(node, slot)
     until = node.billed_to if node.shared_to is None else node.shared_to
     if usd:
         _charge_job(state, node, slot, usd, slot.billed_to, until)
@@ -378,10 +378,6 @@ def _prepay_minimum(state: State, node: LiveNode) -> None:
 def _set_prepaid(state: State, node: LiveNode, usd: float) -> None:
     _charge_at(state, node, usd - node.prepaid_usd, node.powered_on_at)
     node.prepaid_usd = usd
-
-
-def _charge_minimum(state: State, node: LiveNode, on_at: float, off_at: float, sign: int) -> None:
-    _charge_at(state, node, sign * _unused_minimum_usd(node, off_at - on_at), off_at)
 
 
 def _unused_minimum_usd(node: LiveNode, run_s: float) -> float:

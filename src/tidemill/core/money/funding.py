@@ -154,7 +154,7 @@ def _forecast(state: State) -> dict[str, list[ExpectedCost]]:
         running_usd = billing.running_hourly_usd(node)
         hourly_usd[_powers_off_by(node, max([state.now, *ends_at.values()])), FLEET, node.id] += running_usd
         hourly_usd[math.inf, FLEET, ""] += total_usd - running_usd
-        shares = {slot: billing.share(node, node.slots[slot]) for slot in ends_at}
+        shares = {slot: billing.share(node, slot) for slot in ends_at}
         unit_usd = total_usd / max(1, sum(shares.values()))
         for slot, until in ends_at.items():
             hourly_usd[until, node.slots[slot].job.submission.user, node.id] += unit_usd * shares[slot]
@@ -192,17 +192,13 @@ def _spent_at(costs: Sequence[ExpectedCost], start: float, usd: float) -> float:
 
 
 def _differs(one: Fund, other: Fund) -> bool:
-    if _open_ended(one) != _open_ended(other):
-        return True
-    pairs = [(one.fleet_until, other.fleet_until)]
-    pairs += [
-        (one.users_until.get(user), other.users_until.get(user))
-        for user in {*one.users_until, *other.users_until}
-    ]
-    return any(
-        (a is None) != (b is None) or (a is not None and b is not None and abs(a - b) > _TOLERANCE_S)
-        for a, b in pairs
+    these, those = (
+        x.users_until if x.fleet_until is None else {FLEET: x.fleet_until, **x.users_until}
+        for x in (one, other)
     )
+    if these.keys() != those.keys() or _open_ended(one) != _open_ended(other):
+        return True
+    return any(abs(at - those[who]) > _TOLERANCE_S for who, at in these.items())
 
 
 def _open_ended(funding: Fund) -> set[tuple[str, str]]:

@@ -112,8 +112,7 @@ def set_memory(state: State, node: LiveNode, memory_bytes: int) -> None:
 
 def queue_call(state: State, node: LiveNode, action: str) -> None:
     node.power_confirmed_at = None
-    site = state.touched_sites[node.site] = state.site(node.site)
-    site.calls[action].waiting[node.instance_id] = None
+    state.touch_site(node.site).calls[action].waiting[node.instance_id] = None
 
 
 def occupy(state: State, node: LiveNode, slot: Slot, allocation: Allocation) -> None:
@@ -216,7 +215,7 @@ def _recount(state: State, node: LiveNode) -> None:
     former, usage = node.usage, node.derive_usage()
     site, node.usage = state.site(node.site), usage
     state.nodes.counts[node.cap_pool] += usage.nodes - former.nodes
-    site.used_millicpus[node.offer.market, node.offer.quota_group] += usage.millicpus - former.millicpus
+    site.used_millicpus[node.offer.quota_key] += usage.millicpus - former.millicpus
     state.spend.commit(usage.hourly_usd - former.hourly_usd)
     billing.update_rate(state, node)
     if (call := node.derive_call()) != node.needed_call:

@@ -65,7 +65,7 @@ def _check_node(state: State, node: LiveNode) -> None:
     if (is_idle or node.link is LinkState.SILENT) and node.id not in state.touched_nodes:
         assert state.timers.is_set(Timer.NODE, node.id), f"{node.id} waits with no timer"
     if node.shared_to is None:
-        shares = (billing.share(node, node.slots[slot]) for slot in billing.paying_slots(node))
+        shares = (billing.share(node, slot) for slot in billing.paying_slots(node))
         assert node.busy_share == sum(shares), f"the shares of {node.id}"
         assert node.is_connected or not node.offer.total_hourly_usd, f"{node.id} is billed as if in touch"
 
@@ -74,7 +74,7 @@ def _check_site(state: State, site: SiteState, nodes: list[LiveNode]) -> None:
     assert site.nodes == {n.instance_id: n for n in nodes if n.instance_id}, f"the machines of {site.name}"
     awaited = {node.launch_id for node in nodes if not node.instance_id}
     assert site.launches.keys() == awaited, f"the launches of {site.name}"
-    used = [((node.offer.market, node.offer.quota_group), node.usage.millicpus) for node in nodes]
+    used = [(node.offer.quota_key, node.usage.millicpus) for node in nodes]
     _check_sums("the quota in use", site.used_millicpus, used)
     for node in site.nodes.values():
         queued = {action for action, queue in site.calls.items() if node.instance_id in queue.waiting}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tidemill.core import events
-from tidemill.core.cloud import limits, market
+from tidemill.core.cloud import market
 from tidemill.core.cloud.records import SiteState
 from tidemill.core.effects import ReadConsole, RefreshAccess
 from tidemill.core.jobs import attempts, disk_waits
@@ -143,15 +143,6 @@ def gone(state: State, node: LiveNode, reason: Reason | None, *, reclaimed: bool
     leases.power_off(state, node)
     fleet.set_reason(state, node, reason)
     fleet.observe(state, node, ObservedPower.TERMINATED)
-
-
-def resume_if_affordable(state: State, pool: Pool, node: LiveNode) -> bool:
-    """Returns whether the node is, or will shortly be, on its way up."""
-    if node.state is NodeState.STOPPED:
-        if not limits.affords(state, pool, "", (), [node]):
-            return False
-        fleet.want(state, node, WantedPower.RUNNING, None)
-    return True
 
 
 def can_stop(node: LiveNode) -> bool:

@@ -139,7 +139,7 @@ def _attainable_offer(state: State, pool: Pool, job_class: JobClass) -> Offer | 
     for name in market.markets_for(state, pool, requirements):
         offers = market.offer_index(state, pool, name, requirements.types).holding(requirements.need)
         for offer in offers[:_MAX_OFFERS_TRIED]:
-            quota = quotas.get((offer.market, offer.quota_group))
+            quota = quotas.get(offer.quota_key)
             within_quota = quota is None or requirements.nodes * offer.capacity.millicpus <= quota.millicpus
             if within_quota and all(requirements.nodes * offer.total_hourly_usd <= cap for cap in caps):
                 return offer
@@ -151,7 +151,7 @@ class _Shortfall:
 
     def __init__(self, state: State, pool: Pool, offer: Offer, count: int, user: str) -> None:
         self._cap_pool, self._site = pool.cap_pool, state.site(pool.policy.site)
-        self._quota_key = (offer.market, offer.quota_group)
+        self._quota_key = offer.quota_key
         quota = self._site.quotas.get(self._quota_key)
         self.nodes = state.nodes.counts[pool.cap_pool] + count - limits.max_nodes(state, pool)
         self.hourly_usd = count * offer.total_hourly_usd - limits.fleet_hourly_left_usd(state)
@@ -176,7 +176,7 @@ class _Shortfall:
         """Counts the node as gone, if that helps."""
         offer, hourly_usd = node.offer, node.usage.hourly_usd
         count = int(node.cap_pool == self._cap_pool)
-        same_quota = node.site == self._site.name and (offer.market, offer.quota_group) == self._quota_key
+        same_quota = node.site == self._site.name and offer.quota_key == self._quota_key
         millicpus = node.usage.millicpus if same_quota else 0
         user_usd = node.user_rates.get(self._user, 0.0)
         gains = [(self.nodes, count), (self.hourly_usd, hourly_usd), (self.millicpus, millicpus)]

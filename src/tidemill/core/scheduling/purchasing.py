@@ -10,18 +10,19 @@ from tidemill import planner
 from tidemill.core.cloud import launches, limits, market
 from tidemill.core.effects import PlanPurchases
 from tidemill.core.events import Planned
-from tidemill.core.nodes import node_lifecycle, pool_health
+from tidemill.core.nodes import fleet, node_lifecycle, pool_health
 from tidemill.core.nodes.records import LiveNode
 from tidemill.core.scheduling import batching, gangs, reservations
 from tidemill.core.scheduling.backfill import BackfillLimit
 from tidemill.core.scheduling.records import JobClass, PendingPlan
 from tidemill.core.scheduling.requirements import TypeFilter
 from tidemill.core.state import Pool, State
-from tidemill.model.nodes import NodeState
+from tidemill.model.nodes import NodeState, WantedPower
 from tidemill.model.offers import Offer
 from tidemill.model.reasons import Why
 from tidemill.model.resources import Resources
 from tidemill.planner.fitting import all_fit
+from tidemill.planner.headroom import after
 from tidemill.planner.types import Demand, Purchase
 
 # A stopped node is resumed in place of a launch unless it costs this many times as much.
@@ -100,7 +101,8 @@ def keep_warm(state: State, pool: Pool) -> None:
         if node.offer.hourly_usd > offer.hourly_usd:
             if not limits.may_rent(state, pool):
                 node_lifecycle.retire(state, node, Why.MAKES_ROOM_FOR_WARM_NODE())
-        elif node_lifecycle.resume_if_affordable(state, pool, node):
+        elif limits.affords(state, pool, "", (), [node]):
+            fleet.want(state, node, WantedPower.RUNNING, None)
             missing -= 1
     missing = min(missing, 1) if pool_health.is_probing(pool) else missing
     while missing > 0 and not limits.affords(state, pool, "", [offer] * missing):
@@ -188,8 +190,8 @@ def _order(state: State, pool: Pool, plan: PendingPlan, purchases: Sequence[Purc
             stale = True
         elif not orders and _resume_instead(state, pool, offer, contents):
             resumed, left = True, limits.headroom(state, pool, user)
-        elif not _wastes_gpus(state, pool, offer, contents) and (after := limits.after_buying(left, offer)):
-            left = after
+        elif not _wastes_gpus(state, pool, offer, contents) and (rest := after(left, [(offer, 1)])):
+            left = rest
             orders.setdefault(offer, []).append(contents)
             for job_class, count in contents:
                 promised[job_class] += count

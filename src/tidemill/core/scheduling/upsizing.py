@@ -10,6 +10,7 @@ from tidemill.core.state import Pool, State
 from tidemill.model.nodes import NodeState
 from tidemill.model.reasons import Why
 from tidemill.planner.fitting import copies_on
+from tidemill.planner.headroom import affordable
 from tidemill.planner.limited_buying import MAX_PREMIUM
 from tidemill.planner.types import Headroom
 
@@ -58,5 +59,5 @@ def _has_larger_successor(state: State, pool: Pool, job_class: JobClass, node: L
         fair_usd = MAX_PREMIUM * offer_index.unit_hourly_usd(requirements.need)
         for jobs, offer in offer_index.sizes_for(requirements.need):
             if least_jobs <= jobs <= len(job_class.entries) and offer.total_hourly_usd <= fair_usd * jobs:
-                return limits.after_buying(with_its_place, offer) is not None
+                return affordable(with_its_place, offer) > 0
     return False
