@@ -31,12 +31,17 @@ def insert(path, before, line):
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    root = tmp_path_factory.mktemp("h")
-    package = shutil.copytree(Path(tidemill.__file__).parent, root / "toy" / "tidemill")
+def with_toy(tmp_path_factory):
+    """The `env` with which a command has the toy option."""
+    package = shutil.copytree(Path(tidemill.__file__).parent, tmp_path_factory.mktemp("toy") / "tidemill")
     insert(package / "common/agent_options.py", "    timeout_s:", DECLARATION)
     insert(package / "agent/attempts/environment.py", "    return env\n", USE)
-    home = TempHome(root, TEAM_CONFIG, env=importing_from(package.parent))
+    return importing_from(package.parent)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, with_toy):
+    home = TempHome(tmp_path_factory.mktemp("h"), TEAM_CONFIG, env=with_toy)
     with contextlib.closing(home), contextlib.closing(TeamServer(home)) as server:
         yield server
 
@@ -107,6 +112,14 @@ def test_it_is_read_back_from_the_store_after_a_restart(server):
     assert server.http("ada").get(f"/jobs/{waiting}").json()["state"] == "queued"
     server.home.cli("cancel", blocker)
     assert seen_by_the_agent(server, waiting) == "480"
+
+
+def test_a_busy_agent_that_lacks_it_gets_no_new_job_and_finishes_its_own(home, with_toy, tmp_path):
+    busy = home.start("run", f"echo before; until [ -e {tmp_path}/go ]; do sleep 0.05; done; echo after")
+    assert busy.stdout.readline() == "before\n"
+    assert home.cli("run", "--warm-up", "2m", COMMAND, env=with_toy).stdout == "120\n"
+    (tmp_path / "go").touch()
+    assert (busy.communicate(timeout=60)[0], busy.returncode) == ("after\n", 0)
 
 
 @pytest.mark.parametrize("name", [each.name for each in JOB_OPTIONS if SYNTAXES[each.syntax].names_files])

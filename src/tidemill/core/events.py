@@ -150,7 +150,7 @@ class AgentReady(Event):
     node_id: str
     memory_bytes: int
     known: Sequence[AttemptKey] = ()
-    outdated: bool = False  # speaks another version of the protocol
+    outdated: bool = False  # speaks another version of the protocol, or lacks a job option
     problem: str = ""  # why the node is unfit for new jobs
     ended_at: Mapping[AttemptKey, float] = field(default_factory=dict)  # of those among `known` that have
     power_offs: Sequence[float] = ()  # the machine's last few, by its own record

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from tidemill.common.agent_options import AgentOptions
 from tidemill.common.attempt_key import AttemptKey
@@ -60,6 +60,9 @@ class Start(AgentOptions, _Command):
         return [name for name in names if name]
 
 
+START_FIELDS = tuple(each.name for each in fields(Start))
+
+
 @dataclass(frozen=True)
 class Stop:
     """Ends a rank's whole process tree. For a key that it never saw, the agent answers Ended, as stopped."""
@@ -94,6 +97,7 @@ class Hello:
     # For the bill. How long ago each of `known` ended, if it has, and the machine's last few power-offs.
     ended_ages_s: list[float | None] = field(default_factory=list)
     power_off_ages_s: list[float] = field(default_factory=list)
+    start_fields: tuple[str, ...] = ()  # it would skip any other, and run the job without that option
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,16 @@
 import math
 from dataclasses import dataclass
 
-from tidemill.protocol.messages import PROTOCOL_VERSION, Ended, Hello, Release, SpotNotice, Start, Stop
+from tidemill.protocol.messages import (
+    PROTOCOL_VERSION,
+    START_FIELDS,
+    Ended,
+    Hello,
+    Release,
+    SpotNotice,
+    Start,
+    Stop,
+)
 
 STOP_DELAY_S = 0.5
 FUNDS_CHECK_S = 0.25
@@ -52,13 +61,14 @@ class SimulatedAgent:
     def connect(self, tell, settings=None):
         self.tell, self.settings, self._released = tell, settings, set()
         now = self.connected_at = self.clock.now
-        ages = {
+        facts = {
+            "start_fields": START_FIELDS,
             "ended_ages_s": [
                 now - each.ended_at if each.outcome else None for each in self.attempts.values()
             ],
             "power_off_ages_s": [now - at for at in self.power_offs[-8:]],
         }
-        tell(Hello(self.protocol_version, self.memory_bytes, self.gpus, list(self.attempts), **ages))
+        tell(Hello(self.protocol_version, self.memory_bytes, self.gpus, list(self.attempts), **facts))
         for key, attempt in self.attempts.items():
             if attempt.outcome:
                 self._report(key)

@@ -18,7 +18,7 @@ from tidemill.common.attempt_key import AttemptKey
 from tidemill.protocol import wire
 from tidemill.protocol.channel import Channel, RefusedError, expect, read_one
 from tidemill.protocol.framing import encode
-from tidemill.protocol.messages import PROTOCOL_VERSION, Funding, Hello, Release, Start, Stop
+from tidemill.protocol.messages import PROTOCOL_VERSION, START_FIELDS, Funding, Hello, Release, Start, Stop
 
 OPEN_TIMEOUT_S = 60.0
 # Longer than any pause of a live controller's, so that one that has vanished is let go.
@@ -148,6 +148,7 @@ class AgentServer:
                 problem=readiness.problem,
                 ended_ages_s=[time.time() - r.ended_at if r.ended_at else None for r in records.values()],
                 power_off_ages_s=lease.power_off_ages_s() if context.has_lease else [],
+                start_fields=START_FIELDS,
             )
             channel.post(hello)
             self._table.report_all()

@@ -184,7 +184,8 @@ class _Listener:
         self._context.post(events.AgentPreparing(self._node.id))
 
     def ready(self, hello: messages.Hello) -> None:
-        outdated = hello.protocol_version != messages.PROTOCOL_VERSION
+        lacks_options = not set(hello.start_fields).issuperset(messages.START_FIELDS)
+        outdated = lacks_options or hello.protocol_version != messages.PROTOCOL_VERSION
         (self._links.outdated.add if outdated else self._links.outdated.discard)(self._node.id)
         shares_gpus = self._context.queries.capabilities_of(self._node.site).is_controller_host
         if outdated and shares_gpus and not (self._node.held_by or self._node.is_retiring):
