@@ -36,6 +36,11 @@ def test_a_letter_of_windows_1252_is_found_however_late_it_comes():
     assert decode(text.encode("cp1252"), "f") == text
 
 
+@pytest.mark.parametrize("text", ["p\n5\u00d75\n", "p\n½\n", "½,½\n" * 100])
+def test_windows_1252_is_read_though_it_resembles_no_language(text):
+    assert decode(text.encode("cp1252"), "f") == text
+
+
 def test_a_short_file_with_the_end_mark_of_windows_is_not_taken_for_binary():
     assert decode(b"name\r\ncaf\xe9\r\n\x1a", "f") == "name\ncafé\n"
 

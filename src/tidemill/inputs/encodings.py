@@ -35,7 +35,7 @@ def _detect(data: bytes, candidates: tuple[str, ...]) -> str:
         data,
         max_bytes=len(data) + 1,
         include_encodings=candidates,
-        no_match_encoding=None,
+        no_match_encoding=WINDOWS_1252 if WINDOWS_1252 in candidates else None,
         compat_names=False,
     )
     return found["encoding"] or "utf-8"  # decoding then shows the line that is wrong
