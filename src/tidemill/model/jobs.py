@@ -111,7 +111,7 @@ class JobRecord:
     failures: int = 0  # its own, which use up retries
     interruptions: int = 0  # not its own
     boot_failures: int = 0  # machines rented for it that never came up
-    least_scratch_bytes: int = 0  # booked for it, once it has met full nodes
+    least_scratch_bytes: int = 0  # reserved for it, once it has met full nodes
     cancelling: bool = False
     cancelled_by: str = ""  # the job whose failure cancelled it
     started_at: float | None = None

@@ -105,7 +105,7 @@ def end_rank(state: State, slot: Slot, ending: Ending) -> None:
     ended_at = max(min(ending.ended_at, state.now), slot.started_at or 0.0)
     slot.ending = replace(ending, ended_at=ended_at)
     if ending.outcome is Outcome.NODE_FULL:
-        _book_more_scratch(job, node)
+        _reserve_more_scratch(job, node)
     billing.attempt_ended(state, node, slot, ended_at)
     reservations.vacate(state, slot)
     state.pool_of(node).schedule.last_ending_at = state.now
@@ -147,7 +147,7 @@ def _start_rank(state: State, job: JobRecord, slot: Slot) -> None:
     state.effects.append(StartAttempt(job, slot, node.slots[slot].granted))
 
 
-def _book_more_scratch(job: JobRecord, node: LiveNode) -> None:
+def _reserve_more_scratch(job: JobRecord, node: LiveNode) -> None:
     """For a job of one rank that meets a full disk again, so that fewer like it run together."""
     if job.interruptions and job.spec.nodes == 1 and not kind_of(job.spec).is_resizable:
         whole_bytes = node.capacity.scratch_bytes
