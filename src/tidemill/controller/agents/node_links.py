@@ -16,7 +16,7 @@ from tidemill.controller.agents.starts import start_message
 from tidemill.controller.context import Context, RecordedCheckpoint
 from tidemill.controller.provider_calls import ProviderCalls, as_failure
 from tidemill.core import effects, events
-from tidemill.files.manifest import read_manifest
+from tidemill.files.manifest import has_all_files
 from tidemill.links import NodeLink, log_path
 from tidemill.links.interface import LocalTarget, SshTarget, Stream
 from tidemill.links.room_waits import RoomWait
@@ -65,7 +65,9 @@ class NodeLinks:
         node = self._context.queries.nodes.get(effect.slot.node_id)
         if node is None or node.id not in self._links or node.id in self.outdated:
             return
-        self._clear_logs(effect.slot.key)
+        for stream in STREAMS:  # a restored home may hold a log of this name, which would be continued
+            with contextlib.suppress(OSError):
+                log_path(self._context.home.logs_dir, effect.slot.key, stream).unlink()
         capabilities = self._context.queries.capabilities_of(node.site)
         if effect.job.spec.hold and capabilities.owns_machines:
             name = f"{effect.slot.rank}.{effect.job.spec.name or effect.job.spec.hold}"
@@ -81,12 +83,6 @@ class NodeLinks:
                 log.exception("Job %s could not be started.", effect.job.id)
             ending = Ending(Outcome.ERROR, None, time.time(), str(error))
             self._context.post(events.AttemptEnded(node.id, effect.slot.key, ending))
-
-    def _clear_logs(self, key: AttemptKey) -> None:
-        """A restored home may hold a log of this name, which the new one would only continue."""
-        for stream in STREAMS:
-            with contextlib.suppress(OSError):
-                log_path(self._context.home.logs_dir, key, stream).unlink()
 
     async def _log_in_and_start(self, site: str, slot: Slot, start: messages.Start) -> None:
         try:
@@ -218,7 +214,8 @@ class _Listener:
     def ended(self, message: messages.Ended) -> None:
         key = message.key
         if not (self._is_whole(key, message.outputs) and self._keep_checkpoint(key, message.checkpoint)):
-            self._collect_again()
+            self.lost("its results are collected again")
+            asyncio.get_running_loop().call_soon(self._links.connect, self._node, _RECONNECT_WAIT_S)
             return
         ended_at = time.time() - message.age_s
         ending = Ending(
@@ -260,8 +257,7 @@ class _Listener:
         started_at = self._started_at(key) if manifest else None
         if started_at is None or self._context.blobs_pruned_at < started_at:
             return True
-        blobs = self._context.blobs
-        return not (blobs.missing([manifest]) or blobs.missing(read_manifest(blobs, manifest).digests()))
+        return has_all_files(self._context.blobs, manifest)
 
     def _keep_checkpoint(self, key: AttemptKey, manifest: str) -> bool:
         if not manifest or self._started_at(key) is None:
@@ -275,7 +271,3 @@ class _Listener:
             log.warning("Cannot record a checkpoint of job %s: %s", key.job_id, error)
             return False
         return True
-
-    def _collect_again(self) -> None:
-        self.lost("its results are collected again")
-        asyncio.get_running_loop().call_soon(self._links.connect, self._node, _RECONNECT_WAIT_S)
