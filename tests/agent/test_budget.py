@@ -7,7 +7,7 @@ import pytest
 
 from tidemill.agent.attempts.budget import BudgetCheck
 from tidemill.agent.system import peers
-from tidemill.protocol.forecasts import Allowance, Cost, Forecast
+from tidemill.protocol.forecasts import Allowance, Cost, SpendForecast
 from tidemill.protocol.framing import Decoder, encode
 from tidemill.protocol.messages import Funding
 
@@ -25,7 +25,7 @@ class KnownPeers:
 def hours_funded(monkeypatch, off_h, *, user="", renews_in_h=24):
     """Three nodes at $1 an hour share $6, and the other two power off after `off_h`."""
     costs = [Cost(user, 1.0, None, address) for address in ("", "a", "b")]
-    forecast = Forecast(0.0, [Allowance(user, 6.0, 10.0, renews_in_h * HOUR_S, 24 * HOUR_S)], costs)
+    forecast = SpendForecast(0.0, [Allowance(user, 6.0, 10.0, renews_in_h * HOUR_S, 24 * HOUR_S)], costs)
     sent = Funding(None, {user: 2 * HOUR_S}, forecast) if user else Funding(2 * HOUR_S, {}, forecast)
     ((funding, _),) = Decoder().feed(encode(sent))
     known = KnownPeers()

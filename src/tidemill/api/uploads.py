@@ -9,7 +9,7 @@ from tidemill.model.errors import InputError
 from tidemill.schema import wire
 
 
-class Upload:
+class BlobUpload:
     """One blob."""
 
     def __init__(self, blobs: BlobStore, digest: str = "") -> None:
@@ -48,7 +48,7 @@ class Upload:
         self._writer.commit()
 
 
-class BatchUpload(Upload):
+class BatchUpload(BlobUpload):
     """Blobs one after another, each behind its header line."""
 
     def __init__(self, blobs: BlobStore) -> None:

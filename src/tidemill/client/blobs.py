@@ -22,7 +22,7 @@ _BINARY = {"Content-Type": "application/octet-stream"}
 OnProgress = Callable[[int, int], None]  # takes the bytes sent so far, and all that are to be sent
 
 
-class Upload(NamedTuple):
+class OutgoingBlob(NamedTuple):
     digest: str
     size_bytes: int
     content: Callable[[], Iterable[bytes]]
@@ -37,11 +37,11 @@ def missing(connection: Connection, digests: Sequence[str]) -> list[str]:
 
 
 def upload(
-    connection: Connection, uploads: Sequence[Upload], on_progress: OnProgress = lambda *_: None
+    connection: Connection, uploads: Sequence[OutgoingBlob], on_progress: OnProgress = lambda *_: None
 ) -> None:
     total_bytes = sum(blob.size_bytes for blob in uploads)
 
-    def send(batch: Sequence[Upload], sent_bytes: int) -> None:
+    def send(batch: Sequence[OutgoingBlob], sent_bytes: int) -> None:
         def body() -> Iterator[bytes]:
             buffer, done_bytes = bytearray(), sent_bytes
             for blob in batch:

@@ -7,11 +7,11 @@ import os
 from collections.abc import Sequence
 
 from .scaling import Load, Range
-from .settings import Settings
+from .settings import RankSettings
 
 
 class Engine(abc.ABC):
-    def __init__(self, settings: Settings, module_folders: Sequence[str]) -> None:
+    def __init__(self, settings: RankSettings, module_folders: Sequence[str]) -> None:
         self.settings = settings
         self.module_folders = module_folders
         self.range = Range(settings.min_nodes, settings.max_nodes, settings.pace)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 TAIL_BYTES = 3000
 
 
-class Console:
+class EngineOutput:
     def __init__(self) -> None:
         # The job's own streams.
         self.stdout, self.stderr = os.dup(1), os.dup(2)

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from .base import Engine
 from .scaling import Load
-from .settings import LOOPBACK, Settings, read_number
+from .settings import LOOPBACK, RankSettings, read_number
 
 # A private key and its self-signed certificate, as PEM, shared by the ranks of one attempt.
 KEY_VARIABLE = "TIDEMILL_JOB_KEY"
@@ -33,7 +33,7 @@ _Result = TypeVar("_Result")
 
 
 class DaskEngine(Engine):
-    def __init__(self, settings: Settings, module_folders: Sequence[str]) -> None:
+    def __init__(self, settings: RankSettings, module_folders: Sequence[str]) -> None:
         super().__init__(settings, module_folders)
         self.scheduler: Any = None
         self._nannies: list[Any] = []

@@ -8,9 +8,9 @@ import time
 from typing import Any
 
 from .base import Engine
-from .console import Console
+from .console import EngineOutput
 from .dask_engine import DaskEngine
-from .head import Head
+from .head import HeadRank
 from .scaling import Range
 from .settings import Pace, read_number
 
@@ -33,7 +33,7 @@ class _OwnerState:
         self.has_left = True
 
 
-def serve_owner(engine: Engine, head: Head, console: Console) -> int:
+def serve_owner(engine: Engine, head: HeadRank, console: EngineOutput) -> int:
     """Only certificates, which are public, pass through the job's variables and log."""
     assert isinstance(engine, DaskEngine)
     abandon_after_s = read_number(os.environ, "TIDEMILL_DASK_ABANDON_AFTER_S", DEFAULT_ABANDON_AFTER_S)

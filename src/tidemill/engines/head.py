@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Sequence
 
 from .base import Engine
-from .console import Console
+from .console import EngineOutput
 from .rendezvous import DRAIN, ENGINE_ENDED, LEAVE, STAY, RendezvousServer
 from .scaling import Scaler
 from .settings import EngineError
@@ -26,8 +26,8 @@ EXIT_CANNOT_RUN = 126
 EXIT_NOT_FOUND = 127
 
 
-class Head:
-    def __init__(self, engine: Engine, console: Console) -> None:
+class HeadRank:
+    def __init__(self, engine: Engine, console: EngineOutput) -> None:
         self._engine = engine
         self._console = console
         self._settings = engine.settings

@@ -14,11 +14,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .base import Engine
-from .console import Console
-from .head import Head
+from .console import EngineOutput
+from .head import HeadRank
 from .rendezvous import connect_to_head
-from .settings import EngineError, Settings, module_folders
-from .worker import Worker
+from .settings import EngineError, RankSettings, module_folders
+from .worker import WorkerRank
 
 EXIT_FAILED = 125
 # A worker that cannot start is replaced when it exits, and its successor may do no better.
@@ -34,12 +34,12 @@ class Rank:
         self._name = name
         self._command = command
         self._env = dict(os.environ)  # as it was before the engine changed it
-        self._console = Console()
+        self._console = EngineOutput()
         self._engine: Engine | None = None
 
     def run(self) -> int:
         try:
-            settings = Settings(self._env)
+            settings = RankSettings(self._env)
             os.mkdir(settings.folder, 0o700)
             return self._run_worker(settings) if settings.rank else self._run_head(settings)
         except Exception as error:
@@ -50,9 +50,9 @@ class Rank:
             if self._engine:
                 self._engine.stop()
 
-    def _run_head(self, settings: Settings) -> int:
+    def _run_head(self, settings: RankSettings) -> int:
         engine = self._load(settings)
-        head = Head(engine, self._console)
+        head = HeadRank(engine, self._console)
         if self._name == "dask" and OWNER_VARIABLE in self._env:
             from .dask_owner import serve_owner
 
@@ -60,10 +60,10 @@ class Rank:
         head.start()
         return head.run_command(self._command, self._env)
 
-    def _run_worker(self, settings: Settings) -> int:
+    def _run_worker(self, settings: RankSettings) -> int:
         line = connect_to_head(settings.head_address, settings.token, settings.rank, settings.start_timeout_s)
         try:
-            worker = Worker(self._load(settings), line)
+            worker = WorkerRank(self._load(settings), line)
             worker.start()
         except Exception as error:
             self._console.say(cause := self._explain(error))
@@ -73,7 +73,7 @@ class Rank:
         worker.serve()
         return 0
 
-    def _load(self, settings: Settings) -> Engine:
+    def _load(self, settings: RankSettings) -> Engine:
         module, package = _NEEDS[self._name]
         if importlib.util.find_spec(module) is None:
             raise EngineError(

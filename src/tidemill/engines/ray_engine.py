@@ -17,7 +17,7 @@ from typing import Any
 from .base import Engine
 from .ray_demand import RANK_LABEL, read_load
 from .scaling import Load
-from .settings import LOOPBACK, Settings
+from .settings import LOOPBACK, RankSettings
 
 OBJECT_STORE_SHARE = 0.3
 MIN_OBJECT_STORE_BYTES = 80 << 20
@@ -32,7 +32,7 @@ _REQUIRED_PROCESSES = ("raylet", "gcs_server")
 
 
 class RayEngine(Engine):
-    def __init__(self, settings: Settings, module_folders: Sequence[str]) -> None:
+    def __init__(self, settings: RankSettings, module_folders: Sequence[str]) -> None:
         super().__init__(settings, module_folders)
         self._node: Any = None
         self._cleanup = contextlib.ExitStack()

@@ -24,7 +24,7 @@ class Load:
     needed: int  # nodes in all; 0 if the engine asks for nothing
 
 
-class Decision(NamedTuple):
+class ScalingDecision(NamedTuple):
     wanted: int  # nodes in all, once the leavers have left
     to_remove: list[int]
 
@@ -36,7 +36,7 @@ class Scaler:
         self._samples: deque[tuple[float, int]] = deque()
         self._demand = 0
 
-    def decide(self, load: Load, bounds: Range, now: float) -> Decision:
+    def decide(self, load: Load, bounds: Range, now: float) -> ScalingDecision:
         self._follow(min(load.needed, bounds.maximum), bounds.pace.grow_after_s, now)
         joined = len(load.idle_s)
         floor = min(max(bounds.minimum, self._demand), bounds.maximum)
@@ -46,7 +46,7 @@ class Scaler:
         long_idle = [rank for rank in order if idle_s[rank] >= bounds.pace.idle_s]
         spare = min(len(long_idle), joined - max(floor, load.needed))
         to_remove = order[: max(0, spare, joined - bounds.maximum)]
-        return Decision(max(floor, joined - len(to_remove)), to_remove)
+        return ScalingDecision(max(floor, joined - len(to_remove)), to_remove)
 
     def _follow(self, needed: int, window_s: float, now: float) -> None:
         samples = self._samples

@@ -27,7 +27,7 @@ CLOUD_PACE = Pace(grow_after_s=5.0, idle_s=60.0, backlog_s=30.0)
 LOCAL_PACE = Pace(grow_after_s=1.0, idle_s=10.0, backlog_s=3.0)
 
 
-class Settings:
+class RankSettings:
     def __init__(self, env: Mapping[str, str]) -> None:
         self.rank = int(env["TIDEMILL_RANK"])
         self.min_nodes = int(env["TIDEMILL_NODES"])

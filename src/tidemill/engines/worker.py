@@ -15,7 +15,7 @@ WAIT_FOR_ORDER_S = 3.0
 WAIT_TO_BE_STOPPED_S = 60.0
 
 
-class Worker:
+class WorkerRank:
     def __init__(self, engine: Engine, connection: LineSocket) -> None:
         self._engine = engine
         self._connection = connection

@@ -45,10 +45,18 @@ class Capabilities:
     lists_late: bool = False
     # Its machines admit only the controller's address, which may change.
     has_firewall: bool = False
+    # A machine is billed for at least this long at each start.
+    minimum_billed_s: float = 0.0
     pacing: Pacing = Pacing()
 
 
 # The careful guess, for a site of which nothing else is known.
 CLOUD = Capabilities(
-    costs_money=True, can_stop=True, owns_machines=True, has_lease=True, lists_late=True, has_firewall=True
+    costs_money=True,
+    can_stop=True,
+    owns_machines=True,
+    has_lease=True,
+    lists_late=True,
+    has_firewall=True,
+    minimum_billed_s=60.0,
 )

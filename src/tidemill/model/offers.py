@@ -10,8 +10,6 @@ ON_DEMAND = "on-demand"
 SPOT = "spot"
 SPOT_FIRST = "spot-first"  # a pool's or a job's policy; an offer is one of the other two
 MARKETS = (ON_DEMAND, SPOT, SPOT_FIRST)
-# A machine is billed for at least this long at each start.
-MINIMUM_BILLED_S = 60.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,7 +27,7 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Forecast:
+class SpendForecast:
     age_s: float
     allowances: list[Allowance]
     costs: list[Cost]

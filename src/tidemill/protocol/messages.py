@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 
 from tidemill.common.agent_options import AgentOptions
 from tidemill.common.attempt_key import AttemptKey
-from tidemill.protocol.forecasts import Forecast
+from tidemill.protocol.forecasts import SpendForecast
 
 PROTOCOL_VERSION = 2
 
@@ -83,7 +83,7 @@ class Funding:
 
     fleet_for_s: float | None = None
     users_for_s: dict[str, float] = field(default_factory=dict)
-    forecast: Forecast | None = None
+    forecast: SpendForecast | None = None
 
 
 @dataclass(frozen=True)

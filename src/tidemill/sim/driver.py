@@ -22,7 +22,7 @@ from tidemill.model.policy import Budget
 from tidemill.sim.clock import VirtualClock
 from tidemill.sim.cloud import Instance, SimulatedCloud
 from tidemill.sim.jobs import TraceJob
-from tidemill.sim.results import Rental, Run
+from tidemill.sim.results import JobRun, Rental
 from tidemill.sim.scenario import Scenario
 
 SPOT_NOTICE_S = 120.0
@@ -56,7 +56,7 @@ class ReplayDriver(Driver):
         super().__init__(Core(scenario.policy, now, seed=0, timings=self.timings))
         self.clock = VirtualClock(now)
         self.rentals: list[Rental] = []
-        self.runs: dict[tuple[str, int], Run] = {}
+        self.runs: dict[tuple[str, int], JobRun] = {}
         self.ranks_running = 0
         self.last_activity_s = now  # when a job last arrived, started or ended
         self._scenario, self._conditions, self._jobs = scenario, conditions, jobs
@@ -131,14 +131,15 @@ class ReplayDriver(Driver):
         self.inbox.append(events.SpotNoticed(self._agents[instance.id].node_id))
 
     def _on_change(self, instance: Instance) -> None:
-        now, site, agent = self.clock.now, self._pools[instance.pool].site, self._agents.get(instance.id)
+        now, pool, agent = self.clock.now, self._pools[instance.pool], self._agents.get(instance.id)
+        site, terms = pool.site, (pool.name, instance.offer, now, pool.capabilities.minimum_billed_s)
         if agent is None:
-            self.rentals.append(Rental(f"node-{len(self.rentals) + 1}", instance.pool, instance.offer, now))
+            self.rentals.append(Rental(f"node-{len(self.rentals) + 1}", *terms))
             self._agents[instance.id] = _Agent(self.rentals[-1])
         elif instance.state is MachineState.RUNNING:
             agent.rental.disk_until_s = now
             name = f"{agent.rental.id.partition('.')[0]}.{instance.boots}"
-            agent.rental = Rental(name, instance.pool, instance.offer, now)
+            agent.rental = Rental(name, *terms)
             self.rentals.append(agent.rental)
             self._sites_changed.add(site)
         elif instance.state is MachineState.STOPPED:
@@ -168,7 +169,7 @@ class ReplayDriver(Driver):
 
     def _start_attempt(self, slot: Slot) -> None:
         agent, job, now = self._connected[slot.node_id], self._jobs[slot.job_id], self.clock.now
-        self.runs.setdefault(slot.key[:2], Run(job, now)).nodes.append(agent.rental.id)
+        self.runs.setdefault(slot.key[:2], JobRun(job, now)).nodes.append(agent.rental.id)
         agent.running[slot.key] = None
         self.ranks_running += 1
         self.last_activity_s = now

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tidemill.model.changes import HOUR_S
-from tidemill.model.offers import MINIMUM_BILLED_S, Offer
+from tidemill.model.offers import Offer
 from tidemill.sim.jobs import TraceJob
 from tidemill.sim.scenario import Scenario
 
@@ -25,16 +25,17 @@ class Rental:
     pool: str
     offer: Offer
     launched_s: float
+    minimum_billed_s: float
     ended_s: float = math.inf
     disk_until_s: float = math.inf  # later than ended_s if it was kept stopped
 
     @property
     def billed_hours(self) -> float:
-        return max(self.ended_s - self.launched_s, MINIMUM_BILLED_S) / HOUR_S
+        return max(self.ended_s - self.launched_s, self.minimum_billed_s) / HOUR_S
 
 
 @dataclass
-class Run:
+class JobRun:
     """One attempt of a job."""
 
     job: TraceJob
@@ -49,7 +50,7 @@ class Result:
     scenario: Scenario
     jobs: Sequence[TraceJob]
     rentals: list[Rental]
-    runs: list[Run]
+    runs: list[JobRun]
     too_large: list[int]  # rows, in order
 
     def __post_init__(self) -> None:

@@ -61,7 +61,7 @@ class Search:
     newest_first: bool = False
 
 
-class History:
+class JobHistory:
     def __init__(self, database: Database) -> None:
         self._database = database
         self.submission = functools.lru_cache(_MAX_CACHED)(self._read_submission)

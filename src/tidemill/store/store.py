@@ -17,7 +17,7 @@ from tidemill.model.jobs import AttemptKey, JobRecord, JobState, Slot, Submissio
 from tidemill.model.nodes import LaunchRecord, NodeState
 from tidemill.store import codec, restores
 from tidemill.store.database import Database, storable
-from tidemill.store.history import History
+from tidemill.store.history import JobHistory
 
 MAX_NOTES = 10_000
 _SPENDING_DAYS = 32
@@ -38,7 +38,7 @@ class SubmissionAttachments:
 class Store:
     def __init__(self, path: Path | None) -> None:
         self.database = Database(path)
-        self.history = History(self.database)
+        self.history = JobHistory(self.database)
 
     def close(self) -> None:
         self.database.close()

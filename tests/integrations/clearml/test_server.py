@@ -6,7 +6,7 @@ import pytest
 
 from tests.integrations.clearml.stand_in import ACCESS_KEY, SECRET_KEY
 from tidemill.integrations.clearml.credentials import ClearmlAccess, check_extra_conf, find_access
-from tidemill.integrations.clearml.server import ClearmlServer, RefusedError, ServerError
+from tidemill.integrations.clearml.server import ClearmlServer, CredentialsRefusedError, ServerError
 from tidemill.model.errors import InputError
 
 CONF = """
@@ -109,7 +109,7 @@ def test_a_given_token_beats_the_keys_and_renews_itself_before_it_expires(clearm
     assert server.token != first
     assert clearml.count("workers.get_all") == 2
     clearml.tokens.clear()
-    with pytest.raises(RefusedError):
+    with pytest.raises(CredentialsRefusedError):
         server.workers()
 
 

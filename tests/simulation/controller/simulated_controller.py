@@ -30,7 +30,7 @@ from tidemill.model.machines import Fault
 from tidemill.providers.base import ProviderError, open_provider
 from tidemill.providers.ec2.settings import EC2, Ec2Pool
 from tidemill.providers.local.definition import LOCAL, LocalPool
-from tidemill.store.history import History
+from tidemill.store.history import JobHistory
 from tidemill.store.store import Store
 
 SITE = "cloud"
@@ -297,7 +297,7 @@ class SimulatedController:
             raise FullDiskError
 
     def _open_store(self, path):
-        self.store.history = History(self.store.database)
+        self.store.history = JobHistory(self.store.database)
         return self.store
 
     def _set_policy(self, policy):

@@ -66,9 +66,20 @@ def _was_there_at_a_down(sim, instance):
     return any(at >= instance.history[0][0] for at in sim.downs_asked_at)
 
 
+def _is_hidden_from_a_restore(sim, instance):
+    """The restored store has forgotten it, and it is so new that the listings may have left it out."""
+    launched_at = instance.history[0][0] if instance.history else sim.clock.now
+    is_known = any(
+        instance.id in site.nodes or instance.id in site.orphans for site in sim.state.sites.values()
+    )
+    return sim.clock.now - 2 * sim.longest_lag_s < launched_at < sim.restored_at and not is_known
+
+
 def check_caps(sim, instance):
     """As this machine starts."""
     ours = [each for each in sim.alive.values() if each.launch_id not in sim.orphan_launches]
+    if sim.restores:
+        ours = [each for each in ours if not _is_hidden_from_a_restore(sim, each)]
     if instance not in ours:
         return
     sim.require(not sim.is_down, Rule.DOWN_LASTS, f"{instance.id} starts")

@@ -11,7 +11,7 @@ import time
 from collections.abc import Mapping
 
 from tidemill.agent.system.peers import PeerProbes
-from tidemill.protocol.forecasts import FLEET, Allowance, Forecast
+from tidemill.protocol.forecasts import FLEET, Allowance, SpendForecast
 from tidemill.protocol.messages import Funding
 
 HOUR_S = 3600
@@ -47,7 +47,9 @@ class BudgetCheck:
         )
 
 
-def is_used_up(allowance: Allowance, forecast: Forecast, off_s: Mapping[str, float], now_s: float) -> bool:
+def is_used_up(
+    allowance: Allowance, forecast: SpendForecast, off_s: Mapping[str, float], now_s: float
+) -> bool:
     """`off_s` has the time at which each neighbour powered off, of those that have."""
     start_s, left_usd = -forecast.age_s, allowance.left_usd
     if now_s >= allowance.renews_in_s:

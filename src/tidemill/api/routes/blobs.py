@@ -12,7 +12,7 @@ from tidemill.api import limits
 from tidemill.api.calls import BodyTooLargeError, Call, Routes
 from tidemill.api.replies import BYTES, Streamed, attachment, done, reply
 from tidemill.api.tokens import USER, VIEWER
-from tidemill.api.uploads import BatchUpload, Upload
+from tidemill.api.uploads import BatchUpload, BlobUpload
 from tidemill.common.formatting import describe_bytes
 from tidemill.files.blobs import CHUNK_BYTES, BlobError, BlobStore, is_digest
 from tidemill.files.disk import is_disk_full_error
@@ -67,7 +67,7 @@ async def upload_blobs(call: Call) -> Response:
 @routes.add("PUT /blobs/{digest}", USER, takes=BYTES)
 async def upload_blob(call: Call, digest: Digest) -> Response:
     """Takes one blob, which must match its digest."""
-    return await _receive(call, lambda: Upload(call.service.blobs, digest))
+    return await _receive(call, lambda: BlobUpload(call.service.blobs, digest))
 
 
 @routes.add("GET /blobs/{digest}", VIEWER, gives=BYTES)
@@ -99,7 +99,7 @@ async def _read_in_threads(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
         yield chunk
 
 
-async def _receive(call: Call, begin: Callable[[], Upload]) -> Response:
+async def _receive(call: Call, begin: Callable[[], BlobUpload]) -> Response:
     # A full disk would stop the controller from recording anything.
     room_bytes = max(0, call.service.space.unreserved_bytes())
     try:
@@ -117,7 +117,7 @@ async def _receive(call: Call, begin: Callable[[], Upload]) -> Response:
     return done()
 
 
-async def _feed(call: Call, upload: Upload, max_bytes: int) -> None:
+async def _feed(call: Call, upload: BlobUpload, max_bytes: int) -> None:
     try:
         async for chunk in call.chunks(max_bytes):
             await asyncio.to_thread(upload.feed, chunk)

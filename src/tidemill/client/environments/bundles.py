@@ -15,7 +15,7 @@ from tidemill.model.errors import InputError
 
 class Bundles:
     def __init__(self) -> None:
-        self.uploads: dict[str, blobs.Upload] = {}
+        self.uploads: dict[str, blobs.OutgoingBlob] = {}
 
     def add(self, files: Mapping[str, bytes | Path], *, are_programs: bool = False) -> str:
         """Returns the manifest's digest."""
@@ -27,13 +27,13 @@ class Bundles:
             )
         return self._add_bytes(Manifest(entries).to_bytes()).digest
 
-    def _add_bytes(self, content: bytes) -> blobs.Upload:
+    def _add_bytes(self, content: bytes) -> blobs.OutgoingBlob:
         digest = digest_of([content])
-        return self.uploads.setdefault(digest, blobs.Upload(digest, len(content), lambda: [content]))
+        return self.uploads.setdefault(digest, blobs.OutgoingBlob(digest, len(content), lambda: [content]))
 
-    def _add_file(self, path: Path) -> blobs.Upload:
+    def _add_file(self, path: Path) -> blobs.OutgoingBlob:
         try:
-            upload = blobs.Upload(file_digest(path), path.stat().st_size, partial(read_chunks, path))
+            upload = blobs.OutgoingBlob(file_digest(path), path.stat().st_size, partial(read_chunks, path))
         except OSError as error:
             raise InputError(
                 f"The environment needs {path}, which cannot be read: {error.strerror}."

@@ -44,13 +44,13 @@ class Snapshot:
     listing: WorkdirListing  # what the walk saw, and left out
     links: dict[str, Symlink]
 
-    def missing(self, connection: Connection) -> list[blobs.Upload]:
+    def missing(self, connection: Connection) -> list[blobs.OutgoingBlob]:
         """What the controller lacks of it."""
         files = {entry.digest: entry for entry in self.manifest.entries if entry.kind == FILE}
         return [
-            blobs.Upload(digest, files[digest].size, partial(self._content, files[digest]))
+            blobs.OutgoingBlob(digest, files[digest].size, partial(self._content, files[digest]))
             if digest in files
-            else blobs.Upload(digest, len(self.manifest_bytes), lambda: [self.manifest_bytes])
+            else blobs.OutgoingBlob(digest, len(self.manifest_bytes), lambda: [self.manifest_bytes])
             for digest in blobs.missing(connection, [*files, self.digest])
         ]
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from tidemill.core.effects import Fund
 from tidemill.model.nodes import NodeRecord
-from tidemill.protocol.forecasts import Allowance, Cost, Forecast
+from tidemill.protocol.forecasts import Allowance, Cost, SpendForecast
 from tidemill.protocol.messages import Funding
 
 
@@ -28,7 +28,7 @@ def funding_message(fund: Fund, node: NodeRecord, nodes: Mapping[str, NodeRecord
         for each in fund.costs
     ]
     return Funding(
-        fleet_for_s, users_for_s, Forecast(now - fund.made_at, allowances, costs) if costs else None
+        fleet_for_s, users_for_s, SpendForecast(now - fund.made_at, allowances, costs) if costs else None
     )
 
 

@@ -35,7 +35,7 @@ OFFERS_WAIT_S = 20.0  # then the price table decides whether a job could ever ru
 _INLINE_MANIFEST_BYTES = 32 << 10
 _AWAKE_NOTE = (
     "Queued jobs start only while the controller is awake. "
-    "If this machine sleeps, running jobs on EC2 go on, and the rest wait."
+    "If this machine sleeps, running jobs elsewhere go on, and the rest wait."
 )
 
 

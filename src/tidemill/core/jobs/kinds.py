@@ -34,7 +34,7 @@ class JobKind:
         return ended
 
 
-class Engine(JobKind):
+class EngineJob(JobKind):
     """Ray or Dask. The command runs on rank 0, and outlives the workers on the other ranks."""
 
     is_resizable = True
@@ -59,7 +59,7 @@ class Hold(JobKind):
         return Response.CONTINUE
 
 
-_COMMAND, _ENGINE, _HOLD = JobKind(), Engine(), Hold()
+_COMMAND, _ENGINE, _HOLD = JobKind(), EngineJob(), Hold()
 
 
 def kind_of(spec: JobSpec) -> JobKind:

@@ -18,7 +18,7 @@ from tidemill.core.timings import Timings
 from tidemill.model.changes import DAY_S, HOUR_S, Account
 from tidemill.model.jobs import Slot
 from tidemill.model.nodes import Estimate, NodeRecord, NodeState
-from tidemill.model.offers import MINIMUM_BILLED_S, SPOT
+from tidemill.model.offers import SPOT
 from tidemill.model.policy import Limits
 
 _SHARE_UNITS = 1_000_000
@@ -381,7 +381,7 @@ def _set_prepaid(state: State, node: LiveNode, usd: float) -> None:
 
 
 def _unused_minimum_usd(node: LiveNode, run_s: float) -> float:
-    return node.offer.hourly_usd * max(0.0, MINIMUM_BILLED_S - run_s) / HOUR_S
+    return node.offer.hourly_usd * max(0.0, node.capabilities.minimum_billed_s - run_s) / HOUR_S
 
 
 def _charge_at(state: State, node: LiveNode, usd: float, at: float) -> None:

@@ -23,7 +23,7 @@ from tidemill.integrations.clearml import fleet, launching
 from tidemill.integrations.clearml.credentials import SECRET_VARIABLES
 from tidemill.integrations.clearml.observation import Observation
 from tidemill.integrations.clearml.scaling import Phase, QueueScaler, Worker
-from tidemill.integrations.clearml.server import ClearmlServer, RefusedError, ServerError
+from tidemill.integrations.clearml.server import ClearmlServer, CredentialsRefusedError, ServerError
 from tidemill.integrations.clearml.worker_groups import (
     PoolOptions,
     WorkerGroup,
@@ -118,7 +118,7 @@ class Autoscaler:
     def _prepare(self) -> None:
         try:
             self._server.workers()
-        except RefusedError as error:
+        except CredentialsRefusedError as error:
             raise InputError(str(error)) from None
         except ServerError:
             pass  # the loop reports it, and waits

@@ -31,7 +31,7 @@ class ServerError(UnavailableError):
     """ClearML gave no usable answer. That says nothing about its queues or workers."""
 
 
-class RefusedError(ServerError):
+class CredentialsRefusedError(ServerError):
     """ClearML does not accept the credentials."""
 
 
@@ -96,7 +96,7 @@ class ClearmlServer:
         if time.time() < self._renew_at:
             try:
                 return self._send(endpoint, request, f"Bearer {self.token}")
-            except RefusedError:
+            except CredentialsRefusedError:
                 pass
         self._log_in()
         return self._send(endpoint, request, f"Bearer {self.token}")
@@ -123,7 +123,7 @@ class ClearmlServer:
             with error:
                 answer = f"{error.code} {_message(error)}"
             if error.code == http.client.UNAUTHORIZED:
-                raise RefusedError(
+                raise CredentialsRefusedError(
                     f"ClearML at {host} refuses the credentials ({answer}). Create new ones in its settings."
                 ) from None
             cure = " Check that this is its API server." if error.code in (301, 302, 308, 404, 405) else ""
