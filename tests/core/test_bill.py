@@ -322,6 +322,19 @@ def test_down_with_no_controller_records_what_was_spent(market, seconds):
     assert usd == pytest.approx(sim.cloud.bill_usd(), rel=0.02)
 
 
+def test_down_bills_the_machine_of_a_launch_that_was_never_answered():
+    sim = new_sim()
+    sim.controller.lose_replies = 1
+    sim.submit(job(HOUR_S))
+    assert sim.run(60, lambda: sim.cloud.alive)
+    sim.controller.end_process()
+    sim.run(600)
+    sim.controller.down(lambda task: task.result())
+    sim.run(HOUR_S)
+    (node,) = sim.stored_nodes()
+    assert node.cost_usd == pytest.approx(sim.cloud.bill_usd(), rel=0.02)
+
+
 @pytest.mark.parametrize("market", [SPOT, ON_DEMAND])
 def test_down_bills_a_disk_for_as_long_as_it_sees_the_machine_shutting_down(market):
     sim = new_sim(market=market)

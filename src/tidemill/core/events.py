@@ -94,6 +94,7 @@ class SiteCleared(Event):
     off_at: Mapping[str, float] = field(default_factory=dict)  # by instance id, where it was down already
     started_at: Mapping[str, float] = field(default_factory=dict)  # by instance id, its latest start
     listed_at: Mapping[str, float] = field(default_factory=dict)  # by instance id, when it last had its disk
+    found: Sequence[Machine] = ()  # by the first listing
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,6 +39,8 @@ def _end_everything(state: State, reason: Reason) -> None:
 
 def on_site_cleared(state: State, event: SiteCleared) -> None:
     site = state.site(event.site)
+    for launch_id, launch in list(site.launches.items()):  # so that what it rented is billed
+        launches.adopt(state, site, launch, [each for each in event.found if each.launch_id == launch_id])
     for launch in list(site.launches.values()):
         launches.settle(state, launch, event.reason)
     for node in list(site.nodes.values()):

@@ -31,6 +31,7 @@ class SiteSweep:
     # By launch id: requests that were stored, and may have been sent, but were never answered.
     unanswered: dict[str, dict[str, Any]] = field(default_factory=dict)
 
+    found: list[Machine] = field(default_factory=list)  # by the first listing
     terminated: list[str] = field(default_factory=list)
     off_at: dict[str, float] = field(default_factory=dict)
     started_at: dict[str, float] = field(default_factory=dict)
@@ -40,7 +41,7 @@ class SiteSweep:
 
     def run(self, provider: Provider, progress: DownProgress) -> None:
         try:
-            machines = _with_retries(provider.machines, list(self.expected))
+            machines = self.found = _with_retries(provider.machines, list(self.expected))
             self.off_at = off_times(machines, time.time())
             self.started_at = {each.instance_id: each.started_at for each in machines if each.started_at}
             self.unconfirmed = self._settle_launches(provider, machines)

@@ -80,7 +80,7 @@ class Teardown:
     def record(self, core: Core, store: Store) -> bool:
         """A site that no launch was ever sent to has nothing to confirm."""
         cleared = [
-            events.SiteCleared(key, Why.DOWN(), sweep.off_at, sweep.started_at, sweep.listed_at)
+            events.SiteCleared(key, Why.DOWN(), sweep.off_at, sweep.started_at, sweep.listed_at, sweep.found)
             for key in core.queries.sites
             if (sweep := self._sweeps.get(key, SiteSweep(key, machines_are_gone=True))).machines_are_gone
         ]
