@@ -231,6 +231,11 @@ def _loses_its_nodes(pool: Pool, job_class: JobClass, former: Drain | None) -> b
 
 
 def _could_run_on_present_nodes(pool: Pool, job_class: JobClass) -> bool:
-    present = (node for node in pool.nodes.values() if node.state is not NodeState.STOPPED)
-    kinds = Counter(node.offer.type_and_zone for node in present if _could_hold(pool, node, job_class))
-    return max(kinds.values(), default=0) >= job_class.requirements.nodes
+    """Stops at the first proof, since a full pool is asked at every step."""
+    kinds: Counter[tuple[str, str]] = Counter()
+    for node in pool.nodes.values():
+        if node.state is not NodeState.STOPPED and _could_hold(pool, node, job_class):
+            kinds[node.offer.type_and_zone] += 1
+            if kinds[node.offer.type_and_zone] >= job_class.requirements.nodes:
+                return True
+    return False
