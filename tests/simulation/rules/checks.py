@@ -69,10 +69,8 @@ def _was_there_at_a_down(sim, instance):
 def _is_hidden_from_a_restore(sim, instance):
     """The restored store has forgotten it, and it is so new that the listings may have left it out."""
     launched_at = instance.history[0][0] if instance.history else sim.clock.now
-    is_known = any(
-        instance.id in site.nodes or instance.id in site.orphans for site in sim.state.sites.values()
-    )
-    return sim.clock.now - 2 * sim.longest_lag_s < launched_at < sim.restored_at and not is_known
+    is_new = sim.clock.now - 2 * sim.longest_lag_s < launched_at < sim.restored_at
+    return is_new and all(node.instance_id != instance.id for node in sim.stored_nodes())
 
 
 def check_caps(sim, instance):
