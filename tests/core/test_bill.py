@@ -6,6 +6,7 @@ import pytest
 
 from tests.simulation.clock import START_S
 from tests.simulation.harness import HOUR_S, Simulation, job, policy_of
+from tidemill.core import events
 from tidemill.core.jobs.explain import warnings
 from tidemill.core.money import billing, estimates
 from tidemill.model.changes import DAY_S
@@ -320,6 +321,26 @@ def test_down_with_no_controller_records_what_was_spent(market, seconds):
     assert not sim.cloud.alive
     usd = sum(node.cost_usd for node in sim.stored_nodes())
     assert usd == pytest.approx(sim.cloud.bill_usd(), rel=0.02)
+
+
+def test_a_spot_disk_is_billed_once_when_the_true_end_replaces_an_estimate(monkeypatch):
+    def fail(*_):
+        raise ProviderError(Fault.UNKNOWN, "no reply")
+
+    sim = new_sim(market=SPOT, boot_timeout_s=DAY_S)
+    sim.cloud.boot_fault_for = lambda order: "dead"
+    sim.submit(job())
+    sim.run(60)
+    sim.cloud.refusing = Fault.UNKNOWN
+    sim.tell(events.DownAsked())
+    stay_away(sim, 5 * HOUR_S)
+    with monkeypatch.context() as patch:  # so it is terminated before any listing shows that it ran on
+        patch.setattr(type(sim.cloud), "machines", fail)
+        sim.cloud.refusing = None
+        assert sim.run(HOUR_S, lambda: sim.state.nodes["node-1"].powered_since is None)
+    sim.run(HOUR_S)
+    (node,) = sim.stored_nodes()
+    assert node.cost_usd == pytest.approx(sim.cloud.bill_usd(), rel=0.01)
 
 
 def test_down_bills_the_machine_of_a_launch_that_was_never_answered():

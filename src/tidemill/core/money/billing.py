@@ -173,7 +173,11 @@ def power_off(state: State, node: LiveNode, at: float, *, has_run: bool = True) 
 
 def move_power_off(state: State, node: LiveNode, estimate: Estimate, at: float) -> None:
     """Replaces the estimated time with the true one."""
-    _charge_idle(state, node, running_hourly_usd(node), estimate.off_at, at)
+    hourly_usd = running_hourly_usd(node)
+    if node.offer.market == SPOT and at > estimate.off_at:
+        disk_seen(state, node, at)  # its disk is billed while it is taken for off
+        hourly_usd -= node.offer.disk_hourly_usd
+    _charge_idle(state, node, hourly_usd, estimate.off_at, at)
     _charge_at(state, node, -_unused_minimum_usd(node, estimate.off_at - estimate.since), estimate.off_at)
     _charge_at(state, node, _unused_minimum_usd(node, at - estimate.since), at)
     if node.attempts_died_at == estimate.off_at:
