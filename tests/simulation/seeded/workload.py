@@ -26,7 +26,7 @@ class Workload:
     def __init__(self, sim):
         self._sim, self._random = sim, sim.clock.random
         self.accepted = []  # what the store must hold; a restore sets it back
-        self._given_ids, self._holds = set(), set()
+        self._given_ids, self._holds, self._cancelled = set(), set(), set()
         self._is_over = False
 
     def act(self):
@@ -58,6 +58,8 @@ class Workload:
         for each in stored:
             should_succeed = each.spec.command and each.spec.command[2] == "0"
             is_explained = each.state is JobState.SUCCEEDED or each.reason.has(*OUTSIDE_CAUSES)
+            if sim.restores and each.submission.id in self._cancelled:  # the backup may lack the cancel
+                is_explained = is_explained or each.reason.has(Why.STOPPED)
             sim.require(
                 is_explained or not should_succeed, Rule.FAILS_FOR_A_REASON, f"{each.id}: {each.reason}"
             )
@@ -65,7 +67,8 @@ class Workload:
     def _act(self):
         random, sim = self._random, self._sim
         if self.accepted and random.random() < 0.15:
-            sim.tell(events.CancelAsked([random.choice(self.accepted)], Why.CANCELLED(user="ada")))
+            self._cancelled.add(job_id := random.choice(self.accepted))
+            sim.tell(events.CancelAsked([job_id], Why.CANCELLED(user="ada")))
         elif self._holds and random.random() < 0.2:
             kind = random.choice([events.HoldRevived, events.HoldReleased])
             sim.tell(kind(random.choice(sorted(self._holds))))
