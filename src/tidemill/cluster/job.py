@@ -17,10 +17,10 @@ CHECK_EVERY_S, LONGEST_PAUSE_S = 0.25, 2.0
 
 
 class Job(TaskGroup):
-    def __init__(self, run: ParentRun, machines: Launcher) -> None:
-        self.name = machines.job_name
-        self._run, self._machines = run, machines
-        self.tasks = [Task(self, machines, index) for index in range(machines.count)]
+    def __init__(self, run: ParentRun, claim: Launcher) -> None:  # `claim` is a released name
+        self.name = claim.job_name
+        self._run, self._machines = run, claim
+        self.tasks = [Task(self, claim, index) for index in range(claim.count)]
         self._is_terminated = False
         self._detached: threading.Event | None = None  # None while nothing keeps the tasks from expiring
         self._lock = threading.Lock()

@@ -61,12 +61,12 @@ class ParentJob(Protocol):
 class Task(progress.Named):
     """The first call that needs the machine waits until it is ready. Relative paths start at `taskdir`."""
 
-    def __init__(self, job: ParentJob, machines: Launcher, index: int) -> None:
+    def __init__(self, job: ParentJob, claim: Launcher, index: int) -> None:  # `claim` is a released name
         self.job: Any = job  # the whole Job, for scripts
-        self._job, self.id, self.name = job, index, f"{index}.{machines.job_name}"
+        self._job, self.id, self.name = job, index, f"{index}.{claim.job_name}"
         self.initialized = False
-        self._machines = machines
-        self._connection = TaskConnection(machines, index)
+        self._machines = claim
+        self._connection = TaskConnection(claim, index)
         self._known_facts: sessions.TaskFacts | None = None
         self._node: NodeView | None = None
         self._ready_lock = threading.RLock()
