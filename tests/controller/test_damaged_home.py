@@ -25,14 +25,18 @@ def start_gated(home):
     return job_id
 
 
-@pytest.fixture
-def renting(cloud, make_home):
+def rent(cloud, make_home, config=CLOUD):
     """A home with one machine."""
     cloud.sell_only("c6a.large")
-    home = make_home(CLOUD)
+    home = make_home(config)
     home.submit("--", "true")
     eventually(lambda: any(node.instance_id for node in home.client.nodes()), "a launch")
     return home
+
+
+@pytest.fixture
+def renting(cloud, make_home):
+    return rent(cloud, make_home)
 
 
 def copy_of(home, make_home):

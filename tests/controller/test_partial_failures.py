@@ -5,7 +5,7 @@ import dataclasses
 
 import pytest
 
-from tests.controller.test_damaged_home import CLOUD, stop_controller
+from tests.controller.test_damaged_home import CLOUD, rent, stop_controller
 from tests.support import eventually
 from tidemill.config.home import Home
 from tidemill.controller.agents import node_links
@@ -21,14 +21,6 @@ def raising(error):
         raise error
 
     return call
-
-
-def rent(cloud, make_home, config=CLOUD):
-    cloud.sell_only("c6a.large")
-    home = make_home(config)
-    home.submit("--", "true")
-    eventually(lambda: any(node.instance_id for node in home.client.nodes()), "a launch")
-    return home
 
 
 def test_a_launch_that_failed_before_it_was_sent_is_dropped_with_its_job(cloud, make_home):
