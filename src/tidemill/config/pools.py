@@ -35,6 +35,9 @@ COMMON_KEYS = (
     Setting("idle_timeout", duration(), "How long an idle node waits for work."),
     Setting("boot_timeout", duration(1), "How long a node may take to answer at first."),
     Setting("lost_after", duration(1), "How long a node may be silent before it is given up."),
+    Setting(
+        "overflow_after", duration(), "How long a job waits for room here before it tries the next pool."
+    ),
     Setting("setup", text(MAX_ARGUMENT_BYTES), "A shell script, run once on each node before its first job."),
     Setting("setup_timeout", duration(1), "How long setup may take."),
     Setting("environment", choice("auto", "none"), "The default of --environment, for jobs with no --image."),

@@ -53,6 +53,7 @@ class PoolConfig:
     idle_timeout_s: float = 300.0
     boot_timeout_s: float = 600.0
     lost_after_s: float = 1800.0
+    overflow_after_s: float = 0.0
     setup: str | None = None  # a shell script, run once on each node before its first job
     setup_timeout_s: float = 1800.0
     environment: str = "none"  # or "auto": what --environment is for jobs that give neither it nor an image

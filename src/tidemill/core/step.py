@@ -12,7 +12,7 @@ from tidemill.core.jobs import attempts, disk_waits, holds, job_lifecycle
 from tidemill.core.money import billing, budget, funding, leases
 from tidemill.core.nodes import node_lifecycle, pool_health
 from tidemill.core.queries import Queries
-from tidemill.core.scheduling import purchasing, scheduler
+from tidemill.core.scheduling import overflow, purchasing, scheduler
 from tidemill.core.state import State
 from tidemill.core.timers import Timer
 from tidemill.core.timings import Timings
@@ -173,6 +173,7 @@ _TIMER_HANDLERS: dict[Timer, Callable[[State, str], object]] = {
     Timer.SCHEDULE: _reschedule,
     Timer.SUPPLY: lambda state, _: market.forget_refusals(state),
     Timer.QUEUE_TIMEOUT: job_lifecycle.on_queue_timeout,
+    Timer.OVERFLOW: overflow.on_due,
     Timer.LEDGER: _close_ledger,
     Timer.BUDGET: _close_ledger,
     Timer.HEARTBEAT: leases.on_heartbeat,

@@ -18,6 +18,7 @@ class Timer(str, Enum):
     SCHEDULE = "schedule"
     SUPPLY = "supply"
     QUEUE_TIMEOUT = "queue-timeout"
+    OVERFLOW = "overflow"
     LEDGER = "ledger"
     BUDGET = "budget"
     HEARTBEAT = "heartbeat"

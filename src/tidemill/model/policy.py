@@ -24,6 +24,7 @@ class PoolPolicy:
     boot_timeout_s: float = 600.0
     setup_timeout_s: float = 1800.0
     lost_after_s: float = 1800.0
+    overflow_after_s: float = 0.0
     lease_s: float = 900.0
     hold_results_s: float = 43200.0
     allow_remote: bool = False  # a local pool takes jobs that were submitted with a token

@@ -8,17 +8,18 @@ from __future__ import annotations
 import json
 import re
 import string
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 from typing import Any
 
-from tidemill.common.formatting import describe_bytes
+from tidemill.common.formatting import describe_bytes, duration
 
 # `[A]` is left out if a field in A is empty, and `[A|B]` then gives B.
 _OPTIONAL_PART = re.compile(r"\[([^]|]*)\|?([^]]*)\]")
 _FIELD_NAME = re.compile(r"\{(\w+)")
+_FORMATS: dict[str, Callable[[float], str]] = {"bytes": describe_bytes, "duration": duration}
 _HOME_IS_FULL = (
     "the home's disk has no room for {size_bytes:bytes}; "
     "free some space there, since a cancel gives up what does not fit"
@@ -65,7 +66,7 @@ class _Formatter(string.Formatter):
             return str(Reason(**value))
         if value is None or format_spec == "?":  # such a field only decides on its optional part
             return ""
-        return describe_bytes(value) if format_spec == "bytes" else format(value, format_spec)
+        return _FORMATS[format_spec](value) if format_spec in _FORMATS else format(value, format_spec)
 
 
 def _plain(value: Any) -> Any:
@@ -169,6 +170,8 @@ class Why(Enum):
     AWAITS_OFFERS = "looking up its machines and prices"
     CANNOT_HOLD = "it cannot hold {need}: {cause}"
     AWAITS_ROOM = "waiting for {need} to come free[: {cause}][; {draining}]"
+    AWAITS_OVERFLOW = "the job tries it after waiting {wait_s:duration} for {pools: and } (overflow_after)"
+    AWAITS_REPORT = "waiting to hear from {node}, whose jobs may have ended"
     AT_MAX_NODES = (
         "waiting for room, as the pool may have {max_nodes} nodes (max_nodes)"
         "[; machines held as {holds:, } count until they are terminated][; {draining}]"

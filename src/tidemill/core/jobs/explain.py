@@ -7,6 +7,7 @@ from tidemill.core.cloud import limits, listing, market
 from tidemill.core.jobs import disk_waits, feasibility
 from tidemill.core.nodes import pool_health, upgrades
 from tidemill.core.nodes.records import LiveNode
+from tidemill.core.scheduling import overflow, reservations
 from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.core.state import Pool, State
 from tidemill.model.jobs import JobRecord, JobState
@@ -61,11 +62,10 @@ class Explainer:
             return _waiting_for_node(state, late)
         if old := upgrades.node_in_the_way(state, job, job.slots):
             return Why.AWAITS_UPGRADE(node=old.id)
-        if live.requirements not in self._by_requirements:
-            self._by_requirements[live.requirements] = _waiting_in_queue(
-                state, live.requirements.relaxed_for(state.policy)
-            )
-        return self._by_requirements[live.requirements]
+        requirements = reservations.requirements_of(state, job)
+        if requirements not in self._by_requirements:
+            self._by_requirements[requirements] = _waiting_in_queue(state, requirements)
+        return self._by_requirements[requirements]
 
 
 def node_condition(node: LiveNode) -> Reason:
@@ -147,11 +147,21 @@ def _waiting_for_node(state: State, node: LiveNode) -> Reason:
 
 
 def _waiting_in_queue(state: State, requirements: JobRequirements) -> Reason | None:
+    job_class, requirements = state.queue.classes.get(requirements), requirements.relaxed_for(state.policy)
     if problem := requirements.routing_problem(state.policy):
         return problem
     pools = [state.pools[settings.name] for settings in requirements.named_pools(state.policy)]
     usable = [pool for pool in pools if not requirements.mismatch(pool.policy)] or pools
-    return combined(*(Why.IN_POOL(pool=p.name, cause=_obstacle(state, p, requirements)) for p in usable))
+    wait, found = job_class.overflow_wait if job_class else None, []
+    for pool in usable:
+        if pool is not usable[-1] and (node := overflow.unreported_node(state, pool, requirements)):
+            found.append(Why.IN_POOL(pool=pool.name, cause=Why.AWAITS_REPORT(node=node.id)))
+            break
+        cause = _obstacle(state, pool, requirements)
+        if wait and pool.name in wait.closed_pools and not cause.has(Why.CANNOT_HOLD):
+            cause = Why.AWAITS_OVERFLOW(wait_s=wait.wait_s, pools=wait.awaited_pools)
+        found.append(Why.IN_POOL(pool=pool.name, cause=cause))
+    return combined(*found)
 
 
 def _obstacle(state: State, pool: Pool, requirements: JobRequirements) -> Reason:

@@ -17,6 +17,9 @@ def check(state: State) -> None:
     assert jobs.running == sum(job.state is JobState.RUNNING for job in members), "the running count"
     assert jobs.holds == {job.spec.hold: job for job in members if job.spec.hold}, "the holds"
     assert jobs.held_back | waiting.keys() <= jobs.keys(), "a job waits after its end"
+    assert state.queue.waited_s.keys() <= waiting.keys(), "a job overflows outside the queue"
+    if any(job_class.overflow_wait for job_class in state.queue.classes.values()):
+        assert state.timers.is_set(Timer.OVERFLOW, "") or state.reschedule, "an overflow has no timer"
     for live in jobs.submissions.values():
         _check_submission(state, live)
     for job in jobs.values():
@@ -28,6 +31,8 @@ def _waiting_ranks(state: State) -> dict[str, list[int]]:
     found: dict[str, list[int]] = {}
     for requirements, job_class in state.queue.classes.items():
         assert job_class.entries and job_class.pools == requirements.pools(state.policy), f"{requirements}"
+        ages = sorted((entry.job.queued_at, entry) for entry in job_class.entries)
+        assert job_class.by_age is None or list(job_class.by_age) == ages, "the ages of a class"
         for *_, rank, job in job_class.entries:
             found.setdefault(job.id, []).append(rank)
             is_filed = rank != WHOLE_JOB or reservations.requirements_of(state, job) == requirements

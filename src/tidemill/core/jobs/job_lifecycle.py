@@ -198,11 +198,16 @@ def _admit(state: State, live: LiveSubmission, *, waited: bool = False) -> None:
         if job.state is JobState.QUEUED:
             state.jobs.held_back.remove(job.id)
             live.admitted += 1
-            if waited and job.spec.queue_timeout_s is not None:
+            if waited and _times_its_wait(state, job):
                 job.queued_at = state.now  # waiting for other jobs is not waiting for a machine
                 state.save_job(job)
             _enqueue(state, job)
     live.backlog = live.backlog or None
+
+
+def _times_its_wait(state: State, job: JobRecord) -> bool:
+    pools = state.policy.pools.values()
+    return job.spec.queue_timeout_s is not None or any(pool.overflow_after_s for pool in pools)
 
 
 def _enqueue(state: State, job: JobRecord) -> None:

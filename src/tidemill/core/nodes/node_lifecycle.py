@@ -37,6 +37,7 @@ def on_ready(state: State, event: events.AgentReady) -> None:
     if node is None or not node.is_up:
         return
     was_booting, first_time = node.is_booting, not node.has_been_ready
+    node.ended_while_away = frozenset(event.ended_at)
     fleet.set_link(state, node, LinkState.CONNECTED)
     if was_booting:
         fleet.set_reason(state, node, node.reason if node.is_retiring else None)
@@ -299,7 +300,7 @@ def _yield_to_higher_priority(state: State, node: LiveNode) -> None:
         job_class.requirements.priority
         for job_class in state.queue.classes.values()
         if job_class.is_blocked
-        and node.pool in job_class.pools
+        and job_class.may_try(node.pool)
         and node.capacity.holds(job_class.requirements.need)
     ]
     for slot, allocation in list(node.slots.items()) if rivals else ():

@@ -58,6 +58,7 @@ class LiveNode(NodeRecord):
     usage_since: float = 0.0  # the last change of its rate or of its running jobs
     user_rates: dict[str, float] = field(default_factory=dict)
     disk_waits: dict[AttemptKey, DiskWait] = field(default_factory=dict)  # of its running ranks
+    ended_while_away: frozenset[AttemptKey] = frozenset()  # by its agent's last greeting
     resumes: int = 0  # since its agent last answered
 
     def __post_init__(self) -> None:

@@ -38,6 +38,14 @@ class QueueEntry(NamedTuple):
         return self[:3] < (-job.spec.priority, job.submission.number, job.index)
 
 
+class OverflowWait(NamedTuple):
+    """What keeps a class from the rest of its pools."""
+
+    wait_s: float  # from when a job was queued
+    awaited_pools: list[str]
+    closed_pools: tuple[str, ...]
+
+
 @dataclass(slots=True, eq=False)
 class JobClass:
     requirements: JobRequirements
@@ -48,6 +56,10 @@ class JobClass:
     packed_in_round: dict[str, int] = field(default_factory=dict)
     # By (pool, market): the state of supply in which nothing could be bought for it.
     refused_at_supply: dict[tuple[str, str], int] = field(default_factory=dict)
+    overflow_wait: OverflowWait | None = None  # as of the last pass
+    # By pool: the state of supply in which it was last asked whether the pool could ever hold it.
+    could_hold: dict[str, tuple[int, bool]] = field(default_factory=dict)
+    by_age: SortedList[tuple[float, QueueEntry]] | None = None  # made when it is first needed
 
     @property
     def need(self) -> Resources:
@@ -57,12 +69,22 @@ class JobClass:
     def head(self) -> QueueEntry:
         return self.entries[0]
 
+    @property
+    def oldest(self) -> QueueEntry:
+        if self.by_age is None:
+            self.by_age = SortedList((entry.job.queued_at, entry) for entry in self.entries)
+        return self.by_age[0][1]
+
+    def may_try(self, pool: str) -> bool:
+        return pool in self.pools and not (self.overflow_wait and pool in self.overflow_wait.closed_pools)
+
 
 @dataclass(slots=True, eq=False)
 class JobQueue:
     classes: dict[JobRequirements, JobClass] = field(default_factory=dict)  # none is empty
     startable: dict[str, JobRecord] = field(default_factory=dict)  # to look at before the step ends
     deferred: dict[str, JobRecord] = field(default_factory=dict)  # on nodes that serve, but may not start yet
+    waited_s: dict[str, float] = field(default_factory=dict)  # of their classes, by job, where it is not 0
     last_arrival_at: float = -math.inf
     previous_arrival_at: float = -math.inf
     last_drain_at: float = -math.inf
@@ -72,13 +94,22 @@ class JobQueue:
         if (job_class := self.classes.get(requirements)) is None:
             job_class = self.classes[requirements] = JobClass(requirements, requirements.pools(policy))
         job_class.entries.add(entry)
+        if job_class.by_age is not None:
+            job_class.by_age.add((entry.job.queued_at, entry))
+        if requirements.waited_s:
+            self.waited_s[entry.job.id] = requirements.waited_s
         if self.last_arrival_at != now:
             self.previous_arrival_at, self.last_arrival_at = self.last_arrival_at, now
 
     def pop(self, job_class: JobClass, index: int = 0) -> QueueEntry:
         if len(job_class.entries) == 1:
             del self.classes[job_class.requirements]
-        return job_class.entries.pop(index)
+        entry = job_class.entries.pop(index)
+        if job_class.by_age is not None:
+            job_class.by_age.remove((entry.job.queued_at, entry))
+        if job_class.requirements.waited_s:
+            del self.waited_s[entry.job.id]
+        return entry
 
 
 class PendingPlan(NamedTuple):

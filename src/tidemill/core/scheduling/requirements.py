@@ -44,6 +44,7 @@ class JobRequirements(NamedTuple):
     archs: tuple[str, ...]
     is_batched: bool
     needs_its_type: bool
+    waited_s: float = 0.0  # how much of its pools' overflow_after has passed
 
     @classmethod
     def of(cls, spec: JobSpec, user: str, remote: bool) -> JobRequirements:

@@ -19,7 +19,8 @@ def requirements_of(state: State, job: JobRecord, rank: int = WHOLE_JOB) -> JobR
         need = requirements.need._replace(scratch_bytes=job.least_scratch_bytes)
         requirements = requirements._replace(need=need)
     if rank == WHOLE_JOB:
-        return requirements
+        waited_s = state.queue.waited_s.get(job.id)
+        return requirements._replace(waited_s=waited_s) if waited_s else requirements
     # An added rank must be able to reach the others.
     pools = (state.nodes[slot.node_id].pool for slot in job.slots if slot.is_running)
     return requirements._replace(nodes=1, pool=next(pools, requirements.pool))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tidemill.core import after_restore
 from tidemill.core.cloud import limits, market
 from tidemill.core.nodes import node_lifecycle
-from tidemill.core.scheduling import backfill, first_fit, purchasing, upsizing
+from tidemill.core.scheduling import backfill, first_fit, overflow, purchasing, upsizing
 from tidemill.core.scheduling.records import JobClass
 from tidemill.core.state import Pool, State
 
@@ -19,9 +19,10 @@ def run_pass(state: State) -> None:
     if state.is_going_down:
         return
     blocked = _serve_all(state) if state.queue.classes else []
+    overflow.move_to_free_nodes(state)
     for pool in state.pools.values():
         if pool.schedule.drain or blocked:
-            mine = _funded(state, pool, [job_class for job_class in blocked if pool.name in job_class.pools])
+            mine = _funded(state, pool, [job_class for job_class in blocked if job_class.may_try(pool.name)])
             first = heapq.nsmallest(backfill.MAX_PROTECTED_JOB_CLASSES, mine, key=lambda each: each.head)
             backfill.make_room(state, pool, first)
             if first:
@@ -63,9 +64,12 @@ def _serve_all(state: State) -> list[JobClass]:
             staying |= _serve(state, pool, ready)
         for job_class in job_classes:
             rest = to_try.pop(job_class)[1:]
+            job_class.overflow_wait = None
             if not job_class.entries or job_class in staying:
                 continue
-            if rest:
+            if rest and overflow.awaits_report(state, job_class, pool):
+                continue
+            if rest and not overflow.must_wait(state, job_class, pool):
                 to_try[job_class] = rest
             else:
                 job_class.is_blocked = True
