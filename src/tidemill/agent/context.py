@@ -12,6 +12,7 @@ from tidemill.agent.attempts.journal import AttemptRecord, Journal
 from tidemill.agent.attempts.unkillable import UnkillableAttempts
 from tidemill.agent.builds.cache import BuildCache
 from tidemill.agent.layout import Layout, short_hash
+from tidemill.agent.requests import Requests
 from tidemill.agent.storage.node_storage import NodeStorage
 from tidemill.agent.storage.short_paths import ShortPaths
 from tidemill.agent.storage.workspaces import Workspaces
@@ -44,6 +45,7 @@ class NodeContext:
         self.unkillable = UnkillableAttempts()
         self.settings = Configure("", "", 0, "", False, None, 0.0, 0, 0)  # until a controller connects
         self.controller: Channel | None = None
+        self.requests = Requests(lambda: self.controller)
         self.base_env = dict(os.environ)
         self.gpus: list[str] = []  # the node's devices, as CUDA names them
         self.locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by what is being set up

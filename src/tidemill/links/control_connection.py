@@ -33,6 +33,7 @@ from tidemill.protocol.messages import (
     Start,
     Stop,
 )
+from tidemill.protocol.signing import Sign, Signed, SigningError
 
 PING_EVERY_S = 10.0
 # Counted in pings, so that time in which the controller was asleep or busy is not held against the node.
@@ -122,15 +123,22 @@ class ControlConnection:
             self._mirror.want(message.key, message.stdout_bytes, message.stderr_bytes)
         elif isinstance(message, Checkpointed):
             self._on_checkpointed(message)
-        elif isinstance(message, Hello):
+        elif isinstance(message, wire.WaitsForRoom):
+            self._on_start_wait(message.key, message.size_bytes)
+        elif isinstance(message, Sign):
+            self._spawn(self._sign(message))
+        elif isinstance(message, ScaleWanted):
+            self._listener.scale_wanted(message)
+        else:
+            self._on_node_message(message)
+
+    def _on_node_message(self, message: object) -> None:
+        """One that is about no attempt."""
+        if isinstance(message, Hello):
             self.is_ready = True
             self._listener.ready(message)
         elif isinstance(message, wire.Preparing):
             self._listener.preparing()
-        elif isinstance(message, wire.WaitsForRoom):
-            self._on_start_wait(message.key, message.size_bytes)
-        elif isinstance(message, ScaleWanted):
-            self._listener.scale_wanted(message)
         elif isinstance(message, SpotNotice):
             self._listener.spot_notice(message)
         elif isinstance(message, wire.SetupFailed):
@@ -139,6 +147,12 @@ class ControlConnection:
             self._listener.superseded()
         elif isinstance(message, wire.Retiring):
             raise RetiredError
+
+    async def _sign(self, message: Sign) -> None:
+        try:
+            self._post(Signed(message.number, await self._listener.sign(message)))
+        except SigningError as error:
+            self._post(Signed(message.number, problem=str(error), may_pass=error.may_pass))
 
     def _on_start_wait(self, key: AttemptKey, size_bytes: int) -> None:
         self._listener.waits_for_room(RoomWait(key, DiskWaitKind.START if size_bytes else None, size_bytes))

@@ -11,6 +11,7 @@ from tidemill.common.attempt_key import AttemptKey
 from tidemill.links.room_waits import RoomWait
 from tidemill.protocol.channel import Reader, Writer
 from tidemill.protocol.messages import Checkpointed, Ended, Hello, ScaleWanted, SpotNotice
+from tidemill.protocol.signing import Sign
 
 
 class Stream:
@@ -73,3 +74,6 @@ class LinkListener(Protocol):
     def scale_wanted(self, message: ScaleWanted) -> None: ...
 
     def spot_notice(self, message: SpotNotice) -> None: ...
+
+    async def sign(self, message: Sign) -> list[str]:
+        """An address for each request. Raises SigningError."""

@@ -19,6 +19,7 @@ from tidemill.protocol import wire
 from tidemill.protocol.channel import Channel, RefusedError, expect, read_one
 from tidemill.protocol.framing import encode
 from tidemill.protocol.messages import PROTOCOL_VERSION, START_FIELDS, Funding, Hello, Release, Start, Stop
+from tidemill.protocol.signing import Signed
 
 OPEN_TIMEOUT_S = 60.0
 # Longer than any pause of a live controller's, so that one that has vanished is let go.
@@ -102,6 +103,8 @@ class AgentServer:
             self._table.fund(message)
         elif isinstance(message, wire.Abort):
             self._table.end_unstarted(message.key, message.outcome, message.detail)
+        elif isinstance(message, Signed):
+            self._context.requests.answer(message.number, message)
         elif isinstance(message, wire.Ping):
             self._note_contact()
             channel.post(wire.Pong())

@@ -12,6 +12,7 @@ from dataclasses import replace
 from tidemill.config.providers import pool_as_launched
 from tidemill.config.settings import PoolConfig
 from tidemill.controller.agents.funding_messages import funding_message
+from tidemill.controller.agents.signing import sign_for_node
 from tidemill.controller.agents.starts import start_message
 from tidemill.controller.context import Context, RecordedCheckpoint
 from tidemill.controller.provider_calls import ProviderCalls, as_failure
@@ -27,6 +28,7 @@ from tidemill.model.offers import SPOT
 from tidemill.model.resources import MILLI
 from tidemill.protocol import messages
 from tidemill.protocol.gpus import describe_missing_gpus
+from tidemill.protocol.signing import Sign
 from tidemill.protocol.wire import STREAMS, Configure
 
 log = logging.getLogger(__name__)
@@ -234,6 +236,9 @@ class _Listener:
 
     def spot_notice(self, message: messages.SpotNotice) -> None:
         self._context.post(events.SpotNoticed(self._node.id))
+
+    async def sign(self, message: Sign) -> list[str]:
+        return await sign_for_node(self._context, self._node.id, message)
 
     def _missing_gpus(self, hello: messages.Hello) -> str:
         """They do not matter to jobs that asked for none."""
