@@ -31,6 +31,8 @@ class Capabilities:
     costs_money: bool = False
     # Its machines are given, so there are no instance types or markets for the planner to choose from.
     has_fixed_size: bool = False
+    # Each of its offers is one named machine, which is always on, and has one node whether or not jobs wait.
+    has_hosts: bool = False
     # An on-demand machine can be stopped with its disk, and started again.
     can_stop: bool = False
     # The ranks of one job may be on one node, and no job gets a node to itself.

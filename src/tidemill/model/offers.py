@@ -26,6 +26,10 @@ class Offer:
     quota_group: str = ""  # types that count against the same vCPU quota, such as "standard" or "G and VT"
     disk_hourly_usd: float = 0.0  # billed while stopped too
     address_hourly_usd: float = 0.0
+    # With `has_hosts`, an offer is one machine. Its name is also its instance type.
+    host: str = ""
+    host_hash: str = ""  # changes with the host's settings and hardware, so that its node is replaced
+    problem: str = ""  # why it cannot be used just now; its capacity is then the last known, or none
 
     @property
     def total_hourly_usd(self) -> float:
@@ -37,4 +41,5 @@ class Offer:
 
     @property
     def type_and_zone(self) -> tuple[str, str]:
-        return self.instance_type, self.zone
+        """What the nodes of a gang have in common. Any of a pool's hosts go together."""
+        return "" if self.host else self.instance_type, self.zone
