@@ -20,7 +20,9 @@ from tidemill.agent.system.process_table import PortableSystem
 from tidemill.agent.system.process_trees import ProcessTree
 from tidemill.agent.system.spawning import Spawner
 from tidemill.common.attempt_key import AttemptKey
+from tidemill.common.progress import Meter
 from tidemill.protocol.channel import Channel
+from tidemill.protocol.progress_reports import reporting
 from tidemill.protocol.wire import STREAMS, Configure
 
 OOM_COUNT_FRESH_S = 1.0
@@ -91,6 +93,12 @@ class NodeContext:
         """Dropped while no controller is there; the next one is told all that matters."""
         if self.controller:
             self.controller.post(message, body)
+
+    def measuring(
+        self, key: AttemptKey, direction: str, what: str, total_bytes: int = 0
+    ) -> contextlib.AbstractContextManager[Meter]:
+        """Goes around a transfer, whose progress becomes the job's reason. Enter it on the event loop."""
+        return reporting(key, Meter(direction, what, total_bytes), self.tell)
 
     def record(self, key: AttemptKey, record: AttemptRecord) -> None:
         """If the disk is full even without the spare space, the journal's next sync says so."""

@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tidemill.client.connection import Connection, LinkError
+from tidemill.common.progress import UPLOAD, Meter
 from tidemill.files.blobs import CHUNK_BYTES
 from tidemill.files.manifest import FILE, Entry
 from tidemill.model.resources import MIB
@@ -18,8 +19,6 @@ LARGE_BLOB_BYTES = MIB
 UPLOAD_TIMEOUT_S = 300.0
 MAX_RESUMES = 20
 _BINARY = {"Content-Type": "application/octet-stream"}
-
-OnProgress = Callable[[int, int], None]  # takes the bytes sent so far, and all that are to be sent
 
 
 class OutgoingBlob(NamedTuple):
@@ -36,34 +35,40 @@ def missing(connection: Connection, digests: Sequence[str]) -> list[str]:
     return absent
 
 
-def upload(
-    connection: Connection, uploads: Sequence[OutgoingBlob], on_progress: OnProgress = lambda *_: None
-) -> None:
-    total_bytes = sum(blob.size_bytes for blob in uploads)
+def upload(connection: Connection, uploads: Sequence[OutgoingBlob], what: str = "snapshot") -> None:
+    """`what` names them in the progress that is shown."""
+    with connection.meters.measure(UPLOAD, what, sum(blob.size_bytes for blob in uploads)) as meter:
+        start = batch_bytes = 0
+        for end, blob in enumerate(uploads, 1):
+            batch_bytes += blob.size_bytes
+            if end == len(uploads) or end - start == BATCH_BLOBS or batch_bytes >= BATCH_BYTES:
+                connection.retrying(partial(_send_batch, connection, uploads[start:end], meter))
+                start, batch_bytes = end, 0
 
-    def send(batch: Sequence[OutgoingBlob], sent_bytes: int) -> None:
-        def body() -> Iterator[bytes]:
-            buffer, done_bytes = bytearray(), sent_bytes
-            for blob in batch:
-                buffer += wire.blob_header(blob.digest, blob.size_bytes)
-                for chunk in blob.content():
-                    buffer += chunk
-                    done_bytes += len(chunk)
-                    if len(buffer) >= CHUNK_BYTES:
-                        yield bytes(buffer)
-                        buffer.clear()
-                        on_progress(done_bytes, total_bytes)
-            yield bytes(buffer)
 
+def _send_batch(connection: Connection, batch: Sequence[OutgoingBlob], meter: Meter) -> None:
+    sent_bytes = 0
+
+    def body() -> Iterator[bytes]:
+        nonlocal sent_bytes
+        buffer = bytearray()
+        for blob in batch:
+            buffer += wire.blob_header(blob.digest, blob.size_bytes)
+            for chunk in blob.content():
+                buffer += chunk
+                sent_bytes += len(chunk)
+                meter.advance(len(chunk))
+                if len(buffer) >= CHUNK_BYTES:
+                    yield bytes(buffer)
+                    buffer.clear()
+        yield bytes(buffer)
+
+    try:
         with connection.open("POST", "/blobs", body(), headers=_BINARY, timeout_s=UPLOAD_TIMEOUT_S) as reply:
             reply.read()
-
-    start = sent_bytes = batch_bytes = 0
-    for end, blob in enumerate(uploads, 1):
-        batch_bytes += blob.size_bytes
-        if end == len(uploads) or end - start == BATCH_BLOBS or batch_bytes >= BATCH_BYTES:
-            connection.retrying(partial(send, uploads[start:end], sent_bytes))
-            start, sent_bytes, batch_bytes = end, sent_bytes + batch_bytes, 0
+    except BaseException:
+        meter.advance(-sent_bytes)
+        raise
 
 
 def download(connection: Connection, digests: Iterable[str]) -> dict[str, bytes]:

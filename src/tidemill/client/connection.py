@@ -17,6 +17,7 @@ from urllib.parse import quote, urlsplit
 
 from tidemill.client.local_controller import starting, versions
 from tidemill.client.local_controller.starting import StoppedError
+from tidemill.common.progress import Meters
 from tidemill.common.waiting import Backoff
 from tidemill.config import build_info
 from tidemill.config.home import Home
@@ -105,6 +106,7 @@ class Connection:
         self.hidden_variables: set[str] = set()  # kept from a controller that this starts
         self.headers: dict[str, str] = {}
         self.prefix = wire.API
+        self.meters = Meters()
         self._ca_file = ca_file or os.environ.get("TIDEMILL_CA_FILE") or None
         self._tls: ssl.SSLContext | None = None
         self._idle: list[tuple[int, float, http.client.HTTPConnection]] = []  # with process id and time

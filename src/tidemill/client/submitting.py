@@ -62,16 +62,12 @@ class PendingSubmission:
         """After `upload` or `dry_run`. Where the jobs' files will differ from those at the prompt."""
         return notes_for_all((self._snapshots[job.workdir], job.spec) for job in self._jobs if job.workdir)
 
-    def upload(
-        self,
-        on_progress: blobs.OnProgress = lambda *_: None,
-        on_resolving: Callable[[str], None] = lambda source: None,
-    ) -> None:
+    def upload(self, on_resolving: Callable[[str], None] = lambda source: None) -> None:
         def snapshot_of(folder: Path) -> Snapshot:
             for tries_left in reversed(range(MAX_SNAPSHOT_TRIES)):
                 try:
                     if folder not in self._snapshots:
-                        self._snapshots[folder] = self._upload(folder, on_progress)
+                        self._snapshots[folder] = self._upload(folder)
                 except ChangedError:
                     if not tries_left:
                         raise
@@ -80,19 +76,19 @@ class PendingSubmission:
         planner = EnvironmentPlanner(self._connection, snapshot_of, on_resolving)
         self._plans = {id(job): planner.plan(job) for job in self._jobs}
         self.environment_notes = planner.notes
-        planner.bundles.send(self._connection, on_progress)
+        planner.bundles.send(self._connection)
 
     def _take_snapshot(self, folder: Path) -> Snapshot:
         secret_files = {path for job in self._jobs for path in job.secret_files}
         return take_snapshot(folder, self._connection.home, secret_files)
 
-    def _upload(self, folder: Path, on_progress: blobs.OnProgress) -> Snapshot:
+    def _upload(self, folder: Path) -> Snapshot:
         snapshot = self._take_snapshot(folder)
         uploads = snapshot.missing(self._connection)
         # A refusal should come before a long upload, not after it.
         if sum(upload.size_bytes for upload in uploads) > blobs.BATCH_BYTES:
             self._place(next((job for job in self._jobs if job.workdir == folder), self._jobs[0]))
-        blobs.upload(self._connection, uploads, on_progress)
+        blobs.upload(self._connection, uploads)
         return snapshot
 
     def send(self) -> views.Receipt:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from tidemill.config.home import Home
 from tidemill.config.settings import Config
+from tidemill.controller.agents.transfer_progress import TransferProgress
 from tidemill.controller.estimated_nodes import EstimatedNodes
 from tidemill.controller.home.identity import HomeIdentity
 from tidemill.controller.job_waiters import JobWaiters
@@ -49,6 +50,7 @@ class Context:
     blobs_pruned_at: float = 0.0
     prunings: int = 0  # under way
     recorded_checkpoints: list[RecordedCheckpoint] = field(default_factory=list)  # oldest first
+    transfers: TransferProgress = field(default_factory=TransferProgress)
     space: HomeSpace = field(init=False)
     _estimated_nodes: EstimatedNodes = field(default_factory=EstimatedNodes)
 

@@ -32,6 +32,7 @@ from tidemill.protocol.messages import (
     SpotNotice,
     Start,
     Stop,
+    Transferring,
 )
 from tidemill.protocol.signing import Sign, Signed, SigningError
 
@@ -127,6 +128,8 @@ class ControlConnection:
             self._on_start_wait(message.key, message.size_bytes)
         elif isinstance(message, Sign):
             self._spawn(self._sign(message))
+        elif isinstance(message, Transferring):
+            self._listener.transferring(message)
         elif isinstance(message, ScaleWanted):
             self._listener.scale_wanted(message)
         else:

@@ -10,7 +10,7 @@ from typing import Protocol
 from tidemill.common.attempt_key import AttemptKey
 from tidemill.links.room_waits import RoomWait
 from tidemill.protocol.channel import Reader, Writer
-from tidemill.protocol.messages import Checkpointed, Ended, Hello, ScaleWanted, SpotNotice
+from tidemill.protocol.messages import Checkpointed, Ended, Hello, ScaleWanted, SpotNotice, Transferring
 from tidemill.protocol.signing import Sign
 
 
@@ -70,6 +70,8 @@ class LinkListener(Protocol):
         """Likewise."""
 
     def waits_for_room(self, wait: RoomWait) -> None: ...
+
+    def transferring(self, message: Transferring) -> None: ...
 
     def scale_wanted(self, message: ScaleWanted) -> None: ...
 

@@ -140,6 +140,10 @@ class Why(Enum):
     BEING_STOPPED = "it is being stopped: {cause}"
     NODE_AWAY = "{node} is {cause}"
     NO_DISK_TO_START = "it waits for {size_bytes:bytes} of free space on the disk of {node}"
+    TRANSFERRING = (
+        "{node} is {direction}ing the {what}: {done_bytes:bytes} of {total_bytes:bytes} "
+        "at {bytes_per_s:bytes}/s"
+    )
     RESULTS_WAIT = "it has ended, and its results wait on {node}: " + _HOME_IS_FULL
     FILES_WAIT = "its log or checkpoint waits on {node}: " + _HOME_IS_FULL
 

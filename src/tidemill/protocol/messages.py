@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 
 from tidemill.common.agent_options import AgentOptions
 from tidemill.common.attempt_key import AttemptKey
+from tidemill.common.progress import Progress
 from tidemill.protocol.forecasts import SpendForecast
 
 PROTOCOL_VERSION = 2
@@ -117,6 +118,15 @@ class Ended:
 class Checkpointed:
     key: AttemptKey
     manifest: str
+
+
+@dataclass(frozen=True)
+class Transferring:
+    """Repeated while an attempt's files move to or from its node."""
+
+    key: AttemptKey
+    progress: Progress
+    is_over: bool = False
 
 
 @dataclass(frozen=True)

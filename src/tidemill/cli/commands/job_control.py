@@ -13,6 +13,7 @@ import click
 from tidemill.cli import wording
 from tidemill.cli.console import BAR_POLL_S, Console, jobs_progress
 from tidemill.cli.output import json_option, note, print_json, printable, say
+from tidemill.cli.transfer_display import showing_transfers
 from tidemill.client.connection import Connection
 from tidemill.client.following import LIVE_STATES, LONG_POLL_S, look_up, poll
 from tidemill.client.outputs import choose_part, fetch_outputs
@@ -117,7 +118,8 @@ def fetch(ref: str, to: Path, checkpoint: bool, source: bool, as_json: bool) -> 
     part = choose_part(checkpoint=checkpoint, source=source)
     connection = Connection()
     job = look_up(connection, ref)
-    fetched = fetch_outputs(connection, job, to.expanduser(), part)
+    with showing_transfers(Console(), connection.meters):
+        fetched = fetch_outputs(connection, job, to.expanduser(), part)
     for warning in wording.fetch_warnings(fetched):
         note(warning)
     if job.state in LIVE_STATES and not source:

@@ -19,6 +19,7 @@ from tidemill.cli.console import BAR_POLL_S, Console, jobs_progress
 from tidemill.cli.failures import EXIT_CLOSED_PIPE, EXIT_RUN_FAILED
 from tidemill.cli.job_options import JobCommand, parse_job
 from tidemill.cli.output import json_option, print_json
+from tidemill.cli.transfer_display import TransferDisplay, showing_transfers, transfer_in
 from tidemill.client.connection import Connection
 from tidemill.client.following import LIVE_STATES, MAX_FOLLOWED_RANKS, LogFollower, look_up, poll
 from tidemill.client.job_pages import job_rows
@@ -26,6 +27,7 @@ from tidemill.client.outputs import fetch_outputs
 from tidemill.client.shell_context import STDIN_NOTE, has_unread_stdin
 from tidemill.client.submitting import PendingSubmission
 from tidemill.common.formatting import some_of
+from tidemill.common.progress import REPORT_EVERY_S
 from tidemill.config.jobs.parsing import CheckedJob
 from tidemill.model.errors import InputError, TidemillError
 from tidemill.schema.views import JobView, Receipt
@@ -57,7 +59,7 @@ def run(command: tuple[str, ...], as_json: bool, **options: Any) -> None:
     if job.dry_run:
         print_dry_run(submission, as_json)
         return
-    upload(submission, console)
+    upload(connection, submission, console)
     hints = [NO_SNAPSHOT] if lacks_snapshot(job, options) else []
     sys.exit(_Run(connection, console, job, as_json).submit_and_follow(submission, hints))
 
@@ -78,6 +80,7 @@ class _Run:
         self._submitted = threading.Event()
         self._active_at = time.monotonic()
         self._explained = ""
+        self._transfers = TransferDisplay(console, may_draw=not job.spec.array)  # an array has its own bar
 
     def submit_and_follow(self, submission: PendingSubmission, hints: list[str]) -> int:
         """Returns the exit code. `hints` are for a person who watches, or to explain a failure."""
@@ -201,6 +204,10 @@ class _Run:
                 self._console.progress(jobs_progress([array], time.monotonic() - started))
 
     def _explain_wait(self, job: JobView) -> None:
+        if progress := transfer_in(job):
+            self._transfers.show(f"job {job.id}: {job.reason}", progress, time.monotonic() - REPORT_EVERY_S)
+            return
+        self._transfers.end()
         if job.state != "queued" and (not job.reason or self._cancelled_by):
             self._active_at = time.monotonic()
             return
@@ -214,7 +221,8 @@ class _Run:
             self._console.note(wording.ending(job))
         spec = self._spec
         if (job.attempts or job.members) and not spec.in_place:
-            fetched = fetch_outputs(self._connection, job, Path(spec.workdir or "."))
+            with showing_transfers(self._console, self._connection.meters):
+                fetched = fetch_outputs(self._connection, job, Path(spec.workdir or "."))
             if fetched.written and self._console.is_terminal:
                 self._console.note(f"outputs: {some_of(fetched.written)}")
             found = fetched.written or fetched.unchanged or fetched.conflicts or fetched.refused

@@ -7,9 +7,10 @@ from typing import Any
 
 import click
 
-from tidemill.cli.console import Console, bar
+from tidemill.cli.console import Console
 from tidemill.cli.job_options import JobCommand, given, parse_job
 from tidemill.cli.output import json_option, note, print_fields, print_json, say
+from tidemill.cli.transfer_display import showing_transfers
 from tidemill.client.connection import Connection
 from tidemill.client.shell_context import STDIN_NOTE, has_unread_stdin
 from tidemill.client.submitting import DryRun, PendingSubmission
@@ -43,11 +44,12 @@ def submit(command: tuple[str, ...], file: str | None, as_json: bool, **options:
     The arguments reach the program unchanged; a command that is one single string is a shell line.
     """
     jobs = [parse_job(command, options)] if file is None else _read_file(file, command, options)
-    submission = PendingSubmission(Connection(), jobs)
+    connection = Connection()
+    submission = PendingSubmission(connection, jobs)
     if options["dry_run"]:
         print_dry_run(submission, as_json, as_list=file is not None)
         return
-    upload(submission, Console())
+    upload(connection, submission, Console())
     receipt = submission.send()
     if as_json:
         print_json({"id": receipt.ids[0], "ids": receipt.ids, "notes": receipt.notes})
@@ -76,14 +78,9 @@ def lacks_snapshot(job: CheckedJob, options: dict[str, Any]) -> bool:
     return not job.spec.workdir and not options["no_workdir"]
 
 
-def upload(submission: PendingSubmission, console: Console) -> None:
-    def show(sent_bytes: int, total_bytes: int) -> None:
-        console.progress(f"{bar(sent_bytes, total_bytes)} uploading {describe_bytes(total_bytes)}")
-
-    try:
-        submission.upload(show, lambda source: console.progress(f"resolving {source}"))
-    finally:
-        console.clear()
+def upload(connection: Connection, submission: PendingSubmission, console: Console) -> None:
+    with showing_transfers(console, connection.meters):
+        submission.upload(lambda source: console.progress(f"resolving {source}"))
     _print_file_notes(submission)
 
 

@@ -40,6 +40,6 @@ class Bundles:
             ) from None
         return self.uploads.setdefault(upload.digest, upload)
 
-    def send(self, connection: Connection, on_progress: blobs.OnProgress) -> None:
+    def send(self, connection: Connection) -> None:
         uploads = [self.uploads[digest] for digest in blobs.missing(connection, list(self.uploads))]
-        blobs.upload(connection, uploads, on_progress)
+        blobs.upload(connection, uploads, "environment")

@@ -57,6 +57,7 @@ class NodeLinks:
             opening.cancel()
         if link := self._links.pop(node_id, None):
             link.close()
+        self._context.transfers.forget(node_id)
 
     def close(self) -> None:
         for node_id in [*self._opening, *self._links]:
@@ -208,6 +209,7 @@ class _Listener:
         self._context.post(events.Superseded(self._node.id))
 
     def lost(self, detail: str) -> None:
+        self._context.transfers.forget(self._node.id)
         self._context.post(events.LinkLost(self._node.id, detail))
 
     def log_grew(self, key: AttemptKey) -> None:
@@ -230,6 +232,9 @@ class _Listener:
 
     def waits_for_room(self, wait: RoomWait) -> None:
         self._context.post(events.DiskWaitChanged(self._node.id, wait.key, wait.what, wait.size_bytes))
+
+    def transferring(self, message: messages.Transferring) -> None:
+        self._context.transfers.note(self._node.id, message)
 
     def scale_wanted(self, message: messages.ScaleWanted) -> None:
         self._context.post(events.ScaleAsked(message.key, message.ranks))

@@ -15,7 +15,7 @@ from tidemill.controller.jobs.references import JOB_ID, is_array
 from tidemill.links import log_path
 from tidemill.model.errors import InputError
 from tidemill.model.jobs import JobRecord, JobState, Submission, split_id
-from tidemill.model.reasons import Reason, Why
+from tidemill.model.reasons import Reason, Why, combined
 from tidemill.model.resources import GIB, MILLI
 from tidemill.protocol.wire import STREAMS
 from tidemill.schema import views
@@ -105,7 +105,7 @@ class JobViews:
         submission = self._history.submission(number)
         live = self._context.queries.jobs.get(submission.job_id(member))
         job = live or self._context.store.read_jobs("number = ? AND member = ?", [number, member])[0]
-        reason = self._explainer.reason(job) if live else job.reason
+        reason = self._live_reason(job) if live else job.reason
         view = _view(submission, job.id, job, reason, job.exit_code)
         view.nodes = [slot.node_id for slot in sorted(job.slots, key=lambda slot: slot.rank) if slot.attempt]
         view.cost_usd = self._context.queries.job_cost_usd(job, time.time()) if live else job.cost_usd
@@ -114,6 +114,9 @@ class JobViews:
         if job.spec.columns and not job.spec.shell:
             view.command = shown_command(job.spec, self._history.table_row(number, member))
         return view
+
+    def _live_reason(self, job: JobRecord) -> Reason | None:
+        return combined(self._explainer.reason(job), *self._context.transfers.reasons(job))
 
     def _array(self, submission: Submission) -> views.JobView:
         summary = self._history.summary(submission.number)
