@@ -13,6 +13,7 @@ pytest_plugins = [
     "tests.support.quick",
     "tests.support.disks",
     "tests.support.homes",
+    "tests.support.minio",
     "tests.testcloud.fixtures",
 ]
 pytest.register_assert_rewrite("tests.engines.helpers", "tests.fleet.helpers")

@@ -64,8 +64,8 @@ class BootingCloud(Cloud):
         self.rebalance_ids = set()  # these instances see a rebalance recommendation
         self._machines, self._started, self._cut_ids, self._vpn = {}, {}, set(), False
         self._server.listen(self._network.listen(self._network.laptop, "127.0.0.1", self.port))
-        self._server.listen(self._listen_on_router(self.port))
-        self.packages = PackageIndex(self._listen_on_router(packages.INDEX_PORT))
+        self._server.listen(self.listen_on_router(self.port))
+        self.packages = PackageIndex(self.listen_on_router(packages.INDEX_PORT))
         self.registry = packages.Registry()
         self._services = [self.packages]
         self._metadata = MetadataService(self)
@@ -91,7 +91,7 @@ class BootingCloud(Cloud):
     def serve(self, port, respond):
         """Answer HTTP on the router, which both the laptop and the machines reach. See `Server`."""
         server = Server(respond)
-        server.listen(self._listen_on_router(port))
+        server.listen(self.listen_on_router(port))
         self._services.append(server)
 
     def _answer_on_port_80(self, request):
@@ -99,7 +99,7 @@ class BootingCloud(Cloud):
             return packages.ecr_registry(self, request)
         return self._metadata.respond(request)
 
-    def _listen_on_router(self, port):
+    def listen_on_router(self, port):
         return self._network.listen(self._network.router, network.GATEWAY, port)
 
     # Reaching the machines
@@ -112,6 +112,11 @@ class BootingCloud(Cloud):
     def prefix(self):
         settings = [f"{name}={value}" for name, value in self.env.items()]
         return ["nsenter", f"--net={self._network.laptop}", "env", *settings]
+
+    @property
+    def router_prefix(self):
+        """A command after it runs in the router's network, where it may listen on `network.GATEWAY`."""
+        return ["nsenter", f"--net={self._network.router}"]
 
     def laptop(self):
         """A context in which this thread, and what it starts, can reach the machines. Its loopback is new."""

@@ -6,10 +6,10 @@ import re
 
 from botocore import exceptions
 
+from tidemill.aws.credentials import MfaCodeNeededError
 from tidemill.model.machines import Fault
 from tidemill.model.offers import ON_DEMAND, SPOT
 from tidemill.providers.base import ProviderError
-from tidemill.providers.ec2.aws.credentials import MfaCodeNeededError
 from tidemill.providers.ec2.catalog.quotas import increase_command, quota_code, quota_group
 
 NO_ANSWER = "NoAnswer"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,12 +16,12 @@ from botocore.exceptions import BotoCoreError, ClientError, PaginationError
 from botocore.paginate import Paginator
 from botocore.parsers import ResponseParserError
 
+from tidemill.aws import credentials
+from tidemill.aws.service_models import session_lock, shared_loader
 from tidemill.model.machines import Fault
 from tidemill.providers import call_counts
 from tidemill.providers.base import ProviderError
-from tidemill.providers.ec2.aws import credentials
 from tidemill.providers.ec2.aws.errors import CREDENTIAL_CODES, AwsError, translate
-from tidemill.providers.ec2.aws.service_models import shared_loader
 from tidemill.providers.ec2.settings import Ec2Site
 from tidemill.version import __version__
 
@@ -48,8 +47,6 @@ _CLIENT_CONFIG = Config(
     max_pool_connections=MAX_CONNECTIONS,
     user_agent_extra=f"tidemill/{__version__}",
 )
-# Sessions and their shared loader are not safe to use from two threads. Clients are.
-_session_lock = threading.RLock()
 
 
 class Aws:
@@ -91,7 +88,7 @@ class Aws:
     def pages(self, action: str, **parameters: Any) -> Iterator[Any]:
         """The items of every page. Each page is a `call`, which a client's own paginator would go around."""
         service, name = _split(action)
-        with _session_lock:
+        with session_lock:
             session = self._current_session()
             rules = session.get_paginator_model(service).get_paginator(name)
             operation = session.get_service_model(service).operation_model(name)
@@ -122,7 +119,7 @@ class Aws:
 
     def read_credentials_again(self) -> None:
         """At the next call. botocore would keep the keys from a file for ever."""
-        with _session_lock:
+        with session_lock:
             self._session, self._clients = None, {}
             self.credential_readings += 1
 
@@ -141,7 +138,7 @@ class Aws:
         return reply
 
     def _current_session(self) -> botocore.session.Session:
-        with _session_lock:
+        with session_lock:
             if self._session is None:
                 session = botocore.session.Session(profile=self.site.profile)
                 session.register_component("data_loader", shared_loader())
@@ -151,7 +148,7 @@ class Aws:
             return self._session
 
     def _client(self, service: str) -> Any:
-        with _session_lock:
+        with session_lock:
             session = self._current_session()
             if service not in self._clients:
                 if not self._clients:

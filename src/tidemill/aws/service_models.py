@@ -5,11 +5,15 @@ from __future__ import annotations
 import gzip
 import json
 import sys
+import threading
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from botocore.loaders import JSONFileLoader, Loader
+
+# Sessions and their shared loader are not safe to use from two threads. Clients are.
+session_lock = threading.RLock()
 
 
 @cache
@@ -28,6 +32,8 @@ class _UndocumentedFiles(JSONFileLoader):
 
 
 def _without_documentation(entry: dict[str, Any]) -> dict[str, Any]:
+    for parameter in entry.get("clientContextParams", {}).values():
+        parameter["documentation"] = ""  # botocore demands it here
     return {
         key: sys.intern(value) if isinstance(value, str) else value
         for key, value in entry.items()

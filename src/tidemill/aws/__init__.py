@@ -1,0 +1,1 @@
+"""What all calls to AWS share, and the client for S3 and the stores that speak its API."""
