@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 SCHEME = "s3://"
 MAX_KEY_BYTES = 1024
+MAX_PREFIX_BYTES = 700  # so that there is room for what goes below it
 # Wider than today's rule, since old buckets and other stores have capitals and underscores.
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,253}[A-Za-z0-9]")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")

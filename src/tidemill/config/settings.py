@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+from tidemill.common.s3_address import S3Address
 from tidemill.model.capabilities import Capabilities
 from tidemill.model.policy import Budget, Policy, PoolPolicy
 from tidemill.model.resources import GIB
@@ -105,6 +106,9 @@ class Config:
     retention_s: float = 30 * 86400.0
     max_log_bytes: int = 10 * GIB  # of one attempt on one node
     max_output_bytes: int = 100 * GIB
+    storage: S3Address | None = None
+    buckets: tuple[S3Address, ...] = ()  # those that callers with a token may reach
+    s3_profile: str | None = None
 
     def policy(self) -> Policy:
         return Policy({name: pool.policy() for name, pool in self.pools.items()}, self.queues, self.budget)

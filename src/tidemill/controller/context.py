@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from tidemill.config.home import Home
 from tidemill.config.settings import Config
 from tidemill.controller.agents.transfer_progress import TransferProgress
+from tidemill.controller.buckets.access import BucketAccess
 from tidemill.controller.estimated_nodes import EstimatedNodes
 from tidemill.controller.home.identity import HomeIdentity
 from tidemill.controller.job_waiters import JobWaiters
@@ -52,10 +53,12 @@ class Context:
     recorded_checkpoints: list[RecordedCheckpoint] = field(default_factory=list)  # oldest first
     transfers: TransferProgress = field(default_factory=TransferProgress)
     space: HomeSpace = field(init=False)
+    buckets: BucketAccess = field(init=False)
     _estimated_nodes: EstimatedNodes = field(default_factory=EstimatedNodes)
 
     def __post_init__(self) -> None:
         self.space = HomeSpace(self.blobs.directory)
+        self.buckets = BucketAccess(lambda: self.config)
 
     @property
     def queries(self) -> Queries:
