@@ -281,7 +281,8 @@ def test_the_manual_has_every_key_and_its_example_loads():
     manual = (Path(__file__).parents[2] / "docs/reference/config.md").read_text()
     keys = ["provider", "base", *(key.name for key in COMMON_KEYS)]
     keys += [key.name for provider in PROVIDERS for key in definition_of(provider).keys]
-    assert [key for key in (*keys, *CONFIG.schema["properties"]) if f"`{key}`" not in manual] == []
+    keys += [key.replace("-", "_") for key in CONFIG.schema["properties"]]
+    assert [key for key in keys if f"`{key}`" not in manual] == []
     assert list(parse_config(manual.split("```yaml")[1].split("```")[0]).pools) == ["here", "cloud"]
 
 
