@@ -13,6 +13,7 @@ from tidemill.agent.attempts.unkillable import UnkillableAttempts
 from tidemill.agent.builds.cache import BuildCache
 from tidemill.agent.layout import Layout, short_hash
 from tidemill.agent.requests import Requests
+from tidemill.agent.sharing.cutoff import Cutoff
 from tidemill.agent.storage.node_storage import NodeStorage
 from tidemill.agent.storage.short_paths import ShortPaths
 from tidemill.agent.storage.workspaces import Workspaces
@@ -44,6 +45,7 @@ class NodeContext:
         self.storage = NodeStorage(layout)
         self.workspaces = Workspaces(layout)
         self.short_paths = ShortPaths(layout)
+        self.cutoff = Cutoff(self.spawner)
         self.unkillable = UnkillableAttempts()
         self.settings = Configure("", "", 0, "", False, None, 0.0, 0, 0)  # until a controller connects
         self.controller: Channel | None = None

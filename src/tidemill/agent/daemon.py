@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
 import os
 import signal
 import socket
@@ -30,13 +31,13 @@ MAX_OWN_LOG_BYTES = 4 << 20
 
 
 class Daemon:
-    def __init__(self, layout: Layout, code: str) -> None:
+    def __init__(self, layout: Layout, code: str, warning: str) -> None:
         self._layout = layout
         self._socket_path = f"{layout.directory}/{SOCKET_NAME}"
         self._inodes = {path: os.stat(path).st_ino for path in (layout.lock, self._socket_path)}
         self._context = NodeContext(layout, this_system())
         self._table = AttemptTable(self._context)
-        self._server = AgentServer(self._table, code, self._shut_down)
+        self._server = AgentServer(self._table, code, warning, self._shut_down)
         self._eviction = Eviction(self._table)
         self._shutting_down = asyncio.Event()
         self._listener: asyncio.AbstractServer | None = None
@@ -73,8 +74,9 @@ class Daemon:
     def _is_gone(self, path: str) -> bool:
         try:
             return os.stat(path).st_ino != self._inodes[path]
-        except OSError:
-            return True
+        except OSError as error:
+            # A file server that fails for a while, or an expired ticket, is no reason to end the jobs.
+            return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
     def _housekeeping(self) -> None:
         asyncio.get_running_loop().call_later(HOUSEKEEPING_S, self._housekeeping)
@@ -101,6 +103,8 @@ class Daemon:
         context.workspaces.drop_spares()
         context.storage.keep_spare_space()
         self._eviction.tick()
+        self._table.host.tick()
+        context.cutoff.tend_watchdog()
         if now >= self._prune_at and (self._pruning is None or self._pruning.done()):
             self._prune_at = now + PRUNE_EVERY_S
             self._pruning = asyncio.ensure_future(

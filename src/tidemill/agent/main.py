@@ -1,8 +1,9 @@
 """The archive's commands, each followed by the agent's directory.
 
-start  returns once a daemon listens
-stop   returns once the daemon and all its attempts' processes are dead
-relay  joins stdin and stdout to the daemon's socket
+start         returns once a daemon listens
+stop          returns once the daemon and all its attempts' processes are dead
+relay         joins stdin and stdout to the daemon's socket
+logout-check  prints why a logout would end a daemon, and the cure, if it would
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ import time
 from collections.abc import Sequence
 
 from tidemill.agent.layout import Layout
+from tidemill.agent.sharing.logout import outlive_logout
 from tidemill.common.filesystem import try_lock
 from tidemill.common.waiting import polls
 from tidemill.protocol.channel import READ_BYTES, connect_to_agent
@@ -57,6 +59,7 @@ def start(layout: Layout, code: str) -> None:
     if os.path.exists(layout.ending):
         sys.exit("this node is being terminated")
     layout.make()
+    warning = outlive_logout()
     listening = _listen(layout.directory)
     log = os.open(layout.own_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     import asyncio
@@ -72,7 +75,7 @@ def start(layout: Layout, code: str) -> None:
     logging.basicConfig(format="%(asctime)s %(message)s")
 
     async def serve() -> None:
-        await Daemon(layout, code).run(listening)
+        await Daemon(layout, code, warning).run(listening)
         os._exit(0)  # without waiting for threads
 
     asyncio.run(serve())
@@ -143,7 +146,7 @@ def relay(layout: Layout) -> None:
 
 def main(arguments: Sequence[str], code: str) -> None:
     """`code` is the hash of the archive's content."""
-    if len(arguments) != 2 or arguments[0] not in ("start", "stop", "relay"):
+    if len(arguments) != 2 or arguments[0] not in ("start", "stop", "relay", "logout-check"):
         sys.exit(__doc__)
     command, layout = arguments[0], Layout(os.path.realpath(arguments[1]))
     try:
@@ -151,6 +154,8 @@ def main(arguments: Sequence[str], code: str) -> None:
             start(layout, code)
         elif command == "stop":
             stop(layout)
+        elif command == "logout-check":
+            sys.stdout.write(outlive_logout())
         else:
             relay(layout)
     except OSError as error:

@@ -11,6 +11,7 @@ class Outcome(str, Enum):
     OUT_OF_MEMORY = "out-of-memory"
     OUT_OF_DISK = "out-of-disk"
     NODE_FULL = "node-full"  # others had filled its node's disk
+    TAKEN = "taken"  # somebody else on its host had just taken its GPU or its port
     SETUP_FAILED = "setup-failed"
     ERROR = "error"  # Tidemill could not run it, or could not keep its outputs
     STOPPED = "stopped"  # the controller asked

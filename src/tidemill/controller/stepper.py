@@ -235,6 +235,8 @@ class Stepper(Driver):
                 links.send(effect.node_id, messages.Release(effect.key))
             case effects.StopAttempt():
                 links.send(effect.node_id, messages.Stop(effect.key))
+            case effects.CheckGpus():
+                links.send(effect.node_id, messages.CheckGpus(effect.number))
             case effects.Connect():
                 links.connect(effect.node)
             case effects.Disconnect():

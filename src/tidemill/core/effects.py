@@ -107,6 +107,14 @@ class ReleaseAttempt:
     key: AttemptKey
 
 
+@dataclass(frozen=True, slots=True)
+class CheckGpus:
+    """Answered by GpusReported, unless the link breaks."""
+
+    node_id: str
+    number: int
+
+
 class BudgetLeft(NamedTuple):
     """One daily or monthly budget, of a user or of the fleet."""
 
@@ -163,6 +171,7 @@ Effect = (
     | StartAttempt
     | StopAttempt
     | ReleaseAttempt
+    | CheckGpus
     | Fund
     | Notify
     | StandDown

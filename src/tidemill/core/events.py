@@ -155,6 +155,23 @@ class AgentReady(Event):
     problem: str = ""  # why the node is unfit for new jobs
     ended_at: Mapping[AttemptKey, float] = field(default_factory=dict)  # of those among `known` that have
     power_offs: Sequence[float] = ()  # the machine's last few, by its own record
+    lost_after_s: float | None = None  # after which it ends its attempts, if it hears no more
+    warning: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class HostForgotten(Event):
+    """A user vouches that nothing runs on this silent host."""
+
+    node_id: str
+    user: str
+
+
+@dataclass(frozen=True, slots=True)
+class GpusReported(Event):
+    node_id: str
+    busy: Mapping[int, Reason]  # all that somebody else is using, by device
+    check: int = 0  # the number of the CheckGpus that it answers
 
 
 @dataclass(frozen=True, slots=True)

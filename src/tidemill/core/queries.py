@@ -40,6 +40,7 @@ class NodeStatus(NamedTuple):
     is_connected: bool
     is_unreachable: bool
     condition: Reason
+    busy_gpus: Mapping[int, Reason]  # with other people's work; not in `used`
 
 
 class PoolStatus(NamedTuple):
@@ -158,12 +159,14 @@ class Queries:
         used = Resources(
             capacity.millicpus - free.millicpus,
             capacity.memory_bytes - free.memory_bytes,
-            MILLI * len(free.gpus) - sum(free.gpus),
+            MILLI * (len(free.gpus) - len(node.busy_gpus)) - sum(free.gpus),
         )
         job_ids = list(dict.fromkeys(slot.job_id for slot in node.slots))
         is_unreachable = node.is_silent and bool(node.link_problem)
         condition = explain.node_condition(node)
-        return NodeStatus(capacity, used, job_ids, node.is_connected, is_unreachable, condition)
+        return NodeStatus(
+            capacity, used, job_ids, node.is_connected, is_unreachable, condition, node.busy_gpus
+        )
 
     def pool_status(self, name: str) -> PoolStatus | None:
         state = self._state

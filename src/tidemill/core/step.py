@@ -10,7 +10,7 @@ from tidemill.core.cloud import launches, listing, market, power
 from tidemill.core.effects import Effect
 from tidemill.core.jobs import attempts, disk_waits, holds, job_lifecycle
 from tidemill.core.money import billing, budget, funding, leases
-from tidemill.core.nodes import node_lifecycle, pool_health
+from tidemill.core.nodes import node_lifecycle, pool_health, shared_gpus, silent_hosts
 from tidemill.core.queries import Queries
 from tidemill.core.scheduling import overflow, purchasing, scheduler
 from tidemill.core.state import State
@@ -153,7 +153,14 @@ _HANDLERS: dict[type, list[Callable[[State, Any], None]]] = {
     events.PowerAnswered: [power.on_answered],
     events.ConsoleRead: [node_lifecycle.on_console_read],
     events.AgentPreparing: [node_lifecycle.on_preparing],
-    events.AgentReady: [leases.on_agent_ready, after_restore.on_agent_ready, node_lifecycle.on_ready],
+    events.AgentReady: [
+        leases.on_agent_ready,
+        after_restore.on_agent_ready,
+        silent_hosts.on_agent_ready,
+        node_lifecycle.on_ready,
+    ],
+    events.HostForgotten: [silent_hosts.on_forgotten],
+    events.GpusReported: [shared_gpus.on_reported],
     events.Superseded: [after_restore.on_superseded],
     events.AgentFailed: [node_lifecycle.on_failed],
     events.LinkLost: [node_lifecycle.on_link_lost],

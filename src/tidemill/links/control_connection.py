@@ -23,9 +23,11 @@ from tidemill.model.disks import DiskWaitKind
 from tidemill.protocol import wire
 from tidemill.protocol.channel import Channel
 from tidemill.protocol.messages import (
+    CheckGpus,
     Checkpointed,
     Ended,
     Funding,
+    GpuReport,
     Hello,
     Release,
     ScaleWanted,
@@ -35,8 +37,8 @@ from tidemill.protocol.messages import (
     Transferring,
 )
 from tidemill.protocol.signing import Sign, Signed, SigningError
+from tidemill.protocol.silence import PING_EVERY_S, ping_every_s
 
-PING_EVERY_S = 10.0
 # Counted in pings, so that time in which the controller was asleep or busy is not held against the node.
 MAX_PINGS_UNANSWERED = 4
 TRANSFER_STALL_S = 600.0
@@ -77,7 +79,7 @@ class ControlConnection:
         control.post(configure)
         try:
             self._spawn(self._listen(control))
-            self._spawn(self._keep_alive(control, configure.lease_s))
+            self._spawn(self._keep_alive(control, configure.lease_s or configure.lost_after_s))
             self._spawn(self._mirror.run())
             raise await self._failure
         finally:
@@ -105,8 +107,8 @@ class ControlConnection:
         """On a slow network, a transfer that moves may be all that is heard of the agent."""
         self._pings_unanswered = 0
 
-    async def _keep_alive(self, control: Channel, lease_s: float | None) -> None:
-        interval_s = PING_EVERY_S if lease_s is None else min(PING_EVERY_S, lease_s / 4)
+    async def _keep_alive(self, control: Channel, renewed_s: float | None) -> None:
+        interval_s = PING_EVERY_S if renewed_s is None else ping_every_s(renewed_s)
         while self._pings_unanswered * interval_s < MAX_PINGS_UNANSWERED * PING_EVERY_S:
             self._pings_unanswered += 1
             control.post(wire.Ping())
@@ -139,7 +141,12 @@ class ControlConnection:
         """One that is about no attempt."""
         if isinstance(message, Hello):
             self.is_ready = True
+            self._renew(message.stamp_s)
             self._listener.ready(message)
+        elif isinstance(message, wire.Pong):
+            self._renew(message.stamp_s)
+        elif isinstance(message, GpuReport):
+            self._listener.gpus_reported(message)
         elif isinstance(message, wire.Preparing):
             self._listener.preparing()
         elif isinstance(message, SpotNotice):
@@ -157,10 +164,14 @@ class ControlConnection:
         except SigningError as error:
             self._post(Signed(message.number, problem=str(error), may_pass=error.may_pass))
 
+    def _renew(self, stamp_s: float | None) -> None:
+        if stamp_s is not None:
+            self._post(wire.Renew(stamp_s))
+
     def _on_start_wait(self, key: AttemptKey, size_bytes: int) -> None:
         self._listener.waits_for_room(RoomWait(key, DiskWaitKind.START if size_bytes else None, size_bytes))
 
-    def send(self, message: Start | Stop | Release | Funding) -> None:
+    def send(self, message: Start | Stop | Release | Funding | CheckGpus) -> None:
         if not self.is_ready:
             return
         if isinstance(message, Start):

@@ -10,7 +10,15 @@ from typing import Protocol
 from tidemill.common.attempt_key import AttemptKey
 from tidemill.links.room_waits import RoomWait
 from tidemill.protocol.channel import Reader, Writer
-from tidemill.protocol.messages import Checkpointed, Ended, Hello, ScaleWanted, SpotNotice, Transferring
+from tidemill.protocol.messages import (
+    Checkpointed,
+    Ended,
+    GpuReport,
+    Hello,
+    ScaleWanted,
+    SpotNotice,
+    Transferring,
+)
 from tidemill.protocol.signing import Sign
 
 
@@ -72,6 +80,8 @@ class LinkListener(Protocol):
     def waits_for_room(self, wait: RoomWait) -> None: ...
 
     def transferring(self, message: Transferring) -> None: ...
+
+    def gpus_reported(self, message: GpuReport) -> None: ...
 
     def scale_wanted(self, message: ScaleWanted) -> None: ...
 

@@ -22,7 +22,7 @@ from tidemill.links.transport import LocalTransport, SessionRefusedError, Transp
 from tidemill.protocol import wire
 from tidemill.protocol.channel import read_one
 from tidemill.protocol.framing import encode
-from tidemill.protocol.messages import Funding, Release, Start, Stop
+from tidemill.protocol.messages import CheckGpus, Funding, Release, Start, Stop
 
 FIRST_RETRY_S = 0.1
 MAX_RETRY_S = 5.0
@@ -59,7 +59,7 @@ class NodeLink:
     def start(self) -> None:
         self._task = self._task or asyncio.create_task(self._stay_connected())
 
-    def send(self, message: Start | Stop | Release | Funding) -> None:
+    def send(self, message: Start | Stop | Release | Funding | CheckGpus) -> None:
         """Dropped unless the link is ready. After each `ready`, send again whatever still matters."""
         if self._control:
             self._control.send(message)

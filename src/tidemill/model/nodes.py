@@ -143,6 +143,9 @@ class NodeRecord:
     has_been_ready: bool = False
     held_by: str = ""  # the name of a hold
     held_rank: int = 0
+    # Of a host, where None is for ever: what its agent is told, and the longest that it may be keeping to.
+    lost_after_s: float | None = None
+    agent_lost_after_s: float | None = None
     idle_since: float | None = None
     powered_since: float | None = None  # billed as running
     billed_to: float = 0.0

@@ -102,6 +102,7 @@ class Why(Enum):
     OUT_OF_MEMORY = "it was killed for using too much memory[: {detail}]"
     OUT_OF_DISK = "it ran out of disk space[: {detail}]"
     NODE_FULL = "its node's disk was full[: {detail}]"
+    TAKEN = "it could not start[, as {detail}]"
     SETUP_FAILED = "its setup failed[: {detail}]"
     ERROR = "Tidemill could not complete it[: {detail}]"
     STOPPED = "it was stopped[: {detail}]"
@@ -139,6 +140,12 @@ class Why(Enum):
     # What is amiss with a running job
     BEING_STOPPED = "it is being stopped: {cause}"
     NODE_AWAY = "{node} is {cause}"
+    GIVEN_UP_AFTER = "it is taken for lost after {wait_s}s of silence"
+    AWAITS_SILENT_HOST = (
+        "it may still be running there, so it waits"
+        "[{is_too_late:?}, as the host has not heard of lost_after]. "
+        "If that host is off, run `tidemill nodes forget {node}`"
+    )
     NO_DISK_TO_START = "it waits for {size_bytes:bytes} of free space on the disk of {node}"
     TRANSFERRING = (
         "{node} is {direction}ing the {what}: {done_bytes:bytes} of {total_bytes:bytes} "
@@ -180,6 +187,8 @@ class Why(Enum):
         "waiting for room, as the pool may have {max_nodes} nodes (max_nodes)"
         "[; machines held as {holds:, } count until they are terminated][; {draining}]"
     )
+    GPUS_BUSY = "{gpus:; }[; and so are {more} more GPUs]"
+    GPU_BUSY = "GPU {gpu} of {node} is busy: {detail}"
     NODE_DRAINING = "{node} takes no new job, since {cause}"
     SOLD_OUT = "every machine that fits is sold out or refused, and will be tried again: {cause}"
     MEMORY_FALLS_SHORT = "its machines come up with less memory than the job needs"
@@ -260,6 +269,7 @@ class Why(Enum):
     NOT_LISTED = "the provider no longer lists it"
     SILENT = "it was silent for {silent_s:g}s[ ({detail})]"
     SILENT_TOO_LONG = "it was silent for longer than lost_after[ ({detail})]"
+    FORGOTTEN = "{user} said that its host is off"
     STOP_OVERDUE = "it took too long to stop"
     TERMINATION_OVERDUE = "it is still {state}, {minutes} minutes after it was terminated"
     LEFT_TO_PROVIDER = "it was still shutting down after a day, and is left to the provider"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tidemill.common.formatting import describe_bytes
@@ -113,6 +114,11 @@ class FreeResources:
 
     def give_back(self, need: Resources, devices: tuple[int, ...]) -> None:
         self._add(need, devices, +1)
+
+    def withhold(self, devices: Iterable[int], sign: int = 1) -> None:
+        """Whole devices, whatever is on them. Their free share may then be negative. -1 undoes it."""
+        for index in devices:
+            self.gpus[index] -= sign * MILLI
 
     def _pick_devices(self, milligpus: int) -> tuple[int, ...]:
         if not milligpus:

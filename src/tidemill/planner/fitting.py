@@ -29,7 +29,7 @@ def copies_in(room: FreeResources, need: Resources) -> int:
     if need.milligpus >= MILLI:
         return min(copies, room.gpus.count(MILLI) * MILLI // need.milligpus)
     if need.milligpus:
-        return min(copies, sum(free // need.milligpus for free in room.gpus))
+        return min(copies, sum(free // need.milligpus for free in room.gpus if free > 0))
     return copies
 
 

@@ -49,6 +49,7 @@ class Start(AgentOptions, _Command):
     inherited: dict[str, str] = field(default_factory=dict, repr=False)
     registry_login: str = field(default="", repr=False)  # for the image: "user:password", in base64
     registry_problem: str = ""  # why there is none
+    master_port: int = 0  # that it will listen on, where others on the host might have it
 
     def manifests(self) -> list[str]:
         """All that must be on the node before it starts."""
@@ -88,6 +89,28 @@ class Funding:
 
 
 @dataclass(frozen=True)
+class CheckGpus:
+    """Answered by a GpuReport with this number, from a new look at them."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class BusyGpu:
+    index: int  # among the node's GPUs
+    name: str  # as its host knows it
+    detail: str
+
+
+@dataclass(frozen=True)
+class GpuReport:
+    """All of the node's GPUs that somebody else is using. Replaces the last."""
+
+    busy: list[BusyGpu]
+    number: int = 0
+
+
+@dataclass(frozen=True)
 class Hello:
     protocol_version: int
     memory_bytes: int  # all that the machine has
@@ -99,6 +122,9 @@ class Hello:
     ended_ages_s: list[float | None] = field(default_factory=list)
     power_off_ages_s: list[float] = field(default_factory=list)
     start_fields: tuple[str, ...] = ()  # it would skip any other, and run the job without that option
+    warning: str = ""  # of a risk that its attempts run, with the cure
+    lost_after_s: float | None = None  # the connection's, which it will keep to
+    stamp_s: float | None = None  # by its own clock, on a shared host; to be sent back in a Renew
 
 
 @dataclass(frozen=True)

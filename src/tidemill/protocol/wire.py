@@ -57,6 +57,8 @@ class Configure:
     controller_id: str = ""  # new with each controller process
     owns_machine: bool = False  # nobody else uses it: its ports, home folder, disks and system are the node's
     is_controller_host: bool = True  # it has the files, variables and programs of the home's owner
+    is_shared: bool = False  # other people use its GPUs, ports and disk
+    lost_after_s: float | None = None  # how long its attempts go on with no controller; None is for ever
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,14 @@ class Ping:
 
 @dataclass(frozen=True)
 class Pong:
-    pass
+    stamp_s: float | None = None  # as in Hello
+
+
+@dataclass(frozen=True)
+class Renew:
+    """The controller has heard the message with this stamp, so `lost_after_s` counts from then."""
+
+    stamp_s: float
 
 
 @dataclass(frozen=True)

@@ -96,6 +96,8 @@ class ReplayDriver(Driver):
             case effects.StopAttempt():
                 if agent := self._connected.get(effect.node_id):
                     self._end_attempt(agent, effect.key, Outcome.STOPPED)
+            case effects.CheckGpus():
+                self.inbox.append(events.GpusReported(effect.node_id, {}, effect.number))
             case effects.Connect():
                 self._connect(effect.node)
             case effects.Disconnect():

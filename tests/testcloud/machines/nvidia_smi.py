@@ -1,10 +1,10 @@
 """Stands in for nvidia-smi on test machines of GPU types. It knows -L, -i and two of the queries.
 
-Headers, units, refusals and exit codes follow driver 580.178.04 on an H100. As with the real one, a process that
-only draws, or that a container hides, shows in the used memory and in no list.
+Headers, units, refusals and exit codes follow driver 580.178.04 on an H100. As with the real one, a process
+that only draws, or that a container hides, shows in the used memory and in no list.
 
-A card has a `name` and `memory_mib`, and may be `lost`. A process uses one for as long as it lives, once it has a
-file named by its pid in USE_FOLDER. That holds `gpu` and `mib`, and may hold `name` and `unlisted`.
+A card has a `name` and `memory_mib`, and may be `lost`. A process uses one for as long as it lives, once it
+has a file named by its pid in USE_FOLDER. That holds `gpu` and `mib`, and may hold `name` and `unlisted`.
 """
 
 import argparse
@@ -86,7 +86,9 @@ def main():
         _refuse("ERROR: Option -i is not valid for this command. Please run 'nvidia-smi -h' for help.\n", 2)
     cards, users = json.loads(Path(CARDS_FILE).read_text()), list(_living_users())
     for index in (index for index, card in enumerate(cards) if card.get("lost")):
-        _refuse(f"Unable to determine the device handle for GPU{index}: 0000:0{index}:00.0: Unknown Error", 15)
+        _refuse(
+            f"Unable to determine the device handle for GPU{index}: 0000:0{index}:00.0: Unknown Error", 15
+        )
     devices = [_fields(index, card, users) for index, card in enumerate(cards)]
     if options.id:
         wanted = set(options.id.split(","))
@@ -98,7 +100,9 @@ def main():
         return
     if options.query_compute_apps:
         listed = [user for user in users if not user.get("unlisted")]
-        rows = [_process_fields(each, user) for each in devices for user in listed if user["gpu"] == each["index"]]
+        rows = [
+            _process_fields(each, user) for each in devices for user in listed if user["gpu"] == each["index"]
+        ]
         _query(rows, PROCESS_FIELDS, options.query_compute_apps.split(","), options.format)
         return
     for device in devices:

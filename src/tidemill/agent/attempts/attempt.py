@@ -15,6 +15,8 @@ from tidemill.agent.attempts.execution import Execution
 from tidemill.agent.attempts.monitor import AttemptMonitor
 from tidemill.agent.attempts.unkillable import describe_unkillable
 from tidemill.agent.context import CannotStartError
+from tidemill.agent.sharing.cutoff import CUT_OFF_DETAIL, CutOffError
+from tidemill.agent.sharing.shared_host import SharedHost, TakenError
 from tidemill.agent.storage import outputs
 from tidemill.common.filesystem import remove_tree
 from tidemill.common.outcome import Outcome
@@ -33,7 +35,7 @@ _log = logging.getLogger(__name__)
 
 
 class Attempt:
-    def __init__(self, execution: Execution, disk: DiskAdmission) -> None:
+    def __init__(self, execution: Execution, disk: DiskAdmission, host: SharedHost) -> None:
         self.start = execution.start
         self.execution = execution
         self.monitor = AttemptMonitor(execution)
@@ -41,7 +43,7 @@ class Attempt:
         self.is_ready = False  # for sessions
         self.settled = asyncio.Event()  # set once it is ready, or ending
         self.ending = asyncio.Event()
-        self._context, self._disk = execution.context, disk
+        self._context, self._disk, self._host = execution.context, disk, host
         self._exit_code: int | None = None
         self._notes: list[str] = []
         self._is_node_full = False  # it ran out of disk, and others are to blame
@@ -54,8 +56,12 @@ class Attempt:
             self.execution.tree.shorten_grace(grace_s)
         if not self.outcome:
             self._set_outcome(outcome, detail)
-            if self._cancellable:
+            if self._cancellable and self._cancellable is not asyncio.current_task():
                 self._cancellable.cancel()
+
+    def stop_cut_off(self) -> None:
+        grace_s = min(self.start.grace_s, self._context.cutoff.grace_left_s)
+        self.stop(Outcome.LOST, CUT_OFF_DETAIL, grace_s)
 
     def _set_outcome(self, outcome: str, detail: str = "") -> None:
         if not self.outcome:
@@ -72,6 +78,10 @@ class Attempt:
                 await self._execute()
         except asyncio.CancelledError:
             self._set_outcome(Outcome.LOST, "its agent was stopped")
+        except CutOffError:
+            self.stop_cut_off()
+        except TakenError as error:
+            self._set_outcome(Outcome.TAKEN, str(error))
         except DiskFullError as error:
             self._set_outcome(error.outcome, str(error))
         except Exception as error:
@@ -83,6 +93,7 @@ class Attempt:
         except Exception as error:
             self._fail("its results could not be kept", error)
         self._disk.leave(self.start.key)
+        self._host.release(self.start.key)
         self.execution.release_builds()
         self._fill_record()
 
@@ -106,6 +117,7 @@ class Attempt:
 
     async def _execute(self) -> None:
         start, execution = self.start, self.execution
+        await self._host.take(start, execution.tree)
         await self._disk.admit(start, execution.workspace)
         await execution.prepare()
         if start.checkpoint or start.checkpoint_paths:
@@ -117,6 +129,7 @@ class Attempt:
                 self._set_outcome(Outcome.SETUP_FAILED, detail)
                 return
         self._exit_code = None
+        await self._host.confirm(start)
         self.is_ready = True
         self.monitor.note_start()
         self.settled.set()

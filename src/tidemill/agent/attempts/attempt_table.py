@@ -17,6 +17,8 @@ from tidemill.agent.attempts.execution import Execution
 from tidemill.agent.attempts.journal import AttemptRecord
 from tidemill.agent.attempts.resource_pressure import ResourcePressure
 from tidemill.agent.context import NodeContext
+from tidemill.agent.sharing.cutoff import CUT_OFF_DETAIL
+from tidemill.agent.sharing.shared_host import SharedHost
 from tidemill.agent.system.peers import PeerProbes
 from tidemill.agent.system.process_trees import ProcessTree, new_mark
 from tidemill.common.attempt_key import AttemptKey
@@ -43,6 +45,7 @@ class AttemptTable:
     def __init__(self, context: NodeContext) -> None:
         self.context = context
         self.disk = DiskAdmission(context)
+        self.host = SharedHost(context)
         self.records = context.journal.records
         self.attempts: dict[AttemptKey, Attempt] = {}  # those that have not ended
         self.notice: SpotNotice | None = None
@@ -87,12 +90,16 @@ class AttemptTable:
         self._remember_start(key)
         if self._ending_for_new:
             self.end_unstarted(key, *self._ending_for_new)
+        elif self.context.cutoff.has_passed:
+            self.end_unstarted(key, Outcome.LOST, CUT_OFF_DETAIL)
         elif self.budget.is_spent(start.user):
             self.end_unstarted(key, Outcome.UNFUNDED, UNFUNDED_DETAIL)
         else:
             record = AttemptRecord(mark=new_mark())
             self.context.record(key, record)
-            self.attempts[key] = attempt = Attempt(Execution(start, record, self.context), self.disk)
+            self.context.cutoff.watch(record.mark, [])
+            attempt = Attempt(Execution(start, record, self.context), self.disk, self.host)
+            self.attempts[key] = attempt
             self._tasks.add(asyncio.create_task(self._run(attempt)))
             self._ticking = self._ticking or asyncio.get_running_loop().call_later(TICK_S, self._tick)
 
@@ -100,6 +107,7 @@ class AttemptTable:
         key = attempt.start.key
         await attempt.run()
         del self.attempts[key]
+        self.context.cutoff.forget(attempt.execution.record.mark)
         self._tasks.discard(asyncio.current_task())
         self._finish(key, attempt.execution.record)
 
@@ -150,12 +158,19 @@ class AttemptTable:
         for attempt in self.attempts.values():
             attempt.stop(outcome, detail, min(attempt.start.grace_s, max_grace_s))
 
+    def end_if_cut_off(self) -> None:
+        """Also before each renewal: after a freeze, the controller's word may come ahead of the next tick."""
+        if self.context.cutoff.has_passed:
+            for attempt in self.attempts.values():
+                attempt.stop_cut_off()
+
     async def wait_until_ended(self, timeout_s: float) -> None:
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=timeout_s)
 
     def _tick(self) -> None:
         self._ticking = asyncio.get_running_loop().call_later(TICK_S, self._tick) if self.attempts else None
+        self.end_if_cut_off()
         for attempt in self.attempts.values():
             if attempt.outcome:
                 continue
@@ -188,6 +203,8 @@ class AttemptTable:
         self._started.clear()
         if self.notice:
             self.context.tell(self.notice)
+        if self.context.settings.is_shared and self.context.gpus:
+            self.host.report_soon()
         for key, record in self.records.items():
             attempt = self.attempts.get(key)
             if attempt is None:

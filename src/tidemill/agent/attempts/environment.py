@@ -13,6 +13,8 @@ def job_environment(start: Start, context: NodeContext, own: dict[str, str]) -> 
     if start.path and context.is_controller_host:
         env["PATH"] = start.path
     env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus_of(start, context))
+    if start.gpu_devices and context.settings.is_shared:
+        env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as nvidia-smi numbers them; CUDA puts the fastest first
     env.update(start.env)
     env.update(start.secrets)
     env.update(own)

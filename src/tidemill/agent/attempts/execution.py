@@ -127,6 +127,7 @@ class Execution:
             await self.container.prepare(self.folder, mounts, own, self.stderr)
             self.record.container = [*self.container.engine, self.container.name]
             context.record(start.key, self.record)
+            context.cutoff.watch(self.record.mark, self.record.container)
 
     async def _fill(self) -> None:
         workspace, storage, checkpoint = self.workspace, self.context.storage, self.start.checkpoint
@@ -183,6 +184,7 @@ class Execution:
         self, argv: Sequence[str], stdout: Log, variables: dict[str, str], secrets: dict[str, str]
     ) -> int:
         self.context.journal.sync()
+        self.context.cutoff.check()
         streams = {"stdout": stdout.write_end(), "stderr": self.stderr.write_end()}
         self.child = None
         try:
@@ -197,9 +199,11 @@ class Execution:
             return self._explain_spawn_failure(argv[0], error)
         watching = self._loop.call_later(WATCH_LOGS_AFTER_S, self.watch_logs)
         try:
-            return await self.child.wait()
+            exit_code = await self.child.wait()
         finally:
             watching.cancel()
+        self.context.cutoff.check()  # a shell whose children the watchdog killed may well exit with 0
+        return exit_code
 
     def _explain_spawn_failure(self, program: str, error: OSError) -> int:
         if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN):

@@ -12,13 +12,23 @@ from tidemill.agent.attempts.attempt_table import AttemptTable
 from tidemill.agent.server.fencing import ControllerFence
 from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.server.transfers import serve_blobs, serve_logs
+from tidemill.agent.sharing.clock import since_boot_s
 from tidemill.agent.system import lease, pool_setup
 from tidemill.agent.system.readiness import Readiness, get_ready
 from tidemill.common.attempt_key import AttemptKey
 from tidemill.protocol import wire
 from tidemill.protocol.channel import Channel, RefusedError, expect, read_one
 from tidemill.protocol.framing import encode
-from tidemill.protocol.messages import PROTOCOL_VERSION, START_FIELDS, Funding, Hello, Release, Start, Stop
+from tidemill.protocol.messages import (
+    PROTOCOL_VERSION,
+    START_FIELDS,
+    CheckGpus,
+    Funding,
+    Hello,
+    Release,
+    Start,
+    Stop,
+)
 from tidemill.protocol.signing import Signed
 
 OPEN_TIMEOUT_S = 60.0
@@ -29,10 +39,11 @@ _log = logging.getLogger(__name__)
 
 
 class AgentServer:
-    def __init__(self, table: AttemptTable, code: str, shut_down: Callable[[], None]) -> None:
+    def __init__(self, table: AttemptTable, code: str, warning: str, shut_down: Callable[[], None]) -> None:
         self._table = table
         self._context = table.context
         self._code = code
+        self._warning = warning
         self._shut_down = shut_down
         self._lease = lease.Lease()
         self._fence = ControllerFence(table.context.layout)
@@ -71,6 +82,7 @@ class AgentServer:
         self.drop_controller()
         self._control = channel
         self._context.settings = settings
+        self._context.cutoff.limit(settings.lost_after_s)
         self._note_contact()
         hello_task = None if self._retire_if_outdated() else asyncio.create_task(self._send_hello(channel))
         try:
@@ -107,7 +119,16 @@ class AgentServer:
             self._context.requests.answer(message.number, message)
         elif isinstance(message, wire.Ping):
             self._note_contact()
-            channel.post(wire.Pong())
+            channel.post(wire.Pong(self._stamp_s()))
+        elif isinstance(message, wire.Renew):
+            self._table.end_if_cut_off()
+            self._context.cutoff.renew(message.stamp_s, self._context.settings.lost_after_s)
+        elif isinstance(message, CheckGpus):
+            self._table.host.report_soon(message.number)
+
+    def _stamp_s(self) -> float | None:
+        """Not before the Hello, until which the controller counts this node as silent."""
+        return since_boot_s() if self._context.settings.is_shared and self._context.controller else None
 
     def _note_contact(self) -> None:
         self.heard_at = time.monotonic()
@@ -152,6 +173,9 @@ class AgentServer:
                 ended_ages_s=[time.time() - r.ended_at if r.ended_at else None for r in records.values()],
                 power_off_ages_s=lease.power_off_ages_s() if context.has_lease else [],
                 start_fields=START_FIELDS,
+                lost_after_s=context.settings.lost_after_s,
+                warning=self._warning,
+                stamp_s=self._stamp_s(),
             )
             channel.post(hello)
             self._table.report_all()

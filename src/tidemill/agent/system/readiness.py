@@ -34,5 +34,6 @@ async def get_ready(context: NodeContext) -> Readiness:
         elif needs_new_login(context):
             return Readiness(needs_new_login=True)
         context.base_env = await base_environment(context)
+    context.cutoff.env = context.base_env
     context.gpus = await find_gpus(context)
     return Readiness(problem=problem or check_mounts(context))

@@ -25,6 +25,7 @@ from tidemill.model.errors import StoreError, UnavailableError
 from tidemill.model.jobs import AttemptKey, Ending, Outcome, Slot
 from tidemill.model.nodes import NodeRecord
 from tidemill.model.offers import SPOT
+from tidemill.model.reasons import Why
 from tidemill.model.resources import MILLI
 from tidemill.protocol import messages
 from tidemill.protocol.gpus import describe_missing_gpus
@@ -96,7 +97,9 @@ class NodeLinks:
         if (link := self._links.get(slot.node_id)) and not (slot.stop_asked or slot.ending):
             link.send(start)
 
-    def send(self, node_id: str, message: messages.Stop | messages.Release | messages.Funding) -> None:
+    def send(
+        self, node_id: str, message: messages.Stop | messages.Release | messages.Funding | messages.CheckGpus
+    ) -> None:
         if link := self._links.get(node_id):
             link.send(message)
 
@@ -144,6 +147,8 @@ class NodeLinks:
             controller_id=self._controller_id,
             owns_machine=pool.capabilities.owns_machines,
             is_controller_host=pool.capabilities.is_controller_host,
+            is_shared=pool.capabilities.has_hosts,
+            lost_after_s=node.lost_after_s,
         )
         listener = _Listener(context, self, node)
         link = NodeLink(
@@ -199,6 +204,8 @@ class _Listener:
             self._missing_gpus(hello) or hello.problem,
             ended_at={key: now - age_s for key, age_s in ages_s if age_s is not None},
             power_offs=[now - age_s for age_s in hello.power_off_ages_s],
+            lost_after_s=hello.lost_after_s,
+            warning=hello.warning,
         )
         self._context.post(ready)
 
@@ -235,6 +242,11 @@ class _Listener:
 
     def transferring(self, message: messages.Transferring) -> None:
         self._context.transfers.note(self._node.id, message)
+
+    def gpus_reported(self, message: messages.GpuReport) -> None:
+        node = self._node
+        busy = {x.index: Why.GPU_BUSY(node=node.id, gpu=x.name, detail=x.detail) for x in message.busy}
+        self._context.post(events.GpusReported(node.id, busy, message.number))
 
     def scale_wanted(self, message: messages.ScaleWanted) -> None:
         self._context.post(events.ScaleAsked(message.key, message.ranks))

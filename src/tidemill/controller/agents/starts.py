@@ -41,6 +41,7 @@ def start_message(context: Context, effect: StartAttempt, node: NodeRecord) -> S
         in_place=spec.workdir if spec.in_place else "",
         checkpoint=store.checkpoint(job.id, slot.rank) if slot.attempt > 1 else "",
         user=job.submission.user,
+        master_port=_port_to_keep(effect),
     )
     return with_environment(context, start, job, node)
 
@@ -57,6 +58,13 @@ def _rendezvous(effect: StartAttempt) -> dict[str, str]:
         "PET_NODE_RANK": str(effect.slot.rank),
         "PET_NPROC_PER_NODE": str(max(1, len(effect.slot.devices))),
     }
+
+
+def _port_to_keep(effect: StartAttempt) -> int:
+    """Only for the jobs that are likely to use it, since a clash costs an attempt."""
+    spec, slot = effect.job.spec, effect.slot
+    is_likely = spec.nodes > 1 or spec.engine or slot.devices
+    return effect.job.master_port if is_likely and slot.rank == 0 and not spec.hold else 0
 
 
 def _threads(effect: StartAttempt, argv: list[str], users_own: set[str]) -> dict[str, str]:

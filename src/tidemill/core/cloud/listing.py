@@ -233,8 +233,8 @@ def _await_termination(
 
 
 def _on_machine_unlisted(state: State, site: SiteState, node: LiveNode) -> None:
-    if node.is_connected:
-        node.unlisted_since_s = None  # it talks, so it exists
+    if node.is_connected or (node.capabilities.has_hosts and node.has_attempts):
+        node.unlisted_since_s = None  # it talks, or else no listing could show that its jobs are dead
     elif node.unlisted_since_s is None:
         node.unlisted_since_s = site.watched_s
     elif site.watched_s - node.unlisted_since_s > state.timings.visibility_s:
@@ -252,7 +252,7 @@ def _deadline_s(state: State, node: LiveNode) -> float | None:
         return policy.setup_timeout_s
     if node.state is NodeState.STOPPING:
         return state.timings.resume_deadline_s if node.has_attempts else state.timings.stopping_deadline_s
-    return policy.lost_after_s if node.is_silent else None
+    return policy.lost_after_s if node.is_silent and not node.capabilities.has_hosts else None
 
 
 def _enforce_deadline(state: State, site: SiteState, node: LiveNode, silence_factor: int) -> None:

@@ -10,7 +10,7 @@ from tidemill.core.events import AgentReady, AttemptEnded, ScaleAsked
 from tidemill.core.jobs import job_lifecycle
 from tidemill.core.jobs.kinds import Response, kind_of
 from tidemill.core.money import billing, funding
-from tidemill.core.nodes import fleet, upgrades
+from tidemill.core.nodes import fleet, shared_gpus, upgrades
 from tidemill.core.nodes.records import LiveNode
 from tidemill.core.scheduling import reservations
 from tidemill.core.state import State
@@ -33,7 +33,7 @@ SCRATCH_GROWTH = 4
 _MASTER_PORTS = range(20_000, 30_000)
 _PORT_TRIES = 16
 _EXIT_NOT_FOUND = 127
-_NOT_ITS_FAULT = (Outcome.LOST, Outcome.INTERRUPTED, Outcome.NODE_FULL)
+_NOT_ITS_FAULT = (Outcome.LOST, Outcome.INTERRUPTED, Outcome.NODE_FULL, Outcome.TAKEN)
 
 
 def start_ready(state: State) -> None:
@@ -52,10 +52,11 @@ def start_ready(state: State) -> None:
         if awaits_budget or upgrades.node_in_the_way(state, job, ready):
             queue.deferred[job.id] = job
             continue
-        if job.state is JobState.QUEUED and ready and len(ready) == len(reserved):
-            _begin(state, job)
-        elif job.state is not JobState.RUNNING or not ready:
+        is_complete = job.state is JobState.RUNNING or len(ready) == len(reserved)
+        if not (ready and is_complete and shared_gpus.are_checked(state, ready)):
             continue
+        if job.state is JobState.QUEUED:
+            _begin(state, job)
         elif kind_of(job.spec).restarts_ranks:
             job.attempts += 1  # a rank that comes back must not share its key with its former self
         for slot in ready:
@@ -201,6 +202,8 @@ def _conclude(state: State, job: JobRecord) -> None:
         _rerun(state, job, Why.UNFUNDED_BY_MISTAKE(), at)
     elif ending.outcome in (Outcome.UNFUNDED, Outcome.EXPIRED):
         job_lifecycle.finish(state, job, JobState.CANCELLED, cause, ending.exit_code, at)
+    elif ending.outcome is Outcome.TAKEN:  # it did not get to run, so this is no interruption
+        job_lifecycle.requeue(state, job, Why.RERUN(cause=cause))
     elif ending.outcome in _NOT_ITS_FAULT and kind.reruns:
         _rerun(state, job, cause, at)
     elif job.failures < job.spec.retries:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tidemill.core import after_restore
 from tidemill.core.cloud import limits, listing, market
 from tidemill.core.jobs import disk_waits, feasibility
-from tidemill.core.nodes import pool_health, upgrades
+from tidemill.core.nodes import pool_health, shared_gpus, silent_hosts, upgrades
 from tidemill.core.nodes.records import LiveNode
 from tidemill.core.scheduling import overflow, reservations
 from tidemill.core.scheduling.requirements import JobRequirements
@@ -47,6 +47,7 @@ class Explainer:
             Why.BEING_STOPPED(cause=job.reason) if job.cancelling else None,
             disk_waits.reason(self._state, job),
             Why.NODE_AWAY(node=away.id, cause=node_condition(away)) if away else None,
+            silent_hosts.outlook(self._state, away) if away else None,
         )
 
     def _while_queued(self, job: JobRecord) -> Reason | None:
@@ -94,6 +95,7 @@ def warnings(state: State) -> list[str]:
         for node in state.nodes.values()
         if node.retirement is Retirement.OVERDUE
     ]
+    found += [f"{node.id}: {node.warning}." for node in state.nodes.values() if node.warning]
     for site in state.sites.values():
         if site.problem:
             found.append(
@@ -178,7 +180,9 @@ def _obstacle(state: State, pool: Pool, requirements: JobRequirements) -> Reason
         need = requirements.describe_need()
         if refused := market.refusal(site, pool.offers[0]):
             return Why.AWAITS_ROOM(need=need, cause=refused.reason, draining=None)
-        return Why.AWAITS_ROOM(need=need, cause=None, draining=_draining(pool))
+        return Why.AWAITS_ROOM(
+            need=need, cause=shared_gpus.in_the_way(pool, requirements.need), draining=_draining(pool)
+        )
     if offer := market.cheapest(state, pool, requirements):
         return _limit_in_the_way(state, pool, requirements, offer)
     for offer in sorted(pool.offers, key=lambda each: each.hourly_usd):

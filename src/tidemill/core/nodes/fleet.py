@@ -70,6 +70,7 @@ def set_link(state: State, node: LiveNode, to: LinkState) -> None:
     if to is LinkState.CONNECTED:
         node.has_been_ready, node.link_problem, node.resumes = True, "", 0
         node.disk_waits.clear()  # each connection reports its own
+        node.gpu_checks.clear()
     elif to is LinkState.SILENT:
         node.silent_since, node.waiting_since_s = state.now, state.site(node.site).clock_s(state.now)
     _refresh(state, node, gained_room=to is LinkState.CONNECTED)
@@ -110,6 +111,22 @@ def set_memory(state: State, node: LiveNode, memory_bytes: int) -> None:
     state.save_node(node)
 
 
+def set_busy_gpus(state: State, node: LiveNode, busy: dict[int, Reason]) -> None:
+    former, node.busy_gpus = node.busy_gpus, busy
+    if former.keys() != busy.keys():
+        node.room.withhold(former, -1)
+        node.room.withhold(busy)
+        _index(state, node, gained_room=True)  # either way: room may have been kept for a job that needs them
+
+
+def reconnect(state: State, node: LiveNode) -> None:
+    """So that its agent hears of a new setting."""
+    if node.is_connected:
+        set_link(state, node, LinkState.SILENT)
+    if node.is_up:
+        _connect(state, node)
+
+
 def queue_call(state: State, node: LiveNode, action: str) -> None:
     node.power_confirmed_at = None
     state.touch_site(node.site).calls[action].waiting[node.instance_id] = None
@@ -127,6 +144,7 @@ def occupy(state: State, node: LiveNode, slot: Slot, allocation: Allocation) -> 
 def vacate(state: State, node: LiveNode, slot: Slot) -> Allocation:
     allocation = node.slots.pop(slot)
     node.disk_waits.pop(slot.key, None)
+    node.gpu_checks.pop(slot, None)
     node.room.give_back(allocation.granted, slot.devices)
     billing.split_rate(state, node)
     _index(state, node, gained_room=True)
@@ -147,6 +165,7 @@ def wake(state: State, node: LiveNode) -> None:
     set_idle_since(state, node, node.idle_since and min(node.idle_since, state.now))
     node.power_confirmed_at = node.power_confirmed_at and min(node.power_confirmed_at, state.now)
     node.waiting_since_s, node.unlisted_since_s = state.site(node.site).watched_s, None
+    node.silent_since = state.now
     if node.is_up:
         if not node.is_booting:
             set_link(state, node, LinkState.SILENT)
@@ -189,7 +208,7 @@ def _refresh(state: State, node: LiveNode, *, gained_room: bool = False) -> None
     """Derives everything that follows from the node's power, link and retirement."""
     is_leaving = node.wanted is not WantedPower.RUNNING or node.observed is ObservedPower.TERMINATED
     if is_leaving and node.link is not LinkState.CLOSED:
-        node.link = LinkState.CLOSED
+        node.link, node.silent_since = LinkState.CLOSED, state.now
         state.effects.append(Disconnect(node.id))
     if has_moved := (to := node.derive_state()) is not node.state:
         _move(state, node, to)

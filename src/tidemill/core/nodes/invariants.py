@@ -56,8 +56,11 @@ def _check_node(state: State, node: LiveNode) -> None:
     room = FreeResources(node.capacity)
     for slot, allocation in node.slots.items():
         room.take(allocation.granted, slot.devices)
+    assert min(room.gpus, default=0) >= 0, f"the GPUs of {node.id}"
+    room.withhold(node.busy_gpus)
     free = [(x.millicpus, x.memory_bytes, x.scratch_bytes, *x.gpus) for x in (room, node.room)]
-    assert free[0] == free[1] and min(free[0]) >= 0, f"the free room of {node.id}"
+    assert free[0] == free[1] and min(free[0][:3]) >= 0, f"the free room of {node.id}"
+    assert node.gpu_checks.keys() <= node.slots.keys(), f"the GPU checks of {node.id}"
     assert all(key in (slot.key for slot in node.slots) for key in node.disk_waits), f"a wait on {node.id}"
     if node.is_retiring or node.state is NodeState.TERMINATING:
         assert all(slot.attempt for slot in node.slots), f"{node.id} is leaving, and has a reservation"

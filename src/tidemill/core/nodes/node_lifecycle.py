@@ -9,7 +9,7 @@ from tidemill.core.effects import ReadConsole, RefreshAccess
 from tidemill.core.jobs import attempts, disk_waits
 from tidemill.core.money import leases
 from tidemill.core.money.records import FLEET
-from tidemill.core.nodes import fleet, pool_health
+from tidemill.core.nodes import fleet, pool_health, silent_hosts
 from tidemill.core.nodes.records import STOPPING_OR_STOPPED, LiveNode
 from tidemill.core.scheduling import reservations
 from tidemill.core.state import Pool, State
@@ -39,6 +39,7 @@ def on_ready(state: State, event: events.AgentReady) -> None:
     was_booting, first_time = node.is_booting, not node.has_been_ready
     node.ended_while_away = frozenset(event.ended_at)
     fleet.set_link(state, node, LinkState.CONNECTED)
+    node.warning = event.warning
     if was_booting:
         fleet.set_reason(state, node, node.reason if node.is_retiring else None)
         if first_time and not event.problem and _has_promised_memory(state, node, event.memory_bytes):
@@ -54,7 +55,9 @@ def on_ready(state: State, event: events.AgentReady) -> None:
 
 def on_failed(state: State, event: events.AgentFailed) -> None:
     node = state.nodes.get(event.node_id)
-    if node and node.is_up:
+    if node and node.capabilities.has_hosts and node.has_attempts:  # which may well be running
+        on_link_lost(state, events.LinkLost(node.id, event.detail))
+    elif node and node.is_up:
         fail(state, node, Why.AGENT_FAILED(detail=event.detail))
 
 
@@ -160,6 +163,8 @@ def warm_nodes(pool: Pool) -> list[LiveNode]:
 
 def review(state: State, node: LiveNode) -> None:
     """Decides what becomes of a node, once waiting jobs have had their chance at it."""
+    if node.capabilities.has_hosts:
+        silent_hosts.review(state, node)
     if node.link is LinkState.SILENT:
         _review_silent(state, node)
     if node.state in STOPPING_OR_STOPPED:

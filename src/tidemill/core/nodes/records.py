@@ -11,7 +11,7 @@ from tidemill.model.capabilities import Capabilities
 from tidemill.model.disks import DiskWait
 from tidemill.model.jobs import AttemptKey, JobRecord, Slot
 from tidemill.model.nodes import LinkState, NodeRecord, NodeState, ObservedPower, Retirement, WantedPower
-from tidemill.model.reasons import Why
+from tidemill.model.reasons import Reason, Why
 from tidemill.model.resources import FreeResources, Resources
 
 STARTING = (NodeState.REQUESTED, NodeState.BOOTING, NodeState.PREPARING, NodeState.RESUMING)
@@ -46,6 +46,7 @@ class LiveNode(NodeRecord):
     slots: dict[Slot, Allocation] = field(default_factory=dict)  # reserved or running
     link: LinkState = field(init=False)
     link_problem: str = ""
+    warning: str = ""  # its agent's
     silent_since: float = 0.0
     needed_call: str = ""  # START, STOP or TERMINATE
     usage: Usage = field(default_factory=Usage)  # as the totals have it
@@ -59,6 +60,10 @@ class LiveNode(NodeRecord):
     user_rates: dict[str, float] = field(default_factory=dict)
     disk_waits: dict[AttemptKey, DiskWait] = field(default_factory=dict)  # of its running ranks
     ended_while_away: frozenset[AttemptKey] = frozenset()  # by its agent's last greeting
+    busy_gpus: dict[int, Reason] = field(default_factory=dict)  # with other people's work; not in `room`
+    gpu_checks: dict[Slot, int] = field(default_factory=dict)  # the one that each reserved rank waits for
+    gpu_checks_asked: int = 0
+    gpu_checks_answered: int = 0
     resumes: int = 0  # since its agent last answered
 
     def __post_init__(self) -> None:
