@@ -18,6 +18,10 @@ _MAIN = """import sys
 if sys.version_info < (3, 9):
     sys.stderr.write("Tidemill needs python3 3.9 or later on a node, and this is " + sys.version.split()[0])
     sys.exit(%d)
+if sys.argv[1:2] == ["multiplex"]:
+    from tidemill.agent.server.multiplexer import serve
+
+    serve(sys.argv[2])
 from tidemill.agent.main import main
 
 main(sys.argv[1:], "%s")

@@ -17,8 +17,11 @@ from tidemill.files.blobs import BlobStore
 from tidemill.links.archive import agent_archive
 from tidemill.links.control_connection import ControlConnection, RetiredError
 from tidemill.links.interface import LinkListener, LocalTarget, SshTarget, Stream
+from tidemill.links.openssh.failures import SshError
+from tidemill.links.openssh.transport import HostTransport
 from tidemill.links.space import HomeSpace
 from tidemill.links.transport import LocalTransport, SessionRefusedError, Transport, UnusableNodeError
+from tidemill.model.logins import HostTarget
 from tidemill.protocol import wire
 from tidemill.protocol.channel import read_one
 from tidemill.protocol.framing import encode
@@ -39,7 +42,7 @@ class NodeLink:
 
     def __init__(
         self,
-        target: LocalTarget | SshTarget,
+        target: LocalTarget | SshTarget | HostTarget,
         settings: wire.Configure,  # the link fills in its `code`
         blobs: BlobStore,
         logs_dir: Path,
@@ -103,6 +106,10 @@ class NodeLink:
             except UnusableNodeError as error:
                 self._listener.failed(str(error))
                 backoff.pause_s, began = RETRY_UNUSABLE_S, float("inf")
+            except SshError as error:
+                self._listener.lost(str(error))
+                if error.retry_after_s:
+                    backoff.pause_s, began = error.retry_after_s, float("inf")
             except (OSError, asyncio.TimeoutError) as error:
                 self._listener.lost(str(error) or "it did not answer in time")
             except Exception as error:
@@ -125,6 +132,8 @@ class NodeLink:
     async def _make_transport(self) -> Transport:
         if isinstance(self._target, LocalTarget):
             return LocalTransport(self._target.directory)
+        if isinstance(self._target, HostTarget):
+            return HostTransport(self._target)
         # Loading asyncssh takes a good part of a second.
         await asyncio.to_thread(importlib.import_module, "tidemill.links.ssh")
         from tidemill.links.ssh import SshTransport
