@@ -15,6 +15,7 @@ pytest_plugins = [
     "tests.support.homes",
     "tests.support.minio",
     "tests.testcloud.fixtures",
+    "tests.testhosts.fixtures",
 ]
 pytest.register_assert_rewrite("tests.engines.helpers", "tests.fleet.helpers")
 

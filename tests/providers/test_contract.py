@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 
@@ -30,12 +31,18 @@ def ec2_pool(request):
     return EC2_POOL
 
 
+def ssh_pool(request):
+    lab = request.getfixturevalue("lab")
+    return lab.pool(lab.add_host("box"))
+
+
 def toy_pool(request):
     return {"lab": str(request.getfixturevalue("tmp_path")), "hosts": ["ada", "bo", "cy"]}
 
 
 # For each provider: makes ready whatever stands in for it, and returns a pool's settings.
-POOLS = {"local": local_pool, "ec2": ec2_pool, "toy": toy_pool}
+POOLS = {"local": local_pool, "ec2": ec2_pool, "ssh": ssh_pool, "toy": toy_pool}
+INIT_OPTIONS = {"ec2": {"region": "us-east-1"}, "ssh": {"hosts": ["gpu-box"]}}
 REGISTERED = [*PROVIDERS, *toy.ENTRY]
 registered = pytest.mark.parametrize("make", REGISTERED, indirect=True)
 pytestmark = pytest.mark.usefixtures("with_toy")
@@ -115,7 +122,7 @@ def test_a_machine_can_be_reached_and_cleaned_up_after(make):
     assert stored.stored_settings() == rig.pool.stored_settings()
     rig.provider.refresh_access([stored])
     access = rig.provider.access(stored, instance_id)
-    assert (access.local_directory or access.ssh_key).exists()
+    assert Path(access.local_directory or access.ssh_key or access.host.login.config_file).exists()
     assert rig.provider.console(instance_id).host_keys == []
     assert rig.provider.registry_login("python:3.12") == ""
     assert instance_id in " ".join(rig.provider.clean_up())
@@ -171,14 +178,13 @@ def test_its_checks_pass_and_rent_nothing(make):
 
 
 @pytest.mark.parametrize("name", REGISTERED)
-def test_its_keys_are_its_pools_fields_and_its_first_config_loads(name, monkeypatch):
-    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+def test_its_keys_are_its_pools_fields_and_its_first_config_loads(name):
     definition = definition_of(name)
     keyed = {key.target for key in (*definition.keys, *definition.private_keys)}
     pool_type = definition.pool_type
     assert keyed == {each.name for each in fields(pool_type)} - {each.name for each in fields(PoolConfig)}
     assert {*pool_type.machine_fields, *pool_type.stored_fields} <= keyed
-    (pool,) = parse_config(definition.first_config({})).pools.values()
+    (pool,) = parse_config(definition.first_config(INIT_OPTIONS.get(name, {}))).pools.values()
     assert (type(pool), pool.provider) == (pool_type, name)
 
 
@@ -188,7 +194,7 @@ def test_reading_its_settings_imports_no_provider_and_no_other_definition(name):
         "import sys; from tidemill.config.loader import parse_config\n"
         "parse_config(sys.argv[1]); print(*sys.modules)"
     )
-    text = definition_of(name).first_config({"region": "us-east-1"} if name == "ec2" else {})
+    text = definition_of(name).first_config(INIT_OPTIONS.get(name, {}))
     modules = subprocess.check_output([sys.executable, "-c", script, text], text=True).split()
     loaded = [each for each in modules if each.endswith((".definition", ".provider", "botocore"))]
     assert loaded == [f"{PROVIDERS[name]}.definition"]

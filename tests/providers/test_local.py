@@ -8,7 +8,8 @@ from tests.support.nodes import NodeRig, is_running
 from tidemill.links.interface import LocalTarget
 from tidemill.model.machines import Fault
 from tidemill.providers.base import ProviderError
-from tidemill.providers.local.this_machine import gpu_model, usable_cpus
+from tidemill.providers.gpus import gpu_model
+from tidemill.providers.local.this_machine import usable_cpus
 
 
 @pytest.fixture

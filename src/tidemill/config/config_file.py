@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from tidemill.common.s3_address import MAX_PREFIX_BYTES, S3Address
 from tidemill.config.limits import MAX_USD
 from tidemill.config.pools import POOL_NAME, build_pool, pool_schema
-from tidemill.config.providers import HOST_SITE
+from tidemill.config.providers import HOST_SITE, definition_of
 from tidemill.config.settings import Config, PoolConfig
 from tidemill.config.units import duration, size
 from tidemill.config.value_types import (
@@ -122,7 +122,7 @@ def build_config(data: Any, folder: Path) -> Config:
     """`folder` is where relative paths start. Raises BadValue."""
     data = {} if data is None else data
     values = CONFIG.read(data)
-    pools = _pools(values.pop("pools", _DEFAULT_POOLS), spelling(data, "pools"))
+    pools = _pools(values.pop("pools", _DEFAULT_POOLS), folder, spelling(data, "pools"))
     queues = _queues(values.pop("queues", {}), pools, spelling(data, "queues"))
     if "prices" in values:
         values["prices"] = _prices(values["prices"], folder, spelling(data, "prices"))
@@ -130,13 +130,14 @@ def build_config(data: Any, folder: Path) -> Config:
     return Config(pools, queues, **values, **notify, **limits)
 
 
-def _pools(settings_by_name: Mapping[str, object], key: str) -> dict[str, PoolConfig]:
+def _pools(settings_by_name: Mapping[str, object], folder: Path, key: str) -> dict[str, PoolConfig]:
     if not settings_by_name:
         raise BadValue("there is no pool. Add one, or remove this key to run on this machine.", key)
     pools: dict[str, PoolConfig] = {}
     for pool_name, settings in settings_by_name.items():
         try:
-            pools[pool_name] = build_pool(pool_name, settings, pools, registered=False)
+            pool = build_pool(pool_name, settings, pools, registered=False)
+            pools[pool_name] = definition_of(pool.provider).locate_files(pool, folder)
         except BadValue as problem:
             raise BadValue(problem.message, key, pool_name, *problem.path) from None
     return pools

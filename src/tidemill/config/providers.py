@@ -10,17 +10,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from tidemill.config.settings import Config, PoolConfig, SiteConfig
 from tidemill.config.value_types import Setting
 from tidemill.model.capabilities import CLOUD, Capabilities
-from tidemill.model.errors import InputError
 from tidemill.model.offers import Offer
 
 PROVIDERS = {
     "local": "tidemill.providers.local",
     "ec2": "tidemill.providers.ec2",
+    "ssh": "tidemill.providers.ssh",
 }
 SYNONYMS = {"aws": "ec2"}
 # The site of a home that has no config. Its nodes are in a folder of the home, by this name.
@@ -39,19 +40,24 @@ class ProviderDefinition(ABC):
     private_keys: Sequence[Setting] = ()  # left out of the schema, since only programs give them
     foreign_key_hint = ""  # for a pool that was given another provider's key
     first_config_text: str  # what `tidemill init` writes
+    init_options: Sequence[str] = ()  # those of that command's that it takes
 
     def configure(self, start: OwnPool, values: dict[str, Any]) -> PoolConfig:
         """Lays values over the defaults or a base. Raises BadValue for those that do not go together."""
         pool: PoolConfig = replace(start, **values)
         return pool
 
+    def locate_files(self, pool: OwnPool, folder: Path) -> PoolConfig:
+        """Makes the paths of files on this machine absolute. Raises BadValue for one that is missing."""
+        located: PoolConfig = pool
+        return located
+
     def refuse_untrusted(self, settings: Mapping[str, Any]) -> str:
         """Why only an admin may register a pool with these settings; empty if any user may."""
         return ONLY_ADMINS
 
-    def first_config(self, options: Mapping[str, str]) -> str:
-        if options:
-            raise InputError("--region and --profile are for `tidemill init ec2`.")
+    def first_config(self, options: Mapping[str, Any]) -> str:
+        """Given those of its `init_options` that the user typed."""
         return self.first_config_text
 
     @abstractmethod

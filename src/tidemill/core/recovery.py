@@ -154,7 +154,8 @@ def on_offers_fetched(state: State, event: OffersFetched) -> None:
 
 def _shed_excess(state: State) -> None:
     """Drains what a lowered cap has no room for, the least busy first; a backlog would keep it for ever."""
-    staying = [n for n in state.nodes.values() if not n.is_retiring and n.state is not NodeState.TERMINATING]
+    counted = (node for node in state.nodes.values() if not node.capabilities.has_hosts)
+    staying = [node for node in counted if not node.is_retiring and node.state is not NodeState.TERMINATING]
     counts: Counter[str] = Counter()
     left_usd = limits.fleet_hourly_left_usd(state) + state.spend.committed_hourly_usd
     for node in sorted(staying, key=lambda n: (not n.held_by, -len(n.slots), n.state in STOPPING_OR_STOPPED)):

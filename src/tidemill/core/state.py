@@ -43,6 +43,9 @@ class Pool:
     offers_problem: Reason | None = None
     offer_indexes: dict[tuple[str, TypeFilter, bool], OfferIndex] = field(default_factory=dict)
     memory_found: dict[str, int] = field(default_factory=dict)  # by type, where less than promised
+    # By `hosts`:
+    host_problems: dict[str, str] = field(default_factory=dict)  # by host, as of the last offers
+    host_retry_s: float = 0.0
     # By `pool_health`:
     problem: Reason | None = None
     paused_at: float = 0.0

@@ -10,7 +10,7 @@ from tidemill.core.cloud import launches, listing, market, power
 from tidemill.core.effects import Effect
 from tidemill.core.jobs import attempts, disk_waits, holds, job_lifecycle
 from tidemill.core.money import billing, budget, funding, leases
-from tidemill.core.nodes import node_lifecycle, pool_health, shared_gpus, silent_hosts
+from tidemill.core.nodes import hosts, node_lifecycle, pool_health, shared_gpus, silent_hosts
 from tidemill.core.queries import Queries
 from tidemill.core.scheduling import overflow, purchasing, scheduler
 from tidemill.core.state import State
@@ -136,10 +136,15 @@ def _close_ledger(state: State, _: object) -> None:
 # Each event's handlers are called in this order.
 _HANDLERS: dict[type, list[Callable[[State, Any], None]]] = {
     events.Configured: [lambda state, event: recovery.configure(state, event.policy)],
-    events.OffersFetched: [market.on_offers_fetched, recovery.on_offers_fetched],
+    events.OffersFetched: [market.on_offers_fetched, recovery.on_offers_fetched, hosts.on_offers_fetched],
     events.Woke: [leases.on_woke, lambda state, _: recovery.wake(state)],
-    events.Submitted: [job_lifecycle.on_submitted, after_restore.on_submitted, pool_health.on_new_work],
-    events.Retried: [job_lifecycle.on_retried, pool_health.on_new_work],
+    events.Submitted: [
+        job_lifecycle.on_submitted,
+        after_restore.on_submitted,
+        pool_health.on_new_work,
+        hosts.on_new_work,
+    ],
+    events.Retried: [job_lifecycle.on_retried, pool_health.on_new_work, hosts.on_new_work],
     events.CancelAsked: [job_lifecycle.on_cancel_asked],
     events.HoldReleased: [holds.on_released],
     events.HoldRevived: [holds.on_revived],

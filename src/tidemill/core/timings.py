@@ -12,6 +12,8 @@ class Timings:
     inline_plan_jobs: int = 64
     offers_fresh_s: float = 3600.0
     offers_retry_s: float = 15.0
+    host_retry_first_s: float = 5.0  # for a host that cannot be used
+    host_retry_longest_s: float = 120.0
     sold_out_s: float = 180.0
     unsupported_s: float = 86400.0
     quota_memory_s: float = 60.0

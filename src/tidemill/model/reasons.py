@@ -163,6 +163,7 @@ class Why(Enum):
     )
     AWAITS_UPGRADE = "waiting for the jobs on {node}, which an earlier version of Tidemill started"
     AWAITS_LOCAL_NODE = "waiting for a local node to start[ ({detail})]"
+    AWAITS_HOST = "waiting for {host} {step}[: {cause}]"
     AWAITS_NODE = (
         "waiting for {node} ({instance_type}, {market}, ${hourly_usd:g}/h) {step}[: {cause}]"
         "[; the one before it failed: {earlier}]"
@@ -206,6 +207,8 @@ class Why(Enum):
     REMOTE_NOT_ALLOWED = "a local pool takes jobs from tokens only with `allow_remote: true`"
     LOCAL_LACKS_TYPE = "it is local, and has no {instance_type}"
     LOCAL_LACKS_SPOT = "it is local, and has no spot market"
+    HOSTS_ARE_NOT_RENTED = "it has machines of your own, and no {wanted}"
+    TOO_FEW_HOSTS = "only {hosts} of its hosts could take a rank, and each rank needs its own"
     OTHER_MARKET = "its market is {market}; set `market: spot-first` to allow {wanted} too"
     NO_NODES_ALLOWED = "its max_nodes is 0"
     TOO_FEW_NODES = "its max_nodes is {max_nodes}"
@@ -226,6 +229,7 @@ class Why(Enum):
     # Why a pool cannot launch, or a node did not come up
     PROVIDER_FAILED = "{message}"
     PAUSED = "paused: {cause}"
+    HOST_UNUSABLE = "host {host}: {cause}"
     JUST_RECLAIMED = "a spot machine was just reclaimed there"
     LAUNCH_UNANSWERED = "a launch went unanswered for too long: {cause}"
     LAUNCH_FELL_SHORT = "the provider launched fewer machines than were asked for"
@@ -257,6 +261,8 @@ class Why(Enum):
     KEEPS_GOING_DOWN = "it went down {count} times before its agent answered"
     POOL_REMOVED = "the pool {pool} is no longer in the config"
     POOL_CHANGED = "the settings of the pool {pool} have changed"
+    HOST_REMOVED = "{host} is no longer among the pool's hosts"
+    HOST_CHANGED = "the entry or the hardware of {host} has changed"
     OFFER_EXCLUDED = "it is outside the pool's instance_types, zones or max_price"
     MAX_NODES_LOWERED = "max_nodes was lowered"
     OVER_HOURLY_BUDGET = "the hourly budget has no room for it"

@@ -17,6 +17,7 @@ from typing import Any
 from tidemill.config.providers import PROVIDERS, OwnPool
 from tidemill.config.settings import Config, SiteConfig
 from tidemill.model.errors import TidemillError
+from tidemill.model.logins import HostTarget
 from tidemill.model.machines import Failure, Fault, LaunchOrder, Machine
 from tidemill.model.offers import Offer
 from tidemill.providers.checks import PoolChecks
@@ -40,7 +41,8 @@ class Owner:
 class MachineAccess:
     """How to reach a machine's agent."""
 
-    local_directory: Path | None = None  # set for a local node; the rest is for SSH
+    local_directory: Path | None = None  # set for a local node
+    host: HostTarget | None = None  # set for a host; the rest is for SSH to a rented machine
     ssh_user: str = ""
     ssh_key: Path | None = None
     ssh_port: int = 22

@@ -23,17 +23,29 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("provider", type=click.Choice(sorted(PROVIDERS)), default="ec2")
+@click.argument("hosts", metavar="[HOST]...", nargs=-1)
 @click.option("--region", help="The AWS region. Default: that of your AWS settings.")
 @click.option("--profile", help="The AWS profile to use.")
+@click.option(
+    "--ssh-config",
+    metavar="FILE",
+    type=click.Path(exists=True, dir_okay=False),
+    help="The file that ssh reads for these hosts. Default: your own.",
+)
 @json_option
-def init(provider: str, region: str | None, profile: str | None, as_json: bool) -> None:
-    """Write a first config.yaml, with a small budget. An existing one is never overwritten.
+def init(provider: str, as_json: bool, **typed: object) -> None:
+    """Write a first config.yaml, for AWS or for machines of your own. An existing one is never overwritten.
 
     \b
-    Example:
+    Examples:
       tidemill init ec2 --region us-east-1
+      tidemill init ssh gpu-box me@10.0.0.5:2222
     """
-    options = {key: value for key, value in (("region", region), ("profile", profile)) if value is not None}
+    options = {key: value for key, value in typed.items() if value not in (None, ())}
+    for key in sorted(options.keys() - definition_of(provider).init_options):
+        owner = next(name for name in PROVIDERS if key in definition_of(name).init_options)
+        option = "HOST" if key == "hosts" else f"--{key.replace('_', '-')}"
+        raise InputError(f"{option} is for `tidemill init {owner}`.")
     text = definition_of(provider).first_config(options)
     path = Home.from_env().ensure().config_file
     try:
@@ -60,7 +72,7 @@ def init(provider: str, region: str | None, profile: str | None, as_json: bool) 
 )
 @json_option
 def doctor(pool_name: str | None, launch: bool, as_json: bool) -> None:
-    """Check the config and the AWS account, and give each problem's cure. Exits 1 on an error.
+    """Check the config, the AWS account and each host, and give each problem's cure. Exits 1 on an error.
 
     Without --launch, it makes and rents nothing.
 
@@ -107,7 +119,7 @@ def _examine(home: Home, config: Config, pool: PoolConfig, launch: bool) -> Iter
     provider = open_provider(pool.site, Owner(read_home_id(home) or "new", home.ensure().path))
     if provider.account_variables and (mismatch := describe_mismatch(home, provider.account_variables)):
         yield Finding(pool.name, "controller", WARNING, mismatch)
-    launch = launch and not pool.capabilities.is_controller_host
+    launch = launch and not (pool.capabilities.is_controller_host or pool.capabilities.has_hosts)
     is_sound, checks = True, provider.checks(config, pool)
     for finding in checks.run():
         is_sound &= finding.status != ERROR

@@ -23,6 +23,7 @@ from tidemill.links.interface import LocalTarget, SshTarget, Stream
 from tidemill.links.room_waits import RoomWait
 from tidemill.model.errors import StoreError, UnavailableError
 from tidemill.model.jobs import AttemptKey, Ending, Outcome, Slot
+from tidemill.model.logins import HostTarget
 from tidemill.model.nodes import NodeRecord
 from tidemill.model.offers import SPOT
 from tidemill.model.reasons import Why
@@ -158,10 +159,12 @@ class NodeLinks:
         self._links[node.id] = link
         link.start()
 
-    async def _target(self, node: NodeRecord, pool: PoolConfig) -> LocalTarget | SshTarget:
+    async def _target(self, node: NodeRecord, pool: PoolConfig) -> LocalTarget | SshTarget | HostTarget:
         access = await self.calls.call(node.site, lambda provider: provider.access(pool, node.instance_id))
         if access.local_directory:
             return LocalTarget(access.local_directory)
+        if access.host:
+            return access.host
 
         async def console_host_keys() -> list[str]:
             return (await self.calls.console(node.site, node.instance_id)).host_keys

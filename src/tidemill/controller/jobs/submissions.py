@@ -25,6 +25,7 @@ from tidemill.model.errors import ConflictError, ForbiddenError, InputError, Not
 from tidemill.model.jobs import JobRecord, JobState, Submission, split_id
 from tidemill.model.machines import Fault
 from tidemill.model.offers import Offer
+from tidemill.model.reasons import Reason, Why
 from tidemill.model.spec import MAX_ARRAY_SIZE, Caller, JobRequest, JobSpec
 from tidemill.schema import views
 from tidemill.store import restores, staging
@@ -219,6 +220,22 @@ class SubmissionHandler:
 
     async def _pools_that_hold(self, requirements: JobRequirements, *, every: bool) -> list[str]:
         """Raises if there is none. Unless `every`, stops at the first, so that a local job asks no cloud."""
+        found, mismatches = await self._sort_pools(requirements, every)
+        # A host may have been mended since it was last asked.
+        stale = [name for name, why in mismatches.items() if why.has(Why.HOST_UNUSABLE)]
+        if stale and not found:
+            await asyncio.wait(
+                [self._stepper.calls.fetch_offers(name) for name in stale], timeout=OFFERS_WAIT_S
+            )
+            self._stepper.flush()
+            found, mismatches = await self._sort_pools(requirements, every)
+        if found:
+            return found
+        raise InputError(self._context.queries.refusal(requirements, mismatches))
+
+    async def _sort_pools(
+        self, requirements: JobRequirements, every: bool
+    ) -> tuple[list[str], dict[str, Reason]]:
         found, mismatches = [], {}
         for settings in requirements.named_pools(self._context.queries.policy):
             offers = [] if requirements.mismatch(settings) else await self._offers(settings.name)
@@ -230,9 +247,7 @@ class SubmissionHandler:
                 found.append(settings.name)
                 if not every:
                     break
-        if found:
-            return found
-        raise InputError(self._context.queries.refusal(requirements, mismatches))
+        return found, mismatches
 
     async def _offers(self, name: str) -> Sequence[Offer]:
         context = self._context

@@ -247,7 +247,7 @@ def _on_machine_unlisted(state: State, site: SiteState, node: LiveNode) -> None:
 def _deadline_s(state: State, node: LiveNode) -> float | None:
     policy = state.pool_of(node).policy
     if node.state is NodeState.BOOTING:
-        return policy.boot_timeout_s
+        return None if node.capabilities.has_hosts else policy.boot_timeout_s  # no other can take its place
     if node.state is NodeState.PREPARING:
         return policy.setup_timeout_s
     if node.state is NodeState.STOPPING:

@@ -160,7 +160,7 @@ def _on_sale(state: State, pool: Pool, like: Offer | None = None) -> Iterator[Of
     site = state.site(pool.policy.site)
     for offer in pool.offers or ():
         is_wanted = like is None or (offer.instance_type, offer.market) == (like.instance_type, like.market)
-        if is_wanted and not refusal(site, offer):
+        if is_wanted and not (offer.problem or refusal(site, offer)):
             yield offer
 
 

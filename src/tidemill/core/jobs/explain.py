@@ -79,7 +79,24 @@ def pool_problem(state: State, pool: Pool) -> Reason | None:
     if pool_health.is_paused(state, pool):
         return Why.PAUSED(cause=pool.problem)
     site = state.sites.get(pool.policy.site)
-    return pool.offers_problem or pool.problem or (site.problem if site else None)
+    hosts = combined(*_host_problems(state, pool))
+    return pool.offers_problem or pool.problem or (site.problem if site else None) or hosts
+
+
+def _host_problems(state: State, pool: Pool) -> list[Reason]:
+    """Of the first few hosts that should take jobs, and do not."""
+    if not pool.capabilities.has_hosts:
+        return []
+    nodes, found = {node.offer.host: node for node in pool.nodes.values()}, []
+    for offer in pool.offers or ():
+        cause: Reason | str = offer.problem
+        if (node := nodes.get(offer.host)) and node.is_up:
+            cause = "" if node.is_connected else node.link_problem
+        elif refused := market.refusal(state.site(pool.policy.site), offer):
+            cause = refused.reason
+        if cause:
+            found.append(Why.HOST_UNUSABLE(host=offer.host, cause=cause))
+    return found[: feasibility.MAX_HOSTS_SHOWN]
 
 
 def warnings(state: State) -> list[str]:
@@ -135,6 +152,11 @@ def _waiting_for_node(state: State, node: LiveNode) -> Reason:
     offer, site = node.offer, state.site(node.site)
     if node.capabilities.is_controller_host:
         return Why.AWAITS_LOCAL_NODE(detail=node.link_problem)
+    if node.capabilities.has_hosts:
+        step = Why.TO_PREPARE() if node.state is NodeState.PREPARING else Why.TO_ANSWER()
+        return Why.AWAITS_HOST(
+            host=offer.host, step=step, cause=node.link_problem or state.pool_of(node).problem
+        )
     launch = site.launches.get(node.launch_id)
     problem = (launch.problem if launch else node.reason) or site.problem
     return Why.AWAITS_NODE(
@@ -178,6 +200,10 @@ def _obstacle(state: State, pool: Pool, requirements: JobRequirements) -> Reason
     site = state.site(pool.policy.site)
     if pool.capabilities.has_fixed_size:
         need = requirements.describe_need()
+        if pool.capabilities.has_hosts:
+            return Why.AWAITS_ROOM(
+                need=need, cause=combined(*_host_problems(state, pool)), draining=_draining(pool)
+            )
         if refused := market.refusal(site, pool.offers[0]):
             return Why.AWAITS_ROOM(need=need, cause=refused.reason, draining=None)
         return Why.AWAITS_ROOM(

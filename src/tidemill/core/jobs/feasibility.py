@@ -10,13 +10,15 @@ from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.core.state import Pool, State
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy
-from tidemill.model.reasons import Reason, Why
+from tidemill.model.reasons import Reason, Why, combined
 from tidemill.model.resources import MILLI, Resources
 from tidemill.planner.fitting import copies_on
 
+MAX_HOSTS_SHOWN = 5
 _BURSTABLE = ("t2.", "t3.", "t3a.", "t4g.")
 # The mismatches that a smaller request would overcome.
 _OF_SIZE = (
+    Why.TOO_FEW_HOSTS,
     *(Why.TOO_FEW_NODES, Why.TOO_FEW_RANKS, Why.TOO_FEW_GPUS, Why.TOO_FEW_CPUS, Why.TOO_LITTLE_MEMORY),
     *(Why.TOO_LITTLE_SCRATCH, Why.GPUS_TOO_SMALL, Why.GPU_MEMORY_UNKNOWN, Why.NO_MACHINE_HAS_ALL),
 )
@@ -28,13 +30,14 @@ def mismatch(
     """Why the pool could never hold the job."""
     if reason := requirements.mismatch(pool.policy):
         return reason
+    if pool.capabilities.has_hosts and offers:
+        return _hosts_mismatch(pool, requirements, offers)
     max_nodes = limits.max_nodes(state, pool)
     large_enough = (offer for offer in offers if offer.capacity.holds(requirements.need))
     fitting = next((offer for offer in large_enough if requirements.accepts(offer, pool.policy)), None)
-    if fitting is None:
-        sizes = [offer.capacity for offer in offers if requirements.accepts(offer, pool.policy)]
-        return _nothing_of_its_kind(requirements, sizes) or _shortfall(requirements.need, sizes)
-    if not max_nodes:
+    if fitting is None and not pool.capabilities.has_hosts:
+        return _why_none_fits(pool, requirements, offers)
+    if not max_nodes or fitting is None:
         return Why.NO_NODES_ALLOWED()
     if not pool.capabilities.ranks_share_nodes:
         return Why.TOO_FEW_NODES(max_nodes=max_nodes) if requirements.nodes > max_nodes else None
@@ -42,9 +45,30 @@ def mismatch(
     return Why.TOO_FEW_RANKS(ranks=ranks, max_nodes=max_nodes) if ranks < requirements.nodes else None
 
 
+def _hosts_mismatch(pool: Pool, requirements: JobRequirements, offers: Sequence[Offer]) -> Reason | None:
+    """A host that could not be asked again may still have a node that works."""
+    working = {node.offer.host: node.offer for node in pool.nodes.values() if node.is_serving}
+    offers = [working.get(offer.host, offer) if offer.problem else offer for offer in offers]
+    known = [offer for offer in offers if offer.capacity.millicpus]
+    fitting = sum(x.capacity.holds(requirements.need) and requirements.accepts(x, pool.policy) for x in known)
+    if fitting >= requirements.nodes:
+        return None
+    unusable = [Why.HOST_UNUSABLE(host=x.host, cause=x.problem) for x in offers if not x.capacity.millicpus]
+    if fitting:
+        return combined(Why.TOO_FEW_HOSTS(hosts=fitting), *unusable[:MAX_HOSTS_SHOWN])
+    return combined(_why_none_fits(pool, requirements, known) if known else None, *unusable[:MAX_HOSTS_SHOWN])
+
+
+def _why_none_fits(pool: Pool, requirements: JobRequirements, offers: Sequence[Offer]) -> Reason:
+    sizes = [offer.capacity for offer in offers if requirements.accepts(offer, pool.policy)]
+    return _nothing_of_its_kind(requirements, sizes) or _shortfall(requirements.need, sizes)
+
+
 def refusal(policy: Policy, requirements: JobRequirements, mismatches: Mapping[str, Reason]) -> str:
     """For a job that no pool of its queue suits. Its size is blamed only where that is a cause."""
     reasons = " ".join(f"Pool {name}: {each}." for name, each in mismatches.items())
+    if any(each.has(Why.HOST_UNUSABLE) for each in mismatches.values()):
+        return f"No pool can take {requirements.describe_need()} just now. {reasons}"
     has_cloud = any(pool.capabilities.costs_money for pool in policy.pools.values())
     other_cure = "change the config" if has_cloud else "run `tidemill init ec2`"
     if all(each.has(*_OF_SIZE) for each in mismatches.values()):

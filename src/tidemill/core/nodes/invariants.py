@@ -65,7 +65,9 @@ def _check_node(state: State, node: LiveNode) -> None:
     if node.is_retiring or node.state is NodeState.TERMINATING:
         assert all(slot.attempt for slot in node.slots), f"{node.id} is leaving, and has a reservation"
     is_idle = node.state in (NodeState.READY, NodeState.STOPPED) and not (node.slots or node.held_by)
-    if (is_idle or node.link is LinkState.SILENT) and node.id not in state.touched_nodes:
+    if (
+        (is_idle and not node.capabilities.has_hosts) or node.link is LinkState.SILENT
+    ) and node.id not in state.touched_nodes:
         assert state.timers.is_set(Timer.NODE, node.id), f"{node.id} waits with no timer"
     if node.shared_to is None:
         shares = (billing.share(node, slot) for slot in billing.paying_slots(node))

@@ -66,6 +66,11 @@ def on_link_lost(state: State, event: events.LinkLost) -> None:
     if node is None or not node.is_up:
         return
     node.link_problem = event.detail
+    if node.is_booting and node.is_out_of_reach:
+        reservations.evict(state, node)
+        fleet.set_reason(
+            state, node, node.reason if node.is_retiring else Why.AGENT_FAILED(detail=event.detail)
+        )
     leases.bill_until_silent(state, node)
     site = state.site(node.site)
     if node.is_connected:
@@ -239,6 +244,8 @@ def _review_empty(state: State, node: LiveNode) -> None:
         due_at = idle_since + pool.policy.idle_timeout_s
         if state.now < due_at:
             state.timers.set_no_later(Timer.NODE, node.id, due_at)
+        elif node.capabilities.has_hosts:
+            pass  # it costs nothing, and keeps the environments that it has built
         elif node.link is LinkState.SILENT:
             pass  # as after a sleep: it is worth keeping if it answers, and is reviewed again either way
         elif not node.capabilities.costs_money and any(

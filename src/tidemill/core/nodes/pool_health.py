@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tidemill.core.cloud import market
 from tidemill.core.effects import Notify
 from tidemill.core.jobs import job_lifecycle
 from tidemill.core.nodes.records import LiveNode
@@ -48,6 +49,10 @@ def recovered(pool: Pool) -> None:
 
 def boot_failed(state: State, node: LiveNode, problem: Reason, evicted: Sequence[JobRecord]) -> None:
     pool = state.pool_of(node)
+    others = (other for other in pool.nodes.values() if other is not node)
+    if node.capabilities.has_hosts and any(other.takes_jobs for other in others):
+        market.set_aside(state, state.site(node.site), node.offer, state.timings.long_pause_s, problem)
+        return
     # Nodes that were launched together fail together: that is one round.
     if node.created_at >= pool.failed_at:
         pool.failed_rounds += 1

@@ -124,6 +124,12 @@ class LiveNode(NodeRecord):
         return self.link in (LinkState.SILENT, LinkState.UNREACHABLE)
 
     @property
+    def is_out_of_reach(self) -> bool:
+        """A host is on already, so one that fails at first contact is not merely slow to boot."""
+        has_failed = self.link is LinkState.BOOTING and self.capabilities.has_hosts and self.link_problem
+        return self.link is LinkState.UNREACHABLE or bool(has_failed)
+
+    @property
     def is_open(self) -> bool:
         # A stop can take minutes, in which a job could have had any other node.
         return self.takes_jobs and self.room.millicpus > 0 and self.state is not NodeState.STOPPING
@@ -144,7 +150,7 @@ class LiveNode(NodeRecord):
     @property
     def takes_jobs(self) -> bool:
         is_leaving = self.is_retiring or self.state in (NodeState.TERMINATING, NodeState.GONE)
-        return not (is_leaving or self.held_by or self.link is LinkState.UNREACHABLE)
+        return not (is_leaving or self.held_by or self.is_out_of_reach)
 
     @property
     def has_attempts(self) -> bool:

@@ -97,7 +97,7 @@ def _ranks_owed(pool: Pool, node: LiveNode, job_class: JobClass) -> int:
     requirements, head = job_class.requirements, job_class.head
     if not _could_hold(pool, node, job_class):
         return 0
-    if requirements.exclusive and not node.capabilities.ranks_share_nodes:
+    if requirements.takes_whole_node(node.capabilities):
         return int(_has_only_later_jobs(node, head))
     room = node.room.copy()
     for slot, allocation in node.slots.items():

@@ -70,7 +70,7 @@ class SetPlacer:
         requirements, sets = self._job_class.requirements, defaultdict(list)
         for node in self._pool.open.values():
             if (
-                not (requirements.exclusive and node.slots)
+                not (node.slots and requirements.takes_whole_node(node.capabilities))
                 and requirements.fits_on(node, self._pool.policy)
                 and limits.may_use(self._state, self._pool, node, requirements)
                 and self._limit.allows(node, self._job_class.head)

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from tidemill.core.jobs.kinds import kind_of
+from tidemill.model.capabilities import Capabilities
 from tidemill.model.offers import ON_DEMAND, SPOT, SPOT_FIRST, Offer
 from tidemill.model.policy import Policy, PoolPolicy
 from tidemill.model.reasons import Reason, Why
@@ -76,6 +77,11 @@ class JobRequirements(NamedTuple):
         """The planner packs these; the rest get whole sets of nodes."""
         return self.nodes == 1 and not self.exclusive
 
+    def takes_whole_node(self, capabilities: Capabilities) -> bool:
+        """A hold does so only to keep the machine, which it cannot do with one that others use."""
+        is_hold_on_host = self.hold and capabilities.has_hosts
+        return self.exclusive and not (capabilities.ranks_share_nodes or is_hold_on_host)
+
     def markets(self, pool: PoolPolicy) -> tuple[str, ...]:
         """Those that both it and the pool allow, in order of preference."""
         allowed = (SPOT, ON_DEMAND) if pool.market == SPOT_FIRST else (pool.market,)
@@ -83,7 +89,7 @@ class JobRequirements(NamedTuple):
 
     def accepts(self, offer: Offer, pool: PoolPolicy) -> bool:
         if pool.capabilities.has_fixed_size:
-            return True
+            return not (offer.host and self.archs) or offer.arch in self.archs
         return offer.market in self.markets(pool) and self.types.admits(offer)
 
     def fits_on(self, node: Host, pool: PoolPolicy) -> bool:
@@ -96,6 +102,8 @@ class JobRequirements(NamedTuple):
             return Why.NO_SHARED_FILES()
         if pool.capabilities.is_controller_host and self.remote and not pool.allow_remote:
             return Why.REMOTE_NOT_ALLOWED()
+        if pool.capabilities.has_hosts and (self.instance_type or self.market == SPOT):
+            return Why.HOSTS_ARE_NOT_RENTED(wanted=self.instance_type or "spot market")
         if pool.capabilities.has_fixed_size and self.instance_type:
             return Why.LOCAL_LACKS_TYPE(instance_type=self.instance_type)
         if pool.capabilities.has_fixed_size and self.market == SPOT:

@@ -55,7 +55,7 @@ def reserve(state: State, job_class: JobClass, nodes: Sequence[LiveNode]) -> Non
 
 def occupy(state: State, job: JobRecord, slot: Slot, requirements: JobRequirements) -> None:
     node = state.nodes[slot.node_id]
-    has_it_all = requirements.exclusive and not node.capabilities.ranks_share_nodes
+    has_it_all = requirements.takes_whole_node(node.capabilities)
     allocation = Allocation(
         job, node.capacity if has_it_all else requirements.need, slot.started_at or state.now
     )

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tidemill.core import after_restore
 from tidemill.core.cloud import limits, market
-from tidemill.core.nodes import node_lifecycle
+from tidemill.core.nodes import hosts, node_lifecycle
 from tidemill.core.scheduling import backfill, first_fit, overflow, purchasing, upsizing
 from tidemill.core.scheduling.records import JobClass
 from tidemill.core.state import Pool, State
@@ -18,6 +18,9 @@ def run_pass(state: State) -> None:
     state.reschedule = False
     if state.is_going_down:
         return
+    for pool in state.pools.values():
+        if pool.capabilities.has_hosts and not (state.is_down or _awaits_listing(state, pool)):
+            hosts.keep_nodes(state, pool)
     blocked = _serve_all(state) if state.queue.classes else []
     overflow.move_to_free_nodes(state)
     for pool in state.pools.values():
@@ -30,7 +33,8 @@ def run_pass(state: State) -> None:
         if not state.queue.classes:
             pool.schedule.batch_opened_at = None
         first_fit.move_to_idle_nodes(state, pool)
-        if pool.policy.min_nodes and not state.is_down and not _awaits_listing(state, pool):
+        has_minimum = pool.policy.min_nodes and not pool.capabilities.has_hosts
+        if has_minimum and not state.is_down and not _awaits_listing(state, pool):
             # A job that is about to buy goes first, or a warm node would be bought only to make room for it.
             buying = {*state.queue.classes.values()} - {*blocked}
             if not any(pool.name in job_class.pools for job_class in buying):
@@ -105,7 +109,7 @@ def _serve(state: State, pool: Pool, job_classes: list[JobClass]) -> set[JobClas
     packer = first_fit.FirstFit(state, pool)
     if pool.capabilities.has_fixed_size:
         packer.pack(job_classes)
-        while purchasing.add_fixed_size_node(state, pool, job_classes):
+        while not pool.capabilities.has_hosts and purchasing.add_fixed_size_node(state, pool, job_classes):
             packer.pack(job_classes)
         return set()
     job_classes, buyers = _funded(state, pool, job_classes), {}

@@ -50,6 +50,7 @@ budget:
 
 class Ec2Definition(ProviderDefinition):
     pool_type = Ec2Pool
+    init_options = ("region", "profile")
     site_type = Ec2Site
     keys = KEYS
     private_keys = (CREDENTIALS,)

@@ -17,7 +17,8 @@ from tidemill.config.value_types import FLAG, BadValue, Setting, number, whole
 from tidemill.model.capabilities import Capabilities
 from tidemill.model.offers import ON_DEMAND, Offer
 from tidemill.model.resources import MIB, MILLI, Resources
-from tidemill.providers.local.this_machine import Gpu, find_gpus, usable_cpus, usable_memory_bytes
+from tidemill.providers.gpus import Gpu
+from tidemill.providers.local.this_machine import find_gpus, usable_cpus, usable_memory_bytes
 
 LOCAL = "local"
 _FIRST_CONFIG = """\

@@ -22,8 +22,9 @@ from tidemill.model.machines import Fault, LaunchOrder, Machine, MachineState
 from tidemill.model.offers import Offer
 from tidemill.model.resources import MILLI
 from tidemill.providers.base import MachineAccess, Owner, Provider, ProviderError
+from tidemill.providers.gpus import Gpu
 from tidemill.providers.local.definition import LOCAL, LocalPool
-from tidemill.providers.local.this_machine import Gpu, find_gpus
+from tidemill.providers.local.this_machine import find_gpus
 
 ADDRESS = "127.0.0.1"
 STOP_TIMEOUT_S = 90.0

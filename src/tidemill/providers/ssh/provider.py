@@ -1,0 +1,156 @@
+"""Hosts as a provider. A node is a folder on a host, in which its link starts an agent."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import posixpath
+import re
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+from tidemill.common.records import from_stored, to_json
+from tidemill.config.settings import Config, SiteConfig
+from tidemill.links.openssh.agent_scripts import remove_script
+from tidemill.links.openssh.remote_script import run_script
+from tidemill.model.logins import HostTarget
+from tidemill.model.machines import Fault, LaunchOrder, Machine, MachineState
+from tidemill.model.offers import Offer
+from tidemill.providers.base import MachineAccess, Owner, Provider, ProviderError
+from tidemill.providers.checks import PoolChecks
+from tidemill.providers.ssh.checks import HostChecks
+from tidemill.providers.ssh.definition import SshPool
+from tidemill.providers.ssh.facts import gpu_numbers, offer_of
+from tidemill.providers.ssh.node_records import HostNode, NodeRecords
+from tidemill.providers.ssh.probes import Probes
+
+REMOVE_TIMEOUT_S = 300.0  # it deletes every environment that the node has built
+MAX_REMOVALS_AT_ONCE = 32
+MAX_FOLDER_NAME_CHARS = 40
+
+
+class SshProvider(Provider):
+    account_variables = ("SSH_AUTH_SOCK",)
+
+    def __init__(self, site: SiteConfig, owner: Owner) -> None:
+        self._home_id = owner.home_id
+        self._records = NodeRecords(owner.directory)
+        self._probes = Probes(owner.directory)
+        self._lock = threading.Lock()
+
+    def offers(self, config: Config, pool: SshPool) -> list[Offer]:
+        answers = self._probes.answers(pool)
+        addresses = {
+            host.name: host.address or facts.address for host, (facts, _) in answers.items() if facts
+        }
+        with self._lock, contextlib.suppress(OSError, ValueError):
+            for node in self._records.live():
+                if node.pool == pool.name:
+                    self._follow_settings(node, pool, addresses.get(node.host))
+        return [offer_of(host, *answer) for host, answer in answers.items()]
+
+    def _follow_settings(self, node: HostNode, pool: SshPool, address: str | None) -> None:
+        """The way to a node may change while its jobs run."""
+        login = replace(node.target.login, config_file=pool.ssh_config)
+        target = replace(node.target, login=login, python=pool.python)
+        if (current := replace(node, target=target, address=address or node.address)) != node:
+            self._records.save(current)
+
+    def prepare(self, pool: SshPool, order: LaunchOrder) -> dict[str, Any]:
+        host = next((each for each in pool.hosts if each.name == order.offer.host), None)
+        facts = host and self._probes.known_facts(pool, host)
+        if not (host and facts) or offer_of(host, facts).host_hash != order.offer.host_hash:
+            raise ProviderError(Fault.CALLED_OFF, f"{order.offer.host} changed before its node was made.")
+        # Hosts may share a home, and homes a host.
+        folder = re.sub(r"[^A-Za-z0-9.-]", "_", host.name)[-MAX_FOLDER_NAME_CHARS:]
+        parent = posixpath.join(pool.directory, f"tidemill-{self._home_id}", folder)
+        stem = "ssh-" + hashlib.sha256(order.token.encode()).hexdigest()[:10]
+        gpus = tuple(map(str, gpu_numbers(host, facts)))
+        nodes = [
+            HostNode(
+                instance_id,
+                order.launch_id,
+                pool.name,
+                host.name,
+                host.address or facts.address,
+                HostTarget(pool.login(host), f"{parent}/{instance_id}", pool.python, gpus),
+            )
+            for instance_id in (f"{stem}-{number}" for number in range(order.count))
+        ]
+        return {"nodes": [json.loads(to_json(node)) for node in nodes]}
+
+    def launch(self, parameters: dict[str, Any]) -> list[Machine]:
+        nodes = [from_stored(HostNode, each) for each in parameters["nodes"]]
+        with self._using_records("record a node"):
+            known = self._records.all()
+            if any(node.terminated_at for each in nodes if (node := known.get(each.instance_id))):
+                raise ProviderError(Fault.SPENT_TOKEN, "this launch's nodes have been terminated")
+            for node in nodes:
+                if node.instance_id not in known:
+                    self._records.save(node)
+        return [_describe(node) for node in nodes]
+
+    def machines(self, expected_ids: Sequence[str] = ()) -> list[Machine]:
+        """It asks no host: the links do, and a silent host has not ended."""
+        with self._using_records("list the nodes"):
+            return [_describe(node) for node in self._records.all().values()]
+
+    def terminate(self, instance_ids: Sequence[str]) -> None:
+        with self._using_records("list the nodes"):
+            nodes = [node for node in self._records.live() if node.instance_id in instance_ids]
+        with ThreadPoolExecutor(MAX_REMOVALS_AT_ONCE) as threads:
+            problems = [problem for problem in threads.map(self._remove, nodes) if problem]
+        if problems:
+            raise ProviderError(Fault.UNKNOWN, " ".join(problems))
+
+    def _remove(self, node: HostNode) -> str:
+        """Returns why it could not."""
+        try:
+            run_script(node.target.login, remove_script(node.target), REMOVE_TIMEOUT_S)
+        except OSError as error:
+            return f"{node.host}: {error}."
+        with self._using_records("record a node's end"):
+            self._records.save(replace(node, terminated_at=time.time()))
+        return ""
+
+    def access(self, pool: SshPool, instance_id: str) -> MachineAccess:
+        with self._using_records("read a node's record"):
+            node = self._records.all().get(instance_id)
+        if node is None:
+            raise ProviderError(Fault.INVALID, f"the home has no record of where {instance_id} is.")
+        return MachineAccess(host=node.target)
+
+    def forget_machines(self) -> None:
+        self._records.forget_all()
+
+    def clean_up(self) -> list[str]:
+        """Holds' folders stay: they are their users' work."""
+        with self._using_records("list the nodes"):
+            return [f"the node {node.instance_id} on {node.host}" for node in self._records.live()]
+
+    def checks(self, config: Config, pool: SshPool) -> PoolChecks:
+        return HostChecks(config, pool, self._probes)
+
+    @contextlib.contextmanager
+    def _using_records(self, action: str) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        except (OSError, ValueError) as error:
+            raise ProviderError(Fault.UNKNOWN, f"could not {action} in the home: {error}") from error
+
+
+def _describe(node: HostNode) -> Machine:
+    if node.terminated_at:
+        return Machine(
+            node.instance_id, MachineState.TERMINATED, node.launch_id, changed_at=node.terminated_at
+        )
+    return Machine(node.instance_id, MachineState.RUNNING, node.launch_id, node.host, node.address, node.host)
+
+
+PROVIDER = SshProvider
