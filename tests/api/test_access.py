@@ -24,6 +24,7 @@ ROUTES = {
     "user": """
         POST ~/jobs, POST ~/submissions, POST ~/placements, POST ~/cancellations, POST ~/retries,
         POST ~/blobs, POST ~/blobs/missing, PUT ~/blobs/{digest}, POST ~/holds/{name}/revive,
+        POST ~/blobs/partial,
         POST ~/holds/{name}/release, PUT ~/pools/{name}, WS ~/sessions, GET ~/environments
     """,
     "admin": "GET ~/tokens, POST ~/tokens, DELETE ~/tokens/{name}, POST ~/down",

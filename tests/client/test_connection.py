@@ -74,7 +74,7 @@ def test_a_broken_log_resumes_at_its_offset(scripted):
 
 def test_a_broken_download_gives_each_byte_once(scripted):
     connection, _ = scripted(reply(b"abc", length=6), reply(b"{}"), reply(b"abcdef"))
-    assert b"".join(blobs.ReadAhead(connection, [])(hashlib.sha256(b"abcdef").hexdigest())) == b"abcdef"
+    assert b"".join(blobs.stream(connection, hashlib.sha256(b"abcdef").hexdigest())) == b"abcdef"
 
 
 def test_a_server_that_was_never_there_fails_at_once():

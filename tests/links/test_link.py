@@ -52,7 +52,7 @@ def test_only_what_the_node_lacks_is_uploaded(node, monkeypatch):
     files = {"large": os.urandom(3 << 20), "empty": b"", "code": b"1"}
     assert node.printed("wc -c < large", snapshot=node.tree(files)).strip() == str(3 << 20)
     read, chunks = [], node.blobs.chunks
-    monkeypatch.setattr(node.blobs, "chunks", lambda digest: read.append(digest) or chunks(digest))
+    monkeypatch.setattr(node.blobs, "chunks", lambda digest, _: read.append(digest) or chunks(digest))
     edited = node.tree({**files, "code": b"2"})
     assert [
         node.ending(key).exit_code for key in [node.start("grep 2 code", snapshot=edited) for _ in "abc"]

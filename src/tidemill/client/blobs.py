@@ -1,23 +1,28 @@
-"""Moves file contents to and from the controller: small ones in batches, large ones as streams."""
+"""Moves file contents to and from the controller, and goes on where a broken link left off."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 from tidemill.client.connection import Connection, LinkError
+from tidemill.client.local_controller.starting import StoppedError
 from tidemill.common.progress import UPLOAD, Meter
+from tidemill.common.waiting import Backoff
 from tidemill.files.blobs import CHUNK_BYTES
-from tidemill.files.manifest import FILE, Entry
+from tidemill.files.incoming import RESUMABLE_BYTES
+from tidemill.model.errors import InputError, StoreError, UnavailableError
 from tidemill.model.resources import MIB
 from tidemill.schema import wire
 
 BATCH_BYTES = 8 * MIB
 BATCH_BLOBS = 1000
-LARGE_BLOB_BYTES = MIB
 UPLOAD_TIMEOUT_S = 300.0
-MAX_RESUMES = 20
+MAX_TRIES_WITHOUT_PROGRESS = 20
+_FIRST_PAUSE_S = 0.02
+_LONGEST_PAUSE_S = 2.0
+_PARTIAL_CONTENT = 206
 _BINARY = {"Content-Type": "application/octet-stream"}
 
 
@@ -25,6 +30,32 @@ class OutgoingBlob(NamedTuple):
     digest: str
     size_bytes: int
     content: Callable[[], Iterable[bytes]]
+    path: str = ""  # of the file that holds it, if one does
+
+
+class _Retries:
+    """A transfer may break any number of times, as long as it gets further."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection.follower()
+        self._backoff = Backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S)
+        self._position = self._tries = 0
+
+    def wait(self, error: UnavailableError, position: int) -> None:
+        """Returns once the controller is back."""
+        if isinstance(error, (StoreError, StoppedError)):
+            raise error
+        if position > self._position:
+            self._position, self._tries = position, 0
+            self._backoff.reset()
+        self._tries += 1
+        if self._tries == MAX_TRIES_WITHOUT_PROGRESS:
+            raise LinkError(
+                f"A transfer broke off {self._tries} times at the same place ({error}). "
+                "Check the network, and repeat the command to go on from there."
+            )
+        self._backoff.sleep()
+        self._connection.get("/me")
 
 
 def missing(connection: Connection, digests: Sequence[str]) -> list[str]:
@@ -42,91 +73,109 @@ def upload(connection: Connection, uploads: Sequence[OutgoingBlob], what: str = 
         for end, blob in enumerate(uploads, 1):
             batch_bytes += blob.size_bytes
             if end == len(uploads) or end - start == BATCH_BLOBS or batch_bytes >= BATCH_BYTES:
-                connection.retrying(partial(_send_batch, connection, uploads[start:end], meter))
+                _Batch(connection, uploads[start:end], meter).send()
                 start, batch_bytes = end, 0
 
 
-def _send_batch(connection: Connection, batch: Sequence[OutgoingBlob], meter: Meter) -> None:
-    sent_bytes = 0
+class _Batch:
+    def __init__(self, connection: Connection, blobs: Sequence[OutgoingBlob], meter: Meter) -> None:
+        self._connection, self._blobs, self._meter = connection, blobs, meter
+        self._total_bytes = sum(blob.size_bytes for blob in blobs)
+        self._counted_bytes = 0  # by the meter
 
-    def body() -> Iterator[bytes]:
-        nonlocal sent_bytes
-        buffer = bytearray()
-        for blob in batch:
-            buffer += wire.blob_header(blob.digest, blob.size_bytes)
-            for chunk in blob.content():
+    def send(self) -> None:
+        retries, has_started_again = _Retries(self._connection), False
+        while self._blobs:
+            offsets = self._offsets()
+            arrived_bytes = self._total_bytes - sum(
+                b.size_bytes - offsets.get(b.digest, 0) for b in self._blobs
+            )
+            self._meter.skip(arrived_bytes - self._counted_bytes)
+            self._counted_bytes = arrived_bytes
+            try:
+                self._post(offsets)
+                return
+            except UnavailableError as error:
+                retries.wait(error, arrived_bytes)
+            except InputError as error:
+                # A plain one says that the content was damaged, and the controller has dropped what it had.
+                if has_started_again or type(error) is not InputError:
+                    raise
+                has_started_again = True
+            lacking = set(missing(self._connection, [blob.digest for blob in self._blobs]))
+            self._blobs = [blob for blob in self._blobs if blob.digest in lacking]
+
+    def _offsets(self) -> dict[str, int]:
+        sizes = {blob.digest: blob.size_bytes for blob in self._blobs if blob.size_bytes >= RESUMABLE_BYTES}
+        try:
+            found = self._connection.post("/blobs/partial", {"digests": [*sizes]})["sizes"] if sizes else {}
+        except InputError:  # a server of the first release
+            return {}
+        return {digest: min(found[digest], sizes[digest]) for digest in sizes if found.get(digest)}
+
+    def _post(self, offsets: dict[str, int]) -> None:
+        body = self._body(offsets)
+        first = next(body)  # reading up to an offset may take longer than the server waits
+        with self._connection.open(
+            "POST", "/blobs", itertools.chain([first], body), headers=_BINARY, timeout_s=UPLOAD_TIMEOUT_S
+        ) as reply:
+            reply.read()
+
+    def _body(self, offsets: dict[str, int]) -> Iterator[bytes]:
+        buffer, content_bytes = bytearray(), 0
+        for blob in sorted(self._blobs, key=lambda blob: -offsets.get(blob.digest, 0)):
+            offset = offsets.get(blob.digest, 0)
+            buffer += wire.blob_header(blob.digest, blob.size_bytes, offset)
+            for chunk in _after(offset, blob.content()):
                 buffer += chunk
-                sent_bytes += len(chunk)
-                meter.advance(len(chunk))
+                content_bytes += len(chunk)
                 if len(buffer) >= CHUNK_BYTES:
                     yield bytes(buffer)
-                    buffer.clear()
+                    self._count(content_bytes)
+                    buffer, content_bytes = bytearray(), 0
         yield bytes(buffer)
+        self._count(content_bytes)
 
-    try:
-        with connection.open("POST", "/blobs", body(), headers=_BINARY, timeout_s=UPLOAD_TIMEOUT_S) as reply:
-            reply.read()
-    except BaseException:
-        meter.advance(-sent_bytes)
-        raise
+    def _count(self, sent_bytes: int) -> None:
+        self._counted_bytes += sent_bytes
+        self._meter.advance(sent_bytes)
+
+
+def _after(offset: int, chunks: Iterable[bytes]) -> Iterator[bytes]:
+    for chunk in chunks:
+        if offset < len(chunk):
+            yield chunk[offset:]
+        offset = max(offset - len(chunk), 0)
 
 
 def download(connection: Connection, digests: Iterable[str]) -> dict[str, bytes]:
     """For blobs that fit in memory together."""
-    wanted = list(dict.fromkeys(digests))
-    question, headers = wire.dumps({"digests": wanted}), {"Content-Type": "application/json"}
+    wanted, retries = list(dict.fromkeys(digests)), _Retries(connection)
+    found: dict[str, bytes] = {}
+    while rest := wanted[len(found) :]:
+        question, headers = wire.dumps({"digests": rest}), {"Content-Type": "application/json"}
+        try:
+            with connection.open("POST", "/blobs/download", question, headers=headers) as reply:
+                for digest in rest:
+                    _, size_bytes, _ = wire.parse_blob_header(reply.read_line(wire.MAX_BLOB_HEADER_BYTES))
+                    found[digest] = reply.read(size_bytes)
+                reply.read()
+        except UnavailableError as error:
+            retries.wait(error, len(found))
+    return found
 
-    def receive() -> dict[str, bytes]:
-        found = {}
-        with connection.open("POST", "/blobs/download", question, headers=headers) as reply:
-            for _ in wanted:
-                digest, size_bytes = wire.parse_blob_header(reply.read_line(wire.MAX_BLOB_HEADER_BYTES))
-                found[digest] = reply.read(size_bytes)
-            reply.read()
-        return found
 
-    return connection.retrying(receive) if wanted else {}
-
-
-class ReadAhead:
-    """A source for `extract`, which asks for the files of `entries` in their order, skipping some."""
-
-    def __init__(self, connection: Connection, entries: Iterable[Entry]) -> None:
-        self._connection = connection
-        self._small = [entry for entry in entries if entry.kind == FILE and entry.size < LARGE_BLOB_BYTES]
-        self._small_digests = {entry.digest for entry in self._small}
-        self._position = 0
-        self._held: dict[str, bytes] = {}
-
-    def __call__(self, digest: str) -> Iterable[bytes]:
-        if digest not in self._small_digests:
-            return self._stream(digest)
-        if digest not in self._held:
-            self._held = download(self._connection, [digest, *self._following(digest)])
-        return [self._held[digest]]
-
-    def _following(self, digest: str) -> Iterator[str]:
-        while self._position < len(self._small) and self._small[self._position].digest != digest:
-            self._position += 1
-        room_bytes = BATCH_BYTES
-        for entry in self._small[self._position : self._position + BATCH_BLOBS]:
-            room_bytes -= entry.size
-            if room_bytes < 0:
-                return
-            yield entry.digest
-
-    def _stream(self, digest: str) -> Iterator[bytes]:
-        given_bytes = 0
-        for _ in range(MAX_RESUMES):
-            try:
-                with self._connection.open("GET", f"/blobs/{digest}") as reply:
-                    seen_bytes = 0
-                    for chunk in reply.chunks():
-                        seen_bytes += len(chunk)
-                        if seen_bytes > given_bytes:
-                            yield chunk[given_bytes - seen_bytes :]
-                            given_bytes = seen_bytes
-                return
-            except LinkError:
-                self._connection.get("/me")  # returns once the controller is back
-        raise LinkError(f"A download broke off {MAX_RESUMES} times. Check the network, and fetch again.")
+def stream(connection: Connection, digest: str, offset: int = 0) -> Iterator[bytes]:
+    """A blob from the offset on. Each byte comes once, however often the link breaks."""
+    retries = _Retries(connection)
+    while True:
+        headers = {"Range": f"bytes={offset}-"} if offset else {}
+        try:
+            with connection.open("GET", f"/blobs/{digest}", headers=headers) as reply:
+                # A server of the first release sends it whole.
+                for chunk in _after(0 if reply.status == _PARTIAL_CONTENT else offset, reply.chunks()):
+                    offset += len(chunk)
+                    yield chunk
+            return
+        except UnavailableError as error:
+            retries.wait(error, offset)

@@ -54,6 +54,7 @@ class Reply:
 
     def __init__(self, response: http.client.HTTPResponse) -> None:
         self._response = response
+        self.status = response.status
 
     def read(self, size_bytes: int | None = None) -> bytes:
         """Exactly that many bytes, or all that is left."""

@@ -16,9 +16,11 @@ from tidemill.client import blobs
 from tidemill.client.connection import Connection, escape
 from tidemill.client.folder_cache import FolderCache
 from tidemill.client.following import LIVE_STATES
+from tidemill.client.read_ahead import ReadAhead
+from tidemill.common.progress import DOWNLOAD
 from tidemill.files.blobs import BlobError, file_digest
 from tidemill.files.checkpoints import split_checkpoint
-from tidemill.files.extract import extract, set_time
+from tidemill.files.extract import BlobSource, extract, set_time
 from tidemill.files.layers import prefixed
 from tidemill.files.manifest import FILE, FOLDER, MAX_NAME_BYTES, Entry, Manifest, ManifestError
 from tidemill.files.times import dated_before
@@ -123,7 +125,11 @@ class _Fetch:
             for output in outputs
             for manifest, is_result in self._split(output, Manifest.from_bytes(listings[output.manifest]))
         ]
-        source = blobs.ReadAhead(self._connection, (entry for tree, _ in trees for entry in tree.entries))
+        with self._connection.meters.measure(DOWNLOAD, self._part) as meter:
+            entries = (entry for tree, _ in trees for entry in tree.entries)
+            self._extract(trees, ReadAhead(self._connection, entries, meter))
+
+    def _extract(self, trees: list[tuple[Manifest, bool]], source: BlobSource) -> None:
         for manifest, is_result in trees:
             self._is_result = is_result
             for path in extract(manifest.entries, source, self._folder, on_conflict=self._choose):

@@ -56,6 +56,12 @@ def sync_path(path: str | os.PathLike[str]) -> None:
         os.close(descriptor)
 
 
+def write_all(descriptor: int, data: bytes) -> None:
+    written = os.write(descriptor, data)
+    while written < len(data):
+        written += os.write(descriptor, memoryview(data)[written:])
+
+
 def try_lock(descriptor: int, *, shared: bool = False) -> bool:
     """False if another holds the file's lock. Closing the descriptor releases it."""
     try:

@@ -61,6 +61,11 @@ class Meter:
         with self._lock:
             self._done_bytes += size_bytes
 
+    def reset(self) -> None:
+        """For a new try."""
+        with self._lock:
+            self._done_bytes = self._total_bytes = 0
+
     def read(self) -> Progress:
         with self._lock:
             now, readings = time.monotonic(), self._readings

@@ -6,20 +6,20 @@ import contextlib
 import hashlib
 import os
 import re
-import tempfile
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from tidemill.common.filesystem import sync_path
+from tidemill.common.filesystem import sync_path, write_all
+from tidemill.files.file_systems import sync_paths
 
 CHUNK_BYTES = 256 << 10
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _PARTIAL_PREFIX = "partial-"
 # An unfinished blob that nothing has written to for this long was left by a crash.
 ABANDONED_AFTER_S = 3600.0
-MAX_SYNCS_AT_ONCE = 32
-_FEW_SYNCS = 3
+# One that can be resumed waits through a night's sleep.
+RESUMABLE_FOR_S = 86400.0
 
 
 class BlobError(ValueError):
@@ -30,8 +30,16 @@ def is_digest(text: object) -> bool:
     return isinstance(text, str) and _DIGEST.fullmatch(text) is not None
 
 
-def read_chunks(path: str | os.PathLike[str]) -> Iterator[bytes]:
+def _awaited_digest(name: str) -> str:
+    """Empty unless this is the name of a blob's first part."""
+    digest = name.removeprefix(_PARTIAL_PREFIX)
+    return digest if digest != name and is_digest(digest) else ""
+
+
+def read_chunks(path: str | os.PathLike[str], offset: int = 0) -> Iterator[bytes]:
     with open(path, "rb", buffering=0) as file:
+        if offset:
+            file.seek(offset)
         while chunk := file.read(CHUNK_BYTES):
             yield chunk
 
@@ -47,17 +55,9 @@ def file_digest(path: str | os.PathLike[str]) -> str:
     return digest_of(read_chunks(path))
 
 
-def sync_paths(paths: Sequence[str | os.PathLike[str]]) -> None:
-    """From several threads, since a file system serves the syncs that wait together with one flush."""
-    if len(paths) <= _FEW_SYNCS:
-        for path in paths:
-            sync_path(path)
-        return
-    from concurrent.futures import ThreadPoolExecutor
-
-    shares = [paths[start::MAX_SYNCS_AT_ONCE] for start in range(min(len(paths), MAX_SYNCS_AT_ONCE))]
-    with ThreadPoolExecutor(len(shares)) as threads:
-        list(threads.map(lambda share: list(map(sync_path, share)), shares))
+def check_digest(expected: str, found: str) -> None:
+    if expected != found:
+        raise BlobError(f"the content sent as {expected} has the digest {found}")
 
 
 class BlobWriter:
@@ -65,17 +65,17 @@ class BlobWriter:
 
     def __init__(self, store: BlobStore, expected_digest: str | None) -> None:
         if expected_digest is not None:
-            store.path(expected_digest)
+            store.location(expected_digest)
         self._store = store
         self._expected_digest = expected_digest
         self._hasher = hashlib.sha256()
-        descriptor, self._partial = tempfile.mkstemp(prefix=_PARTIAL_PREFIX, dir=store.directory)
-        self._file = os.fdopen(descriptor, "wb")
+        self._partial = f"{store.directory}/{_PARTIAL_PREFIX}{os.urandom(8).hex()}"
+        self._descriptor = os.open(self._partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         self.size = 0
         self.digest = ""  # set by `finish`
 
     def write(self, data: bytes) -> None:
-        self._file.write(data)
+        write_all(self._descriptor, data)
         self._hasher.update(data)
         self.size += len(data)
 
@@ -83,34 +83,41 @@ class BlobWriter:
         """Checks the content, and closes the file. `commit_all` then gives it its name."""
         try:
             self.digest = self._hasher.hexdigest()
-            if self._expected_digest not in (None, self.digest):
-                raise BlobError(f"the content sent as {self._expected_digest} has the digest {self.digest}")
-            self._file.close()
+            check_digest(self._expected_digest or self.digest, self.digest)
+            self._close()
         except BaseException:
             self.abort()
             raise
 
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
     def commit(self) -> str:
         """Checks and syncs the content, and only then gives it its name."""
         self.finish()
-        self.commit_all([self])
+        if self._store.syncs and not self._store.missing([self.digest]):
+            self.abort()
+        else:
+            self.commit_all([self])
         return self.digest
 
     @staticmethod
     def commit_all(finished: Sequence[BlobWriter]) -> None:
         """Many small blobs are far quicker to sync together than one by one."""
         try:
-            new = [writer for writer in finished if writer._store.missing([writer.digest])]
-            sync_paths([writer._partial for writer in new])
-            for writer in new:
-                os.replace(writer._partial, writer._store.path(writer.digest))
-        finally:
+            sync_paths([writer._partial for writer in finished if writer._store.syncs])
+            for writer in finished:
+                os.replace(writer._partial, writer._store.location(writer.digest))
+        except BaseException:
             for writer in finished:
                 writer.abort()
+            raise
 
     def abort(self) -> None:
         with contextlib.suppress(OSError):
-            self._file.close()
+            self._close()
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._partial)
 
@@ -125,32 +132,55 @@ class BlobWriter:
 
 
 class BlobStore:
-    """Safe to share between threads and processes. A blob that is present is whole."""
+    """Safe to share between threads and processes. A blob that is present is whole.
 
-    def __init__(self, directory: str | os.PathLike[str]) -> None:
+    Without `syncs` that holds only until a power cut, after which its owner must check what it finds.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str], *, syncs: bool = True) -> None:
         self.directory = Path(directory)
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.syncs = syncs
 
-    def path(self, digest: str) -> Path:
+    def location(self, digest: str) -> str:
+        """As `path`, and quicker for thousands."""
         if not is_digest(digest):
             raise BlobError(f"{digest!r:.80} is not a SHA-256 digest in lower-case hex")
-        return self.directory / digest
+        return f"{self.directory}/{digest}"
+
+    def path(self, digest: str) -> Path:
+        return Path(self.location(digest))
+
+    def partial_path(self, digest: str) -> str:
+        """Where the first part of a large blob waits for the rest."""
+        self.location(digest)
+        return f"{self.directory}/{_PARTIAL_PREFIX}{digest}"
+
+    def partial_sizes(self, digests: Iterable[str] | None = None) -> dict[str, int]:
+        """How much has arrived of those that have begun to: of these, or of all."""
+        if digests is None:
+            digests = filter(None, map(_awaited_digest, os.listdir(self.directory)))
+        sizes = {}
+        for digest in digests:
+            with contextlib.suppress(FileNotFoundError):
+                sizes[digest] = os.path.getsize(self.partial_path(digest))
+        return sizes
 
     def has(self, digest: str) -> bool:
-        return self.path(digest).exists()
+        return os.path.exists(self.location(digest))
 
     def missing(self, digests: Iterable[str]) -> list[str]:
         """Those that are absent, each once. The others count as new, so that `prune` spares them."""
         absent = []
         for digest in dict.fromkeys(digests):
             try:
-                os.utime(self.path(digest))
+                os.utime(self.location(digest))
             except FileNotFoundError:
                 absent.append(digest)
         return absent
 
-    def chunks(self, digest: str) -> Iterator[bytes]:
-        return read_chunks(self.path(digest))
+    def chunks(self, digest: str, offset: int = 0) -> Iterator[bytes]:
+        return read_chunks(self.location(digest), offset)
 
     def writer(self, expected_digest: str | None = None) -> BlobWriter:
         return BlobWriter(self, expected_digest)
@@ -170,6 +200,13 @@ class BlobStore:
         """Makes every blob added so far outlast a power cut."""
         sync_path(self.directory)
 
+    def drop_unfinished(self) -> None:
+        """Before its owner writes any: deletes what a crash left, and nobody can resume."""
+        for name in os.listdir(self.directory):
+            if name.startswith(_PARTIAL_PREFIX) and not _awaited_digest(name):
+                with contextlib.suppress(OSError):
+                    os.unlink(f"{self.directory}/{name}")
+
     def prune(self, keep: Collection[str], older_than_s: float) -> int:
         """Deletes the blobs outside `keep` that nobody added or asked for lately. Returns the bytes freed."""
         now = time.time()
@@ -181,7 +218,8 @@ class BlobStore:
                     continue
                 with contextlib.suppress(FileNotFoundError):
                     status = item.stat()
-                    if now - status.st_mtime >= (ABANDONED_AFTER_S if is_partial else older_than_s):
+                    partial_for_s = RESUMABLE_FOR_S if _awaited_digest(item.name) else ABANDONED_AFTER_S
+                    if now - status.st_mtime >= (partial_for_s if is_partial else older_than_s):
                         os.unlink(item.path)
                         freed_bytes += status.st_size
         return freed_bytes

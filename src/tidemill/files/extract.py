@@ -13,10 +13,10 @@ import shutil
 import stat
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Optional
+from typing import BinaryIO, Optional
 
 from tidemill.files.blobs import BlobError
 from tidemill.files.manifest import FILE, FOLDER, Entry, ManifestError, check_path
@@ -29,6 +29,8 @@ BlobSource = Callable[[str], Iterable[bytes]]
 ConflictHook = Callable[[Entry, Path], Optional[str]]
 
 MAX_NAMES_TRIED = 1000
+_LARGE_BYTES = 1 << 20
+_DESCRIPTORS = "/proc/self/fd"
 _OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -59,6 +61,23 @@ def extract(
         for entry in entries:
             extraction.add(entry)
     return extraction.written
+
+
+@contextlib.contextmanager
+def _new_file(name: str, folder: int, *, is_large: bool) -> Iterator[BinaryIO]:
+    """Where it can, a large one has no name until it is written, so that even a kill leaves nothing of it."""
+    unnamed = None
+    if is_large and os.path.isdir(_DESCRIPTORS):
+        with contextlib.suppress(OSError, AttributeError):
+            unnamed = os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=folder)
+    if unnamed is None:
+        with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb") as file:
+            yield file
+        return
+    with open(unnamed, "wb") as file:
+        yield file
+        file.flush()
+        os.link(f"{_DESCRIPTORS}/{unnamed}", name, dst_dir_fd=folder)
 
 
 @dataclass
@@ -155,7 +174,7 @@ class _Extraction:
             os.symlink(entry.target, name, dir_fd=folder)
             return
         hasher = hashlib.sha256()
-        with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb") as file:
+        with _new_file(name, folder, is_large=entry.size >= _LARGE_BYTES) as file:
             for chunk in self._source(entry.digest):
                 file.write(chunk)
                 if self._verify:

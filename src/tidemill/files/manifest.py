@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from tidemill.files.blobs import BlobStore, is_digest
+from tidemill.files.blobs import BlobStore, digest_of, is_digest
 
 MANIFEST_VERSION = 1
 MAX_ENTRIES = 500_000
@@ -21,6 +23,10 @@ SYMLINK = "symlink"
 # Among a manifest's deletions, in place of a content: whatever is there, with all below it.
 ANYTHING = "*"
 _TIMES_NS = range(-(1 << 63), 1 << 63)
+# Most paths are short and ASCII, and need no closer look.
+_is_short_ascii = re.compile(rf"[ -~]{{1,{MAX_NAME_BYTES}}}").fullmatch
+# A snapshot is read several times on its way to a job, so the last few are kept, unless they are larger.
+_MAX_CACHED_BYTES = 2 << 20
 
 
 class ManifestError(ValueError):
@@ -57,6 +63,10 @@ def _check_text(text: str, what: str) -> bytes:
 
 def check_path(path: str) -> None:
     """Refuses a path that could lead out of its folder."""
+    if isinstance(path, str) and _is_short_ascii(path):
+        enclosed = f"/{path}/"
+        if "//" not in enclosed and "/." not in enclosed:
+            return
     for name in _check_text(path, "a file's path").split(b"/"):
         if name in (b"", b".", b".."):
             raise ManifestError(f"{path!r:.200} is not a plain relative path")
@@ -71,12 +81,14 @@ def _checked_time(time_ns: int | None) -> int | None:
 
 
 def _checked(entry: Entry) -> Entry:
-    check_path(entry.path)
-    time_ns = _checked_time(entry.modified_ns)
-    if type(entry.mode) is not int or type(entry.size) is not int or entry.size < 0:
-        raise ManifestError(f"{entry.path!r} has no valid mode and size")
-    if entry.kind == FILE and is_digest(entry.digest):
-        return Entry(entry.path, FILE, entry.mode & MODE_BITS, entry.size, entry.digest, "", time_ns)
+    path, kind, mode, size, digest, target, time_ns = entry
+    check_path(path)
+    _checked_time(time_ns)
+    if type(mode) is not int or type(size) is not int or size < 0:
+        raise ManifestError(f"{path!r} has no valid mode and size")
+    if kind == FILE and is_digest(digest):
+        is_plain = 0 <= mode <= MODE_BITS and target == ""
+        return entry if is_plain else Entry(path, FILE, mode & MODE_BITS, size, digest, "", time_ns)
     if entry.kind == FOLDER:
         return Entry(entry.path, FOLDER, entry.mode & MODE_BITS, modified_ns=time_ns)
     if entry.kind == SYMLINK:
@@ -112,8 +124,9 @@ class Manifest:
                 raise ManifestError(f"{path!r} is deleted, but has no valid content")
         self.by_path: dict[str, Entry] = {}
         for entry in map(_checked, entries):
-            if self.by_path.setdefault(entry.path, entry) is not entry:
+            if entry.path in self.by_path:
                 raise ManifestError(f"{entry.path!r} is listed twice")
+            self.by_path[entry.path] = entry
             if len(self.by_path) > MAX_ENTRIES:
                 raise ManifestError(f"there are more than {MAX_ENTRIES:,} files; pack them into an archive")
         self.entries = tuple(in_order(self.by_path.values()))
@@ -180,4 +193,10 @@ def read_manifest(store: BlobStore, digest: str) -> Manifest:
     """Raises FileNotFoundError if the store lacks it."""
     path = store.path(digest)
     _check_size(path.stat().st_size)
-    return Manifest.from_bytes(path.read_bytes())
+    data = path.read_bytes()
+    if digest_of([data]) != digest:
+        raise ManifestError(f"the list of files {digest} does not match its digest")
+    return (_parse_cached if len(data) <= _MAX_CACHED_BYTES else Manifest.from_bytes)(data)
+
+
+_parse_cached = functools.lru_cache(maxsize=2)(Manifest.from_bytes)

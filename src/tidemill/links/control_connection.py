@@ -13,7 +13,7 @@ from typing import Any
 from tidemill.common.attempt_key import AttemptKey
 from tidemill.common.outcome import Outcome
 from tidemill.files.blobs import BlobStore
-from tidemill.links.blob_transfers import BlobTransfers, UndeliverableError
+from tidemill.links.blob_transfers import BlobTransfers, UndeliverableError, UnfinishedBlobs
 from tidemill.links.interface import LinkListener
 from tidemill.links.log_mirror import LogMirror
 from tidemill.links.room_waits import RoomWait, RoomWaits
@@ -50,12 +50,21 @@ class RetiredError(Exception):
 
 class ControlConnection:
     def __init__(
-        self, blobs: BlobStore, logs_dir: Path, listener: LinkListener, space: HomeSpace, transport: Transport
+        self,
+        blobs: BlobStore,
+        logs_dir: Path,
+        listener: LinkListener,
+        space: HomeSpace,
+        unfinished: UnfinishedBlobs,
+        transport: Transport,
     ) -> None:
         self._transport = transport
         self._listener = listener
         self._waits = RoomWaits(space, listener.waits_for_room)
-        self._transfers = BlobTransfers(blobs, lambda: self._open(wire.BLOBS, TRANSFER_STALL_S), space)
+        self._unfinished = unfinished
+        self._transfers = BlobTransfers(
+            blobs, lambda: self._open(wire.BLOBS, TRANSFER_STALL_S), space, listener.transferring, unfinished
+        )
         self._mirror = LogMirror(
             logs_dir, lambda: self._open(wire.LOGS, TRANSFER_STALL_S), listener.log_grew, self._waits
         )
@@ -183,6 +192,8 @@ class ControlConnection:
                 starting.cancel()
         elif isinstance(message, Release):
             self._waits.forget(message.key)
+            if digests := self._unfinished.give_up(message.key):
+                self._spawn(self._transfers.abandon(digests))
         self._post(message)
 
     def _post(self, message: object) -> None:
@@ -204,7 +215,9 @@ class ControlConnection:
 
     async def _upload_and_start(self, start: Start, manifests: list[str]) -> None:
         try:
-            await self._transfers.upload(manifests, functools.partial(self._on_start_wait, start.key))
+            what = "snapshot" if manifests == [start.snapshot] else "files"
+            on_wait = functools.partial(self._on_start_wait, start.key)
+            await self._transfers.upload(start.key, what, manifests, on_wait)
             self._post_start(start)
         except UndeliverableError as error:
             self._post(wire.Abort(start.key, error.outcome, str(error)))
@@ -218,14 +231,19 @@ class ControlConnection:
     async def _fetch_checkpoints(self, key: AttemptKey) -> None:
         while message := self._newest_checkpoints.pop(key, None):
             try:
-                await self._download(key, message.manifest, lambda: key in self._newest_checkpoints)
+                await self._download(
+                    key, "checkpoint", message.manifest, lambda: key in self._newest_checkpoints
+                )
             except (UndeliverableError, NoRoomError):
                 continue  # a newer one has replaced it on the node, or its rank was stopped
             self._listener.checkpointed(message)
         del self._fetching_checkpoints[key]
 
-    async def _download(self, key: AttemptKey, manifest: str, is_outdated: Callable[[], bool] = bool) -> None:
-        await self._waits.transfer(key, functools.partial(self._transfers.download, manifest), is_outdated)
+    async def _download(
+        self, key: AttemptKey, what: str, manifest: str, is_outdated: Callable[[], bool] = bool
+    ) -> None:
+        download = functools.partial(self._transfers.download, key, what, manifest)
+        await self._waits.transfer(key, download, is_outdated)
 
     def _on_finished(self, finished: wire.Finished, inline_logs: bytes) -> None:
         ended = finished.ended
@@ -243,12 +261,12 @@ class ControlConnection:
             await fetching
         if ended.checkpoint:
             try:
-                await self._download(ended.key, ended.checkpoint)
+                await self._download(ended.key, "checkpoint", ended.checkpoint)
             except (UndeliverableError, NoRoomError) as error:
                 ended = _with_note(ended, f"its last checkpoint was lost on the node: {error}", checkpoint="")
         if ended.outputs:
             try:
-                await self._download(ended.key, ended.outputs)
+                await self._download(ended.key, "outputs", ended.outputs)
             except (UndeliverableError, NoRoomError) as error:
                 has_succeeded = ended.outcome == Outcome.EXITED and ended.exit_code == 0
                 outcome = Outcome.ERROR if has_succeeded else ended.outcome

@@ -15,6 +15,7 @@ from tidemill.common.attempt_key import AttemptKey
 from tidemill.common.waiting import Backoff
 from tidemill.files.blobs import BlobStore
 from tidemill.links.archive import agent_archive
+from tidemill.links.blob_transfers import UnfinishedBlobs
 from tidemill.links.control_connection import ControlConnection, RetiredError
 from tidemill.links.interface import LinkListener, LocalTarget, SshTarget, Stream
 from tidemill.links.openssh.failures import SshError
@@ -54,7 +55,9 @@ class NodeLink:
         self._settings = settings
         self._listener = listener
         self._handshakes = handshakes
-        self._new_control = functools.partial(ControlConnection, blobs, logs_dir, listener, space)
+        self._new_control = functools.partial(
+            ControlConnection, blobs, logs_dir, listener, space, UnfinishedBlobs()
+        )
         self._transport: Transport | None = None
         self._control: ControlConnection | None = None
         self._task: asyncio.Task[None] | None = None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tidemill.common.attempt_key import AttemptKey
 from tidemill.protocol.messages import Ended
@@ -149,10 +149,19 @@ class LogPart:
 @dataclass(frozen=True)
 class WhichMissing:
     digests: list[str]
+    resumable: list[str] = field(default_factory=list)  # among them
 
 
 @dataclass(frozen=True)
 class Missing:
+    digests: list[str]
+    offsets: dict[str, int] = field(default_factory=dict)  # how much has arrived of some
+
+
+@dataclass(frozen=True)
+class Abandon:
+    """The rest of these blobs will not come. Answered by Done."""
+
     digests: list[str]
 
 
@@ -161,6 +170,7 @@ class Fetch:
     """Answered by BlobParts, then Done."""
 
     digests: list[str]
+    offsets: dict[str, int] = field(default_factory=dict)  # where to begin some
 
 
 @dataclass(frozen=True)
@@ -184,6 +194,8 @@ class Put:
 class BlobPart:
     digest: str
     last: bool
+    offset: int = 0
+    size_bytes: int = 0  # of the whole blob, if it takes several parts
 
 
 @dataclass(frozen=True)
@@ -196,3 +208,4 @@ class Refused:
     detail: str
     disk_full: bool = False
     node_full: bool = False  # earlier jobs filled the disk, so a new node may do
+    is_damaged: bool = False  # what arrived did not match its digest, and was dropped

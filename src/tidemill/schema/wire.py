@@ -15,14 +15,14 @@ from tidemill.model.spec import JobRequest
 API = "/api/v1"
 MAX_JSON_BYTES = 64 << 20
 MAX_BATCH_BLOBS = 10_000  # in one question or one batch
-MAX_BLOB_HEADER_BYTES = 96
+MAX_BLOB_HEADER_BYTES = 112
 MAX_PAGE_JOBS = 10_000
 MAX_WAIT_S = 300.0
 MAX_FRAME_BYTES = 1 << 20  # of a session
 DIGEST_PATTERN = "[0-9a-f]{64}"
 
 _T = TypeVar("_T")
-_BLOB_HEADER = re.compile(rf"({DIGEST_PATTERN}) ([0-9]{{1,19}})\n".encode())
+_BLOB_HEADER = re.compile(rf"({DIGEST_PATTERN}) ([0-9]{{1,19}})(?: ([0-9]{{1,19}}))?\n".encode())
 
 
 class SignInError(errors.ForbiddenError):
@@ -108,14 +108,17 @@ def view_from_json(cls: type[_T], data: Any) -> _T:
         ) from None
 
 
-def blob_header(digest: str, size_bytes: int) -> bytes:
-    """In a batch, this line comes before the bytes of each blob."""
-    return f"{digest} {size_bytes}\n".encode("ascii")
+def blob_header(digest: str, size_bytes: int, offset: int = 0) -> bytes:
+    """In a batch, this line comes before the bytes of each blob, or before those from the offset on."""
+    return f"{digest} {size_bytes}{f' {offset}' if offset else ''}\n".encode("ascii")
 
 
-def parse_blob_header(line: bytes) -> tuple[str, int]:
-    if not (match := _BLOB_HEADER.fullmatch(line)):
+def parse_blob_header(line: bytes) -> tuple[str, int, int]:
+    """The digest, the size and the offset."""
+    match = _BLOB_HEADER.fullmatch(line)
+    if not match or int(match[3] or 0) > int(match[2]):
         raise errors.InputError(
-            "each blob of a batch must follow a line with its SHA-256, a space and its size"
+            "each blob of a batch must follow a line with its SHA-256, a space and its size, "
+            "and perhaps a space and an offset within it"
         )
-    return match[1].decode("ascii"), int(match[2])
+    return match[1].decode("ascii"), int(match[2]), int(match[3] or 0)

@@ -11,6 +11,7 @@ from tidemill.agent.context import NodeContext
 from tidemill.common.outcome import Outcome
 from tidemill.files.blobs import BlobError
 from tidemill.files.disk import is_disk_full_error
+from tidemill.files.incoming import drop_partials
 from tidemill.files.transfer import receive_blobs, send_blobs
 from tidemill.protocol import wire
 from tidemill.protocol.channel import Channel, expect
@@ -28,14 +29,17 @@ async def serve_blobs(context: NodeContext, disk: DiskAdmission, channel: Channe
                     # However long the upload takes, the link then counts on them until its Start arrives.
                     upload.callback(storage.pin, request.digests)
                     missing = await asyncio.to_thread(storage.missing, request.digests)
-                    await channel.send(wire.Missing(missing))
+                    await channel.send(wire.Missing(missing, storage.blobs.partial_sizes(request.resumable)))
+                elif isinstance(request, wire.Abandon):
+                    await asyncio.to_thread(drop_partials, storage.blobs, request.digests)
+                    await channel.send(wire.Done())
                 elif isinstance(request, wire.AskForRoom):
                     async for _ in disk.until_room(request.size_bytes):
                         await channel.send(wire.NoRoomYet())
                     await channel.send(wire.Done())
                 elif isinstance(request, wire.Fetch):
                     with storage.sending(request.digests):
-                        await send_blobs(channel, request.digests, storage.blobs)
+                        await send_blobs(channel, request.digests, storage.blobs, request.offsets)
                 else:
                     expect(request, wire.Put)
                     await receive_blobs(channel, storage.blobs)
@@ -44,7 +48,9 @@ async def serve_blobs(context: NodeContext, disk: DiskAdmission, channel: Channe
         raise
     except DiskFullError as error:
         await channel.send(wire.Refused(str(error), True, error.outcome == Outcome.NODE_FULL))
-    except (OSError, BlobError) as error:
+    except BlobError as error:
+        await channel.send(wire.Refused(str(error), is_damaged=True))
+    except OSError as error:
         is_full = is_disk_full_error(error)
         await channel.send(wire.Refused(str(error), is_full, is_full and not disk.is_node_new))
     # The sender reads the refusal only once it has sent everything.

@@ -11,8 +11,10 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 
 from tidemill.agent.layout import Layout
-from tidemill.files.blobs import BlobStore, file_digest, is_digest, sync_paths
+from tidemill.files.blobs import BlobStore, file_digest, is_digest
 from tidemill.files.disk import allocate, free_and_total_bytes
+from tidemill.files.file_systems import sync_paths
+from tidemill.files.incoming import drop_idle_partials
 from tidemill.files.manifest import Manifest, ManifestError, read_manifest
 
 SPARE_SPACE_BYTES = 8 << 20
@@ -34,11 +36,12 @@ def reserve_bytes(path: str) -> int:
 
 
 class NodeStorage:
-    """A file that is moved in is synced only later, so an earlier daemon's blobs are checked before use."""
+    """Only the blobs of results are synced, so an earlier daemon's blobs are checked before use."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self.blobs = BlobStore(layout.blobs)
+        self.blobs = BlobStore(layout.blobs, syncs=False)
+        self.blobs.drop_unfinished()
         self._unchecked = set(filter(is_digest, os.listdir(layout.blobs)))
         self._small_manifests: dict[str, Manifest] = {}
         self._adding_since: list[float] = []
@@ -135,13 +138,13 @@ class NodeStorage:
     def evict(self, manifests: Iterable[str], cutoff: float, *, everything: bool) -> None:
         """Deletes checkpoints' files, or all blobs, that neither these manifests nor a link needs."""
         self.has_loose_checkpoint_files = False
+        if everything:
+            drop_idle_partials(self.blobs, self._pinned())
         names = filter(is_digest, os.listdir(self._layout.blobs)) if everything else self._checkpoint_files
         if not (candidates := set(names)):
             return
         candidates -= self._digests_in(manifests)
-        with self._evicting:
-            self._forget_old_pins()
-            pinned = set(self._being_sent).union(*(digests for _, digests in self._pins))
+        pinned = self._pinned()
         for digest in candidates:
             with self._evicting, contextlib.suppress(FileNotFoundError):
                 path = self.blobs.path(digest)
@@ -150,6 +153,11 @@ class NodeStorage:
                     continue
                 self._checkpoint_files.discard(digest)
                 path.unlink()
+
+    def _pinned(self) -> set[str]:
+        with self._evicting:
+            self._forget_old_pins()
+            return set(self._being_sent).union(*(digests for _, digests in self._pins))
 
     def _digests_in(self, manifests: Iterable[str]) -> set[str]:
         keep = set()

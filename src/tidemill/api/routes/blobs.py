@@ -1,6 +1,7 @@
 """Files by their SHA-256: snapshots on the way in, outputs on the way out. Disk work stays off the loop."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import Annotated
@@ -29,6 +30,11 @@ class Digests:
     digests: list[str]
 
 
+@dataclass
+class PartialBlobs:
+    sizes: dict[str, int]
+
+
 async def _read_digests(call: Call) -> list[str]:
     digests = (await call.read(Digests)).digests
     if len(digests) > wire.MAX_BATCH_BLOBS:
@@ -42,6 +48,13 @@ async def _read_digests(call: Call) -> list[str]:
 async def find_missing_blobs(call: Call) -> Response:
     """Which of these must be uploaded."""
     return reply(Digests(await asyncio.to_thread(call.service.blobs.missing, await _read_digests(call))))
+
+
+@routes.add("POST /blobs/partial", USER, takes=Digests, gives=PartialBlobs)
+async def find_partial_blobs(call: Call) -> Response:
+    """How many bytes have arrived of those among these whose upload was cut short."""
+    sizes = await asyncio.to_thread(call.service.blobs.partial_sizes, await _read_digests(call))
+    return reply(PartialBlobs(sizes))
 
 
 @routes.add("POST /blobs/download", VIEWER, takes=Digests, gives=BYTES)
@@ -60,7 +73,7 @@ async def download_blobs(call: Call) -> Response:
 
 @routes.add("POST /blobs", USER, takes=BYTES)
 async def upload_blobs(call: Call) -> Response:
-    """Takes a batch. Each blob follows a line with its digest, a space and its size."""
+    """Takes a batch. Each blob follows a line with its digest, its size and, to resume it, an offset."""
     return await _receive(call, lambda: BatchUpload(call.service.blobs))
 
 
@@ -72,13 +85,24 @@ async def upload_blob(call: Call, digest: Digest) -> Response:
 
 @routes.add("GET /blobs/{digest}", VIEWER, gives=BYTES)
 async def download_blob(call: Call, digest: Digest) -> Response:
-    """One blob."""
-    return blob_reply(call.service.blobs, digest, digest)
+    """One blob, or with `Range: bytes=N-` the rest of it."""
+    return blob_reply(call, digest, digest)
 
 
-def blob_reply(blobs: BlobStore, digest: str, name: str) -> Response:
-    headers = {"Content-Length": str(_size_of(blobs, digest)), **attachment(name)}
-    return Streamed(_read_in_threads(blobs.chunks(digest)), headers=headers)
+def blob_reply(call: Call, digest: str, name: str) -> Response:
+    blobs, tag = call.service.blobs, f'"{digest}"'
+    size_bytes = _size_of(blobs, digest)
+    # Any other kind of range is ignored, as HTTP allows.
+    wanted = re.fullmatch(r"bytes=([0-9]{1,19})-", call.headers.get("range", ""))
+    offset = int(wanted[1]) if wanted and call.headers.get("if-range", tag) == tag else 0
+    if offset >= max(size_bytes, 1):
+        return Response(status_code=416, headers={"Content-Range": f"bytes */{size_bytes}"})
+    headers = {"Content-Length": str(size_bytes - offset), "ETag": tag, **attachment(name)}
+    response = Streamed(_read_in_threads(blobs.chunks(digest, offset)), headers=headers)
+    if offset:
+        response.status_code = 206
+        response.headers["Content-Range"] = f"bytes {offset}-{size_bytes - 1}/{size_bytes}"
+    return response
 
 
 def _size_of(blobs: BlobStore, digest: str) -> int:
@@ -118,12 +142,16 @@ async def _receive(call: Call, begin: Callable[[], BlobUpload]) -> Response:
 
 
 async def _feed(call: Call, upload: BlobUpload, max_bytes: int) -> None:
+    keeps_partial = True
     try:
         async for chunk in call.chunks(max_bytes):
             await asyncio.to_thread(upload.feed, chunk)
         await asyncio.to_thread(upload.finish)
+    except BodyTooLargeError:
+        keeps_partial = False
+        raise
     finally:
-        upload.abort()
+        await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, upload.close, keeps_partial))
 
 
 def _no_room(detail: str) -> wire.TooLargeError:

@@ -97,7 +97,7 @@ async def download_file(call: Call, ref: str, path: str) -> Response:
     )
     path = query["path"][-1]
     digest = await asyncio.to_thread(_find_file, call.service.blobs, call.service.outputs(ref), path)
-    return blob_reply(call.service.blobs, digest, Path(path).name)
+    return blob_reply(call, digest, Path(path).name)
 
 
 def _files_of(blobs: BlobStore, output: views.OutputView) -> dict[str, Entry]:
