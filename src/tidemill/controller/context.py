@@ -58,6 +58,7 @@ class Context:
 
     def __post_init__(self) -> None:
         self.space = HomeSpace(self.blobs.directory)
+        self.blobs.drop_unfinished()
         self.buckets = BucketAccess(lambda: self.config)
 
     @property
