@@ -20,9 +20,9 @@ from tidemill.client.read_ahead import ReadAhead
 from tidemill.common.progress import DOWNLOAD
 from tidemill.files.blobs import BlobError, file_digest
 from tidemill.files.checkpoints import split_checkpoint
-from tidemill.files.extract import BlobSource, extract, set_time
+from tidemill.files.extract import BlobSource, extract, set_time, tagged_name
 from tidemill.files.layers import prefixed
-from tidemill.files.manifest import FILE, FOLDER, MAX_NAME_BYTES, Entry, Manifest, ManifestError
+from tidemill.files.manifest import FILE, FOLDER, Entry, Manifest, ManifestError
 from tidemill.files.times import dated_before
 from tidemill.model.errors import ConflictError, InputError, NotFoundError, TidemillError
 from tidemill.schema import views, wire
@@ -33,7 +33,6 @@ Part = Literal["outputs", "checkpoint", "source"]
 CLOCK_TICK_NS = 20_000_000
 MANIFESTS_PER_BATCH = 200
 MAX_REMEMBERED_FILES = 500_000
-_MAX_SUFFIX_CHARS = 12
 
 
 @dataclass
@@ -209,7 +208,7 @@ class _Fetch:
         if content and self._is_result and self._names_tried == 1 and self._was_unseen(path, status):
             self.result.set_aside[path] = self._set_aside(existing)
             return existing.name
-        name = _tagged(entry.path.rpartition("/")[2], f"job-{self._job_id}", self._names_tried)
+        name = tagged_name(entry.path.rpartition("/")[2], f"job-{self._job_id}", self._names_tried)
         beside = self.result.conflicts[entry.path] = Path(path).with_name(name).as_posix()
         self._beside[beside] = entry
         return name
@@ -244,7 +243,7 @@ class _Fetch:
     def _set_aside(self, existing: Path) -> str:
         number = 1
         while os.path.lexists(
-            aside := existing.with_name(_tagged(existing.name, f"before-{self._job_id}", number))
+            aside := existing.with_name(tagged_name(existing.name, f"before-{self._job_id}", number))
         ):
             number += 1
         existing.rename(aside)
@@ -259,14 +258,3 @@ def _content_at(path: Path, status: os.stat_result) -> str:
         return file_digest(path) if stat.S_ISREG(status.st_mode) else ""
     except PermissionError:
         return ""
-
-
-def _tagged(name: str, tag: str, number: int) -> str:
-    """model.pt becomes model.TAG.pt, then model.TAG-2.pt."""
-    stem, suffix = os.path.splitext(name)
-    if len(suffix) > _MAX_SUFFIX_CHARS:
-        stem, suffix = name, ""
-    ending = f".{tag}{f'-{number}' if number > 1 else ''}{suffix}"
-    while len(os.fsencode(stem + ending)) > MAX_NAME_BYTES:
-        stem = stem[:-1]
-    return stem + ending

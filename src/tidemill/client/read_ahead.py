@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +17,7 @@ from tidemill.common.caches import CACHE_FOLDER
 from tidemill.common.filesystem import try_lock
 from tidemill.common.progress import Meter
 from tidemill.config.home import Home
-from tidemill.files.blobs import RESUMABLE_FOR_S, file_digest, read_chunks
+from tidemill.files.blobs import RESUMABLE_FOR_S, digest_of, read_chunks
 from tidemill.files.disk import free_and_total_bytes
 from tidemill.files.incoming import RESUMABLE_BYTES
 from tidemill.files.manifest import FILE, Entry
@@ -45,14 +46,24 @@ class ReadAhead:
             self._position += 1
         self._position += 1
         if entry.size >= RESUMABLE_BYTES:
-            stream = partial(blobs.stream, self._connection, digest)
-            if self._connection.url:
+            stream = partial(self._stream, digest)
+            if self._is_remote(digest):
                 return through_home(self._connection.home, entry, stream, self._meter)
             return _counted(stream(0), self._meter)
         if digest not in self._held:
-            self._held = blobs.download(self._connection, [digest, *self._following()])
+            self._held = self._download([digest, *self._following()])
         self._meter.advance(entry.size)
         return [self._held[digest]]
+
+    def _is_remote(self, digest: str) -> bool:
+        return bool(self._connection.url)
+
+    def _stream(self, digest: str, offset: int) -> Iterator[bytes]:
+        return blobs.stream(self._connection, digest, offset)
+
+    def _download(self, digests: list[str]) -> dict[str, bytes]:
+        """At least the first."""
+        return blobs.download(self._connection, digests)
 
     def _following(self) -> Iterator[str]:
         room_bytes = blobs.BATCH_BYTES
@@ -78,10 +89,8 @@ def through_home(home: Home, entry: Entry, stream: Stream, meter: Meter) -> Iter
         if file is None:
             yield from _counted(stream(0), meter)
             return
-        kept_bytes = file.tell()
-        meter.skip(kept_bytes)
-        _complete(file, entry.size, stream, meter)
-        if kept_bytes and file_digest(path) != entry.digest:
+        meter.skip(file.tell())
+        if _complete(file, entry.size, stream, meter) != entry.digest:
             meter.skip(-file.tell())
             file.truncate(file.seek(0))
             _complete(file, entry.size, stream, meter)
@@ -89,10 +98,16 @@ def through_home(home: Home, entry: Entry, stream: Stream, meter: Meter) -> Iter
         path.unlink(missing_ok=True)
 
 
-def _complete(file: BinaryIO, size_bytes: int, stream: Stream, meter: Meter) -> None:
-    if file.tell() < size_bytes:
-        file.writelines(_counted(stream(file.tell()), meter))
-    file.flush()
+def _complete(file: BinaryIO, size_bytes: int, stream: Stream, meter: Meter) -> str:
+    """Returns the digest of the whole."""
+
+    def rest() -> Iterator[bytes]:
+        for chunk in _counted(stream(file.tell()), meter) if file.tell() < size_bytes else ():
+            file.write(chunk)
+            yield chunk
+        file.flush()
+
+    return digest_of(itertools.chain(read_chunks(file.name), rest()))
 
 
 def _open_partial(stack: contextlib.ExitStack, home: Home, path: Path, size_bytes: int) -> BinaryIO | None:

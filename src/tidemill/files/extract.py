@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import BinaryIO, Optional
 
 from tidemill.files.blobs import BlobError
-from tidemill.files.manifest import FILE, FOLDER, Entry, ManifestError, check_path
+from tidemill.files.manifest import FILE, FOLDER, MAX_NAME_BYTES, Entry, ManifestError, check_path
 
 # A digest's content, in pieces: for example `BlobStore.chunks`.
 BlobSource = Callable[[str], Iterable[bytes]]
@@ -29,6 +29,7 @@ BlobSource = Callable[[str], Iterable[bytes]]
 ConflictHook = Callable[[Entry, Path], Optional[str]]
 
 MAX_NAMES_TRIED = 1000
+_MAX_SUFFIX_CHARS = 12
 _LARGE_BYTES = 1 << 20
 _DESCRIPTORS = "/proc/self/fd"
 _OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -41,6 +42,17 @@ def set_time(file: int | str | Path, modified_ns: int | None, folder: int | None
             os.utime(
                 file, ns=(time.time_ns(), modified_ns), dir_fd=folder, follow_symlinks=isinstance(file, int)
             )
+
+
+def tagged_name(name: str, tag: str, number: int) -> str:
+    """model.pt becomes model.TAG.pt, then model.TAG-2.pt."""
+    stem, suffix = os.path.splitext(name)
+    if len(suffix) > _MAX_SUFFIX_CHARS:
+        stem, suffix = name, ""
+    ending = f".{tag}{f'-{number}' if number > 1 else ''}{suffix}"
+    while len(os.fsencode(stem + ending)) > MAX_NAME_BYTES:
+        stem = stem[:-1]
+    return stem + ending
 
 
 def extract(

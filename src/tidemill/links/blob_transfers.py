@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Container, Iterator, Mapping
 
 from tidemill.common.attempt_key import AttemptKey
 from tidemill.common.outcome import Outcome
@@ -15,6 +15,7 @@ from tidemill.files.disk import BLOCK_BYTES, bytes_on_disk
 from tidemill.files.incoming import RESUMABLE_BYTES, drop_idle_partials, drop_partials
 from tidemill.files.manifest import ManifestError, read_manifest
 from tidemill.files.transfer import receive_blobs, send_blobs
+from tidemill.links.bucket_transfers import BucketTransfers, DownloadFailedError
 from tidemill.links.space import HomeSpace
 from tidemill.protocol import wire
 from tidemill.protocol.channel import Channel, RefusedError, expect
@@ -86,7 +87,9 @@ class BlobTransfers:
         space: HomeSpace,
         report: Callable[[Transferring], None],
         unfinished: UnfinishedBlobs,
+        buckets: BucketTransfers,
     ) -> None:
+        self._buckets = buckets
         self._space = space
         self._blobs = blobs
         self._open_channel = open_channel
@@ -114,6 +117,7 @@ class BlobTransfers:
         self._uploading.update(dict.fromkeys(manifests, (over, meter)))
         try:
             async with self._uploads:
+                await self._buckets.deliver(key, manifests, on_wait)
                 with reporting(key, meter, self._report):
                     await _repeating_if_damaged(lambda: self._upload(key, manifests, on_wait, meter))
             now = time.monotonic()
@@ -121,6 +125,8 @@ class BlobTransfers:
             self._trusted_until.update(dict.fromkeys(manifests, now + TRUST_NODE_HAS_S))
         except FileNotFoundError as error:
             raise UndeliverableError(f"its files are no longer in the home ({error.filename})") from None
+        except DownloadFailedError as error:
+            raise UndeliverableError(f"its files could not be read from the bucket: {error}") from None
         except (BlobError, ManifestError) as error:
             raise UndeliverableError(f"its files in the home are damaged: {error}") from None
         except RefusedError as error:
@@ -153,24 +159,33 @@ class BlobTransfers:
         entries = (entry for name in manifests for entry in read_manifest(self._blobs, name).entries)
         return {entry.digest: entry.size for entry in entries if entry.digest}
 
-    async def download(self, key: AttemptKey, what: str, manifest: str) -> None:
-        """Returns once the manifest and all its files are checked and synced in the home.
+    async def download(
+        self, key: AttemptKey, what: str, manifest: str, without: Container[str] | None = ()
+    ) -> None:
+        """Returns once the manifest and its files are checked and synced in the home.
 
         Raises NoRoomError before any file is fetched, unless all that the home lacks would fit.
+        `without` has the files that stay on the node; None stands for all.
         """
         meter = Meter(UPLOAD, what)  # as the node sees it
         try:
             async with self._downloads:
                 with reporting(key, meter, self._report):
-                    await _repeating_if_damaged(lambda: self._download(key, manifest, meter))
+                    await _repeating_if_damaged(lambda: self._download(key, manifest, without, meter))
         except (RefusedError, BlobError, ManifestError) as error:
             raise UndeliverableError(str(error)) from None
         await asyncio.to_thread(self._blobs.sync)
 
-    async def _download(self, key: AttemptKey, manifest: str, meter: Meter) -> None:
+    async def _download(
+        self, key: AttemptKey, manifest: str, without: Container[str] | None, meter: Meter
+    ) -> None:
         with contextlib.closing(await self._open_channel()) as channel:
             await self._fetch(key, channel, {manifest: BLOCK_BYTES}, Meter(UPLOAD, ""))
-            await self._fetch(key, channel, await asyncio.to_thread(self._sizes_in, manifest), meter)
+            if without is not None:
+                sizes = await asyncio.to_thread(self._sizes_in, manifest)
+                await self._fetch(
+                    key, channel, {d: size for d, size in sizes.items() if d not in without}, meter
+                )
 
     async def _fetch(self, key: AttemptKey, channel: Channel, sizes: dict[str, int], meter: Meter) -> None:
         lacking = {digest: sizes[digest] for digest in await asyncio.to_thread(self._blobs.missing, sizes)}

@@ -14,6 +14,7 @@ from tidemill.common.attempt_key import AttemptKey
 from tidemill.common.outcome import Outcome
 from tidemill.files.blobs import BlobStore
 from tidemill.links.blob_transfers import BlobTransfers, UndeliverableError, UnfinishedBlobs
+from tidemill.links.bucket_transfers import BucketRoute, BucketTransfers, Collected
 from tidemill.links.interface import LinkListener
 from tidemill.links.log_mirror import LogMirror
 from tidemill.links.room_waits import RoomWait, RoomWaits
@@ -56,14 +57,17 @@ class ControlConnection:
         listener: LinkListener,
         space: HomeSpace,
         unfinished: UnfinishedBlobs,
+        route: BucketRoute | None,
         transport: Transport,
     ) -> None:
         self._transport = transport
         self._listener = listener
         self._waits = RoomWaits(space, listener.waits_for_room)
         self._unfinished = unfinished
+        open_blobs = functools.partial(self._open, wire.BLOBS, TRANSFER_STALL_S)
+        self._buckets = BucketTransfers(route, open_blobs)
         self._transfers = BlobTransfers(
-            blobs, lambda: self._open(wire.BLOBS, TRANSFER_STALL_S), space, listener.transferring, unfinished
+            blobs, open_blobs, space, listener.transferring, unfinished, self._buckets
         )
         self._mirror = LogMirror(
             logs_dir, lambda: self._open(wire.LOGS, TRANSFER_STALL_S), listener.log_grew, self._waits
@@ -231,19 +235,25 @@ class ControlConnection:
     async def _fetch_checkpoints(self, key: AttemptKey) -> None:
         while message := self._newest_checkpoints.pop(key, None):
             try:
-                await self._download(
-                    key, "checkpoint", message.manifest, lambda: key in self._newest_checkpoints
-                )
+                await self._download(key, message.manifest, None, lambda: key in self._newest_checkpoints)
             except (UndeliverableError, NoRoomError):
                 continue  # a newer one has replaced it on the node, or its rank was stopped
             self._listener.checkpointed(message)
         del self._fetching_checkpoints[key]
 
     async def _download(
-        self, key: AttemptKey, what: str, manifest: str, is_outdated: Callable[[], bool] = bool
-    ) -> None:
-        download = functools.partial(self._transfers.download, key, what, manifest)
-        await self._waits.transfer(key, download, is_outdated)
+        self, key: AttemptKey, manifest: str, ended: Ended | None, is_outdated: Callable[[], bool] = bool
+    ) -> Collected:
+        """The outputs of `ended`, or else a checkpoint. What no bucket has confirmed comes to the home."""
+        download = functools.partial(
+            self._transfers.download, key, "outputs" if ended else "checkpoint", manifest
+        )
+        collected = Collected()
+        if self._buckets.collects(key, ended):
+            await self._waits.transfer(key, functools.partial(download, None), is_outdated)
+            collected = await self._buckets.collect(key, manifest, ended)
+        await self._waits.transfer(key, functools.partial(download, collected.stored), is_outdated)
+        return collected
 
     def _on_finished(self, finished: wire.Finished, inline_logs: bytes) -> None:
         ended = finished.ended
@@ -261,24 +271,32 @@ class ControlConnection:
             await fetching
         if ended.checkpoint:
             try:
-                await self._download(ended.key, "checkpoint", ended.checkpoint)
+                await self._download(ended.key, ended.checkpoint, None)
             except (UndeliverableError, NoRoomError) as error:
                 ended = _with_note(ended, f"its last checkpoint was lost on the node: {error}", checkpoint="")
         if ended.outputs:
-            try:
-                await self._download(ended.key, "outputs", ended.outputs)
-            except (UndeliverableError, NoRoomError) as error:
-                has_succeeded = ended.outcome == Outcome.EXITED and ended.exit_code == 0
-                outcome = Outcome.ERROR if has_succeeded else ended.outcome
-                ended = _with_note(
-                    ended, f"its outputs were lost on the node: {error}", outputs="", outcome=outcome
-                )
+            ended = await self._collect_outputs(ended)
         if finished.stdout_bytes or finished.stderr_bytes:
             try:
                 await self._mirror.complete(finished, inline_logs)
             except NoRoomError as error:
                 ended = _with_note(ended, f"the end of its log was lost on the node: {error}")
         self._listener.ended(dataclasses.replace(ended, age_s=ended.age_s + time.monotonic() - received_at))
+
+    async def _collect_outputs(self, ended: Ended) -> Ended:
+        has_succeeded = ended.outcome == Outcome.EXITED and ended.exit_code == 0
+        failure = Outcome.ERROR if has_succeeded else ended.outcome
+        try:
+            collected = await self._download(ended.key, ended.outputs, ended)
+        except (UndeliverableError, NoRoomError) as error:
+            return _with_note(
+                ended, f"its outputs were lost on the node: {error}", outputs="", outcome=failure
+            )
+        if collected.problem:
+            ended = _with_note(
+                ended, f"{collected.problem}; `tidemill fetch` brings them all", outcome=failure
+            )
+        return _with_note(ended, collected.note)
 
 
 def _with_note(ended: Ended, note: str, **changes: Any) -> Ended:

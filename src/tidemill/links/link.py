@@ -16,6 +16,7 @@ from tidemill.common.waiting import Backoff
 from tidemill.files.blobs import BlobStore
 from tidemill.links.archive import agent_archive
 from tidemill.links.blob_transfers import UnfinishedBlobs
+from tidemill.links.bucket_transfers import BucketRoute
 from tidemill.links.control_connection import ControlConnection, RetiredError
 from tidemill.links.interface import LinkListener, LocalTarget, SshTarget, Stream
 from tidemill.links.openssh.failures import SshError
@@ -50,13 +51,14 @@ class NodeLink:
         listener: LinkListener,
         handshakes: asyncio.Semaphore,
         space: HomeSpace,
+        route: BucketRoute | None = None,
     ) -> None:
         self._target = target
         self._settings = settings
         self._listener = listener
         self._handshakes = handshakes
         self._new_control = functools.partial(
-            ControlConnection, blobs, logs_dir, listener, space, UnfinishedBlobs()
+            ControlConnection, blobs, logs_dir, listener, space, UnfinishedBlobs(), route
         )
         self._transport: Transport | None = None
         self._control: ControlConnection | None = None

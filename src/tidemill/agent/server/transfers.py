@@ -16,34 +16,13 @@ from tidemill.files.transfer import receive_blobs, send_blobs
 from tidemill.protocol import wire
 from tidemill.protocol.channel import Channel, expect
 from tidemill.protocol.framing import MAX_BODY_BYTES, ProtocolError, encode
+from tidemill.protocol.objects import FetchObjects, KeepBlobs, SendObjects
+from tidemill.protocol.signing import Signed
 
 
 async def serve_blobs(context: NodeContext, disk: DiskAdmission, channel: Channel) -> None:
-    storage = context.storage
     try:
-        with contextlib.ExitStack() as upload:
-            while True:
-                request = (await channel.receive()).message
-                if isinstance(request, wire.WhichMissing):
-                    upload.enter_context(storage.adding())
-                    # However long the upload takes, the link then counts on them until its Start arrives.
-                    upload.callback(storage.pin, request.digests)
-                    missing = await asyncio.to_thread(storage.missing, request.digests)
-                    await channel.send(wire.Missing(missing, storage.blobs.partial_sizes(request.resumable)))
-                elif isinstance(request, wire.Abandon):
-                    await asyncio.to_thread(drop_partials, storage.blobs, request.digests)
-                    await channel.send(wire.Done())
-                elif isinstance(request, wire.AskForRoom):
-                    async for _ in disk.until_room(request.size_bytes):
-                        await channel.send(wire.NoRoomYet())
-                    await channel.send(wire.Done())
-                elif isinstance(request, wire.Fetch):
-                    with storage.sending(request.digests):
-                        await send_blobs(channel, request.digests, storage.blobs, request.offsets)
-                else:
-                    expect(request, wire.Put)
-                    await receive_blobs(channel, storage.blobs)
-                    await channel.send(wire.Done())
+        await _answer_requests(context, disk, channel)
     except ConnectionError:
         raise
     except DiskFullError as error:
@@ -56,6 +35,42 @@ async def serve_blobs(context: NodeContext, disk: DiskAdmission, channel: Channe
     # The sender reads the refusal only once it has sent everything.
     while True:
         await channel.receive()
+
+
+async def _answer_requests(context: NodeContext, disk: DiskAdmission, channel: Channel) -> None:
+    storage, objects = context.storage, None
+    with contextlib.ExitStack() as upload:
+        while True:
+            request = (await channel.receive()).message
+            if isinstance(request, wire.WhichMissing):
+                upload.enter_context(storage.adding())
+                # However long the upload takes, the link then counts on them until its Start arrives.
+                upload.callback(storage.pin, request.digests)
+                missing = await asyncio.to_thread(storage.missing, request.digests)
+                await channel.send(wire.Missing(missing, storage.blobs.partial_sizes(request.resumable)))
+            elif isinstance(request, wire.Abandon):
+                await asyncio.to_thread(drop_partials, storage.blobs, request.digests)
+                await channel.send(wire.Done())
+            elif isinstance(request, wire.AskForRoom):
+                async for _ in disk.until_room(request.size_bytes):
+                    await channel.send(wire.NoRoomYet())
+                await channel.send(wire.Done())
+            elif isinstance(request, wire.Fetch):
+                with storage.sending(request.digests):
+                    await send_blobs(channel, request.digests, storage.blobs, request.offsets)
+            elif isinstance(request, KeepBlobs):
+                upload.enter_context(storage.sending(request.digests))
+                upload.callback(storage.pin, request.digests)
+                await channel.send(wire.Missing(await asyncio.to_thread(storage.missing, request.digests)))
+            elif isinstance(request, (SendObjects, FetchObjects)):
+                from tidemill.agent.server.objects import ObjectServer  # most agents never use a bucket
+
+                objects = objects or ObjectServer(context, disk, channel)
+                await objects.serve(request)
+            elif not isinstance(request, Signed):  # which may come after its transfer has ended
+                expect(request, wire.Put)
+                await receive_blobs(channel, storage.blobs)
+                await channel.send(wire.Done())
 
 
 def _read_part(path: str, offset: int, size: int) -> bytes:
