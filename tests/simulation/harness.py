@@ -8,6 +8,7 @@ from tests.simulation.clock import Clock
 from tests.simulation.controller.simulated_controller import SITE, SimulatedController
 from tests.simulation.machines.cloud import FaultyCloud
 from tests.simulation.machines.host import SimulatedHost
+from tests.simulation.machines.lab import LAB, host_offers
 from tests.simulation.rules import checks
 from tests.simulation.rules.rule import Rule, ViolationError
 from tidemill.config.providers import capabilities_of
@@ -60,6 +61,10 @@ def pool_policy(name, site, provider=EC2, **settings):
     return PoolPolicy(name, site, capabilities_of(provider), **settings)
 
 
+def lab_policy(name="lab", lost_after_s=math.inf):
+    return pool_policy(name, LAB, LAB, max_nodes=len(host_offers()), lost_after_s=lost_after_s)
+
+
 def policy_of(*pools, budget=None, **settings):
     """With no pools, there is one, named `pool`, with these settings."""
     pools = pools or [pool_policy("pool", SITE, **settings)]
@@ -98,14 +103,14 @@ class Simulation:
         self.orphan_launches = set()  # launches that the controller cannot know of
         self.trace = hashlib.sha256()
         self._specs = {}
-        for cloud in (*self.clouds.values(), self.host):
-            cloud.on_change, cloud.on_spawn, cloud.lease_s = self._on_change, self._on_spawn, lease_s
-            cloud.on_end = self._on_end
-        offers = {
-            name: [fixed_offer()] if pool.site == "local" else offers_of(types)
-            for name, pool in self.policy.pools.items()
-        }
+        for cloud in self.clouds.values():
+            cloud.lease_s = lease_s
+        given = {"local": [fixed_offer()], LAB: host_offers()}
+        offers = {name: given.get(pool.site) or offers_of(types) for name, pool in self.policy.pools.items()}
         self.controller = SimulatedController(self.clock, self.clouds, self.host, self.policy, offers)
+        self.lab = self.controller.lab
+        for cloud in (*self.clouds.values(), self.host, self.lab):
+            cloud.on_change, cloud.on_spawn, cloud.on_end = self._on_change, self._on_spawn, self._on_end
         self.controller.on_step = self._on_step
         self.controller.start()
 
@@ -182,10 +187,14 @@ class Simulation:
         assert self.run(within_s, lambda: sum(len(i.agent.running) for i in self.alive.values()) >= count)
 
     def finish(self, within_s=48 * HOUR_S):
-        """Until every job has ended and nothing is left, by the cloud's own account."""
+        """Until every job has ended and only the hosts' idle nodes are left, by the cloud's account."""
 
         def is_done():
-            return self.controller.is_up and not self.state.jobs and not self.state.nodes and not self.alive
+            if not self.controller.is_up or self.state.jobs:
+                return False
+            kept = {n.instance_id for n in self.state.nodes.values() if n.offer.host and n.is_serving}
+            is_left = any(each.id not in kept or each.agent.attempts for each in self.alive.values())
+            return len(kept) == len(self.state.nodes) and not is_left
 
         if not self.run(within_s, is_done):
             waiting = {job_id: self.reason(job_id) for job_id in list(self.state.jobs)[:5]}

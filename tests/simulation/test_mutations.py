@@ -8,6 +8,7 @@ import pytest
 
 from tests.simulation.harness import Simulation, job
 from tests.simulation.rules.rule import Rule, ViolationError
+from tests.simulation.seeded import host_faults
 from tests.simulation.seeded.faults import Faults
 from tests.simulation.seeded.run import SeededRun
 from tidemill.controller import provider_calls
@@ -20,7 +21,7 @@ from tidemill.core.cloud import limits, listing
 from tidemill.core.effects import StartAttempt
 from tidemill.core.jobs import attempts, job_lifecycle
 from tidemill.core.money import billing, budget, estimates, funding
-from tidemill.core.nodes import node_lifecycle
+from tidemill.core.nodes import fleet, node_lifecycle, shared_gpus, silent_hosts
 from tidemill.core.scheduling import backfill, reservations
 from tidemill.core.step import Core
 from tidemill.model.changes import DAY_S
@@ -285,6 +286,30 @@ def a_budget_ends_work_at_half_its_sum(patch):
 def a_budget_ends_no_work(patch):
     patch.set(budget, "enforce", lambda *_: None)
     patch.set(funding, "tell_agents", lambda state: None)
+
+
+@breaks(Rule.NEVER_TWICE_AT_ONCE, host_faults.silent_host)
+def a_silent_host_is_given_no_longer_than_lost_after(patch):
+    patch.set(silent_hosts, "dead_after_s", lambda lost_after_s: lost_after_s)
+
+
+@breaks(Rule.NEVER_TWICE_AT_ONCE, host_faults.new_lost_after)
+def a_silent_host_is_held_to_a_lost_after_that_it_never_heard_of(patch):
+    patch.set(silent_hosts, "_longer", lambda first_s, _: first_s)
+
+
+@breaks(Rule.NEVER_TWICE_AT_ONCE, host_faults.silent_host, Faults.clock_jump)
+def a_jump_of_the_clock_counts_as_silence(patch):
+    @patch.wrap(fleet, "wake")
+    def wake(real, state, node):
+        silent_since = node.silent_since
+        real(state, node)
+        node.silent_since = silent_since
+
+
+@breaks(Rule.BUSY_GPU_AVOIDED, host_faults.stranger_on_a_gpu)
+def a_gpu_is_not_looked_at_before_it_is_given_out(patch):
+    patch.set(shared_gpus, "are_checked", lambda state, slots: True)
 
 
 @pytest.mark.slow

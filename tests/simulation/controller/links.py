@@ -1,11 +1,18 @@
 """Stands in for NodeLink: messages take time, keep their order, and are lost with their connection."""
 
 from tidemill.links.interface import LocalTarget
+from tidemill.model.logins import HostTarget
 from tidemill.model.machines import MachineState
-from tidemill.protocol import messages
+from tidemill.protocol import messages, wire
 
 DIAL_EVERY_S = 10.0
 KEEPALIVE_S = 30.0
+
+
+def _instance_id(target):
+    if isinstance(target, HostTarget):
+        return target.directory
+    return (target.directory if isinstance(target, LocalTarget) else target.pinned_key_file).name
 
 
 class SimulatedLink:
@@ -13,10 +20,8 @@ class SimulatedLink:
         self._controller, self._clock, self._process = controller, controller.clock, controller.process
         self._settings, self._listener = settings, listener
         self._is_local = isinstance(target, LocalTarget)
-        self._address = None if self._is_local else target.address
-        self.instance = controller.instance(
-            (target.directory if self._is_local else target.pinned_key_file).name
-        )
+        self._address = getattr(target, "address", None)  # only a rented machine's changes
+        self.instance = controller.instance(_instance_id(target))
         self._connection = None
         self._free_at = 0.0
 
@@ -54,7 +59,7 @@ class SimulatedLink:
         instance = self.instance
         if not instance or instance.state is not MachineState.RUNNING:
             return False
-        is_open = self._is_local or (self._controller.online and instance.address == self._address)
+        is_open = self._is_local or (self._controller.online and self._address in (None, instance.address))
         is_up = self._clock.now >= instance.answers_at and instance.boot_fault != "dead"
         return is_up and is_open and not instance.cut_off
 
@@ -83,9 +88,12 @@ class SimulatedLink:
 
     def _hear(self, message):
         listener = self._listener
+        if isinstance(message, messages.Hello) and message.stamp_s is not None and self._connection:
+            self._carry(self.instance.agent.receive, wire.Renew(message.stamp_s))
         hearers = {
             messages.Hello: listener.ready,
             messages.Ended: listener.ended,
+            messages.GpuReport: listener.gpus_reported,
             messages.SpotNotice: listener.spot_notice,
         }
         hearers[type(message)](message)

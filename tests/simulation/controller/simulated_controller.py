@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from tests.simulation.controller.environment import Environment, FullDiskError, SerialExecutor
 from tests.simulation.controller.links import SimulatedLink
 from tests.simulation.controller.process import Killed, Process
+from tests.simulation.machines.lab import LAB, SimulatedLab
 from tidemill.config.home import Home
 from tidemill.config.loader import config_stamp, load_config
 from tidemill.config.settings import Config
@@ -30,6 +31,7 @@ from tidemill.model.machines import Fault
 from tidemill.providers.base import ProviderError, open_provider
 from tidemill.providers.ec2.settings import EC2, Ec2Pool
 from tidemill.providers.local.definition import LOCAL, LocalPool
+from tidemill.providers.ssh.definition import SshPool
 from tidemill.store.history import JobHistory
 from tidemill.store.store import Store
 
@@ -60,7 +62,7 @@ class _Provider:
 
     def __getattr__(self, name):
         method = getattr(self._cloud, name)
-        is_remote = name in _REMOTE_CALLS and self._cloud is not self._controller.host
+        is_remote = name in _REMOTE_CALLS and self._cloud in self._controller.clouds.values()
         return functools.partial(self._controller.call_cloud, method) if is_remote else method
 
 
@@ -74,6 +76,8 @@ class SimulatedController:
         SimulatedController.close_newest()
         SimulatedController._newest = self
         self.clock, self.clouds, self.host, self.offers = clock, clouds, host, offers
+        self.lab = SimulatedLab(clock)
+        self.lab.is_online = lambda: self.online
         self.home = Home(tempfile.mkdtemp(prefix="tidemill-simulation-"))
         self.process = self.runtime = None
         self.links = {}
@@ -145,10 +149,10 @@ class SimulatedController:
         return self.takes_work and not self.stepper._halted_until
 
     def cloud_at(self, site):
-        return self.host if site == LOCAL else self.clouds.get(site) or self.clouds[SITE]
+        return {LOCAL: self.host, LAB: self.lab, **self.clouds}.get(site, self.clouds[SITE])
 
     def instance(self, instance_id):
-        places = (*self.clouds.values(), self.host)
+        places = (*self.clouds.values(), self.host, self.lab)
         return next((each.instances[instance_id] for each in places if instance_id in each.instances), None)
 
     # The process
@@ -316,6 +320,8 @@ class SimulatedController:
         cloud = self.cloud_at(pool.site)
         if pool.capabilities.is_controller_host:
             config = LocalPool(pool.name, LOCAL)
+        elif pool.capabilities.has_hosts:
+            config = SshPool(pool.name, LAB)
         else:
             config = Ec2Pool(pool.name, EC2, lease_s=cloud.lease_s, hold_results_s=cloud.hold_results_s)
         vars(config)["site"] = dataclasses.replace(config.site, key=pool.site)

@@ -119,8 +119,8 @@ class SimulatedAgent:
         if start.key in self.attempts or start.key in self._released:
             return
         self.attempts[start.key] = Attempt(start, self.clock.now)
-        if self.noticed or self._is_unfunded(start):
-            self.end(start.key, "interrupted" if self.noticed else "unfunded", None)
+        if outcome := self._refusal(start):
+            self.end(start.key, outcome, None)
             return
         self.on_spawn(start)
         if start.argv:
@@ -128,6 +128,9 @@ class SimulatedAgent:
         for limit_s, outcome in ((start.timeout_s, "timed-out"), (start.idle_expiry_s, "expired")):
             if limit_s is not None:
                 self.clock.after(limit_s, self.end, start.key, outcome, 143)
+
+    def _refusal(self, start):
+        return "interrupted" if self.noticed else "unfunded" if self._is_unfunded(start) else None
 
     def _fund(self, funding):
         now = self.clock.now

@@ -16,6 +16,8 @@ from tidemill.model.reasons import Why
 from tidemill.model.resources import MILLI
 from tidemill.store import codec
 
+GPU_CHECK_S = 5.0  # a stranger who came since may have been missed
+
 
 def check_step(sim, step):
     if sim.checks_whole_fleet:
@@ -31,10 +33,26 @@ def check_step(sim, step):
             for rank in range(1 if job.spec.engine else job.spec.nodes):
                 key = AttemptKey(job.id, job.attempts, rank)
                 sim.require(sim.endings.get(key) == ("exited", 0), Rule.TRUE_SUCCESS, key)
+    for slot in step.changes.attempts:
+        _check_slot_on_host(sim, slot)
     for effect in step.effects:
         if isinstance(effect, effects.Power) and effect.action != effects.START:
             for instance in filter(None, map(sim.alive.get, effect.instance_ids)):
                 _check_nothing_is_lost(sim, instance, effect.action)
+
+
+def _check_slot_on_host(sim, slot):
+    node = sim.state.nodes.get(slot.node_id)
+    instance = node and sim.lab.alive.get(node.instance_id)
+    if instance and slot.ending:  # nothing then keeps it from running again
+        is_dead = slot.key not in instance.agent.running
+        sim.require(is_dead, Rule.NEVER_TWICE_AT_ONCE, f"{slot.key} is given up, and runs on {instance.id}")
+    elif instance and not sim.restores and sim.spec_of(slot.job_id).nodes == 1:
+        strangers = sim.lab.hosts[instance.offer.host].strangers
+        since = min((strangers.get(device, math.inf) for device in slot.devices), default=math.inf)
+        sim.require(
+            since > sim.clock.now - GPU_CHECK_S, Rule.BUSY_GPU_AVOIDED, f"{slot.key} on {instance.id}"
+        )
 
 
 def _check_nothing_is_lost(sim, instance, action):

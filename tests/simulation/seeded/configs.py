@@ -3,7 +3,9 @@
 import random
 
 from tests.simulation.controller.simulated_controller import SITE
-from tests.simulation.harness import OTHER_SITE, policy_of, pool_policy
+from tests.simulation.harness import OTHER_SITE, lab_policy, policy_of, pool_policy
+from tests.simulation.machines.lab import LAB
+from tests.simulation.seeded.host_faults import LOST_AFTERS_S
 from tidemill.model.offers import MARKETS
 from tidemill.model.policy import Budget, Limits
 from tidemill.providers.local.definition import LOCAL
@@ -15,17 +17,21 @@ LAYOUTS = [
     {"here": LOCAL, "pool": SITE},
     {"here": LOCAL, "pool": SITE, "spare": OTHER_SITE},
 ]
+LAB_LAYOUTS = [{"pool": LAB}, {"lab": LAB, "pool": SITE}]
 
 
-def random_policy(seed):
+def random_policy(seed, has_lab=False):
     choose = random.Random(f"policy {seed}").choice
-    pools = [
-        _local_pool(name, choose) if site == LOCAL else _rented_pool(name, site, choose)
-        for name, site in choose(LAYOUTS).items()
-    ]
+    pools = [_pool(name, site, choose) for name, site in choose(LAB_LAYOUTS if has_lab else LAYOUTS).items()]
     fleet = Limits(hourly_usd=choose([None, None, 1.5, 4.0]), daily_usd=choose([None, None, None, 0.5, 2.0]))
     per_user = choose([Limits(), Limits(), Limits(), Limits(hourly_usd=1.4), Limits(daily_usd=0.4)])
     return policy_of(*pools, budget=Budget(fleet, per_user, choose(["drain", "stop"])))
+
+
+def _pool(name, site, choose):
+    if site == LAB:
+        return lab_policy(name, choose(LOST_AFTERS_S))
+    return _local_pool(name, choose) if site == LOCAL else _rented_pool(name, site, choose)
 
 
 def _local_pool(name, choose):

@@ -25,7 +25,7 @@ def fault(method):
 
 class Faults:
     def __init__(self, sim, workload):
-        self._sim, self._workload = sim, workload
+        self.sim, self._workload = sim, workload
         self._clock, self._controller, self._random = sim.clock, sim.controller, sim.clock.random
         self.counts = Counter()
         self.pending = 0  # faults that have begun and not ended
@@ -40,7 +40,7 @@ class Faults:
         controller.lost_reply_rate = choose([0, 0.05, 0.3])
         controller.downtime_s = lambda: choose([0.5, 5, 60, 1500])
         boot_fault_rate = choose([0, 0.05, 0.3])
-        for cloud in self._sim.clouds.values():
+        for cloud in self.sim.clouds.values():
             cloud.quota_is_named = self._clock.chance(0.7)
             cloud.shutdown_s = choose([(10, 40), (10, 40), (10, 300)])
             cloud.boot_fault_for = lambda _: choose(BOOT_FAULTS) * self._clock.chance(boot_fault_rate)
@@ -48,7 +48,7 @@ class Faults:
     def end(self):
         controller = self._controller
         controller.crash_rate = controller.lost_reply_rate = controller.failed_commit_rate = 0.0
-        for cloud in self._sim.clouds.values():
+        for cloud in self.sim.clouds.values():
             cloud.boot_fault_for = lambda _: ""
 
     def inject(self, kind):
@@ -79,27 +79,27 @@ class Faults:
 
     @fault
     def new_settings(self, _):
-        policy = self._sim.policy
+        policy = self.sim.policy
         name, stamp = self._random.choice(list(policy.pools)), str(self._clock.now)
         pools = {**policy.pools, name: dataclasses.replace(policy.pools[name], config_hash=stamp)}
-        self._sim.configure(dataclasses.replace(policy, pools=pools))
+        self.sim.configure(dataclasses.replace(policy, pools=pools))
 
     @fault
     def restore(self, after_s):
         def put_back():
             if self._controller.environment.disk_is_full:
-                self._after(10, put_back)
-            elif not (self._sim.restores and self._controller.clock_was_set):  # the clock orders restores
+                self.after(10, put_back)
+            elif not (self.sim.restores and self._controller.clock_was_set):  # the clock orders restores
                 backup.restore(by_command=self._clock.chance(0.7))
 
         self._workload.act()  # the worst backup is of a job that is about to start
-        backup = Backup(self._sim, self._workload)
-        self._after(after_s, put_back)
+        backup = Backup(self.sim, self._workload)
+        self.after(after_s, put_back)
 
     @fault
     def down(self, _):
         """Then some command that only looks starts the controller again."""
-        sim, controller, jobs = self._sim, self._controller, set(self._workload.accepted)
+        sim, controller, jobs = self.sim, self._controller, set(self._workload.accepted)
 
         def on_answer(task):
             if not task.exception() and not task.result().unconfirmed:
@@ -122,7 +122,7 @@ class Faults:
     @fault
     def late_visibility(self, for_s):
         lag_s = self._random.choice([5, 25, LONGEST_LAG_S])
-        self._sim.longest_lag_s = max(self._sim.longest_lag_s, lag_s)
+        self.sim.longest_lag_s = max(self.sim.longest_lag_s, lag_s)
         self._for_a_while(for_s, self._some_cloud(), "lag_s", lag_s, 0.0)
 
     @fault
@@ -137,7 +137,7 @@ class Faults:
     @fault
     def orphan(self, _):
         if (cloud := self._some_cloud()).instances:
-            self._sim.orphan_launches.add("forgotten")
+            self.sim.orphan_launches.add("forgotten")
             cloud.add_instance(
                 LaunchOrder("forgotten", "", "", "pool", offers_of()[0], 1, 1, "")
             ).boot_fault = "dead"
@@ -167,9 +167,9 @@ class Faults:
     def _for_a_while(self, for_s, target, attribute, value, usual):
         setattr(target, attribute, value)
         self._controller.check_links()
-        self._after(for_s, partial(setattr, target, attribute, usual))
+        self.after(for_s, partial(setattr, target, attribute, usual))
 
-    def _after(self, delay_s, action):
+    def after(self, delay_s, action):
         self.pending += 1
         self._clock.after(delay_s, self._act, action)
 
@@ -179,16 +179,16 @@ class Faults:
 
     def _some_cloud(self):
         """More often one with many machines."""
-        clouds = list(self._sim.clouds.values())
+        clouds = list(self.sim.clouds.values())
         return self._random.choices(clouds, [0.1 + len(each.instances) for each in clouds])[0]
 
     def _some_machine(self, act, market=None, tries=MACHINE_TRIES):
         """More often a busy one. If there is none at all, it looks again later."""
-        clouds = self._sim.clouds.values()
+        clouds = self.sim.clouds.values()
         found = [
             (x, each) for x in clouds for each in x.alive.values() if market in (None, each.offer.market)
         ]
         if found:
             act(*self._random.choices(found, [1 + 3 * bool(each.agent.running) for _, each in found])[0])
         elif tries:
-            self._after(MACHINE_TRY_GAP_S, partial(self._some_machine, act, market, tries - 1))
+            self.after(MACHINE_TRY_GAP_S, partial(self._some_machine, act, market, tries - 1))

@@ -9,19 +9,24 @@ from tests.simulation.rules.money import MoneyChecks
 from tests.simulation.rules.rule import Rule
 from tests.simulation.seeded.configs import random_policy
 from tests.simulation.seeded.faults import KINDS, Faults
+from tests.simulation.seeded.host_faults import HOST_KINDS
 from tests.simulation.seeded.workload import Workload
 from tidemill.model.changes import DAY_S
 
 FAULTS_S = 3600.0
 CHECKS = 8
 STARVATION_SHARE = 0.15
+LAB_EVERY = 5  # seeds
 
 
 class SeededRun:
     def __init__(self, seed, kinds=()):
         """`kinds` are the faults that may occur. By default the seed chooses them too."""
         self._kinds = kinds
-        self.sim = Simulation(random_policy(seed), seed=seed, lease_s=[120, 900][seed % 2])
+        self._has_lab = (
+            any(kind in HOST_KINDS for kind in kinds) if kinds else seed % LAB_EVERY == LAB_EVERY - 1
+        )
+        self.sim = Simulation(random_policy(seed, self._has_lab), seed=seed, lease_s=[120, 900][seed % 2])
         self.money_checks = self.sim.money_checks = MoneyChecks(self.sim)
         self.workload = Workload(self.sim)
         self.faults = Faults(self.sim, self.workload)
@@ -64,6 +69,8 @@ class SeededRun:
         for _ in range(random.randint(2, 14)):
             clock.after(random.choice([0, random.uniform(0, FAULTS_S)]), self.workload.act)
         kinds = self._kinds or random.sample(KINDS, random.randint(1, len(KINDS)))
+        if self._has_lab and not self._kinds:
+            kinds = kinds[: random.randint(0, len(HOST_KINDS))] + HOST_KINDS
         for _ in range(random.randint(2, 16)):
             clock.after(random.uniform(0, FAULTS_S), self.faults.inject, random.choice(kinds))
 
