@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.nodes import NodeRig
 from tests.testcloud.machines import nvidia_smi
+from tidemill.links.interface import LocalTarget
 
 
 class Gpus:
@@ -55,11 +56,14 @@ def gpus(tmp_path, monkeypatch):
 
 @pytest.fixture
 def new_host(tmp_path):
-    """`alteration` is as for `start_altered_agent`."""
+    """Their folders lie side by side. `alteration` is as for `start_altered_agent`."""
     with contextlib.ExitStack() as stack:
 
         def new_host(name="ada", devices="", alteration="", **settings):
             rig = stack.enter_context(NodeRig(tmp_path / name, is_shared=True, **settings))
+            rig.directory = tmp_path / "host" / name
+            rig.directory.mkdir(parents=True)
+            rig.target = LocalTarget(rig.directory)
             (rig.directory / "gpus").write_text(devices)
             rig.start_altered_agent(alteration)
             rig.connect()

@@ -107,9 +107,7 @@ class Daemon:
         context.cutoff.tend_watchdog()
         if now >= self._prune_at and (self._pruning is None or self._pruning.done()):
             self._prune_at = now + PRUNE_EVERY_S
-            self._pruning = asyncio.ensure_future(
-                asyncio.to_thread(self._prune, self._table.manifests_in_use())
-            )
+            self._pruning = asyncio.ensure_future(self._prune(self._table.manifests_in_use()))
 
     def _holds_results(self) -> bool:
         """A spot machine cannot stop, so powering off would lose them. A spent budget still comes first."""
@@ -119,9 +117,12 @@ class Daemon:
         since = time.time() - settings.hold_results_s
         return settings.is_spot and any(record.ended_at > since for record in self._table.records.values())
 
-    def _prune(self, manifests: list[str]) -> None:
+    async def _prune(self, manifests: list[str]) -> None:
+        context = self._context
         with contextlib.suppress(OSError):
-            self._context.storage.prune(manifests)
+            await asyncio.to_thread(context.storage.prune, manifests, is_shared=context.settings.is_shared)
+            if context.settings.is_shared:
+                await context.builds.keep_within_shared_bounds()
             if os.path.getsize(self._layout.own_log) > MAX_OWN_LOG_BYTES:
                 os.truncate(self._layout.own_log, 0)
 

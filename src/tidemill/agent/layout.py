@@ -16,6 +16,7 @@ class Layout:
         self.lock = f"{directory}/agent.lock"  # held by the daemon; has its pid
         self.own_log = f"{directory}/agent.log"
         self.ending = f"{directory}/ending"  # there once the node is being terminated
+        self.epoch = f"{directory}/epoch"  # the highest that a controller has shown
         self.journal = f"{directory}/journal"
         self.spare_space = f"{directory}/ballast"  # a file that is deleted to make room on a full disk
         self.gpus = f"{directory}/gpus"  # a local node's devices, from its provider

@@ -59,6 +59,7 @@ class Configure:
     is_controller_host: bool = True  # it has the files, variables and programs of the home's owner
     is_shared: bool = False  # other people use its GPUs, ports and disk
     lost_after_s: float | None = None  # how long its attempts go on with no controller; None is for ever
+    known_nodes: tuple[str, ...] = ()  # the instance ids that the home has on record on this host
 
 
 @dataclass(frozen=True)

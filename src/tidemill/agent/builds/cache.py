@@ -9,11 +9,13 @@ import os
 import shutil
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from tidemill.agent.builds.file_tracing import FilesRead, SourceFolder
 from tidemill.agent.layout import Layout
+from tidemill.agent.sharing.disk_bounds import KEEP_UNUSED_BUILDS_S, MAX_UNUSED_ENVIRONMENTS
 from tidemill.common.filesystem import remove_tree
 from tidemill.common.records import from_stored, to_json
 
@@ -131,14 +133,30 @@ class BuildCache:
             if build not in self._kept:
                 asyncio.get_running_loop().run_in_executor(None, _delete, build)
 
+    async def keep_within_shared_bounds(self) -> None:
+        def is_excess(build: Build) -> bool:
+            unused = sum(b.kind == ENVIRONMENT and b.folder not in self._users for b in self._kept)
+            return time.time() - build.used_at > KEEP_UNUSED_BUILDS_S or (
+                build.kind == ENVIRONMENT and (unused > MAX_UNUSED_ENVIRONMENTS or self._is_tight())
+            )
+
+        async with self._cleaning:
+            await self._delete_unused(is_excess)
+
     async def _make_room(self, kind: str) -> None:
-        has_deleted_packages = False
-        for build in sorted((b for b in self._kept if b.kind == kind), key=lambda build: build.used_at):
+        def is_excess(build: Build) -> bool:
             is_full = sum(other.kind == kind for other in self._kept) >= MAX_KEPT[kind]
-            if build.folder not in self._users and (is_full or (kind == ENVIRONMENT and self._is_tight())):
+            return build.kind == kind and (is_full or (kind == ENVIRONMENT and self._is_tight()))
+
+        await self._delete_unused(is_excess)
+
+    async def _delete_unused(self, is_excess: Callable[[Build], bool]) -> None:
+        has_deleted_packages = False
+        for build in sorted(self._kept, key=lambda build: build.used_at):
+            if build.folder not in self._users and is_excess(build):
                 self._kept.remove(build)
                 await asyncio.to_thread(_delete, build)
-                has_deleted_packages = kind == ENVIRONMENT
+                has_deleted_packages |= build.kind == ENVIRONMENT
         # Environments hold hard links to the downloads, so those that remain lose nothing.
         if has_deleted_packages and not self._unfinished:
             await asyncio.to_thread(remove_tree, self.downloads)

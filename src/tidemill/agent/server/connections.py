@@ -13,6 +13,7 @@ from tidemill.agent.server.fencing import ControllerFence
 from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.server.transfers import serve_blobs, serve_logs
 from tidemill.agent.sharing.clock import since_boot_s
+from tidemill.agent.sharing.forgotten_nodes import end_forgotten_nodes
 from tidemill.agent.system import lease, pool_setup
 from tidemill.agent.system.readiness import Readiness, get_ready
 from tidemill.common.attempt_key import AttemptKey
@@ -155,8 +156,8 @@ class AgentServer:
         if not self._readying.done() and await pool_setup.is_due(self._context):
             channel.post(wire.Preparing())
         readiness = await asyncio.shield(self._readying)
-        if readiness.failure:
-            channel.post(wire.SetupFailed(readiness.failure))
+        if failure := readiness.failure or await end_forgotten_nodes(self._context):
+            channel.post(wire.SetupFailed(failure))
         elif readiness.needs_new_login:
             self._retire()
         elif self._control is channel:

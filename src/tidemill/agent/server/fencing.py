@@ -19,7 +19,7 @@ POLL_S = 0.1
 
 class ControllerFence:
     def __init__(self, layout: Layout) -> None:
-        self._path = f"{layout.directory}/epoch"
+        self._path = layout.epoch
         self._epoch = 0
         self._controller_id = ""
         with contextlib.suppress(OSError, ValueError), open(self._path) as file:

@@ -11,6 +11,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 
 from tidemill.agent.layout import Layout
+from tidemill.agent.sharing.disk_bounds import age_of_excess_blobs_s
 from tidemill.files.blobs import BlobStore, file_digest, is_digest
 from tidemill.files.disk import allocate, free_and_total_bytes
 from tidemill.files.file_systems import sync_paths
@@ -166,12 +167,16 @@ class NodeStorage:
                 keep |= {digest, *read_manifest(self.blobs, digest).digests()}
         return keep
 
-    def prune(self, manifests: Iterable[str]) -> None:
+    def prune(self, manifests: Iterable[str], *, is_shared: bool = False) -> None:
         """Deletes what these manifests do not name, and nobody has used lately."""
         keep = self._digests_in(manifests)
         free_bytes, total_bytes = free_and_total_bytes(self._layout.blobs)
         is_tight = free_bytes < total_bytes * TIGHT_FRACTION
         age_s = KEEP_UNUSED_BLOBS_WHEN_TIGHT_S if is_tight else KEEP_UNUSED_BLOBS_S
+        if is_shared:
+            age_s = min(
+                age_s, max(age_of_excess_blobs_s(self._layout.blobs, keep), KEEP_UNUSED_BLOBS_WHEN_TIGHT_S)
+            )
         now = time.time()
         self.blobs.prune(keep, age_s + now - min(self._adding_since.copy(), default=now))
 

@@ -150,6 +150,9 @@ class NodeLinks:
             is_controller_host=pool.capabilities.is_controller_host,
             is_shared=pool.capabilities.has_hosts,
             lost_after_s=node.lost_after_s,
+            known_nodes=tuple(n.instance_id for n in context.queries.nodes.values() if n.site == node.site)
+            if node.offer.host
+            else (),
         )
         listener = _Listener(context, self, node)
         link = NodeLink(
