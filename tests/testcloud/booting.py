@@ -258,6 +258,7 @@ class BootingCloud(Cloud):
             "AWS_EC2_METADATA_SERVICE_ENDPOINT": f"http://{network.GATEWAY}",
             "AWS_ENDPOINT_URL": f"http://{network.GATEWAY}:{self.port}",
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "off",  # or Ray reports that reports are off
         }
         write_guest_files(
             machine.own_files,

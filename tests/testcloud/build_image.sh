@@ -4,8 +4,8 @@
 set -eu
 target=$1 mirror=${2:-}
 installed=systemd,systemd-sysv,dbus,libpam-systemd,cloud-init,openssh-server,openssh-client,sudo
-installed=$installed,python3,ca-certificates,curl,git,iproute2,procps,tmux
-offered="docker.io hello nfs-common podman python3-pip python3-venv uidmap"
+installed=$installed,python3,ca-certificates,curl,git,iproute2,procps,rsync,tmux
+offered="docker.io hello nfs-common podman polkitd python3-pip python3-venv uidmap"
 on_gpu_image="docker.io python3-pip"
 
 mkdir -p "$target/apt/partial" "$target/gpu" "$target/work" "$target/mount"
