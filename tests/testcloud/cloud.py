@@ -157,6 +157,12 @@ class Cloud:
     def restock(self):
         self.market.shortages = []
 
+    def set_spot_price(self, instance_type, hourly_usd):
+        """Instances with a lower MaxPrice get two minutes' notice, and such launches are refused."""
+        with self.lock:
+            self.market.spot_prices[instance_type] = hourly_usd
+            self.fleet.interrupt_outbid()
+
     def set_quota(self, vcpus, group="standard", market="on-demand", region=None):
         self.market.quotas[region, group, market] = vcpus
 

@@ -48,10 +48,13 @@ def test_a_plain_launch_is_tagged_closed_and_ends_itself(cloud, rig):
     assert one.provider.access(one.pool, instance.id).ssh_key.stat().st_mode & 0o777 == 0o600
 
 
-def test_spot_machines_terminate_and_bid_no_price(cloud, rig):
-    instance = launched(cloud, rig(max_price=1), market="spot")
+@pytest.mark.parametrize(
+    ("settings", "sent"), [({}, None), ({"max_price": 10}, "10"), ({"max_price": 0.25}, "0.25")]
+)
+def test_spot_machines_terminate_and_bid_only_a_stated_price(cloud, rig, settings, sent):
+    instance = launched(cloud, rig(**settings), market="spot")
     assert (instance.shutdown_behavior, instance.market) == ("terminate", "spot")
-    assert "MaxPrice" not in instance.request["InstanceMarketOptions"]["SpotOptions"]
+    assert instance.request["InstanceMarketOptions"]["SpotOptions"].get("MaxPrice") == sent
 
 
 @pytest.mark.parametrize("has_parameters", [True, False])

@@ -3,6 +3,7 @@
 Faults are plain attributes. test_cloud_contract.py holds it to the same behaviour as the test cloud.
 """
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,7 @@ from tidemill.sim.cloud import Instance, SimulatedCloud
 
 TERMINATED_LISTED_S = 3000
 LEASE_CHECK_S = 10.0
+SPOT_NOTICE_S = 120.0
 # EC2's buckets, as (burst, refill a second).
 BUCKETS = {"launch": (5, 2), "start": (5, 2), "stop": (50, 5), "terminate": (100, 5), "machines": (100, 20)}
 BY_GUEST, BY_FAULT = "powered off from inside", "internal error"
@@ -27,6 +29,7 @@ class FaultyInstance(Instance):
     agent: SimulatedAgent
     boot_fault: str  # "", "dead" (never answers), "setup" (fails it) or "terminated" (while pending)
     history: list = field(default_factory=list)  # (time, Machine), as a listing would have shown it
+    max_price: float = math.inf
     answers_at: float = 0.0
     cut_off: bool = False
     was_cut_off_for_long: bool = False
@@ -73,11 +76,14 @@ class FaultyCloud(SimulatedCloud):
         self.refusing = None  # a Fault for every call
         self.boot_fault_for = lambda order: ""
         self.memory_share = 1.0
-        self._orders, self._tokens = {}, {}
+        self._orders, self._tokens, self._max_prices = {}, {}, {}
+        self._spot_prices = {}  # by type, where it is not the offer's
         self._full_at = Counter()
 
     def prepare(self, pool, order):
         self._orders[order.token] = order
+        if order.offer.market == SPOT and getattr(pool, "max_price", None):
+            self._max_prices[order.token] = pool.max_price
         return {"token": order.token}
 
     def launch(self, parameters):
@@ -85,6 +91,8 @@ class FaultyCloud(SimulatedCloud):
         token = parameters["token"]
         order = self._orders[token]
         if token not in self._tokens:
+            if self._spot_price(order.offer) > self._max_prices.get(token, math.inf):
+                raise ProviderError(Fault.SOLD_OUT, "SpotMaxPriceTooLow")
             self._tokens[token] = [self.add_instance(order) for _ in range(self._grant(order.offer, order))]
         elif all(instance.state is State.TERMINATED for instance in self._tokens[token]):
             raise ProviderError(Fault.SPENT_TOKEN, "IdempotentInstanceTerminated")
@@ -134,6 +142,15 @@ class FaultyCloud(SimulatedCloud):
     def bill_usd(self, *instance_ids):
         return sum(self.instances[each].bill_usd(self.clock.now) for each in instance_ids or self.instances)
 
+    def set_spot_price(self, instance_type, hourly_usd):
+        self._spot_prices[instance_type] = hourly_usd
+        for instance in list(self.alive.values()):
+            if self._spot_price(instance.offer) > instance.max_price:
+                self.reclaim(instance, SPOT_NOTICE_S)
+
+    def _spot_price(self, offer):
+        return self._spot_prices.get(offer.instance_type, offer.hourly_usd)
+
     def power_off(self, instance):
         if instance.state is State.RUNNING:
             state = State.SHUTTING_DOWN if instance.offer.market == SPOT else State.STOPPING
@@ -149,6 +166,7 @@ class FaultyCloud(SimulatedCloud):
             order.offer,
             agent=agent,
             boot_fault=self.boot_fault_for(order),
+            max_price=self._max_prices.get(order.token, math.inf),
         )
         agent.on_end = lambda attempt: self.on_end(instance, attempt)
         agent.on_spawn = lambda start: self.on_spawn(instance, start)

@@ -1,6 +1,7 @@
 """The simulated cloud and the test cloud behave alike through a provider: in states, times and bills."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,6 +18,7 @@ PENDING_S, LEAVING_S = 100, 300
 # The test cloud's clock also runs by itself, and EC2 states whole seconds.
 SLACK_S = 30
 VCPUS = 2
+MAX_PRICE = 5.0
 
 
 class StandIn:
@@ -53,9 +55,13 @@ class OverHttp(StandIn):
     def __init__(self, cloud, folder):
         cloud.sell_only("c6a.large")
         cloud.pending_s, cloud.stopping_s = PENDING_S, LEAVING_S
-        self._cloud, self._rig = cloud, Rig(folder, EC2_POOL | {"market": "spot-first"})
+        self._cloud, self._rig = (
+            cloud,
+            Rig(folder, EC2_POOL | {"market": "spot-first", "max_price": MAX_PRICE}),
+        )
         self.provider, self.offer = self._rig.provider, self._rig.offer
         self.now, self.advance, self.bill_usd = cloud.now, cloud.advance, cloud.bill_usd
+        self.set_spot_price = cloud.set_spot_price
         self.power_off, self.sell_out, self.set_quota = cloud.power_off, cloud.sell_out, cloud.set_quota
 
     def prepare(self, market, count):
@@ -78,6 +84,7 @@ class Simulated(StandIn):
         cloud.pending_s, cloud.boot_s, cloud.shutdown_s = PENDING_S, (HOUR_S,) * 2, (LEAVING_S,) * 2
         cloud.lease_s = 100 * HOUR_S
         self.advance, self.bill_usd = self._clock.run, cloud.bill_usd
+        self.set_spot_price = cloud.set_spot_price
 
     def now(self):
         return self._clock.now
@@ -89,7 +96,8 @@ class Simulated(StandIn):
     def prepare(self, market, count):
         name = self._clock.random.randbytes(4).hex()
         return self.provider.prepare(
-            None, LaunchOrder(name, name, "", "pool", self.offer(market), 1, count, "")
+            SimpleNamespace(max_price=MAX_PRICE),
+            LaunchOrder(name, name, "", "pool", self.offer(market), 1, count, ""),
         )
 
     def power_off(self, instance_id):
@@ -271,3 +279,19 @@ def test_each_start_is_billed_a_minute_at_least_and_pending_is_free(ec2):
     ec2.provider.terminate([one])
     disk_usd = offer.disk_hourly_usd * (ec2.now() - began_at) / HOUR_S
     assert ec2.bill_usd(one) == pytest.approx(2 * offer.hourly_usd / 60 + disk_usd, rel=0.05)
+
+
+def test_a_price_above_max_price_ends_spot_machines_after_a_notice_and_launches_none(ec2):
+    spot, steady = ec2.running(SPOT), ec2.running()
+    instance_type = ec2.listed(spot).instance_type
+    ec2.set_spot_price(instance_type, MAX_PRICE)
+    assert ec2.states_through(spot, 600) == ("running", "running")
+
+    ec2.set_spot_price(instance_type, MAX_PRICE + 0.01)
+    assert ec2.states_through(spot, 60) == ("running", "running")
+    assert ec2.states_through(spot, 60) == ("running", "shutting-down")
+    assert ec2.listed(spot).reclaimed and ec2.state(steady) == "running"
+    assert failure_of(ec2.launch, SPOT).fault is Fault.SOLD_OUT
+
+    ec2.set_spot_price(instance_type, MAX_PRICE)
+    assert ec2.state(ec2.running(SPOT)) == "running"

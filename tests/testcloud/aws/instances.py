@@ -18,6 +18,7 @@ STATE_CODES = {
     "stopped": 80,
 }
 TERMINATED_LISTED_S = 3000
+SPOT_NOTICE_S = 120
 BY_USER = "Client.UserInitiatedShutdown", "User initiated shutdown"
 BY_GUEST = "Client.InstanceInitiatedShutdown", "Instance initiated shutdown"
 BY_SPOT = "Server.SpotInstanceTermination", "Spot instance termination"
@@ -85,6 +86,11 @@ class Instance:
     def shutdown_behavior(self):
         default = "terminate" if self.market == "spot" else "stop"
         return self.request.get("InstanceInitiatedShutdownBehavior", default)
+
+    @property
+    def max_price(self):
+        options = self.request.get("InstanceMarketOptions", {}).get("SpotOptions", {})
+        return float(options.get("MaxPrice", "inf"))
 
     @property
     def placement_group(self):
@@ -211,8 +217,16 @@ class Fleet:
                 instance, "stopping" if instance.shutdown_behavior == "stop" else "shutting-down", BY_GUEST
             )
 
+    def interrupt_outbid(self):
+        """A notice stands even if the price falls again."""
+        for instance in self.in_states("pending", "running"):
+            price = self._cloud.market.spot_price(instance.type, instance.zone)
+            if instance.reclaim_at is None and price > instance.max_price:
+                instance.reclaim_at = self._cloud.now() + SPOT_NOTICE_S
+
     def settle(self):
         cloud, now = self._cloud, self._cloud.now()
+        self.interrupt_outbid()
         for instance in self.by_id.values():
             if instance.state == "pending" and (due := instance.changed_at + cloud.pending_s) <= now:
                 if cloud.boot_failures:

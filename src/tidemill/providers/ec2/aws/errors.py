@@ -53,7 +53,7 @@ _BY_CODE: tuple[tuple[str, Fault, str], ...] = (
     ("InsufficientFreeAddressesInSubnet", Fault.SUBNET_FULL, "Add a subnet to the pool's subnets."),
     (r"(Server\.)?Insufficient\w*Capacity|UnfulfillableCapacity", Fault.SOLD_OUT, _WIDEN),
     ("ReservationCapacityExceeded", Fault.SOLD_OUT, "The capacity reservation is used up."),
-    ("SpotMaxPriceTooLow", Fault.SOLD_OUT, "Raise or remove the MaxPrice that the launch was given."),
+    ("SpotMaxPriceTooLow", Fault.SOLD_OUT, "The price is above max_price (MaxPrice). Wait, or raise that."),
     ("Unsupported", Fault.UNSUPPORTED, _WIDEN),
     (r"RequestLimitExceeded|\w*Throttl\w+|TooManyRequestsException", Fault.THROTTLED, ""),
     ("IncorrectInstanceState|IncorrectFileSystemLifeCycleState", Fault.THROTTLED, ""),

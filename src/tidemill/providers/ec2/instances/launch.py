@@ -93,11 +93,18 @@ def run_instances(aws: Aws, request: Json) -> list[Json]:
         raise
 
 
+def price_text(hourly_usd: float) -> str:
+    """As EC2 writes spot prices: with up to six decimals, and no exponent."""
+    return f"{hourly_usd:.6f}".rstrip("0").rstrip(".")
+
+
 def _options(pool: Ec2Pool, order: LaunchOrder, resources: LaunchResources) -> Json:
     options: Json = {}
     if order.offer.market == SPOT:
-        # No MaxPrice: the market's price is paid in any case, and a cap only adds interruptions.
         options["InstanceMarketOptions"] = {"MarketType": "spot"}
+        # Only where it is stated: the market's price is paid in any case, and a cap adds interruptions.
+        if pool.max_price is not None:
+            options["InstanceMarketOptions"]["SpotOptions"] = {"MaxPrice": price_text(pool.max_price)}
     if resources.key_name:
         options["KeyName"] = resources.key_name
     if pool.iam_profile:
