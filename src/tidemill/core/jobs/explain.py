@@ -211,11 +211,21 @@ def _obstacle(state: State, pool: Pool, requirements: JobRequirements) -> Reason
         )
     if offer := market.cheapest(state, pool, requirements):
         return _limit_in_the_way(state, pool, requirements, offer)
-    for offer in sorted(pool.offers, key=lambda each: each.hourly_usd):
+    if cause := _why_set_aside(state, pool, requirements):
+        return Why.SOLD_OUT(cause=cause)
+    return pool.problem or Why.MEMORY_FALLS_SHORT()
+
+
+def _why_set_aside(state: State, pool: Pool, requirements: JobRequirements) -> Reason | None:
+    """For the cheapest machine that suits. A refusal says more than a reclaim, as of a max_price."""
+    site, cause = state.site(pool.policy.site), None
+    for offer in sorted(pool.offers or (), key=lambda each: each.hourly_usd):
         suits = offer.capacity.holds(requirements.need) and requirements.accepts(offer, pool.policy)
         if suits and (refused := market.refusal(site, offer)):
-            return Why.SOLD_OUT(cause=refused.reason)
-    return pool.problem or Why.MEMORY_FALLS_SHORT()
+            cause = refused.reason
+            if not cause.has(Why.JUST_RECLAIMED):
+                break
+    return cause
 
 
 def _limit_in_the_way(state: State, pool: Pool, requirements: JobRequirements, offer: Offer) -> Reason:
