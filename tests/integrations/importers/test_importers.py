@@ -256,32 +256,15 @@ def test_a_wrong_file_exits_2_with_the_cause(run, tool, text, cause):
         "mysql -phunter2",
         'credentials {"secret_key":"hunter2"}',
         "cat > id <<E\n-----BEGIN RSA PRIVATE KEY-----\nhunter2\n-----END RSA PRIVATE KEY-----\nE",
+        "git clone https://me:hunter2@example.com/x.git && git checkout main",
+        "export AWS_ACCESS_KEY_ID=hunter2",
+        "export TOKEN_FILE=/run/x DB_PASSWORD=hunter2",
+        "huggingface-cli login --token hunter2",
         "touch wJalrXUtnFEMI/K7hunter2MdEnG/bPxRfiCy9aB",
     ],
 )
 def test_secrets_in_scripts_are_found(script):
     assert "hunter2" not in Secrets({}).redact(script)
-    assert not Secrets({}).is_plain_script(script)
-
-
-@pytest.mark.parametrize(
-    "script", ["export DB=hunter2", "./enrol hunter2", "echo hunter2 > f", "sudo enrol hunter2"]
-)
-def test_a_script_that_might_hide_a_secret_is_not_plain(script):
-    assert not Secrets({}).is_plain_script(script)
-
-
-@pytest.mark.parametrize(
-    "script",
-    [
-        "sudo DEBIAN_FRONTEND=noninteractive apt-get install -y nfs-common 2>&1 || true",
-        "echo 'export PATH=$HOME/bin:$PATH' >> ~/.bashrc",
-        "git clone git@example.com:lab/DistributedTraining.git && cd DistributedTraining && pip install -e .",
-        "python3.11 -m pip install 'ray[default]==2.9.0' tokenizers",
-    ],
-)
-def test_everyday_commands_are_kept(script):
-    assert Secrets({}).is_plain_script(script)
 
 
 def test_written_yaml_reads_back_the_same_in_both_dialects():

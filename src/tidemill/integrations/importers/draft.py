@@ -43,7 +43,7 @@ class Draft:
 
     def script(self, place: str, script: str) -> str | None:
         """The script, if it is safe to copy."""
-        if self.secrets.is_plain_script(script):
+        if not self.secrets.found_in(script):
             return script
         self.unmapped([place], MAY_HOLD_A_SECRET)
         return None

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from tidemill.config.value_types import name
 from tidemill.inputs.names import shown
 from tidemill.inputs.text import FilePath
 from tidemill.inputs.yaml_text import Document, read_yaml
-from tidemill.integrations.importers.sections import Section
+from tidemill.integrations.importers.sections import Section, is_blank
 
 PROVIDER_MODULE = "tidemill.integrations.ray.NodeProvider"
 HEAD_TYPE = "ray.head.default"
@@ -25,6 +27,10 @@ _DEFAULT_WORKER = {"InstanceType": "m5.large", "InstanceMarketOptions": {"Market
 RETIRED_KEYS = (
     *("initial_workers", "autoscaling_mode", "target_utilization_fraction", "worker_default_node_type"),
     "min_workers",
+)
+_USES_CONDA = re.compile(r"\bconda (?:activate|create|env|install|run)|source activate|anaconda3/")
+_BRINGS_CONDA = re.compile(
+    r"(?:conda|forge)[\w.${}()-]*\.sh\b(?<!/conda\.sh)|micromamba|install\b.* conda\b", re.I
 )
 
 
@@ -51,15 +57,41 @@ def read_ray_file(path: FilePath) -> Document:
     return document
 
 
+def uses_docker(root: Section) -> bool:
+    """Older files turn it off with empty names."""
+    docker = root.data.get("docker")
+    return isinstance(docker, dict) and any(
+        not is_blank(docker.get(key)) for key in ("container_name", "image", "head_image")
+    )
+
+
+def missing_software(root: Section) -> Iterator[tuple[str, str]]:
+    """Where a node type counts on what only Ray's default image has: the place, and what to do."""
+    commands = str([value for key, value in root.data.items() if key.endswith("_commands")])
+    if uses_docker(root) or not _USES_CONDA.search(commands) or _BRINGS_CONDA.search(commands):
+        return
+    for type_name, node_type in root.data["available_node_types"].items():
+        node_config = node_type.get("node_config") or {} if isinstance(node_type, dict) else {}
+        if "LaunchTemplate" not in node_config and not str(node_config.get("ImageId")).startswith("ami-"):
+            yield (
+                f"available_node_types.{type_name}",
+                "the commands use conda, which Tidemill's default images lack. Install it in the first "
+                "setup command, or name an image that has it",
+            )
+
+
 def _check_provider(root: Section) -> None:
     if not root.has("provider"):
         raise root.error("there is no 'provider' section. Give a Ray cluster's YAML file.")
     provider = root.child("provider")
     kind = provider.take("type", name(), "")
     if kind.lower() != "aws" and provider.take("module") != PROVIDER_MODULE:
-        raise provider.error(
-            f"Tidemill rents from AWS only, and this is {shown(kind)}. Give a file for 'aws'.", "type"
+        cure = (
+            "For machines of your own, run `tidemill init ssh`"
+            if kind == "local"
+            else "Give a file for 'aws'"
         )
+        raise provider.error(f"Tidemill rents from AWS only, and this is {shown(kind)}. {cure}.", "type")
 
 
 def _legacy_node_types(root: Section) -> dict[str, Any]:

@@ -29,7 +29,8 @@ _PATTERNS = [
         r"\b(?:bearer|authorization: {0,3}(?:basic|token)) {1,3}" + _VALUE,
         _SENSITIVE + r"""[\w.-]{0,40}\\?["']?(?:[ \t]{0,9}=[ \t]{0,9}|:[ \t]{1,9}|:(?=\\?["']))""" + _VALUE,
         r"(?:--|\bset[ \t]{1,9})[\w.-]{0,40}?" + _SENSITIVE + r"(?!-stdin)[\w.-]{0,40}[ \t]{1,9}" + _VALUE,
-        r"\b(?:password|wandb login(?: --relogin)?)[ \t]{1,9}" + _VALUE,
+        r"(?:\blogin[ \t]{1,9}\S{1,99}\s{1,9}password"
+        r"|(?m:^)[ \t]{0,9}password|\bwandb login(?: --relogin)?)[ \t]{1,9}" + _VALUE,
         r"\b(?:login|sshpass|mysql\w{0,9})\b[^\n;&|]{0,200}? -p ?" + _VALUE,
         r"\b(?:curl|wget)\b[^\n;&|]{0,200}? (?:-u|--user)[ =]" + _VALUE,
         r"\becho (?:-n )?"
@@ -38,23 +39,32 @@ _PATTERNS = [
         + _SENSITIVE
         + ")",
         r"\b(?P<value>(?-i:A[KS]IA[0-9A-Z]{12,}|(?:gh[pousr]_|github_pat_|glpat-|hf_|xox[abprs]-|sk-)[\w-]{16,}))",
-        r"(?<![/@:#\w])(?<!checkout )(?<!--hard )(?P<value>[0-9a-f]{32,})\b",
     )
 ]
 _LONG_WORD = re.compile(r"[A-Za-z0-9+/_-]{20,}")
 _RANDOM_SWITCHES = 0.4  # of neighbouring characters, the share that differ in kind
 
-# A script is copied into a config only when it is made of these, as no pattern finds every secret.
-_HARMLESS_PROGRAMS = re.compile(
-    r"(\.|\[|apt|apt-get|cd|chmod|chown|command|conda|cp|curl|dnf|dpkg|echo|exit|false|git|ldconfig|ln|ls"
-    r"|make|mamba|micromamba|mkdir|mount|mv|nvidia-smi|pip3?|poetry|ray|rm|set|sleep|source|stat|systemctl"
-    r"|tar|test|touch|true|ulimit|uv|wget|which|yum"
-    r"|python[0-9.]* -m (pip|venv)|aws s3 (cp|sync)|docker pull|(ba)?sh( [\w./~-]+\.sh( -\w)*)?$)(\s|$)"
+# What the patterns above also match, and is no secret. First by the name that it is given,
+_HARMLESS_NAME = re.compile(
+    r"([_.-](file|path|dir|name|url|uri|arn|mode|type|sock|helper|server|region|length|size|count|limit)"
+    r"|secret[_-]id|tokens|recv-keys?|(?<![\w-])--key|(?<![\w-])(old)?pwd)\\?[\"']?[ \t=:]*$",
+    re.I,
 )
-_HARMLESS_SETTING = re.compile(r"(export +)?(\w*(PATH|HOME|DIR|THREADS|DEVICES|FRONTEND)=\S*|\w+=[01])( +|$)")
-_WRITES_TEXT = re.compile(
-    r"\becho\b(?! ['\"]?export \w*PATH=)[^\n;&]{0,1000}[|>]|<<|\bcurl\b[^\n]{0,1000} (-[Hdb]|--header|--data)"
+# then by its value: a switch, a placeholder, a file, or the password that Ray once gave every cluster.
+_HARMLESS_VALUE = re.compile(
+    r"true|false|yes|no|on|off|none|null|\d{1,3}|<.*|\{\{.*|`.*|\\?\$.*|your[_-].*|x{3,}|\*+|5241590000000000"
+    r"|=\d.*"  # a package's version, as in keyring==24.0
+    rf"|{REDACTED}|[~.]?/[a-z_.][\w./-]*|(file|s3)://.*|[\w./-]+\.(pem|pub|key|gpg|asc|json|txt|ya?ml|env)",
+    re.I,
 )
+# A line that has one of these explains a long, random word: it is a checksum, a commit or a public key.
+_PUBLIC_DIGEST = re.compile(
+    r"\b(git|gpg|apt-key|keyserver|gdown|drive\.google|ssh-(rsa|ed25519)|ecdsa-sha2)\b"
+    r"|sha\d|shasum|md5|checksum|commit|fingerprint|(?<![a-z])(sha|rev|revision|hash|ref)(?![a-z])",
+    re.I,
+)
+_DIGEST = re.compile(r"(?<![/@:#\w-])[0-9a-f]{32,}\b", re.I)
+_USER_NAME = re.compile(r"[A-Za-z._-]{1,19}")
 
 
 class Secrets:
@@ -73,7 +83,7 @@ class Secrets:
         for pattern in _PATTERNS:
             text = pattern.sub(_blank_value, text)
         text = self.without_known(text)
-        return _LONG_WORD.sub(lambda word: REDACTED if _looks_random(word[0]) else word[0], text)
+        return "".join(map(_without_random_words, re.split(r"(\n|;|&&)", text)))
 
     def found_in(self, value: object) -> bool:
         if isinstance(value, Mapping):
@@ -81,13 +91,6 @@ class Secrets:
         if isinstance(value, list):
             return any(map(self.found_in, value))
         return isinstance(value, str) and self.redact(value) != value
-
-    def is_plain_script(self, script: str) -> bool:
-        """Whether it only does everyday installing, and nothing in it looks like a secret."""
-        if self.found_in(script) or _WRITES_TEXT.search(script) or re.search(_SENSITIVE, script, re.I):
-            return False
-        code = re.sub(r"(?m)^[ \t]*#.*|[0-9]?>&[0-9]|&>|\\\n", " ", script)
-        return all(_is_harmless(command) for command in re.split(r"[\n;&|()`]", code))
 
 
 def is_secret_name(key: str) -> bool:
@@ -103,10 +106,37 @@ def _stated(data: object) -> Iterator[str]:
     for key, value in entries:
         if isinstance(value, str) and is_secret_name(key) and value.lower() not in ("null", "true", "false"):
             yield value
+        elif isinstance(value, str):
+            # A plain word may recur by chance, as where the password is also the user's name.
+            yield from (found for found in _secrets_in(value) if not found.isalpha())
         yield from _stated(value)
 
 
+def _secrets_in(text: str) -> Iterator[str]:
+    matches = (match for pattern in _PATTERNS for match in pattern.finditer(text))
+    return (match["value"].strip("\\\"'") for match in matches if not _is_harmless(match))
+
+
+def _is_harmless(match: re.Match[str]) -> bool:
+    before, value = match.string[match.start() : match.start("value")], match["value"].strip("\"'")
+    if before == "://":
+        return bool(
+            _USER_NAME.fullmatch(value) or _HARMLESS_VALUE.fullmatch(value.rstrip(":").split(":")[-1])
+        )
+    name = match.string[max(0, match.start() - 40) : match.start("value")]
+    return bool(_HARMLESS_VALUE.fullmatch(value) or (before and _HARMLESS_NAME.search(name)))
+
+
+def _without_random_words(command: str) -> str:
+    if _PUBLIC_DIGEST.search(command):
+        return command
+    command = _DIGEST.sub(REDACTED, command)
+    return _LONG_WORD.sub(lambda word: REDACTED if _looks_random(word[0]) else word[0], command)
+
+
 def _blank_value(match: re.Match[str]) -> str:
+    if _is_harmless(match):
+        return match[0]
     start, end = (place - match.start() for place in match.span("value"))
     quotes = re.match(r"""\\?["']|""", match["value"])
     quote = quotes[0] if quotes else ""
@@ -117,10 +147,3 @@ def _looks_random(word: str) -> bool:
     kinds = ["A" if c.isupper() else "a" if c.islower() else "0" for c in word if c.isalnum()]
     switches = sum(left != right for left, right in pairwise(kinds))
     return {"A", "a"} <= set(kinds) and switches > _RANDOM_SWITCHES * len(word)
-
-
-def _is_harmless(command: str) -> bool:
-    command = re.sub(r"^sudo( +-\w+)* +", "", command.strip())
-    while setting := _HARMLESS_SETTING.match(command):
-        command = command[setting.end() :]
-    return not command or bool(_HARMLESS_PROGRAMS.match(command))
