@@ -16,17 +16,16 @@ from typing import NoReturn
 from .base import Engine
 from .console import EngineOutput
 from .head import HeadRank
+from .ray_versions import REQUIREMENT as RAY_REQUIREMENT
 from .rendezvous import connect_to_head
-from .settings import EngineError, RankSettings, module_folders
+from .settings import OWNER_VARIABLE, EngineError, RankSettings, module_folders
 from .worker import WorkerRank
 
 EXIT_FAILED = 125
 # A worker that cannot start is replaced when it exits, and its successor may do no better.
 PAUSE_AFTER_FAILURE_S = 20.0
-# Set by TidemillCluster, whose script runs elsewhere and takes the place of the command.
-OWNER_VARIABLE = "TIDEMILL_DASK_OWNER"
 # The module that shows an engine to be installed, and the package that brings it.
-_NEEDS = {"ray": ("ray", "ray[default]"), "dask": ("distributed", "dask[distributed]")}
+_NEEDS = {"ray": ("ray", RAY_REQUIREMENT), "dask": ("distributed", "dask[distributed]")}
 
 
 class Rank:

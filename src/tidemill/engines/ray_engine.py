@@ -16,8 +16,9 @@ from typing import Any
 
 from .base import Engine
 from .ray_demand import RANK_LABEL, read_load
+from .ray_versions import version_problem
 from .scaling import Load
-from .settings import LOOPBACK, RankSettings
+from .settings import LOOPBACK, EngineError, RankSettings
 
 OBJECT_STORE_SHARE = 0.3
 MIN_OBJECT_STORE_BYTES = 80 << 20
@@ -51,6 +52,8 @@ class RayEngine(Engine):
         # Ray reads these when it is imported.
         os.environ.update({**self._variables, **_NO_ADDRESS_SEARCH})
         os.environ.pop("RAY_ADDRESS", None)
+        if problem := version_problem(importlib.import_module("ray").__version__):
+            raise EngineError(problem)
         # Slow, so a worker does it while the head starts.
         self._messages: Any = importlib.import_module("ray.core.generated.autoscaler_pb2")
 

@@ -7,6 +7,8 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+# Set by TidemillCluster, whose script runs elsewhere and takes the place of the command.
+OWNER_VARIABLE = "TIDEMILL_DASK_OWNER"
 LOOPBACK = "127.0.0.1"
 DEFAULT_START_TIMEOUT_S = 1800.0
 

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 from ray.autoscaler._private.aws.node_provider import AWSNodeProvider
+from ray.autoscaler.node_launch_exception import NodeLaunchException
 
 from tidemill.integrations.ray import NodeProvider
 from tidemill.model.errors import InputError
@@ -87,4 +88,37 @@ def test_what_the_file_settles_is_left_alone(ray_cloud, ray_up, example):
 def test_mistakes_are_named(ray_up, example, section, change, words):
     example[section].update(change)
     with pytest.raises(InputError, match=words):
+        ray_up()
+
+
+def test_a_named_key_pair_is_found_or_made_as_rays_provider_does(ray_cloud, ray_up, example, tmp_path):
+    def chosen(name):
+        example["provider"]["key_pair"] = {"key_name": name}
+        config = ray_up()
+        return node_config(config)["KeyName"], Path(config["auth"]["ssh_private_key"]).relative_to(tmp_path)
+
+    assert chosen("new") == chosen("new") == ("new", Path(".ssh/new.pem"))
+    for name in ("mine", "a-colleagues"):
+        ray_cloud.client().create_key_pair(KeyName=name)
+    (tmp_path / ".ssh/mine.pem").write_text("my key")
+    assert chosen("mine") == ("mine", Path(".ssh/mine.pem"))
+    assert (tmp_path / ".ssh/mine.pem").read_text() == "my key"
+    assert chosen("a-colleagues") == ("a-colleagues_key-1", Path(".ssh/a-colleagues_key-1.pem"))
+
+
+def test_max_price_holds_for_a_nodes_life_and_no_fallback_passes_it(ray_cloud, ray_up, example, caplog):
+    options = node_config(example)["InstanceMarketOptions"]["SpotOptions"] = {"MaxPrice": 0.25}
+    config = ray_up()
+    assert "stays on spot" in caplog.text
+    provider = NodeProvider(config["provider"], "example")
+    provider.create_node(node_config(config), {}, 1)
+    for name in ("c6a.xlarge", "c6i.xlarge", "m6a.xlarge"):
+        ray_cloud.set_spot_price(name, 0.26)
+    ray_cloud.advance(121)
+    assert provider.non_terminated_nodes({}) == []
+    with pytest.raises(NodeLaunchException) as raised:
+        provider.create_node(node_config(config), {}, 1)
+    assert (raised.value.category, len(ray_cloud.launched())) == ("SpotMaxPriceTooLow", 1)
+    options["MaxPrice"] = "MAX_HOURLY_PRICE"
+    with pytest.raises(InputError, match="dollars an hour"):
         ray_up()

@@ -11,26 +11,10 @@ import sys
 from collections.abc import Callable
 
 from tidemill.agent.context import NodeContext
+from tidemill.common.package_manager import INSTALL_TIMEOUT_S, WAIT_FOR_LOCKS, install_script
 
-LOCK_WAIT_S = 600
-INSTALL_TIMEOUT_S = 900
 INSTALL_LOCK = "system packages"  # among the node's locks
 
-# `apt-get update` and `dpkg` have no option to wait, as `apt-get install` has.
-_WAIT_FOR_LOCKS = f"""
-import fcntl, os, signal
-signal.alarm({LOCK_WAIT_S})
-for name in ("apt/lists/lock", "dpkg/lock-frontend", "dpkg/lock") * 2:
-    if os.path.exists("/var/lib/" + name):
-        with open("/var/lib/" + name, "a") as file:
-            fcntl.lockf(file, fcntl.LOCK_EX)
-"""
-# The first command finishes what a cancelled job may have left half installed.
-_APT = f"""
-export DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1
-dpkg --configure --pending 2>/dev/null
-apt-get -qq update
-apt-get -qq -o DPkg::Lock::Timeout={LOCK_WAIT_S} install """
 # It is last on the PATH, so it runs only where there is no pip, or where a shell remembers its path.
 _PIP_ON_FIRST_USE = """#!/bin/sh
 python="${{0%/*}}/python"
@@ -45,7 +29,7 @@ PIP_PACKAGE = "python3-pip"
 
 def offer_pip(folder: str) -> None:
     """Writes a `pip` that installs the real one. The folder must hold a `python`."""
-    script = _install_script(["--no-install-recommends", PIP_PACKAGE], [PIP_PACKAGE])
+    script = install_script(["--no-install-recommends", PIP_PACKAGE], [PIP_PACKAGE])
     for name in ("pip", "pip3"):
         with open(f"{folder}/{name}", "w") as file:
             file.write(_PIP_ON_FIRST_USE.format(lock=shlex.quote(folder), script=shlex.quote(script)))
@@ -68,16 +52,12 @@ async def add_compiler(context: NodeContext, say: Callable[[str], None]) -> bool
 async def wait_for_package_manager(context: NodeContext) -> None:
     """A new machine may still be updating itself."""
     if shutil.which("dpkg") and shutil.which("sudo"):
-        await context.spawner.spawn(["sudo", "-n", sys.executable, "-ISc", _WAIT_FOR_LOCKS]).wait()
+        await context.spawner.spawn(["sudo", "-n", sys.executable, "-ISc", WAIT_FOR_LOCKS]).wait()
 
 
 async def install(context: NodeContext, *, apt: list[str], dnf: list[str]) -> str:
     """Empty, or the end of what a failure printed. It goes on if the caller is cancelled, to spare dpkg."""
-    return await asyncio.shield(_run_as_root(context, _install_script(apt, dnf)))
-
-
-def _install_script(apt: list[str], dnf: list[str]) -> str:
-    return _APT + shlex.join(apt) if shutil.which("apt-get") else shlex.join(["dnf", "-qy", "install", *dnf])
+    return await asyncio.shield(_run_as_root(context, install_script(apt, dnf)))
 
 
 async def _run_as_root(context: NodeContext, script: str) -> str:

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import copy
+import json
 import logging
-from pathlib import Path
+import math
 
 from ray.autoscaler.tags import TAG_RAY_CLUSTER_NAME, TAG_RAY_USER_NODE_TYPE
 
+from tidemill.integrations.importers.secrets import REDACTED
 from tidemill.integrations.ray.account import open_account
 from tidemill.integrations.ray.head_role import head_profile
-from tidemill.integrations.ray.launcher import SUBNETS
+from tidemill.integrations.ray.key_pairs import provide_key
+from tidemill.integrations.ray.launcher import FALLBACK_MARKET, SUBNETS, max_price_of
+from tidemill.integrations.ray.node_setup import add_steps, uses_docker
 from tidemill.integrations.ray.nodes import ALIVE, STOPPED_STATES, Nodes
+from tidemill.integrations.ray.provider_keys import ignored_keys
 from tidemill.integrations.ray.resources import describe_types, instance_type_of, with_template
 from tidemill.model.errors import InputError
 from tidemill.providers.base import ProviderError
 from tidemill.providers.ec2.aws.session import Aws, Json
 from tidemill.providers.ec2.catalog.live_prices import read_type
 from tidemill.providers.ec2.instances.images import Images
-from tidemill.providers.ec2.resources import firewall, ssh_keys
+from tidemill.providers.ec2.instances.launch import price_text
+from tidemill.providers.ec2.resources import firewall
 from tidemill.providers.ec2.resources.network import Network, look_up_address
 
 GROUP_DESCRIPTION = "Ray nodes, by Tidemill"
-KEY_FILE = "~/.ssh/tidemill-ray"
 # Ray gives an external provider no defaults, and fails without these.
 _DEFAULTS: Json = {"file_mounts": {}, "initialization_commands": [], "idle_timeout_minutes": 5}
 
@@ -32,25 +37,50 @@ log = logging.getLogger(__name__)
 def bootstrap(cluster_config: Json) -> Json:
     config = copy.deepcopy(_DEFAULTS | cluster_config)
     provider = config["provider"]
-    if "cloudwatch" in provider:
-        log.warning("Tidemill's NodeProvider ignores provider.cloudwatch.")
+    for key, cure in ignored_keys(provider).items():
+        log.warning("Tidemill's NodeProvider ignores provider.%s: %s.", key, cure)
+    if REDACTED in json.dumps(cluster_config, default=str):
+        log.warning("The cluster file still has %s where `tidemill import` left out a secret.", REDACTED)
     aws = open_account(provider)
     for node_type in config["available_node_types"].values():
         node_type["node_config"] = with_template(aws, node_type.get("node_config") or {})
     node_configs = {name: one["node_config"] for name, one in config["available_node_types"].items()}
-    _choose_images(aws, config["cluster_name"], node_configs)
+    for name, node_config in node_configs.items():
+        _settle_max_price(name, node_config)
+    _choose_images(aws, config["cluster_name"], node_configs, uses_docker(config))
     _join_network(aws, config, node_configs)
-    _provide_key(aws, config, node_configs)
+    provide_key(aws, config, node_configs)
     if "IamInstanceProfile" not in node_configs[config["head_node_type"]]:
         # Here, and not in the node type, which workers may share.
         config["head_node"] = {
             **config.get("head_node", {}),
             "IamInstanceProfile": {"Name": head_profile(aws)},
         }
+    add_steps(config)
     return config
 
 
-def _choose_images(aws: Aws, cluster_name: str, node_configs: dict[str, Json]) -> None:
+def _settle_max_price(name: str, node_config: Json) -> None:
+    """EC2 takes it only as text, and YAML reads one without quotes as a number."""
+    if (given := max_price_of(node_config)) is None:
+        return
+    try:
+        price = float(given)
+    except (TypeError, ValueError):
+        price = math.nan
+    if not 0 < price < math.inf:
+        raise InputError(f"MaxPrice of node type {name} is {given!r}. Give dollars an hour, such as 0.25.")
+    if not isinstance(given, str):
+        node_config["InstanceMarketOptions"]["SpotOptions"]["MaxPrice"] = price_text(price)
+    if node_config.get(FALLBACK_MARKET):
+        log.warning(
+            "Node type %s stays on spot, as an on-demand node could cost more than its MaxPrice. "
+            "Remove either MaxPrice or %s.",
+            *(name, FALLBACK_MARKET),
+        )
+
+
+def _choose_images(aws: Aws, cluster_name: str, node_configs: dict[str, Json], needs_docker: bool) -> None:
     lacking = {
         name: instance_type_of(name, node_config)
         for name, node_config in node_configs.items()
@@ -62,7 +92,8 @@ def _choose_images(aws: Aws, cluster_name: str, node_configs: dict[str, Json]) -
     nodes.refresh()
     for name, instance_type in lacking.items():
         kind = read_type(described[instance_type])
-        wants_drivers = bool(node_configs[name].get("ImageId") or (kind and kind.gpus))
+        # Of the default images, only that with the drivers has Docker.
+        wants_drivers = bool(needs_docker or node_configs[name].get("ImageId") or (kind and kind.gpus))
         # A newer image would change the launch hash, and Ray would replace the nodes, head included.
         existing = nodes.matching((*ALIVE, *STOPPED_STATES), {TAG_RAY_USER_NODE_TYPE: name})
         if image_id := next((n.image_id for n in existing if n.instance_type == instance_type), None):
@@ -71,22 +102,6 @@ def _choose_images(aws: Aws, cluster_name: str, node_configs: dict[str, Json]) -
             node_configs[name]["ImageId"] = image.id
         else:
             raise InputError(f"found no image for node type {name}. Add ImageId to its node_config.")
-
-
-def _provide_key(aws: Aws, config: Json, node_configs: dict[str, Json]) -> None:
-    auth = config.setdefault("auth", {})
-    auth.setdefault("ssh_user", "ubuntu")
-    if "ssh_private_key" in auth:
-        for name, node_config in node_configs.items():
-            if not {"KeyName", "UserData", "LaunchTemplate"} & set(node_config):
-                raise InputError(f"auth names ssh_private_key, so node type {name} needs that key's KeyName.")
-        return
-    path = Path(KEY_FILE).expanduser()
-    prefix = config["provider"].get("key_pair", {}).get("key_name") or "tidemill-ray"
-    key_name = ssh_keys.import_key_pair(aws, prefix, ssh_keys.public_key(path), {"ray-autoscaler": "true"})
-    auth["ssh_private_key"] = str(path)
-    for node_config in node_configs.values():
-        node_config["KeyName"] = key_name
 
 
 def _join_network(aws: Aws, config: Json, node_configs: dict[str, Json]) -> None:

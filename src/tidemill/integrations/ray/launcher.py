@@ -25,6 +25,7 @@ from tidemill.integrations.ray.nodes import (
     to_ec2,
 )
 from tidemill.model.machines import Fault
+from tidemill.providers.base import ProviderError
 from tidemill.providers.ec2.aws.errors import AwsError
 from tidemill.providers.ec2.aws.session import TRANSIENT_FAULTS, Aws, Json, pause
 from tidemill.providers.ec2.instances.launch import run_instances
@@ -90,6 +91,16 @@ class Launcher:
             log.warning("Launched only %d of %d nodes. %s", len(launched), count, refusal or "")
         return launched
 
+    def permission_problem(self, node_config: Mapping[str, Any]) -> str:
+        """What EC2 says if these credentials may not launch such a node. Nothing is launched."""
+        request = _request(node_config, self.tags(node_config, {}), self._choices(node_config)[0], 1, 1)
+        try:
+            run_instances(self._aws, request | {"DryRun": True})
+        except ProviderError as error:
+            if error.failure.fault == Fault.DENIED:
+                return str(error)
+        return ""
+
     def tags(self, node_config: Mapping[str, Any], tags: Mapping[str, str]) -> dict[str, str]:
         """The user's tags win, except over those by which Ray knows its nodes."""
         given = {}
@@ -102,7 +113,8 @@ class Launcher:
     def _choices(self, node_config: Mapping[str, Any]) -> list[LaunchChoice]:
         """In the order given, except that what was lately sold out comes last."""
         is_spot = node_config.get("InstanceMarketOptions", {}).get("MarketType") == "spot"
-        markets = [True, False] if is_spot and node_config.get(FALLBACK_MARKET) else [is_spot]
+        may_fall_back = node_config.get(FALLBACK_MARKET) and max_price_of(node_config) is None
+        markets = [True, False] if is_spot and may_fall_back else [is_spot]
         types = [node_config.get("InstanceType"), *node_config.get(FALLBACK_TYPES, ())]
         subnets = [] if "NetworkInterfaces" in node_config else node_config.get(SUBNETS)
         places = [
@@ -156,6 +168,10 @@ class Launcher:
                 raise
             self._nodes.launched(instances, launch.tags, launch.place.is_spot)
             return instances
+
+
+def max_price_of(node_config: Mapping[str, Any]) -> Any:
+    return ((node_config.get("InstanceMarketOptions") or {}).get("SpotOptions") or {}).get("MaxPrice")
 
 
 def _are_alike(tags: Mapping[str, str], others: Mapping[str, str]) -> bool:

@@ -6,18 +6,22 @@ import logging
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+import ray
 from ray.autoscaler import node_provider
 from ray.autoscaler.node_launch_exception import NodeLaunchException
 from ray.autoscaler.tags import NODE_KIND_HEAD, NODE_KIND_WORKER, TAG_RAY_NODE_KIND
 
-from tidemill.integrations.ray import bootstrap, resources
+from tidemill.engines.ray_versions import version_problem
+from tidemill.integrations.ray import node_setup, resources
 from tidemill.integrations.ray.account import open_account
 from tidemill.integrations.ray.launcher import Launcher
 from tidemill.integrations.ray.nodes import ALIVE, Node, Nodes, from_ec2
 from tidemill.integrations.ray.reuse import Reuse
 from tidemill.integrations.ray.tag_writer import TagWriter
+from tidemill.model.errors import InputError
 from tidemill.providers.base import ProviderError
 from tidemill.providers.ec2.aws.errors import AwsError
 from tidemill.providers.ec2.instances.batch_calls import MAX_IDS, NOT_FOUND_CODES, act_on_each
@@ -41,10 +45,18 @@ class NodeProvider(node_provider.NodeProvider):
         self._tag_writer = TagWriter(self._aws)
         self._reuse = Reuse(self._aws, self._nodes, self._tag_writer)
         self._launcher = Launcher(self._aws, self._nodes, cluster_name)
+        # Here, because Ray caches what bootstrap_config returns, also across an upgrade of Tidemill.
+        if folder := provider_config.get(node_setup.ARCHIVE_FOLDER):
+            node_setup.write_archive(Path(folder))
 
     @staticmethod
     def bootstrap_config(cluster_config: dict[str, Any]) -> dict[str, Any]:
-        return bootstrap.bootstrap(cluster_config)
+        from tidemill.integrations.ray.bootstrap import bootstrap  # the head lacks what this imports
+
+        return bootstrap(cluster_config)
+
+    def prepare_for_head_node(self, cluster_config: dict[str, Any]) -> dict[str, Any]:
+        return node_setup.config_for_head(cluster_config)
 
     @staticmethod
     def fillout_available_node_types_resources(cluster_config: dict[str, Any]) -> dict[str, Any]:
@@ -83,6 +95,9 @@ class NodeProvider(node_provider.NodeProvider):
         self._tag_writer.write(node_id, tags)
 
     def create_node(self, node_config: dict[str, Any], tags: dict[str, str], count: int) -> dict[str, Any]:
+        # No earlier, so that `ray down` works with any version.
+        if tags.get(TAG_RAY_NODE_KIND) == NODE_KIND_HEAD and (problem := version_problem(ray.__version__)):
+            raise InputError(problem)
         node_ids = []
         try:
             if self.cache_stopped_nodes:
