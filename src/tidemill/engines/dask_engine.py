@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import importlib.util
+import json
 import math
 import os
 import signal
@@ -100,6 +101,8 @@ class DaskEngine(Engine):
 
         settings, count = self.settings, self._processes
         devices = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if settings.gpus else []
+        options = json.loads(os.environ.get("TIDEMILL_DASK_WORKER_OPTIONS", "{}"))
+        resources = options.pop("resources", {})
         self._nannies = []
         for number in range(count):
             own_devices = devices[number % len(devices) :: count] if devices else []
@@ -109,10 +112,11 @@ class DaskEngine(Engine):
                 host=settings.address,
                 nthreads=max(1, len(range(number, settings.cpus, count))),
                 memory_limit=settings.memory_bytes // count,
-                resources={"GPU": len(own_devices)} if own_devices else None,
+                resources={**({"GPU": len(own_devices)} if own_devices else {}), **resources} or None,
                 env={"CUDA_VISIBLE_DEVICES": ",".join(own_devices)},
                 dashboard_address=_ANY_LOOPBACK_PORT,
                 death_timeout=JOIN_TIMEOUT_S,
+                **options,
             )
             self._nannies.append(nanny)
         await asyncio.gather(*(nanny.start() for nanny in self._nannies))

@@ -12,22 +12,28 @@ from .console import EngineOutput
 from .dask_engine import DaskEngine
 from .head import HeadRank
 from .scaling import Range
-from .settings import Pace, read_number
+from .settings import OWNER_VARIABLE, Pace, read_number
 
 DEFAULT_ABANDON_AFTER_S = 300.0
 POLL_S = 0.1
 
 
 class _OwnerState:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: DaskEngine, head: HeadRank) -> None:
         self._engine = engine
+        self._head = head
         self.heard_at = time.monotonic()
         self.has_left = False
 
-    def set_range(self, minimum: int, maximum: int, pace: dict[str, float]) -> None:
+    def set_range(self, minimum: int, maximum: int, pace: dict[str, float]) -> dict[str, Any]:
         """The script repeats it as a sign of life."""
         self.heard_at = time.monotonic()
         self._engine.range = Range(minimum, maximum, Pace(**{**vars(self._engine.settings.pace), **pace}))
+        scheduler = self._engine.scheduler
+        return {
+            "nodes": self._head.wanted,
+            "has_waiting_tasks": bool(scheduler.unrunnable or scheduler.queued),
+        }
 
     def leave(self) -> None:
         self.has_left = True
@@ -37,10 +43,10 @@ def serve_owner(engine: Engine, head: HeadRank, console: EngineOutput) -> int:
     """Only certificates, which are public, pass through the job's variables and log."""
     assert isinstance(engine, DaskEngine)
     abandon_after_s = read_number(os.environ, "TIDEMILL_DASK_ABANDON_AFTER_S", DEFAULT_ABANDON_AFTER_S)
-    engine.trust(os.environ["TIDEMILL_DASK_OWNER"])
+    engine.trust(os.environ[OWNER_VARIABLE])
     engine.range = Range(0, 0, engine.settings.pace)
     head.start()
-    owner = _OwnerState(engine)
+    owner = _OwnerState(engine, head)
     engine.scheduler.handlers.update(tidemill_wish=owner.set_range, tidemill_leave=owner.leave)
     notice: dict[str, Any] = {
         "scheduler_port": engine.scheduler.listeners[-1].get_host_port()[1],

@@ -34,6 +34,7 @@ class HeadRank:
         self._rendezvous = RendezvousServer(self._settings.address, self._settings.token)
         self._scaler = Scaler()
         self._asked = self._settings.min_nodes
+        self.wanted = 0  # nodes with workers
         self._drain_at = 0.0
         self._is_ending = False
 
@@ -102,6 +103,7 @@ class HeadRank:
     def _resize(self) -> None:
         engine, now = self._engine, time.monotonic()
         wanted, to_remove = self._scaler.decide(engine.load(), engine.range, now)
+        self.wanted = wanted
         self._ask_for(max(1, wanted))  # before anyone leaves, who would else be replaced
         if wanted:
             engine.work_on_head()

@@ -226,6 +226,10 @@ class PlacementView:
     hourly_usd: float  # for each node
     nodes: int
     existing_node: str | None
+    # All that the machine has for jobs.
+    machine_cpus: float | None = field(default=None, kw_only=True)
+    machine_memory_bytes: int | None = field(default=None, kw_only=True)
+    machine_gpus: float | None = field(default=None, kw_only=True)
 
 
 @dataclass(slots=True)

@@ -24,7 +24,7 @@ def wait_for_size(cluster, size):
     eventually(lambda: len(cluster.workers) == size, f"{size} workers", timeout_s=PATIENCE_S)
 
 
-def test_it_scales_moves_results_adapts_and_closes(shared_home):
+def test_it_scales_moves_results_adapts_and_closes(shared_home, caplog):
     env = helpers.guarded(TIDEMILL_ENGINE_GROW_AFTER_S="0.1")
     with (
         TidemillCluster(2, memory="1GiB", env=env, dashboard=True) as cluster,
@@ -36,20 +36,29 @@ def test_it_scales_moves_results_adapts_and_closes(shared_home):
             "1-0": 1 << 30,
         }
         assert "workers=2" in repr(cluster)
+        assert cluster.plan == cluster.requested == cluster.observed == {"0-0", "1-0"}
+        with pytest.raises(InputError, match=r"Use Client\(cluster\)"):
+            distributed.Client(cluster.scheduler_address)
+        with pytest.raises(AttributeError, match="tidemill show"):
+            cluster.job_script()
         assert "Register worker" in cluster.get_logs()["Scheduler"]
         with urllib.request.urlopen(cluster.dashboard_link.replace("status", "health")) as page:
             assert page.read() == b"ok"
 
         # Scattered data cannot be computed again.
         data = client.scatter(b"only copy", workers=["1-0"])
-        cluster.scale(0)
+        cluster.scale(jobs=0)
+        assert cluster.plan == set()
         wait_for_ranks(cluster.job, lambda codes: codes[1] == 0)
         assert (data.result(), list(cluster.workers)) == (b"only copy", ["0-0"])
         data.release()
         wait_for_size(cluster, 0)
 
-        cluster.adapt(maximum=1, idle_timeout="1s")
-        assert client.submit(os.getenv, "TIDEMILL_RANK").result(PATIENCE_S) == "0"
+        rank = client.submit(os.getenv, "TIDEMILL_RANK")
+        eventually(lambda: "has no workers" in caplog.text, "a warning", timeout_s=PATIENCE_S)
+        cluster.adapt(minimum=None, maximum_jobs=1, interval="500ms", wait_count=2, worker_key=None)
+        assert rank.result(PATIENCE_S) == "0"
+        rank.release()
         wait_for_size(cluster, 0)
 
         with pytest.raises(InputError, match="max_nodes"):
@@ -67,12 +76,18 @@ def test_it_scales_moves_results_adapts_and_closes(shared_home):
 
 def test_it_works_asynchronously_and_notices_the_end_of_its_job(shared_home):
     async def use():
-        options = {"cpus": 2, "processes": 2, "env": helpers.guarded(), "abandon_after": "30s"}
+        options = {
+            "cores": 2,
+            "resources": {"disk": 1},
+            "env_vars": helpers.guarded(),
+            "abandon_after": "30s",
+        }
         async with TidemillCluster(asynchronous=True, **options) as cluster:
             await cluster.scale(cores=2)
+            assert cluster.plan == {"0-0", "0-1"}
             async with distributed.Client(cluster, asynchronous=True) as client:
                 await cluster.wait_for_workers(2, timeout=PATIENCE_S)
-                assert await client.submit(abs, -3) == 3
+                assert await client.submit(abs, -3, resources={"disk": 1}) == 3
             assert set(exit_codes(cluster.job)) == {0}
             cluster.job.cancel()
             await asyncio.to_thread(

@@ -32,13 +32,14 @@ _CODE_SUFFIXES = (".py", ".ipynb", ".sh", ".bash", "Makefile", ".sbatch")
 
 
 class ActiveEnvironment:
-    def __init__(self, files: ProjectFiles) -> None:
+    def __init__(self, files: ProjectFiles, python: str = "") -> None:
+        """By default, that of the Python at the prompt."""
         self._files = files
         self.packages: dict[str, dict[str, Any]] = {}
         self.prefix = Path()
         own = files.workdir / ".venv/bin/python"
         is_activated = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
-        if not (python := str(own) if files.has(own) and not is_activated else active_python()):
+        if not (python := python or (str(own) if files.has(own) and not is_activated else active_python())):
             return
         probe = Path(__file__).with_name("active_probe.py").read_text()
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from tidemill.client.environments.declarations.requirements import Requirements
 from tidemill.client.environments.declarations.sources import find_source, read_source, script_block
 from tidemill.client.folder_cache import FolderCache
 from tidemill.client.snapshots.snapshot import Snapshot
+from tidemill.engines.settings import OWNER_VARIABLE
 from tidemill.model.errors import InputError
 from tidemill.model.spec import JobSpec
 from tidemill.protocol import recipes
@@ -73,6 +75,10 @@ class Resolution:
         self._files = ProjectFiles(workdir.resolve())
         self._command = read_command(spec, self._files.workdir)
         self._indexes = Indexes(self._files)
+        # A Dask cluster's workers must match the running script, whatever a file or the PATH says.
+        is_unstated = spec.environment == "auto" or not (spec.environment or spec.setup)
+        self._script_python = sys.executable if OWNER_VARIABLE in spec.env and is_unstated else ""
+        self._command.python = self._script_python or self._command.python
 
     @property
     def credentials(self) -> dict[str, str]:
@@ -82,7 +88,7 @@ class Resolution:
         files, command = self._files, self._command
         command.check_options()
         self._indexes.take_options(command.values)
-        source = self._named_source() or find_source(files, command)
+        source = "" if self._script_python else self._named_source() or find_source(files, command)
         requirements = read_source(source, files, self._indexes, command) if source else None
         cache = FolderCache(self._connection.home, "environments", files.workdir)
         rows, key = cache.load(), _hash(__version__, source, targets, command.options)
@@ -151,8 +157,8 @@ class Resolution:
     def _without_listing(self) -> tuple[Requirements | None, ActiveEnvironment | None]:
         from tidemill.client.environments.active import ActiveEnvironment
 
-        files, active = self._files, ActiveEnvironment(self._files)
-        if files.has("setup.py") and not active.has_project(files.workdir):
+        files, active = self._files, ActiveEnvironment(self._files, self._script_python)
+        if files.has("setup.py") and not self._script_python and not active.has_project(files.workdir):
             return read_source("setup.py", files, self._indexes, self._command), None
         if self._command.additions:
             return Requirements("the options of `uv run`", is_standalone=True), None

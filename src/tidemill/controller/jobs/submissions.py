@@ -26,6 +26,7 @@ from tidemill.model.jobs import JobRecord, JobState, Submission, split_id
 from tidemill.model.machines import Fault
 from tidemill.model.offers import Offer
 from tidemill.model.reasons import Reason, Why
+from tidemill.model.resources import MILLI
 from tidemill.model.spec import MAX_ARRAY_SIZE, Caller, JobRequest, JobSpec
 from tidemill.schema import views
 from tidemill.store import restores, staging
@@ -139,7 +140,15 @@ class SubmissionHandler:
             raise UnavailableError(f"There is no placement to show just now: {problem}")
         pool, offer, node_id = found
         place = (pool, offer.instance_type, offer.market, offer.zone or None)
-        return views.PlacementView(*place, offer.hourly_usd, requirements.nodes, node_id)
+        return views.PlacementView(
+            *place,
+            offer.hourly_usd,
+            requirements.nodes,
+            node_id,
+            machine_cpus=offer.capacity.millicpus / MILLI,
+            machine_memory_bytes=offer.capacity.memory_bytes,
+            machine_gpus=offer.capacity.milligpus / MILLI,
+        )
 
     async def retry(self, ids: Sequence[str]) -> list[str]:
         database, queued = self._context.store.database, []

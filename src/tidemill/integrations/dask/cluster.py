@@ -8,10 +8,12 @@ from __future__ import annotations
 import asyncio
 import atexit
 import contextlib
+import json
 import logging
 import math
 from collections.abc import Generator
 from dataclasses import asdict
+from itertools import count, islice
 from typing import Any
 
 from distributed import Security
@@ -23,6 +25,11 @@ from tornado.ioloop import IOLoop
 
 from tidemill.client.client import Client
 from tidemill.client.job import Job
+from tidemill.engines.settings import OWNER_VARIABLE
+from tidemill.integrations.dask.addresses import scheduler_address
+from tidemill.integrations.dask.arguments import read_arguments
+from tidemill.integrations.dask.machines import machine_options
+from tidemill.integrations.dask.peer_arguments import MISSING_ATTRIBUTES, without_peer_arguments
 from tidemill.integrations.dask.scheduler_job import SchedulerJob, describe_job
 from tidemill.integrations.dask.sizes import Duration, NodeRange, NodeSize, at_least, seconds
 from tidemill.model.errors import InputError, TidemillError
@@ -46,7 +53,19 @@ class Adaptation:
         self._cluster = cluster
         self.minimum, self.maximum = minimum, maximum  # in workers
 
-    def stop(self) -> None:
+    @property
+    def plan(self) -> set[str]:
+        return self._cluster.plan
+
+    @property
+    def requested(self) -> set[str]:
+        return self._cluster.requested
+
+    @property
+    def observed(self) -> set[str]:
+        return set(self._cluster.observed)
+
+    def stop(self, reason: str = "") -> None:
         """Keeps the workers that are there."""
         if self._cluster._adaptive is self and self._cluster.status == Status.running:
             self._cluster.scale(min(max(len(self._cluster.workers), self.minimum), self.maximum))
@@ -57,7 +76,7 @@ class TidemillCluster(Cluster):
 
     `options` are those of a job, per node: cpus, memory, gpus, pool, market, setup, env and so on.
     `processes` is the number of workers on each node. If this script is not heard from for `abandon_after`,
-    the cluster ends by itself.
+    the cluster ends by itself. The arguments of EC2Cluster, SLURMCluster and LocalCluster are taken too.
     """
 
     # Dask's own, which are None until the start.
@@ -68,7 +87,7 @@ class TidemillCluster(Cluster):
         self,
         n_workers: int = 0,
         *,
-        processes: int = 1,
+        processes: int | None = None,
         max_nodes: int = DEFAULT_MAX_NODES,
         dashboard: bool = False,
         start_timeout: Duration = "30m",
@@ -77,34 +96,44 @@ class TidemillCluster(Cluster):
         name: str | None = None,
         asynchronous: bool = False,
         loop: IOLoop | None = None,
+        quiet: bool = False,
+        scheduler_sync_interval: Duration = 1,
         **options: object,
     ) -> None:
         self._start_timeout_s = seconds(start_timeout, "start_timeout")
         self._abandon_after_s = seconds(abandon_after, "abandon_after")
+        sync_interval_s = seconds(scheduler_sync_interval, "scheduler_sync_interval")
+        arguments, client = read_arguments(options, processes), client or Client()
+        processes, name = arguments.processes, name or arguments.options.get("name")
         self.security = Security.temporary()
         variables = {
-            "TIDEMILL_DASK_OWNER": self.security.tls_client_cert,
+            OWNER_VARIABLE: self.security.tls_client_cert,
             "TIDEMILL_DASK_ABANDON_AFTER_S": str(self._abandon_after_s),
             "TIDEMILL_DASK_PROCESSES": str(processes),
-            "TIDEMILL_ENGINE_DASHBOARD": "1" if dashboard else "0",
+            "TIDEMILL_DASK_WORKER_OPTIONS": _as_json(arguments.worker_options),
+            "TIDEMILL_ENGINE_DASHBOARD": "1" if dashboard or arguments.dashboard_port is not None else "0",
         }
-        job = describe_job({"name": name or "dask", **options}, max_nodes, variables)
+        job = describe_job(
+            machine_options(client, arguments) | {"name": name or "dask"}, max_nodes, variables
+        )
         self._size = NodeSize(processes, max(1, job.spec.need.millicpus // MILLI), job.spec.need.memory_bytes)
-        if not (isinstance(processes, int) and 1 <= processes <= self._size.cpus):
+        if processes > self._size.cpus:
             raise InputError(
                 f"processes is {processes!r}. Give a whole number, from 1 to the cpus of a node."
             )
         self._max_nodes = max_nodes
-        nodes = at_least(self._size.counts(n_workers, None, None), max_nodes)
+        nodes = at_least(self._size.counts(n_workers), max_nodes)
         self._range = NodeRange(nodes, nodes)
-        self._scheduler_job = SchedulerJob(client or Client(), job)
-        self._dashboard_port = 0
+        self._scheduler_job = SchedulerJob(client, job)
+        self._dashboard_port, self._wanted_dashboard_port = 0, arguments.dashboard_port or 0
+        self._requested_nodes = 0  # as the scheduler's side last said
+        self._has_warned_of_no_workers = False
         self._range_changed = asyncio.Event()
         self._starting: asyncio.Future[None] | None = None
         self._closing: asyncio.Future[None] | None = None
         self._heartbeat: asyncio.Future[None] | None = None
         loop = loop or (IOLoop.current() if asynchronous else None)
-        super().__init__(asynchronous=asynchronous, loop=loop)
+        super().__init__(asynchronous, loop, quiet, scheduler_sync_interval=sync_interval_s)
         self.name = name or self.name
         self._asynchronous = asynchronous
         if not self.called_from_running_loop:
@@ -126,6 +155,27 @@ class TidemillCluster(Cluster):
         return {worker["name"]: worker for worker in self.scheduler_info["workers"].values()}
 
     @property
+    def plan(self) -> set[str]:
+        """The workers that the cluster is to have."""
+        return self._worker_names(min(max(self._requested_nodes, self._range.minimum), self._range.maximum))
+
+    @property
+    def requested(self) -> set[str]:
+        """The workers whose nodes have been asked for."""
+        return self._worker_names(self._requested_nodes)
+
+    def _worker_names(self, nodes: int) -> set[str]:
+        """Those of a node that has not joined are provisional."""
+        joined = sorted({int(rank) for name in self.workers if (rank := str(name).split("-")[0]).isdecimal()})
+        coming = islice((rank for rank in count() if rank not in joined), max(0, nodes - len(joined)))
+        return {f"{rank}-{each}" for rank in (*joined[:nodes], *coming) for each in range(self._size.workers)}
+
+    def __getattr__(self, name: str) -> Any:
+        if name in MISSING_ATTRIBUTES:
+            raise AttributeError(f"TidemillCluster has no `{name}`. {MISSING_ATTRIBUTES[name]}.")
+        return object.__getattribute__(self, name)
+
+    @property
     def dashboard_link(self) -> str:
         return f"http://127.0.0.1:{self._dashboard_port}/status" if self._dashboard_port else ""
 
@@ -144,9 +194,11 @@ class TidemillCluster(Cluster):
     async def _start(self) -> None:
         self.status = Status.starting
         atexit.register(self._end_at_exit)
-        started = await asyncio.to_thread(self._scheduler_job.start, self._start_timeout_s)
+        started = await asyncio.to_thread(
+            self._scheduler_job.start, self._start_timeout_s, self._wanted_dashboard_port
+        )
         port, self._dashboard_port, self.security.tls_ca_file = started
-        address = f"tls://127.0.0.1:{port}"
+        address = scheduler_address(port)
         self.scheduler_comm = rpc(address, connection_args=self.security.get_connection_args("client"))
         await self._send_range()
         await super()._start()
@@ -154,7 +206,14 @@ class TidemillCluster(Cluster):
 
     async def _send_range(self) -> None:
         self._range_changed.clear()
-        await asyncio.wait_for(self.scheduler_comm.tidemill_wish(**asdict(self._range)), CALL_TIMEOUT_S)
+        asked = self._range
+        reply = await asyncio.wait_for(self.scheduler_comm.tidemill_wish(**asdict(asked)), CALL_TIMEOUT_S)
+        reply = reply or {}  # the controller, and so the job's Tidemill, may be an older one
+        self._requested_nodes = min(max(reply.get("nodes", 0), asked.minimum), asked.maximum)
+        is_stuck = reply.get("has_waiting_tasks") and not self._range.maximum and not self.workers
+        if is_stuck and not self._has_warned_of_no_workers:
+            _log.warning("Tasks wait, and the Dask cluster has no workers. Give n_workers, or call scale().")
+        self._has_warned_of_no_workers = bool(is_stuck)
 
     async def _send_heartbeats(self) -> None:
         while self.status == Status.running:
@@ -183,17 +242,28 @@ class TidemillCluster(Cluster):
         except (TidemillError, OSError):  # the controller is away, and the scheduler may be well
             return False
 
-    def scale(self, n: int = 0, memory: str | int | None = None, cores: int | None = None) -> Any:
+    def scale(
+        self,
+        n: int = 0,
+        memory: str | int | None = None,
+        cores: int | None = None,
+        *,
+        jobs: int | None = None,
+    ) -> Any:
         """Asks for that many workers, and ends any adapting. A worker hands on its results before it goes."""
-        nodes = at_least(self._size.counts(n, cores, memory), self._max_nodes)
+        nodes = at_least(self._size.counts(n, cores, memory, jobs), self._max_nodes)
         self._ask_for(NodeRange(nodes, nodes), None)
         return NoOpAwaitable() if self.asynchronous else None
 
+    scale_up = scale
+
     def adapt(  # type: ignore[override]
         self,
-        minimum: int = 0,
-        maximum: float = math.inf,
+        minimum: int | None = 0,
+        maximum: float | None = math.inf,
         *,
+        minimum_jobs: int | None = None,
+        maximum_jobs: int | None = None,
         minimum_cores: int | None = None,
         maximum_cores: int | None = None,
         minimum_memory: str | None = None,
@@ -202,10 +272,22 @@ class TidemillCluster(Cluster):
         idle_timeout: Duration | None = None,
         interval: Duration | None = None,
         wait_count: int | None = None,
+        **others: object,
     ) -> Adaptation:
         """Follows the load. As in Dask, `interval` times `wait_count` also gives the `idle_timeout`."""
-        least = at_least(self._size.counts(minimum, minimum_cores, minimum_memory), self._max_nodes)
-        most = math.floor(min([self._max_nodes, *self._size.counts(maximum, maximum_cores, maximum_memory)]))
+        for name in without_peer_arguments(others):
+            raise InputError(
+                f"adapt() takes no `{name}`. Tidemill chooses the workers to close, so leave it out."
+            )
+        if wait_count is not None and not (isinstance(wait_count, int) and wait_count >= 0):
+            raise InputError(f"wait_count is {wait_count!r}. Give a whole number.")
+        lower = self._size.counts(minimum, minimum_cores, minimum_memory, minimum_jobs)
+        upper = min(
+            [self._max_nodes, *self._size.counts(maximum, maximum_cores, maximum_memory, maximum_jobs)]
+        )
+        least, most = at_least(lower, self._max_nodes), math.floor(upper)
+        if upper > 0 and upper >= max(lower, default=0):  # bounds that lie within one node
+            most = max(most, least, 1)
         if most < max(1, least):
             raise InputError(
                 f"The maximum is {most} whole nodes, and must be {max(1, least)} or more. Raise it."
@@ -271,3 +353,10 @@ class TidemillCluster(Cluster):
         self.status = Status.closed
         with contextlib.suppress(TidemillError, OSError):
             self._scheduler_job.end()
+
+
+def _as_json(worker_options: dict[str, Any]) -> str:
+    try:
+        return json.dumps(worker_options)
+    except (TypeError, ValueError):
+        raise InputError("Give resources as a dict of numbers, and preload as a list of names.") from None

@@ -55,7 +55,7 @@ class SchedulerJob:
         self._ending = threading.Event()
         self._submitting = threading.Lock()
 
-    def start(self, timeout_s: float) -> tuple[int, int, str]:
+    def start(self, timeout_s: float, dashboard_port: int) -> tuple[int, int, str]:
         """Returns the scheduler's and the dashboard's ports on this machine, and the certificate."""
         with self._submitting:
             if self._ending.is_set():
@@ -64,8 +64,12 @@ class SchedulerJob:
             submission.upload()
             self.job = job = Job(self._client.connection, submission.send().ids[0])
         notice = json.loads(self._wait_for_first_line(job, timeout_s))
-        ports = [self._forward(job, notice[name]) for name in ("scheduler_port", "dashboard_port")]
-        return ports[0], ports[1], notice["certificate"]
+        try:
+            dashboard_port = self._forward(job, notice["dashboard_port"], dashboard_port)
+        except OSError:
+            _log.warning("Port %d cannot be used, so the dashboard has another.", dashboard_port)
+            dashboard_port = self._forward(job, notice["dashboard_port"])
+        return self._forward(job, notice["scheduler_port"]), dashboard_port, notice["certificate"]
 
     def _wait_for_first_line(self, job: Job, timeout_s: float) -> str:
         deadline = time.monotonic() + timeout_s
@@ -86,10 +90,10 @@ class SchedulerJob:
                 )
         raise TidemillError("The Dask cluster was closed before it started.")
 
-    def _forward(self, job: Job, port: int) -> int:
+    def _forward(self, job: Job, port: int, local_port: int = 0) -> int:
         if not port:
             return 0
-        forwarder = Forwarder(0, port, lambda: Session(self._client.connection, job.id))
+        forwarder = Forwarder(local_port, port, lambda: Session(self._client.connection, job.id))
         self._forwards.callback(forwarder.close)
         forwarder.start(lambda problem: _log.info("job %s cannot be reached: %s", job.id, problem))
         return forwarder.port

@@ -28,17 +28,27 @@ class NodeSize:
     cpus: int
     memory_bytes: int
 
-    def counts(self, workers: float | None, cores: float | None, memory: str | int | None) -> list[float]:
-        """How many nodes each of the given amounts is, in fractions."""
-        try:
-            memory_bytes = None if memory is None else parse_bytes(memory)
-        except (ValueError, AttributeError):
-            raise InputError(f"{memory!r} is not an amount of memory. Give one such as '64GiB'.") from None
-        pairs = [(workers, self.workers), (cores, self.cpus), (memory_bytes, self.memory_bytes)]
+    def counts(
+        self,
+        workers: float | None,
+        cores: float | None = None,
+        memory: str | int | None = None,
+        jobs: float | None = None,
+    ) -> list[float]:
+        """How many nodes each of the given amounts is, in fractions. To dask-jobqueue a node is a job."""
+        wanted_bytes = None if memory is None else memory_bytes(memory)
+        pairs = [(workers, self.workers), (jobs, 1), (cores, self.cpus), (wanted_bytes, self.memory_bytes)]
         for amount, _ in pairs:
             if amount is not None and not (isinstance(amount, int | float) and amount >= 0):
                 raise InputError(f"A cluster's size cannot be {amount!r}. Give a number, 0 or more.")
         return [amount / each for amount, each in pairs if amount is not None]
+
+
+def memory_bytes(memory: str | float) -> int:
+    try:
+        return parse_bytes(memory)
+    except (ValueError, AttributeError, OverflowError):
+        raise InputError(f"{memory!r} is not an amount of memory. Give one such as '64GiB'.") from None
 
 
 def at_least(counts: list[float], max_nodes: int) -> int:
