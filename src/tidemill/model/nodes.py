@@ -146,6 +146,8 @@ class NodeRecord:
     # Of a host, where None is for ever: what its agent is told, and the longest that it may be keeping to.
     lost_after_s: float | None = None
     agent_lost_after_s: float | None = None
+    # On a host, which no hold keeps to itself: by a hold's name, the ranks whose folders are there.
+    hold_ranks: dict[str, list[int]] = field(default_factory=dict)
     idle_since: float | None = None
     powered_since: float | None = None  # billed as running
     billed_to: float = 0.0

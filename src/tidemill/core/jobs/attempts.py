@@ -142,6 +142,8 @@ def _start_rank(state: State, job: JobRecord, slot: Slot) -> None:
         job.slots = [other for other in job.slots if other is slot or other.rank != slot.rank]
     if kind.keeps_machines and node.capabilities.owns_machines:
         fleet.set_holder(state, node, job.spec.hold, slot.rank)
+    elif kind.keeps_machines and node.capabilities.has_hosts:
+        fleet.set_hold_ranks(state, node, job.spec.hold, {slot.rank, *node.hold_ranks.get(job.spec.hold, ())})
     billing.attempt_started(state, node, slot)
     state.save_job(job)
     state.changes.attempts.append(slot)

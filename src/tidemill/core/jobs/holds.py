@@ -15,6 +15,8 @@ def on_released(state: State, event: HoldReleased) -> None:
     if job := state.jobs.holds.get(event.name):
         machines += [state.nodes[slot.node_id] for slot in job.slots if not slot.ending]
         job_lifecycle.cancel(state, job, Why.RELEASED())
+    for node in [node for node in state.nodes.values() if event.name in node.hold_ranks]:
+        fleet.set_hold_ranks(state, node, event.name, ())
     for node in machines:
         if node.capabilities.owns_machines:
             fleet.set_holder(state, node, "")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from enum import Enum
 from typing import TypeVar
 
@@ -28,6 +28,7 @@ from tidemill.model.nodes import (
 from tidemill.model.reasons import Reason
 from tidemill.model.resources import FreeResources
 
+MAX_HOLDS_PER_HOST = 200  # that are remembered, since scripts may never release theirs
 _Value = TypeVar("_Value", bound=Enum)
 
 
@@ -102,6 +103,12 @@ def set_holder(state: State, node: LiveNode, name: str, rank: int = 0) -> None:
         state.nodes.held.setdefault(name, {})[rank] = node
     state.save_node(node)
     _index(state, node)
+
+
+def set_hold_ranks(state: State, node: LiveNode, name: str, ranks: Collection[int]) -> None:
+    others = [each for each in node.hold_ranks.items() if each[0] != name][-MAX_HOLDS_PER_HOST:]
+    node.hold_ranks = dict([*others, (name, sorted(ranks))] if ranks else others)
+    state.save_node(node)
 
 
 def set_memory(state: State, node: LiveNode, memory_bytes: int) -> None:

@@ -108,6 +108,13 @@ def _ranks_owed(pool: Pool, node: LiveNode, job_class: JobClass) -> int:
 
 
 def _could_hold(pool: Pool, node: LiveNode, job_class: JobClass) -> bool:
+    hold = job_class.requirements.hold
+    if (
+        hold
+        and hold not in node.hold_ranks
+        and any(hold in other.hold_ranks for other in pool.nodes.values())
+    ):
+        return False  # it waits for the hosts that have its folders
     is_large_enough = node.takes_jobs and node.capacity.holds(job_class.need)
     return is_large_enough and job_class.requirements.accepts(node.offer, pool.policy)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 
 from tidemill.core.cloud import launches, limits, market
@@ -12,6 +12,7 @@ from tidemill.core.nodes.records import LiveNode
 from tidemill.core.scheduling import reservations
 from tidemill.core.scheduling.backfill import BackfillLimit
 from tidemill.core.scheduling.records import JobClass
+from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.core.state import Pool, State
 from tidemill.model.nodes import NodeState
 from tidemill.model.offers import Offer
@@ -31,11 +32,15 @@ class SetPlacer:
         requirements, ranks = job_class.requirements, job_class.head.ranks
         held = {} if pool.capabilities.ranks_share_nodes else state.nodes.held.get(requirements.hold, {})
         self._held = {rank: held[rank] for rank in ranks if rank in held and not held[rank].slots}
+        if requirements.hold and pool.capabilities.has_hosts:
+            self._held = _hosts_with_folders(pool, requirements, ranks)
         self._missing = requirements.nodes - len(self._held)
 
     def use_present_nodes(self, max_hourly_usd: float = math.inf) -> bool:
         if self._pool.capabilities.ranks_share_nodes:
             return self._share_nodes()
+        if self._pool.capabilities.has_hosts and not all(map(self._may_use, self._held.values())):
+            return False
         # A hold's own machines are taken as they are: one may have been replaced by another kind.
         first_held = list(self._held.values())[:1]
         sets = sorted(self._sets, key=lambda nodes: nodes[0].offer.hourly_usd)
@@ -67,18 +72,23 @@ class SetPlacer:
     @cached_property
     def _sets(self) -> list[list[LiveNode]]:
         """The nodes that it may use, by type and zone, and in each set the best first."""
-        requirements, sets = self._job_class.requirements, defaultdict(list)
+        sets = defaultdict(list)
         for node in self._pool.open.values():
-            if (
-                not (node.slots and requirements.takes_whole_node(node.capabilities))
-                and requirements.fits_on(node, self._pool.policy)
-                and limits.may_use(self._state, self._pool, node, requirements)
-                and self._limit.allows(node, self._job_class.head)
-            ):
+            if self._may_use(node) and node not in self._held.values():
                 sets[node.offer.type_and_zone].append(node)
         for nodes in sets.values():
             nodes.sort(key=lambda n: (n.state is NodeState.STOPPED, not n.is_serving, -len(n.slots)))
         return list(sets.values())
+
+    def _may_use(self, node: LiveNode) -> bool:
+        requirements = self._job_class.requirements
+        return (
+            node.id in self._pool.open
+            and not (node.slots and requirements.takes_whole_node(node.capabilities))
+            and requirements.fits_on(node, self._pool.policy)
+            and limits.may_use(self._state, self._pool, node, requirements)
+            and self._limit.allows(node, self._job_class.head)
+        )
 
     def _ways_to_complete(self, offer: Offer) -> Iterator[tuple[Offer, list[LiveNode]]]:
         """What to buy of this type, and the present nodes to go with it; the most reuse first."""
@@ -109,3 +119,18 @@ class SetPlacer:
         if is_enough := len(chosen) == self._missing:
             self._reserve(chosen)
         return is_enough
+
+
+def _hosts_with_folders(
+    pool: Pool, requirements: JobRequirements, ranks: Collection[int]
+) -> dict[int, LiveNode]:
+    """By rank, and each host once. A hold waits for these, unless they are leaving or too small."""
+    found: dict[int, LiveNode] = {}
+    for node in pool.nodes.values():
+        own = [
+            rank for rank in node.hold_ranks.get(requirements.hold, ()) if rank in ranks and rank not in found
+        ]
+        is_leaving = node.is_retiring or node.state is NodeState.TERMINATING
+        if own and node.capacity.holds(requirements.need) and not is_leaving:
+            found[own[0]] = node
+    return found
