@@ -18,6 +18,7 @@ from urllib.parse import quote, urlsplit
 from tidemill.client.local_controller import starting, versions
 from tidemill.client.local_controller.starting import StoppedError
 from tidemill.common.progress import Meters
+from tidemill.common.ssh_agent import note_ssh_agent
 from tidemill.common.waiting import Backoff
 from tidemill.config import build_info
 from tidemill.config.home import Home
@@ -118,6 +119,8 @@ class Connection:
         weakref.finalize(self, _close_all, self._idle)
         if self.url:
             self._parse_url((token or os.environ.get("TIDEMILL_TOKEN", "")).strip())
+        else:
+            note_ssh_agent(self.home.path)
 
     def _parse_url(self, token: str) -> None:
         try:

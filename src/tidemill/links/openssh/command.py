@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import subprocess
 
+from tidemill.common.caches import home_from_env
+from tidemill.common.ssh_agent import latest_ssh_agent
 from tidemill.links.openssh.failures import SshError, last_lines
 from tidemill.model.logins import SshLogin
 
@@ -51,7 +53,8 @@ def has_shared_connection(login: SshLogin) -> bool:
 
 def ssh_variables() -> dict[str, str]:
     """The ssh for a jump host gets none of our options. With these and no terminal, it cannot ask either."""
-    return {**os.environ, "SSH_ASKPASS_REQUIRE": "never", "SSH_ASKPASS": "false"}
+    agent = latest_ssh_agent(home_from_env())
+    return {**os.environ, **agent, "SSH_ASKPASS_REQUIRE": "never", "SSH_ASKPASS": "false"}
 
 
 def _as_arguments(options: dict[str, str]) -> list[str]:
