@@ -2,6 +2,22 @@
 
 import hashlib
 import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from urllib.request import urlopen
+
+from tests.support import eventually
+
+MEET = """
+import os, socket, time
+address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+if os.environ["TIDEMILL_RANK"] == "0":
+    print(socket.gethostname(), socket.create_server(address).accept()[0].recv(99).decode())
+else:
+    while (line := socket.socket()).connect_ex(address):
+        time.sleep(0.05)
+    line.sendall(socket.gethostname().encode())
+"""
 
 
 def test_a_job_runs_as_the_login_and_its_files_travel_both_ways(shared_home):
@@ -19,3 +35,34 @@ def test_a_job_gets_only_the_gpus_that_the_entry_lists(shared_home):
     assert shared_home.cli("run", "--gpus", "A100:2", "--", "sh", "-c", script).stdout == "big 2,3\n"
     assert "at most 2 GPUs" in shared_home.cli("run", "--gpus", "3", "true", code=None).stderr
     assert "only A100" in shared_home.cli("run", "--gpus", "T4", "true", code=None).stderr
+
+
+def test_the_ranks_of_a_gang_get_a_host_each_and_reach_one_another(shared_home, two_hosts):
+    shared_home.write("meet.py", MEET)
+    job = shared_home.client.submit(["python", "meet.py"], nodes=2).wait(60)
+    assert sorted(job.logs("stdout", rank=0).split()) == ["big", "small"], job.info()
+    refusal = shared_home.cli("run", "--nodes", "2", "--cpus", "3", "true", code=2).stderr
+    assert "only 1 of its hosts could take a rank" in refusal
+
+
+def test_a_sweep_fills_both_hosts_and_the_next_job_gets_its_outputs(shared_home):
+    client = shared_home.client
+    sweep = client.submit("hostname >where; sleep 0.5", array=6, name="sweep")
+    after = client.submit("cat sweep.*/where", after=[sweep.id]).wait(60)
+    assert set(after.logs().split()) == {"big", "small"}, after.info()
+    assert len(after.logs().split()) == 6
+
+
+def test_ssh_and_forward_need_neither_forwarding_nor_a_second_session(shared_home, two_hosts):
+    shared_home.write("page.txt", "served")
+    server = "python -u -m http.server --bind 127.0.0.1 0"
+    job = shared_home.client.submit(server, gpus=1)
+    port = eventually(lambda: re.search(r"port (\d+)", job.logs()))[1]
+    logins = two_hosts.hosts["big"].logins()
+    assert shared_home.cli("ssh", job.id, "--", "hostname; cat page.txt").stdout == "big\nserved"
+    assert shared_home.cli("ssh", "small", "--", "hostname; pwd").stdout == "small\n/home/ada\n"
+    url = shared_home.start("forward", job.id, f"0:{port}").stdout.readline().strip()
+    with ThreadPoolExecutor(12) as threads:
+        pages = threads.map(lambda _: urlopen(f"{url}/page.txt").read(), range(24))
+    assert set(pages) == {b"served"}
+    assert two_hosts.hosts["big"].logins() == logins

@@ -23,3 +23,11 @@ def lab(tmp_path_factory):
     """It has no host until `add_host`."""
     with new_lab(tmp_path_factory) as lab:
         yield lab
+
+
+@pytest.fixture
+def booted_lab(booting_cloud, tmp_path_factory):
+    """It has no host until `boot`. The test runs on the cloud's laptop."""
+    from tests.testhosts.booted import BootedLab
+
+    return BootedLab(booting_cloud, tmp_path_factory.mktemp("lab"))

@@ -63,12 +63,12 @@ class LightHost:
             os.chown(homes / user, number, number)
         self.host_key = make_key(folder / "files/etc/ssh/host_key")
 
-    def write(self, path, text, mode=0o644):
+    def write(self, path, content, mode=0o644):
         """A file outside /home, at once if the host is on, and at every boot."""
         roots = [self._folder / "files", *([Path(f"/proc/{self._init().pid}/root")] if self.is_on else [])]
         for file in (root / path.lstrip("/") for root in roots):
             file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(text)
+            file.write_bytes(content if isinstance(content, bytes) else content.encode())
             file.chmod(mode)
 
     def run(self, script, *, user="root", check=True):
@@ -91,9 +91,10 @@ class LightHost:
             [*spaces, *script, self.name, *self._shared_folders],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-        assert self._process.stdout.readline() == b"up\n", f"{self.name} did not start"
+        assert (said := self._process.stdout.readline()) == b"up\n", f"{self.name} did not start: {said}"
 
     def power_off(self):
         """At once, with no signal to any process."""

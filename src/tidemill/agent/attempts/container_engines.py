@@ -9,6 +9,7 @@ from tidemill.agent.attempts.logs import Log
 from tidemill.agent.context import CannotStartError, NodeContext
 from tidemill.agent.system import system_packages
 
+SHARED_HOST_CURE = ". Ask the host's admin for Podman, or for a place in the docker group"
 # Joining Docker's group would take a new login, and a client under sudo could not be sent signals.
 _OPEN_DOCKER = 'systemctl start docker && chown "$1" /var/run/docker.sock'
 
@@ -32,7 +33,8 @@ async def find_engine(context: NodeContext, env: dict[str, str], log: Log) -> li
     if podman:
         return [podman]
     state = "Docker's server does not answer" if docker else "this node has no Docker"
-    raise CannotStartError(f"--image needs Docker or Podman, but {state}, and Podman is not installed")
+    cure = SHARED_HOST_CURE if context.settings.is_shared else ""
+    raise CannotStartError(f"--image needs Docker or Podman, but {state}, and Podman is not installed{cure}")
 
 
 async def _answers(context: NodeContext, docker: str, env: dict[str, str]) -> bool:

@@ -30,13 +30,16 @@ async def login_variables(spawner: Spawner) -> dict[str, str]:
     shell = pwd.getpwuid(os.getuid()).pw_shell or "/bin/sh"
     env = dict(os.environ)
     # Only an interactive shell reads all of ~/.bashrc, which is where conda puts itself.
-    for options in (["-l", "-i"], ["-l"]):
-        output = await spawner.ask([shell, *options, "-c", _PRINT]) or ""
+    commands = [[shell, "-l", "-i", "-c", _PRINT], [shell, "-l", "-c", _PRINT]]
+    if shell.endswith("csh"):  # it takes -l only as its sole option
+        commands = [["/bin/sh", "-c", 'printf "%s\\n" "$1" | "$0" -l', shell, _PRINT]]
+    for command in commands:
+        output = await spawner.ask(command) or ""
         listing, is_whole, _ = output.partition(_BEGIN)[2].partition(_END)
         if is_whole:
             env = dict(entry.split("=", 1) for entry in listing.split("\0") if "=" in entry)
             break
-        _log.error("the login scripts did not finish under %s %s", shell, " ".join(options))
+        _log.error("the login scripts did not finish under %s", " ".join(command[:-1]))
     return {
         name: value
         for name, value in env.items()

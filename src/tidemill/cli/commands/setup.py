@@ -12,6 +12,7 @@ import click
 
 from tidemill.cli.output import json_option, note, print_json, say
 from tidemill.common.formatting import counted
+from tidemill.common.ssh_agent import note_ssh_agent
 from tidemill.config.home import Home
 from tidemill.config.providers import PROVIDERS, definition_of
 from tidemill.model.errors import InputError
@@ -52,7 +53,12 @@ def init(provider: str, as_json: bool, **typed: object) -> None:
         with path.open("x", encoding="utf-8") as file:
             file.write(text)
     except FileExistsError:
-        raise InputError(f"{path} exists already. Edit it, or move it away to start afresh.") from None
+        message = f"{path} exists already. Edit it, or move it away to start afresh."
+        if "hosts" in options:
+            message += (
+                f" To add these hosts, put this under its `pools:`{text.partition('pools:')[2].rstrip()}"
+            )
+        raise InputError(message) from None
     except OSError as error:
         path.unlink(missing_ok=True)
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
@@ -86,6 +92,7 @@ def doctor(pool_name: str | None, launch: bool, as_json: bool) -> None:
     # The findings say what the provider would log.
     logging.getLogger("tidemill.providers").addHandler(logging.NullHandler())
     home = Home.from_env()
+    note_ssh_agent(home.path)
     config = load_config(home)
     if pool_name is not None and pool_name not in config.pools:
         raise InputError(f"There is no pool {pool_name!r}. The config has: {', '.join(config.pools)}.")

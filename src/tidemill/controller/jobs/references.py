@@ -48,9 +48,9 @@ def newest_hold(context: Context, name: str) -> Submission:
 def session_target(
     context: Context, caller: Caller, ref: str, rank: int
 ) -> tuple[NodeRecord, AttemptKey | None]:
-    """`ref` names a node, or a running job."""
+    """`ref` names a node, its host, or a running job."""
     nodes = context.queries.nodes
-    if node := next((n for n in nodes.values() if ref and ref in (n.id, n.instance_id)), None):
+    if node := next((n for n in nodes.values() if ref and ref in (n.id, n.instance_id, n.offer.host)), None):
         if not caller.admin:
             raise ForbiddenError("Only an admin may enter a node by its name. Name one of your jobs instead.")
         return node, None

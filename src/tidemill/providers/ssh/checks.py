@@ -2,19 +2,44 @@
 
 from __future__ import annotations
 
+import contextlib
 import ipaddress
+import shlex
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from tidemill.common.formatting import describe_bytes
 from tidemill.config.settings import Config
+from tidemill.links.archive import agent_archive
+from tidemill.links.openssh.agent_scripts import OPTIONS, find_python
+from tidemill.links.openssh.remote_script import RemoteScript
+from tidemill.model.logins import SshLogin
 from tidemill.model.resources import GIB
 from tidemill.providers.checks import ERROR, OK, WARNING, Finding, PoolChecks, Results
 from tidemill.providers.ssh.definition import SshPool
 from tidemill.providers.ssh.facts import HostFacts, gpu_numbers, offer_of
 from tidemill.providers.ssh.hosts import Host
-from tidemill.providers.ssh.probes import Probes
+from tidemill.providers.ssh.probes import PROBE_TIMEOUT_S, Probe, Probes
 
 LITTLE_FREE_BYTES = 5 * GIB  # PyTorch with its CUDA libraries takes more
+MAX_CHECKS_AT_ONCE = 32
+_TRY_AGENT = """
+if timeout 10 docker version </dev/null >/dev/null 2>&1; then reply engine Docker
+elif command -v podman >/dev/null 2>&1; then reply engine Podman
+else reply engine; fi
+answer=$("$python" {options} -c {run_archive} {size} 2>&1) ||
+    fail "the agent does not run on its Python ($(printf '%s' "$answer" | tail -n 1))." \\
+        'Give another as `python` in the pool'
+reply logout "$answer"
+"""
+_RUN_ARCHIVE = """
+import runpy, sys, tempfile
+with tempfile.NamedTemporaryFile() as file:
+    file.write(sys.stdin.buffer.read(int(sys.argv[1])))
+    file.flush()
+    sys.argv[1:] = "logout-check", "."
+    runpy.run_path(file.name, run_name="__main__")
+"""
 
 
 class HostChecks(PoolChecks):
@@ -25,23 +50,43 @@ class HostChecks(PoolChecks):
 
     def run(self) -> Iterator[Finding]:
         pool = self._hosts_pool
-        for host, probe in self._probes.start(pool, pool.hosts_in_use).items():
-            probe.thread.join()
-            facts, offer = probe.answer.facts, offer_of(host, *probe.answer)
-            if offer.problem or facts is None:
-                yield Finding(pool.name, host.name, ERROR, f"{offer.problem}.")
-                continue
-            self.offers.append(offer)
-            room = f"{describe_bytes(facts.free_disk_bytes)} free in {facts.directory}"
-            sizes = offer.capacity._replace(scratch_bytes=0).describe()
-            yield Finding(pool.name, host.name, OK, f"{sizes}; {room}; Python {facts.python}")
-            for status, message in (*_doubts(host, facts), *self._beside_others(host, facts)):
-                yield Finding(pool.name, host.name, status, message)
-            self._found[host] = facts
+        probes = self._probes.start(pool, pool.hosts_in_use)
+        with ThreadPoolExecutor(MAX_CHECKS_AT_ONCE) as threads:
+            for host, results in zip(
+                probes, threads.map(self._examine, probes, probes.values()), strict=True
+            ):
+                if (facts := probes[host].answer.facts) and results[0][0] == OK:
+                    results += self._beside_others(host, facts)
+                    self._found[host] = facts
+                    self.offers.append(offer_of(host, facts))
+                yield from (Finding(pool.name, host.name, *result) for result in results)
         yield from self._unreachable_for_gangs()
         for host in pool.hosts[pool.max_nodes :]:
             message = f"it is not used, as max_nodes is {pool.max_nodes}. Remove that key to use every host."
             yield Finding(pool.name, host.name, WARNING, message)
+
+    def _examine(self, host: Host, probe: Probe) -> list[tuple[str, str]]:
+        probe.thread.join()
+        facts, offer = probe.answer.facts, offer_of(host, *probe.answer)
+        if offer.problem or facts is None:
+            return [(ERROR, f"{offer.problem}.")]
+        try:
+            engine, logout_problem = _try_agent(self._hosts_pool.login(host), self._hosts_pool.python)
+        except OSError as error:
+            return [(ERROR, f"{error}.")]
+        summary = [
+            offer.capacity._replace(scratch_bytes=0).describe(),
+            f"{describe_bytes(facts.free_disk_bytes)} free in {facts.directory}",
+            f"Python {facts.python}",
+            f"--image runs on {engine}"
+            if engine
+            else "no Docker or Podman that the login may use for --image",
+        ]
+        return [
+            (OK, "; ".join(summary)),
+            *_doubts(host, facts),
+            *[(WARNING, f"{logout_problem}.")] * bool(logout_problem),
+        ]
 
     def _beside_others(self, host: Host, facts: HostFacts) -> Results:
         gpus = set(gpu_numbers(host, facts))
@@ -61,6 +106,19 @@ class HostChecks(PoolChecks):
                 yield Finding(self._hosts_pool.name, host.name, WARNING, message)
 
 
+def _try_agent(login: SshLogin, python: str) -> tuple[str, str]:
+    """The container engine that the login may use, and why jobs would not outlive a logout."""
+    archive = agent_archive().content
+    script = find_python(python) + _TRY_AGENT.format(
+        options=OPTIONS, run_archive=shlex.quote(_RUN_ARCHIVE), size=len(archive)
+    )
+    with contextlib.closing(RemoteScript(login)) as remote:
+        remote.start(script)
+        engine = remote.reply(PROBE_TIMEOUT_S).text
+        remote.send(archive, PROBE_TIMEOUT_S)
+        return engine, remote.reply(PROBE_TIMEOUT_S).text
+
+
 def _doubts(host: Host, facts: HostFacts) -> Results:
     if facts.gpu_problem and host.gpus is None:
         yield WARNING, f"it offers no GPU, as {facts.gpu_problem}. Have its driver mended."
@@ -72,6 +130,9 @@ def _doubts(host: Host, facts: HostFacts) -> Results:
     if host.memory_bytes and host.memory_bytes > facts.memory_bytes:
         sizes = f"{describe_bytes(host.memory_bytes)}, and it has {describe_bytes(facts.memory_bytes)}"
         yield WARNING, f"its entry offers {sizes}. Lower its `memory`."
+    if not facts.may_run_programs:
+        cure = "Set the pool's `directory` to another disk."
+        yield WARNING, f"{facts.directory} is mounted noexec, so no environment can be built there. {cure}"
     if facts.free_disk_bytes < LITTLE_FREE_BYTES:
         cure = "Free some space, or set the pool's `directory` to a larger disk."
         yield WARNING, f"only {describe_bytes(facts.free_disk_bytes)} is free for jobs' files. {cure}"

@@ -105,6 +105,7 @@ def describe(directory: str) -> dict[str, object]:
         "gpu_problem": gpu_problem,
         "address": connection[2] if connection[2:] else platform.node(),
         "boot_id": f"{platform.node()} {read('/proc/sys/kernel/random/boot_id')}",
+        "may_run_programs": not os.statvfs(nearest).f_flag & getattr(os, "ST_NOEXEC", 0),
         "write_problem": write_problem(nearest, disk.free),
     }
 

@@ -36,6 +36,7 @@ class HostFacts:
     gpu_problem: str  # why nvidia-smi, which is there, named none
     address: str  # at which ssh reached it
     boot_id: str
+    may_run_programs: bool  # from the directory
     write_problem: str  # why nothing can be written in the directory
 
 
