@@ -5,6 +5,8 @@ import math
 import pytest
 
 from tests.simulation.harness import HOUR_S, Simulation, job, lab_policy, policy_of
+from tests.simulation.seeded.backups import Backup
+from tests.simulation.seeded.workload import Workload
 from tidemill.core import events
 from tidemill.core.jobs.explain import Explainer
 from tidemill.model.reasons import Why
@@ -37,7 +39,7 @@ def reason(sim, job_id):
 def test_by_default_a_job_on_a_silent_host_waits_and_its_result_counts():
     sim, job_id, host = lab_with(job(HOUR_S))
     cut_off(sim, host)
-    sim.run(3 * DAY_S)
+    sim.run(6 * HOUR_S)
     assert reason(sim, job_id).has(Why.AWAITS_SILENT_HOST)
     (other,) = sim.submit(job(1))
     sim.run(60)
@@ -129,6 +131,7 @@ def test_a_job_waits_for_a_strangers_gpu_with_no_attempt_spent_and_holds_nobody_
     large, small = sim.submit(job(1, gpus=2), job(1, gpus=1))
     sim.run(HOUR_S)
     assert (sim.job(small).state, sim.job(small).attempts) == ("succeeded", 1)
+    assert "is busy: another process uses it" in sim.reason(large) and reason(sim, large).has(Why.GPU_BUSY)
     assert not any(sim.controller.core.queries.node_status(node).used.milligpus for node in sim.state.nodes)
     sim.lab.leave_gpu("box", 0)
     assert sim.finish() == {"succeeded": 3} and sim.job(large).attempts == 1
@@ -141,3 +144,14 @@ def test_a_gpu_that_is_lost_in_a_race_counts_as_no_interruption():
     sim.lab.take_gpu(sim.state.nodes[sim.state.jobs[job_id].slots[0].node_id].offer.host, 1)
     assert sim.finish() == {"succeeded": 2}
     assert (sim.job(job_id).attempts, sim.job(job_id).interruptions) == (2, 0)
+
+
+def test_a_restored_home_waits_for_a_silent_host_whatever_its_lost_after_until_it_is_forgotten():
+    sim, job_id, host = lab_with(job(HOUR_S), 60)
+    node_id, backup = sim.job(job_id).slots[0].node_id, Backup(sim, Workload(sim))
+    sim.lab.reboot(host, 30 * DAY_S)
+    backup.restore(by_command=True)
+    sim.run(HOUR_S)
+    assert not sim.spawns and sim.job(job_id).state == "running"
+    sim.tell(events.HostForgotten(node_id, "ada"))
+    assert sim.run(2 * HOUR_S, lambda: not sim.state.jobs) and sim.job(job_id).state == "succeeded"

@@ -123,7 +123,9 @@ def review(state: State) -> None:
 
 
 def _is_on_record(state: State, node: LiveNode) -> bool:
-    return node.is_connected and not state.after_restore.unrecorded_attempts.get(node.id)
+    if not node.is_connected:
+        return node.id in state.after_restore.forgotten_hosts
+    return not state.after_restore.unrecorded_attempts.get(node.id)
 
 
 def _is_newer_than_the_store(state: State, key: AttemptKey) -> bool:
@@ -200,6 +202,7 @@ def _finish(state: State, site_name: str) -> None:
     del progress.sites[site_name]
     if not progress.sites:
         progress.unrecorded_machines.clear()
+        progress.forgotten_hosts.clear()
         state.changes.reconciled = True
     for node in state.nodes.values():
         state.queue.startable.update(

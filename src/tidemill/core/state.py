@@ -79,6 +79,7 @@ class AfterRestore:
     began: bool = False  # since this core was loaded
     unrecorded_attempts: dict[str, set[AttemptKey]] = field(default_factory=dict)  # by node, until they end
     unrecorded_machines: set[str] = field(default_factory=set)  # that are being terminated
+    forgotten_hosts: set[str] = field(default_factory=set)  # nodes whose host a user has said is off
     superseded: bool = False
 
 

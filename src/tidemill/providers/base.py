@@ -115,6 +115,9 @@ class Provider(ABC):
     def mark_outdated(self, instance_id: str) -> None:
         """The node's agent is of another version, and a new node may start beside it. Must not block."""
 
+    def forget_host(self, instance_id: str) -> None:
+        """With `has_hosts`. Lists the machine as terminated from now on, on a user's word alone."""
+
     def forget_machines(self) -> None:
         """The home is a copy. Drops what it holds of the original's machines, without touching them."""
 

@@ -38,6 +38,7 @@ class SiteSweep:
     listed_at: dict[str, float] = field(default_factory=dict)
     machines_are_gone: bool = False
     unconfirmed: list[str] = field(default_factory=list)
+    has_hosts: bool = False  # its nodes are ended by logging in, and its machines stay on
 
     def run(self, provider: Provider, progress: DownProgress) -> None:
         try:
@@ -51,7 +52,7 @@ class SiteSweep:
                 self.unconfirmed = _with_retries(provider.clean_up)
         except Exception as error:
             known = sorted(self.expected.keys() - set(self.terminated))
-            hint = f" Machines that may be left: {', '.join(known)}." if known else ""
+            hint = f" Machines that may be left: {', '.join(known)}." if known and not self.has_hosts else ""
             self.unconfirmed.append(as_failure(error).message + hint)
 
     def _settle_launches(self, provider: Provider, machines: list[Machine]) -> list[str]:
@@ -92,7 +93,9 @@ class SiteSweep:
                     and time.monotonic() > ask_again_at[each]
                 )
             ]
-            if due:
+            if due and self.has_hosts:  # its error names each host that failed, and another try takes as long
+                provider.terminate(due)
+            elif due:
                 _with_retries(provider.terminate, due)
             for each in due:  # one that is not visible yet may not have heard
                 ask_again_at[each] = time.monotonic() + (_ASK_AGAIN_S if each in states else 0)

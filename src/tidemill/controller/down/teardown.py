@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tidemill.config.home import Home
 from tidemill.config.loader import load_config
-from tidemill.config.providers import HOST_SITE, PROVIDERS
+from tidemill.config.providers import HOST_SITE, PROVIDERS, capabilities_of
 from tidemill.config.settings import PoolConfig, SiteConfig
 from tidemill.controller.down.down_progress import DownProgress
 from tidemill.controller.down.sweeping import SiteSweep
@@ -67,6 +67,7 @@ class Teardown:
         def sweep_one(sweep: SiteSweep) -> None:
             # The config's first, since keys that were given with a pool may have been renewed.
             if site := self.configured.get(sweep.key) or where.get(sweep.key):
+                sweep.has_hosts = capabilities_of(site.provider).has_hosts
                 sweep.run(open_provider(site, owner), self._progress)
             else:
                 cure = "Put it back, or name its region with --region."
@@ -98,7 +99,8 @@ class Teardown:
     def report(self, cancelled_jobs: int = 0, *, is_recorded: bool = True) -> DownReport:
         sweeps = self._sweeps.values()
         # Two sites may lead to one account, and so to the same machines.
-        terminated = {each for sweep in sweeps if sweep.key != HOST_SITE.key for each in sweep.terminated}
+        rented = (sweep for sweep in sweeps if sweep.key != HOST_SITE.key and not sweep.has_hosts)
+        terminated = {each for sweep in rented for each in sweep.terminated}
         doubts = [f"{sweep.key}: {doubt}" for sweep in sweeps for doubt in sweep.unconfirmed]
         if not (is_recorded or home_disk.is_marked_down(self._home)):
             doubts.append(

@@ -201,14 +201,11 @@ def _obstacle(state: State, pool: Pool, requirements: JobRequirements) -> Reason
     if pool.capabilities.has_fixed_size:
         need = requirements.describe_need()
         if pool.capabilities.has_hosts:
-            return Why.AWAITS_ROOM(
-                need=need, cause=combined(*_host_problems(state, pool)), draining=_draining(pool)
-            )
+            cause = combined(shared_gpus.in_the_way(pool, requirements.need), *_host_problems(state, pool))
+            return Why.AWAITS_ROOM(need=need, cause=cause, draining=_draining(pool))
         if refused := market.refusal(site, pool.offers[0]):
             return Why.AWAITS_ROOM(need=need, cause=refused.reason, draining=None)
-        return Why.AWAITS_ROOM(
-            need=need, cause=shared_gpus.in_the_way(pool, requirements.need), draining=_draining(pool)
-        )
+        return Why.AWAITS_ROOM(need=need, cause=None, draining=_draining(pool))
     if offer := market.cheapest(state, pool, requirements):
         return _limit_in_the_way(state, pool, requirements, offer)
     if cause := _why_set_aside(state, pool, requirements):

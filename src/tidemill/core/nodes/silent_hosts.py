@@ -31,6 +31,9 @@ def on_forgotten(state: State, event: HostForgotten) -> None:
     node = state.nodes.get(event.node_id)
     if node and node.capabilities.has_hosts and not node.is_connected:
         _give_up_attempts(state, node, Why.FORGOTTEN(user=event.user))
+        if node.site in state.after_restore.sites:
+            state.after_restore.forgotten_hosts.add(node.id)
+        state.list_soon(state.site(node.site))  # the provider forgets a node that is leaving
 
 
 def review(state: State, node: LiveNode) -> None:

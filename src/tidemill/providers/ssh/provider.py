@@ -7,6 +7,7 @@ import hashlib
 import json
 import posixpath
 import re
+import shlex
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -113,10 +114,20 @@ class SshProvider(Provider):
         try:
             run_script(node.target.login, remove_script(node.target), REMOVE_TIMEOUT_S)
         except OSError as error:
-            return f"{node.host}: {error}."
-        with self._using_records("record a node's end"):
-            self._records.save(replace(node, terminated_at=time.time()))
+            return (
+                f"{node.host}: {error}. Tidemill's agent and jobs may still be running there. "
+                f"If that host is gone for good, run `tidemill nodes forget {shlex.quote(node.host)}`."
+            )
+        self._record_end(node.instance_id)
         return ""
+
+    def forget_host(self, instance_id: str) -> None:
+        self._record_end(instance_id)
+
+    def _record_end(self, instance_id: str) -> None:
+        with self._using_records("record a node's end"):
+            if node := self._records.all().get(instance_id):
+                self._records.save(replace(node, terminated_at=time.time()))
 
     def access(self, pool: SshPool, instance_id: str) -> MachineAccess:
         with self._using_records("read a node's record"):
