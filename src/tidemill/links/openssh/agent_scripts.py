@@ -40,7 +40,7 @@ cannot_write() {{
         '`directory` to a folder that the login may write in'
 }}
 problem=$( (umask 077 && mkdir -p "$directory") 2>&1) || cannot_write "$problem"
-if [ ! -f "$directory/gpus" ]; then
+if [ "$(cat "$directory/gpus" 2>/dev/null || echo missing)" != {gpus} ]; then
     problem=$( (env echo {gpus} >"$directory/gpus.$$" && mv "$directory/gpus.$$" "$directory/gpus") 2>&1) ||
         cannot_write "$problem"
 fi
@@ -99,7 +99,7 @@ def start_script(target: HostTarget, archive: Archive) -> str:
     return find_python(target.python) + _START.format(
         directory=quote_path(target.directory),
         archive_name=archive.name,
-        gpus=shlex.join(target.gpus),
+        gpus=shlex.quote(" ".join(target.gpus)),
         wants_archive=WANTS_ARCHIVE,
         options=OPTIONS,
         receive=shlex.quote(_RECEIVE),

@@ -68,6 +68,10 @@ def _parse(typed: str) -> Host:
 
 
 def _read_gpus(value: object) -> object:
+    if isinstance(value, str) and "," in value:
+        raise BadValue(
+            "expected a number or a list, but found text with commas. Write them as a list: [2, 3]."
+        )
     return (_GPU_NUMBERS if isinstance(value, list | tuple) else _GPU_COUNT).read(value)
 
 
