@@ -73,6 +73,11 @@ class StandIn:
             self.queue(queue)["entries"] += [{"task": task["id"]} for task in tasks]
         return tasks
 
+    def add_worker(self, worker_id, task=None):
+        """Lists a worker that has no agent behind it."""
+        with self._lock:
+            self.workers[worker_id] = {"id": worker_id, **({"task": {"id": task}} if task else {})}
+
     def count(self, endpoint):
         return sum(name == endpoint for name, _ in self.calls)
 
@@ -112,7 +117,9 @@ class StandIn:
         return {"id": self.queue(request["name"])["id"]}
 
     def _queues_get_next_task(self, request):
-        (queue,) = (queue for queue in self.queues.values() if queue["id"] == request["queue"])
+        queue = next((queue for queue in self.queues.values() if queue["id"] == request["queue"]), None)
+        if queue is None:
+            raise Refusal(400, "Invalid queue id")
         return {"entry": queue["entries"].pop(0)} if queue["entries"] else {}
 
     def _workers_get_all(self, request):

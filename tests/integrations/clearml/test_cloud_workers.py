@@ -1,12 +1,15 @@
 """What the autoscaler rents, judged by the test cloud."""
 
 import json
-import sysconfig
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
-from tests.integrations.clearml.rig import Rig, autoscaler_file
+from tests.integrations.clearml.rig import AGENT_ENV, autoscaler_file
 from tests.integrations.clearml.stand_in import ACCESS_KEY, SECRET_KEY, StandIn
+from tests.support import eventually
+from tests.support.projects import repack
 from tests.testcloud.machines.network import GATEWAY
 
 EXAMPLE = Path(__file__).parents[3] / "examples/clearml/aws_autoscaler.yaml"
@@ -91,34 +94,74 @@ def test_a_worker_that_never_comes_up_is_given_up_and_its_machine_returned(cloud
     rig.until(lambda: cloud.launched() and not cloud.instances(), "the machine to be terminated")
 
 
-def test_a_rented_machine_runs_a_task_as_root_and_is_returned(booting_cloud, home):
-    cloud, packages, clearml = booting_cloud, sysconfig.get_path("purelib"), StandIn()
+SCRIPT = """
+import json, sys
+import boto3
+from tidemill.integrations.clearml import AutoScaler, AWSDriver, ScalerConfig
+
+class Driver(AWSDriver):
+    def spin_up_worker(self, resource, prefix, queue, task_id):
+        if queue == "rented":
+            return super().spin_up_worker(resource, prefix, queue, task_id)
+        reply = boto3.client("ec2", **self.creds()).run_instances(
+            ImageId=resource["ami_id"], InstanceType=resource["instance_type"], MinCount=1, MaxCount=1,
+            UserData=self.gen_user_data(prefix, queue, task_id),
+        )
+        return reply["Instances"][0]["InstanceId"]
+
+    def spin_down_worker(self, instance_id):
+        print(instance_id, flush=True)
+        super().spin_down_worker(instance_id)
+
+conf = json.loads(sys.argv[1])
+AutoScaler(ScalerConfig.from_config(conf), Driver.from_config(conf)).start()
+"""
+
+
+def test_machines_install_the_agent_run_a_task_as_root_and_are_returned(booting_cloud, home, tmp_path):
+    """Tidemill rents one, and a subclass launches the other by itself."""
+    cloud, clearml = booting_cloud, StandIn()
     cloud.sell_only("c6a.large")
-    cloud.shared_folders = [packages]
+    repack("clearml-agent", tmp_path)
+    cloud.packages.add(tmp_path)
     # The machines reach nothing but this cloud's own router.
     clearml.listen(cloud._network.listen(cloud._network.router, GATEWAY, clearml.port))
     clearml.url = f"http://{GATEWAY}:{clearml.port}"
-    lend_agent = f"#!/bin/sh\nd=/usr/lib/python3/dist-packages\necho {packages} >$d/agent.pth\n"
+    resource = {"instance_type": "c6a.large", "ami_id": cloud.add_image("team").id_in("us-east-1")}
+    exports = " ".join(f"{name}='{value}'" for name, value in AGENT_ENV.items())
     file = autoscaler_file(
-        {"q": [["small", 2]]},
-        {"small": {"instance_type": "c6a.large", "extra_configurations": {"UserData": lend_agent}}},
-        script="echo 'agent.own = 7' >>~/clearml.conf; export WHO=$(id -un)",
+        {"rented": [["a", 2]], "own": [["b", 2]]},
+        {"a": resource, "b": resource},
+        conf='agent.disable_agent_update_check = true\nagent.home = "$HOME"',
+        script=f"echo 'agent.own = 7' >>~/clearml.conf; export WHO=$(id -un) {exports}",
         max_idle_time_min=0,
     )
-    code = "import os; print('seen', os.environ['WHO'], 'agent.own = 7' in open('/root/clearml.conf').read())"
-    rig = Rig(home, clearml)
+    code = "import os; print('seen', os.environ['WHO'], open('/root/clearml.conf').read().split()[-6:])"
+    tasks = [*clearml.enqueue("rented", code), *clearml.enqueue("own", code)]
+    with (tmp_path / "log").open("w") as log:
+        command, env = [sys.executable, "-c", SCRIPT, json.dumps(file)], home.environ(clearml.env)
+        script = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=log, text=True)
     try:
-        (task,) = clearml.enqueue("q", code)
-        rig.start(file)
-        rig.until(lambda: rig.events("left", "failed") and not cloud.instances(), "the machine's return")
+        eventually(
+            lambda: (
+                (len(cloud.launched()) > 1 and not cloud.instances())
+                or "ERROR" in (tmp_path / "log").read_text()
+            ),
+            lambda: (tmp_path / "log").read_text(),
+            timeout_s=180,
+        )
     finally:
+        script.kill()
         clearml.close()
 
-    (instance,), (job,) = cloud.launched(), home.client.jobs()
-    assert (task["status"], job.state) == ("completed", "succeeded"), rig.story()
-    assert task["last_worker"] == f"dynamic_worker:small:c6a.large:{instance.id}"
-    assert task["last_worker"] == rig.events("left")[0]["worker"]
-    assert "seen root True" in "".join(task["log"])
+    ids, (job,) = [instance.id for instance in cloud.launched()], home.client.jobs()
+    assert [task["status"] for task in tasks] == ["completed"] * 2, (tmp_path / "log").read_text()
+    assert [task["last_worker"] for task in tasks] == [
+        f"dynamic_worker:{name}:c6a.large:{each}" for name, each in zip("ab", ids, strict=True)
+    ]
+    assert sorted(script.communicate()[0].split()) == sorted(ids)
+    for task in tasks:
+        assert """seen root ['agent.home', '=', '"/root"', 'agent.own', '=', '7']""" in "".join(task["log"])
     assert clearml.workers == {}
     assert job.cost_usd > 0
-    assert SECRET_KEY not in json.dumps([home.client.job(job.id).logs(), str(instance.console)])
+    assert SECRET_KEY not in json.dumps([home.client.job(job.id).logs(), *map(cloud.console, ids)])

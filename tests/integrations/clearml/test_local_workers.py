@@ -134,5 +134,31 @@ def test_a_restart_finds_its_worker_and_a_crashed_agent_is_unregistered(rig, cle
     agent_of(home).kill()
     rig.until(lambda: list(clearml.workers) == [stranger["id"]], "the dead worker to be unregistered")
     assert [job.state for job in home.client.jobs()] == ["failed"]
+    assert "killed by signal 9" in rig.events("failed")[0]["message"]
     assert "tidemill logs" in rig.events("failed")[0]["message"]
     assert [node.jobs for node in home.client.nodes()] in ([], [[]])
+
+
+def test_a_worker_says_why_it_crashed_and_leaves_a_queue_that_is_paused_or_deleted(rig, clearml, home):
+    def on_registration(request):
+        name = next(name for name, queue in clearml.queues.items() if queue["id"] in request["queues"])
+        if name == "paused":
+            clearml.queue(name)["tags"] = ["force_workers:off"]
+        elif name == "crashing":
+            clearml.queue(name)["tags"] = None  # the agent cannot read that
+
+    def on_poll(request):
+        if "deleted" in clearml.queues and request["queue"] == clearml.queue("deleted")["id"]:
+            clearml.queue("deleted").update(id="another", entries=[])
+
+    clearml.before.update({"workers.register": on_registration, "queues.get_next_task": on_poll})
+    queues = {name: [[name, 1]] for name in ("paused", "deleted", "crashing")}
+    tasks = [task for name in queues for task in clearml.enqueue(name)]
+    rig.start_locally(autoscaler_file(queues, conf="agent.crash_on_exception = true", max_idle_time_min=0.01))
+    rig.until(lambda: len(rig.events("left")) == 2 and rig.events("failed"), "all three to end")
+
+    assert {event["queue"] for event in rig.events("left")} == {"paused", "deleted"}
+    assert [task["status"] for task in tasks] == ["queued"] * 3
+    crash = rig.events("failed")[0]
+    assert "'NoneType' is not iterable" in crash["message"]
+    assert "in should_be_currently_active" in home.client.job(crash["job"]).logs()

@@ -6,7 +6,6 @@ import signal
 from dataclasses import asdict
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
 
 import click
 
@@ -14,7 +13,7 @@ from tidemill.cli.output import json_option, note, print_json, print_table, say
 from tidemill.common.formatting import counted, dollars
 
 if TYPE_CHECKING:
-    from tidemill.integrations.clearml.autoscaler import Event
+    from tidemill.integrations.clearml.polling import Event
     from tidemill.integrations.clearml.preview import Preview
 
 
@@ -46,21 +45,20 @@ def clearml(config_file: str, pool: str | None, dry_run: bool, as_json: bool, **
     from tidemill.integrations.clearml.autoscaler import Autoscaler
     from tidemill.integrations.clearml.credentials import check_extra_conf, find_access
     from tidemill.integrations.clearml.server import ClearmlServer
-    from tidemill.integrations.clearml.worker_groups import PoolOptions
+    from tidemill.integrations.clearml.worker_groups import PoolOptions, notes_on
     from tidemill.integrations.importers.clearml_file import read_clearml_file
 
     file, options = read_clearml_file(config_file), PoolOptions(pool, job_options)
     check_extra_conf(file.extra_conf)
-    if file.unmapped:
-        note(f"these keys have no effect: {', '.join(file.unmapped)}")
-    if dry_run:
+    access = None if dry_run else find_access()
+    for text in notes_on(file, options, access.api_host if access else ""):
+        note(text)
+    if access is None:
         from tidemill.integrations.clearml.preview import preview
 
         (print_json if as_json else _print_preview)(preview(file, options, Client()))
         return
-    server = ClearmlServer(find_access())
-    if not pool and urlsplit(server.access.api_host).hostname in ("localhost", "127.0.0.1", "::1"):
-        note(f"rented machines cannot reach {server.access.api_host}. Give the server's outside address.")
+    server = ClearmlServer(access)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         Autoscaler(file, options, server, Client(), _print_event if as_json else _note_event).run()

@@ -40,6 +40,10 @@ def down(yes: bool, home_id: str | None, regions: tuple[str, ...], as_json: bool
     if not yes:
         _confirm(f"home {home_id}" if home_id else connection.url or str(connection.home.path))
     report = _take_down(connection, home_id, regions)
+    if not home_id:
+        from tidemill.integrations.clearml.automation.machines import doubts_at_down
+
+        report.unconfirmed += doubts_at_down(connection.home)
     if as_json:
         print_json(report)
     else:

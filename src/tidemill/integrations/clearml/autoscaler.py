@@ -6,48 +6,25 @@ It never stops a running worker. Each one leaves by itself between two tasks: se
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import NoReturn
-
-from filelock import FileLock, Timeout
 
 from tidemill.client.client import Client
 from tidemill.client.following import LIVE_STATES
-from tidemill.client.local_controller.starting import StoppedError
-from tidemill.common.waiting import Backoff
 from tidemill.config.units import describe_duration
-from tidemill.inputs.names import shown
 from tidemill.integrations.clearml import fleet, launching
-from tidemill.integrations.clearml.credentials import SECRET_VARIABLES
+from tidemill.integrations.clearml.credentials import ClearmlAccess
 from tidemill.integrations.clearml.observation import Observation
-from tidemill.integrations.clearml.scaling import Phase, QueueScaler, Worker
-from tidemill.integrations.clearml.server import ClearmlServer, CredentialsRefusedError, ServerError
-from tidemill.integrations.clearml.worker_groups import (
-    PoolOptions,
-    WorkerGroup,
-    fingerprint,
-    worker_groups_of,
-)
+from tidemill.integrations.clearml.polling import Event, PollingLoop
+from tidemill.integrations.clearml.scaling import Phase, Worker
+from tidemill.integrations.clearml.server import ClearmlServer, ServerError
+from tidemill.integrations.clearml.worker_groups import PoolOptions, WorkerGroup, fingerprint
 from tidemill.integrations.importers.clearml_file import ClearmlFile
-from tidemill.model.errors import ConflictError, InputError, UnavailableError
+from tidemill.model.errors import InputError
 
-LONGEST_POLL_S = 2.0
-SHORTEST_POLL_S = 0.1
-LONGEST_OUTAGE_POLL_S = 15.0
 KEY_LIFE_S = 600  # pruned history must not bring an old key back
 MAX_STARTS_AT_ONCE = 50  # of one group; the rest follow a poll later
-
-
-@dataclass(frozen=True)
-class Event:
-    event: str
-    message: str
-    queue: str | None = None
-    resource: str | None = None
-    job: str | None = None
-    worker: str | None = None
 
 
 @dataclass
@@ -58,7 +35,7 @@ class _TrackedWorker:
     has_stalled: bool = False
 
 
-class Autoscaler:
+class Autoscaler(PollingLoop):
     def __init__(
         self,
         file: ClearmlFile,
@@ -66,77 +43,18 @@ class Autoscaler:
         server: ClearmlServer,
         client: Client,
         tell: Callable[[Event], None],
+        worker_access: ClearmlAccess | None = None,
     ) -> None:
-        self._file, self._options, self._server, self._tell = file, options, server, tell
-        self._client = client
-        client.connection.hidden_variables.update(SECRET_VARIABLES)
-        self._groups: list[WorkerGroup] = []  # known once the controller has been asked
-        self._scalers = {
-            queue: QueueScaler(entries, file.max_idle_s, file.max_spin_up_s)
-            for queue, entries in file.queues.items()
-        }
+        super().__init__(file, options, server, client, tell)
+        self._worker_access = worker_access or server.access
         self._seen: dict[str, _TrackedWorker] = {}  # by job
         self._departed: set[str] = set()  # ids that ClearML may still list
 
-    def run(self) -> NoReturn:
-        """Until it is interrupted, or `tidemill down` raises StoppedError."""
-        with self._exclusive_lock():
-            self._prepare()
-            poll_s = min(max(self._file.polling_interval_s, SHORTEST_POLL_S), LONGEST_POLL_S)
-            backoff, problem = Backoff(poll_s, LONGEST_OUTAGE_POLL_S), ""
-            while True:
-                try:
-                    self._step()
-                except StoppedError:
-                    raise
-                except UnavailableError as error:
-                    if str(error) != problem:
-                        self._tell(Event("outage", f"{error} Workers go on, and it is tried again."))
-                    problem = str(error)
-                else:
-                    if problem:
-                        self._tell(Event("recovered", "scaling again"))
-                    problem = ""
-                    backoff.reset()
-                backoff.sleep()
-
-    @contextmanager
-    def _exclusive_lock(self) -> Iterator[None]:
-        """Copies that reach one team server from different homes are kept apart by `_start`."""
-        home = self._client.connection.home.ensure()
-        with ExitStack() as stack:
-            for queue in self._scalers:
-                path = home.path / f"clearml-{fingerprint(self._file.workers_prefix, queue)[:16]}.lock"
-                try:
-                    stack.enter_context(FileLock(path, timeout=0))
-                except Timeout:
-                    raise ConflictError(
-                        f"Another `tidemill clearml` already serves the queue {shown(queue)}. Stop it first."
-                    ) from None
-            yield
-
     def _prepare(self) -> None:
-        try:
-            self._server.workers()
-        except CredentialsRefusedError as error:
-            raise InputError(str(error)) from None
-        except ServerError:
-            pass  # the loop reports it, and waits
-        pools = self._client.status().pools if self._options.pool else []
-        providers = {pool.name: pool.provider for pool in pools}
-        self._groups = worker_groups_of(self._file, self._options, providers)
         for group in () if self._options.pool else self._groups:
             self._client.register_pool(group.pool, group.pool_settings)
-        self._client.connection = self._client.connection.follower()
-        queues = ", ".join(self._scalers)
-        self._tell(Event("watching", f"watching {queues} at {self._server.access.api_host}"))
 
-    def _step(self) -> None:
-        try:
-            observation = Observation.of(self._server, list(self._scalers))
-        except ServerError:
-            self._client.status()  # notices a `down`
-            raise
+    def _step(self, observation: Observation) -> None:
         jobs = fleet.worker_jobs(self._client, self._groups, self._seen)
         now = time.monotonic()
         self._seen = {job.view.id: self._seen[job.view.id] for job in jobs if job.view.id in self._seen}
@@ -163,10 +81,6 @@ class Autoscaler:
             if count := decisions[group.queue].start[group.resource.name]:
                 self._start(group, min(count, MAX_STARTS_AT_ONCE))
         self._unregister_departed(observation, live_ids)
-        for queue in self._scalers:
-            if queue not in observation.queues:
-                self._server.create_queue(queue)
-                self._tell(Event("queue-created", f"created the queue {queue}", queue))
 
     def _observe(self, job: fleet.WorkerJob, observation: Observation, now: float) -> Worker | None:
         seen = self._seen.setdefault(job.view.id, _TrackedWorker(Phase.WAITING, now))
@@ -194,7 +108,7 @@ class Autoscaler:
     def _ended(self, job: fleet.WorkerJob, now: float) -> None:
         view, group = job.view, job.group
         if view.state == "failed":
-            self._failed(group, view.id, f"{view.reason} (see `tidemill logs {view.id}`)", now)
+            self._failed(group, view.id, fleet.why_failed(self._client, view), now)
         elif view.state == "succeeded":
             self._scalers[group.queue].worked(group.resource.name, view.id)
             self._report("left", group, view.id, "was idle, and has left")
@@ -213,7 +127,7 @@ class Autoscaler:
             return  # another copy has just acted
         # Copies that saw the same jobs send the same key, and the controller takes it once.
         key = fingerprint(group.job_name, newest.id if newest else "", str(time.time() // KEY_LIFE_S))
-        secrets = launching.worker_secrets(self._file, self._server)
+        secrets = launching.worker_secrets(self._file, self._worker_access, self._server.token)
         try:
             job_ids = launching.submit(self._client.connection, group.spec, secrets, count, key)
         except InputError as error:

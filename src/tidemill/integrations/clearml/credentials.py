@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -32,12 +33,15 @@ class ClearmlAccess:
     token: str = field(default="", repr=False)  # used in place of the keys
 
 
-def find_access() -> ClearmlAccess:
-    """There is no default server: keys go only where the user said."""
-    conf = _read_conf()
+def find_access(given: Mapping[str, str | None] | None = None) -> ClearmlAccess:
+    """There is no default server: keys go only where the user said.
+
+    `given` comes before the environment, and has its variables' names less `CLEARML_`.
+    """
+    conf, given = _read_conf(), given or {}
 
     def setting(variable: str, *keys: str) -> str:
-        values = [_variable(variable), *(_look_up(conf, key) for key in keys)]
+        values = [given.get(variable), _variable(variable), *(_look_up(conf, key) for key in keys)]
         return next((value for value in values if value), "")
 
     access = ClearmlAccess(
@@ -47,7 +51,7 @@ def find_access() -> ClearmlAccess:
         verify=_verification(setting("API_HOST_VERIFY_CERT", "api.verify_certificate")),
         access_key=setting("API_ACCESS_KEY", "api.credentials.access_key"),
         secret_key=setting("API_SECRET_KEY", "api.credentials.secret_key"),
-        token=os.environ.get("CLEARML_AUTH_TOKEN", "").strip(),
+        token=given.get("AUTH_TOKEN") or os.environ.get("CLEARML_AUTH_TOKEN", "").strip(),
     )
     if not access.token and not (access.access_key and access.secret_key):
         raise InputError(
@@ -61,7 +65,8 @@ def find_access() -> ClearmlAccess:
 
 def check_extra_conf(text: str) -> None:
     """A worker would find the same mistake, but only once its machine was paid for."""
-    if text.strip() and not re.search(r"^\s*include\b", text, re.MULTILINE):  # those files are the worker's
+    # Included files are the worker's, and so is the shell that expands the text.
+    if text.strip() and not re.search(r"^\s*include\b|[$`]|\\$", text, re.MULTILINE):
         _parse(text, "extra_clearml_conf", resolve=False)
 
 

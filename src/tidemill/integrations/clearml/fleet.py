@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tidemill.client.client import Client
 from tidemill.client.following import LIVE_STATES
 from tidemill.integrations.clearml.worker_groups import JOB_PREFIX, WorkerGroup
-from tidemill.model.errors import NotFoundError
+from tidemill.model.errors import InputError, NotFoundError
 from tidemill.schema import views
 
 # Enough to get past the names that merely contain the one that is looked for.
@@ -27,11 +27,15 @@ class WorkerJob:
         return self.view.state in LIVE_STATES
 
     @property
-    def worker_id(self) -> str | None:
+    def instance_id(self) -> str | None:
         """Workers share a local node, so its id is not enough. The worker's own code does the same."""
         if not (self.node and self.node.instance_id):
             return None
-        return f"{self.group.id_prefix}:{self.node.instance_id}" + f"-{self.view.id}" * self.group.is_local
+        return self.node.instance_id + f"-{self.view.id}" * self.group.is_local
+
+    @property
+    def worker_id(self) -> str | None:
+        return self.instance_id and f"{self.group.id_prefix}:{self.instance_id}"
 
 
 def worker_jobs(
@@ -53,3 +57,15 @@ def worker_jobs(
 def newest_job(client: Client, group: WorkerGroup) -> views.JobView | None:
     jobs = client.jobs(name=group.job_name, limit=_NEWEST_LOOKED_AT)
     return next((job for job in reversed(jobs) if job.name == group.job_name), None)
+
+
+def last_message(client: Client, job_id: str) -> str:
+    """What the worker's supervisor last said. It alone writes to stderr."""
+    with suppress(InputError):
+        return client.job(job_id).logs("stderr").strip().rpartition("tidemill: ")[2]
+    return ""
+
+
+def why_failed(client: Client, job: views.JobView) -> str:
+    cause = last_message(client, job.id) if job.exit_code == 1 else ""
+    return f"{(cause or job.reason or '').rstrip('.')} (see `tidemill logs {job.id}`)"

@@ -14,22 +14,22 @@ from tidemill.client.connection import Connection
 from tidemill.client.snapshots.snapshot import take_snapshot
 from tidemill.client.submitting import SUBMIT_TIMEOUT_S
 from tidemill.integrations.clearml import worker
-from tidemill.integrations.clearml.server import ClearmlServer
+from tidemill.integrations.clearml.credentials import ClearmlAccess
 from tidemill.integrations.clearml.worker_groups import WORKER_PACKAGE
 from tidemill.integrations.importers.clearml_file import ClearmlFile
 from tidemill.model.spec import JobRequest, JobSpec
 from tidemill.schema import views, wire
 
 
-def worker_secrets(file: ClearmlFile, server: ClearmlServer) -> dict[str, str]:
-    access = server.access
+def worker_secrets(file: ClearmlFile, access: ClearmlAccess, token: str) -> dict[str, str]:
+    """`token` is the renewed form of the one in `access`, if that has one."""
     keys = {"CLEARML_API_ACCESS_KEY": access.access_key, "CLEARML_API_SECRET_KEY": access.secret_key}
     secrets = {
         "CLEARML_API_HOST": access.api_host,
         "CLEARML_WEB_HOST": access.web_host,
         "CLEARML_FILES_HOST": access.files_host,
         "CLEARML_API_HOST_VERIFY_CERT": "" if access.verify else "false",
-        **({"CLEARML_AUTH_TOKEN": server.token} if access.token else keys),
+        **({"CLEARML_AUTH_TOKEN": token} if access.token else keys),
         worker.CA_VARIABLE: _ca_bundle(access.verify),
         worker.GIT_VARIABLE: json.dumps({"git_user": file.git_user, "git_pass": file.git_pass}),
         worker.CONF_VARIABLE: file.extra_conf,

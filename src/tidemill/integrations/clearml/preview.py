@@ -22,7 +22,6 @@ from tidemill.model.errors import InputError
 from tidemill.model.offers import ON_DEMAND, SPOT
 from tidemill.providers.ec2.catalog.offers import offline_offers
 from tidemill.providers.ec2.settings import Ec2Pool
-from tidemill.providers.local.definition import LOCAL
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,9 @@ def preview(file: ClearmlFile, options: PoolOptions, client: Client) -> Preview:
             start = scaler.decide(observation.tasks(group.queue), workers, 0, 0.0).start[name]
         pool = config.pools.get(group.pool) if options.pool else _own_pool(group)
         machine = (
-            (LOCAL, None, 0.0) if group.is_local else _machine(config, pool, group.resource.instance_type)
+            (providers[group.pool], None, 0.0)
+            if group.is_local
+            else _machine(config, pool, group.resource.instance_type)
         )
         present = sum(job.group is group for job in own)
         lines.append(PreviewRow(group.queue, name, group.pool, *machine, scaler.caps[name], present, start))

@@ -79,6 +79,12 @@ class QueueScaler:
             health.earlier_jobs = {worker.job_id for worker in self._workers}
         return max(0.0, health.paused_until - now)
 
+    def refused(self, resource: str, pause_s: float, now: float) -> None:
+        """No machine could be had. That costs nothing, so the pause does not grow."""
+        health = self._health[resource]
+        health.paused_until = max(health.paused_until, now + pause_s)
+        health.skipped_until = now + SKIP_STALLED_S
+
     def worked(self, resource: str, job_id: str) -> None:
         health = self._health[resource]
         if health.failed_rounds and job_id not in health.earlier_jobs:
@@ -131,10 +137,12 @@ class QueueScaler:
         health = self._health[resource]
         own = [worker for worker in self._workers if worker.resource == resource]
         room = self.caps[resource] - len(own)
+        if now < health.paused_until:
+            return 0
         if not health.failed_rounds:
             return room
         is_trying = any(worker.job_id not in health.earlier_jobs for worker in own)
-        return 0 if is_trying or now < health.paused_until else min(room, 1)
+        return 0 if is_trying else min(room, 1)
 
     def _unwanted(self, now: float) -> list[Worker]:
         """What may go in a surplus, the newest first. A boot is given as long as an idle worker."""

@@ -7,17 +7,19 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from urllib.parse import urlsplit
 
 from tidemill.config.jobs.parsing import parse_options
+from tidemill.config.providers import capabilities_of
 from tidemill.config.value_types import MAX_NAME_CHARS
 from tidemill.inputs.names import shown, suggest
 from tidemill.integrations.importers.clearml_file import ClearmlFile
 from tidemill.model.errors import InputError
-from tidemill.providers.local.definition import LOCAL
 
 JOB_PREFIX = "clearml:"
 WORKER_PACKAGE = "clearml_worker"
 GRACE_S = 30  # for the agent to mark its task as stopped, and unregister
+AWAIT_SPIN_DOWN_S = 60
 _MAX_POOL_WORD_CHARS = 60
 # A worker is granted its whole cloud machine. It asks for little, so that the smallest type will do.
 _LEAST_NEED = {"cpus": 1, "memory": "128MiB"}
@@ -35,18 +37,27 @@ class WorkerGroup:
     """The workers of one resource for one queue."""
 
     def __init__(
-        self, file: ClearmlFile, queue: str, name: str, options: PoolOptions, is_local: bool
+        self,
+        file: ClearmlFile,
+        queue: str,
+        name: str,
+        options: PoolOptions,
+        is_local: bool,
+        own_prefix: str = "",
     ) -> None:
+        """`own_prefix` is given for a worker that a subclass asks for, perhaps with settings of its own."""
         self.queue, self.is_local = queue, is_local
         resource = self.resource = file.resources[name]
         self.job_name = _job_name(file.workers_prefix, queue, name)
-        self.pool = options.pool or _pool_name(file.workers_prefix, queue, name)
+        variant = [json.dumps(resource.launch, sort_keys=True, default=str)] if own_prefix else []
+        self.pool = options.pool or _pool_name(file.workers_prefix, queue, name, *variant)
         # A worker ends only after its idle time, so its machine need not wait again.
         self.pool_settings = {**file.pool_settings(name), "idle_timeout": "0s"}
-        self.id_prefix = f"{file.workers_prefix}:{name}:{resource.instance_type}"
+        self.id_prefix = own_prefix or f"{file.workers_prefix}:{name}:{resource.instance_type}"
         command = [
             *("python3", "-B", "-m", WORKER_PACKAGE, f"--queue={queue}", f"--id-prefix={self.id_prefix}"),
             *(f"--max-idle={file.max_idle_s:g}", f"--max-spin-up={file.max_spin_up_s:g}"),
+            *([f"--linger={AWAIT_SPIN_DOWN_S}"] if own_prefix else []),
             *(["--local"] if is_local else []),
             *(["--cpu-only"] if resource.cpu_only else []),
         ]
@@ -66,13 +77,37 @@ def worker_groups_of(
     file: ClearmlFile, options: PoolOptions, providers: Mapping[str, str]
 ) -> list[WorkerGroup]:
     """In the file's order, less those with a cap of 0. `providers` is by pool."""
+    is_local = is_local_pool(options, providers)
+    pairs = [(queue, each.resource) for queue, entries in file.queues.items() for each in entries if each.cap]
+    return [WorkerGroup(file, queue, name, options, is_local) for queue, name in dict.fromkeys(pairs)]
+
+
+def is_local_pool(options: PoolOptions, providers: Mapping[str, str]) -> bool:
+    """Whether workers share a machine that is not Tidemill's, so that they must leave its system alone."""
     if options.pool and options.pool not in providers:
         raise InputError(
             f"--pool: there is no pool {shown(options.pool)}. {suggest(options.pool, providers)}"
         )
-    is_local = providers.get(options.pool or "") == LOCAL
-    pairs = [(queue, each.resource) for queue, entries in file.queues.items() for each in entries if each.cap]
-    return [WorkerGroup(file, queue, name, options, is_local) for queue, name in dict.fromkeys(pairs)]
+    return bool(options.pool and not capabilities_of(providers[options.pool]).owns_machines)
+
+
+def notes_on(file: ClearmlFile, options: PoolOptions, api_host: str = "") -> list[str]:
+    """The settings that do not do what they say, each with what to do instead."""
+    notes = []
+    if file.unmapped:
+        notes.append(
+            f"these keys have no effect: {', '.join(file.unmapped)}. Check their spelling. Tags belong in "
+            "each resource's `tags`, and what else EC2 takes in its `extra_configurations`."
+        )
+    described = [name for name, each in file.resources.items() if each.launch.keys() - {"instance_types"}]
+    if options.pool and described:
+        notes.append(
+            f"the pool {options.pool} decides the image, market, disk and network, and not the resources "
+            f"{', '.join(described)}. Set them in config.yaml, or name no pool."
+        )
+    if not options.pool and urlsplit(api_host).hostname in ("localhost", "127.0.0.1", "::1"):
+        notes.append(f"rented machines cannot reach {api_host}. Give the server's outside address.")
+    return notes
 
 
 def fingerprint(*words: str) -> str:
@@ -87,7 +122,7 @@ def _job_name(*words: str) -> str:
     return JOB_PREFIX + fingerprint(*words)[:16]
 
 
-def _pool_name(prefix: str, queue: str, resource: str) -> str:
+def _pool_name(prefix: str, queue: str, resource: str, *variant: str) -> str:
     """Files that serve different queues may use one name for different machines."""
     word = re.sub(r"[^A-Za-z0-9_.-]+", "-", resource)[:_MAX_POOL_WORD_CHARS]
-    return f"clearml-{word}-{fingerprint(prefix, queue, resource)[:6]}"
+    return f"clearml-{word}-{fingerprint(prefix, queue, resource, *variant)[:6]}"

@@ -12,3 +12,7 @@ MAX_CA_BYTES = 64 << 10
 FREE = "free"
 BUSY = "busy"
 LEAVING = "leaving"
+
+# The last line that a worker logs when it has left its queue in good order.
+LEFT_MESSAGE = "the queue has no task for this worker, so it leaves"
+AGENT_LOG = "agent.log"  # in the worker's private folder

@@ -14,11 +14,14 @@ import sys
 import tempfile
 import threading
 import time
+from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import IO
 
-from . import BUSY, LEAVING
+from . import AGENT_LOG, BUSY, LEAVING, LEFT_MESSAGE
+from .agent_versions import REQUIREMENT
 from .setup import prepared, secret_words
 
 CHECK_EVERY_S = 0.5
@@ -26,6 +29,8 @@ CHECK_EVERY_S = 0.5
 MAX_OUTAGE_S = 1800.0
 MAX_LEAVING_S = 30.0
 MAX_LINE_BYTES = 1 << 20
+CRASH_LINES = 60
+MAX_CAUSE_BYTES = 400
 CLOUD_VENV = "/clearml_agent_venv"  # where extra scripts expect it
 _HERE = Path(__file__).resolve().parent
 
@@ -57,15 +62,31 @@ def _supervise(
         if agent.returncode is None and not problem:
             continue
         if state == LEAVING:
-            return 0, "the queue is empty, so this worker leaves"
-        return 1, problem or f"the {'agent' if state else 'start-up'} ended with code {agent.returncode}"
+            return 0, LEFT_MESSAGE
+        return 1, problem or f"the {'agent' if state else 'start-up'} {_ending(agent.returncode)}"
 
 
-def _relay(output: IO[bytes], hidden: list[bytes]) -> None:
-    while line := output.readline(MAX_LINE_BYTES):
-        for word in hidden:
-            line = line.replace(word, b"********")
-        os.write(1, line)
+def _ending(code: int) -> str:
+    return f"was killed by signal {-code}" if code < 0 else f"ended with code {code}"
+
+
+class _Relay:
+    """Copies output to the job's log, without the keys."""
+
+    def __init__(self) -> None:
+        self._hidden = secret_words()
+        self.last_line = b""
+
+    def copy(self, lines: Iterable[bytes]) -> None:
+        for line in lines:
+            for word in self._hidden:
+                line = line.replace(word, b"********")
+            os.write(1, line)
+            self.last_line = line.strip() or self.last_line
+
+    def copy_end_of(self, path: Path) -> None:
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            self.copy(deque(file, CRASH_LINES))
 
 
 def _become_root() -> None:
@@ -89,6 +110,7 @@ def _options() -> argparse.Namespace:
         parser.add_argument(name, required=True)
     for name in ("--max-idle", "--max-spin-up"):
         parser.add_argument(name, type=float, required=True)
+    parser.add_argument("--linger", type=float, default=0.0)
     for name in ("--local", "--cpu-only"):
         parser.add_argument(name, action="store_true")
     return parser.parse_args()
@@ -100,18 +122,24 @@ def _work(options: argparse.Namespace, private: Path) -> tuple[int, str]:
     place = [CLOUD_VENV, "system"] if owns_machine else [f"{scratch}/venv", "user"]
     with prepared(options, private) as env:
         agent = subprocess.Popen(
-            ["bash", str(_HERE / "boot.sh"), str(private), str(_HERE.parent), *place],
+            ["bash", str(_HERE / "boot.sh"), str(private), str(_HERE.parent), *place, REQUIREMENT],
             env=env,
             cwd="/" if owns_machine else scratch,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
-        relay = threading.Thread(target=_relay, args=(agent.stdout, secret_words()), daemon=True)
-        relay.start()
-        ending = _supervise(agent, private / "state", options)
+        assert agent.stdout
+        relay, lines = _Relay(), iter(partial(agent.stdout.readline, MAX_LINE_BYTES), b"")
+        copying = threading.Thread(target=relay.copy, args=(lines,), daemon=True)
+        copying.start()
+        exit_code, message = _supervise(agent, private / "state", options)
         agent.kill()
-        relay.join(CHECK_EVERY_S)
-    return ending
+        copying.join(CHECK_EVERY_S)
+    if exit_code:
+        relay.copy_end_of(private / AGENT_LOG)
+        if cause := relay.last_line.removeprefix(b"tidemill: ")[:MAX_CAUSE_BYTES]:
+            message += f". Its last output: {cause.decode(errors='replace')}"
+    return exit_code, message
 
 
 def main() -> int:
@@ -119,13 +147,16 @@ def main() -> int:
     if not options.local and os.getuid():
         _become_root()
     # A stop reaches every process of the job. This one outlasts the agent, to remove the secrets.
-    signal.signal(signal.SIGTERM, lambda *_: None)
+    is_stopped = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: is_stopped.set())
     private = Path(tempfile.mkdtemp(prefix="tidemill-clearml-"))
     try:
         exit_code, message = _work(options, private)
     finally:
         shutil.rmtree(private, ignore_errors=True)
     print(f"tidemill: {message}", file=sys.stderr, flush=True)
+    if not exit_code:
+        is_stopped.wait(options.linger)  # a subclass's spin_down_worker expects to find the machine running
     return exit_code
 
 
