@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from tidemill.client.sessions import Session, SessionLostError
@@ -14,6 +15,7 @@ from tidemill.protocol import sessions
 from tidemill.protocol.wire import Done
 
 MAX_COMMAND_BYTES = 4 << 20
+MAX_COLLECTED_BYTES = 64 << 20
 MIN_RECONNECT_TIMEOUT_S = 10.0  # with a broken connection, however soon the command's own time is up
 LAST_OUTPUT_BYTES = 4 << 10
 
@@ -65,17 +67,37 @@ def run_in_shell(connection: TaskConnection, request: sessions.RunCommand, ignor
 
 
 def run_and_print(connection: TaskConnection, text: str, ignore_errors: bool) -> None:
+    printers = {sessions.STDOUT: OutputPrinter(), sessions.STDERR: OutputPrinter(to_stderr=True)}
+    _run_apart(connection, text, ignore_errors, lambda stream, data: printers[stream].print(data))
+
+
+def run_and_collect(connection: TaskConnection, text: str, ignore_errors: bool) -> tuple[str, str]:
+    """Returns its stdout and stderr."""
+    outputs = {sessions.STDOUT: bytearray(), sessions.STDERR: bytearray()}
+
+    def collect(stream: int, data: bytes) -> None:
+        outputs[stream] += data
+        if len(outputs[stream]) > MAX_COLLECTED_BYTES:
+            raise UsageError(f"{text:.200} printed over {MAX_COLLECTED_BYTES >> 20} MiB. Write to a file.")
+
+    _run_apart(connection, text, ignore_errors, collect)
+    stdout, stderr = (output.decode(errors="replace") for output in outputs.values())
+    return stdout, stderr
+
+
+def _run_apart(
+    connection: TaskConnection, text: str, ignore_errors: bool, on_output: Callable[[int, bytes], None]
+) -> None:
     task = connection.task_name
 
     def run(session: Session) -> tuple[int, bytes]:
         session.ask(sessions.OpenTask(), sessions.TaskFacts)  # up to here, a broken connection is mended
-        printers = {sessions.STDOUT: OutputPrinter(), sessions.STDERR: OutputPrinter(to_stderr=True)}
         last = b""
         try:
             session.ask(sessions.Spawn(["bash", "-c", text]), Done)
             session.send(sessions.EndOfData())
             while isinstance((frame := session.receive()).message, sessions.Data):
-                printers[frame.message.stream].print(frame.body)
+                on_output(frame.message.stream, frame.body)
                 last = (last + frame.body)[-LAST_OUTPUT_BYTES:]
         except SessionLostError as error:
             raise TaskLostError(f"Task {task}: {error}, which ends a streamed command: {text:.200}") from None

@@ -17,10 +17,12 @@ CHECK_EVERY_S, LONGEST_PAUSE_S = 0.25, 2.0
 
 
 class Job(TaskGroup):
+    _task_class = Task
+
     def __init__(self, run: ParentRun, claim: Launcher) -> None:  # `claim` is a released name
         self.name = claim.job_name
         self._run, self._machines = run, claim
-        self.tasks = [Task(self, claim, index) for index in range(claim.count)]
+        self.tasks = [self._task_class(self, claim, index) for index in range(claim.count)]
         self._is_terminated = False
         self._detached: threading.Event | None = None  # None while nothing keeps the tasks from expiring
         self._lock = threading.Lock()

@@ -43,6 +43,7 @@ class Launcher(HeldMachines):
         self.job_id = ""
         self.count = 0
         self._is_new = False  # this script is launching its machines, so they hold nobody's files
+        self.was_attached = False  # an earlier script started it, and its commands may still run
         self._lock = threading.RLock()
 
     def acquire(self, count: int, *, any_count: bool = False) -> HoldView:
@@ -109,7 +110,7 @@ class Launcher(HeldMachines):
     def _attach(self, view: HoldView) -> None:
         if view.job.id != self.job_id:
             report(self.job_name, f"attaching to job {view.job.id}")
-            self.job_id, self._is_new = view.job.id, False
+            self.job_id, self._is_new, self.was_attached = view.job.id, False, True
         if view.job.state == "running" and not all(task.running for task in view.tasks):
             self.client.revive_hold(self.name)
 

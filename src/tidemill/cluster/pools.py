@@ -14,9 +14,25 @@ from tidemill.config.providers import capabilities_of
 from tidemill.model.spec import JobRequest
 from tidemill.schema import wire
 
+_OWN_LOCAL_POOL = "cluster-local"  # registered, and so listed only while it has a node
+
 
 def local_pools(client: Client) -> set[str]:
-    return {pool.name for pool in client.status().pools if capabilities_of(pool.provider).is_controller_host}
+    is_local = {p.name: capabilities_of(p.provider).is_controller_host for p in client.status().pools}
+    return {name for name in (*is_local, _OWN_LOCAL_POOL) if is_local.get(name, True)}
+
+
+def some_local_pool(client: Client) -> str:
+    """One of the config's, or else one that is added for the purpose."""
+    if configured := local_pools(client) - {_OWN_LOCAL_POOL}:
+        return min(configured)
+    client.register_pool(_OWN_LOCAL_POOL, {"provider": "local"})
+    return _OWN_LOCAL_POOL
+
+
+def rented_pools(client: Client) -> set[str]:
+    """Those whose machines are the job's alone, so that their system is the job's to change."""
+    return {pool.name for pool in client.status().pools if capabilities_of(pool.provider).owns_machines}
 
 
 def choose_pool(

@@ -19,7 +19,6 @@ from tidemill.cluster.task import Task
 from tidemill.cluster.task_group import TaskGroup
 
 MAX_JOBS_SEARCHED = 2000
-_RUN_NAME = re.compile(r"[a-z0-9]{1,30}")
 _ROLE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,59}")
 
 _logdir_prefix: str | None = None
@@ -37,9 +36,13 @@ def make_run(name: str, *, client: Client | None = None, **options: Any) -> Run:
 
 
 class Run(TaskGroup):
+    _job_class = Job
+    _name_characters = "a-z0-9", "a-z and 0-9"  # as a pattern, and in words
+
     def __init__(self, name: str, *, client: Client | None = None, **options: Any) -> None:
-        if not (isinstance(name, str) and _RUN_NAME.fullmatch(name)):
-            raise UsageError(f"A run's name is 1 to 30 of a-z and 0-9, not {name!r:.100}.")
+        characters, in_words = self._name_characters
+        if not (isinstance(name, str) and re.fullmatch(f"[{characters}]{{1,30}}", name)):
+            raise UsageError(f"A run's name is 1 to 30 of {in_words}, not {name!r:.100}.")
         read_settings(options, {})
         self.name = name
         self.jobs: list[Job] = []
@@ -53,6 +56,11 @@ class Run(TaskGroup):
     @cached_property
     def _user(self) -> str:
         return str(self._client.connection.get("/me")["user"])
+
+    @property
+    def _holder(self) -> str:
+        """Runs of one name share their jobs if they have the same holder."""
+        return self._user
 
     def _all_tasks(self) -> list[Task]:
         return [task for job in self.jobs if not job._is_terminated for task in job.tasks]
@@ -71,19 +79,23 @@ class Run(TaskGroup):
         if not isinstance(num_tasks, int) or num_tasks < 0:
             raise UsageError(f"num_tasks is {num_tasks!r:.100}. Give a whole number.")
         settings, name = read_settings(self._options, options), f"{role_name}.{self.name}"
-        machines = Launcher(self._client, self._user, name, settings, self._launch_settings(settings))
+        machines = Launcher(self._client, self._holder, name, settings, self._launch_settings(settings))
         if num_tasks:
             machines.acquire(num_tasks, any_count=bool(skip_existing_job_validation))
-        job = Job(self, machines)
+        job = self._job_class(self, machines)
         job._keep_alive()
-        self.jobs = [*(other for other in self.jobs if other.name != name), job]
+        self.jobs = [*(other for other in self.jobs if other._machines.job_name != name), job]
         self._all_jobs.append(job)
         return job
+
+    @property
+    def _own_placement_group(self) -> str:
+        return f"{self.name}-{re.sub(r'[^A-Za-z0-9_.-]', '_', self._user)}"
 
     def _launch_settings(self, settings: Settings) -> dict[str, Any]:
         launch = dict(settings.launch)
         if settings.shares_placement_group:
-            launch["placement_group"] = f"{self.name}-{re.sub(r'[^A-Za-z0-9_.-]', '_', self._user)}"
+            launch["placement_group"] = self._own_placement_group
         if launch.get("placement_group") and "zones" not in launch:  # a cluster group lies in one zone
             for job in self.jobs:
                 if job._machines.launch.get("placement_group") == launch["placement_group"]:
@@ -116,15 +128,15 @@ class Run(TaskGroup):
 
     def _detach_and_list_holds(self) -> list[HeldMachines]:
         self.detach()
-        prefix, suffix = hold_name(self._user, ""), f".{self.name}"
+        prefix, suffix = hold_name(self._holder, ""), f".{self.name}"
         held = [node.held_by for node in self._client.nodes() if node.held_by]
         names = [name.removeprefix(prefix) for name in held if name.startswith(prefix)]
         jobs = self._client.jobs(user=self._user, name=suffix, fold=True, limit=MAX_JOBS_SEARCHED)
         names += [job.name for job in jobs if job.name and not job.command]
-        holds = {
-            name: HeldMachines(self._client, self._user, name) for name in names if name.endswith(suffix)
-        }
-        return list({**holds, **{job.name: job._machines for job in self.jobs}}.values())
+        # A role has no dot, but another run's name may end with this one's.
+        own = [name for name in names if name.partition(".")[2] == self.name]
+        holds = {name: HeldMachines(self._client, self._holder, name) for name in own}
+        return list({**holds, **{job._machines.job_name: job._machines for job in self.jobs}}.values())
 
     def setup_logdir(self) -> None:
         """Makes `logdir` on the first task that is ready; if none is, waits for the first."""
@@ -147,14 +159,17 @@ class Run(TaskGroup):
                         "There is no logdir until a task is ready. Call wait_until_ready() first."
                     )
                 first = next((task for task in ready if task._facts.is_runs_folder_shared), ready[0])
-                path = os.path.join(_logdir_prefix or first._facts.runs_folder, self.name)
+                path = os.path.join(self._runs_folder(first), self.name.lstrip("/"))
                 self._logdir = first._make_folder(path, must_be_new=True)
                 for task in ready:
                     self._task_is_ready(task)
             return self._logdir
 
+    def _runs_folder(self, task: Task) -> str:
+        return _logdir_prefix or task._facts.runs_folder
+
     def _task_is_ready(self, task: Task) -> None:
         """Where no file system is shared, each machine has a folder of its own at that path."""
         if self._logdir and task.initialized:
-            with suppress(OSError):  # a job that skips the EFS mount may not make /efs
+            with suppress(OSError):  # not every machine lets its user write there
                 task._make_folder(self._logdir, must_be_new=False)

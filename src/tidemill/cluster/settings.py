@@ -26,13 +26,13 @@ _JOB_KEYS = (
     *("instance_type", "cpus", "memory", "gpus", "scratch", "pool", "queue", "priority", "env", "secret"),
     *("setup", "idle_expiry", "timeout", "grace"),
 )
-_LAUNCH_KEYS = (
+LAUNCH_KEYS = (
     *("ami", "ami_name", "image_owner", "availability_zone", "use_spot", "market", "ebs", "disk"),
     *("monitoring", "user_data", "linux_type", "ssh_user", "placement_group", "use_placement_group"),
     *("skip_efs_mount", "efs"),
 )
 _OWN_KEYS = ("install_script", "install_timeout", "launch_timeout", "ready_timeout", "wait_for_earlier")
-_KEYS = (*_JOB_KEYS, *_LAUNCH_KEYS, *_OWN_KEYS)
+KEYS = (*_JOB_KEYS, *LAUNCH_KEYS, *_OWN_KEYS)
 # Of each pair, only one may be given. A job's replaces the other of its run.
 _EXCLUSIVE_KEYS = (
     ("ami", "ami_name"),
@@ -72,7 +72,7 @@ def read_settings(of_run: Mapping[str, Any], of_job: Mapping[str, Any]) -> Setti
         return Settings(
             job=_job_options(given),
             launch=_launch_settings(given),
-            asks_for_cloud=any(given.get(key) for key in _LAUNCH_KEYS if key != "skip_efs_mount"),
+            asks_for_cloud=any(given.get(key) for key in LAUNCH_KEYS if key != "skip_efs_mount"),
             shares_placement_group=bool(given.get("use_placement_group")),
             install_script=script,
             install_timeout_s=seconds("install_timeout", INSTALL_TIMEOUT),
@@ -87,8 +87,8 @@ def read_settings(of_run: Mapping[str, Any], of_job: Mapping[str, Any]) -> Setti
 def _given(options: Mapping[str, Any]) -> dict[str, Any]:
     """Scripts pass their own command line's empty defaults along."""
     for key in options:
-        if key not in _KEYS:
-            raise UsageError(f"There is no option {key!r}. {suggest(key, _KEYS)}")
+        if key not in KEYS:
+            raise UsageError(f"There is no option {key!r}. {suggest(key, KEYS)}")
     for first, second in _EXCLUSIVE_KEYS:
         if options.get(first) and options.get(second):
             raise UsageError(f"{first} and {second} are both given. Keep one.")

@@ -14,6 +14,7 @@ from tidemill.client.sessions import Session
 from tidemill.cluster import commands, progress, transfers
 from tidemill.cluster.errors import ClusterError, CommandError, TaskLostError, UsageError
 from tidemill.cluster.launcher import Launcher
+from tidemill.cluster.pools import rented_pools
 from tidemill.cluster.task_connection import TaskConnection
 from tidemill.protocol import sessions
 from tidemill.protocol.wire import Done
@@ -24,6 +25,16 @@ MAX_WAIT_S = 600
 FOR_EVER_S = 1e9
 MAX_CONNECT_TRIES = 3  # a task may have expired just before the controller hears of it
 LOOPBACK = "127.0.0.1"
+MAX_FOLDER_TRIES = 1000
+# Of a path, a user and a number of tries. Only the new folder changes its owner.
+_MAKE_FOLDER_FOR_USER = """
+mkdir -p -- "$(dirname -- "$1")" || exit
+for ((number = 0; number < $3; number++)); do
+    folder=$1
+    ((number)) && printf -v folder %s.%02d "$1" "$number"
+    mkdir -- "$folder" && chown -- "$2:" "$folder" && printf %s "$folder" && exit
+done
+"""
 
 
 @dataclass(frozen=True)
@@ -233,7 +244,19 @@ class Task(progress.Named):
         return transfers.exists(self._ready_connection(), os.fspath(remote_fn))
 
     def _make_folder(self, path: str, *, must_be_new: bool) -> str:
-        return self._connection.ask(sessions.MakeFolder(path, must_be_new), sessions.PathFound).path
+        try:
+            return self._connection.ask(sessions.MakeFolder(path, must_be_new), sessions.PathFound).path
+        except PermissionError:
+            if self._is_rented:
+                words = [path, self._facts.username, str(MAX_FOLDER_TRIES if must_be_new else 1)]
+                text = shlex.join(["sudo", "-n", "bash", "-c", _MAKE_FOLDER_FOR_USER, "bash", *words])
+                if made := commands.run_and_collect(self._connection, text, True)[0]:
+                    return made
+            raise
+
+    @property
+    def _is_rented(self) -> bool:
+        return (self._node or self._current_node()).pool in rented_pools(self._machines.client)
 
     def stream_file(self, fn: Path, sync: bool = True) -> None:
         """Creates the file if it is absent, and prints it as it grows, until Ctrl-C or the task's end."""
