@@ -150,6 +150,17 @@ def test_jobs(reader):
     assert reader.home.client.job("train").wait().state == "succeeded"
 
 
+@walks("docs/guides/own-machines.md")
+def test_own_machines(lab, reader):
+    lab.add_host("gpu-box", gpus=[("NVIDIA L4", 24576)])
+    other = lab.add_host("other")
+    lab.ssh.configure(other.address, IdentityFile=lab.ssh.key)
+    swap = {"me@10.0.0.5:2222": f"ada@{other.address}:{other.port} --ssh-config {lab.ssh.config}"}
+    printed = reader.type(swap=swap | {"--gpus 1": "--gpus 1 --environment none"})
+    assert "1 L4 GPU of 24 GiB" in printed
+    assert (reader.work / "model.json").exists()
+
+
 @walks("docs/guides/variables.md")
 def test_variables(reader):
     assert "accuracy" in reader.type(env={"HF_TOKEN": "a-token"})
