@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.request import urlopen
 
 from tests.support import eventually
+from tidemill.cluster import make_run
 
 MEET = """
 import os, socket, time
@@ -66,3 +67,25 @@ def test_ssh_and_forward_need_neither_forwarding_nor_a_second_session(shared_hom
         pages = threads.map(lambda _: urlopen(f"{url}/page.txt").read(), range(24))
     assert set(pages) == {b"served"}
     assert two_hosts.hosts["big"].logins() == logins
+
+
+def test_each_task_of_a_hold_comes_back_to_its_host_and_leaves_room_for_jobs(shared_home, two_hosts):
+    def places():
+        job = run.make_job("w", num_tasks=2, cpus=1)
+        job.wait_until_ready()
+        return job, [task.run_and_capture_output("hostname; cat note || true").split() for task in job.tasks]
+
+    run = make_run("held", client=shared_home.client)
+    job, first = places()
+    for rank, task in enumerate(job.tasks):
+        task.run(f"echo task-{rank} >note")
+    assert shared_home.cli("run", "--cpus", "3", "hostname").stdout == "big\n"
+    job.stop()
+    # Rank 0 would otherwise go to the busier host.
+    busy = shared_home.client.submit("sleep 60", **({"gpus": 1} if first[1][0] == "big" else {}))
+    shared_home.until(busy.id, "running")
+    job, second = places()
+    assert second == [[first[0][0], "task-0"], [first[1][0], "task-1"]]
+    job.terminate()
+    run.detach()
+    assert [list(host.home.rglob("note")) for host in two_hosts.hosts.values()] == [[], []]

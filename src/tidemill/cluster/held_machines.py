@@ -9,7 +9,7 @@ from tidemill.client.client import Client
 from tidemill.client.following import LIVE_STATES
 from tidemill.client.sessions import Session
 from tidemill.cluster.errors import ClusterError
-from tidemill.cluster.pools import local_pools
+from tidemill.cluster.pools import host_pools, shared_pools
 from tidemill.cluster.progress import report
 from tidemill.cluster.settings import LEAST_NEED
 from tidemill.common.waiting import Backoff, polls
@@ -42,8 +42,8 @@ class HeldMachines:
 
     def cloud_nodes(self, view: HoldView | None) -> list[NodeView]:
         nodes = [task.node for task in view.tasks if task.node] if view else []
-        local = local_pools(self.client) if nodes else set()
-        return [node for node in nodes if node.pool not in local]
+        shared = shared_pools(self.client) if nodes else set()
+        return [node for node in nodes if node.pool not in shared]
 
     def stop(self) -> None:
         if view := self.view():
@@ -55,31 +55,37 @@ class HeldMachines:
             self._ending_nodes |= {node.id for node in self.cloud_nodes(view)}
             try:
                 # With no code, as from 0.1.0, the folders are erased again, which does no harm.
-                if view.pool in local_pools(self.client) and not has_reason(view.job, Why.RELEASED):
-                    self._erase_local_folders(view)
+                if view.pool in shared_pools(self.client) and not has_reason(view.job, Why.RELEASED):
+                    self._erase_folders(view)
             except TidemillError as error:
                 report(self.job_name, f"its folders are not removed: {error}")
             finally:
                 self.client.release_hold(self.name)
 
-    def _erase_local_folders(self, view: HoldView) -> None:
+    def _erase_folders(self, view: HoldView) -> None:
         """Only an agent can, so a hold that is not running is started for a moment."""
+        machines = len(view.tasks) if view.pool in host_pools(self.client) else 1
         if not is_live(view):
             bounds = {"idle_expiry": ERASE_TIMEOUT_S, "queue_timeout": ERASE_TIMEOUT_S}
-            names = {"hold": self.name, "name": self.job_name, "pool": view.pool}
+            names = {"hold": self.name, "name": self.job_name, "pool": view.pool, "nodes": machines}
             self.client.submit_many([{**names, **LEAST_NEED, **bounds}])
         elif view.job.state == "queued":
             return
+        erased: set[int] = set()
         for _ in polling(ERASE_TIMEOUT_S):
             view = self.client.hold(self.name)
-            for rank in [task.rank for task in view.tasks if task.running][:1]:
+            for rank in [task.rank for task in view.tasks if task.running and task.rank not in erased][
+                :machines
+            ]:
                 with (
                     suppress(UnavailableError),
                     Session(self.client.connection, view.job.id, rank) as session,
                 ):
                     session.ask(EraseTask(), Done)
-                    return
-        raise ClusterError(view.job.reason or "no task answered")
+                    erased.add(rank)
+            if len(erased) == machines:
+                return
+        raise ClusterError(view.job.reason or "a task did not answer")
 
     def wait_until_ended(self, *, may_be_stopped: bool) -> None:
         """Waits until the provider has confirmed a stop or a release."""

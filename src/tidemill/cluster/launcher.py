@@ -12,7 +12,7 @@ from tidemill.client.client import Client
 from tidemill.client.following import poll
 from tidemill.cluster.errors import ClusterError, LaunchError, UsageError
 from tidemill.cluster.held_machines import LONGEST_PAUSE_S, HeldMachines, has_reason, is_live, polling
-from tidemill.cluster.pools import choose_pool, local_pools
+from tidemill.cluster.pools import choose_pool, shared_pools
 from tidemill.cluster.progress import report
 from tidemill.cluster.settings import Settings
 from tidemill.config.jobs.parsing import parse_options
@@ -124,7 +124,7 @@ class Launcher(HeldMachines):
                 options["pool"] = stopped.pool
             else:
                 options["pool"] = choose_pool(self.client, self.user, settings, options, self.launch)
-            if "image" not in self.launch and options["pool"] not in local_pools(self.client):
+            if "image" not in self.launch and options["pool"] not in shared_pools(self.client):
                 options.setdefault("setup", _PYTHON_SETUP)
             self.job_id = self.client.submit(**options).id
         except (InputError, UnavailableError) as error:

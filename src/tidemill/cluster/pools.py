@@ -22,6 +22,15 @@ def local_pools(client: Client) -> set[str]:
     return {name for name in (*is_local, _OWN_LOCAL_POOL) if is_local.get(name, True)}
 
 
+def host_pools(client: Client) -> set[str]:
+    return {pool.name for pool in client.status().pools if capabilities_of(pool.provider).has_hosts}
+
+
+def shared_pools(client: Client) -> set[str]:
+    """Those where a task is only a folder, on a machine that stays as it is."""
+    return local_pools(client) | host_pools(client)
+
+
 def some_local_pool(client: Client) -> str:
     """One of the config's, or else one that is added for the purpose."""
     if configured := local_pools(client) - {_OWN_LOCAL_POOL}:
@@ -39,7 +48,7 @@ def choose_pool(
     client: Client, user: str, settings: Settings, options: Mapping[str, Any], launch: Mapping[str, Any]
 ) -> str:
     base = options.get("pool") or _first_that_suits(client, settings, options)
-    if base in local_pools(client):
+    if base in shared_pools(client):
         return base
     pool = {"base": base, **launch}
     digest = hashlib.sha256(json.dumps([user, pool], sort_keys=True, default=str).encode()).hexdigest()
@@ -49,7 +58,7 @@ def choose_pool(
 
 
 def _first_that_suits(client: Client, settings: Settings, options: Mapping[str, Any]) -> str:
-    # Naming any type passes over the local pools, unless the queue has no other.
+    # Naming any type passes over the shared pools, unless the queue has no other.
     wanted = {"instance_type": "*", **options} if settings.asks_for_cloud else options
     request = wire.request_to_json(JobRequest(parse_options(None, {**wanted, "secret": None}).spec))
     client.status()  # the next call is not repeated, so the controller must be there
