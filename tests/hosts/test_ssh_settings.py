@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import eventually, require
+from tidemill.links.openssh import remote_script
+from tidemill.model.logins import SshLogin
 
 NOISE = "echo 'Welcome to the lab'; printf 'no newline \\377'; echo 'quota: 93%' >&2"
 
@@ -127,3 +129,13 @@ def test_nothing_asks_for_a_password_not_even_for_a_jump_host(lab, home, tmp_pat
     env = {"SSH_ASKPASS": asker, "SSH_ASKPASS_REQUIRE": "force", "DISPLAY": ":0"}
     assert "cannot type a password" in home.cli("doctor", code=1, env=env).stdout
     assert not (tmp_path / "asked").exists()
+
+
+def test_a_shared_connection_that_has_lost_its_network_is_passed_over(lab, sockets, monkeypatch):
+    host = lab.add_host("box", ControlMaster="auto", ControlPath=sockets / "%n")
+    monkeypatch.setattr(remote_script, "LOGIN_TIMEOUT_S", 3)
+    with running(*lab.ssh.command("box", "-N")):
+        eventually((sockets / "box").exists)
+        host.stall_connections()
+        login = SshLogin("box", config_file=str(lab.ssh.config))
+        assert remote_script.run_script(login, 'reply name "$(hostname)"', 30) == ("name", "box")

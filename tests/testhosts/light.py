@@ -133,6 +133,10 @@ class LightHost:
     def restore_link(self):
         self._signal_sshd(signal.SIGCONT)
 
+    def stall_connections(self):
+        """As when the client changes networks: those that are open hear nothing, and new ones work."""
+        self._signal_sshd(signal.SIGSTOP, listener=False)
+
     def drop_connections(self):
         self._signal_sshd(signal.SIGKILL, listener=False)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -35,6 +36,9 @@ RETRY_GROWTH = 1.5
 # A connection that lasted this long was a good one, so the next try comes at once.
 STEADY_AFTER_S = 10.0
 RETRY_UNUSABLE_S = 30.0
+# Servers ban an address that keeps failing to log in.
+FIRST_RETRY_REFUSED_S = 5.0
+MAX_RETRY_REFUSED_S = 120.0
 
 _log = logging.getLogger(__name__)
 
@@ -63,9 +67,15 @@ class NodeLink:
         self._transport: Transport | None = None
         self._control: ControlConnection | None = None
         self._task: asyncio.Task[None] | None = None
+        self._refusals = Backoff(FIRST_RETRY_REFUSED_S, MAX_RETRY_REFUSED_S)
+        self._retry_wanted = asyncio.Event()
 
     def start(self) -> None:
         self._task = self._task or asyncio.create_task(self._stay_connected())
+
+    def retry_soon(self) -> None:
+        """If its host has refused it, someone may have mended that."""
+        self._retry_wanted.set()
 
     def send(self, message: Start | Stop | Release | Funding | CheckGpus) -> None:
         """Dropped unless the link is ready. After each `ready`, send again whatever still matters."""
@@ -113,8 +123,9 @@ class NodeLink:
                 backoff.pause_s, began = RETRY_UNUSABLE_S, float("inf")
             except SshError as error:
                 self._listener.lost(str(error))
-                if error.retry_after_s:
-                    backoff.pause_s, began = error.retry_after_s, float("inf")
+                if error.is_refusal:
+                    await self._wait_after_refusal()
+                    continue
             except (OSError, asyncio.TimeoutError) as error:
                 self._listener.lost(str(error) or "it did not answer in time")
             except Exception as error:
@@ -124,10 +135,17 @@ class NodeLink:
                 backoff.reset()
             await asyncio.sleep(backoff.next_s() * random.uniform(0.7, 1.0))
 
+    async def _wait_after_refusal(self) -> None:
+        self._retry_wanted.clear()
+        await asyncio.sleep(FIRST_RETRY_REFUSED_S)
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._retry_wanted.wait(), self._refusals.next_s() - FIRST_RETRY_REFUSED_S)
+
     async def _connect_and_run(self) -> None:
         try:
             self._transport = transport = await self._make_transport()
             await transport.connect()
+            self._refusals.reset()
             code = (await asyncio.to_thread(agent_archive)).code
             self._control = self._new_control(transport)
             await self._control.run(dataclasses.replace(self._settings, code=code))

@@ -8,8 +8,6 @@ from tidemill.model.logins import SshLogin
 
 MAX_SHOWN_LINES = 3
 MAX_SHOWN_CHARACTERS = 300
-# It would only be refused again, and servers ban an address that keeps trying.
-RETRY_REFUSED_S = 30.0
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x09\x0b-\x1f\x7f]")
 # What the ssh that waited for a jump host adds, once that one has failed.
 _AFTERMATH = re.compile(
@@ -63,9 +61,9 @@ _CAUSES = (
 class SshError(ConnectionError):
     """Its text is a cause and then a cure, with no full stop, to follow the host's name."""
 
-    def __init__(self, message: str, *, retry_after_s: float = 0.0) -> None:
+    def __init__(self, message: str, *, is_refusal: bool = False) -> None:
         super().__init__(message)
-        self.retry_after_s = retry_after_s
+        self.is_refusal = is_refusal  # the host answered, and someone must mend something
 
 
 class SshTimeoutError(SshError):
@@ -84,6 +82,6 @@ def explain_failure(login: SshLogin, stderr: str) -> SshError:
     for pattern, was_reached, words in _CAUSES:
         if found := re.search(pattern, stderr):
             fields = {name: last_lines(value) for name, value in found.groupdict().items()}
-            return SshError(words.format(login=login, **fields), retry_after_s=RETRY_REFUSED_S * was_reached)
+            return SshError(words.format(login=login, **fields), is_refusal=was_reached)
     cause = last_lines(stderr) or "the connection was closed"
     return SshError(f"it cannot be reached ({cause}). Check that it is on, and that `{login}` works")

@@ -19,7 +19,6 @@ from typing import NamedTuple
 
 from tidemill.links.openssh.command import has_shared_connection, ssh_command, ssh_variables
 from tidemill.links.openssh.failures import (
-    RETRY_REFUSED_S,
     SshError,
     SshTimeoutError,
     explain_failure,
@@ -93,7 +92,7 @@ class RemoteScript:
             self._other_output = (self._other_output + line)[-MAX_KEPT_OUTPUT_BYTES:]
         word, _, text = line[len(mark) :].decode(errors="replace").strip().partition(" ")
         if word == _FAILED:
-            raise SshError(last_lines(text, limit=MAX_KEPT_OUTPUT_BYTES), retry_after_s=RETRY_REFUSED_S)
+            raise SshError(last_lines(text, limit=MAX_KEPT_OUTPUT_BYTES), is_refusal=True)
         return Reply(word, text)
 
     def _read_line(self, deadline: float, timeout_s: float) -> bytes:
@@ -128,7 +127,7 @@ class RemoteScript:
         return SshError(
             f"its login ended before Tidemill's command had run ({output or 'with no message'}). "
             f"Check that `{self._login} /bin/sh -c date` works",
-            retry_after_s=RETRY_REFUSED_S,
+            is_refusal=True,
         )
 
     def errors(self) -> str:

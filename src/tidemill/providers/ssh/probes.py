@@ -61,7 +61,7 @@ class Probe:
         try:
             facts = from_peer(HostFacts, json.loads(run_script(question.login, script, PROBE_TIMEOUT_S).text))
         except OSError as error:
-            has_refused = isinstance(error, SshError) and error.retry_after_s
+            has_refused = isinstance(error, SshError) and error.is_refusal
             self.answer = Answer(None if has_refused else cache.read(question.login), str(error))
         except ValueError:
             self.answer = Answer(None, "its Python gave no usable answer. Set the pool's `python`")
