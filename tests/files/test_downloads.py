@@ -186,6 +186,7 @@ def test_expired_signatures_are_renewed_and_a_busy_store_is_asked_again(rig):
 )
 def test_a_failure_names_its_cause_and_leaves_nothing(rig, monkeypatch, alter, kind, words):
     monkeypatch.setattr(downloads, "GIVE_UP_S", 0.05)
+    monkeypatch.setattr(downloads, "GIVE_UP_AT_FIRST_S", 0.05)
     rig.server.alter = alter
     assert words in rig.refusal(kind)
 

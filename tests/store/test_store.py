@@ -9,6 +9,7 @@ from tests.simulation.clock import START_S
 from tests.simulation.harness import Simulation, job
 from tidemill.model.changes import Changes
 from tidemill.model.errors import StoreError
+from tidemill.model.inputs import InputSize, InputSummary
 from tidemill.model.jobs import Ending, JobRecord, Outcome, Slot, Submission
 from tidemill.model.reasons import Why
 from tidemill.model.resources import Resources
@@ -126,6 +127,8 @@ def test_every_field_of_a_spec_survives():
     changed = {str: "caf\udce9", int: 7, float: 0.1, bool: True, tuple: ("a", "b"), type(None): 2.5}
     plain = JobSpec(())
     values = {f.name: changed.get(type(getattr(plain, f.name))) for f in dataclasses.fields(plain)}
+    sizes = (InputSize("id", 5),)
+    values["input_summary"] = InputSummary("record", "manifest", 6, sizes, (sizes, ()))
     spec = JobSpec(**{**values, "need": Resources(1, 2, 3, 4, "T4"), "env": {"A": "\n"}, "snapshot": "d"})
     store = Store(None)
     submit(store, spec)

@@ -11,6 +11,7 @@ from collections import defaultdict
 from tidemill.agent.attempts.journal import AttemptRecord, Journal
 from tidemill.agent.attempts.unkillable import UnkillableAttempts
 from tidemill.agent.builds.cache import BuildCache
+from tidemill.agent.inputs.cache import InputCache
 from tidemill.agent.layout import Layout, short_hash
 from tidemill.agent.requests import Requests
 from tidemill.agent.sharing.cutoff import Cutoff
@@ -44,6 +45,7 @@ class NodeContext:
         self.journal = Journal(layout.journal)
         self.storage = NodeStorage(layout)
         self.workspaces = Workspaces(layout)
+        self.inputs = InputCache(layout.inputs, self.tell)
         self.short_paths = ShortPaths(layout)
         self.cutoff = Cutoff(self.spawner)
         self.unkillable = UnkillableAttempts()
@@ -79,6 +81,11 @@ class NodeContext:
     def own_folder(self) -> str:
         """Where the pool's setup and the node's own sessions start."""
         return self.layout.directory if self.is_controller_host else os.path.expanduser("~")
+
+    @property
+    def inputs_disk(self) -> str:
+        """A folder on the disk that holds scratch space, and so the inputs."""
+        return self.workspaces.scratch_root or self.layout.directory
 
     def is_short_of_disk(self) -> bool:
         try:

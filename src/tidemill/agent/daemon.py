@@ -13,6 +13,7 @@ import time
 from tidemill.agent.attempts.attempt_table import AttemptTable
 from tidemill.agent.attempts.unkillable import STUCK_NODE
 from tidemill.agent.context import NodeContext
+from tidemill.agent.inputs.mounts import unmount_leftovers
 from tidemill.agent.layout import Layout
 from tidemill.agent.server.connections import STALL_S, AgentServer
 from tidemill.agent.storage.eviction import Eviction
@@ -50,6 +51,7 @@ class Daemon:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._shut_down)
         await self._table.recover()
+        await unmount_leftovers(self._context.spawner, self._layout.work)
         self._context.workspaces.clear(self._layout.work)
         remove_tree(self._layout.engines)
         self._context.storage.keep_spare_space()
@@ -62,6 +64,8 @@ class Daemon:
         self._table.sync()
         if self._is_gone(self._layout.lock):
             await self._context.own_tree.end(grace_s=0.0)
+        elif not os.path.exists(self._layout.ending) and (saving := self._context.inputs.save(after_s=0.0)):
+            await asyncio.wait([saving], timeout=SHUTDOWN_WAIT_S)
         self._server.drop_controller()
         self._context.short_paths.remove()
 
@@ -103,6 +107,7 @@ class Daemon:
         context.workspaces.drop_spares()
         context.storage.keep_spare_space()
         self._eviction.tick()
+        context.inputs.save()
         self._table.host.tick()
         context.cutoff.tend_watchdog()
         if now >= self._prune_at and (self._pruning is None or self._pruning.done()):
@@ -133,3 +138,5 @@ async def end_leftovers(layout: Layout) -> None:
     await AttemptTable(context).recover()
     context.short_paths.remove()
     await context.own_tree.end(grace_s=0.0)
+    await unmount_leftovers(context.spawner, layout.work)
+    remove_tree(layout.inputs)  # its folders are read-only, which `rm -r` would stop at

@@ -26,6 +26,7 @@ class Layout:
         self.login_state = f"{directory}/login"  # the changes for which the agent last logged in anew
         self.pulls = f"{directory}/pulls"
         self.blobs = f"{directory}/blobs"
+        self.inputs = f"{directory}/inputs"
         self.logs = f"{directory}/logs"
         self.work = f"{directory}/work"
         self.envs = f"{directory}/envs"

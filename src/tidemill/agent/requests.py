@@ -24,16 +24,19 @@ POLL_S = 0.1
 class Requests:
     def __init__(self, controller: Callable[[], Channel | None]) -> None:
         self._controller = controller
+        self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count(1)
         self._answers: dict[int, asyncio.Future[Any]] = {}
 
-    async def ask(self, request_with: Callable[[int], object]) -> Any:
-        """Numbers the request, and repeats it to each new controller. None if they all stay away."""
+    async def ask(self, request_with: Callable[[int], object], stop: threading.Event | None = None) -> Any:
+        """Numbers the request, and repeats it to each new controller. None if none comes, or at `stop`."""
         number = next(self._numbers)
-        answer = self._answers[number] = asyncio.get_running_loop().create_future()
+        answer = self._answers[number] = self._loop.create_future()
         asked, seen_at = None, time.monotonic()
         try:
             while not answer.done():
+                if stop and stop.is_set():
+                    return None
                 if controller := self._controller():
                     if controller is not asked:
                         controller.post(request_with(number))
@@ -49,16 +52,16 @@ class Requests:
         if (answer := self._answers.get(number)) and not answer.done():
             answer.set_result(message)
 
-    async def sign(self, key: AttemptKey, requests: list[ObjectRequest]) -> list[str]:
+    async def sign(self, key: AttemptKey, requests: list[ObjectRequest], input_id: str = "") -> list[str]:
         """Raises SigningError. With `may_pass`, it has already waited for as long as it should."""
         addresses = []
         for first in range(0, len(requests), MAX_SIGNED_AT_ONCE):
-            addresses += await self._sign(key, requests[first : first + MAX_SIGNED_AT_ONCE])
+            addresses += await self._sign(key, requests[first : first + MAX_SIGNED_AT_ONCE], input_id)
         return addresses
 
-    async def _sign(self, key: AttemptKey, requests: list[ObjectRequest]) -> list[str]:
+    async def _sign(self, key: AttemptKey, requests: list[ObjectRequest], input_id: str) -> list[str]:
         deadline = time.monotonic() + MAX_WAIT_S
-        while signed := await self.ask(lambda number: Sign(number, key, requests)):
+        while signed := await self.ask(lambda number: Sign(number, key, requests, input_id)):
             if not signed.problem:
                 return list(signed.addresses)
             if not signed.may_pass or time.monotonic() > deadline:
@@ -66,12 +69,9 @@ class Requests:
             await asyncio.sleep(RETRY_S)
         raise SigningError("the controller, which signs a node's requests, stayed away", may_pass=True)
 
-    def signer_for_threads(self, key: AttemptKey, stop: threading.Event) -> SignRequests:
-        """Call this on the event loop, and its result from other threads."""
-        loop = asyncio.get_running_loop()
-
+    def signer_for_threads(self, key: AttemptKey, stop: threading.Event, input_id: str = "") -> SignRequests:
         def sign(requests: list[ObjectRequest]) -> list[str]:
-            signing = asyncio.run_coroutine_threadsafe(self.sign(key, requests), loop)
+            signing = asyncio.run_coroutine_threadsafe(self.sign(key, requests, input_id), self._loop)
             while not stop.is_set():
                 with contextlib.suppress(concurrent.futures.TimeoutError):
                     return signing.result(POLL_S)

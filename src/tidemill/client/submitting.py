@@ -12,6 +12,7 @@ from pathlib import Path
 from tidemill.client import blobs
 from tidemill.client.connection import Connection
 from tidemill.client.environments.planner import EnvironmentPlan, EnvironmentPlanner
+from tidemill.client.local_inputs import LocalInputs
 from tidemill.client.shell_context import own_umask, own_variables
 from tidemill.client.snapshots.commits import Commit, commit_of
 from tidemill.client.snapshots.notes import notes_for_all
@@ -23,6 +24,7 @@ from tidemill.client.snapshots.snapshot import (
     take_snapshot,
 )
 from tidemill.client.variable_notes import variables_note
+from tidemill.config.jobs.input_sources import inputs_of
 from tidemill.config.jobs.parsing import CheckedJob
 from tidemill.model.errors import InputError
 from tidemill.model.spec import JobRequest
@@ -49,7 +51,9 @@ class PendingSubmission:
         self._connection = connection
         self._jobs = jobs
         self._snapshots: dict[Path, Snapshot] = {}
+        self._inputs = LocalInputs(connection.home)
         self._commit_of = functools.cache(commit_of)
+        self._measured_inputs: set[str] = set()
         self._umask = own_umask()
         self._secrets = {
             name: _secret(name) for job in jobs for name in job.spec.secrets if name not in job.secret_values
@@ -73,14 +77,25 @@ class PendingSubmission:
                         raise
             return self._snapshots[folder]
 
+        self._upload_inputs()
         planner = EnvironmentPlanner(self._connection, snapshot_of, on_resolving)
         self._plans = {id(job): planner.plan(job) for job in self._jobs}
         self.environment_notes = planner.notes
         planner.bundles.send(self._connection)
 
+    def _upload_inputs(self) -> None:
+        jobs = [job for job in self._jobs if job.spec.inputs]
+        for job in jobs:
+            self._inputs.read(job)
+        if uploads := self._inputs.missing(self._connection):
+            if sum(upload.size_bytes for upload in uploads) > blobs.BATCH_BYTES:
+                self._place(max(jobs, key=self._inputs.most_bytes))
+            blobs.upload(self._connection, uploads, "inputs")
+
     def _take_snapshot(self, folder: Path) -> Snapshot:
         secret_files = {path for job in self._jobs for path in job.secret_files}
-        return take_snapshot(folder, self._connection.home, secret_files)
+        paths = [{each.path for each in inputs_of(job.spec)} for job in self._jobs if job.workdir == folder]
+        return take_snapshot(folder, self._connection.home, secret_files, set.intersection(*paths or [set()]))
 
     def _upload(self, folder: Path) -> Snapshot:
         snapshot = self._take_snapshot(folder)
@@ -115,7 +130,7 @@ class PendingSubmission:
         planner = EnvironmentPlanner(self._connection, self._unsent_snapshot, lambda source: None)
         results = []
         for job in self._jobs:
-            upload_bytes = self._measure(job.workdir) if job.workdir else 0
+            upload_bytes = (self._measure(job.workdir) if job.workdir else 0) + self._measure_inputs(job)
             self._plans[id(job)] = planner.plan(job)
             entries = self._snapshots[job.workdir].manifest.entries if job.workdir else ()
             facts = {
@@ -140,6 +155,17 @@ class PendingSubmission:
             blob.size_bytes for blob in snapshot.missing(self._connection) if blob.digest != snapshot.digest
         )
 
+    def _measure_inputs(self, job: CheckedJob) -> int:
+        """Likewise."""
+        if not job.spec.inputs:
+            return 0
+        self._inputs.read(job)
+        lacking = self._inputs.missing(self._connection)
+        new = [blob for blob in lacking if blob.digest not in self._measured_inputs]
+        self._measured_inputs.update(blob.digest for blob in new)
+        manifests = set(self._inputs.manifests(job).values())
+        return sum(blob.size_bytes for blob in new if blob.digest not in manifests)
+
     def _place(self, job: CheckedJob) -> dict[str, object]:
         """The controller knows neither the snapshot nor the other entries yet, so they are left out."""
         request, others = self._request(job), {other.spec.name for other in self._jobs if other is not job}
@@ -149,7 +175,10 @@ class PendingSubmission:
             after=tuple(name for name in job.spec.after if name not in others),
             after_any=tuple(name for name in job.spec.after_any if name not in others),
         )
-        return dict(self._connection.post("/placements", wire.request_to_json(replace(request, spec=spec))))
+        request = replace(
+            request, spec=spec, local_inputs={}, unsent_input_bytes=self._inputs.most_bytes(job)
+        )
+        return dict(self._connection.post("/placements", wire.request_to_json(request)))
 
     def _request(self, job: CheckedJob) -> JobRequest:
         snapshot = self._snapshots.get(job.workdir) if job.workdir else None
@@ -164,7 +193,8 @@ class PendingSubmission:
             local_path="" if self._connection.url else _absolute_path(job.spec.local_path),
         )
         secrets = ChainMap(dict(job.secret_values), self._secrets)
-        request = JobRequest(spec, job.rows, {name: secrets[name] for name in spec.secrets})
+        secret_values = {name: secrets[name] for name in spec.secrets}
+        request = JobRequest(spec, job.rows, secret_values, self._inputs.manifests(job))
         return self._plans.get(id(job), EnvironmentPlan()).complete(request)
 
     def _setup_key(self, job: CheckedJob, snapshot: Snapshot | None) -> str:

@@ -207,6 +207,12 @@ class AttemptEnded(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class InputsCached(Event):
+    node_id: str
+    ids: frozenset[str]  # all that its cache holds
+
+
+@dataclass(frozen=True, slots=True)
 class DiskWaitChanged(Event):
     node_id: str
     key: AttemptKey

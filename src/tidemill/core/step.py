@@ -12,7 +12,7 @@ from tidemill.core.jobs import attempts, disk_waits, holds, job_lifecycle
 from tidemill.core.money import billing, budget, funding, leases
 from tidemill.core.nodes import hosts, node_lifecycle, pool_health, shared_gpus, silent_hosts
 from tidemill.core.queries import Queries
-from tidemill.core.scheduling import overflow, purchasing, scheduler
+from tidemill.core.scheduling import cached_inputs, overflow, purchasing, scheduler
 from tidemill.core.state import State
 from tidemill.core.timers import Timer
 from tidemill.core.timings import Timings
@@ -176,6 +176,7 @@ _HANDLERS: dict[type, list[Callable[[State, Any], None]]] = {
         after_restore.on_attempt_ended,
     ],
     events.DiskWaitChanged: [disk_waits.on_changed],
+    events.InputsCached: [cached_inputs.on_cached],
     events.ScaleAsked: [attempts.on_scale_asked],
     events.SpotNoticed: [node_lifecycle.on_spot_noticed],
 }

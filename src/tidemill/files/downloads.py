@@ -31,6 +31,8 @@ BUFFER_BYTES = 256 << 10
 SIGNED_AHEAD = 256
 # A range is given up once none of its bytes has arrived for this long.
 GIVE_UP_S = 300.0
+# Or sooner, where the server has never answered: the node may have no route to it.
+GIVE_UP_AT_FIRST_S = 45.0
 FIRST_RETRY_S = 0.05
 MAX_RETRY_S = 10.0
 # An address that is refused has usually expired. This many new ones in a row show that it is no use.
@@ -79,6 +81,7 @@ class _Downloader:
         self._wanted = threading.Event()  # set when the workers will soon need more ranges, or are done
         self._by_parts = True
         self._is_secure = True
+        self._patience_s = GIVE_UP_AT_FIRST_S
         self._agreed: dict[str, bytes] = {}  # by path: what a download that missed its ETag added up to
 
     def run(self, items: Iterable[Download]) -> None:
@@ -158,7 +161,7 @@ class _Downloader:
         file = piece.file
         try:
             if not file.lacks_parts:
-                self._fetch(piece, address, connections, buffer)
+                self._fetch_pinned(piece, address, connections, buffer)
         except NoPartsError:
             file.lacks_parts = True
         if not file.end():
@@ -181,6 +184,20 @@ class _Downloader:
         earlier, self._agreed[file.item.path] = self._agreed.get(file.item.path), file.digest
         return earlier == file.digest
 
+    def _fetch_pinned(self, piece: Range, address: str, connections: Connections, buffer: memoryview) -> None:
+        try:
+            self._fetch(piece, address, connections, buffer)
+        except ChangedError as change:
+            if not piece.may_have_earlier_version:
+                raise
+            piece.wants_earlier_version = True
+            if not (address := self._sign([piece.request()])[0]):
+                raise
+            try:
+                self._fetch(piece, address, connections, buffer)
+            except DownloadError as error:
+                raise (error if isinstance(error, UnreachableError) else change) from None
+
     def _fetch(self, piece: Range, address: str, connections: Connections, buffer: memoryview) -> None:
         url, backoff = piece.file.item.url, Backoff(FIRST_RETRY_S, MAX_RETRY_S)
         moved_at, renewals = time.monotonic(), 0
@@ -199,14 +216,15 @@ class _Downloader:
                     renewals += 1
                 elif not error.may_pass:
                     raise _final(error, piece) from None
-                elif time.monotonic() - moved_at > GIVE_UP_S:
-                    raise UnreachableError(f"{url} could not be read for {GIVE_UP_S:g}s: {error}") from None
+                elif time.monotonic() - moved_at > (limit_s := self._patience_s):
+                    raise UnreachableError(f"{url} could not be read for {limit_s:g}s: {error}") from None
             self._failed.wait(backoff.next_s())
             if (is_refused or asked_for_part != piece.asks_for_part) and not self._failed.is_set():
                 (address,) = self._sign([piece.request()])
         raise StoppedError
 
     def _receive(self, piece: Range, response: http.client.HTTPResponse, buffer: memoryview) -> None:
+        self._patience_s = GIVE_UP_S
         skip_bytes = piece.accept(response)
         while skip_bytes:
             skip_bytes -= len(self._read(response, buffer[:skip_bytes]))

@@ -106,16 +106,16 @@ class Connections:
             raise broken(error) from None
         return self._response
 
-    def get(self, address: str, headers: Mapping[str, str]) -> http.client.HTTPResponse:
+    def get(self, address: str, headers: Mapping[str, str], method: str = "GET") -> http.client.HTTPResponse:
         """Follows redirects, but not from https to http. Raises HttpError unless the answer is a success."""
         for _ in range(MAX_REDIRECTS):
-            response = self.request("GET", address, headers)
+            response = self.request(method, address, headers)
             if response.status in (200, 206):
                 return response
             location = response.getheader("Location")
             if response.status not in _REDIRECTS or not location:
                 raise error_of(response)
-            location = urllib.parse.quote(location, safe="%/:=&?~#+!$,;'@()*[]", encoding="latin-1")
+            location = escaped(location.encode("latin-1"))
             was_secure, address = is_secure(address), urllib.parse.urljoin(address, location)
             if was_secure and not is_secure(address):
                 raise HttpError("the server redirects to an address that is not https")
@@ -163,6 +163,11 @@ class Connections:
             if each:
                 each.close()
         self._response = self._connection = None
+
+
+def escaped(address: str | bytes) -> str:
+    """As a browser sends it: spaces and letters beyond ASCII are escaped, and escapes stay."""
+    return urllib.parse.quote(address, safe="%/:=&?~#+!$,;'@()*[]")
 
 
 def is_secure(address: str) -> bool:

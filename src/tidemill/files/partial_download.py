@@ -33,7 +33,6 @@ class Download:
     path: str  # its folder must exist
     size: int
     etag: str = ""
-    version: str = ""  # of an S3 object
     sha256: str = ""  # in hex
     last_modified: str = ""  # as in the header, for a web server that gives no ETag
     has_ranges: bool = True
@@ -78,6 +77,7 @@ class Range:
         self.hasher: Hasher | None = None
         self.checksum: Checksum | None = None  # of this part alone
         self.has_begun = False
+        self.wants_earlier_version = False
 
     @property
     def asks_for_part(self) -> bool:
@@ -85,12 +85,17 @@ class Range:
 
     def request(self) -> ObjectRequest:
         item = self.file.item
-        query = {"versionId": item.version} if item.version else {}
+        etag = item.etag if self.wants_earlier_version else ""
         if self.asks_for_part:
             return ObjectRequest(
-                "GET", item.url, {**query, "partNumber": str(self.part_number)}, ASK_FOR_CHECKSUM
+                "GET", item.url, {"partNumber": str(self.part_number)}, ASK_FOR_CHECKSUM, etag
             )
-        return ObjectRequest("GET", item.url, query)
+        return ObjectRequest("GET", item.url, earlier_etag=etag)
+
+    @property
+    def may_have_earlier_version(self) -> bool:
+        item = self.file.item
+        return not self.wants_earlier_version and bool(item.etag) and item.url.startswith("s3:")
 
     def headers(self) -> dict[str, str]:
         if self.asks_for_part:

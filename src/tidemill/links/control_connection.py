@@ -23,6 +23,7 @@ from tidemill.links.transport import Transport, UnusableNodeError
 from tidemill.model.disks import DiskWaitKind
 from tidemill.protocol import wire
 from tidemill.protocol.channel import Channel
+from tidemill.protocol.inputs import FilesSent, InputsCached, SendFiles
 from tidemill.protocol.messages import (
     CheckGpus,
     Checkpointed,
@@ -77,6 +78,7 @@ class ControlConnection:
         self._failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
         self._pings_unanswered = 0
         self._starting: dict[AttemptKey, asyncio.Task[None]] = {}  # whose files are on their way
+        self._sending_files: dict[SendFiles, asyncio.Task[None]] = {}  # of inputs, which the agent asks for
         self._newest_checkpoints: dict[AttemptKey, Checkpointed] = {}
         self._fetching_checkpoints: dict[AttemptKey, asyncio.Task[None]] = {}
         self.is_ready = False
@@ -145,6 +147,8 @@ class ControlConnection:
             self._spawn(self._sign(message))
         elif isinstance(message, Transferring):
             self._listener.transferring(message)
+        elif isinstance(message, SendFiles):
+            self._sending_files[message] = self._spawn(self._send_files(message))
         elif isinstance(message, ScaleWanted):
             self._listener.scale_wanted(message)
         else:
@@ -162,6 +166,8 @@ class ControlConnection:
             self._listener.gpus_reported(message)
         elif isinstance(message, wire.Preparing):
             self._listener.preparing()
+        elif isinstance(message, InputsCached):
+            self._listener.inputs_cached(message)
         elif isinstance(message, SpotNotice):
             self._listener.spot_notice(message)
         elif isinstance(message, wire.SetupFailed):
@@ -181,6 +187,22 @@ class ControlConnection:
         if stamp_s is not None:
             self._post(wire.Renew(stamp_s))
 
+    async def _send_files(self, message: SendFiles) -> None:
+        key = message.key
+        try:
+            await self._transfers.upload(
+                key, "inputs", [message.manifest], functools.partial(self._on_start_wait, key)
+            )
+            self._post(FilesSent(message.number))
+        except UndeliverableError as error:
+            self._post(FilesSent(message.number, str(error), error.outcome))
+        self._sending_files.pop(message, None)
+
+    def _stop_sending_files(self, key: AttemptKey) -> None:
+        for message in [each for each in self._sending_files if each.key == key]:
+            self._sending_files.pop(message).cancel()
+            self._post(FilesSent(message.number, outcome=Outcome.STOPPED))
+
     def _on_start_wait(self, key: AttemptKey, size_bytes: int) -> None:
         self._listener.waits_for_room(RoomWait(key, DiskWaitKind.START if size_bytes else None, size_bytes))
 
@@ -192,6 +214,7 @@ class ControlConnection:
             return
         if isinstance(message, Stop):
             self._waits.note_stopped(message.key)
+            self._stop_sending_files(message.key)
             if starting := self._starting.pop(message.key, None):
                 starting.cancel()
         elif isinstance(message, Release):

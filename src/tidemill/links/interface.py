@@ -10,6 +10,7 @@ from typing import Protocol
 from tidemill.common.attempt_key import AttemptKey
 from tidemill.links.room_waits import RoomWait
 from tidemill.protocol.channel import Reader, Writer
+from tidemill.protocol.inputs import InputsCached
 from tidemill.protocol.messages import (
     Checkpointed,
     Ended,
@@ -86,6 +87,8 @@ class LinkListener(Protocol):
     def scale_wanted(self, message: ScaleWanted) -> None: ...
 
     def spot_notice(self, message: SpotNotice) -> None: ...
+
+    def inputs_cached(self, message: InputsCached) -> None: ...
 
     async def sign(self, message: Sign) -> list[str]:
         """An address for each request. Raises SigningError."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from tidemill.common.agent_options import AgentOptions
 from tidemill.common.options import option
+from tidemill.model.inputs import InputSummary
 from tidemill.model.offers import MARKETS
 from tidemill.model.resources import GIB, MILLI, Resources
 
@@ -60,6 +61,13 @@ class JobSpec(AgentOptions, _Command):
     in_place: bool = option(
         "files", "switch", "Run in the workdir itself, not in a copy.", False, not_in=("api",)
     )
+    inputs: tuple[str, ...] = option(
+        "files",
+        "inputs",
+        "Data to put at PATH in the working copy, read-only: from s3://, https:// or a local path.",
+        (),
+        names=("input", "inputs"),
+    )
     env: Mapping[str, str] = option(
         "variables",
         "variables",
@@ -96,6 +104,7 @@ class JobSpec(AgentOptions, _Command):
     git_commit: str = ""
     git_dirty: bool | None = None  # whether the workdir differed from that commit; None if not known
     options: str = field(default="", compare=False)  # JSON: those that were given, by name
+    input_summary: InputSummary | None = None  # the controller's
 
     @property
     def dependencies(self) -> tuple[str, ...]:
@@ -109,6 +118,8 @@ class JobRequest:
     spec: JobSpec
     rows: tuple[tuple[str, ...], ...] = ()  # with `spec.columns`, one for each member
     secret_values: Mapping[str, str] = field(default_factory=dict, repr=False)
+    local_inputs: Mapping[str, str] = field(default_factory=dict)  # the manifest of each local source
+    unsent_input_bytes: int = 0  # for a dry run, the size of a member's local inputs
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from tidemill.common.agent_options import AgentOptions
 from tidemill.common.attempt_key import AttemptKey
 from tidemill.common.progress import Progress
 from tidemill.protocol.forecasts import SpendForecast
+from tidemill.protocol.inputs import PinnedInput
 
 PROTOCOL_VERSION = 2
 
@@ -49,6 +50,7 @@ class Start(AgentOptions, _Command):
     inherited: dict[str, str] = field(default_factory=dict, repr=False)
     registry_login: str = field(default="", repr=False)  # for the image: "user:password", in base64
     registry_problem: str = ""  # why there is none
+    inputs: dict[str, PinnedInput] = field(default_factory=dict)  # by their paths in the working copy
     master_port: int = 0  # that it will listen on, where others on the host might have it
 
     def manifests(self) -> list[str]:

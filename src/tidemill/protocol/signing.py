@@ -18,6 +18,8 @@ class ObjectRequest:
     url: str  # s3://bucket/key, with the key as it is; or a web address without its secret parts
     query: dict[str, str] = field(default_factory=dict)  # such as versionId or partNumber
     headers: dict[str, str] = field(default_factory=dict)  # those that the signature covers
+    # For an input that was replaced: asks for its version with this ETag, or else an empty address.
+    earlier_etag: str = ""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Sign:
     number: int
     key: AttemptKey
     requests: list[ObjectRequest]
+    input_id: str = ""  # if they read one of its inputs
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,7 @@ class Configure:
     controller_id: str = ""  # new with each controller process
     owns_machine: bool = False  # nobody else uses it: its ports, home folder, disks and system are the node's
     is_controller_host: bool = True  # it has the files, variables and programs of the home's owner
+    capacity_disk_bytes: int = 0  # for jobs' scratch space and inputs together; 0 if it is not known
     is_shared: bool = False  # other people use its GPUs, ports and disk
     lost_after_s: float | None = None  # how long its attempts go on with no controller; None is for ever
     known_nodes: tuple[str, ...] = ()  # the instance ids that the home has on record on this host

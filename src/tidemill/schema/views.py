@@ -25,6 +25,19 @@ class AttemptView:
 
 
 @dataclass(slots=True)
+class InputView:
+    """One of a job's inputs, as it was pinned at submit."""
+
+    path: str
+    source: str  # without a web address's login and query
+    size_bytes: int
+    files: int
+    fingerprint: str  # equal for two jobs that got the same version
+    etag: str | None = None
+    version: str | None = None  # of an object in a bucket that keeps versions
+
+
+@dataclass(slots=True)
 class JobView:
     """A job, a member of an array, or a whole array."""
 
@@ -63,6 +76,7 @@ class JobView:
     cost_is_estimate: bool = False
     reason_code: str | None = None
     reason_fields: dict[str, Any] | None = None
+    inputs: list[InputView] | None = None  # only when one job is asked for; of an array, its first member's
 
 
 @dataclass(slots=True)

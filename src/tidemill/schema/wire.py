@@ -90,7 +90,9 @@ def request_to_json(request: JobRequest) -> dict[str, Any]:
     }
     need = {name: amount for name, amount in request.spec.need._asdict().items() if amount}
     spec.update(need=need, env=dict(request.spec.env))
-    return {"spec": spec, "rows": request.rows, "secret_values": dict(request.secret_values)}
+    inputs = {"local_inputs": request.local_inputs, "unsent_input_bytes": request.unsent_input_bytes}
+    given = {name: value for name, value in inputs.items() if value}
+    return {"spec": spec, "rows": request.rows, "secret_values": dict(request.secret_values), **given}
 
 
 def epoch_s(iso_time: str) -> float:

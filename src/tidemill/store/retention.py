@@ -53,6 +53,7 @@ def environment_plans(database: Database) -> list[str]:
 def manifests_in_use(database: Database) -> set[str]:
     found = database.column(
         "SELECT snapshot FROM submissions WHERE NOT pruned "
+        "UNION SELECT json_extract(spec, '$.input_summary.manifest') FROM submissions WHERE NOT pruned "
         "UNION SELECT outputs FROM attempts UNION SELECT manifest FROM checkpoints"
     )
     return set(filter(None, found))

@@ -15,6 +15,7 @@ from tidemill.agent.attempts.execution import Execution
 from tidemill.agent.attempts.monitor import AttemptMonitor
 from tidemill.agent.attempts.unkillable import describe_unkillable
 from tidemill.agent.context import CannotStartError
+from tidemill.agent.inputs.errors import InputFailedError
 from tidemill.agent.sharing.cutoff import CUT_OFF_DETAIL, CutOffError
 from tidemill.agent.sharing.shared_host import SharedHost, TakenError
 from tidemill.agent.storage import outputs
@@ -82,13 +83,16 @@ class Attempt:
             self.stop_cut_off()
         except TakenError as error:
             self._set_outcome(Outcome.TAKEN, str(error))
-        except DiskFullError as error:
+        except (DiskFullError, InputFailedError) as error:
             self._set_outcome(error.outcome, str(error))
         except Exception as error:
             self._fail("it could not be started", error)
         self._cancellable = None
         try:
-            await self._end_processes()
+            try:
+                await self._end_processes()
+            finally:
+                await self._release_inputs()
             await self._keep_results()
         except Exception as error:
             self._fail("its results could not be kept", error)
@@ -118,6 +122,8 @@ class Attempt:
     async def _execute(self) -> None:
         start, execution = self.start, self.execution
         await self._host.take(start, execution.tree)
+        if execution.inputs:
+            await execution.inputs.fetch(self._disk.inputs, execution.stderr.say)
         await self._disk.admit(start, execution.workspace)
         await execution.prepare()
         if start.checkpoint or start.checkpoint_paths:
@@ -129,6 +135,8 @@ class Attempt:
                 self._set_outcome(Outcome.SETUP_FAILED, detail)
                 return
         self._exit_code = None
+        if execution.inputs:
+            await execution.inputs.place(for_setup=False)
         await self._host.confirm(start)
         self.is_ready = True
         self.monitor.note_start()
@@ -184,6 +192,11 @@ class Attempt:
             died_of_signal=has_exited or (self._exit_code or 0) > 128,  # only leftovers were signalled, if so
             ran_short=self.outcome in (Outcome.OUT_OF_MEMORY, Outcome.OUT_OF_DISK),
         )
+
+    async def _release_inputs(self) -> None:
+        if self.execution.inputs and (changed := await self.execution.inputs.release()):
+            detail = f"its input {changed[0]} was changed while it ran, by it or by another job"
+            self._mark_failed(Outcome.ERROR, detail)
 
     async def _explain_failure(self, exit_code: int) -> None:
         execution = self.execution

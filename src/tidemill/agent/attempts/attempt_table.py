@@ -222,4 +222,5 @@ class AttemptTable:
         ]
         for attempt in self.attempts.values():
             digests += attempt.start.manifests()
+            digests += [] if attempt.is_ready else [pin.manifest for pin in attempt.start.inputs.values()]
         return list(set(digests))

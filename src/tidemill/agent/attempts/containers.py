@@ -51,6 +51,7 @@ class Container:
         self.engine: list[str] = []
         self.client: Child | None = None
         self._options: list[str] = []
+        self.read_only_volumes: dict[str, str] = {}  # the source of each, by its place
         self.client_env = dict(context.base_env)
         if start.path and context.is_controller_host:
             self.client_env["PATH"] = f"{start.path}:{self.client_env['PATH']}"
@@ -103,6 +104,7 @@ class Container:
             argv = ["/bin/sh", "-c", _PREPEND_PATH, "sh", *argv]
         added = [f"--env={name}={value}" for name, value in variables.items() if name not in secrets]
         added += [f"--env={name}" for name in secrets]
+        added += [_read_only_mount(source, target) for target, source in self.read_only_volumes.items()]
         command = [*self.engine, "run", *self._options, *added, self._start.image, *argv]
         env = {**self.client_env, **self._start.secrets, **secrets}
         self.client = self._context.spawner.spawn(command, env=env, **streams)
@@ -130,6 +132,12 @@ class Container:
         if not await is_set_within(client.exited, CLIENT_EXIT_WAIT_S):
             client.signal_group(signal.SIGKILL)
             await remove_container(self._context, removal, self.client_env)
+
+
+def _read_only_mount(source: str, target: str) -> str:
+    """Both engines read the option as a row of CSV. --volume could take no path with a colon."""
+    fields = (f"source={source}", f"target={target}")
+    return "--mount=type=bind,readonly," + ",".join('"{}"'.format(each.replace('"', '""')) for each in fields)
 
 
 def _podman_options(gpus: list[str]) -> list[str]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import os
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tidemill.agent.context import NodeContext
 from tidemill.agent.storage.node_storage import SPARE_SPACE_BYTES, reserve_bytes
@@ -19,6 +21,9 @@ from tidemill.files.disk import bytes_on_disk, free_and_total_bytes
 from tidemill.files.manifest import read_manifest
 from tidemill.protocol.messages import Start
 from tidemill.protocol.wire import WaitsForRoom
+
+if TYPE_CHECKING:
+    from tidemill.agent.inputs.supply import InputSupply
 
 POLL_S = 0.2
 MAX_CACHED_SIZES = 1024
@@ -62,10 +67,17 @@ class DiskAdmission:
     def is_node_new(self) -> bool:
         return self._baseline_bytes is None
 
+    @functools.cached_property
+    def inputs(self) -> InputSupply:
+        from tidemill.agent.inputs.supply import InputSupply  # here, as HTTP and TLS are slow to load
+
+        return InputSupply(self._context, lambda: bool(self._admitted), lambda: self.is_node_new)
+
     async def admit(self, start: Start, workspace: Workspace) -> None:
         """Returns when its working copy fits. A hold never waits: its user may have come to tidy up."""
         copy_bytes = await self._copy_bytes(start, workspace)
         need_bytes = 0 if workspace.is_filled else copy_bytes
+        await self._free_scratch(start.scratch_bytes)
         told = None
         if not start.hold:
             async for _ in self.until_room(need_bytes):
@@ -81,6 +93,13 @@ class DiskAdmission:
                 file.write(str(self._baseline_bytes))
         self._admitted[start.key] = _Admitted(workspace, copy_bytes, time.monotonic())
 
+    async def _free_scratch(self, size_bytes: int) -> None:
+        """A job may fill the space that it was promised sooner than unused inputs could make way."""
+        context = self._context
+        while size_bytes and free_and_total_bytes(context.inputs_disk)[0] < size_bytes:
+            if not await context.inputs.free_some():
+                return
+
     def leave(self, key: AttemptKey) -> None:
         self._admitted.pop(key, None)
 
@@ -92,6 +111,8 @@ class DiskAdmission:
             free_bytes, total_bytes = free_and_total_bytes(directory)
             if self._fits(need_bytes, free_bytes):
                 return
+            if not context.workspaces.scratch_root and await context.inputs.free_some():
+                continue
             if 2 * need_bytes > total_bytes:  # they are kept once, and copied once
                 raise self._refusal(Outcome.OUT_OF_DISK, need_bytes, free_bytes)
             context.workspaces.drop_spares(idle_s=0.0)

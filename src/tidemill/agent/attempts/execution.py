@@ -20,6 +20,7 @@ from tidemill.agent.builds import redirects
 from tidemill.agent.builds.installer import BuildError
 from tidemill.agent.builds.job_build import JobBuild
 from tidemill.agent.context import CannotStartError, NodeContext
+from tidemill.agent.inputs.attempt_inputs import AttemptInputs
 from tidemill.agent.system import python_tools
 from tidemill.agent.system.kept_mounts import check_mounts
 from tidemill.agent.system.process_trees import ProcessTree
@@ -57,6 +58,8 @@ class Execution:
         self.workspace = context.workspaces.take(start)
         self.tree = ProcessTree(context.spawner, record.mark)
         self.container = Container(start, context, f"tidemill-{record.mark:x}") if start.image else None
+        volumes = self.container.read_only_volumes if self.container else None
+        self.inputs = AttemptInputs(start, context, self.workspace, volumes) if start.inputs else None
         self.stdout, self.stderr = self._log("stdout"), self._log("stderr")
         self.folder = start.in_place or self.workspace.copy
         self.env: dict[str, str] = {}
@@ -150,6 +153,9 @@ class Execution:
         start, workspace = self.start, self.workspace
         if start.engine:
             unpack_runner(self.context.layout)
+        if self.inputs:
+            start = replace(start, setup_key=start.setup_key + self.inputs.setup_key)
+            await self.inputs.place(for_setup=True)
         arguments = self.context, self._build_folder, self._run_build_step, self.stderr.say
         self._build = JobBuild(start, self._recipe, *arguments)
         try:

@@ -74,6 +74,8 @@ class ResourcePressure:
             self._context.workspaces.drop_spares(idle_s=0.0)
             if any(attempt.outcome == Outcome.OUT_OF_DISK for attempt in attempts):
                 return
+            if await self._context.inputs.free_some():
+                return
             excess = {attempt: await attempt.monitor.disk_excess_bytes() for attempt in attempts}
             worst = max(excess, key=excess.__getitem__)
             if excess[worst] <= 0:

@@ -20,6 +20,7 @@ from tidemill.common.attempt_key import AttemptKey
 from tidemill.protocol import wire
 from tidemill.protocol.channel import Channel, RefusedError, expect, read_one
 from tidemill.protocol.framing import encode
+from tidemill.protocol.inputs import FilesSent
 from tidemill.protocol.messages import (
     PROTOCOL_VERSION,
     START_FIELDS,
@@ -116,7 +117,7 @@ class AgentServer:
             self._table.fund(message)
         elif isinstance(message, wire.Abort):
             self._table.end_unstarted(message.key, message.outcome, message.detail)
-        elif isinstance(message, Signed):
+        elif isinstance(message, (Signed, FilesSent)):
             self._context.requests.answer(message.number, message)
         elif isinstance(message, wire.Ping):
             self._note_contact()
@@ -180,12 +181,14 @@ class AgentServer:
             )
             channel.post(hello)
             self._table.report_all()
+            context.inputs.announce()
 
     async def _get_ready(self) -> Readiness:
         self._is_setting_up = True
         try:
             if self._context.owns_machine:
                 self._take_over_machine()
+            self._context.inputs.open()
             return await get_ready(self._context)
         except (OSError, ValueError) as error:
             return Readiness(failure=f"the node could not be set up: {error}")
@@ -199,6 +202,7 @@ class AgentServer:
             context.workspaces.scratch_root = f"{lease.INSTANCE_STORE}/tmp"  # short, as it holds sockets
             os.makedirs(context.workspaces.scratch_root, exist_ok=True)
             context.workspaces.clear(context.workspaces.scratch_root)
+            context.inputs.folder = f"{lease.INSTANCE_STORE}/inputs"
         if context.settings.is_spot and (endpoint := lease.metadata_endpoint()):
             self._spot_watch = asyncio.create_task(self._watch_spot(endpoint))
 

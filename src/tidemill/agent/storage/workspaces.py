@@ -15,7 +15,7 @@ from tidemill.agent.storage.node_storage import NodeStorage
 from tidemill.common.filesystem import remove_tree
 from tidemill.files.checkpoints import split_checkpoint
 from tidemill.files.extract import extract
-from tidemill.files.layers import Entries, apply_layer, merge_layers
+from tidemill.files.layers import Entries, apply_layer, is_within, merge_layers
 from tidemill.files.manifest import Entry, Manifest, in_order, read_manifest
 from tidemill.files.times import STEP_NS, ClockShift, newest_time
 from tidemill.protocol.messages import Overlay, Start
@@ -40,7 +40,7 @@ def _layers(start: Start) -> tuple[Overlay, ...]:
 
 
 def _may_reuse(start: Start) -> bool:
-    return not (start.hold or start.checkpoint or start.setup or start.engine)
+    return not (start.hold or start.checkpoint or start.setup or start.engine or start.inputs)
 
 
 class Workspace:
@@ -57,6 +57,7 @@ class Workspace:
         self.restored = split_checkpoint(Manifest())
         self.shift = ClockShift()
         self.as_of_ns: int | None = None  # the newest time in the snapshot
+        self.input_bytes = 0  # in the copy, and not the job's doing
         self.is_filled = False
         self.is_reusable = _may_reuse(start)
         self.is_abandoned = False
@@ -114,6 +115,11 @@ class Workspace:
     def take_baseline(self) -> None:
         self.baseline = list_tree(self.copy, unlock=True)
 
+    def forget(self, root: str) -> None:
+        """An input takes this path. What was submitted there has then not been deleted by the job."""
+        self.submitted = {path: each for path, each in self.submitted.items() if not is_within(path, [root])}
+        self.given = {path: each for path, each in self.given.items() if not is_within(path, [root])}
+
     def names_around_copy(self) -> set[str]:
         try:
             return set(os.listdir(self.root))
@@ -157,7 +163,7 @@ class Workspace:
     def grown_bytes(self) -> int:
         """How much more disk it takes than when it was filled."""
         used = sum(disk_bytes(folder) for folder in (self.copy, self.checkpoint, self.scratch))
-        return used - sum(stamp.disk_bytes for stamp in self.baseline.values())
+        return used - self.input_bytes - sum(stamp.disk_bytes for stamp in self.baseline.values())
 
     def remove(self) -> None:
         remove_tree(self.scratch)

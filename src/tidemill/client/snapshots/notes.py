@@ -11,6 +11,7 @@ import shlex
 import stat
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
+from pathlib import Path
 
 from tidemill.client.shell_context import command_words, own_variables
 from tidemill.client.snapshots.ignore_rules import OWN_FILE
@@ -19,6 +20,7 @@ from tidemill.client.snapshots.snapshot import Snapshot
 from tidemill.client.snapshots.walk import Omitted
 from tidemill.client.variable_notes import names_read
 from tidemill.common.formatting import some_of
+from tidemill.config.jobs.input_sources import inputs_of
 from tidemill.config.jobs.project_defaults import read_defaults
 from tidemill.files.layers import is_within
 from tidemill.model.errors import InputError
@@ -35,6 +37,7 @@ def notes_for(snapshot: Snapshot, spec: JobSpec) -> list[str]:
     named = {posixpath.normpath(word) for word in words}
     return [
         *_left_out(snapshot, spec, named),
+        *_hidden_by_inputs(snapshot, spec),
         *_links(snapshot, spec),
         *_kinds_and_modes(snapshot),
         *_checkpoints(snapshot, spec),
@@ -84,6 +87,7 @@ def _left_out(snapshot: Snapshot, spec: JobSpec, named: Collection[str]) -> Iter
         for path, why in listing.left_out.items()
         if (why is Omitted.IGNORED or (why is Omitted.CACHE and path in needed))
         and not is_within(path.rstrip("/"), spec.checkpoint_paths)
+        and not _holds_an_input(snapshot.folder / path, spec)
     ]
     ignored.sort(key=lambda path: (path not in needed, path.count("/", 0, -1), path))
     dotenvs = [path for path in ignored if _DOTENV.fullmatch(path)]
@@ -110,6 +114,18 @@ def _left_out(snapshot: Snapshot, spec: JobSpec, named: Collection[str]) -> Iter
         yield f"skipped as ignored or a virtual environment: {some_of(large)}"
     if listing.git_problem and ignored:
         yield f"git could not say which ignored files it tracks, so none is sent: {listing.git_problem}"
+
+
+def _holds_an_input(path: Path, spec: JobSpec) -> bool:
+    return any(Path(os.path.abspath(each.source)).is_relative_to(path) for each in inputs_of(spec))
+
+
+def _hidden_by_inputs(snapshot: Snapshot, spec: JobSpec) -> Iterator[str]:
+    for each in inputs_of(spec):
+        own = snapshot.folder / each.path
+        sources = {os.path.realpath(os.path.join(top, each.source)) for top in ("", snapshot.folder)}
+        if os.path.lexists(own) and os.path.realpath(own) not in sources:
+            yield f"the job does not see your own {each.path}, as an input takes its place"
 
 
 def _root_of(path: str, roots: Collection[str]) -> str:

@@ -72,11 +72,19 @@ class Snapshot:
         return digest_of(repr((e.path, e.digest, e.target)).encode() for e in entries if e.kind != FOLDER)
 
 
-def take_snapshot(folder: Path, home: Home, secret_files: Collection[Path] = ()) -> Snapshot:
-    """`secret_files` are not sent, unless git tracks them or .tidemillignore sends them."""
+def take_snapshot(
+    folder: Path, home: Home, secret_files: Collection[Path] = (), replaced: Collection[str] = ()
+) -> Snapshot:
+    """`secret_files` are not sent, unless git tracks them or .tidemillignore sends them.
+
+    Nor are the paths in `replaced`, where inputs will be.
+    """
     folder = folder.resolve()
-    listing = list_workdir(folder, home, secret_files)
-    cache = FolderCache(home, "digests", folder)
+    listing = list_workdir(folder, home, secret_files, replaced)
+    return snapshot_of(folder, listing, FolderCache(home, "digests", folder))
+
+
+def snapshot_of(folder: Path, listing: WorkdirListing, cache: FolderCache) -> Snapshot:
     known = cache.load()
     stable: dict[str, list[Any]] = {}
     stable_before_ns = time.time_ns() - STABLE_AFTER_NS

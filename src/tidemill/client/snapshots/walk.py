@@ -60,22 +60,31 @@ class WorkdirListing:
         return [(one, other) for one, other in pairs if one != other]
 
 
-def list_workdir(workdir: Path, home: Home, secret_files: Collection[Path] = ()) -> WorkdirListing:
+def list_workdir(
+    workdir: Path, home: Home, secret_files: Collection[Path] = (), replaced: Collection[str] = ()
+) -> WorkdirListing:
     """The paths are resolved. Reads no file's content, so a refusal is quick."""
     if workdir == home.path:
         raise InputError(f"{workdir} is Tidemill's own home, which no job may see. Give another --workdir.")
     try:
         with contextlib.closing(RuleReader(FolderCache(home, "patterns", workdir))) as reader:
-            return _Walk(workdir, home.path, reader, secret_files).run()
+            return _Walk(workdir, home.path, reader, secret_files, replaced).run()
     except OSError as error:
         raise unreadable(error) from None
 
 
 class _Walk:
-    def __init__(self, workdir: Path, home: Path, reader: RuleReader, secret_files: Collection[Path]) -> None:
+    def __init__(
+        self,
+        workdir: Path,
+        home: Path,
+        reader: RuleReader,
+        secret_files: Collection[Path],
+        replaced: Collection[str],
+    ) -> None:
+        self._passed_over = {str(home), *(str(workdir / path) for path in replaced)}
         self._secret_files = set(map(str, secret_files))
         self._workdir = workdir
-        self._home = str(home)
         self._reader = reader
         self._start = len(str(workdir).rstrip("/")) + 1
         self._listing = WorkdirListing()
@@ -102,7 +111,7 @@ class _Walk:
         return listing
 
     def _visit(self, item: os.DirEntry[str], rules: IgnoreRules, inherited: Omitted | None) -> None:
-        if item.name == ".git" or item.path == self._home:
+        if item.name == ".git" or item.path in self._passed_over:
             return
         try:
             status = item.stat(follow_symlinks=False)

@@ -47,7 +47,7 @@ class ClientOptions:
     each: object = option(
         "arrays",
         "table",
-        "A table: one member for each row, with {column} replaced in the command.",
+        "A table: one member for each row, with {column} replaced in the command and in inputs.",
         None,
         not_in=("project",),
     )

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tidemill.config import limits
+from tidemill.config.jobs.input_sources import check_inputs
 from tidemill.config.jobs.option_table import KEYS, SPEC_OPTIONS
 from tidemill.config.jobs.syntaxes import ARGUMENT, COMMAND, PATH
 from tidemill.config.jobs.variables import refuse_shown_secrets
@@ -51,6 +52,8 @@ def check_job(spec: JobSpec, rows: Sequence[Sequence[str]]) -> None:
         raise BadValue("it needs the full path of a workdir. Name one.", "in_place")
     refuse_shown_secrets(spec.secrets, spec.env)
     _check_rows(spec, rows)
+    if spec.inputs:
+        check_inputs(spec, rows)
     if spec.columns:
         from tidemill.config.jobs.placeholders import check_sweep
 
@@ -99,6 +102,8 @@ def _check_options(spec: JobSpec) -> None:
         checked = KEYS[key].type.read_at(key, value)
         # Reading may trim text or change its case, and the rest of Tidemill compares it exactly.
         sent = (spec.need.milligpus, spec.need.gpu_model) if key == "gpus" else value
+        if key == "input" and sent != checked:
+            raise BadValue("each must be sent once, with its path in the plainest form.", key)
         if (key == "gpus" or isinstance(sent, str)) and sent != checked:
             raise BadValue(f"it must be sent as {shown(checked)}.", key)
 

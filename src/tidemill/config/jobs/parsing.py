@@ -11,6 +11,7 @@ from typing import Any
 
 from tidemill.config.jobs.client_options import ClientOptions
 from tidemill.config.jobs.given_options import describe_options
+from tidemill.config.jobs.input_sources import inputs_of, over_defaults, shown_inputs
 from tidemill.config.jobs.job_checks import check_job
 from tidemill.config.jobs.option_table import ALL_KEYS, CLIENT_OPTIONS, KEYS, SPEC_OPTIONS
 from tidemill.config.jobs.project_defaults import ProjectDefaults, read_defaults
@@ -35,6 +36,7 @@ class CheckedJob:
     dry_run: bool = False
     secret_values: Mapping[str, str] = field(default_factory=dict, repr=False)  # those from dotenv files
     secret_files: tuple[Path, ...] = ()  # those files
+    inputs_folder: Path = Path()  # where local sources start
 
 
 def parse_options(command: object, options: Mapping[str, object], *, defaults: bool = True) -> CheckedJob:
@@ -99,6 +101,8 @@ def _assemble(
         described["env"] = variables.env
     if named := [name for name, value in variables.secrets.items() if value is None]:
         described["secret"] = named
+    if spec.inputs:
+        described["input"] = shown_inputs(spec.inputs)
     after, after_any = _dependencies(client, spec)
     columns, rows = _table(client, spec, folder)
     if client.setup_key_files and not spec.setup:
@@ -125,7 +129,7 @@ def _assemble(
     _refuse_placeholders_in_paths(spec)
     from_files = {name: value for name, value in variables.secrets.items() if value is not None}
     sent = None if spec.in_place else workdir
-    return CheckedJob(spec, rows, sent, key_files, client.dry_run, from_files, tuple(variables.files))
+    return CheckedJob(spec, rows, sent, key_files, client.dry_run, from_files, tuple(variables.files), folder)
 
 
 def _refuse_placeholders_in_paths(spec: JobSpec) -> None:
@@ -161,6 +165,10 @@ def _add_defaults(values: dict[str, Any], project: ProjectDefaults, variables: V
             defaults["setup_key_files"] = tuple(map(str, paths))
     except BadValue as problem:
         raise InputError(f"{project.path}: {problem}") from None
+    if "inputs" in defaults:
+        values["inputs"] = over_defaults(
+            values.get("inputs", ()), defaults["inputs"], str(project.path.parent)
+        )
     for name, value in defaults.items():
         values.setdefault(name, value)
     return {name: value for name, value in described.items() if name not in ("env", "secret")}
@@ -190,7 +198,7 @@ def _table(client: ClientOptions, spec: JobSpec, folder: Path) -> tuple[tuple[st
     from tidemill.config.jobs.each import read_each
 
     try:
-        return read_each(client.each, spec.command, folder)
+        return read_each(client.each, [*spec.command, *(each.source for each in inputs_of(spec))], folder)
     except BadValue as problem:
         raise BadValue(problem.message, "each", *problem.path) from None
 

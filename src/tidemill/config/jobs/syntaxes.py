@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tidemill.config import limits, value_types
+from tidemill.config.jobs.input_sources import input_syntax
 from tidemill.config.units import duration, size
 from tidemill.config.value_types import (
     MAX_ITEMS,
@@ -213,6 +214,7 @@ SYNTAXES = {
     "folder or switch": Syntax("DIR", lambda: _switch_or(PATH), names_files=True),
     "files": Syntax("FILE", lambda: list_of(PATH), repeats=True, names_files=True),
     "inner paths": Syntax("PATH", lambda: list_of(PATH.then(_inside_workdir)), repeats=True),
+    "inputs": Syntax("PATH=SOURCE", lambda: input_syntax(_inside_workdir), repeats=True),
     "globs": Syntax("GLOB", lambda: list_of(PATH.then(_output)), repeats=True),
     "jobs": Syntax("JOB", lambda: _JOBS, repeats=True),
     "jobs or switch": Syntax("[JOB]", lambda: _switch_or(_JOBS), repeats=True),

@@ -30,6 +30,7 @@ from tidemill.model.reasons import Why
 from tidemill.model.resources import MILLI
 from tidemill.protocol import messages
 from tidemill.protocol.gpus import describe_missing_gpus
+from tidemill.protocol.inputs import InputsCached
 from tidemill.protocol.signing import Sign
 from tidemill.protocol.wire import STREAMS, Configure
 
@@ -139,6 +140,7 @@ class NodeLinks:
             node_id=node.id,
             capacity_memory_bytes=node.memory_bytes or node.offer.capacity.memory_bytes,
             setup=pool.setup or "",
+            capacity_disk_bytes=node.offer.capacity.scratch_bytes,
             is_spot=node.offer.market == SPOT,
             lease_s=policy.lease_s if pool.capabilities.has_lease else None,
             hold_results_s=policy.hold_results_s,
@@ -259,6 +261,9 @@ class _Listener:
 
     def spot_notice(self, message: messages.SpotNotice) -> None:
         self._context.post(events.SpotNoticed(self._node.id))
+
+    def inputs_cached(self, message: InputsCached) -> None:
+        self._context.post(events.InputsCached(self._node.id, frozenset(message.ids)))
 
     async def sign(self, message: Sign) -> list[str]:
         return await sign_for_node(self._context, self._node.id, message)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tidemill.config.jobs.placeholders import fill_command
 from tidemill.controller.agents.environments import with_environment
 from tidemill.controller.context import Context
+from tidemill.controller.inputs.pins import pins_of
 from tidemill.controller.jobs import inherited_variables
 from tidemill.controller.jobs.outputs import outputs_of
 from tidemill.core.effects import StartAttempt
@@ -41,6 +42,7 @@ def start_message(context: Context, effect: StartAttempt, node: NodeRecord) -> S
         in_place=spec.workdir if spec.in_place else "",
         checkpoint=store.checkpoint(job.id, slot.rank) if slot.attempt > 1 else "",
         user=job.submission.user,
+        inputs=pins_of(context.blobs, spec).of_member(job.index),
         master_port=_port_to_keep(effect),
     )
     return with_environment(context, start, job, node)

@@ -14,6 +14,7 @@ from tidemill.config.jobs.job_checks import check_inherited, check_request
 from tidemill.config.providers import estimate_offers
 from tidemill.controller.agents.environments import check_plan
 from tidemill.controller.config_watch import ConfigWatch
+from tidemill.controller.inputs.pinning import InputPinner
 from tidemill.controller.jobs import inherited_variables, large_arrays
 from tidemill.controller.jobs.references import resolve
 from tidemill.controller.stepper import Stepper
@@ -64,7 +65,7 @@ class SubmissionHandler:
             return views.Receipt(ids, [])
         inherited = {} if caller.remote else inherited or {}
         check_inherited(inherited)
-        await self._check(caller, requests)
+        requests = await self._checked(caller, requests)
         jobs = sum(request.spec.array or 1 for request in requests)
         is_large = jobs - len(requests) > large_arrays.BATCH_JOBS
         async with self._staging if is_large else contextlib.nullcontext():
@@ -129,6 +130,7 @@ class SubmissionHandler:
         """A dry run: refuses what `submit` would."""
         self._watch.check()
         check_request(request)
+        request = await InputPinner(self._context, caller, is_dry_run=True).pin(request)
         requirements = self._requirements(caller, request.spec)
         pools = await self._pools_that_hold(requirements, every=True)
         self._number(caller, [request.spec])
@@ -199,7 +201,9 @@ class SubmissionHandler:
                 f"At most {MAX_LIVE_JOBS:,} jobs may be queued. Submit these when some have ended."
             )
 
-    async def _check(self, caller: Caller, requests: Sequence[JobRequest]) -> None:
+    async def _checked(self, caller: Caller, requests: Sequence[JobRequest]) -> list[JobRequest]:
+        """With their inputs pinned."""
+        pinner, checked = InputPinner(self._context, caller), []
         seen: set[JobRequirements | str] = {""}
         for number, request in enumerate(requests, 1):
             try:
@@ -207,7 +211,8 @@ class SubmissionHandler:
                     await in_thread(functools.partial(check_request, request))
                 else:
                     check_request(request)
-                requirements = self._requirements(caller, request.spec)
+                checked.append(await pinner.pin(request))
+                requirements = self._requirements(caller, checked[-1].spec)
                 if requirements not in seen:
                     await self._pools_that_hold(requirements, every=False)
                 for digest in (request.spec.snapshot, *await check_plan(self._context, request.spec)):
@@ -219,6 +224,7 @@ class SubmissionHandler:
                     raise
                 raise InputError(f"Job {request.spec.name or number} of the submission: {error}") from None
             seen.add(requirements)
+        return checked
 
     def _requirements(self, caller: Caller, spec: JobSpec) -> JobRequirements:
         policy = self._context.queries.policy

@@ -11,9 +11,10 @@ from tidemill.common.attempt_key import AttemptKey
 from tidemill.config.jobs.given_options import options_of
 from tidemill.config.jobs.placeholders import shown_command
 from tidemill.controller.context import Context
+from tidemill.controller.inputs.pins import pins_of
 from tidemill.controller.jobs.references import JOB_ID, is_array
 from tidemill.links import log_path
-from tidemill.model.errors import InputError
+from tidemill.model.errors import InputError, StoreError
 from tidemill.model.jobs import JobRecord, JobState, Submission, split_id
 from tidemill.model.reasons import Reason, Why, combined
 from tidemill.model.resources import GIB, MILLI
@@ -50,6 +51,14 @@ class JobViews:
         is_whole = is_array(submission, job_id)
         view = self._array(submission) if is_whole else self._with_history(submission, job_id)
         view.options = options_of(submission.spec)
+        with contextlib.suppress(StoreError):  # they go with the job's files
+            pins = pins_of(self._context.blobs, submission.spec).of_member(split_id(job_id)[1] or 0)
+            view.inputs = [
+                views.InputView(
+                    path, x.source, x.size_bytes, x.files, x.id, x.etag or None, x.version or None
+                )
+                for path, x in pins.items()
+            ]
         return view
 
     def _with_history(self, submission: Submission, job_id: str) -> views.JobView:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from tidemill.core.money.records import FLEET, ROUNDING_USD
 from tidemill.core.nodes import pool_health
 from tidemill.core.nodes.records import LiveNode
+from tidemill.core.scheduling.cached_inputs import has_disk_for
 from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.core.state import Pool, State
 from tidemill.model.nodes import NodeState
@@ -60,6 +61,8 @@ def affords(
 
 def may_use(state: State, pool: Pool, node: LiveNode, requirements: JobRequirements) -> bool:
     """Whether one more job may go on a node that has room for it."""
+    if not has_disk_for(node, requirements):
+        return False
     if node.state is NodeState.STOPPED:
         return not pool_health.is_paused(state, pool) and affords(state, pool, requirements.user, (), [node])
     left_usd = user_hourly_left_usd(state, requirements.user)

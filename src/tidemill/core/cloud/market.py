@@ -87,7 +87,7 @@ def _cheapest_by_market(state: State, pool: Pool, requirements: JobRequirements)
 def cheapest(state: State, pool: Pool, requirements: JobRequirements) -> Offer | None:
     if pool.capabilities.has_fixed_size:
         return next(
-            (offer for offer in _on_sale(state, pool) if offer.capacity.holds(requirements.need)), None
+            (offer for offer in _on_sale(state, pool) if offer.capacity.holds(requirements.lone_need)), None
         )
     return next(iter(_cheapest_by_market(state, pool, requirements)), None)
 

@@ -60,8 +60,9 @@ def _hosts_mismatch(pool: Pool, requirements: JobRequirements, offers: Sequence[
 
 
 def _why_none_fits(pool: Pool, requirements: JobRequirements, offers: Sequence[Offer]) -> Reason:
-    sizes = [offer.capacity for offer in offers if requirements.accepts(offer, pool.policy)]
-    return _nothing_of_its_kind(requirements, sizes) or _shortfall(requirements.need, sizes)
+    any_disk = requirements._replace(shared_inputs=())
+    sizes = [offer.capacity for offer in offers if any_disk.accepts(offer, pool.policy)]
+    return _nothing_of_its_kind(requirements, sizes) or _shortfall(requirements.lone_need, sizes)
 
 
 def refusal(policy: Policy, requirements: JobRequirements, mismatches: Mapping[str, Reason]) -> str:

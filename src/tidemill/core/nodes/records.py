@@ -64,6 +64,7 @@ class LiveNode(NodeRecord):
     gpu_checks: dict[Slot, int] = field(default_factory=dict)  # the one that each reserved rank waits for
     gpu_checks_asked: int = 0
     gpu_checks_answered: int = 0
+    cached_inputs: frozenset[str] = frozenset()  # as its agent last said
     resumes: int = 0  # since its agent last answered
 
     def __post_init__(self) -> None:

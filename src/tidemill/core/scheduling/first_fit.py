@@ -7,10 +7,11 @@ from collections.abc import Collection, Sequence
 
 from tidemill.core.cloud import limits
 from tidemill.core.nodes.records import LiveNode
-from tidemill.core.scheduling import gangs, reservations
+from tidemill.core.scheduling import cached_inputs, gangs, reservations
 from tidemill.core.scheduling.backfill import BackfillLimit
 from tidemill.core.scheduling.records import JobClass
 from tidemill.core.state import Pool, State
+from tidemill.model.inputs import InputSize
 from tidemill.model.nodes import NodeState
 
 
@@ -21,6 +22,9 @@ class FirstFit:
         self._state, self._pool = state, pool
         self._freed, pool.freed = pool.freed, {}
         pool.schedule.round += 1
+        self._sorted_for: dict[
+            JobClass, tuple[InputSize, ...]
+        ] = {}  # the inputs by which its choices are sorted
         self.backfill_limit = BackfillLimit(state, pool)
 
     def pack(self, job_classes: Sequence[JobClass]) -> None:
@@ -55,7 +59,13 @@ class FirstFit:
         requirements, pool = job_class.requirements, self._pool
         with_room = (n for n in nodes if n.id in pool.open and n.room.fits(requirements.need))
         found = [node for node in with_room if requirements.accepts(node.offer, pool.policy)]
-        return sorted(found, key=lambda node: _preference(node, job_class))[::-1] if len(found) > 1 else found
+        self._sort(job_class, found)
+        return found
+
+    def _sort(self, job_class: JobClass, choices: list[LiveNode]) -> None:
+        if len(choices) > 1 and job_class.entries:
+            inputs = self._sorted_for[job_class] = cached_inputs.inputs_of(job_class.head.job)
+            choices[:] = sorted(choices, key=lambda node: _preference(node, job_class, inputs))[::-1]
 
     def _place_one(self, job_class: JobClass, choices: list[LiveNode]) -> bool:
         state, pool, requirements = self._state, self._pool, job_class.requirements
@@ -64,6 +74,8 @@ class FirstFit:
             if not placed:
                 pool.freed.update((node.id, node) for node in choices)
             return placed
+        if len(choices) > 1 and cached_inputs.inputs_of(job_class.head.job) != self._sorted_for[job_class]:
+            self._sort(job_class, choices)
         while choices:
             node = choices[-1]
             if node.room.fits(requirements.need):
@@ -76,9 +88,16 @@ class FirstFit:
         return False
 
 
-def _preference(node: LiveNode, job_class: JobClass) -> tuple[bool, bool, bool, int]:
+def _preference(node: LiveNode, job_class: JobClass, inputs: tuple[InputSize, ...]) -> tuple[int, ...]:
     wastes_gpus = bool(node.room.gpus) and not job_class.need.milligpus
-    return node.state is NodeState.STOPPED, not node.is_serving, wastes_gpus, node.room.millicpus
+    present_bytes = cached_inputs.present_bytes(node, inputs)
+    return (
+        node.state is NodeState.STOPPED,
+        not node.is_serving,
+        wastes_gpus,
+        -present_bytes,
+        node.room.millicpus,
+    )
 
 
 def move_to_idle_nodes(state: State, pool: Pool) -> None:

@@ -9,14 +9,13 @@ from functools import cached_property
 
 from tidemill.core.cloud import launches, limits, market
 from tidemill.core.nodes.records import LiveNode
-from tidemill.core.scheduling import reservations
+from tidemill.core.scheduling import cached_inputs, reservations
 from tidemill.core.scheduling.backfill import BackfillLimit
 from tidemill.core.scheduling.records import JobClass
 from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.core.state import Pool, State
 from tidemill.model.nodes import NodeState
 from tidemill.model.offers import Offer
-from tidemill.planner.fitting import copies_in
 
 # A whole set that is already there is used, unless it costs this many times as much as a new one.
 _REUSE_PRICE_RATIO = 1.25
@@ -43,7 +42,7 @@ class SetPlacer:
             return False
         # A hold's own machines are taken as they are: one may have been replaced by another kind.
         first_held = list(self._held.values())[:1]
-        sets = sorted(self._sets, key=lambda nodes: nodes[0].offer.hourly_usd)
+        sets = sorted(self._sets, key=lambda nodes: (nodes[0].offer.hourly_usd, -self._present_bytes(nodes)))
         for nodes in [[], *(each for each in sets if each[0].offer.hourly_usd <= max_hourly_usd)]:
             chosen = nodes[: self._missing]
             are_alike = len({node.offer.type_and_zone for node in (*first_held, *chosen)}) == 1
@@ -77,7 +76,14 @@ class SetPlacer:
             if self._may_use(node) and node not in self._held.values():
                 sets[node.offer.type_and_zone].append(node)
         for nodes in sets.values():
-            nodes.sort(key=lambda n: (n.state is NodeState.STOPPED, not n.is_serving, -len(n.slots)))
+            nodes.sort(
+                key=lambda n: (
+                    n.state is NodeState.STOPPED,
+                    not n.is_serving,
+                    -self._present_bytes([n]),
+                    -len(n.slots),
+                )
+            )
         return list(sets.values())
 
     def _may_use(self, node: LiveNode) -> bool:
@@ -88,6 +94,13 @@ class SetPlacer:
             and requirements.fits_on(node, self._pool.policy)
             and limits.may_use(self._state, self._pool, node, requirements)
             and self._limit.allows(node, self._job_class.head)
+        )
+
+    def _present_bytes(self, nodes: list[LiveNode]) -> int:
+        """Of its inputs, on as many of these nodes as it needs."""
+        inputs = cached_inputs.inputs_of(self._job_class.head.job)
+        return (
+            sum(cached_inputs.present_bytes(node, inputs) for node in nodes[: self._missing]) if inputs else 0
         )
 
     def _ways_to_complete(self, offer: Offer) -> Iterator[tuple[Offer, list[LiveNode]]]:
@@ -113,7 +126,7 @@ class SetPlacer:
     def _share_nodes(self) -> bool:
         chosen: list[LiveNode] = []
         for node in self._pool.open.values():
-            ranks = copies_in(node.room, self._job_class.need)
+            ranks = cached_inputs.copies_beside_inputs(node, self._job_class.requirements)
             if ranks and self._limit.allows(node, self._job_class.head):
                 chosen += [node] * min(ranks, self._missing - len(chosen))
         if is_enough := len(chosen) == self._missing:

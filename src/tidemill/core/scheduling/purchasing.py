@@ -12,7 +12,7 @@ from tidemill.core.effects import PlanPurchases
 from tidemill.core.events import Planned
 from tidemill.core.nodes import fleet, node_lifecycle, pool_health
 from tidemill.core.nodes.records import LiveNode
-from tidemill.core.scheduling import batching, gangs, reservations
+from tidemill.core.scheduling import batching, cached_inputs, gangs, reservations
 from tidemill.core.scheduling.backfill import BackfillLimit
 from tidemill.core.scheduling.records import JobClass, PendingPlan
 from tidemill.core.scheduling.requirements import TypeFilter
@@ -23,6 +23,7 @@ from tidemill.model.reasons import Why
 from tidemill.model.resources import Resources
 from tidemill.planner.fitting import all_fit
 from tidemill.planner.headroom import after
+from tidemill.planner.offer_index import OfferIndex
 from tidemill.planner.types import Demand, Purchase
 
 # A stopped node is resumed in place of a launch unless it costs this many times as much.
@@ -134,10 +135,36 @@ def _use_present_nodes(
     stopped = [node for node in hosts if node.state is NodeState.STOPPED]
     offer_index = market.offer_index(state, pool, market_name, requirements.types)
     for nodes in (running, stopped):  # a stopped node must not be resumed while another stands idle
+        _use_nodes_with_inputs(state, pool, offer_index, job_classes, nodes)
         if nodes and (waiting := _waiting(job_classes)):
             forecast = pool.schedule.history.forecast(state.now)
             for fill in planner.fill(offer_index, _demands(waiting), nodes, state.now, forecast):
                 _reserve(state, pool, nodes[fill.host_index], [(waiting[fill.demand_index], fill.jobs)])
+
+
+def _use_nodes_with_inputs(
+    state: State, pool: Pool, offer_index: OfferIndex, job_classes: Sequence[JobClass], nodes: list[LiveNode]
+) -> None:
+    """The planner still decides whether such a node is worth its price. No job passes a more urgent one."""
+    waiting = _waiting(job_classes) if nodes else []
+    for job_class in (x for x in waiting if x.requirements.priority == waiting[0].requirements.priority):
+        while job_class.entries and (inputs := cached_inputs.inputs_of(job_class.head.job)):
+            present = {
+                node: cached_inputs.present_bytes(node, inputs)
+                for node in nodes
+                if node.room.fits(job_class.need)
+            }
+            if not (most_bytes := max(present.values(), default=0)):
+                break
+            best = [node for node, size_bytes in present.items() if size_bytes == most_bytes]
+            before = len(job_class.entries)
+            are_alike = cached_inputs.inputs_of(job_class.entries[-1].job) == inputs
+            demand = Demand(job_class.need, before if are_alike else 1)
+            forecast = pool.schedule.history.forecast(state.now)
+            for fill in planner.fill(offer_index, [demand], best, state.now, forecast):
+                _reserve(state, pool, best[fill.host_index], [(job_class, fill.jobs)])
+            if len(job_class.entries) == before:
+                break
 
 
 def _reserve(state: State, pool: Pool, node: LiveNode, contents: Contents) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tidemill.core.jobs.kinds import kind_of
 from tidemill.model.capabilities import Capabilities
+from tidemill.model.inputs import InputSize
 from tidemill.model.offers import ON_DEMAND, SPOT, SPOT_FIRST, Offer
 from tidemill.model.policy import Policy, PoolPolicy
 from tidemill.model.reasons import Reason, Why
@@ -20,10 +21,13 @@ class TypeFilter(NamedTuple):
 
     pattern: str = ""
     archs: tuple[str, ...] = ()
+    disk_bytes: int = 0
 
     def admits(self, offer: Offer) -> bool:
-        return (not self.pattern or fnmatchcase(offer.instance_type, self.pattern)) and (
-            not self.archs or offer.arch in self.archs
+        return (
+            (not self.pattern or fnmatchcase(offer.instance_type, self.pattern))
+            and (not self.archs or offer.arch in self.archs)
+            and self.disk_bytes <= offer.capacity.scratch_bytes
         )
 
 
@@ -45,13 +49,14 @@ class JobRequirements(NamedTuple):
     archs: tuple[str, ...]
     is_batched: bool
     needs_its_type: bool
+    shared_inputs: tuple[InputSize, ...] = ()  # a node needs disk for them once, beside its jobs' needs
     waited_s: float = 0.0  # how much of its pools' overflow_after has passed
 
     @classmethod
     def of(cls, spec: JobSpec, user: str, remote: bool) -> JobRequirements:
-        kind = kind_of(spec)
+        kind, need, inputs = kind_of(spec), spec.need, spec.input_summary
         return cls(
-            spec.need,
+            need._replace(scratch_bytes=need.scratch_bytes + inputs.own_bytes) if inputs else need,
             spec.nodes,
             spec.priority,
             spec.queue,
@@ -66,11 +71,22 @@ class JobRequirements(NamedTuple):
             spec.archs,
             kind.is_batched,
             kind.needs_its_type,
+            inputs.shared if inputs else (),
         )
 
     @property
     def types(self) -> TypeFilter:
-        return TypeFilter(self.instance_type, self.archs)
+        return TypeFilter(
+            self.instance_type, self.archs, self.lone_need.scratch_bytes if self.shared_inputs else 0
+        )
+
+    @property
+    def lone_need(self) -> Resources:
+        """On a node that has no other job."""
+        if not self.shared_inputs:
+            return self.need
+        shared_bytes = sum(each.disk_bytes for each in self.shared_inputs)
+        return self.need._replace(scratch_bytes=self.need.scratch_bytes + shared_bytes)
 
     @property
     def is_packable(self) -> bool:
@@ -89,7 +105,8 @@ class JobRequirements(NamedTuple):
 
     def accepts(self, offer: Offer, pool: PoolPolicy) -> bool:
         if pool.capabilities.has_fixed_size:
-            return not (offer.host and self.archs) or offer.arch in self.archs
+            has_disk = not self.shared_inputs or self.lone_need.scratch_bytes <= offer.capacity.scratch_bytes
+            return has_disk and (not (offer.host and self.archs) or offer.arch in self.archs)
         return offer.market in self.markets(pool) and self.types.admits(offer)
 
     def fits_on(self, node: Host, pool: PoolPolicy) -> bool:
@@ -123,7 +140,7 @@ class JobRequirements(NamedTuple):
         return None
 
     def describe_need(self) -> str:
-        return self.need.describe() + (f" on each of {self.nodes} nodes" if self.nodes > 1 else "")
+        return self.lone_need.describe() + (f" on each of {self.nodes} nodes" if self.nodes > 1 else "")
 
     def named_pools(self, policy: Policy) -> list[PoolPolicy]:
         names = (self.pool,) if self.pool else policy.queues.get(self.queue, ())

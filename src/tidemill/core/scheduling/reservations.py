@@ -16,8 +16,11 @@ from tidemill.model.nodes import NodeState, WantedPower
 def requirements_of(state: State, job: JobRecord, rank: int = WHOLE_JOB) -> JobRequirements:
     requirements = state.jobs.submission_of(job).requirements
     if job.least_scratch_bytes > requirements.need.scratch_bytes:
-        need = requirements.need._replace(scratch_bytes=job.least_scratch_bytes)
-        requirements = requirements._replace(need=need)
+        # That may be a node's whole disk, so it takes in the shared inputs.
+        need = requirements.need._replace(
+            scratch_bytes=max(job.least_scratch_bytes, requirements.lone_need.scratch_bytes)
+        )
+        requirements = requirements._replace(need=need, shared_inputs=())
     if rank == WHOLE_JOB:
         waited_s = state.queue.waited_s.get(job.id)
         return requirements._replace(waited_s=waited_s) if waited_s else requirements

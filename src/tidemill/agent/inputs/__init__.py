@@ -1,0 +1,1 @@
+"""Fetches the inputs of jobs into a cache, and puts them in working copies."""
