@@ -36,6 +36,7 @@ HARMLESS = [
     "git config --global credential.helper=store",
     "ssh -o StrictHostKeyChecking=no -o PasswordAuthentication=no host true",
     "python prepare.py --max-tokens 4096 --api-key-file key.txt",
+    "aws s3 cp s3://models/ResNet50V2_ImageNet1kV2_bs256.pt .",
     "wandb login $WANDB_API_KEY",
     "echo 'no password is needed here'",
     "ray start --address=$RAY_HEAD_IP:6379 --redis-password='5241590000000000'",

@@ -28,7 +28,7 @@ RETIRED_KEYS = (
     *("initial_workers", "autoscaling_mode", "target_utilization_fraction", "worker_default_node_type"),
     "min_workers",
 )
-_USES_CONDA = re.compile(r"\bconda (?:activate|create|env|install|run)|source activate|anaconda3/")
+_USES_CONDA = re.compile(r"\bconda (?:activate|create|env|install|run)|source activate")
 _BRINGS_CONDA = re.compile(
     r"(?:conda|forge)[\w.${}()-]*\.sh\b(?<!/conda\.sh)|micromamba|install\b.* conda\b", re.I
 )

@@ -10,15 +10,15 @@ REDACTED = "REDACTED"
 MIN_KNOWN_CHARS = 4  # a shorter value would be found by chance in ordinary words
 MAX_KNOWN = 200
 _SENSITIVE = (
-    r"(?:passw(?:or)?d|passphrase|secret|token(?!i[sz])|credential|api[_-]?key"
+    r"(?:passw(?:or)?d|passphrase|secret|token(?!i[sz])|credential|(?:api|auth)[_-]?key"
     r"|(?<![a-z])(?:pass|pwd|pw|key|auth|pat|dsn)(?![a-z]))"
 )
 _SECRET_NAME = re.compile(
     r"(passw(or)?d|passphrase|secret|token|(api|access|secret|credentials)[_-]?key(_id)?|(?<![a-z])pass)$",
     re.I,
 )
-# A quoted or bare word that is no variable, path or flag.
-_VALUE = r"""(?P<value>\\?"(?!\$)[^"\n]+"|'(?!\$)[^'\n]+'|(?![$~-]|\.?/[a-z]+/)[^\s"';&|]+)"""
+# A quoted or bare word that is no variable or flag.
+_VALUE = r"""(?P<value>\\?"(?!\$)[^"\n]+"|'(?!\$)[^'\n]+'|(?![$~-])[^\s"';&|]+)"""
 _PATTERNS = [
     re.compile(pattern, re.I)
     for pattern in (
@@ -28,9 +28,13 @@ _PATTERNS = [
         r"[?&](?:sig|signature|x-amz-signature)=(?P<value>[^\s&'\"]+)",
         r"\b(?:bearer|authorization: {0,3}(?:basic|token)) {1,3}" + _VALUE,
         _SENSITIVE + r"""[\w.-]{0,40}\\?["']?(?:[ \t]{0,9}=[ \t]{0,9}|:[ \t]{1,9}|:(?=\\?["']))""" + _VALUE,
-        r"(?:--|\bset[ \t]{1,9})[\w.-]{0,40}?" + _SENSITIVE + r"(?!-stdin)[\w.-]{0,40}[ \t]{1,9}" + _VALUE,
+        r"(?:--|\b(?:set|config(?: --\w+)?)[ \t]{1,9})[\w.-]{0,40}?"
+        + _SENSITIVE
+        + r"(?!-stdin)[\w.-]{0,40}[ \t]{1,9}"
+        + _VALUE,
         r"(?:\blogin[ \t]{1,9}\S{1,99}\s{1,9}password"
         r"|(?m:^)[ \t]{0,9}password|\bwandb login(?: --relogin)?)[ \t]{1,9}" + _VALUE,
+        r"\bpassword[ \t]{1,9}(?=[^\s\d]{0,99}\d)" + _VALUE,
         r"\b(?:login|sshpass|mysql\w{0,9})\b[^\n;&|]{0,200}? -p ?" + _VALUE,
         r"\b(?:curl|wget)\b[^\n;&|]{0,200}? (?:-u|--user)[ =]" + _VALUE,
         r"\becho (?:-n )?"
@@ -41,20 +45,23 @@ _PATTERNS = [
         r"\b(?P<value>(?-i:A[KS]IA[0-9A-Z]{12,}|(?:gh[pousr]_|github_pat_|glpat-|hf_|xox[abprs]-|sk-)[\w-]{16,}))",
     )
 ]
-_LONG_WORD = re.compile(r"[A-Za-z0-9+/_-]{20,}")
+_LONG_WORD = re.compile(r"[A-Za-z0-9+/_-]{20,}(?P<extension>\.[a-z][a-z0-9]{1,10}\b)?")
 _RANDOM_SWITCHES = 0.4  # of neighbouring characters, the share that differ in kind
 
 # What the patterns above also match, and is no secret. First by the name that it is given,
 _HARMLESS_NAME = re.compile(
-    r"([_.-](file|path|dir|name|url|uri|arn|mode|type|sock|helper|server|region|length|size|count|limit)"
-    r"|secret[_-]id|tokens|recv-keys?|(?<![\w-])--key|(?<![\w-])(old)?pwd)\\?[\"']?[ \t=:]*$",
+    r"([_.-](file|path|dir|name|url|uri|arn|mode|type|sock|helper|server|region|length|size|ttl|timeout)"
+    r"|secret[_-]id|(max|num|new)[_-]tokens|recv-keys?)\\?[\"']?[ \t=:]*$",
     re.I,
 )
 # then by its value: a switch, a placeholder, a file, or the password that Ray once gave every cluster.
 _HARMLESS_VALUE = re.compile(
-    r"true|false|yes|no|on|off|none|null|\d{1,3}|<.*|\{\{.*|`.*|\\?\$.*|your[_-].*|x{3,}|\*+|5241590000000000"
+    r"true|false|yes|no|on|off|none|null|[\dyn]"
     r"|=\d.*"  # a package's version, as in keyring==24.0
-    rf"|{REDACTED}|[~.]?/[a-z_.][\w./-]*|(file|s3)://.*|[\w./-]+\.(pem|pub|key|gpg|asc|json|txt|ya?ml|env)",
+    r"|<[\w -]*>?|\{\{.*|`.*|\\?\$.*|your[_-].*|x{3,}|\*+|redacted"
+    r"|[~.]?/[a-z_.][\w./-]*|(file|s3)://.*"
+    r"|[\w./-]+/[\w-]+\.[a-z]{2,7}|[\w.-]+\.(pem|pub|key|gpg|asc|json|txt|ya?ml|env|csv|tar|gz|zip)"
+    r"|5241590000000000",
     re.I,
 )
 # A line that has one of these explains a long, random word: it is a checksum, a commit or a public key.
@@ -64,6 +71,7 @@ _PUBLIC_DIGEST = re.compile(
     re.I,
 )
 _DIGEST = re.compile(r"(?<![/@:#\w-])[0-9a-f]{32,}\b", re.I)
+_BASE64 = re.compile(r"(?=.*[A-Z])(?=.*[a-z])[A-Za-z0-9+/]{30,}=*")  # it may begin like a path
 _USER_NAME = re.compile(r"[A-Za-z._-]{1,19}")
 
 
@@ -119,6 +127,8 @@ def _secrets_in(text: str) -> Iterator[str]:
 
 def _is_harmless(match: re.Match[str]) -> bool:
     before, value = match.string[match.start() : match.start("value")], match["value"].strip("\"'")
+    if _BASE64.fullmatch(value):
+        return False
     if before == "://":
         return bool(
             _USER_NAME.fullmatch(value) or _HARMLESS_VALUE.fullmatch(value.rstrip(":").split(":")[-1])
@@ -131,7 +141,9 @@ def _without_random_words(command: str) -> str:
     if _PUBLIC_DIGEST.search(command):
         return command
     command = _DIGEST.sub(REDACTED, command)
-    return _LONG_WORD.sub(lambda word: REDACTED if _looks_random(word[0]) else word[0], command)
+    return _LONG_WORD.sub(
+        lambda word: REDACTED if not word["extension"] and _looks_random(word[0]) else word[0], command
+    )
 
 
 def _blank_value(match: re.Match[str]) -> str:
