@@ -1,6 +1,6 @@
 # A Ray cluster on EC2, launched through Tidemill's node provider: `ray up cluster.yaml`.
 # To update a cluster that is running, add --no-restart.
-# This machine and the head node both need tidemill[ray].
+# This machine needs tidemill[ray]. The provider brings Ray and Tidemill to the nodes.
 cluster_name: example
 max_workers: 8
 idle_timeout_minutes: 5
@@ -34,19 +34,16 @@ available_node_types:
       FallbackInstanceTypes: [c6i.xlarge, m6a.xlarge]
       FallbackToOnDemand: true
 
-# Put a wheel of Tidemill in dist/ first: `pip wheel --no-deps -w dist PATH-TO-TIDEMILL`.
-file_mounts: {~/dist: ./dist}
+file_mounts: {}
 cluster_synced_files: []
 initialization_commands: []
 setup_commands:
-  - cloud-init status --wait >/dev/null || true
-  - test -d ~/env || (sudo apt-get -q update && sudo apt-get -qy install python3-venv && python3 -m venv ~/env)
-  - grep -q env/bin ~/.profile || echo 'export PATH=~/env/bin:$PATH' >> ~/.profile
-  - pip install -q "ray[default]==2.61.0"
-head_setup_commands:
-  - pip install -q ~/dist/tidemill-*.whl
+  - pip install numpy
+head_setup_commands: []
 worker_setup_commands: []
 head_start_ray_commands:
+  - ray stop
   - ulimit -n 65536; ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
+  - ray stop
   - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379

@@ -64,3 +64,11 @@ def test_a_worker_that_cannot_start_fails_the_job_at_once(shared_home):
     assert (job.exit_code, job.logs("stdout")) == (125, "")
     assert "rank 1: --engine dask needs Dask" in job.logs()
     assert set(helpers.exit_codes(job)) == {0, 1}
+
+
+def test_a_later_ray_is_refused_before_anything_starts(shared_home):
+    shared_home.write("later/ray.py", "__version__ = '3.0.0'")
+    env = {"PYTHONPATH": str(shared_home.work / "later")}
+    job = shared_home.client.submit(["echo", "ran"], engine="ray", env=env).wait(60)
+    assert (job.exit_code, job.logs("stdout")) == (125, "")
+    assert "works with Ray 2.52 to 2.61, and this is Ray 3.0.0" in job.logs()

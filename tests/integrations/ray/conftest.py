@@ -25,7 +25,6 @@ def example(tmp_path, monkeypatch):
     import yaml
 
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "dist").mkdir()
     return yaml.safe_load(EXAMPLE.read_text())
 
 

@@ -38,7 +38,8 @@ worker_setup_commands:
   - python3 -m venv --without-pip ~/own
 head_start_ray_commands:
   - ray stop
-  - ulimit -n 65536; PYTHONPATH=/nowhere ray start --head --port=6379 --include-dashboard=false
+  - ulimit -n 65536; AUTOSCALER_UPDATE_INTERVAL_S=1 AUTOSCALER_NODE_SSH_INTERVAL_S=1 PYTHONPATH=/nowhere
+    ray start --head --port=6379 --include-dashboard=false
     --object-store-memory=100000000 --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - source ~/own/bin/activate && ray stop
@@ -55,13 +56,15 @@ class Laptop:
     def __init__(self, cloud, folder):
         self.cloud, self.folder = cloud, folder
         # ssh finds its config by the user's entry in /etc/passwd, whatever HOME says.
-        (folder / "ssh").write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F /dev/null "$@"\n')
+        # Ray shares connections by address, and another test's cloud has the same addresses.
+        ssh = f"{shutil.which('ssh')} -F /dev/null -o ControlPath=none"
+        (folder / "ssh").write_text(f'#!/bin/sh\nexec {ssh} "$@"\n')
         (folder / "ssh").chmod(0o755)
         path = os.pathsep.join([str(folder), str(Path(sys.executable).parent), os.environ["PATH"]])
         self._env = os.environ | {"PATH": path, "HOME": str(folder), "TMPDIR": str(folder)}
+        self._env["AUTOSCALER_NODE_SSH_INTERVAL_S"] = "1"
 
     def run(self, *words, code=0):
-        # Into a file, as ssh's connection outlives the command, and would hold a pipe open.
         with (self.folder / "output").open("w+", errors="replace") as output:
             settings = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
             done = subprocess.run(words, cwd=self.folder, env=self._env, timeout=PATIENCE_S, **settings)
@@ -78,6 +81,7 @@ class Laptop:
 @pytest.fixture
 def laptop(booting_cloud, tmp_path):
     require(shutil.which("rsync") and shutil.which("ssh"), "`ray up` needs rsync and ssh")
+    booting_cloud.dpkg_lock_s = 2
     booting_cloud.sell_only("m6a.large", "g5.xlarge")
     booting_cloud.packages.add(*installed_wheels("ray[default]", "botocore"))
     return Laptop(booting_cloud, tmp_path)

@@ -78,6 +78,27 @@ def test_a_head_with_no_autoscaler_says_so(monkeypatch, tmp_path, monitors, caus
         health.wait_for_autoscaler()
 
 
+def test_the_head_reports_what_ec2_would_refuse(ray_cloud, ray_up, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(health, "report_file", lambda pid: tmp_path / "report")
+    from tidemill.integrations.ray.node.provider import HeadProvider
+
+    def report(**changes):
+        config = ray_up()
+        config["available_node_types"]["worker"]["node_config"].update(changes)
+        settings = NodeProvider(config["provider"], "example").prepare_for_head_node(config)["provider"]
+        HeadProvider(settings, "example").non_terminated_nodes({})
+        return (tmp_path / "report").read_text()
+
+    assert report() == health.HEALTHY
+    assert "ami-0bad" in report(ImageId="ami-0bad")
+    assert "Mistyped" in report(Mistyped=1)
+    ray_cloud.fail("RunInstances", "UnauthorizedOperation")
+    assert "iam:PassRole" in report()
+    ray_cloud.sell_out()
+    assert (report(), ray_cloud.launched()) == (health.HEALTHY, [])
+
+
 def test_an_unknown_ray_launches_no_head_and_still_ends_one(ray_cloud, ray_up, monkeypatch):
     assert f'"{REQUIREMENT}"' in (ROOT / "pyproject.toml").read_text()
     assert [bool(version_problem(v)) for v in ("2.9.3", "2.52.0", "2.61.9", "2.62.0rc1")] == [1, 0, 0, 1]

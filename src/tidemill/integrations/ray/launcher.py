@@ -91,15 +91,16 @@ class Launcher:
             log.warning("Launched only %d of %d nodes. %s", len(launched), count, refusal or "")
         return launched
 
-    def permission_problem(self, node_config: Mapping[str, Any]) -> str:
-        """What EC2 says if these credentials may not launch such a node. Nothing is launched."""
+    def try_launch(self, node_config: Mapping[str, Any]) -> ProviderError | None:
+        """EC2's refusal of such a node, if waiting would not cure it. Nothing is launched."""
         request = _request(node_config, self.tags(node_config, {}), self._choices(node_config)[0], 1, 1)
         try:
             run_instances(self._aws, request | {"DryRun": True})
         except ProviderError as error:
-            if error.failure.fault == Fault.DENIED:
-                return str(error)
-        return ""
+            would_succeed = isinstance(error, AwsError) and error.code == "DryRunOperation"
+            if not would_succeed and error.failure.fault in (Fault.DENIED, Fault.INVALID):
+                return error
+        return None
 
     def tags(self, node_config: Mapping[str, Any], tags: Mapping[str, str]) -> dict[str, str]:
         """The user's tags win, except over those by which Ray knows its nodes."""

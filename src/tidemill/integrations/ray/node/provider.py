@@ -17,6 +17,11 @@ sys.path.insert(0, str(Path(__file__).parents[4].with_name(LIBRARIES)))
 
 from tidemill.integrations.ray.node_setup import WORKER_CONFIGS
 from tidemill.integrations.ray.provider import NodeProvider
+from tidemill.model.machines import Fault
+
+_PERMISSIONS = (
+    " The head's role needs ec2:RunInstances and ec2:CreateTags, and iam:PassRole for a worker's profile."
+)
 
 
 class HeadProvider(NodeProvider):
@@ -38,10 +43,10 @@ class HeadProvider(NodeProvider):
 
     def _launch_refusals(self) -> list[str]:
         return [
-            f"it may not launch node type {name}. {refusal} The head's role needs ec2:RunInstances and "
-            "ec2:CreateTags, and iam:PassRole for a worker's IamInstanceProfile."
+            f"it may not launch node type {name}. {refusal}"
+            + (_PERMISSIONS if refusal.failure.fault is Fault.DENIED else "")
             for name, node_config in self.provider_config[WORKER_CONFIGS].items()
-            if (refusal := self._launcher.permission_problem(node_config))
+            if (refusal := self._launcher.try_launch(node_config))
         ]
 
     def _report(self, text: str) -> None:
