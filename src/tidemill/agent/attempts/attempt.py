@@ -144,7 +144,9 @@ class Attempt:
         self._exit_code = await self._within_timeout(
             execution.run_command if start.argv else self._hold, "it"
         )
-        if self._exit_code in (128 + signal.SIGTERM, 128 + signal.SIGHUP):
+        # At a reboot, Docker may stop a container first, and many programs then exit with 0.
+        may_be_signalled_first = execution.container and self._context.settings.is_shared
+        if may_be_signalled_first or self._exit_code in (128 + signal.SIGTERM, 128 + signal.SIGHUP):
             await asyncio.sleep(SHUTDOWN_SIGNAL_WAIT_S)
         self._cancellable = None
         self._set_outcome(Outcome.EXITED, execution.spawn_failure)

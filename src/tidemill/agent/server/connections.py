@@ -14,6 +14,7 @@ from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.server.transfers import serve_blobs, serve_logs
 from tidemill.agent.sharing.clock import since_boot_s
 from tidemill.agent.sharing.forgotten_nodes import end_forgotten_nodes
+from tidemill.agent.sharing.logout import is_safe_from_logout
 from tidemill.agent.system import lease, pool_setup
 from tidemill.agent.system.readiness import Readiness, get_ready
 from tidemill.common.attempt_key import AttemptKey
@@ -176,7 +177,7 @@ class AgentServer:
                 power_off_ages_s=lease.power_off_ages_s() if context.has_lease else [],
                 start_fields=START_FIELDS,
                 lost_after_s=context.settings.lost_after_s,
-                warning=self._warning,
+                warning=self._warning if self._warning and not is_safe_from_logout() else "",
                 stamp_s=self._stamp_s(),
             )
             channel.post(hello)

@@ -11,41 +11,71 @@ import os
 import pwd
 import re
 import subprocess
-
-from tidemill.common.waiting import polls
+import sys
 
 CALL_TIMEOUT_S = 10.0
-POLL_S = 0.01
 _LOGIND = ("org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager")
-_SYSTEMD = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager")
+_OWN_SCOPE = "tidemill-"
+_PROBLEM = (
+    "this host ends a user's processes at logout (KillUserProcesses), so a cut link makes its jobs start "
+    "again. Ask its administrator to {cure}"
+)
 
 
 def outlive_logout() -> str:
-    """Moves this process where a logout leaves it alone. Returns the cause and the cure if it cannot."""
-    if not (os.environ.get("SSH_CONNECTION") and _is_in_session()):
-        return ""
-    user = str(os.getuid())
+    """Runs this program anew where a logout leaves it alone. Returns the cause and the cure if it cannot."""
+    in_scope, problem = prepare_for_logout()
+    if in_scope:
+        os.execvp(in_scope[0], [*in_scope, sys.executable, "-I", "-S", "-X", "utf8", *sys.argv])
+    return problem
+
+
+def prepare_for_logout() -> tuple[list[str], str]:
+    """The words that run a command outside this session, where that is needed, and any problem left."""
+    if not os.environ.get("SSH_CONNECTION"):
+        return [], ""
+    user = _user_name()
+    in_scope = []
+    if not _is_in_scope(_OWN_SCOPE):
+        if not (_is_in_scope("session-") and _is_killed_at_logout(user)):
+            return [], ""
+        if not _lingers(user):
+            _ask("loginctl", "--no-ask-password", "enable-linger", user)
+        if not (in_scope := _scope_command()):
+            return [], _PROBLEM.format(cure=f"add {user} to KillExcludeUsers")
+    # Even with no lingering, a scope lasts as long as any of the user's sessions.
+    return in_scope, "" if _lingers(user) else _PROBLEM.format(cure=f"run `loginctl enable-linger {user}`")
+
+
+def _scope_command() -> list[str]:
+    # From systemd 253, a whole scope is stopped when the kernel kills one job for memory. Some older ones
+    # refuse the setting.
+    for settings in (["--property=OOMPolicy=continue"], []):
+        command = ["systemd-run", "--user", "--scope", "--quiet", *settings]
+        if _ask(*command, "true") is not None:
+            return [*command, f"--unit={_OWN_SCOPE}{os.urandom(6).hex()}"]
+    return []
+
+
+def is_safe_from_logout() -> bool:
+    """Lingering can be turned on while the agent runs."""
+    return _is_in_scope(_OWN_SCOPE) and _lingers(_user_name())
+
+
+def _user_name() -> str:
     with contextlib.suppress(KeyError):
-        user = pwd.getpwuid(os.getuid()).pw_name
-    if not _is_killed_at_logout(user):
-        return ""
-    lingers = os.path.exists(f"/var/lib/systemd/linger/{user}")
-    lingers = lingers or _ask("loginctl", "--no-ask-password", "enable-linger", user) is not None
-    # Even with no lingering, it then lasts as long as any of the user's sessions.
-    has_moved = _leave_session()
-    if lingers and has_moved:
-        return ""
-    cure = f"run `loginctl enable-linger {user}`" if has_moved else f"add {user} to KillExcludeUsers"
-    return (
-        "this host ends a user's processes at logout (KillUserProcesses), so a cut link makes its jobs start "
-        f"again. Ask its administrator to {cure}"
-    )
+        return pwd.getpwuid(os.getuid()).pw_name
+    return str(os.getuid())
 
 
-def _is_in_session() -> bool:
+def _lingers(user: str) -> bool:
+    return os.path.exists(f"/var/lib/systemd/linger/{user}")
+
+
+def _is_in_scope(prefix: str) -> bool:
     with contextlib.suppress(OSError), open("/proc/self/cgroup") as file:
         # The other hierarchies of cgroup v1 do not decide what is killed.
-        return bool(re.search(r"^\d+:(name=systemd)?:.*/session-[^/]+\.scope$", file.read(), re.MULTILINE))
+        return bool(re.search(rf"^\d+:(name=systemd)?:.*/{prefix}[^/]+\.scope$", file.read(), re.MULTILINE))
     return False
 
 
@@ -61,17 +91,6 @@ def _is_killed_at_logout(user: str) -> bool:
     if user in (excluded or ["root"]):
         return False
     return user in only if only else everybody.endswith("true")
-
-
-def _leave_session() -> bool:
-    name, pids = f"tidemill-{os.urandom(6).hex()}.scope", ("PIDs", "au", "1", str(os.getpid()))
-    call = ("busctl", "--user", "call", *_SYSTEMD, "StartTransientUnit", "ssa(sv)a(sa(sv))", name, "fail")
-    # From systemd 253, a whole scope is stopped when the kernel kills one job for memory. Older ones refuse
-    # the setting.
-    for properties in (("2", *pids, "OOMPolicy", "s", "continue"), ("1", *pids)):
-        if _ask(*call, *properties, "0") is not None:
-            return any(not _is_in_session() for _ in polls(CALL_TIMEOUT_S, POLL_S))
-    return False
 
 
 def _ask(*command: str) -> str | None:

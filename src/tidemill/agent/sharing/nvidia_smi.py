@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tidemill.agent.system.spawning import Spawner
 
+_WSL_PROGRAMS = "/usr/lib/wsl/lib"  # which a login by SSH does not have on its PATH
 _FORMAT = "--format=csv,noheader,nounits"
 _DEVICES = "--query-gpu=index,uuid,memory.used"
 _PROCESSES = "--query-compute-apps=gpu_uuid,pid,process_name"  # the name last, as it may hold commas
@@ -28,6 +29,7 @@ class Gpu:
 
 async def read_gpus(spawner: Spawner, env: dict[str, str]) -> list[Gpu] | None:
     """None if nvidia-smi is missing, fails or hangs."""
+    env = {**env, "PATH": f"{env['PATH']}:{_WSL_PROGRAMS}"}
     devices, processes = await asyncio.gather(
         *(spawner.ask(["nvidia-smi", question, _FORMAT], env) for question in (_DEVICES, _PROCESSES))
     )
