@@ -19,12 +19,13 @@ ROUTES = {
         GET ~/jobs/{ref}/logs/{stream}, GET ~/jobs/{ref}/outputs, GET ~/jobs/{ref}/files,
         GET ~/jobs/{ref}/file, GET ~/blobs/{digest}, POST ~/blobs/download, GET ~/trace, GET ~/status,
         GET ~/nodes, GET ~/cost, GET ~/cost.csv, GET ~/spend, GET ~/events, GET ~/timeline,
-        GET ~/holds/{name}, GET ~/jobs/{ref}/checkpoint, GET ~/jobs/{ref}/source, GET ~/down
+        GET ~/holds/{name}, GET ~/jobs/{ref}/checkpoint, GET ~/jobs/{ref}/source, GET ~/down,
+        POST ~/bucket/locations, POST ~/bucket/signatures
     """,
     "user": """
         POST ~/jobs, POST ~/submissions, POST ~/placements, POST ~/cancellations, POST ~/retries,
         POST ~/blobs, POST ~/blobs/missing, PUT ~/blobs/{digest}, POST ~/holds/{name}/revive,
-        POST ~/blobs/partial,
+        POST ~/blobs/partial, POST ~/bucket/uploads,
         POST ~/holds/{name}/release, PUT ~/pools/{name}, WS ~/sessions, GET ~/environments
     """,
     "admin": "GET ~/tokens, POST ~/tokens, DELETE ~/tokens/{name}, POST ~/down",

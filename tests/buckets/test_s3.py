@@ -1,6 +1,7 @@
 """The client for S3, against MinIO."""
 
 import datetime
+import random
 import urllib.error
 import urllib.request
 from urllib.parse import parse_qs, urlsplit
@@ -9,6 +10,7 @@ import botocore.session
 import pytest
 from botocore.config import Config
 
+from tidemill.aws import s3_listing
 from tidemill.aws.s3 import S3
 from tidemill.aws.s3_errors import S3Error
 from tidemill.aws.signing import BucketEndpoint, Keys, signed_url
@@ -93,3 +95,17 @@ def test_failures_name_their_cause(s3, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL_S3", proxy.url)
     monkeypatch.setattr("botocore.endpoint.time.sleep", lambda _: None)
     assert isinstance(refusal(), UnavailableError)
+
+
+def test_existing_keys_are_found_among_many_others(s3, monkeypatch):
+    present = [f"{folder}/{n}" for folder in ("a", "a.b", "é", "z z") for n in range(12)] + ["a/1x", "m"]
+    for key in present:
+        s3.put(key, "x")
+    monkeypatch.setattr(s3_listing, "MAX_PAGE_KEYS", 3)
+    store, chance = S3(), random.Random(1)
+    for count in (1, 1, 2, 3, 5, 8, 30):
+        keys = chance.sample([*present, *(f"{key}0" for key in present), "0", "a/", "日本"], count)
+        assert s3_listing.existing_objects(store, s3.bucket, keys) == {
+            key: 1 for key in keys if key in present
+        }
+    assert s3_listing.existing_objects(store, s3.bucket, ["a/1", "a/19", "a/1x"]) == {"a/1": 1, "a/1x": 1}

@@ -122,7 +122,12 @@ class Bucket:
     def uploads(self):
         """The keys of the multipart uploads that are neither complete nor aborted."""
         uploads = self.client.list_multipart_uploads(Bucket=self.bucket).get("Uploads", ())
-        return sorted(each["Key"] for each in uploads)
+        return sorted(each["Key"] for each in uploads if self._has_upload(each))
+
+    def _has_upload(self, upload):
+        """MinIO lists those of all its buckets."""
+        with contextlib.suppress(self.client.exceptions.ClientError):
+            return self.client.list_parts(Bucket=self.bucket, Key=upload["Key"], UploadId=upload["UploadId"])
 
     def keep_versions(self):
         self.client.put_bucket_versioning(Bucket=self.bucket, VersioningConfiguration={"Status": "Enabled"})

@@ -15,7 +15,8 @@ from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 from botocore.parsers import ResponseParserError
 
 from tidemill.aws import credentials
-from tidemill.aws.s3_errors import CREDENTIAL_CODES, DENIED_CODES, MISSING_CODES, S3Error, translate
+from tidemill.aws.s3_errors import CREDENTIAL_CODES, DENIED_CODES, MISSING_CODES, S3Error
+from tidemill.aws.s3_translation import translate
 from tidemill.aws.service_models import session_lock, shared_loader
 from tidemill.aws.signing import BucketEndpoint, Keys, signed_url
 from tidemill.common.s3_address import S3Address, key_problem
@@ -154,6 +155,12 @@ class S3:
             self._endpoints[bucket] = BucketEndpoint(url.scheme, host, url.path[:-1], client.meta.region_name)
         return self._endpoints[bucket]
 
+    def default_region(self) -> str:
+        try:
+            return self._connect().region
+        except _FAILURES as cause:
+            raise translate(cause, "Reading the AWS profile", S3Address("")) from cause
+
     def read_credentials_again(self) -> None:
         self._connection = None
 
@@ -191,8 +198,8 @@ class _Connection:
             session.register_component("data_loader", shared_loader())
             # Reading each object's time would be most of a listing's work.
             session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
-            self._region: str = session.get_config_variable("region") or DEFAULT_REGION
-            credentials.prepare(session, self._region)
+            self.region: str = session.get_config_variable("region") or DEFAULT_REGION
+            credentials.prepare(session, self.region)
             try:
                 credentials.find(session)
                 self._credentials: Any = session.get_credentials()
@@ -215,7 +222,7 @@ class _Connection:
         return Keys(frozen.access_key, frozen.secret_key, frozen.token)
 
     def client(self, region: str | None) -> Any:
-        region = region or self._region
+        region = region or self.region
         if region not in self._clients:
             config = _CLIENT_CONFIG
             if self.is_anonymous:

@@ -119,14 +119,21 @@ class _Fetch:
     def add(self, outputs: Sequence[views.OutputView]) -> None:
         self._snapshot_digest = outputs[0].snapshot
         listings = blobs.download(self._connection, [output.manifest for output in outputs])
+        manifests = {name: Manifest.from_bytes(listing) for name, listing in listings.items()}
+        in_bucket = {output.manifest: manifests[output.manifest] for output in outputs if output.in_bucket}
         trees = [
             (self._admit(output.prefix, manifest), is_result)
             for output in outputs
-            for manifest, is_result in self._split(output, Manifest.from_bytes(listings[output.manifest]))
+            for manifest, is_result in self._split(output, manifests[output.manifest])
         ]
         with self._connection.meters.measure(DOWNLOAD, self._part) as meter:
             entries = (entry for tree, _ in trees for entry in tree.entries)
-            self._extract(trees, ReadAhead(self._connection, entries, meter))
+            if in_bucket:
+                from tidemill.client.buckets.fetching import BucketReadAhead
+
+                self._extract(trees, BucketReadAhead(self._connection, entries, meter, in_bucket))
+            else:
+                self._extract(trees, ReadAhead(self._connection, entries, meter))
 
     def _extract(self, trees: list[tuple[Manifest, bool]], source: BlobSource) -> None:
         for manifest, is_result in trees:

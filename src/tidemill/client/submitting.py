@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tidemill.client import blobs
+from tidemill.client.buckets.uploading import upload_to_storage
 from tidemill.client.connection import Connection
 from tidemill.client.environments.planner import EnvironmentPlan, EnvironmentPlanner
 from tidemill.client.local_inputs import LocalInputs
@@ -90,7 +91,7 @@ class PendingSubmission:
         if uploads := self._inputs.missing(self._connection):
             if sum(upload.size_bytes for upload in uploads) > blobs.BATCH_BYTES:
                 self._place(max(jobs, key=self._inputs.most_bytes))
-            blobs.upload(self._connection, uploads, "inputs")
+            self._send_files(uploads, "inputs")
 
     def _take_snapshot(self, folder: Path) -> Snapshot:
         secret_files = {path for job in self._jobs for path in job.secret_files}
@@ -103,8 +104,12 @@ class PendingSubmission:
         # A refusal should come before a long upload, not after it.
         if sum(upload.size_bytes for upload in uploads) > blobs.BATCH_BYTES:
             self._place(next((job for job in self._jobs if job.workdir == folder), self._jobs[0]))
-        blobs.upload(self._connection, uploads)
+        self._send_files(uploads, "snapshot")
         return snapshot
+
+    def _send_files(self, uploads: list[blobs.OutgoingBlob], what: str) -> None:
+        specs = [job.spec for job in self._jobs]
+        blobs.upload(self._connection, upload_to_storage(self._connection, specs, uploads, what), what)
 
     def send(self) -> views.Receipt:
         """After `upload`. Returns once the jobs are durable."""

@@ -10,6 +10,9 @@ MAX_KEY_BYTES = 1024
 MAX_PREFIX_BYTES = 700  # so that there is room for what goes below it
 # Wider than today's rule, since old buckets and other stores have capitals and underscores.
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,253}[A-Za-z0-9]")
+JOB_PLACEHOLDER = "{job}"
+STORAGE_FOLDER_PREFIX = "tidemill-"
+_STORAGE_KEY = re.compile(rf"(?:.*/)?{STORAGE_FOLDER_PREFIX}([0-9a-z]+)/[0-9a-f]{{64}}")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 
 
@@ -42,6 +45,21 @@ class S3Address(NamedTuple):
     def contains(self, other: S3Address) -> bool:
         """By whole names, so s3://b/data does not contain s3://b/data-private."""
         return self.bucket == other.bucket and other.folder().key.startswith(self.folder().key)
+
+
+def output_prefix(template: str, job_id: str) -> S3Address:
+    """Of `--output-to`."""
+    return S3Address.parse(template.replace(JOB_PLACEHOLDER, job_id)).folder()
+
+
+def storage_folder_name(home_id: str) -> str:
+    return f"{STORAGE_FOLDER_PREFIX}{home_id}"
+
+
+def is_storage_key(key: str, home_id: str = "") -> bool:
+    """Whether it is named as what this home, or any home, keeps under `storage`."""
+    found = _STORAGE_KEY.fullmatch(key)
+    return found is not None and home_id in ("", found[1])
 
 
 def key_problem(key: str) -> str:

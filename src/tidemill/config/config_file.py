@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from tidemill.common.s3_address import MAX_PREFIX_BYTES, S3Address
+from tidemill.config.jobs.syntaxes import S3_ADDRESS, S3_PREFIX
 from tidemill.config.limits import MAX_USD
 from tidemill.config.pools import POOL_NAME, build_pool, pool_schema
 from tidemill.config.providers import HOST_SITE, definition_of
@@ -64,14 +64,6 @@ def _webhook(url: str) -> str:
     return url.strip()
 
 
-def _s3_prefix(typed: str) -> S3Address:
-    try:
-        return S3Address.parse(typed).folder()
-    except ValueError as error:
-        raise BadValue(f"{error}.") from None
-
-
-_S3_PREFIX = name("an address such as s3://bucket/prefix", max_chars=MAX_PREFIX_BYTES).then(_s3_prefix)
 _BUDGET = record(
     [
         *_LIMIT_KEYS,
@@ -104,8 +96,8 @@ CONFIG: ValueType = record(
         Setting("notify", _NOTIFY, "Where to tell of ended jobs, a reached budget and paused pools."),
         Setting("retention", duration(), "How long the logs and files of ended jobs are kept."),
         Setting("limits", _SIZE_LIMITS, "Limits on what a job leaves behind."),
-        Setting("storage", _S3_PREFIX, "A bucket through which the files of rented nodes go."),
-        Setting("buckets", list_of(_S3_PREFIX), "The buckets or prefixes that a server's users may reach."),
+        Setting("storage", S3_PREFIX, "A bucket through which the files of rented nodes go."),
+        Setting("buckets", list_of(S3_ADDRESS), "The buckets or prefixes that a server's users may reach."),
         Setting("s3_profile", name("a profile's name"), "The AWS profile with which S3 is reached."),
     ],
     spare_prefix="x-",

@@ -110,5 +110,13 @@ class Config:
     buckets: tuple[S3Address, ...] = ()  # those that callers with a token may reach
     s3_profile: str | None = None
 
+    @property
+    def profile_for_s3(self) -> str | None:
+        """The one that is named for it, or else the only one that the file's pools name."""
+        named = {getattr(pool, "profile", None) for pool in self.pools.values() if not pool.registered} - {
+            None
+        }
+        return self.s3_profile or (named.pop() if len(named) == 1 else None)
+
     def policy(self) -> Policy:
         return Policy({name: pool.policy() for name, pool in self.pools.items()}, self.queues, self.budget)

@@ -14,6 +14,7 @@ from typing import Any
 
 from tidemill.config.loader import register_pool
 from tidemill.controller.agents.environments import pool_environments
+from tidemill.controller.buckets.client_access import ClientAccess
 from tidemill.controller.config_watch import ConfigWatch
 from tidemill.controller.home import home_disk
 from tidemill.controller.jobs import large_arrays, log_reader
@@ -50,6 +51,7 @@ class Service:
         self._submissions = SubmissionHandler(stepper, watch)
         self.submit, self.place = self._submissions.submit, self._submissions.place
         self._ledger_closed_at = float("-inf")
+        self.buckets = ClientAccess(stepper.context)
         self.blobs, self.space = stepper.context.blobs, stepper.context.space
 
     def pool_environments(self, caller: Caller, spec: JobSpec) -> views.PoolEnvironments:
@@ -103,7 +105,9 @@ class Service:
             raise NotFoundError(
                 f"The files of job {job_id} are past the config's retention, and were deleted."
             )
-        return find(self._context.store, job_id)
+        found = find(self._context.store, job_id)
+        in_bucket = self.buckets.in_bucket(each.manifest for each in found)
+        return [replace(each, in_bucket=True) if each.manifest in in_bucket else each for each in found]
 
     def trace(self) -> list[views.TraceRow]:
         return JobViews(self._context).trace()

@@ -95,8 +95,10 @@ class Connections:
             connection = self._connection_to(scheme, host)
             if self._proxy_headers is not None:
                 target, headers = self._origin + target, {**headers, **self._proxy_headers}
-            connection.request(method, target, body, headers)
+            if connection.sock is None:
+                connection.connect()
             self._socket = connection.sock
+            connection.request(method, target, body, headers)
             self._response = connection.getresponse()
         except (http.client.InvalidURL, UnicodeError):
             self.close()
@@ -153,7 +155,7 @@ class Connections:
         return parts[3], {"Proxy-Authorization": _basic(parts[2])} if parts[2] else {}
 
     def interrupt(self) -> None:
-        """From another thread: makes a read that waits fail at once."""
+        """From another thread: makes a read or a write that waits fail at once."""
         if self._socket:
             with contextlib.suppress(OSError):
                 socket.socket.shutdown(self._socket, socket.SHUT_RDWR)

@@ -151,6 +151,7 @@ class Why(Enum):
         "{node} is {direction}ing the {what}: {done_bytes:bytes} of {total_bytes:bytes} "
         "at {bytes_per_s:bytes}/s"
     )
+    AWAITS_BUCKET = "{node} cannot upload the {what} just now, and tries again: {detail}"
     RESULTS_WAIT = "it has ended, and its results wait on {node}: " + _HOME_IS_FULL
     FILES_WAIT = "its log or checkpoint waits on {node}: " + _HOME_IS_FULL
 

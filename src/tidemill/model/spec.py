@@ -58,6 +58,9 @@ class JobSpec(AgentOptions, _Command):
     max_parallel: int = option(
         "arrays", "whole", "The most members at a time; 0 is no limit.", 0, (0, MAX_ARRAY_SIZE)
     )
+    output_to: str = option(
+        "files", "output prefix", "Put the outputs in a bucket. {job} in it is the job's id.", ""
+    )
     in_place: bool = option(
         "files", "switch", "Run in the workdir itself, not in a copy.", False, not_in=("api",)
     )

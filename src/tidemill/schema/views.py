@@ -101,6 +101,7 @@ class OutputView:
     prefix: str  # where they land below the target: "", "NAME.3", "rank-1" or "NAME.3/rank-1"
     manifest: str
     snapshot: str  # the manifest that the job was submitted with; may be empty
+    in_bucket: bool = False  # some of its files may be, and not in the home
 
 
 @dataclass(slots=True)

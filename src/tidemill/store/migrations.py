@@ -113,7 +113,32 @@ UPDATE submissions SET spec = json_remove(
 ) WHERE json_type(spec, '$.checkpoints') = 'array';
 """
 
-STEPS = [_VERSION_1, _VERSION_2, _VERSION_3]
+_VERSION_4 = """
+CREATE TABLE objects (
+    url TEXT NOT NULL,
+    manifest TEXT NOT NULL,
+    digest TEXT NOT NULL,
+    size INTEGER NOT NULL,
+    etag TEXT NOT NULL,
+    version TEXT NOT NULL,
+    keep_until REAL NOT NULL,
+    PRIMARY KEY (url, manifest)
+);
+CREATE INDEX objects_by_digest ON objects (digest, manifest);
+CREATE INDEX objects_by_manifest ON objects (manifest) WHERE manifest != '';
+CREATE TABLE manifests_in_buckets (manifest TEXT PRIMARY KEY, keep_until REAL NOT NULL) WITHOUT ROWID;
+CREATE TABLE uploads (
+    upload_id TEXT NOT NULL,
+    url TEXT NOT NULL,
+    digest TEXT NOT NULL,
+    owner TEXT NOT NULL,
+    algorithm TEXT NOT NULL,
+    keep_until REAL NOT NULL,
+    PRIMARY KEY (url, upload_id)
+) WITHOUT ROWID;
+"""
+
+STEPS = [_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4]
 
 
 def migrate(connection: sqlite3.Connection, name: str) -> None:

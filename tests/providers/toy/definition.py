@@ -1,6 +1,8 @@
+import os
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from tests.providers.toy import RENTED_VARIABLE
 from tidemill.config.providers import ProviderDefinition
 from tidemill.config.settings import PoolConfig, SiteConfig
 from tidemill.config.value_types import BadValue, Setting, list_of, name, whole
@@ -16,7 +18,7 @@ class Lab(SiteConfig):
 
 @dataclass(frozen=True)
 class ToyPool(PoolConfig):
-    capabilities = Capabilities(has_fixed_size=True)
+    capabilities = Capabilities(has_fixed_size=True, costs_money=RENTED_VARIABLE in os.environ)
     machine_fields = ("cpus",)
 
     lab: str = ""

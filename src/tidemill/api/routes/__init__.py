@@ -1,11 +1,12 @@
 """The routes, a module for each subject."""
 
-from tidemill.api.routes import accounts, blobs, dashboard, environments, fleet, jobs, results
+from tidemill.api.routes import accounts, blobs, buckets, dashboard, environments, fleet, jobs, results
 
 GROUPS = (
     jobs.routes,
     results.routes,
     blobs.routes,
+    buckets.routes,
     fleet.routes,
     environments.routes,
     accounts.routes,

@@ -1,9 +1,11 @@
 """Files by their SHA-256: snapshots on the way in, outputs on the way out. Disk work stays off the loop."""
 
 import asyncio
+import contextlib
 import re
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
 from fastapi import Path
@@ -21,6 +23,7 @@ from tidemill.model.errors import InputError, NotFoundError
 from tidemill.schema import wire
 
 Digest = Annotated[str, Path(pattern=f"^{wire.DIGEST_PATTERN}$")]
+_Source = tuple[int, Callable[[int], Iterator[bytes]]]  # a size, and the content from an offset on
 
 routes = Routes("blobs")
 
@@ -60,15 +63,15 @@ async def find_partial_blobs(call: Call) -> Response:
 @routes.add("POST /blobs/download", VIEWER, takes=Digests, gives=BYTES)
 async def download_blobs(call: Call) -> Response:
     """A batch, in the order asked for. Each blob follows a line with its digest, a space and its size."""
-    blobs, digests = call.service.blobs, await _read_digests(call)
-    sizes = await asyncio.to_thread(lambda: [_size_of(blobs, digest) for digest in digests])
+    digests = await _read_digests(call)
+    sources = await _sources(call, digests)
 
     def pieces() -> Iterator[bytes]:
-        for digest, size_bytes in zip(digests, sizes, strict=True):
+        for digest, (size_bytes, chunks) in zip(digests, sources, strict=True):
             yield wire.blob_header(digest, size_bytes)
-            yield from blobs.chunks(digest)
+            yield from chunks(0)
 
-    return Streamed(_read_in_threads(pieces()))
+    return Streamed(await _read_in_threads(pieces()))
 
 
 @routes.add("POST /blobs", USER, takes=BYTES)
@@ -86,41 +89,59 @@ async def upload_blob(call: Call, digest: Digest) -> Response:
 @routes.add("GET /blobs/{digest}", VIEWER, gives=BYTES)
 async def download_blob(call: Call, digest: Digest) -> Response:
     """One blob, or with `Range: bytes=N-` the rest of it."""
-    return blob_reply(call, digest, digest)
+    return await blob_reply(call, digest, digest)
 
 
-def blob_reply(call: Call, digest: str, name: str) -> Response:
-    blobs, tag = call.service.blobs, f'"{digest}"'
-    size_bytes = _size_of(blobs, digest)
+async def blob_reply(call: Call, digest: str, name: str, manifest: str = "") -> Response:
+    tag = f'"{digest}"'
+    ((size_bytes, chunks),) = await _sources(call, [digest], manifest)
     # Any other kind of range is ignored, as HTTP allows.
     wanted = re.fullmatch(r"bytes=([0-9]{1,19})-", call.headers.get("range", ""))
     offset = int(wanted[1]) if wanted and call.headers.get("if-range", tag) == tag else 0
     if offset >= max(size_bytes, 1):
         return Response(status_code=416, headers={"Content-Range": f"bytes */{size_bytes}"})
     headers = {"Content-Length": str(size_bytes - offset), "ETag": tag, **attachment(name)}
-    response = Streamed(_read_in_threads(blobs.chunks(digest, offset)), headers=headers)
+    response = Streamed(await _read_in_threads(chunks(offset)), headers=headers)
     if offset:
         response.status_code = 206
         response.headers["Content-Range"] = f"bytes {offset}-{size_bytes - 1}/{size_bytes}"
     return response
 
 
-def _size_of(blobs: BlobStore, digest: str) -> int:
-    try:
-        return blobs.path(digest).stat().st_size
-    except FileNotFoundError:
-        raise NotFoundError(f"The file {digest} was never uploaded, or is no longer kept.") from None
+async def _sources(call: Call, digests: list[str], manifest: str = "") -> list[_Source]:
+    """From the home, or else from a bucket."""
+    blobs, buckets = call.service.blobs, call.service.buckets
+    found = await asyncio.to_thread(_sources_in_home, blobs, digests)
+    for digest, location in buckets.find(set(digests) - found.keys(), manifest).items():
+        found[digest] = location.size, partial(buckets.chunks, location)
+    if absent := next((digest for digest in digests if digest not in found), None):
+        raise NotFoundError(f"The file {absent} was never uploaded, or is no longer kept.")
+    return [found[digest] for digest in digests]
+
+
+def _sources_in_home(blobs: BlobStore, digests: list[str]) -> dict[str, _Source]:
+    found: dict[str, _Source] = {}
+    for digest in digests:
+        with contextlib.suppress(FileNotFoundError):
+            found[digest] = blobs.path(digest).stat().st_size, partial(blobs.chunks, digest)
+    return found
 
 
 async def _read_in_threads(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
+    """Reads the first at once, so that a failure there can still be the reply."""
+
     def gather() -> bytes:
         chunk = bytearray()
         while len(chunk) < 2 * CHUNK_BYTES and (piece := next(pieces, b"")):
             chunk += piece
         return bytes(chunk)
 
-    while chunk := await asyncio.to_thread(gather):
-        yield chunk
+    async def from_here(chunk: bytes) -> AsyncIterator[bytes]:
+        while chunk:
+            yield chunk
+            chunk = await asyncio.to_thread(gather)
+
+    return from_here(await asyncio.to_thread(gather))
 
 
 async def _receive(call: Call, begin: Callable[[], BlobUpload]) -> Response:

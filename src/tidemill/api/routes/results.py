@@ -96,8 +96,10 @@ async def download_file(call: Call, ref: str, path: str) -> Response:
         call.scope["query_string"].decode("latin-1"), keep_blank_values=True, errors="surrogateescape"
     )
     path = query["path"][-1]
-    digest = await asyncio.to_thread(_find_file, call.service.blobs, call.service.outputs(ref), path)
-    return blob_reply(call, digest, Path(path).name)
+    digest, manifest = await asyncio.to_thread(
+        _find_file, call.service.blobs, call.service.outputs(ref), path
+    )
+    return await blob_reply(call, digest, Path(path).name, manifest)
 
 
 def _files_of(blobs: BlobStore, output: views.OutputView) -> dict[str, Entry]:
@@ -111,8 +113,9 @@ def _files_of(blobs: BlobStore, output: views.OutputView) -> dict[str, Entry]:
     return {folder + entry.path: entry for entry in entries if entry.kind == FILE}
 
 
-def _find_file(blobs: BlobStore, outputs: list[views.OutputView], path: str) -> str:
+def _find_file(blobs: BlobStore, outputs: list[views.OutputView], path: str) -> tuple[str, str]:
+    """Its digest, and its manifest's."""
     for output in reversed(outputs):
         if path.startswith(output.prefix) and (entry := _files_of(blobs, output).get(path)):
-            return entry.digest
+            return entry.digest, output.manifest
     raise NotFoundError(f"The job has no output file {path!r:.200}.")

@@ -28,6 +28,7 @@ from tidemill.client.shell_context import STDIN_NOTE, has_unread_stdin
 from tidemill.client.submitting import PendingSubmission
 from tidemill.common.formatting import some_of
 from tidemill.common.progress import REPORT_EVERY_S
+from tidemill.common.s3_address import output_prefix
 from tidemill.config.jobs.parsing import CheckedJob
 from tidemill.model.errors import InputError, TidemillError
 from tidemill.schema.views import JobView, Receipt
@@ -220,7 +221,9 @@ class _Run:
         if job.state != "succeeded" and (self._console.is_terminal or not _exited_by_itself(job)):
             self._console.note(wording.ending(job))
         spec = self._spec
-        if (job.attempts or job.members) and not spec.in_place:
+        if spec.output_to:
+            self._name_bucket(job)
+        elif (job.attempts or job.members) and not spec.in_place:
             with showing_transfers(self._console, self._connection.meters):
                 fetched = fetch_outputs(self._connection, job, Path(spec.workdir or "."))
             if fetched.written and self._console.is_terminal:
@@ -237,6 +240,17 @@ class _Run:
         if self._cancelled_by:
             return _SIGNAL_EXIT_BASE + self._cancelled_by
         return job.exit_code if job.exit_code and 0 < job.exit_code <= _MAX_EXIT_CODE else EXIT_RUN_FAILED
+
+    def _name_bucket(self, job: JobView) -> None:
+        """They were sent there to spare this computer, so only `fetch` downloads them."""
+        for rank in job.history if job.state == "succeeded" else ():
+            if rank.detail and rank.attempt == job.attempts:
+                self._console.note(f"job {job.id}: {rank.detail}")
+        if job.state == "succeeded":
+            folder = output_prefix(self._spec.output_to, job.id)
+            self._console.note(f"any outputs are in {folder}; `tidemill fetch {job.id}` brings them here")
+        elif job.attempts or job.members:
+            self._console.note(f"`tidemill fetch {job.id}` brings any outputs here")
 
 
 def _exited_by_itself(job: JobView) -> bool:

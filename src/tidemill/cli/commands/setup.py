@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -33,8 +34,13 @@ if TYPE_CHECKING:
     type=click.Path(exists=True, dir_okay=False),
     help="The file that ssh reads for these hosts. Default: your own.",
 )
+@click.option(
+    "--storage",
+    metavar="new|none|s3://BUCKET/PREFIX",
+    help="A bucket for the files of rented machines, which is made if need be. Default: ask, in a terminal.",
+)
 @json_option
-def init(provider: str, as_json: bool, **typed: object) -> None:
+def init(provider: str, storage: str | None, as_json: bool, **typed: object) -> None:
     """Write a first config.yaml, for AWS or for machines of your own. An existing one is never overwritten.
 
     \b
@@ -50,6 +56,11 @@ def init(provider: str, as_json: bool, **typed: object) -> None:
     text = definition_of(provider).first_config(options)
     path = Home.from_env().ensure().config_file
     try:
+        if not os.path.lexists(path):
+            from tidemill.cli.commands.storage_setup import storage_lines
+            from tidemill.config.loader import parse_config
+
+            text += storage_lines(parse_config(text, path), storage, may_ask=not as_json)
         with path.open("x", encoding="utf-8") as file:
             file.write(text)
     except FileExistsError:
@@ -100,10 +111,13 @@ def doctor(pool_name: str | None, launch: bool, as_json: bool) -> None:
         pool for pool in config.pools.values() if pool.name == pool_name or not (pool_name or pool.registered)
     ]
     findings: list[Finding] = []
-    for pool in pools:
+    subjects = {f"pool {pool.name}": _examine(home, config, pool, launch) for pool in pools}
+    if config.storage:
+        subjects[f"storage {config.storage}"] = _examine_storage(home, config)
+    for subject, found in subjects.items():
         if not as_json:
-            say(f"pool {pool.name}")
-        for finding in _examine(home, config, pool, launch):
+            say(subject)
+        for finding in found:
             findings.append(finding)
             if not as_json:
                 say(f"  {finding.status:<8} {finding.check:<12} {finding.message}")
@@ -137,17 +151,33 @@ def _examine(home: Home, config: Config, pool: PoolConfig, launch: bool) -> Iter
         yield Finding(pool.name, "launch", ERROR, "not tried. Mend the errors above first.")
 
 
-@click.command("iam-policy")
-@json_option
-def iam_policy(as_json: bool) -> None:
-    """Print the least IAM policy that the config's EC2 pools need. It is JSON with or without --json.
+def _examine_storage(home: Home, config: Config) -> Iterator[Finding]:
+    from tidemill.cli.commands.storage_setup import check_storage
+    from tidemill.controller.home.identity import read_home_id
 
-    It can change only what carries Tidemill's tag. Print it again after changing a pool.
+    yield from check_storage(config, read_home_id(home) or "new")
+
+
+@click.command("iam-policy")
+@click.option(
+    "--bucket",
+    "buckets",
+    metavar="s3://BUCKET/PREFIX",
+    multiple=True,
+    help="Also let jobs read and write there, by --input and --output-to. Repeatable.",
+)
+@json_option
+def iam_policy(buckets: tuple[str, ...], as_json: bool) -> None:
+    """Print the least IAM policy for the config's EC2 pools and buckets. It is JSON with or without --json.
+
+    In EC2, it can change only what carries Tidemill's tag. Print it again after changing the config.
 
     \b
     Example:
       tidemill iam-policy > policy.json
     """
+    from tidemill.aws.s3_policy import bucket_statements
+    from tidemill.config.jobs.syntaxes import S3_ADDRESS
     from tidemill.config.loader import load_config
     from tidemill.providers.ec2.iam import least_policy
     from tidemill.providers.ec2.settings import EC2, Ec2Pool
@@ -159,4 +189,7 @@ def iam_policy(as_json: bool) -> None:
             "The config has no EC2 pool, so this is for one as `tidemill init ec2` writes it, in any region."
         )
         pools = [Ec2Pool("cloud", EC2)]
-    print_json(least_policy(pools, has_price_file=config.prices is not None))
+    places = [*config.buckets, *(S3_ADDRESS.read_at("--bucket", each) for each in buckets)]
+    policy = least_policy(pools, has_price_file=config.prices is not None)
+    policy["Statement"] += bucket_statements(config.storage, places, pools[0].region or "")
+    print_json(policy)

@@ -48,7 +48,12 @@ class Snapshot:
         """What the controller lacks of it."""
         files = {entry.digest: entry for entry in self.manifest.entries if entry.kind == FILE}
         return [
-            blobs.OutgoingBlob(digest, files[digest].size, partial(self._content, files[digest]))
+            blobs.OutgoingBlob(
+                digest,
+                files[digest].size,
+                partial(self._content, files[digest]),
+                os.path.join(self.folder, files[digest].path),
+            )
             if digest in files
             else blobs.OutgoingBlob(digest, len(self.manifest_bytes), lambda: [self.manifest_bytes])
             for digest in blobs.missing(connection, [*files, self.digest])

@@ -50,6 +50,10 @@ def check_job(spec: JobSpec, rows: Sequence[Sequence[str]]) -> None:
         raise BadValue("it is for holds. To end a job, use `timeout`.", "idle_expiry")
     if spec.in_place and not spec.workdir.startswith("/"):
         raise BadValue("it needs the full path of a workdir. Name one.", "in_place")
+    if spec.output_to and (spec.in_place or spec.hold):
+        raise BadValue(
+            "a hold, or a job that runs in place, has no outputs. Leave one option out.", "output_to"
+        )
     refuse_shown_secrets(spec.secrets, spec.env)
     _check_rows(spec, rows)
     if spec.inputs:

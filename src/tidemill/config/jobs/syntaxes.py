@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from tidemill.common.s3_address import JOB_PLACEHOLDER, MAX_PREFIX_BYTES, S3Address
 from tidemill.config import limits, value_types
 from tidemill.config.jobs.input_sources import input_syntax
 from tidemill.config.units import duration, size
@@ -164,6 +165,31 @@ def _inside_workdir(typed: str) -> str:
     return path
 
 
+def _s3_prefix(typed: str) -> S3Address:
+    try:
+        address = S3Address.parse(typed)
+    except ValueError as error:
+        raise BadValue(f"{error}.") from None
+    if "//" in f"/{address.key}":
+        raise BadValue(f"{shown(typed)} has two slashes in a row. Remove one.")
+    return address
+
+
+def _output_prefix(typed: str) -> str:
+    folder = typed.partition("//")[2].partition("/")[2]
+    if re.search(r"[{}]", folder.replace(JOB_PLACEHOLDER, "")):
+        raise BadValue(
+            f"{shown(typed)} has braces, but only {JOB_PLACEHOLDER} is filled in. Members get folders."
+        )
+    _s3_prefix(typed)
+    return typed
+
+
+_S3_TEXT = name("an address such as s3://bucket/prefix", max_chars=MAX_PREFIX_BYTES)
+S3_ADDRESS = _S3_TEXT.then(_s3_prefix)
+S3_PREFIX = S3_ADDRESS.then(S3Address.folder)
+
+
 def _read_command(command: object) -> tuple[tuple[str, ...], bool]:
     """Its words, and whether they are one shell line."""
     if isinstance(command, str):
@@ -215,6 +241,7 @@ SYNTAXES = {
     "files": Syntax("FILE", lambda: list_of(PATH), repeats=True, names_files=True),
     "inner paths": Syntax("PATH", lambda: list_of(PATH.then(_inside_workdir)), repeats=True),
     "inputs": Syntax("PATH=SOURCE", lambda: input_syntax(_inside_workdir), repeats=True),
+    "output prefix": Syntax("s3://BUCKET/PREFIX", lambda: _S3_TEXT.then(_output_prefix)),
     "globs": Syntax("GLOB", lambda: list_of(PATH.then(_output)), repeats=True),
     "jobs": Syntax("JOB", lambda: _JOBS, repeats=True),
     "jobs or switch": Syntax("[JOB]", lambda: _switch_or(_JOBS), repeats=True),

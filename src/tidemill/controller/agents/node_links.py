@@ -14,10 +14,11 @@ from tidemill.config.settings import PoolConfig
 from tidemill.controller.agents.funding_messages import funding_message
 from tidemill.controller.agents.signing import sign_for_node
 from tidemill.controller.agents.starts import start_message
+from tidemill.controller.buckets.holdings import holds_all_files
+from tidemill.controller.buckets.node_route import NodeRoute
 from tidemill.controller.context import Context, RecordedCheckpoint
 from tidemill.controller.provider_calls import ProviderCalls, as_failure
 from tidemill.core import effects, events
-from tidemill.files.manifest import has_all_files
 from tidemill.links import NodeLink, log_path
 from tidemill.links.interface import LocalTarget, SshTarget, Stream
 from tidemill.links.room_waits import RoomWait
@@ -157,8 +158,16 @@ class NodeLinks:
             else (),
         )
         listener = _Listener(context, self, node)
+        route = NodeRoute(context, node, lambda: node.id in self.outdated)
         link = NodeLink(
-            target, settings, context.blobs, context.home.logs_dir, listener, self._handshakes, context.space
+            target,
+            settings,
+            context.blobs,
+            context.home.logs_dir,
+            listener,
+            self._handshakes,
+            context.space,
+            route,
         )
         del self._opening[node.id]
         self._links[node.id] = link
@@ -290,7 +299,7 @@ class _Listener:
         started_at = self._started_at(key) if manifest else None
         if started_at is None or self._context.blobs_pruned_at < started_at:
             return True
-        return has_all_files(self._context.blobs, manifest)
+        return holds_all_files(self._context, manifest)
 
     def _keep_checkpoint(self, key: AttemptKey, manifest: str) -> bool:
         if not manifest or self._started_at(key) is None:

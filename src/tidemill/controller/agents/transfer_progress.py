@@ -15,6 +15,7 @@ MAX_SHOWN = 2
 class TransferProgress:
     def __init__(self) -> None:
         self._by_node: dict[str, dict[AttemptKey, dict[tuple[str, str], Progress]]] = {}
+        self._problems: dict[AttemptKey, tuple[str, str]] = {}
 
     def note(self, node_id: str, message: Transferring) -> None:
         of_node, progress = self._by_node.setdefault(node_id, {}), message.progress
@@ -25,11 +26,21 @@ class TransferProgress:
         if not transfers:
             del of_node[message.key]
 
+    def note_problem(self, key: AttemptKey, what: str, problem: str) -> None:
+        """Why an upload to a bucket waits. Without a problem, it no longer does."""
+        if problem:
+            self._problems[key] = what, problem
+        else:
+            self._problems.pop(key, None)
+
     def forget(self, node_id: str) -> None:
         """Each connection reports its own."""
         self._by_node.pop(node_id, None)
 
     def reasons(self, job: JobRecord) -> list[Reason]:
+        for slot in job.slots if self._problems else ():
+            if problem := self._problems.get(slot.key):
+                return [Why.AWAITS_BUCKET(node=slot.node_id, what=problem[0], detail=problem[1])]
         found = [
             (slot.node_id, progress)
             for slot in job.slots

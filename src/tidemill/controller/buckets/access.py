@@ -1,34 +1,93 @@
-"""The controller's client for S3, and the buckets that a team's users may reach through it."""
+"""The controller's client for S3, who may use it for what, and what its transfers share."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from tidemill.aws.s3_errors import S3Error
+from tidemill.common.progress import Meter
 from tidemill.common.s3_address import S3Address
 from tidemill.config.settings import Config
+from tidemill.controller.threads import in_thread
 from tidemill.model.errors import ForbiddenError
 from tidemill.model.jobs import Submission
 from tidemill.model.spec import Caller
+from tidemill.protocol.signing import ObjectRequest, SigningError
 
 if TYPE_CHECKING:
     from tidemill.aws.s3 import S3
+
+MIN_GRACE_S = 10.0
+MAX_GRACE_S = 3600.0
+MAX_RESUMABLE_S = 86400.0
+
+_T = TypeVar("_T")
 
 
 class BucketAccess:
     def __init__(self, config: Callable[[], Config]) -> None:
         self._config = config
         self._s3: S3 | None = None
+        self.unconditional: set[str] = set()  # buckets whose store does not know If-None-Match
+        self.checked_at: dict[str, float] = {}  # by prefix: when it was last found to be writable
+        self.claims: dict[str, str] = {}  # by url: the owner of the output that is on its way there
+        self.sendings: dict[frozenset[str], tuple[asyncio.Task[str], Meter]] = {}  # from the home, by digests
+        self.in_use: Counter[str] = Counter()  # digests that transfers under way count on
+        self.deleting = asyncio.Lock()
+        self.is_pruning = False
+        self.listed_at = 0.0  # of `storage`, by the pruning
 
     @property
     def s3(self) -> S3:
         """Use it in a thread: its calls block, and the first use loads botocore."""
         from tidemill.aws.s3 import S3
 
-        profile = self._config().s3_profile
+        profile = self._config().profile_for_s3
         if self._s3 is None or self._s3.profile != profile:
             self._s3 = S3(profile)
         return self._s3
+
+    @property
+    def grace_s(self) -> float:
+        """For how long an object is kept that no manifest names yet."""
+        return min(MAX_GRACE_S, self.resumable_for_s)
+
+    @property
+    def resumable_for_s(self) -> float:
+        """For how long a transfer that was cut short can go on from there."""
+        return min(MAX_RESUMABLE_S, max(MIN_GRACE_S, self._config().retention_s))
+
+    async def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """In a thread. It gets the client before its arguments."""
+        return await in_thread(lambda: function(self.s3, *arguments))
+
+    async def sign(self, requests: list[ObjectRequest]) -> list[str]:
+        return await in_thread(lambda: self.sign_blocking(requests))
+
+    def sign_blocking(self, requests: list[ObjectRequest]) -> list[str]:
+        """The caller has checked that they are allowed. Raises SigningError."""
+        s3 = self.s3
+        try:
+            return [s3.sign(x.method, S3Address.parse(x.url), x.query, x.headers) for x in requests]
+        except S3Error as error:
+            raise SigningError(str(error).rstrip("."), may_pass=error.is_transient) from None
+
+    @contextlib.contextmanager
+    def using(self, digests: Collection[str]) -> Iterator[None]:
+        """No deletion of these begins meanwhile. One that has begun is waited for by `wait_for_deletions`."""
+        self.in_use.update(iter(digests))
+        try:
+            yield
+        finally:
+            self.in_use -= Counter(iter(digests))
+
+    async def wait_for_deletions(self) -> None:
+        async with self.deleting:
+            pass
 
     def check_allowed(self, address: S3Address, caller: Caller | Submission) -> None:
         """Whoever came with a token would otherwise reach all that the server's credentials do."""

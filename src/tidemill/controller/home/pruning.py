@@ -6,6 +6,7 @@ import logging
 import shutil
 import time
 
+from tidemill.controller.buckets.bucket_pruning import prune_buckets
 from tidemill.controller.context import Context
 from tidemill.controller.home.home_disk import release_reserve_if_full
 from tidemill.controller.threads import in_thread
@@ -37,18 +38,22 @@ async def prune(context: Context) -> None:
     manifests = manifests_in_use(database)
     instance_ids = {node.instance_id for node in context.queries.nodes.values()}
 
+    needed: set[str] = set()
+
     def delete_files() -> int:
         for number in numbers:
             shutil.rmtree(context.home.logs_dir / str(number), ignore_errors=True)
         for pinned in context.home.path.glob("host-keys/*"):
             if pinned.name not in instance_ids and now - pinned.stat().st_mtime > BLOB_GRACE_S:
                 pinned.unlink()
-        return context.blobs.prune(digests_in_use(context.blobs, manifests), BLOB_GRACE_S)
+        needed.update(digests_in_use(context.blobs, manifests))
+        return context.blobs.prune(needed, BLOB_GRACE_S)
 
     with context.pruning():
         freed_bytes = await in_thread(delete_files)
     if numbers or freed_bytes:
         log.info("Pruned the files of %d old jobs, and %d bytes of blobs.", len(numbers), freed_bytes)
+    await prune_buckets(context, needed, now)
 
 
 def manifests_in_use(database: Database) -> set[str]:

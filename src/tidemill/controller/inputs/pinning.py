@@ -26,7 +26,7 @@ from tidemill.controller.threads import in_thread
 from tidemill.files.blobs import BlobStore
 from tidemill.files.disk import bytes_on_disk
 from tidemill.files.layers import is_within
-from tidemill.files.manifest import FILE, FOLDER, SYMLINK, has_all_files, read_manifest
+from tidemill.files.manifest import FILE, FOLDER, SYMLINK, read_manifest
 from tidemill.model.errors import ConflictError, InputError
 from tidemill.model.inputs import InputSize, InputSummary
 from tidemill.model.resources import GIB, MIB
@@ -119,7 +119,8 @@ class InputPinner:
 
 
 def _pin_tree(blobs: BlobStore, source: str, digest: str) -> PinnedInput:
-    if not has_all_files(blobs, digest):
+    """Its files may be in a bucket, so they are checked with the snapshot's."""
+    if blobs.missing([digest]):
         raise ConflictError(f"Some files of the input {source!r:.200} were not uploaded. Submit it again.")
     tree = read_manifest(blobs, digest)
     is_plain = all(is_within(entry.path, [CONTENT]) and entry.kind != SYMLINK for entry in tree.entries)

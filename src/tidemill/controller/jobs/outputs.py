@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tidemill.model.jobs import split_id
+from tidemill.model.jobs import Submission, split_id
 from tidemill.schema.views import OutputView
 from tidemill.store.store import Store
 
@@ -29,11 +29,15 @@ def source_of(store: Store, job_id: str) -> list[OutputView]:
 
 def _views(store: Store, number: int, rows: Iterable[tuple[int, int, str]]) -> list[OutputView]:
     submission = store.history.submission(number)
-    spec = submission.spec
-    stem = spec.name.replace("/", "_") or submission.id
-    views = []
-    for member, rank, manifest in rows:
-        folders = [f"{stem}.{member}" if spec.array else "", f"rank-{rank}" if rank else ""]
-        prefix = "/".join(filter(None, folders))
-        views.append(OutputView(submission.job_id(member), prefix, manifest, spec.snapshot))
-    return views
+    return [
+        OutputView(
+            submission.job_id(member), folder_of(submission, member, rank), manifest, submission.spec.snapshot
+        )
+        for member, rank, manifest in rows
+    ]
+
+
+def folder_of(submission: Submission, member: int, rank: int) -> str:
+    stem = submission.spec.name.replace("/", "_") or submission.id
+    folders = [f"{stem}.{member}" if submission.spec.array else "", f"rank-{rank}" if rank else ""]
+    return "/".join(filter(None, folders))

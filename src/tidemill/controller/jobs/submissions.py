@@ -13,6 +13,8 @@ from dataclasses import replace
 from tidemill.config.jobs.job_checks import check_inherited, check_request
 from tidemill.config.providers import estimate_offers
 from tidemill.controller.agents.environments import check_plan
+from tidemill.controller.buckets.holdings import rely_on_bucket
+from tidemill.controller.buckets.submit_checks import check_buckets
 from tidemill.controller.config_watch import ConfigWatch
 from tidemill.controller.inputs.pinning import InputPinner
 from tidemill.controller.jobs import inherited_variables, large_arrays
@@ -21,7 +23,7 @@ from tidemill.controller.stepper import Stepper
 from tidemill.controller.threads import in_thread
 from tidemill.core import events
 from tidemill.core.queries import JobRequirements
-from tidemill.files.manifest import has_all_files
+from tidemill.files.manifest import read_manifest
 from tidemill.model.errors import ConflictError, ForbiddenError, InputError, NotFoundError, UnavailableError
 from tidemill.model.jobs import JobRecord, JobState, Submission, split_id
 from tidemill.model.machines import Fault
@@ -133,6 +135,7 @@ class SubmissionHandler:
         request = await InputPinner(self._context, caller, is_dry_run=True).pin(request)
         requirements = self._requirements(caller, request.spec)
         pools = await self._pools_that_hold(requirements, every=True)
+        await check_buckets(self._context, caller, request.spec)
         self._number(caller, [request.spec])
         queries = self._context.queries
         found = queries.placement(pools, requirements)
@@ -215,7 +218,9 @@ class SubmissionHandler:
                 requirements = self._requirements(caller, checked[-1].spec)
                 if requirements not in seen:
                     await self._pools_that_hold(requirements, every=False)
-                for digest in (request.spec.snapshot, *await check_plan(self._context, request.spec)):
+                await check_buckets(self._context, caller, request.spec)
+                plan = await check_plan(self._context, request.spec)
+                for digest in (request.spec.snapshot, *plan, *request.local_inputs.values()):
                     if digest not in seen:
                         await self._check_snapshot(digest)
                     seen.add(digest)
@@ -289,16 +294,18 @@ class SubmissionHandler:
     async def _check_snapshot(self, digest: str) -> None:
         blobs = self._context.blobs
 
-        def check() -> None:
-            if not has_all_files(blobs, digest):
-                raise ConflictError("Some files of its snapshot were not uploaded. Submit it again.")
+        def lacking() -> list[str]:
+            absent = blobs.missing([digest]) or blobs.missing(read_manifest(blobs, digest).digests())
             blobs.sync()
+            return absent
 
         try:
-            if blobs.has(digest) and blobs.path(digest).stat().st_size > _INLINE_MANIFEST_BYTES:
-                await in_thread(check)
-            else:
-                check()
+            is_large = blobs.has(digest) and blobs.path(digest).stat().st_size > _INLINE_MANIFEST_BYTES
+            absent = await in_thread(lacking) if is_large else lacking()
+            if digest in absent or not rely_on_bucket(self._context, digest, absent):
+                raise ConflictError(
+                    "Some files of its snapshot or inputs were not uploaded. Submit it again."
+                )
         except ValueError as error:
             raise InputError(f"Its snapshot cannot be used: {error}") from None
 

@@ -1,0 +1,1 @@
+"""Files that go between this computer and a bucket directly, by addresses that the controller signs."""
