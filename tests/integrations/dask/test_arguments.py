@@ -63,8 +63,9 @@ def test_they_mean_what_they_meant(given, processes, options):
     [(30, 1800), ("30:15", 1815), ("02:00:00", 7200), ("1-12", 129600), ("0-1:30", 5400)],
 )
 def test_a_walltime_is_read_as_slurm_reads_it(walltime, seconds):
-    with pytest.warns(UserWarning, match="whole cluster"):
+    with pytest.warns(UserWarning, match="whole cluster") as warned:
         assert read_arguments({"walltime": walltime}, None).options == {"timeout": seconds}
+    assert warned[0].filename == __file__
 
 
 @pytest.mark.parametrize(

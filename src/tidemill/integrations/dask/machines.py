@@ -48,8 +48,7 @@ def _derived_pool(client: Client, options: Mapping[str, Any], settings: Mapping[
         client.register_pool(name, pool)
     except InputError as error:
         raise InputError(
-            f"The arguments for an EC2 pool's {', '.join(settings)} cannot be used. {error} "
-            "If you have no such pool yet, run `tidemill init ec2`."
+            f"The arguments that set an EC2 pool's {', '.join(settings)} cannot be used. {error}"
         ) from None
     return name
 

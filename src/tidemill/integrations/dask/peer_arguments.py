@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
+import traceback
 import warnings
 from collections.abc import Iterable, Mapping
+from itertools import takewhile
 from typing import Any
 
 from tidemill.model.errors import InputError
@@ -120,4 +123,7 @@ def refuse_unknown(names: Iterable[str], place: str) -> None:
 
 
 def warn(text: str) -> None:
-    warnings.warn(f"TidemillCluster: {text}", stacklevel=2)
+    """At the script's own line."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    own = list(takewhile(lambda entry: entry[0].f_globals.get("__package__") == __package__, frames))
+    warnings.warn(f"TidemillCluster: {text}", stacklevel=len(own) + 1)
