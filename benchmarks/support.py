@@ -66,6 +66,12 @@ def medians(actions, rounds):
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
+def cpu_s(process, *, children=False):
+    """`children` adds those that have ended."""
+    times = process.cpu_times()
+    return times.user + times.system + children * (times.children_user + times.children_system)
+
+
 def rss_mib(process):
     return process.memory_info().rss / MIB
 

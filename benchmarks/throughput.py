@@ -5,14 +5,9 @@ import shutil
 import subprocess
 import sys
 
-from support import Report, agent_of, bench, medians
+from support import Report, agent_of, bench, cpu_s, medians
 
 SLOTS = 2
-
-
-def cpu_s(process):
-    times = process.cpu_times()
-    return times.user + times.system
 
 
 def main():
