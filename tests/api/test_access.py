@@ -28,7 +28,10 @@ ROUTES = {
         POST ~/blobs/partial, POST ~/bucket/uploads,
         POST ~/holds/{name}/release, PUT ~/pools/{name}, WS ~/sessions, GET ~/environments
     """,
-    "admin": "GET ~/tokens, POST ~/tokens, DELETE ~/tokens/{name}, POST ~/down",
+    "admin": """
+        GET ~/tokens, POST ~/tokens, DELETE ~/tokens/{name}, POST ~/nodes/{name}/drain,
+        POST ~/nodes/{name}/resume, POST ~/down
+    """,
 }
 NEEDS = {
     tuple(line.replace("~", "/api/v1").split()): role

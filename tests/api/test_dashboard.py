@@ -157,3 +157,32 @@ def test_a_cost_that_is_an_estimate_says_so_in_the_pages_and_the_metrics(home, c
     metrics = page.evaluate("() => fetch('/metrics').then((reply) => reply.text())")
     assert float(re.search(r'tidemill_spend_uncertainty_usd{period="day"} (\S+)', metrics)[1]) > 0
     cloud.outage = False
+
+
+def test_hosts_show_by_name_with_their_trouble_and_an_admin_drains_them(lab, make_server, page):
+    box = lab.add_host("gpu-box", gpus=[("Tesla T4", 15360)] * 2)
+    lab.add_host("locked", IdentityFile="none", IdentitiesOnly="yes")
+    server = make_server(config=lab.config())
+    visit(page, server, "nodes")
+    good, bad = (page.get_by_role("row").filter(has_text=re.compile(f"^{name}")) for name in lab.hosts)
+    expect(good).to_contain_text(re.compile("pool lab.*ready.*0 / 2"))
+    expect(bad).to_contain_text(re.compile("key.*unavailable"))
+    expect(page.locator("main button")).to_have_count(0)
+
+    visit(page, server, "nodes", user="root-admin")
+    page.get_by_role("button", name="Drain gpu-box").press("Enter")
+    expect(good).to_contain_text(re.compile("root-admin drained it.*drained"))
+    page.get_by_role("button", name="Resume gpu-box").press("Enter")
+    expect(good).to_contain_text("ready")
+
+    job = server.finish("true")["id"]
+    for place in (f"jobs/{job}", "timeline", "nodes"):
+        page.goto(f"{server.url}/#/{place}")
+        expect(page.locator("td").filter(has_text=re.compile("^gpu-box"))).to_have_count(1)
+
+    box.power_off()
+    expect(good).to_contain_text(re.compile("not answering.*unavailable"))
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.locator("html").evaluate("root => root.scrollWidth") == 360
+    page.get_by_role("link", name="Overview", exact=True).click()
+    expect(good).to_contain_text("unavailable")

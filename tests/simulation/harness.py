@@ -61,8 +61,8 @@ def pool_policy(name, site, provider=EC2, **settings):
     return PoolPolicy(name, site, capabilities_of(provider), **settings)
 
 
-def lab_policy(name="lab", lost_after_s=math.inf):
-    return pool_policy(name, LAB, LAB, max_nodes=len(host_offers()), lost_after_s=lost_after_s)
+def lab_policy(name="lab", lost_after_s=math.inf, **settings):
+    return pool_policy(name, LAB, LAB, max_nodes=len(host_offers()), lost_after_s=lost_after_s, **settings)
 
 
 def policy_of(*pools, budget=None, **settings):
@@ -101,6 +101,8 @@ class Simulation:
         self.cancelled_by_down = set()  # the submissions from before such a `down`
         self.money_checks = None  # a seeded run has them
         self.orphan_launches = set()  # launches that the controller cannot know of
+        self.drained = set()  # by a user who was told that it is done
+        self.ever_out_of_service = set()  # hosts that may have been drained or removed
         self.trace = hashlib.sha256()
         self._specs = {}
         for cloud in self.clouds.values():
@@ -138,6 +140,23 @@ class Simulation:
     def tell(self, event):
         self.controller.apply([event])
 
+    def drain(self, name):
+        self.ever_out_of_service.add(name)
+        self.tell(events.DrainAsked(name, "ada"))
+        if self.controller.is_up:
+            self.drained.add(name)
+
+    def resume(self, name):
+        self.drained.discard(name)
+        self.tell(events.ResumeAsked(name, "ada"))
+
+    def set_hosts(self, names):
+        """Edits the `hosts` of the lab's pool."""
+        for pool in (each for each in self.policy.pools.values() if each.site == LAB):
+            self.controller.offers[pool.name] = host_offers(names)
+        self.ever_out_of_service |= {offer.host for offer in host_offers()} - {*names}
+        self.configure(self.policy)
+
     def configure(self, policy):
         self.policy = policy
         self.controller.configure(policy)
@@ -146,6 +165,7 @@ class Simulation:
         """A restored home may rightly repeat an attempt that it no longer knows of."""
         self.restores, self.restored_at = self.restores + 1, self.clock.now
         self.spawns, self.is_down, self.cancelled_by_down = {}, False, set()
+        self.drained = set()
 
     def went_down(self, job_ids):
         """`down` has reported that nothing is left."""

@@ -22,7 +22,7 @@ from tidemill.core.effects import StartAttempt
 from tidemill.core.jobs import attempts, job_lifecycle
 from tidemill.core.money import billing, budget, estimates, funding
 from tidemill.core.nodes import fleet, node_lifecycle, shared_gpus, silent_hosts
-from tidemill.core.scheduling import backfill, reservations
+from tidemill.core.scheduling import backfill, overflow, reservations
 from tidemill.core.step import Core
 from tidemill.model.changes import DAY_S
 from tidemill.model.jobs import Ending, Outcome
@@ -310,6 +310,16 @@ def a_jump_of_the_clock_counts_as_silence(patch):
 @breaks(Rule.BUSY_GPU_AVOIDED, host_faults.stranger_on_a_gpu)
 def a_gpu_is_not_looked_at_before_it_is_given_out(patch):
     patch.set(shared_gpus, "are_checked", lambda state, slots: True)
+
+
+@breaks(Rule.DRAINS_HOLD, host_faults.drained_host, Faults.crash)
+def a_restart_forgets_drains(patch):
+    patch.wrap(Store, "load")(lambda real, store, now: dataclasses.replace(real(store, now), drains={}))
+
+
+@breaks(Rule.OVERFLOW_WAITS, host_faults.stranger_on_a_gpu)
+def a_job_tries_the_next_pool_at_once(patch):
+    patch.set(overflow, "must_wait", lambda state, job_class, pool: False)
 
 
 @pytest.mark.slow

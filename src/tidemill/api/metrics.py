@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from tidemill.api.calls import AppState
 from tidemill.controller.metrics import Histogram
-from tidemill.model.nodes import NodeState
+from tidemill.model.nodes import HostState, NodeState
 from tidemill.providers import call_counts
 from tidemill.schema.views import StatusView
 
@@ -40,9 +40,8 @@ class ControllerCollector(Collector):
 
 
 def _fleet(status: StatusView) -> Iterator[Metric]:
-    nodes = {
-        state.value: status.nodes.get(state.value, 0) for state in NodeState if state is not NodeState.GONE
-    }
+    states = [state.value for state in (*NodeState, *HostState) if state is not NodeState.GONE]
+    nodes = {state: status.nodes.get(state, 0) for state in states}
     problems = {pool.name: int(bool(pool.problem)) for pool in status.pools}
     yield GaugeMetricFamily("tidemill_queue_depth", "Jobs that wait.", status.jobs["queued"])
     yield _gauge("jobs", "Jobs in each state.", "state", status.jobs)

@@ -28,7 +28,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "show": ("jobs:show", "Describe a job, and why it waits or failed."),
         "logs": ("jobs:logs", "Print what a job wrote."),
         "status": ("fleet:status", "Sum up the queue, the fleet and the budget."),
-        "nodes": ("fleet:nodes", "List the machines."),
+        "nodes": ("nodes:nodes", "List the machines, or take one out of service."),
         "cost": ("fleet:cost", "Show what was spent, and on what."),
         "dashboard": ("server:dashboard", "Open the dashboard in a browser."),
     },

@@ -144,6 +144,13 @@ class Client:
     def nodes(self) -> list[views.NodeView]:
         return wire.view_from_json(list[views.NodeView], self.connection.get("/nodes"))
 
+    def drain(self, node: str) -> None:
+        """Lets the jobs of a host or node finish, and gives it no new ones."""
+        self.connection.post(f"/nodes/{escape(node)}/drain")
+
+    def resume(self, node: str) -> None:
+        self.connection.post(f"/nodes/{escape(node)}/resume")
+
     def cost(self, by: str = "job") -> views.CostView:
         return wire.view_from_json(views.CostView, self.connection.get("/cost", by=by))
 

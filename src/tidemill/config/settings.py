@@ -69,6 +69,11 @@ class PoolConfig:
         return ARCHS
 
     @property
+    def host_names(self) -> tuple[str, ...]:
+        """With `has_hosts`."""
+        return ()
+
+    @property
     def admitted_networks(self) -> tuple[str, ...]:
         """Who may reach its machines, where a firewall admits others than the controller alone."""
         return ()

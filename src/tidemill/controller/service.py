@@ -19,14 +19,14 @@ from tidemill.controller.config_watch import ConfigWatch
 from tidemill.controller.home import home_disk
 from tidemill.controller.jobs import large_arrays, log_reader
 from tidemill.controller.jobs.outputs import outputs_of
-from tidemill.controller.jobs.references import newest_hold, require_owner, resolve, session_target
+from tidemill.controller.jobs.references import newest_hold, node_name, require_owner, resolve, session_target
 from tidemill.controller.jobs.submissions import SubmissionHandler
 from tidemill.controller.stepper import Stepper
 from tidemill.controller.views import fleet_views
 from tidemill.controller.views.job_views import JobViews, iso
 from tidemill.core import events
 from tidemill.links.interface import Stream
-from tidemill.model.errors import ForbiddenError, InputError, NotFoundError, UnavailableError
+from tidemill.model.errors import ConflictError, ForbiddenError, InputError, NotFoundError, UnavailableError
 from tidemill.model.jobs import Submission
 from tidemill.model.reasons import Why
 from tidemill.model.spec import Caller, JobSpec
@@ -116,8 +116,21 @@ class Service:
         return JobViews(self._context).timeline(since_s, limit)
 
     def nodes(self) -> list[views.NodeView]:
-        queries = self._context.queries
-        return [fleet_views.node_view(queries, node) for node in queries.nodes.values()]
+        self._watch.check()
+        return fleet_views.nodes(self._context)
+
+    def drain(self, caller: Caller, ref: str) -> None:
+        self._watch.check()
+        self._stepper.apply([events.DrainAsked(node_name(self._context, ref), caller.user)])
+
+    def resume(self, caller: Caller, ref: str) -> None:
+        self._watch.check()
+        name = node_name(self._context, ref)
+        if (node := self._context.queries.nodes.get(name)) and node.is_retiring:
+            raise ConflictError(
+                f"{name} is leaving for good, since {node.reason}. A job will get a new node."
+            )
+        self._stepper.apply([events.ResumeAsked(name, caller.user)])
 
     def status(self) -> views.StatusView:
         self._watch.check()

@@ -74,6 +74,18 @@ class HoldRevived(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class DrainAsked(Event):
+    name: str  # of a host, or the id of any other node
+    user: str
+
+
+@dataclass(frozen=True, slots=True)
+class ResumeAsked(Event):
+    name: str
+    user: str
+
+
+@dataclass(frozen=True, slots=True)
 class DownAsked(Event):
     """Cancels everything, and rents nothing more."""
 

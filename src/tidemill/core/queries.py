@@ -15,13 +15,14 @@ from tidemill.core.jobs.explain import Explainer
 from tidemill.core.jobs.feasibility import Placement
 from tidemill.core.money import billing, estimates
 from tidemill.core.money.records import FLEET
+from tidemill.core.nodes import pool_health
 from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.core.state import State
 from tidemill.model.capabilities import Capabilities
 from tidemill.model.changes import HOUR_S
 from tidemill.model.disks import DiskWait
 from tidemill.model.jobs import AttemptKey, JobRecord, Slot
-from tidemill.model.nodes import NodeRecord
+from tidemill.model.nodes import HostState, NodeRecord, NodeState
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy, PoolPolicy
 from tidemill.model.reasons import Reason
@@ -167,6 +168,20 @@ class Queries:
         return NodeStatus(
             capacity, used, job_ids, node.is_connected, is_unreachable, condition, node.busy_gpus
         )
+
+    def shown_state(self, node_id: str) -> NodeState | HostState:
+        return explain.shown_state(self._state.nodes[node_id])
+
+    @property
+    def drains(self) -> Mapping[str, str]:
+        """By the name of a node or a host: who drained it."""
+        return self._state.nodes.drains
+
+    def why_no_node(self, pool_name: str, host: Offer | None) -> Reason | None:
+        """For a host, which has no offer until its pool's hosts have been asked."""
+        state, pool = self._state, self._state.pools[pool_name]
+        own = host and explain.why_no_node(state, pool, host)
+        return own or pool.offers_problem or (pool.problem if pool_health.is_paused(state, pool) else None)
 
     def pool_status(self, name: str) -> PoolStatus | None:
         state = self._state

@@ -25,6 +25,7 @@ from tidemill.model.reasons import Why
 
 def restore(state: State, stored: Stored) -> None:
     state.nodes.last_number = stored.nodes_ever
+    state.nodes.drains = dict(stored.drains)
     state.spend.ledger = dict(stored.spent)
     state.spend.closed = billing.totals(state, state.now)  # on a full disk, no step may follow
     state.site_capabilities.update(stored.sites)

@@ -10,7 +10,7 @@ from tidemill.core.cloud import launches, listing, market, power
 from tidemill.core.effects import Effect
 from tidemill.core.jobs import attempts, disk_waits, holds, job_lifecycle
 from tidemill.core.money import billing, budget, funding, leases
-from tidemill.core.nodes import hosts, node_lifecycle, pool_health, shared_gpus, silent_hosts
+from tidemill.core.nodes import drains, hosts, node_lifecycle, pool_health, shared_gpus, silent_hosts
 from tidemill.core.queries import Queries
 from tidemill.core.scheduling import cached_inputs, overflow, purchasing, scheduler
 from tidemill.core.state import State
@@ -148,6 +148,8 @@ _HANDLERS: dict[type, list[Callable[[State, Any], None]]] = {
     events.CancelAsked: [job_lifecycle.on_cancel_asked],
     events.HoldReleased: [holds.on_released],
     events.HoldRevived: [holds.on_revived],
+    events.DrainAsked: [drains.on_drain_asked],
+    events.ResumeAsked: [drains.on_resume_asked],
     events.DownAsked: [shutdown.on_down_asked],
     events.Reopened: [shutdown.on_reopened],
     events.SiteCleared: [shutdown.on_site_cleared, after_restore.on_site_cleared],

@@ -44,11 +44,12 @@ class Changes:
     settled_launches: list[str] = field(default_factory=list)
     charges: dict[Account, float] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
+    drains: dict[str, str | None] = field(default_factory=dict)  # by name: who drained it, or None at its end
     rolled_back_at: float | None = None  # when the fleet showed that the store is older than it
     reconciled: bool = False  # nothing that a restore forgot is left running
 
     def __bool__(self) -> bool:
-        fleet = self.nodes or self.launches or self.settled_launches or self.reconciled
+        fleet = self.nodes or self.launches or self.settled_launches or self.drains or self.reconciled
         return bool(self.submissions or self.jobs or fleet or self.charges or self.notes)
 
 
@@ -64,6 +65,7 @@ class Stored:
     unsent: set[str] = field(default_factory=set)  # those of them that no provider can have heard of
     sites: dict[str, Capabilities] = field(default_factory=dict)  # wherever a launch was ever tried
     launch_ids: set[str] = field(default_factory=set)  # of every launch, however old
+    drains: dict[str, str] = field(default_factory=dict)
     restore: LastRestore = field(default_factory=LastRestore)
     last_job: int = 0  # the highest number that is used up
     nodes_ever: int = 0  # likewise

@@ -64,6 +64,14 @@ class NodeState(str, Enum):
     GONE = "gone"  # the provider said so
 
 
+class HostState(str, Enum):
+    """What people see of a host, where its node's state would mislead them or it has no node."""
+
+    CONNECTING = "connecting"
+    UNAVAILABLE = "unavailable"
+    DRAINED = "drained"
+
+
 _W, _O, _L, _N = WantedPower, ObservedPower, LinkState, NodeState
 WANTED_CHANGES: dict[WantedPower, set[WantedPower]] = {
     _W.RUNNING: {_W.UNDECIDED, _W.STOPPED, _W.TERMINATED},
@@ -172,6 +180,11 @@ class NodeRecord:
     renewed_by: float = 0.0  # a connection that was never recorded may have renewed it up to then
     running_until: float = 0.0  # it is billed as running no further
     attempts_died_at: float | None = None  # its first power-off since
+
+    @property
+    def name(self) -> str:
+        """What people call it."""
+        return self.offer.host or self.id
 
     @property
     def is_retiring(self) -> bool:

@@ -184,13 +184,14 @@ class Why(Enum):
     CANNOT_HOLD = "it cannot hold {need}: {cause}"
     AWAITS_ROOM = "waiting for {need} to come free[: {cause}][; {draining}]"
     AWAITS_OVERFLOW = "the job tries it after waiting {wait_s:duration} for {pools: and } (overflow_after)"
-    AWAITS_REPORT = "waiting to hear from {node}, whose jobs may have ended"
+    AWAITS_REPORT = "waiting a moment to hear from {node}, which may have room"
     AT_MAX_NODES = (
         "waiting for room, as the pool may have {max_nodes} nodes (max_nodes)"
         "[; machines held as {holds:, } count until they are terminated][; {draining}]"
     )
     GPUS_BUSY = "{gpus:; }[; and so are {more} more GPUs]"
     GPU_BUSY = "GPU {gpu} of {node} is busy: {detail}"
+    AWAITS_RESUME = "it needs a host that is drained; run `tidemill nodes resume {host}`"
     NODE_DRAINING = "{node} takes no new job, since {cause}"
     SOLD_OUT = "every machine that fits is sold out or refused, and will be tried again: {cause}"
     MEMORY_FALLS_SHORT = "its machines come up with less memory than the job needs"
@@ -260,6 +261,7 @@ class Why(Enum):
     HOLDS_RESULTS = "its results wait for room in the home"
     COLLECTING_RESULTS = "it is started again to collect its results"
     KEEPS_GOING_DOWN = "it went down {count} times before its agent answered"
+    DRAINED = "{user} drained it"
     POOL_REMOVED = "the pool {pool} is no longer in the config"
     POOL_CHANGED = "the settings of the pool {pool} have changed"
     HOST_REMOVED = "{host} is no longer among the pool's hosts"

@@ -22,6 +22,7 @@ class AttemptView:
     exit_code: int | None
     detail: str
     log_bytes: int | None = None  # of both streams, once it has ended
+    host: str | None = None
 
 
 @dataclass(slots=True)
@@ -106,6 +107,8 @@ class OutputView:
 
 @dataclass(slots=True)
 class NodeView:
+    """A node, or a host that has none. Such a host has its name as its `id`, and no `launched_at`."""
+
     id: str
     pool: str
     state: str
@@ -126,11 +129,14 @@ class NodeView:
     gpus: float
     gpus_used: float
     cost_usd: float
-    launched_at: str
+    launched_at: str | None
     ended_at: str | None
     cost_is_estimate: bool = False
     reason_code: str | None = None
     reason_fields: dict[str, Any] | None = None
+    host: str | None = None  # its name in the pool's `hosts`
+    drained_by: str | None = None
+    gpus_busy: int = 0  # with other people's work
 
 
 @dataclass(slots=True)
@@ -218,6 +224,7 @@ class SpanView:
     ended_at: str | None
     outcome: str | None
     exit_code: int | None
+    host: str | None = None
 
 
 @dataclass(slots=True)

@@ -196,6 +196,11 @@ class JobHistory:
             "WHERE j.ended_at IS NOT NULL GROUP BY j.number, j.member ORDER BY j.number, j.member"
         )
 
+    def host_of(self, node_id: str) -> str | None:
+        """Also of a node that is gone."""
+        sql = "SELECT json_extract(record, '$.offer.host') FROM nodes WHERE id = ?"
+        return str(self._database.value(sql, [node_id]) or "") or None
+
     def notes(self, limit: int) -> list[Note]:
         rows = self._database.rows("SELECT * FROM notes ORDER BY rowid DESC LIMIT ?", [limit])
         return [Note(*row) for row in rows]

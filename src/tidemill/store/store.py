@@ -89,6 +89,7 @@ class Store:
             launches=[from_stored(LaunchRecord, json.loads(text)) for text in launches],
             unsent=set(column("SELECT id FROM launches WHERE NOT settled AND parameters IS NULL")),
             launch_ids=set(column("SELECT id FROM launches")),
+            drains=dict(rows("SELECT name, user FROM drains")),
             restore=restores.last_restore(self.database),
             last_job=self.next_number() - 1,
             nodes_ever=self.database.value(restores.NEXT_NODE) - 1,
@@ -214,6 +215,10 @@ def _write_fleet(db: sqlite3.Connection, changes: Changes) -> None:
         )
     for launch_id in changes.settled_launches:
         db.execute("UPDATE launches SET settled = 1, parameters = NULL WHERE id = ?", [launch_id])
+    for name, user in changes.drains.items():
+        db.execute("DELETE FROM drains WHERE name = ?", [name])
+        if user is not None:
+            db.execute("INSERT INTO drains VALUES (?,?)", [name, storable(user)])
     if changes.charges:
         db.executemany(
             "INSERT INTO spend VALUES (?,?,?,?,?) "

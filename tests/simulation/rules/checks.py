@@ -6,6 +6,7 @@ They look at the cloud and the agents, never only at what the controller believe
 import dataclasses
 import math
 
+from tests.simulation.rules import placement
 from tests.simulation.rules.rule import Rule
 from tidemill.common.attempt_key import AttemptKey
 from tidemill.core import effects
@@ -35,6 +36,7 @@ def check_step(sim, step):
                 sim.require(sim.endings.get(key) == ("exited", 0), Rule.TRUE_SUCCESS, key)
     for slot in step.changes.attempts:
         _check_slot_on_host(sim, slot)
+        placement.check_start(sim, slot)
     for effect in step.effects:
         if isinstance(effect, effects.Power) and effect.action != effects.START:
             for instance in filter(None, map(sim.alive.get, effect.instance_ids)):

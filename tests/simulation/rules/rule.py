@@ -16,6 +16,8 @@ class Rule(Enum):
     NODE_NOT_OVERBOOKED = "a node's cpus and memory are not overbooked"
     GPU_BOOKED_ONCE = "a job gets the GPUs that it asked for, and no GPU is booked more than once"
     BUSY_GPU_AVOIDED = "no job is sent to a GPU that somebody else has been using"
+    DRAINS_HOLD = "no job starts on a node or host that a user has drained"
+    OVERFLOW_WAITS = "a job waits its overflow_after for a pool that could hold it"
     RESULTS_KEPT = "no healthy machine is stopped or terminated with work on it"
     GONE_MEANS_GONE = "no node is called gone while its machine exists"
     MAX_NODES = "no pool has more machines than its max_nodes"

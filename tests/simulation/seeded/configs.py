@@ -1,5 +1,6 @@
 """A random config for each seed."""
 
+import dataclasses
 import random
 
 from tests.simulation.controller.simulated_controller import SITE
@@ -18,11 +19,14 @@ LAYOUTS = [
     {"here": LOCAL, "pool": SITE, "spare": OTHER_SITE},
 ]
 LAB_LAYOUTS = [{"pool": LAB}, {"lab": LAB, "pool": SITE}]
+OVERFLOW_AFTERS_S = (0.0, 0.0, 40.0, 900.0)
 
 
 def random_policy(seed, has_lab=False):
     choose = random.Random(f"policy {seed}").choice
     pools = [_pool(name, site, choose) for name, site in choose(LAB_LAYOUTS if has_lab else LAYOUTS).items()]
+    choose_wait = random.Random(f"overflow {seed}").choice
+    pools = [dataclasses.replace(pool, overflow_after_s=choose_wait(OVERFLOW_AFTERS_S)) for pool in pools]
     fleet = Limits(hourly_usd=choose([None, None, 1.5, 4.0]), daily_usd=choose([None, None, None, 0.5, 2.0]))
     per_user = choose([Limits(), Limits(), Limits(), Limits(hourly_usd=1.4), Limits(daily_usd=0.4)])
     return policy_of(*pools, budget=Budget(fleet, per_user, choose(["drain", "stop"])))

@@ -1,5 +1,6 @@
 """What goes wrong in a seeded run. Each fault is given a length of time, which some have no use for."""
 
+import contextlib
 import dataclasses
 from collections import Counter
 from functools import partial
@@ -163,6 +164,22 @@ class Faults:
             cloud.power_off(machine)
 
         self._some_machine(cut)
+
+    @fault
+    def drain(self, for_s):
+        if self._controller.takes_work and (nodes := list(self.sim.state.nodes.values())):
+            self.drain_for(for_s, self._random.choice(nodes).name)
+
+    def drain_for(self, for_s, name):
+        """Either command may fail. The run's end resumes what is left."""
+
+        def attempt(command):
+            if self._controller.takes_work:
+                with contextlib.suppress(StoreError):
+                    command(name)
+
+        attempt(self.sim.drain)
+        self.after(for_s, partial(attempt, self.sim.resume))
 
     def _for_a_while(self, for_s, target, attribute, value, usual):
         setattr(target, attribute, value)

@@ -58,7 +58,25 @@ def stranger_on_a_gpu(faults, for_s):
         faults.after(for_s, partial(sim.lab.leave_gpu, name, index))
 
 
-HOST_KINDS = [silent_host, rebooting_host, dead_agent, new_lost_after, stranger_on_a_gpu]
+def drained_host(faults, for_s):
+    faults.drain_for(for_s, _some_host(faults.sim))
+
+
+def removed_host(faults, for_s):
+    sim = faults.sim
+    sim.set_hosts(sorted(SIZES.keys() - {_some_host(sim)}))
+    faults.after(for_s, partial(sim.set_hosts, SIZES))
+
+
+HOST_KINDS = [
+    silent_host,
+    rebooting_host,
+    dead_agent,
+    new_lost_after,
+    stranger_on_a_gpu,
+    drained_host,
+    removed_host,
+]
 
 
 def _cut_off(faults, name, for_s):

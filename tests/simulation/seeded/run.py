@@ -81,6 +81,8 @@ class SeededRun:
         is_up = sim.run(DAY_S, lambda: sim.controller.can_commit and not self.faults.pending)
         sim.require(is_up, Rule.EVERYTHING_ENDS, "no controller runs")
         self.workload.end()
+        for name in sorted({*sim.state.nodes.drains, *sim.drained}):
+            sim.resume(name)
         policy, budget = sim.policy, sim.policy.budget
         pools = {name: dataclasses.replace(pool, min_nodes=0) for name, pool in policy.pools.items()}
         sim.configure(dataclasses.replace(policy, pools=pools))

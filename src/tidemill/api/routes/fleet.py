@@ -34,6 +34,20 @@ async def list_nodes(call: Call) -> Response:
     return reply(call.service.nodes())
 
 
+@routes.add("POST /nodes/{name}/drain", ADMIN, browser=True)
+async def drain_node(call: Call, name: str) -> Response:
+    """Lets its jobs finish, and gives it no new ones. A host stays so; any other node then leaves."""
+    call.service.drain(call.caller, name)
+    return done()
+
+
+@routes.add("POST /nodes/{name}/resume", ADMIN, browser=True)
+async def resume_node(call: Call, name: str) -> Response:
+    """Lets a drained host or node take jobs again."""
+    call.service.resume(call.caller, name)
+    return done()
+
+
 @routes.add("GET /cost", VIEWER, gives=views.CostView, browser=True)
 async def show_cost(
     call: Call, by: Grouping = "job", top: Annotated[int | None, Query(ge=1, le=MAX_ROWS)] = None

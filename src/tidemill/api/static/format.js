@@ -44,10 +44,10 @@ export function needs(job) {
 
 // Other words take the colour of the job state that they resemble.
 const TONES = {
-  queued: ["requested", "launching", "booting", "preparing", "starting", "resuming", "reclaim", "budget", "orphan", "interrupted"],
+  queued: ["requested", "launching", "booting", "connecting", "preparing", "starting", "resuming", "reclaim", "budget", "orphan", "interrupted"],
   running: ["launch"],
   succeeded: ["ready"],
-  failed: ["lost", "silent", "refusal", "timed-out", "out-of-memory", "out-of-disk", "setup-failed", "error", "unfunded"],
+  failed: ["lost", "silent", "unavailable", "refusal", "timed-out", "out-of-memory", "out-of-disk", "setup-failed", "error", "unfunded"],
 };
 export const tone = (word) => Object.keys(TONES).find((key) => key === word || TONES[key].includes(word)) ?? "cancelled";
 export const badge = (word) => h("span", { class: `state ${tone(word)}` }, word);

@@ -44,7 +44,7 @@ const attemptsCard = (job) =>
   card("Attempts", null, table([
     ["#", (one) => (job.ranks > 1 ? `${one.attempt}, rank ${one.rank}` : one.attempt)],
     ["Outcome", (one) => badge(outcome(one))],
-    ["Node", (one) => [one.node, h("small", null, one.detail || (one.exit_code ? `exit code ${one.exit_code}` : ""))], "grow"],
+    ["Node", (one) => [one.host ?? one.node, h("small", null, one.detail || (one.exit_code ? `exit code ${one.exit_code}` : ""))], "grow"],
     ["Started", (one) => moment(one.started_at), "wide soft"],
     ["Ran", (one) => lasted(one.started_at, one.ended_at), "number"],
   ], job.history));

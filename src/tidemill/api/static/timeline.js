@@ -10,16 +10,20 @@ const MAX_SPANS = 2000;
 const LISTED_SPANS = 100;
 const [LANE_PX, AXIS_PX, MAX_PX, MIN_LABEL_PX] = [26, 50, 1600, 40];
 const REFRESH_MS = 3000;
+const AXIS_CHARS = 10;
 const HINT = "Point at a job, or click to open it. Drag to zoom.";
+
+const machine = (span) => span.host ?? span.node;
+const axisLabel = (name) => (name.length > AXIS_CHARS ? `${name.slice(0, AXIS_CHARS - 1)}…` : name);
 
 // Gives each span the first lane of its node that is free.
 function arrange(spans) {
   const bars = spans.map((span) => ({ span, from: seconds(span.started_at), to: seconds(span.ended_at) })).sort((a, b) => a.from - b.from);
   const nodes = [];
   let lanes = 0;
-  for (const id of new Set(bars.map((bar) => bar.span.node))) {
+  for (const id of new Set(bars.map((bar) => machine(bar.span)))) {
     const busyUntil = [];
-    for (const bar of bars.filter((one) => one.span.node === id)) {
+    for (const bar of bars.filter((one) => machine(one.span) === id)) {
       const free = busyUntil.findIndex((time) => time <= bar.from);
       const lane = free < 0 ? busyUntil.length : free;
       [busyUntil[lane], bar.lane] = [bar.to, lanes + lane];
@@ -71,7 +75,7 @@ function barAtCursor(plot, { bars }) {
 const spansTable = (bars) =>
   table([
     ["Job", (span) => jobLink(span.job_id, `${span.job_id} ${span.name ?? ""}`), "grow"],
-    ["Node", (span) => span.node],
+    ["Node", machine],
     ["Outcome", (span) => badge(outcome(span))],
     ["Started", (span) => moment(span.started_at), "wide soft"],
     ["Ran", (span) => lasted(span.started_at, span.ended_at), "number"],
@@ -85,7 +89,7 @@ export function timelinePage({ query, refreshNow }) {
 
   function describe(plot) {
     const span = barAtCursor(plot, layout)?.span;
-    patch(pointed, span ? [badge(outcome(span)), ` ${span.job_id} ${span.name ?? ""} on ${span.node}, ${lasted(span.started_at, span.ended_at)}`] : HINT);
+    patch(pointed, span ? [badge(outcome(span)), ` ${span.job_id} ${span.name ?? ""} on ${machine(span)}, ${lasted(span.started_at, span.ended_at)}`] : HINT);
   }
 
   function listen(plot) {
@@ -107,7 +111,7 @@ export function timelinePage({ query, refreshNow }) {
     series: [{}, { paths: () => null, points: { show: false } }],
     axes: [
       axis({ size: 44, space: 90 }),
-      axis({ size: 70, grid: { show: false }, splits: () => layout.nodes.map(({ lane }) => lane + 0.5), values: () => layout.nodes.map(({ id }) => id) }),
+      axis({ size: 70, grid: { show: false }, splits: () => layout.nodes.map(({ lane }) => lane + 0.5), values: () => layout.nodes.map(({ id }) => axisLabel(id)) }),
     ],
     hooks: { init: [listen], draw: [(self) => drawBars(self, layout)], setCursor: [describe], setSelect: [() => (zoomOut.hidden = false)] },
   });

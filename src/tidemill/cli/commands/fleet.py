@@ -1,4 +1,4 @@
-"""`status`, `nodes` and `cost`."""
+"""`status` and `cost`."""
 
 from __future__ import annotations
 
@@ -64,49 +64,6 @@ def _print_status(view: views.StatusView) -> None:
 def _amount_of_cap(amount_usd: float, cap_usd: float | None, estimate: views.RangeView | None = None) -> str:
     text = dollars(amount_usd) + ("" if cap_usd is None else f" of {dollars(cap_usd)}")
     return f"{text} (an estimate: {wording.cost_range(estimate)})" if estimate else text
-
-
-@click.command()
-@click.option(
-    "--wide", is_flag=True, help="Add instance ids, zones, addresses and jobs; the default when piped."
-)
-@json_option
-def nodes(wide: bool, as_json: bool) -> None:
-    """List the machines that are not yet gone."""
-    reply = Connection().get("/nodes")
-    if as_json:
-        print_json(reply)
-        return
-    found = wire.view_from_json(list[views.NodeView], reply)
-    if not found:
-        note("no nodes; they start when a job needs one")
-        return
-    header = ["ID", "POOL", "STATE", "TYPE", "MARKET", "HOURLY", "CPUS", "GPUS", "AGE"]
-    if wide or not sys.stdout.isatty():
-        header += ["INSTANCE", "ZONE", "ADDRESS", "JOBS"]
-    rows = (_node_line(node)[: len(header)] for node in found)
-    print_table(header, rows, right=["HOURLY", "CPUS", "GPUS", "AGE"], cut=[] if wide else ["POOL"])
-    for node in found:
-        if node.reason:
-            note(f"{node.id}: {node.reason}")
-
-
-def _node_line(node: views.NodeView) -> list[object]:
-    return [
-        node.id,
-        node.pool,
-        node.state,
-        node.instance_type,
-        node.market,
-        dollars(node.hourly_usd),
-        f"{node.cpus_used:g}/{node.cpus:g}",
-        f"{node.gpus_used:g}/{node.gpus:g}" if node.gpus else None,
-        wording.time_between(node.launched_at, node.ended_at),
-        node.instance_id,
-        node.zone,
-        node.address,
-        ",".join(node.jobs),
-    ]
 
 
 @click.command(epilog="\b\nExample:\n  tidemill cost --by day --csv > spend.csv")

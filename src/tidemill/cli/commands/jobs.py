@@ -143,7 +143,7 @@ def show(ref: str, as_json: bool) -> None:
 
 def _attempt_line(each: views.AttemptView) -> list[object]:
     lasted = wording.time_between(each.started_at, each.ended_at)
-    return [each.attempt, each.rank, each.node, lasted, wording.attempt_ending(each)]
+    return [each.attempt, each.rank, each.host or each.node, lasted, wording.attempt_ending(each)]
 
 
 def _as_arguments(options: dict[str, Any]) -> Iterator[str]:

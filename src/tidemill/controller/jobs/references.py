@@ -45,12 +45,26 @@ def newest_hold(context: Context, name: str) -> Submission:
     return context.store.history.submission(number)
 
 
+def node_name(context: Context, ref: str) -> str:
+    """`ref` is a node's id, an instance's id or a host's name. A host need not have a node."""
+    if node := _node_named(context, ref):
+        return node.name
+    if ref in context.queries.drains or any(ref in x.host_names for x in context.config.pools.values()):
+        return ref
+    raise NotFoundError(f"There is no node or host {ref!r:.200}. `tidemill nodes` lists them.")
+
+
+def _node_named(context: Context, ref: str) -> NodeRecord | None:
+    nodes = context.queries.nodes.values()
+    return next((node for node in nodes if ref and ref in (node.id, node.instance_id, node.name)), None)
+
+
 def session_target(
     context: Context, caller: Caller, ref: str, rank: int
 ) -> tuple[NodeRecord, AttemptKey | None]:
     """`ref` names a node, its host, or a running job."""
     nodes = context.queries.nodes
-    if node := next((n for n in nodes.values() if ref and ref in (n.id, n.instance_id, n.offer.host)), None):
+    if node := _node_named(context, ref):
         if not caller.admin:
             raise ForbiddenError("Only an admin may enter a node by its name. Name one of your jobs instead.")
         return node, None

@@ -13,8 +13,10 @@ from tidemill.core.queries import Queries
 from tidemill.model.changes import HOUR_S
 from tidemill.model.errors import InputError
 from tidemill.model.jobs import JobState, Submission, split_id
-from tidemill.model.nodes import NodeRecord, NodeState
-from tidemill.model.resources import MILLI
+from tidemill.model.nodes import HostState, NodeRecord, NodeState
+from tidemill.model.offers import ON_DEMAND
+from tidemill.model.reasons import Why, combined
+from tidemill.model.resources import MILLI, Resources
 from tidemill.schema import views
 from tidemill.store import ledger
 from tidemill.version import __version__
@@ -22,16 +24,19 @@ from tidemill.version import __version__
 
 def node_view(queries: Queries, node: NodeRecord) -> views.NodeView:
     offer, status = node.offer, queries.node_status(node.id)
+    drained_by = queries.drains.get(node.name)
+    reason = status.condition if status.is_unreachable else node.reason
+    drain = Why.DRAINED(user=drained_by) if drained_by and not node.is_retiring else None
     return views.NodeView(
         id=node.id,
         pool=node.pool,
-        state=node.state.value,
+        state=queries.shown_state(node.id).value,
         instance_id=node.instance_id or None,
         instance_type=offer.instance_type,
         market=offer.market,
         zone=offer.zone or None,
         hourly_usd=offer.hourly_usd,
-        **reason_keys("reason", status.condition if status.is_unreachable else node.reason),
+        **reason_keys("reason", combined(reason, drain)),
         address=node.address if node.address and node.state is not NodeState.STOPPED else None,
         private_address=node.private_address or None,
         held_by=node.held_by or None,
@@ -46,6 +51,57 @@ def node_view(queries: Queries, node: NodeRecord) -> views.NodeView:
         launched_at=iso(node.created_at),
         ended_at=iso_or_none(node.ended_at),
         cost_is_estimate=queries.node_cost_is_estimate(node),
+        host=offer.host or None,
+        drained_by=drained_by,
+        gpus_busy=len(status.busy_gpus),
+    )
+
+
+def nodes(context: Context) -> list[views.NodeView]:
+    """The hosts in the config's order, and then the other nodes in theirs."""
+    queries = context.queries
+    rest = [node_view(queries, node) for node in queries.nodes.values()]
+    on_hosts = {(view.pool, view.host): view for view in rest if view.host}
+    hosts = [
+        on_hosts.get((name, host)) or _host_view(queries, name, host)
+        for name, pool in context.config.pools.items()
+        for host in pool.host_names
+        if (name, host) in on_hosts or (queries.pool_status(name) and not queries.is_down)
+    ]
+    listed = {view.id for view in hosts}
+    return hosts + [view for view in rest if view.id not in listed]
+
+
+def _host_view(queries: Queries, pool: str, host: str) -> views.NodeView:
+    status = queries.pool_status(pool)
+    offer = next((each for each in (status and status.offers) or () if each.host == host), None)
+    size, problem = offer.capacity if offer else Resources(0, 0), queries.why_no_node(pool, offer)
+    drained_by = queries.drains.get(host)
+    return views.NodeView(
+        id=host,
+        pool=pool,
+        state=(HostState.UNAVAILABLE if problem else HostState.CONNECTING).value,
+        instance_id=None,
+        instance_type=host,
+        market=ON_DEMAND,
+        zone=None,
+        hourly_usd=0.0,
+        **reason_keys("reason", combined(problem, Why.DRAINED(user=drained_by) if drained_by else None)),
+        address=None,
+        private_address=None,
+        held_by=None,
+        jobs=[],
+        cpus=size.millicpus / MILLI,
+        cpus_used=0.0,
+        memory_bytes=size.memory_bytes,
+        memory_bytes_used=0,
+        gpus=size.milligpus / MILLI,
+        gpus_used=0.0,
+        cost_usd=0.0,
+        launched_at=None,
+        ended_at=None,
+        host=host,
+        drained_by=drained_by,
     )
 
 
@@ -87,7 +143,7 @@ def status(context: Context, ended_counts: Mapping[str, int]) -> views.StatusVie
         home_id=context.identity.home_id,
         pid=os.getpid(),
         jobs=jobs,
-        nodes=dict(Counter(node.state.value for node in queries.nodes.values())),
+        nodes=dict(Counter(queries.shown_state(node_id).value for node_id in queries.nodes)),
         hourly_usd=queries.hourly_usd,
         budget=_budget(context),
         pools=pools,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from datetime import datetime, timezone
 from typing import Any
@@ -44,6 +45,7 @@ class JobViews:
 
     def __init__(self, context: Context) -> None:
         self._context, self._history = context, context.store.history
+        self._host_of = functools.cache(self._history.host_of)
         self._explainer = context.queries.explainer()
         self._estimated_ids = context.queries.estimated_job_ids(context.former_estimated_nodes())
 
@@ -69,6 +71,7 @@ class JobViews:
                 *(row.attempt, row.rank, row.node, iso(row.started_at), iso_or_none(row.ended_at)),
                 *(row.outcome, row.exit_code, row.detail),
                 self._log_bytes(AttemptKey(view.id, row.attempt, row.rank)) if row.outcome else None,
+                self._host_of(row.node),
             )
             for row in self._history.attempts(submission.number, member)
         ]
@@ -107,7 +110,8 @@ class JobViews:
             submission = self._history.submission(row.number)
             times = (iso(row.started_at), iso_or_none(row.ended_at))
             job_id, name = submission.job_id(row.member), submission.spec.name or None
-            spans.append(views.SpanView(job_id, name, row.node, *times, row.outcome, row.exit_code))
+            ending = (row.outcome, row.exit_code)
+            spans.append(views.SpanView(job_id, name, row.node, *times, *ending, self._host_of(row.node)))
         return spans
 
     def _member(self, number: int, member: int) -> views.JobView:

@@ -11,7 +11,7 @@ from tidemill.core.scheduling import overflow, reservations
 from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.core.state import Pool, State
 from tidemill.model.jobs import JobRecord, JobState
-from tidemill.model.nodes import LinkState, NodeState, Retirement
+from tidemill.model.nodes import HostState, LinkState, NodeState, Retirement
 from tidemill.model.offers import Offer
 from tidemill.model.reasons import Reason, Why, combined
 
@@ -46,7 +46,7 @@ class Explainer:
         return combined(
             Why.BEING_STOPPED(cause=job.reason) if job.cancelling else None,
             disk_waits.reason(self._state, job),
-            Why.NODE_AWAY(node=away.id, cause=node_condition(away)) if away else None,
+            Why.NODE_AWAY(node=away.name, cause=node_condition(away)) if away else None,
             silent_hosts.outlook(self._state, away) if away else None,
         )
 
@@ -75,6 +75,16 @@ def node_condition(node: LiveNode) -> Reason:
     return Why.NODE_IN_STATE(state=node.state.value, cause=node.reason)
 
 
+def shown_state(node: LiveNode) -> NodeState | HostState:
+    is_host = bool(node.offer.host)
+    if is_host and node.is_up and not node.is_connected and node.state is not NodeState.PREPARING:
+        is_in_trouble = node.link_problem or node.link is LinkState.UNREACHABLE
+        return HostState.UNAVAILABLE if is_in_trouble else HostState.CONNECTING
+    if node.is_drained and node.state is NodeState.READY:
+        return HostState.DRAINED if is_host and not node.slots else NodeState.DRAINING
+    return HostState.CONNECTING if is_host and node.state is NodeState.REQUESTED else node.state
+
+
 def pool_problem(state: State, pool: Pool) -> Reason | None:
     if pool_health.is_paused(state, pool):
         return Why.PAUSED(cause=pool.problem)
@@ -89,14 +99,20 @@ def _host_problems(state: State, pool: Pool) -> list[Reason]:
         return []
     nodes, found = {node.offer.host: node for node in pool.nodes.values()}, []
     for offer in pool.offers or ():
-        cause: Reason | str = offer.problem
+        cause: Reason | str | None
         if (node := nodes.get(offer.host)) and node.is_up:
             cause = "" if node.is_connected else node.link_problem
-        elif refused := market.refusal(state.site(pool.policy.site), offer):
-            cause = refused.reason
-        if cause:
+        else:
+            cause = why_no_node(state, pool, offer)
+        if cause and offer.host not in state.nodes.drains:  # a drained host may well be off
             found.append(Why.HOST_UNUSABLE(host=offer.host, cause=cause))
     return found[: feasibility.MAX_HOSTS_SHOWN]
+
+
+def why_no_node(state: State, pool: Pool, host: Offer) -> Reason | None:
+    if refused := market.refusal(state.site(pool.policy.site), host):
+        return refused.reason
+    return Why.AGENT_FAILED(detail=host.problem) if host.problem else None
 
 
 def warnings(state: State) -> list[str]:
@@ -142,10 +158,14 @@ def _unreconciled_site(state: State, requirements: JobRequirements) -> str:
     return next(filter(None, sites), "")
 
 
-def _draining(pool: Pool) -> Reason | None:
+def _draining(state: State, pool: Pool) -> Reason | None:
     """A node that takes no new job still counts against max_nodes, however much room it has."""
-    node = next((each for each in pool.nodes.values() if each.state is NodeState.DRAINING), None)
-    return Why.NODE_DRAINING(node=node.id, cause=node.reason) if node and node.reason else None
+    for node in pool.nodes.values():
+        if node.is_drained:
+            return Why.NODE_DRAINING(node=node.name, cause=Why.DRAINED(user=state.nodes.drains[node.name]))
+        if node.state is NodeState.DRAINING and node.reason:
+            return Why.NODE_DRAINING(node=node.name, cause=node.reason)
+    return None
 
 
 def _waiting_for_node(state: State, node: LiveNode) -> Reason:
@@ -179,7 +199,7 @@ def _waiting_in_queue(state: State, requirements: JobRequirements) -> Reason | N
     wait, found = job_class.overflow_wait if job_class else None, []
     for pool in usable:
         if pool is not usable[-1] and (node := overflow.unreported_node(state, pool, requirements)):
-            found.append(Why.IN_POOL(pool=pool.name, cause=Why.AWAITS_REPORT(node=node.id)))
+            found.append(Why.IN_POOL(pool=pool.name, cause=Why.AWAITS_REPORT(node=node.name)))
             break
         cause = _obstacle(state, pool, requirements)
         if wait and pool.name in wait.closed_pools and not cause.has(Why.CANNOT_HOLD):
@@ -197,15 +217,17 @@ def _obstacle(state: State, pool: Pool, requirements: JobRequirements) -> Reason
         return pool.offers_problem or Why.AWAITS_OFFERS()
     if reason := feasibility.mismatch(state, pool, requirements, pool.offers):
         return Why.CANNOT_HOLD(need=requirements.describe_need(), cause=reason)
+    if host := feasibility.needed_drained_host(state, pool, requirements):
+        return Why.AWAITS_RESUME(host=host)
     site = state.site(pool.policy.site)
     if pool.capabilities.has_fixed_size:
         need = requirements.describe_need()
         if pool.capabilities.has_hosts:
             cause = combined(shared_gpus.in_the_way(pool, requirements.need), *_host_problems(state, pool))
-            return Why.AWAITS_ROOM(need=need, cause=cause, draining=_draining(pool))
+            return Why.AWAITS_ROOM(need=need, cause=cause, draining=_draining(state, pool))
         if refused := market.refusal(site, pool.offers[0]):
             return Why.AWAITS_ROOM(need=need, cause=refused.reason, draining=None)
-        return Why.AWAITS_ROOM(need=need, cause=None, draining=_draining(pool))
+        return Why.AWAITS_ROOM(need=need, cause=None, draining=_draining(state, pool))
     if offer := market.cheapest(state, pool, requirements):
         return _limit_in_the_way(state, pool, requirements, offer)
     if cause := _why_set_aside(state, pool, requirements):
@@ -239,7 +261,7 @@ def _limit_in_the_way(state: State, pool: Pool, requirements: JobRequirements, o
     if left.nodes < requirements.nodes:
         held = sorted({node.held_by for node in pool.nodes.values()} - {"", requirements.hold})
         most = limits.max_nodes(state, pool)
-        return Why.AT_MAX_NODES(max_nodes=most, holds=held[:_MAX_IDS_SHOWN], draining=_draining(pool))
+        return Why.AT_MAX_NODES(max_nodes=most, holds=held[:_MAX_IDS_SHOWN], draining=_draining(state, pool))
     if pool_health.is_probing(pool):
         return Why.PROBING(cause=pool.problem)
     if any(pool.name in other.schedule.drain.pools for other in state.pools.values() if other.schedule.drain):

@@ -65,6 +65,15 @@ def _why_none_fits(pool: Pool, requirements: JobRequirements, offers: Sequence[O
     return _nothing_of_its_kind(requirements, sizes) or _shortfall(requirements.lone_need, sizes)
 
 
+def needed_drained_host(state: State, pool: Pool, requirements: JobRequirements) -> str:
+    """One of the drained hosts, if the pool could not hold the job without them."""
+    if not (state.nodes.drains and pool.capabilities.has_hosts):
+        return ""
+    hosts = [offer.host for offer in pool.offers or () if offer.capacity.holds(requirements.need)]
+    drained = [host for host in hosts if host in state.nodes.drains]
+    return drained[0] if drained and len(hosts) - len(drained) < requirements.nodes else ""
+
+
 def refusal(policy: Policy, requirements: JobRequirements, mismatches: Mapping[str, Reason]) -> str:
     """For a job that no pool of its queue suits. Its size is blamed only where that is a cause."""
     reasons = " ".join(f"Pool {name}: {each}." for name, each in mismatches.items())
@@ -117,6 +126,10 @@ def likely_placement(state: State, pools: Sequence[Pool], requirements: JobRequi
     """Among pools that could hold the job: the first that has or may rent a place, or else the first."""
     places = [(pool, offer) for pool in pools if (offer := market.cheapest(state, pool, requirements))]
     for pool, offer in places:
+        if pool.capabilities.has_hosts:
+            if found := _placement_on_hosts(state, pool, requirements):
+                return found
+            continue
         for node in pool.open.values() if requirements.is_packable else ():
             no_dearer = node.offer.hourly_usd <= offer.hourly_usd or not limits.may_rent(state, pool)
             if no_dearer and requirements.fits_on(node, pool.policy):
@@ -124,6 +137,15 @@ def likely_placement(state: State, pools: Sequence[Pool], requirements: JobRequi
         if limits.may_rent(state, pool) or (pool.capabilities.has_fixed_size and not state.jobs.running):
             return Placement(pool.name, offer)
     return Placement(places[0][0].name, places[0][1]) if places else None
+
+
+def _placement_on_hosts(state: State, pool: Pool, requirements: JobRequirements) -> Placement | None:
+    with_room = (node for node in pool.open.values() if requirements.fits_on(node, pool.policy))
+    found = [Placement(pool.name, node.offer, node.id) for node in with_room]
+    taken = {*state.nodes.drains, *(node.name for node in pool.nodes.values())}
+    unused = (offer for offer in pool.offers or () if not (offer.problem or offer.host in taken))
+    found += [Placement(pool.name, offer) for offer in unused if offer.capacity.holds(requirements.need)]
+    return found[0] if len(found) >= requirements.nodes else None
 
 
 def _nothing_of_its_kind(requirements: JobRequirements, sizes: Sequence[Resources]) -> Reason | None:

@@ -35,6 +35,7 @@ _Value = TypeVar("_Value", bound=Enum)
 def add(state: State, node: LiveNode) -> None:
     """A new node, or one that is read from the store."""
     node.capabilities = state.capabilities_of(node.site)
+    node.is_drained = node.name in state.nodes.drains
     state.nodes[node.id] = state.pool_of(node).nodes[node.id] = node
     if node.instance_id:
         state.site(node.site).nodes[node.instance_id] = node
@@ -109,6 +110,19 @@ def set_hold_ranks(state: State, node: LiveNode, name: str, ranks: Collection[in
     others = [each for each in node.hold_ranks.items() if each[0] != name][-MAX_HOLDS_PER_HOST:]
     node.hold_ranks = dict([*others, (name, sorted(ranks))] if ranks else others)
     state.save_node(node)
+
+
+def set_drain(state: State, name: str, user: str | None) -> None:
+    """`user` is None to end it."""
+    state.changes.drains[name] = user
+    if user is None:
+        del state.nodes.drains[name]
+    else:
+        state.nodes.drains[name] = user
+    for node in [each for each in state.nodes.values() if each.name == name]:
+        node.is_drained = user is not None
+        _index(state, node, gained_room=True)
+    state.supply_grew()
 
 
 def set_memory(state: State, node: LiveNode, memory_bytes: int) -> None:
@@ -259,3 +273,5 @@ def _remove(state: State, node: LiveNode) -> None:
     del state.nodes[node.id], state.pool_of(node).nodes[node.id]
     state.site(node.site).nodes.pop(node.instance_id, None)
     state.timers.clear(Timer.NODE, node.id)
+    if node.id in state.nodes.drains:
+        set_drain(state, node.id, None)

@@ -62,7 +62,8 @@ def _check_node(state: State, node: LiveNode) -> None:
     assert free[0] == free[1] and min(free[0][:3]) >= 0, f"the free room of {node.id}"
     assert node.gpu_checks.keys() <= node.slots.keys(), f"the GPU checks of {node.id}"
     assert all(key in (slot.key for slot in node.slots) for key in node.disk_waits), f"a wait on {node.id}"
-    if node.is_retiring or node.state is NodeState.TERMINATING:
+    assert node.is_drained == (node.name in state.nodes.drains), f"the drain of {node.id}"
+    if node.is_retiring or (node.is_drained and not node.held_by) or node.state is NodeState.TERMINATING:
         assert all(slot.attempt for slot in node.slots), f"{node.id} is leaving, and has a reservation"
     is_idle = node.state in (NodeState.READY, NodeState.STOPPED) and not (node.slots or node.held_by)
     if (

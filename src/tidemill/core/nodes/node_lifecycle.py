@@ -172,6 +172,8 @@ def review(state: State, node: LiveNode) -> None:
         silent_hosts.review(state, node)
     if node.link is LinkState.SILENT:
         _review_silent(state, node)
+    if node.is_drained and not (node.slots or node.held_by or node.offer.host):
+        retire(state, node, Why.DRAINED(user=state.nodes.drains[node.name]))
     if node.state in STOPPING_OR_STOPPED:
         _review_stopped(state, node)
     elif node.slots:

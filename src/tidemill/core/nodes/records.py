@@ -65,6 +65,7 @@ class LiveNode(NodeRecord):
     gpu_checks_asked: int = 0
     gpu_checks_answered: int = 0
     cached_inputs: frozenset[str] = frozenset()  # as its agent last said
+    is_drained: bool = False  # by a user
     resumes: int = 0  # since its agent last answered
 
     def __post_init__(self) -> None:
@@ -151,7 +152,7 @@ class LiveNode(NodeRecord):
     @property
     def takes_jobs(self) -> bool:
         is_leaving = self.is_retiring or self.state in (NodeState.TERMINATING, NodeState.GONE)
-        return not (is_leaving or self.held_by or self.is_out_of_reach)
+        return not (is_leaving or self.is_drained or self.held_by or self.is_out_of_reach)
 
     @property
     def has_attempts(self) -> bool:
@@ -168,4 +169,5 @@ class LiveNodes(dict[str, LiveNode]):
     def __init__(self) -> None:
         self.held: dict[str, dict[int, LiveNode]] = {}  # by the hold's name, and by rank
         self.counts: Counter[str] = Counter()  # by the pool whose max_nodes they count against
+        self.drains: dict[str, str] = {}  # by the name of a node or a host: who drained it
         self.last_number = 0

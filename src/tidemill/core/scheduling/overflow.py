@@ -15,6 +15,7 @@ from tidemill.core.scheduling.records import JobClass, OverflowWait
 from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.core.state import Pool, State
 from tidemill.core.timers import Timer
+from tidemill.model.reasons import Why
 
 MAX_MOVED_PER_STEP = 2500  # so that a large array makes no step long
 _NEXT_STEP_S = 0.05
@@ -51,22 +52,21 @@ def on_due(state: State, _: str) -> None:
 
 
 def unreported_node(state: State, pool: Pool, requirements: JobRequirements) -> LiveNode | None:
-    """A free node whose jobs may have ended while the controller was away. Renting can wait for its news."""
-    if pool.capabilities.costs_money or state.now >= _reports_due_at(state):
-        return None
-    for node in pool.nodes.values():
-        if node.takes_jobs and node.capacity.holds(requirements.need):
-            running = (slot.key for slot in node.slots if slot.attempt)
-            if any(not node.is_connected or key in node.ended_while_away for key in running):
-                return node
+    """A free node that may soon turn out to have room. Renting can wait for its news."""
+    for node in () if pool.capabilities.costs_money else pool.nodes.values():
+        if state.now >= _report_due_at(state, node) or node.is_drained or node.is_retiring:
+            continue
+        running = (slot.key for slot in node.slots if slot.attempt)
+        may_have_ended = any(not node.is_connected or key in node.ended_while_away for key in running)
+        if (may_have_ended or node.is_out_of_reach) and node.capacity.holds(requirements.need):
+            return node
     return None
 
 
 def awaits_report(state: State, job_class: JobClass, pool: Pool) -> bool:
-    if unreported_node(state, pool, job_class.requirements) is None:
-        return False
-    state.reschedule_at(_reports_due_at(state))
-    return True
+    if node := unreported_node(state, pool, job_class.requirements):
+        state.reschedule_at(_report_due_at(state, node))
+    return node is not None
 
 
 def move_to_free_nodes(state: State) -> None:
@@ -82,19 +82,23 @@ def move_to_free_nodes(state: State) -> None:
 
 
 def _take_reserved_jobs(state: State, node: LiveNode, pool: Pool) -> None:
+    free = state.pool_of(node)
     for late in list(pool.starting.values()):
         for slot, (job, *_) in list(late.slots.items()):
             requirements = reservations.requirements_of(state, job)
             is_alone = requirements.is_packable and len(job.slots) == 1 and not slot.attempt
-            if is_alone and requirements.fits_on(node, state.pool_of(node).policy):
+            fits = is_alone and requirements.fits_on(node, free.policy)
+            if fits and limits.may_use(state, free, node, requirements):
                 pools = requirements.pools(state.policy)
                 if pool.name in pools and node.pool in pools[: pools.index(pool.name)]:
                     reservations.unreserve(state, slot)
                     reservations.reserve(state, state.queue.classes[requirements], [node])
 
 
-def _reports_due_at(state: State) -> float:
-    return state.spend.woke_at + state.timings.reconnect_grace_s
+def _report_due_at(state: State, node: LiveNode) -> float:
+    """Counted from a start or a sleep, or from the first try to reach a new node."""
+    since = node.state_since if node.is_booting else state.spend.woke_at
+    return since + state.timings.reconnect_grace_s
 
 
 def _is_worth_waiting_for(state: State, pool: Pool, job_class: JobClass) -> bool:
@@ -104,8 +108,10 @@ def _is_worth_waiting_for(state: State, pool: Pool, job_class: JobClass) -> bool
         return True
     supply, could_hold = job_class.could_hold.get(pool.name, (None, False))
     if supply != state.supply:
-        could_hold = not feasibility.mismatch(
-            state, pool, job_class.requirements.relaxed_for(state.policy), pool.offers
-        )
+        requirements = job_class.requirements.relaxed_for(state.policy)
+        if mismatch := feasibility.mismatch(state, pool, requirements, pool.offers):
+            could_hold = mismatch.has(Why.HOST_UNUSABLE)  # the size of a host is not known yet
+        else:
+            could_hold = not feasibility.needed_drained_host(state, pool, requirements)
         job_class.could_hold[pool.name] = state.supply, could_hold
     return could_hold

@@ -62,6 +62,10 @@ class SshPool(PoolConfig):
     def hosts_in_use(self) -> tuple[Host, ...]:
         return self.hosts[: self.max_nodes]
 
+    @property
+    def host_names(self) -> tuple[str, ...]:
+        return tuple(host.name for host in self.hosts_in_use)
+
     def login(self, host: Host) -> SshLogin:
         return SshLogin(host.destination, host.port, self.ssh_config)
 
