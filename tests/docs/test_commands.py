@@ -24,6 +24,8 @@ ONLY_PARSED = {
     "-- uv run": "needs a package index, as in tests/environments",
     "pip install": "needs a package index",
     "serve --listen 0.0.0.0": "listens beyond loopback; the page's other lines get a server on loopback",
+    "nodes drain gpu-box": "needs a host, as in tests/overflow",
+    "nodes resume gpu-box": "needs a host, as in tests/overflow",
     "tidemill forward ": "runs until it is interrupted",
 }
 VARYING = ("tidemill jobs", "tidemill nodes")  # in times and types, so only their headings are compared
@@ -215,6 +217,7 @@ def test_costs(reader):
 def test_predicting_costs(reader):
     home = reader.home
     home.write("jobs.csv", pages.blocks(reader.page, "csv")[0])
+    home.write("lab.yaml", pages.blocks(reader.page, "yaml")[0])
     for name, market in (("now.yaml", "on-demand"), ("spot.yaml", "spot")):
         home.write(name, f"pools: {{cloud: {{provider: ec2, region: us-east-1, market: {market}}}}}")
     home.client.submit(["true"]).wait()

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from benchmarks.cost.audit import audit_schedule
-from benchmarks.cost.data import read_types
+from benchmarks.cost.data import Job, read_types
 from tidemill.config.loader import load_config_file
 from tidemill.sim.driver import Conditions
 from tidemill.sim.jobs import TraceJob, spec_of
@@ -24,6 +24,7 @@ r6a.8xlarge,x86_64,32,256,0,,1.92,0.6
 g4dn.2xlarge,x86_64,8,32,1,T4,0.75,0.3
 g4dn.12xlarge,x86_64,48,192,4,T4,3.9,1.4
 """
+JOBS = [Job(0, 600, 4, 15, 1), Job(5, 60, 2, 1, 0, 2), Job(900, 60, 2, 1, 0)]
 
 
 class Rig:

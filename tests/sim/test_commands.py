@@ -2,23 +2,12 @@ import json
 from xml.etree import ElementTree
 
 import pytest
-from click.testing import CliRunner
 
 from benchmarks.cost.audit import audit_schedule
 from benchmarks.cost.data import Job, write_jobs
+from tests.sim.rig import JOBS
 from tidemill.cli.commands.planning import plan, simulate
 from tidemill.model.errors import InputError
-
-JOBS = [Job(0, 600, 4, 15, 1), Job(5, 60, 2, 1, 0, 2), Job(900, 60, 2, 1, 0)]
-
-
-@pytest.fixture
-def run(rig, monkeypatch):
-    monkeypatch.setenv("TIDEMILL_HOME", str(rig.folder))
-    monkeypatch.chdir(rig.folder)
-    rig.config()
-    write_jobs(rig.folder / "jobs.csv", JOBS)
-    return lambda command, *args: CliRunner().invoke(command, args, catch_exceptions=False).stdout
 
 
 def test_simulate_prints_what_its_schedule_adds_up_to(run, rig):

@@ -8,7 +8,7 @@ Calls block, are safe from several threads, are safe to repeat, never retry for 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -123,6 +123,11 @@ class Provider(ABC):
 
     def checks(self, config: Config, pool: OwnPool) -> PoolChecks:
         return PoolChecks(pool, lambda: self.offers(config, pool))
+
+    @classmethod
+    def planned_hosts(cls, pool: OwnPool, note: Callable[[str], None]) -> list[Offer]:
+        """With `has_hosts`, for `plan` and `simulate`. `note` hears of what is looked up or assumed."""
+        return []
 
     @classmethod
     def sites_to_search(cls, configured: Sequence[Any], regions: Sequence[str]) -> Sequence[SiteConfig]:

@@ -1,4 +1,4 @@
-"""What the core would rent if all these jobs were waiting now, and there were no machines yet."""
+"""What the core would rent if all these jobs were waiting now, and it had rented nothing yet."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tidemill.core import effects, events
+from tidemill.schema.views import NodeView
 from tidemill.sim.driver import Conditions, ReplayDriver
 from tidemill.sim.jobs import TraceJob
 from tidemill.sim.scenario import Scenario
@@ -23,6 +24,7 @@ class PlannedNode:
     market: str
     hourly_usd: float
     jobs: list[int]  # rows; a gang's is on each of its nodes
+    host: str | None
 
 
 @dataclass(frozen=True)
@@ -49,22 +51,23 @@ class _PlanDriver(ReplayDriver):
             self.planning_s += time.perf_counter() - began
 
 
-def plan_now(scenario: Scenario, jobs: Sequence[TraceJob]) -> PlanReport:
+def plan_now(scenario: Scenario, jobs: Sequence[TraceJob], nodes: Sequence[NodeView] = ()) -> PlanReport:
+    """The hosts among `nodes` have only the room that they have now."""
     importlib.import_module("tidemill.planner.packing.sampling")  # loading the solver is not planning
     # Nearly all that is made here lives to the end, so looking for garbage would only take time.
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        return _plan_now(scenario, jobs)
+        return _plan_now(scenario.after_overflow(), jobs, nodes)
     finally:
         if was_collecting:
             gc.enable()
 
 
-def _plan_now(scenario: Scenario, jobs: Sequence[TraceJob]) -> PlanReport:
+def _plan_now(scenario: Scenario, jobs: Sequence[TraceJob], present: Sequence[NodeView]) -> PlanReport:
     began = time.perf_counter()
     accepted, too_large = scenario.submissions(jobs)
-    driver = _PlanDriver(scenario, Conditions(), {}, 0.0)
+    driver = _PlanDriver(scenario.with_room_left(present), Conditions(), {}, 0.0)
     driver.inbox.append(events.Submitted([submission for _, submission in accepted]))
     for _ in range(MAX_STEPS):
         driver.step(0.0)
@@ -78,9 +81,11 @@ def _plan_now(scenario: Scenario, jobs: Sequence[TraceJob]) -> PlanReport:
             node.offer.market,
             node.offer.hourly_usd,
             sorted(rows[job_id] for job_id in driver.core.queries.node_status(node.id).job_ids),
+            node.offer.host or None,
         )
         for node in driver.core.queries.nodes.values()
     ]
+    nodes = [node for node in nodes if node.jobs or not node.host]
     total_s = time.perf_counter() - began
     placed = {row for node in nodes for row in node.jobs}
     full_offers = scenario.full_offers()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -54,6 +54,7 @@ class Result:
     too_large: list[int]  # rows, in order
 
     def __post_init__(self) -> None:
+        self._started = [rental for rental in self.rentals if not rental.offer.host]  # hosts are always there
         self._first_starts = {run.job.row: run.start_s for run in reversed(self.runs)}
 
     def summary(self) -> dict[str, Any]:
@@ -62,18 +63,21 @@ class Result:
         waits_s = sorted(starts[job.row] - job.submit_s for job in self.jobs if job.row in starts) or [0.0]
         finished = {run.job.row for run in self.runs if run.finished}
         by_type: dict[str, float] = defaultdict(float)
-        for rental in self.rentals:
+        pools = {rental.id: rental.pool for rental in self.rentals}
+        by_pool = Counter(pools[run.nodes[0]] for run in self.runs if run.finished)
+        for rental in self._started:
             by_type[rental.offer.instance_type] += rental.offer.hourly_usd * rental.billed_hours
         return {
             "cost_usd": round(sum(by_type.values()), _USD_DIGITS),
             "mean_wait_s": sum(waits_s) / len(waits_s),
             "p95_wait_s": waits_s[math.ceil(0.95 * len(waits_s)) - 1],
             "finished": len(finished),
+            "finished_by_pool": {name: by_pool[name] for name in self.scenario.policy.pools},
             "unplaced": sorted(job.row for job in self.jobs if job.row not in starts),
             "unfinished": sorted(starts.keys() - finished),
             "interrupted": sum(not run.finished for run in self.runs),
             "extras_usd": round(self._extras_usd(), _USD_DIGITS),
-            "launches": len(self.rentals),
+            "launches": len(self._started),
             "peak_nodes": int(max((level for _, level in self.nodes_over_time()), default=0)),
             "cost_by_type_usd": {
                 name: round(by_type[name], _USD_DIGITS) for name in sorted(by_type, key=lambda n: -by_type[n])
@@ -89,6 +93,7 @@ class Result:
                     "id": rental.id,
                     "pool": rental.pool,
                     "instance_type": rental.offer.instance_type,
+                    "host": rental.offer.host or None,
                     "market": rental.offer.market,
                     "hourly_usd": rental.offer.hourly_usd,
                     "launched_s": rental.launched_s,
@@ -105,7 +110,7 @@ class Result:
         }
 
     def nodes_over_time(self) -> Steps:
-        return _levels([(rental.launched_s, rental.ended_s, 1.0) for rental in self.rentals])
+        return _levels([(rental.launched_s, rental.ended_s, 1.0) for rental in self._started])
 
     def hourly_usd_over_time(self) -> Steps:
         return _levels([(r.launched_s, r.ended_s, r.offer.hourly_usd) for r in self.rentals])

@@ -16,6 +16,7 @@ from tidemill.common.formatting import counted, dollars, duration
 from tidemill.model.errors import InputError, TidemillError
 
 if TYPE_CHECKING:
+    from tidemill.schema.views import NodeView
     from tidemill.sim.jobs import TraceJob
     from tidemill.sim.plan import PlanReport
     from tidemill.sim.results import Result
@@ -50,8 +51,11 @@ def plan(trace: str | None, format_name: str | None, config_path: str | None, as
     from tidemill.sim.plan import plan_now
 
     scenario = _load_scenario(config_path)
-    jobs, ids = _queued_jobs() if trace is None else (_read_jobs(trace, format_name, timed=False), None)
-    report = plan_now(scenario, jobs)
+    if trace is None:
+        jobs, ids, present = _read_queue()
+    else:
+        jobs, ids, present = _read_jobs(trace, format_name, timed=False), None, []
+    report = plan_now(scenario, jobs, present)
 
     def named(rows: list[int]) -> Sequence[int | str]:
         return rows if ids is None else [ids[row] for row in rows]
@@ -62,9 +66,10 @@ def plan(trace: str | None, format_name: str | None, config_path: str | None, as
         print_json({**vars(report), **lists})
         return
     _print_plan(report)
+    _say_overflow(scenario, report)
     held_back = sorted({*report.unplaced} - {*report.too_large})
     _say_left_out(named(report.too_large), _TOO_LARGE)
-    _say_left_out(named(held_back), "they must wait, because of max_nodes or the budget")
+    _say_left_out(named(held_back), "they must wait for room, which the hosts, max_nodes or the budget limit")
 
 
 @click.command(
@@ -73,6 +78,7 @@ Examples:
   tidemill jobs --trace > history.csv
   tidemill simulate history.csv --schedule schedule.json
   tidemill simulate history.csv --idle-timeout 1m,5m,30m --plot out.svg
+  tidemill simulate history.csv --add-host gpu-box
   tidemill simulate history.csv --config now.yaml --config spot.yaml --seed 1"""
 )
 @click.argument("trace", metavar="FILE")
@@ -95,6 +101,13 @@ Examples:
     help="For every pool. Repeat to compare.",
 )
 @click.option(
+    "--add-host",
+    "added_hosts",
+    multiple=True,
+    metavar="HOST",
+    help="Compare with one more host of this one's size. Repeat to add more.",
+)
+@click.option(
     "--seed", type=click.IntRange(min=0), help="Reclaim spot machines at random times, from this seed."
 )
 @click.option(
@@ -111,6 +124,7 @@ def simulate(
     boot: str,
     config_paths: tuple[str, ...],
     idle_timeouts: tuple[str, ...],
+    added_hosts: tuple[str, ...],
     seed: int | None,
     spot_lifetime: str | None,
     schedule: str | None,
@@ -132,10 +146,12 @@ def simulate(
     if lifetime_s is not None and lifetime_s < 60:
         raise InputError("--spot-lifetime is under a minute, so no job could start. Give a time such as 12h.")
     conditions = Conditions(parse_duration(boot, "--boot"), lifetime_s, seed or 0)
-    scenarios = _scenarios(config_paths, idle_timeouts)
+    scenarios = _scenarios(config_paths, idle_timeouts, added_hosts)
     _check_outputs({"--schedule": schedule, "--plot": plot}, [trace, *config_paths])
     if schedule and len(scenarios) > 1:
-        raise InputError("--schedule holds one replay. Give only one --config and --idle-timeout with it.")
+        raise InputError(
+            "--schedule holds one replay. Give at most one --config and --idle-timeout, and no --add-host."
+        )
     if plot and os.path.splitext(plot)[1].lower() not in ("", ".svg"):
         raise InputError("--plot draws an SVG. Give a name that ends in .svg.")
     jobs = _read_jobs(trace, format_name, timed=True)
@@ -159,21 +175,27 @@ def _load_scenario(path: str | None) -> Scenario:
 
     config = load_config(Home.from_env()) if path is None else load_config_file(path)
     if not any(pool.capabilities.costs_money for pool in config.pools.values()):
-        note("The config has only local pools, which cost nothing. `tidemill init ec2` adds one that rents.")
+        note("The config's pools cost nothing. `tidemill init ec2` adds one that rents.")
     elif config.prices is None:
         note("Using the built-in prices of us-east-1. For others, set `prices:` in the config.")
-    return Scenario.of(config, path or "config.yaml")
+    return Scenario.of(config, path or "config.yaml", note)
 
 
-def _scenarios(config_paths: Sequence[str], idle_timeouts: Sequence[str]) -> list[Scenario]:
+def _scenarios(
+    config_paths: Sequence[str], idle_timeouts: Sequence[str], added_hosts: Sequence[str]
+) -> list[Scenario]:
     from tidemill.config.units import describe_duration, parse_duration
 
     timeouts_s = [
         parse_duration(part, "--idle-timeout") for text in idle_timeouts for part in text.split(",")
     ]
-    if max(1, len(config_paths)) * max(1, len(timeouts_s)) > MAX_SCENARIOS:
-        raise InputError(f"That is more than {MAX_SCENARIOS} replays. Give fewer configs or idle timeouts.")
-    bases = [_load_scenario(path) for path in config_paths] or [_load_scenario(None)]
+    if max(1, len(config_paths)) * max(1, len(timeouts_s)) * (1 + len(added_hosts)) > MAX_SCENARIOS:
+        raise InputError(f"That is more than {MAX_SCENARIOS} replays. Give fewer settings to compare.")
+    bases = []
+    for base in [_load_scenario(path) for path in config_paths] or [_load_scenario(None)]:
+        bases.append(base)
+        for host in added_hosts:
+            bases.append(bases[-1].with_host_like(host, f"{bases[-1].label} + {host}"))
     varied = [
         base.with_idle_timeout(seconds, f"{base.label}, idle {describe_duration(seconds)}")
         for base in bases
@@ -191,19 +213,22 @@ def _read_jobs(path: str, format_name: str | None, *, timed: bool) -> list[Trace
     return trace.jobs
 
 
-def _queued_jobs() -> tuple[list[TraceJob], list[str]]:
+def _read_queue() -> tuple[list[TraceJob], list[str] | None, list[NodeView]]:
+    """The jobs that wait, their ids, and the nodes."""
     from tidemill.client.connection import Connection
     from tidemill.client.job_pages import job_rows
     from tidemill.client.local_controller.starting import StoppedError
     from tidemill.model.resources import GIB
+    from tidemill.schema import views, wire
     from tidemill.sim.jobs import TraceJob, spec_of
 
     connection = Connection(autostart=False)
     try:
         rows = list(job_rows(connection, states=["queued"]))
+        nodes = wire.view_from_json(list[views.NodeView], connection.get("/nodes"))
     except StoppedError:
         note("No controller is running, so no queue was read. To plan for a file of jobs, give --trace FILE.")
-        rows = []
+        rows, nodes = [], []
     if connection.url:
         note("The queue is the server's, but the config is this machine's. Give the server's with --config.")
     jobs = []
@@ -214,7 +239,7 @@ def _queued_jobs() -> tuple[list[TraceJob], list[str]]:
         }
         spec = spec_of(row["cpus"], row["memory_bytes"] / GIB, row["gpus"], row["ranks"], gpu, **options)
         jobs.append(TraceJob(index, 0.0, 0.0, spec))
-    return jobs, [row["id"] for row in rows]
+    return jobs, [row["id"] for row in rows], nodes
 
 
 def _check_outputs(outputs: dict[str, str | None], inputs: Sequence[str]) -> None:
@@ -256,7 +281,8 @@ def _print_plan(report: PlanReport) -> None:
         return
     kinds: dict[tuple[str, str, str, float], list[list[int]]] = {}  # each node's jobs
     for node in report.nodes:
-        kinds.setdefault((node.pool, node.instance_type, node.market, node.hourly_usd), []).append(node.jobs)
+        market = "" if node.host else node.market
+        kinds.setdefault((node.pool, node.instance_type, market, node.hourly_usd), []).append(node.jobs)
     header = ["POOL", "TYPE", "MARKET", "NODES", "JOBS", "AN HOUR"]
     rows = (
         [*kind[:3], len(nodes), len(set().union(*nodes)), dollars(len(nodes) * kind[3])]
@@ -265,11 +291,27 @@ def _print_plan(report: PlanReport) -> None:
     print_table(header, rows, right=header[3:])
     extras_usd = report.extras_hourly_usd
     extras = f", and {dollars(extras_usd)} for disks and addresses" if extras_usd else ""
-    say(f"\n{dollars(report.hourly_usd)} an hour for {counted(len(report.nodes), 'node')}{extras}.")
+    if count := sum(not node.host for node in report.nodes):
+        say(f"\n{dollars(report.hourly_usd)} an hour for {counted(count, 'node')}{extras}.")
+    else:
+        say("\nNothing would be rented.")
+
+
+def _say_overflow(scenario: Scenario, report: PlanReport) -> None:
+    used = {node.pool for node in report.nodes}
+    for name, pool in scenario.policy.pools.items():
+        routes = (
+            pools[pools.index(name) + 1 :] for pools in scenario.policy.queues.values() if name in pools
+        )
+        if pool.overflow_after_s and any(used.intersection(later) for later in routes):
+            wait = duration(pool.overflow_after_s)
+            say(f"Jobs that {name} could hold first wait {wait} for room there (overflow_after).")
 
 
 def _print_results(results: Sequence[Result], as_json: bool) -> None:
     summaries = [{"label": result.scenario.label, **result.summary()} for result in results]
+    for summary in summaries[1:]:
+        summary["saves_usd"] = _saving_usd(summaries[0], summary)
     if as_json:
         print_json(summaries[0] if len(summaries) == 1 else summaries)
     elif len(summaries) == 1:
@@ -280,11 +322,20 @@ def _print_results(results: Sequence[Result], as_json: bool) -> None:
         print_table(header, (list(row.values()) for row in rows), right=header[1:])
 
 
+def _saving_usd(first: dict[str, Any], other: dict[str, Any]) -> float | None:
+    """None unless both did the same work."""
+    if any(first[key] != other[key] for key in ("unplaced", "unfinished")):
+        return None
+    return float(round(sum(first[key] - other[key] for key in ("cost_usd", "extras_usd")), 9))
+
+
 def _comparison_row(summary: dict[str, Any]) -> dict[str, object]:
+    saving_usd = summary.get("saves_usd")
     return {
         "REPLAY": summary["label"],
         "MACHINES": dollars(summary["cost_usd"]),
         "EXTRAS": dollars(summary["extras_usd"]),
+        "SAVES": None if saving_usd is None else "-" * (saving_usd < 0) + dollars(abs(saving_usd)),
         "MEAN WAIT": duration(summary["mean_wait_s"]),
         "P95 WAIT": duration(summary["p95_wait_s"]),
         "PEAK NODES": summary["peak_nodes"],
@@ -295,12 +346,14 @@ def _comparison_row(summary: dict[str, Any]) -> dict[str, object]:
 
 def _print_summary(summary: dict[str, Any], too_large: list[int]) -> None:
     costliest = list(summary["cost_by_type_usd"].items())[:_SHOWN_TYPES]
+    pools = summary["finished_by_pool"]
+    shares = ", ".join(f"{count:,} in {name}" for name, count in pools.items())
     wait = f"{duration(summary['mean_wait_s'])} on average, {duration(summary['p95_wait_s'])} at p95"
     print_fields(
         [
             ("Machines", dollars(summary["cost_usd"])),
             ("Disks and addresses", dollars(summary["extras_usd"])),
-            ("Finished", counted(summary["finished"], "job")),
+            ("Finished", counted(summary["finished"], "job") + (f": {shares}" if len(pools) > 1 else "")),
             ("Cut short", counted(summary["interrupted"], "attempt") if summary["interrupted"] else None),
             ("Wait", wait),
             ("Nodes", f"{summary['launches']:,} started, {summary['peak_nodes']:,} at most at one time"),

@@ -10,7 +10,7 @@ import re
 import shlex
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -28,6 +28,7 @@ from tidemill.providers.ssh.checks import HostChecks
 from tidemill.providers.ssh.definition import SshPool
 from tidemill.providers.ssh.facts import gpu_numbers, offer_of
 from tidemill.providers.ssh.node_records import HostNode, NodeRecords
+from tidemill.providers.ssh.planning import planning_offers
 from tidemill.providers.ssh.probes import Probes
 
 REMOVE_TIMEOUT_S = 300.0  # it deletes every environment that the node has built
@@ -146,6 +147,10 @@ class SshProvider(Provider):
 
     def checks(self, config: Config, pool: SshPool) -> PoolChecks:
         return HostChecks(config, pool, self._probes)
+
+    @classmethod
+    def planned_hosts(cls, pool: SshPool, note: Callable[[str], None]) -> list[Offer]:
+        return planning_offers(pool, note)
 
     @contextlib.contextmanager
     def _using_records(self, action: str) -> Iterator[None]:
