@@ -107,6 +107,16 @@ def test_clean_up_removes_its_own_and_waits_for_dependencies(cloud, rig):
     assert cloud.leftovers() == before
 
 
+def test_clean_up_passes_over_a_group_that_another_has_just_deleted(cloud, rig):
+    one = rig()
+    one.prepare()
+    one.change_pool(name="second")
+    one.prepare()
+    cloud.fail("RevokeSecurityGroupIngress", "InvalidGroup.NotFound")
+    assert one.provider.clean_up() == []
+    assert cloud.calls_to("RevokeSecurityGroupIngress")
+
+
 def test_clean_up_gives_up_and_names_what_is_left(cloud, rig, monkeypatch):
     monkeypatch.setattr("tidemill.providers.ec2.resources.cleanup.MAX_WAIT_S", 0.1)
     one = rig()

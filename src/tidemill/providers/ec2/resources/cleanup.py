@@ -67,8 +67,12 @@ def _revoke_mutual_rules(aws: Aws, groups: list[Json]) -> None:
             for rule in group["IpPermissions"]
             if rule["IpProtocol"] == "-1" and (pairs := rule.get("UserIdGroupPairs"))
         ]
-        if rules:
-            revoke(aws, group["GroupId"], rules)
+        try:
+            if rules:
+                revoke(aws, group["GroupId"], rules)
+        except AwsError as error:
+            if error.code not in GONE_CODES:  # pools with keys of their own clean one account side by side
+                raise
 
 
 def _delete(aws: Aws, deletions: dict[str, Deletion]) -> list[str]:
