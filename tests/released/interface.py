@@ -19,7 +19,14 @@ from tests.support.homes import TempHome
 from tests.support.servers import TeamServer
 from tidemill import cli
 
-PUBLIC_MODULES = ("tidemill", "tidemill.cluster", "tidemill.integrations.dask", "tidemill.integrations.ray")
+PUBLIC_MODULES = (
+    "tidemill",
+    "tidemill.cluster",
+    "tidemill.integrations.dask",
+    "tidemill.integrations.ray",
+    "tidemill.integrations.clearml",
+    "tidemill.cluster.compat",
+)
 CONFIG = {"pools": {"here": {"provider": "local", "allow_remote": True}}}
 JOB_VARIABLE_PREFIXES = ("TIDEMILL_", "MASTER_", "PET_", "CUDA_VISIBLE_DEVICES")
 JSON_COMMANDS = (["status"], ["jobs"], ["show", "1"], ["nodes"], ["cost"], ["submit", "--dry-run", "true"])

@@ -16,6 +16,8 @@ from tidemill.integrations.clearml import AutoScaler, AwsAutoScaler, AWSDriver, 
 from tidemill.integrations.clearml.automation import machine_loop, worker_jobs
 from tidemill.model.errors import InputError
 
+ONE = {"q": [("small", 1)]}
+
 
 @pytest.fixture(autouse=True)
 def script_environment(clearml, monkeypatch, caplog, tmp_path):
@@ -147,6 +149,33 @@ def test_a_subclass_changes_a_launch_and_is_told_of_each_end(cloud, clearml, hom
     assert cloud.launched() == [instance]
 
 
+def test_a_reclaimed_machine_is_spun_down_and_replaced_through_the_subclass(
+    cloud, clearml, home, until, caplog
+):
+    class Counting(AWSDriver):
+        def spin_up_worker(self, *arguments):
+            up.append(super().spin_up_worker(*arguments))
+
+        def spin_down_worker(self, instance_id):
+            down.append(instance_id)
+            super().spin_down_worker(instance_id)
+
+    up, down = [], []
+    cloud.sell_only("c6a.large")
+    resources = {"small": {"instance_type": "c6a.large", "is_spot": True, "colour": "red"}}
+    clearml.enqueue("q")
+    with running(with_driver(autoscaler_file(ONE, resources), Counting)):
+        until(lambda: up, "the first machine")
+        clearml.add_worker(f"dynamic_worker:small:c6a.large:{up[0]}", task="a")
+        polls(clearml, until)
+        cloud.reclaim(up[0])
+        home.kill_controller()  # the next one lists the machines at once
+        until(lambda: len(up) == 2, "the second machine")
+        until(lambda: [each.id for each in cloud.instances()] == up[1:], "no other machine")
+    assert (down, clearml.workers) == (up[:1], {})
+    assert caplog.text.count("small.colour") == 1
+
+
 def test_a_real_agent_leaves_its_queue_before_spin_down_is_called(rig, clearml, home, until):
     class Noting(AwsAutoScaler):
         def spin_down_worker(self, instance_id):
@@ -250,6 +279,9 @@ def test_a_first_generation_subclass_launches_by_itself_and_no_machine_is_lost_u
         until(lambda: "cannot be spun down without an id" in caplog.text, "the report of the other")
     result = home.cli("down", "--yes", code=1)
     assert "a machine of unknown id (small)" in result.stderr
+    (record,) = home.path.glob("clearml-machines-*")
+    record.write_text("[")
+    assert f"{record} is damaged" in home.cli("down", "--yes", code=1).stderr
 
 
 class OwnUserData(AWSDriver):
@@ -264,9 +296,6 @@ class OwnStartUp(AwsAutoScaler):
 class NeverEnding(AutoScaler):
     def spin_up_worker(self, resource, worker_id_prefix, queue_name):
         raise AssertionError
-
-
-ONE = {"q": [("small", 1)]}
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def import_clearml(path: FilePath) -> Imported:
         section = root.child(section_name)
         for key in filter(section.has, reasons):
             draft.unmapped([section.place(key)], reasons[key])
-    draft.unmapped(file.unmapped)
+    draft.unmapped(file.unmapped, "check its spelling, or look for a pool's key that does the same")
     pool_names = _add_pools(file, draft)
     for queue, entries in file.queues.items():
         if entries:

@@ -28,7 +28,7 @@ from tidemill.integrations.clearml.autoscaler import Autoscaler
 from tidemill.integrations.clearml.credentials import ClearmlAccess, find_access
 from tidemill.integrations.clearml.polling import Event, PollingLoop
 from tidemill.integrations.clearml.server import ClearmlServer
-from tidemill.integrations.clearml.worker_groups import PoolOptions, notes_on
+from tidemill.integrations.clearml.worker_groups import PoolOptions
 from tidemill.integrations.importers.clearml_file import ClearmlFile
 from tidemill.model.errors import InputError
 
@@ -144,11 +144,8 @@ class AutoScaler:
                 config if settings is None else settings, driver if configuration is None else configuration
             )
         access = access_of(driver) if self._has_driver else find_access()
-        self.api_server, self.web_server, self.files_server = (
-            access.api_host,
-            access.web_host,
-            access.files_host,
-        )
+        self.api_server, self.web_server = access.api_host, access.web_host
+        self.files_server = access.files_host
         self.access_key, self.secret_key = access.access_key, access.secret_key
         self.auth_token = access.token or None
         file = outline_of(self)
@@ -167,24 +164,19 @@ class AutoScaler:
         self._later_settings = {
             key: settings[key] for key in _LATER_KEYS if isinstance(settings, Mapping) and key in settings
         }
-        settings, configuration = (
-            self._built(self.Settings, settings),
-            self._built(self.Configuration, configuration),
-        )
+        settings = self._built(self.Settings, settings)
+        configuration = self._built(self.Configuration, configuration)
         self._take_timings(settings)
         self.git_user, self.git_pass = settings.git_user, settings.git_pass
         self.cloud_credentials_key = settings.cloud_credentials_key
         self.cloud_credentials_secret = settings.cloud_credentials_secret
         self.cloud_credentials_region = settings.cloud_credentials_region
-        self.default_docker_image, self.cloud_provider = (
-            settings.default_docker_image,
-            settings.cloud_provider,
-        )
-        self.resource_configurations, self.queues = (
-            configuration.resource_configurations,
-            configuration.queues,
-        )
+        self.default_docker_image = settings.default_docker_image
+        self.cloud_provider = settings.cloud_provider
+        self.resource_configurations = configuration.resource_configurations
+        self.queues = configuration.queues
         self.extra_clearml_conf = configuration.extra_clearml_conf or configuration.extra_trains_conf or ""
+        self.extra_trains_conf = self.extra_clearml_conf
         self.extra_vm_bash_script = configuration.extra_vm_bash_script or ""
 
     def _built(self, kind: type[Any], given: Any) -> Any:
@@ -261,11 +253,13 @@ class AutoScaler:
         own = overridden(owner, *_SPIN_METHODS)
         self._check_methods(own)
         options, client = self._worker_jobs.options, self._worker_jobs.client
-        server = ClearmlServer(self._access_to_poll_with())
+        server = self._worker_jobs.server = ClearmlServer(self._access_to_poll_with())
         # A subclass's own spin_up_worker may never pass its resources on, so they are checked if it does.
-        file = outline_of(self) if "spin_up_worker" in own else self._aws_file()
-        for text in notes_on(file, options, "" if "spin_up_worker" in own else owner.api_server):
-            self.logger.warning("%s", text)
+        if "spin_up_worker" in own:
+            file = outline_of(self)
+        else:
+            file = self._aws_file()
+            self._worker_jobs.warn_once(self.logger, file, owner.api_server)
         if own or overridden(self, "extra_allocations", "gen_worker_prefix") or overridden(owner, "creds"):
             return MachineLoop(file, options, server, client, self._tell, self._methods())
         return Autoscaler(file, options, server, client, self._tell, access_of(owner))

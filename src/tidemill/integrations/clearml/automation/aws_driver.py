@@ -71,6 +71,7 @@ class AWSDriver(CloudDriver):
         name = next((each for each, _ in queues.get(queue_name, ()) if each in words), words[-2:][0])
         # The caller keeps to the cap.
         file = self._file({queue_name: [[name, MAX_POOL_NODES]]}, {name: resource_conf})
+        self._worker_jobs.warn_once(self.logger, file, self.api_server)
         return self._worker_jobs.start(file, worker_prefix, access_of(self))
 
     @built_in

@@ -68,7 +68,12 @@ def doubts_at_down(home: Home) -> list[str]:
     for path in sorted(home.path.glob(_FILE_NAME.format("*"))):
         with suppress(Timeout), FileLock(queue_lock(home, path.stem.rpartition("-")[2]), AWAIT_SCRIPT_S):
             pass
-        if outside := [str(machine) for machine in _read(path) if not machine.job_id]:
+        try:
+            outside = [str(machine) for machine in _read(path) if not machine.job_id]
+        except InputError as error:
+            doubts.append(str(error))
+            continue
+        if outside:
             doubts.append(
                 f"a ClearML script's own spin_up_worker started {', '.join(outside)}. "
                 f"Start that script again, or end them by hand and delete {path}"

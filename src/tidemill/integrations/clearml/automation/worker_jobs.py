@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import time
 from contextlib import suppress
@@ -13,7 +14,8 @@ from tidemill.common.waiting import Backoff, polls
 from tidemill.integrations.clearml import fleet, launching
 from tidemill.integrations.clearml.credentials import SECRET_VARIABLES, ClearmlAccess
 from tidemill.integrations.clearml.scaling import STALLED_AFTER_S
-from tidemill.integrations.clearml.worker_groups import PoolOptions, WorkerGroup, is_local_pool
+from tidemill.integrations.clearml.server import ClearmlServer
+from tidemill.integrations.clearml.worker_groups import PoolOptions, WorkerGroup, is_local_pool, notes_on
 from tidemill.integrations.importers.clearml_file import ClearmlFile
 from tidemill.model.errors import UnavailableError
 from tidemill.model.reasons import Reason, Why
@@ -26,13 +28,21 @@ _NO_MACHINE_SOON = (Why.SOLD_OUT, Why.AWAITS_PAUSED_POOL, Why.QUOTA, Why.HOURLY_
 class WorkerJobs:
     def __init__(self, options: PoolOptions) -> None:
         self.options = options
+        self.server: ClearmlServer | None = None  # the scaler's, which keeps its token fresh
         self._rented: set[str] = set()
+        self._warnings: set[str] = set()
 
     @cached_property
     def client(self) -> Client:
         client = Client()
         client.connection.hidden_variables.update(SECRET_VARIABLES)
         return client
+
+    def warn_once(self, logger: logging.Logger, file: ClearmlFile, api_host: str | None) -> None:
+        for text in notes_on(file, self.options, api_host or ""):
+            if text not in self._warnings:
+                self._warnings.add(text)
+                logger.warning("%s", text)
 
     def start(self, file: ClearmlFile, id_prefix: str, access: ClearmlAccess) -> str:
         """`file` has one queue and one resource. Returns the instance's id, once it runs."""
@@ -41,7 +51,7 @@ class WorkerJobs:
         group = WorkerGroup(file, queue, name, self.options, is_local, id_prefix)
         if not self.options.pool:
             client.register_pool(group.pool, group.pool_settings)
-        secrets = launching.worker_secrets(file, access, access.token)
+        secrets = launching.worker_secrets(file, access, self.server.token if self.server else access.token)
         (job_id,) = launching.submit(client.connection, group.spec, secrets, 1, os.urandom(16).hex())
         try:
             instance_id = self._wait_for_instance(group, job_id)
