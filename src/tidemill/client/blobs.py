@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -69,12 +72,47 @@ def missing(connection: Connection, digests: Sequence[str]) -> list[str]:
 def upload(connection: Connection, uploads: Sequence[OutgoingBlob], what: str = "snapshot") -> None:
     """`what` names them in the progress that is shown."""
     with connection.meters.measure(UPLOAD, what, sum(blob.size_bytes for blob in uploads)) as meter:
-        start = batch_bytes = 0
-        for end, blob in enumerate(uploads, 1):
-            batch_bytes += blob.size_bytes
-            if end == len(uploads) or end - start == BATCH_BLOBS or batch_bytes >= BATCH_BYTES:
-                _Batch(connection, uploads[start:end], meter).send()
-                start, batch_bytes = end, 0
+        small = [blob for blob in uploads if blob.size_bytes < RESUMABLE_BYTES]
+        large = [blob for blob in uploads if blob.size_bytes >= RESUMABLE_BYTES]
+        _send_two_at_once([_Batch(connection, batch, meter) for batch in _batches(small)])
+        for batch in _batches(large):
+            _Batch(connection, batch, meter).send()
+
+
+def _batches(blobs: Sequence[OutgoingBlob]) -> Iterator[Sequence[OutgoingBlob]]:
+    start = batch_bytes = 0
+    for end, blob in enumerate(blobs, 1):
+        batch_bytes += blob.size_bytes
+        if end == len(blobs) or end - start == BATCH_BLOBS or batch_bytes >= BATCH_BYTES:
+            yield blobs[start:end]
+            start, batch_bytes = end, 0
+
+
+def _send_two_at_once(batches: Sequence[_Batch]) -> None:
+    """The controller writes one while it waits for the disk with the other."""
+    waiting, errors = deque(batches), []
+
+    def send() -> None:
+        try:
+            while batch := next_batch():
+                batch.send()
+        except BaseException as error:
+            waiting.clear()
+            errors.append(error)
+
+    def next_batch() -> _Batch | None:
+        with contextlib.suppress(IndexError):
+            return waiting.popleft()
+        return None
+
+    other = threading.Thread(target=send, daemon=True)  # so that Ctrl-C need not wait for it
+    if len(batches) > 1:
+        other.start()
+    send()
+    if other.is_alive() and not errors:
+        other.join()
+    if errors:
+        raise errors[0]
 
 
 class _Batch:

@@ -30,6 +30,12 @@ def is_digest(text: object) -> bool:
     return isinstance(text, str) and _DIGEST.fullmatch(text) is not None
 
 
+def _checked(digest: str) -> str:
+    if not is_digest(digest):
+        raise BlobError(f"{digest!r:.80} is not a SHA-256 digest in lower-case hex")
+    return digest
+
+
 def _awaited_digest(name: str) -> str:
     """Empty unless this is the name of a blob's first part."""
     digest = name.removeprefix(_PARTIAL_PREFIX)
@@ -65,11 +71,11 @@ class BlobWriter:
 
     def __init__(self, store: BlobStore, expected_digest: str | None) -> None:
         if expected_digest is not None:
-            store.location(expected_digest)
+            _checked(expected_digest)
         self._store = store
         self._expected_digest = expected_digest
         self._hasher = hashlib.sha256()
-        self._partial = f"{store.directory}/{_PARTIAL_PREFIX}{os.urandom(8).hex()}"
+        self._partial = store._prefix + _PARTIAL_PREFIX + os.urandom(8).hex()
         self._descriptor = os.open(self._partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         self.size = 0
         self.digest = ""  # set by `finish`
@@ -141,20 +147,18 @@ class BlobStore:
         self.directory = Path(directory)
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.syncs = syncs
+        self._prefix = f"{self.directory}/"
 
     def location(self, digest: str) -> str:
         """As `path`, and quicker for thousands."""
-        if not is_digest(digest):
-            raise BlobError(f"{digest!r:.80} is not a SHA-256 digest in lower-case hex")
-        return f"{self.directory}/{digest}"
+        return self._prefix + _checked(digest)
 
     def path(self, digest: str) -> Path:
         return Path(self.location(digest))
 
     def partial_path(self, digest: str) -> str:
         """Where the first part of a large blob waits for the rest."""
-        self.location(digest)
-        return f"{self.directory}/{_PARTIAL_PREFIX}{digest}"
+        return self._prefix + _PARTIAL_PREFIX + _checked(digest)
 
     def partial_sizes(self, digests: Iterable[str] | None = None) -> dict[str, int]:
         """How much has arrived of those that have begun to: of these, or of all."""
@@ -172,11 +176,15 @@ class BlobStore:
     def missing(self, digests: Iterable[str]) -> list[str]:
         """Those that are absent, each once. The others count as new, so that `prune` spares them."""
         absent = []
-        for digest in dict.fromkeys(digests):
-            try:
-                os.utime(self.location(digest))
-            except FileNotFoundError:
-                absent.append(digest)
+        folder = os.open(self.directory, os.O_RDONLY)
+        try:
+            for digest in dict.fromkeys(digests):
+                try:
+                    os.utime(_checked(digest), dir_fd=folder)
+                except FileNotFoundError:
+                    absent.append(digest)
+        finally:
+            os.close(folder)
         return absent
 
     def chunks(self, digest: str, offset: int = 0) -> Iterator[bytes]:

@@ -184,11 +184,6 @@ def _check_size(size_bytes: int) -> None:
         raise ManifestError(f"the list of files is over {MAX_MANIFEST_BYTES >> 20} MiB; use fewer files")
 
 
-def has_all_files(store: BlobStore, digest: str) -> bool:
-    """Whether the store has the manifest and its files. As with `missing`, they then count as new."""
-    return not (store.missing([digest]) or store.missing(read_manifest(store, digest).digests()))
-
-
 def read_manifest(store: BlobStore, digest: str) -> Manifest:
     """Raises FileNotFoundError if the store lacks it."""
     path = store.path(digest)

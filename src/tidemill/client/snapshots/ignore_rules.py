@@ -44,6 +44,7 @@ class _Rule(NamedTuple):
     folders_only: bool
     start: int | None  # where in an absolute path the pattern applies; None for the last name alone
     fixed: str  # the pattern up to its first wildcard
+    word: str  # is in every path that it matches, and is far quicker to look for
 
 
 class IgnoreRules(NamedTuple):
@@ -70,10 +71,11 @@ class IgnoreRules(NamedTuple):
 
 
 def _keeps(rules: Iterable[_Rule], path: str, is_folder: bool) -> bool | None:
-    name, path = path.rpartition("/")[2] + _END, path + _END
-    for pattern, keeps, folders_only, start, _ in rules:
-        if (is_folder or not folders_only) and pattern.match(path[start:] if start else name):
-            return keeps
+    for rule in rules:
+        if rule.word in path and (is_folder or not rule.folders_only):
+            subject = path[rule.start :] if rule.start else path.rpartition("/")[2]
+            if rule.pattern.match(subject + _END):
+                return rule.keeps
     return None
 
 
@@ -146,7 +148,11 @@ class RuleReader:
             warnings.simplefilter("ignore", FutureWarning)  # of a "[" within brackets
             pattern = re.compile(regex, re.S)
         fixed = re.split(r"[*?[\\]", glob.removeprefix("/"))[0]
-        return _Rule(pattern, line.startswith("!"), line.endswith("/"), start if "/" in glob else None, fixed)
+        word = max(re.findall(r"[\w.-]+", re.split(r"[\\[]", glob)[0]), key=len, default="")
+        is_anchored = "/" in glob
+        return _Rule(
+            pattern, line.startswith("!"), line.endswith("/"), start if is_anchored else None, fixed, word
+        )
 
 
 def _translate(glob: str) -> str:
