@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
+import math
 import os
 import signal
 import socket
@@ -16,6 +17,7 @@ from tidemill.agent.context import NodeContext
 from tidemill.agent.inputs.mounts import unmount_leftovers
 from tidemill.agent.layout import Layout
 from tidemill.agent.server.connections import STALL_S, AgentServer
+from tidemill.agent.sharing.disk_bounds import MAX_UNUSED_BLOB_BYTES
 from tidemill.agent.storage.eviction import Eviction
 from tidemill.agent.system.process_table import this_system
 from tidemill.common.filesystem import remove_tree
@@ -104,7 +106,8 @@ class Daemon:
         if now - server.heard_at > STALL_S:
             server.drop_controller()
         self._table.sync()
-        context.workspaces.drop_spares()
+        is_shared = context.settings.is_shared
+        context.workspaces.drop_spares(max_lasting_bytes=MAX_UNUSED_BLOB_BYTES if is_shared else math.inf)
         context.storage.keep_spare_space()
         self._eviction.tick()
         context.inputs.save()

@@ -43,6 +43,8 @@ class Start(AgentOptions, _Command):
     overlays: list[Overlay] = field(default_factory=list)
     in_place: str = ""  # run in this folder, with no copy and no outputs
     checkpoint: str = ""  # the manifest of the last complete copy
+    # On the controller's own machine: the folder from which it reads its snapshot, overlays and checkpoint.
+    home_blobs: str = ""
     user: str = ""  # whose budget it runs on
     environment: str = ""  # JSON: how to build its Python environment; empty for none
     tools: list[str] = field(default_factory=list)  # manifests of the programs that build it
@@ -55,13 +57,8 @@ class Start(AgentOptions, _Command):
 
     def manifests(self) -> list[str]:
         """All that must be on the node before it starts."""
-        names = [
-            self.snapshot,
-            self.checkpoint,
-            *(overlay.manifest for overlay in self.overlays),
-            *self.tools,
-        ]
-        return [name for name in names if name]
+        layers = [self.snapshot, self.checkpoint, *(overlay.manifest for overlay in self.overlays)]
+        return [name for name in (*(() if self.home_blobs else layers), *self.tools) if name]
 
 
 START_FIELDS = tuple(each.name for each in fields(Start))

@@ -229,9 +229,10 @@ class Attempt:
         workspace, storage = self.execution.workspace, self._context.storage
         self.monitor.keep_files_outside()
         checkpoint = self.monitor.checkpoints.outputs(has_succeeded=self._has_succeeded)
-        collected = outputs.Collected(is_untouched=not checkpoint.roots and workspace.is_plainly_untouched())
+        is_untouched = not checkpoint.roots and workspace.is_plainly_untouched()
+        collected = outputs.Collected()
         try:
-            if workspace.is_filled and not collected.is_untouched:
+            if workspace.is_filled and not is_untouched:
                 limit_bytes = self._context.settings.max_output_bytes
                 if self.outcome == Outcome.OUT_OF_DISK:
                     storage.drop_spare_space()
@@ -243,7 +244,7 @@ class Attempt:
             if self.outcome == Outcome.OUT_OF_DISK:
                 await asyncio.to_thread(workspace.remove)  # before the next job needs the room
             else:
-                self._context.workspaces.give_back(workspace, is_untouched=collected.is_untouched)
+                self._context.workspaces.give_back(workspace, is_plainly_untouched=is_untouched)
         self.execution.record.outputs = collected.manifest
         if collected.cut:
             self._mark_failed(Outcome.ERROR, collected.cut)

@@ -75,8 +75,7 @@ class DiskAdmission:
 
     async def admit(self, start: Start, workspace: Workspace) -> None:
         """Returns when its working copy fits. A hold never waits: its user may have come to tidy up."""
-        copy_bytes = await self._copy_bytes(start, workspace)
-        need_bytes = 0 if workspace.is_filled else copy_bytes
+        need_bytes = await self._copy_bytes(start, workspace)
         await self._free_scratch(start.scratch_bytes)
         told = None
         if not start.hold:
@@ -91,7 +90,7 @@ class DiskAdmission:
             self._baseline_bytes = self._free_bytes_in_all()
             with contextlib.suppress(OSError), open(self._baseline_file, "w") as file:
                 file.write(str(self._baseline_bytes))
-        self._admitted[start.key] = _Admitted(workspace, copy_bytes, time.monotonic())
+        self._admitted[start.key] = _Admitted(workspace, need_bytes, time.monotonic())
 
     async def _free_scratch(self, size_bytes: int) -> None:
         """A job may fill the space that it was promised sooner than unused inputs could make way."""
@@ -115,7 +114,7 @@ class DiskAdmission:
                 continue
             if 2 * need_bytes > total_bytes:  # they are kept once, and copied once
                 raise self._refusal(Outcome.OUT_OF_DISK, need_bytes, free_bytes)
-            context.workspaces.drop_spares(idle_s=0.0)
+            context.workspaces.drop_spares(is_room_wanted=True)
             context.storage.is_room_wanted = True
             if free_bytes > best_bytes or self._may_come_free(need_bytes, free_bytes):
                 best_bytes, best_at = free_bytes, time.monotonic()
@@ -153,14 +152,14 @@ class DiskAdmission:
 
     async def _copy_bytes(self, start: Start, workspace: Workspace) -> int:
         digests = filter(None, [start.checkpoint, *(layer.manifest for layer in workspace.layers)])
-        return sum([await self._tree_bytes(digest) for digest in digests])
+        return sum([await self._tree_bytes(digest, start.home_blobs) for digest in digests])
 
-    async def _tree_bytes(self, digest: str) -> int:
+    async def _tree_bytes(self, digest: str, home_blobs: str) -> int:
         if digest not in self._sizes:
             storage = self._context.storage
-            manifest = storage.small_manifest(digest)
+            manifest = storage.small_manifest(digest, home_blobs)
             if manifest is None:
-                manifest = await asyncio.to_thread(read_manifest, storage.blobs, digest)
+                manifest = await asyncio.to_thread(read_manifest, storage.source(home_blobs), digest)
             if len(self._sizes) >= MAX_CACHED_SIZES:
                 self._sizes.clear()
             self._sizes[digest] = bytes_on_disk(entry.size for entry in manifest.entries)

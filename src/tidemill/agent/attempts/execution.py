@@ -236,7 +236,10 @@ class Execution:
             self.watch_logs()
             self.tree.shorten_grace(grace_s)
             await self.container.end(self.tree)
-        if not self.tree.has_spawned or (self.child and self.tree.is_surely_gone_with(self.child)):
+        if not self.tree.has_spawned:
+            return []
+        if self.child and self.tree.is_surely_gone_with(self.child):
+            self.workspace.may_be_in_use = not self.context.system.surely_all_marked_since(self.child.pid)
             return []
         self.watch_logs()
         return await self.tree.end(grace_s, LINGER_S if may_linger else 0.0)

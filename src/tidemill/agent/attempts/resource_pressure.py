@@ -71,7 +71,7 @@ class ResourcePressure:
 
     async def _free_disk(self, attempts: list[Attempt]) -> None:
         try:
-            self._context.workspaces.drop_spares(idle_s=0.0)
+            self._context.workspaces.drop_spares(is_room_wanted=True)
             if any(attempt.outcome == Outcome.OUT_OF_DISK for attempt in attempts):
                 return
             if await self._context.inputs.free_some():

@@ -101,7 +101,7 @@ class InputSupply:
                 break
             if await cache.free_some(pins):
                 continue
-            context.workspaces.drop_spares(idle_s=0.0)
+            context.workspaces.drop_spares(is_room_wanted=True)
             context.storage.is_room_wanted = True
             if cache.is_in_use or self._has_attempts():
                 busy_at = time.monotonic()

@@ -31,6 +31,10 @@ class FileStamp:
     disk_bytes: int = field(default=0, compare=False)
     folder_modified_ns: int = field(default=0, compare=False)
 
+    def is_same_but_for_change_time(self, other: FileStamp) -> bool:
+        own = self.mode, self.size, self.modified_ns, self.inode
+        return own == (other.mode, other.size, other.modified_ns, other.inode)
+
     @property
     def is_folder(self) -> bool:
         return stat.S_ISDIR(self.mode)
@@ -47,14 +51,18 @@ def list_tree(root: str, max_items: int = MAX_LISTED, *, unlock: bool = False) -
         folder = folders.pop()
         if unlock and not os.access(f"{root}/{folder}", os.R_OK | os.X_OK):
             os.chmod(f"{root}/{folder}", 0o700)
-        with (
-            contextlib.suppress(FileNotFoundError, NotADirectoryError),
-            os.scandir(f"{root}/{folder}") as items,
-        ):
-            for item in items:
-                with contextlib.suppress(FileNotFoundError):
-                    listing[folder + item.name] = stamp = stamp_of(item.stat(follow_symlinks=False))
-                    folders += [f"{folder}{item.name}/"] if stamp.is_folder else []
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), contextlib.ExitStack() as stack:
+            # By descriptor, which spares the kernel a walk along each file's whole path.
+            descriptor = os.open(f"{root}/{folder}", os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, descriptor)
+            for item in stack.enter_context(os.scandir(descriptor)):
+                try:
+                    status = item.stat(follow_symlinks=False)
+                except FileNotFoundError:
+                    continue
+                listing[folder + item.name] = stamp_of(status)
+                if stat.S_ISDIR(status.st_mode):
+                    folders.append(f"{folder}{item.name}/")
                 if len(listing) > max_items:
                     raise TooManyFilesError(f"there are more than {max_items:,} files")
     return listing

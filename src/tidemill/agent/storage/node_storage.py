@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 
 from tidemill.agent.layout import Layout
 from tidemill.agent.sharing.disk_bounds import age_of_excess_blobs_s
+from tidemill.agent.storage.open_files import is_known_to_be_open
 from tidemill.files.blobs import BlobStore, file_digest, is_digest
 from tidemill.files.disk import allocate, free_and_total_bytes
 from tidemill.files.file_systems import sync_paths
@@ -44,6 +45,8 @@ class NodeStorage:
         self.blobs = BlobStore(layout.blobs, syncs=False)
         self.blobs.drop_unfinished()
         self._unchecked = set(filter(is_digest, os.listdir(layout.blobs)))
+        self._home: BlobStore | None = None
+        self.checked_blobs: set[str] = set()  # the paths of large ones that were found to match their digest
         self._small_manifests: dict[str, Manifest] = {}
         self._adding_since: list[float] = []
         self._checkpoint_files: set[str] = set()
@@ -85,14 +88,21 @@ class NodeStorage:
             with self._evicting:
                 self._being_sent -= Counter(digests)
 
-    def small_manifest(self, digest: str) -> Manifest | None:
+    def source(self, home_blobs: str) -> BlobStore:
+        """Where an attempt's layers are. See `Start.home_blobs`."""
+        if home_blobs and (self._home is None or str(self._home.directory) != home_blobs):
+            self._home = BlobStore(home_blobs)
+        return self._home if home_blobs and self._home else self.blobs
+
+    def small_manifest(self, digest: str, home_blobs: str) -> Manifest | None:
         """None if it is too large to read on the event loop."""
         if digest not in self._small_manifests:
-            if self.blobs.path(digest).stat().st_size > MAX_CACHED_MANIFEST_BYTES:
+            blobs = self.source(home_blobs)
+            if blobs.path(digest).stat().st_size > MAX_CACHED_MANIFEST_BYTES:
                 return None
             if len(self._small_manifests) >= MAX_CACHED_MANIFESTS:
                 self._small_manifests.clear()
-            self._small_manifests[digest] = read_manifest(self.blobs, digest)
+            self._small_manifests[digest] = read_manifest(blobs, digest)
         return self._small_manifests[digest]
 
     @contextlib.contextmanager
@@ -106,11 +116,11 @@ class NodeStorage:
             self._adding_since.remove(since)
 
     def take_file(self, path: str) -> str:
-        """Moves the file in where it can, which needs no free space."""
+        """Moves the file in where it can, which needs no free space, unless another may yet write to it."""
         status = os.lstat(path)
         if not status.st_mode & stat.S_IRUSR:
             os.chmod(path, 0o600)
-        if status.st_nlink == 1:
+        if status.st_nlink == 1 and not is_known_to_be_open(path):
             digest = file_digest(path)
             with contextlib.suppress(OSError):
                 os.utime(path)
@@ -128,7 +138,9 @@ class NodeStorage:
     def store_manifest(self, manifest: Manifest) -> str:
         """Stores the manifest, and makes it and its files outlast a power cut."""
         digest = self.blobs.add_bytes(manifest.to_bytes())
-        sync_paths([self.blobs.path(name) for name in (digest, *manifest.digests())])
+        # A file that is as the attempt got it from the home is only there.
+        own = [name for name in manifest.digests() if not self._home or self.blobs.has(name)]
+        sync_paths([self.blobs.location(name) for name in (digest, *own)])
         self.blobs.sync()
         return digest
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import fnmatch
 import posixpath
 import re
@@ -27,7 +26,6 @@ _FOR_FNMATCH = re.compile(r"\\(.)|\[\^")
 class Collected(NamedTuple):
     manifest: str = ""
     cut: str = ""  # says what was left out
-    is_untouched: bool = False
 
 
 class CheckpointOutputs(NamedTuple):
@@ -79,8 +77,8 @@ def collect(
     checkpoint: CheckpointOutputs,
 ) -> Collected:
     listing = list_tree(workspace.copy, unlock=True)
-    if listing == workspace.baseline and not checkpoint.roots:
-        return Collected(is_untouched=workspace.is_bare_around_copy())
+    if listing == workspace.baseline and not (checkpoint.roots or workspace.hides_writes):
+        return Collected()
 
     def is_wanted(path: str, is_folder: bool) -> bool:
         return NEVER_OUTPUT not in path.split("/") and is_selected(path, globs, is_folder=is_folder)
@@ -115,9 +113,9 @@ def collect(
 def _has_changed(path: str, stamp: FileStamp, workspace: Workspace) -> bool:
     """Not if it was only read, linked to, or given the mode that it had. Written again, it has."""
     before, given = workspace.baseline.get(path), workspace.given.get(path)
-    if before == stamp:
+    if before == stamp and not (workspace.hides_writes and given and stamp == workspace.written.get(path)):
         return False
-    if before is None or given is None or dataclasses.replace(before, changed_ns=stamp.changed_ns) != stamp:
+    if before is None or given is None or not before.is_same_but_for_change_time(stamp):
         return True
     try:
         return stat.S_ISREG(stamp.mode) and file_digest(f"{workspace.copy}/{path}") != given.digest

@@ -14,13 +14,15 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 MARK_VARIABLE = "TIDEMILL_TREE"
 PS_TIMEOUT_S = 30.0
 MAX_PIDS_PROBED = 256
+LOWEST_MARK = 1 << 56
 _RLIMIT_LOCKS = 10
+_UNMARKED = -1  # as prlimit gives "unlimited"
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -85,6 +87,10 @@ class PortableSystem:
 
     def surely_none_since(self, first_pid: int, mark: int) -> bool:
         """A short cut for a tree that began a moment ago. False means that the whole table must be read."""
+        return False
+
+    def surely_all_marked_since(self, first_pid: int) -> bool:
+        """Likewise: whether every process that began since, and is still there, belongs to some attempt."""
         return False
 
     def is_alive(self, pid: int) -> bool:
@@ -162,7 +168,8 @@ class LinuxSystem(PortableSystem):
             return 0
         except PermissionError:
             pass
-        return _number_after(b"Max file locks", _read(f"/proc/{pid}/limits")) or 0
+        limits = _read(f"/proc/{pid}/limits")
+        return _number_after(b"Max file locks", limits) or (_UNMARKED if limits else 0)
 
     def read_table(self) -> ProcessTable:
         # Each process is read once: its folder gets another inode when its pid is used again.
@@ -182,6 +189,12 @@ class LinuxSystem(PortableSystem):
         return Process(pid, int(status[1]), int(status[2]), int(status[19]), self._mark_of(pid))
 
     def surely_none_since(self, first_pid: int, mark: int) -> bool:
+        return self._surely_none_since(first_pid, lambda other: other == mark)
+
+    def surely_all_marked_since(self, first_pid: int) -> bool:
+        return self._surely_none_since(first_pid, lambda other: other != 0 and other < LOWEST_MARK)
+
+    def _surely_none_since(self, first_pid: int, matches: Callable[[int], bool]) -> bool:
         # Pids are handed out in order, so only those since the first can be its descendants.
         probed = first_pid
         while True:
@@ -190,7 +203,7 @@ class LinuxSystem(PortableSystem):
                 return True
             if not probed < newest <= first_pid + MAX_PIDS_PROBED:
                 return False
-            if any(self._mark_of(pid) == mark for pid in range(probed + 1, newest + 1)):
+            if any(matches(self._mark_of(pid)) for pid in range(probed + 1, newest + 1)):
                 return False
             probed = newest
 

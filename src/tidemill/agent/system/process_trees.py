@@ -9,7 +9,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from tidemill.agent.system.process_table import Process, ProcessTable
+from tidemill.agent.system.process_table import LOWEST_MARK, Process, ProcessTable
 from tidemill.agent.system.spawning import Child, Spawner
 
 # A process that outlasts SIGKILL this long is stuck in the kernel or belongs to another user.
@@ -30,7 +30,7 @@ def has_members(group: int) -> bool:
 
 
 def new_mark() -> int:
-    return int.from_bytes(os.urandom(7), "big") | 1 << 56
+    return int.from_bytes(os.urandom(7), "big") | LOWEST_MARK
 
 
 class ProcessTree:

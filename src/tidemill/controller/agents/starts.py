@@ -14,6 +14,7 @@ from tidemill.model.nodes import NodeRecord
 from tidemill.model.resources import MILLI
 from tidemill.model.threads import thread_variables
 from tidemill.protocol.messages import Overlay, Start
+from tidemill.store import objects
 
 
 def start_message(context: Context, effect: StartAttempt, node: NodeRecord) -> Start:
@@ -21,9 +22,12 @@ def start_message(context: Context, effect: StartAttempt, node: NodeRecord) -> S
     spec, store = job.spec, context.store
     row = store.history.table_row(job.submission.number, job.index) if spec.columns else ()
     argv, row_variables = fill_command(spec, row)
-    earlier = (output for target in spec.dependencies for output in outputs_of(store, target))
+    earlier = [output for target in spec.dependencies for output in outputs_of(store, target)]
+    checkpoint = store.checkpoint(job.id, slot.rank) if slot.attempt > 1 else ""
     is_here = context.queries.capabilities_of(node.site).is_controller_host
     inherited = inherited_variables.variables_for(context, job.submission) if is_here else {}
+    layers = [spec.snapshot, checkpoint, *(output.manifest for output in earlier)]
+    reads_home = is_here and not objects.in_bucket(store.database, layers)
     secrets = _secrets(context, effect)
     threads = _threads(effect, argv, {*spec.env, *secrets, *(() if spec.image else inherited)})
     start = Start(
@@ -40,7 +44,8 @@ def start_message(context: Context, effect: StartAttempt, node: NodeRecord) -> S
         gpu_devices=list(slot.devices),
         overlays=[Overlay(output.manifest, output.prefix) for output in earlier],
         in_place=spec.workdir if spec.in_place else "",
-        checkpoint=store.checkpoint(job.id, slot.rank) if slot.attempt > 1 else "",
+        checkpoint=checkpoint,
+        home_blobs=str(context.blobs.directory) if reads_home else "",
         user=job.submission.user,
         inputs=pins_of(context.blobs, spec).of_member(job.index),
         master_port=_port_to_keep(effect),
