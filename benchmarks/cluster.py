@@ -22,10 +22,10 @@ UPLOAD_ROUNDS = 3
 CONFIG = "pools:\n  cloud: {provider: ec2, region: us-east-1, instance_types: [c6a.large], max_nodes: 1}\n"
 
 
-def openssh_options(place, task):
+def openssh_options(place, address, instance_id):
     """The home's own key, and the host key that it has pinned."""
     known_hosts = place.work / "known_hosts"
-    known_hosts.write_text(f"{task.public_ip} {(place.home / 'host-keys' / task.instance.id).read_text()}")
+    known_hosts.write_text(f"{address} {(place.home / 'host-keys' / instance_id).read_text()}")
     key = next(
         path for path in place.home.glob("ec2/**/*") if path.is_file() and b"PRIVATE" in path.read_bytes()
     )
@@ -39,7 +39,8 @@ def openssh_options(place, task):
 
 
 def measure(place, task, report):
-    options, host = openssh_options(place, task), f"{task.username}@{task.public_ip}"
+    options = openssh_options(place, task.public_ip, task.instance.id)
+    host = f"{task.username}@{task.public_ip}"
     ours_s = ssh_s = 0.0
     for _ in range(COMMANDS):
         ours_s += seconds(lambda: task.run("true"))
