@@ -3,10 +3,13 @@
 import json
 import os
 import shutil
+import socket
+import ssl
 import time
 
 from tests.buckets.helpers import MIB, assert_no_signature_was_kept, digest, is_in_home, noise, noise_command
 from tests.support import eventually
+from tests.support.servers import make_certificate
 from tests.support.tcp_proxy import UP, http_reply
 from tidemill.config.home import Home
 from tidemill.controller.home.identity import read_home_id
@@ -155,3 +158,21 @@ def test_retention_deletes_only_what_this_home_put_there(s3, storage_home):
 
     eventually(is_pruned, lambda: (set(s3.keys()) ^ set(expected), s3.uploads()), timeout_s=60, interval_s=0)
     assert "Pruned the files of 1 old jobs" in copy.log()
+
+
+def test_nodes_trust_the_authority_that_the_controller_trusts(s3, storage_home, tmp_path):
+    pem = make_certificate(tmp_path)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(pem)
+    proxy = s3.proxy(context.wrap_socket(socket.create_server(("127.0.0.1", 0)), server_side=True))
+    (tmp_path / "aws").write_text(
+        f"[default]\nendpoint_url = {proxy.url.replace('http', 'https')}\nca_bundle = {pem}\n"
+    )
+    home = storage_home(
+        {"AWS_ENDPOINT_URL_S3": None, "AWS_ENDPOINT_URL": None, "AWS_CONFIG_FILE": tmp_path / "aws"}
+    )
+    home.write("in.txt", "text")
+    home.cli("run", "--output-to", s3.url("out"), "cp in.txt out.txt")
+    assert s3.get("out/out.txt") == b"text" and "storage failed" not in home.log()
+    (kept,) = home.path.rglob("authorities-*.pem")
+    assert "PRIVATE KEY" not in kept.read_text()

@@ -12,9 +12,11 @@ from tidemill.cli.commands.planning import MAX_SCENARIOS
 from tidemill.client import forwarding
 from tidemill.client.following import MAX_FOLLOWED_RANKS
 from tidemill.client.snapshots.walk import MAX_SNAPSHOT_BYTES, MAX_SNAPSHOT_FILES
+from tidemill.common.s3_address import MAX_PREFIX_BYTES
 from tidemill.config import limits
 from tidemill.config.loader import MAX_CONFIG_BYTES, parse_config
 from tidemill.config.value_types import MAX_ITEMS, MAX_NAME_CHARS
+from tidemill.controller.buckets.publishing import MAX_OUTPUT_KEY_BYTES
 from tidemill.controller.jobs.submissions import MAX_LIVE_JOBS
 from tidemill.core.jobs.attempts import MAX_INTERRUPTIONS, MAX_WORKERS_LOST
 from tidemill.files import manifest
@@ -57,6 +59,8 @@ LIMITS = {
     "Tags": MAX_TAGS,
     "Size of `jobs.yaml`": yaml_text.MAX_YAML_BYTES,
     "Levels of nesting": yaml_text.MAX_DEPTH,
+    "Characters in the address": MAX_PREFIX_BYTES,
+    "Bytes in an output's key": MAX_OUTPUT_KEY_BYTES,
     "Values in YAML": yaml_text.MAX_VALUES,
     "Text in YAML": yaml_text.MAX_EXPANDED_CHARS,
     "Size of an `--each`": limits.MAX_EACH_BYTES,

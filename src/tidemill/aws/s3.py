@@ -161,6 +161,13 @@ class S3:
         except _FAILURES as cause:
             raise translate(cause, "Reading the AWS profile", S3Address("")) from cause
 
+    def ca_bundle(self) -> str:
+        """The file of certificate authorities that the settings name, if they do."""
+        try:
+            return self._connect().ca_bundle
+        except _FAILURES:  # the next call says why
+            return ""
+
     def read_credentials_again(self) -> None:
         self._connection = None
 
@@ -199,6 +206,7 @@ class _Connection:
             # Reading each object's time would be most of a listing's work.
             session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
             self.region: str = session.get_config_variable("region") or DEFAULT_REGION
+            self.ca_bundle: str = session.get_config_variable("ca_bundle") or ""
             credentials.prepare(session, self.region)
             try:
                 credentials.find(session)

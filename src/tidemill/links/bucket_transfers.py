@@ -35,6 +35,7 @@ class ObjectSession:
         self, key: AttemptKey, open_channel: Callable[[], Awaitable[Channel]], places: asyncio.Semaphore
     ) -> None:
         self.key = key
+        self.authorities = ""  # as in SendObjects
         self._open_channel, self._places = open_channel, places
         self._channel: Channel | None = None
         self._kept: list[str] = []
@@ -59,7 +60,9 @@ class ObjectSession:
             return request.url in by_url and by_url[request.url].allows(request)
 
         try:
-            return await self._exchange(SendObjects(self.key, uploads), allows, sign, meter, lambda _: None)
+            return await self._exchange(
+                SendObjects(self.key, uploads, self.authorities), allows, sign, meter, lambda _: None
+            )
         except RefusedError as error:
             self.close()
             return ObjectsMoved(problem=str(error))
@@ -74,7 +77,7 @@ class ObjectSession:
     ) -> ObjectsMoved:
         """`on_wait` is as for BlobTransfers."""
         allowed = {each.url: each.request() for each in locations}
-        request = FetchObjects(self.key, locations, patience_s)
+        request = FetchObjects(self.key, locations, patience_s, self.authorities)
         return await self._exchange(request, lambda each: allowed.get(each.url) == each, sign, meter, on_wait)
 
     async def _open(self) -> tuple[Channel, set[str]]:

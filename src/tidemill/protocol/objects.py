@@ -78,6 +78,7 @@ class SendObjects:
 
     key: AttemptKey
     uploads: list[Upload]
+    authorities: str = ""  # certificates to trust as well, in PEM
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ class FetchObjects:
     key: AttemptKey
     locations: list[Location]
     patience_s: float  # with a store that fails
+    authorities: str = ""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,9 @@ from typing import Any
 
 from tidemill.agent.attempts.disk_admission import DiskAdmission
 from tidemill.agent.context import NodeContext
+from tidemill.agent.layout import short_hash
 from tidemill.agent.requests import Requests
+from tidemill.common.filesystem import write_atomically
 from tidemill.files import uploads
 from tidemill.files.blobs import BlobError, BlobStore
 from tidemill.files.disk import bytes_on_disk
@@ -59,7 +62,7 @@ class ObjectServer:
             work = functools.partial(_fetch_objects, blobs, request.locations, count)
         stop = threading.Event()
         sign = self._requests.signer_for_threads(request.key, stop)
-        signed = SignedRequests(sign, self._context.base_env, patience_s)
+        signed = SignedRequests(sign, self._variables(request.authorities), patience_s)
 
         def run() -> ObjectsMoved:
             with contextlib.closing(signed):
@@ -77,6 +80,14 @@ class ObjectServer:
             signed.stop()
             thread.shutdown(wait=False)
         await self._channel.send(result)
+
+    def _variables(self, authorities: str) -> dict[str, str]:
+        if not authorities:
+            return self._context.base_env
+        path = f"{self._context.layout.directory}/authorities-{short_hash(authorities)}.pem"
+        if not os.path.exists(path):
+            write_atomically(path, authorities)
+        return {**self._context.base_env, "AWS_CA_BUNDLE": path}
 
     async def _report_until(self, working: asyncio.Future[ObjectsMoved], count: _Count) -> ObjectsMoved:
         listening = asyncio.ensure_future(self._take_signatures())

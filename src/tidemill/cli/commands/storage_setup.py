@@ -136,7 +136,7 @@ def _write_read_and_delete(s3: S3, folder: S3Address) -> bool:
     # First, so that nothing is left behind where deleting is denied.
     if marker := s3.call("DeleteObject", address.bucket, Key=address.key).get("VersionId"):
         s3.call("DeleteObject", address.bucket, Key=address.key, VersionId=marker)
-    with contextlib.closing(Connections()) as connections:
+    with contextlib.closing(Connections({**os.environ, "AWS_CA_BUNDLE": s3.ca_bundle()})) as connections:
         try:
             reply = connections.request("PUT", s3.sign("PUT", address), {}, content)
             if reply.status != 200:

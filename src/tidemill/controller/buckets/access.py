@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -13,6 +15,7 @@ from tidemill.common.progress import Meter
 from tidemill.common.s3_address import S3Address
 from tidemill.config.settings import Config
 from tidemill.controller.threads import in_thread
+from tidemill.files.signed_requests import SignedRequests
 from tidemill.model.errors import ForbiddenError
 from tidemill.model.jobs import Submission
 from tidemill.model.spec import Caller
@@ -24,6 +27,9 @@ if TYPE_CHECKING:
 MIN_GRACE_S = 10.0
 MAX_GRACE_S = 3600.0
 MAX_RESUMABLE_S = 86400.0
+MAX_CA_BUNDLE_BYTES = 4 << 20
+# The file may hold a private key too.
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----\n?")
 
 _T = TypeVar("_T")
 
@@ -75,6 +81,24 @@ class BucketAccess:
             return [s3.sign(x.method, S3Address.parse(x.url), x.query, x.headers) for x in requests]
         except S3Error as error:
             raise SigningError(str(error).rstrip("."), may_pass=error.is_transient) from None
+
+    def requests(self, patience_s: float) -> SignedRequests:
+        """For the controller's own transfers. Blocks."""
+        variables = {**os.environ, "AWS_CA_BUNDLE": self.s3.ca_bundle()}
+        return SignedRequests(self.sign_blocking, variables, patience_s)
+
+    async def authorities(self) -> str:
+        """The certificates by which the controller trusts the store, for a node to do the same."""
+
+        def read(s3: S3) -> str:
+            with (
+                contextlib.suppress(OSError),
+                open(s3.ca_bundle(), encoding="ascii", errors="ignore") as file,
+            ):
+                return "".join(_CERTIFICATE.findall(file.read(MAX_CA_BUNDLE_BYTES)))
+            return ""
+
+        return await self.call(read)
 
     @contextlib.contextmanager
     def using(self, digests: Collection[str]) -> Iterator[None]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -17,7 +16,6 @@ from tidemill.controller.threads import in_thread
 from tidemill.files.blobs import is_digest
 from tidemill.files.downloads import ChangedError, DownloadError
 from tidemill.files.object_reading import read_objects
-from tidemill.files.signed_requests import SignedRequests
 from tidemill.model.errors import ConflictError, ForbiddenError, NotFoundError
 from tidemill.protocol.objects import Location, Upload
 from tidemill.protocol.signing import ObjectRequest, SigningError
@@ -88,7 +86,7 @@ class ClientAccess:
 
     def chunks(self, location: Location, offset: int = 0) -> Iterator[bytes]:
         """Blocks. For a browser, and for a client that cannot reach the bucket."""
-        requests = SignedRequests(self._context.buckets.sign_blocking, os.environ, READ_PATIENCE_S)
+        requests = self._context.buckets.requests(READ_PATIENCE_S)
         hasher = hashlib.sha256()
         try:
             for piece, chunks in read_objects([(location, offset)], requests, lambda _: None):

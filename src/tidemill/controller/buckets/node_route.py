@@ -71,6 +71,9 @@ class NodeRoute:
         sizes = {digest: size for each in sizes_by_manifest.values() for digest, size in each.items()}
         lacking = await session.keep(sizes) & sizes.keys()
         session.close()
+        if not lacking:
+            return
+        session.authorities = await context.buckets.authorities()
         not_in_home = set(await in_thread(lambda: context.blobs.missing(lacking)))
         in_home = {digest: sizes[digest] for digest in lacking - not_in_home}
         if storage and in_home:
@@ -120,15 +123,18 @@ class NodeRoute:
                     raise BucketError(problem)
 
     def collects(self, key: AttemptKey, ended: Ended | None) -> bool:
-        job = None if self._is_outdated() else self._job_of(key)  # an older agent knows no buckets
-        return job is not None and (self._storage is not None or _publishes(job, ended))
+        if self._is_outdated():  # an older agent knows no buckets
+            return False
+        job = self._job_of(key)
+        return job is None or self._storage is not None or _publishes(job, ended)
 
     async def collect(self, session: ObjectSession, manifest: str, ended: Ended | None) -> Collected:
         context, key, storage = self._context, session.key, self._storage
         listing = await in_thread(lambda: read_manifest(context.blobs, manifest))
         sizes, job = _sizes(listing), self._job_of(key)
-        if job is None:
-            return Collected()
+        if job is None:  # its end is recorded already, and was only repeated
+            return Collected(sizes)
+        session.authorities = await context.buckets.authorities()
         await session.keep(sizes)
         try:
             with holdings.collecting(context, manifest, sizes):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import mimetypes
+import os
 from collections import Counter
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from tidemill.aws.s3_errors import MISSING_CODES, S3Error
 from tidemill.aws.s3_listing import existing_objects
 from tidemill.common.attempt_key import AttemptKey
 from tidemill.common.formatting import counted
-from tidemill.common.s3_address import S3Address, is_storage_key, key_problem, output_prefix
+from tidemill.common.s3_address import MAX_KEY_BYTES, S3Address, is_storage_key, key_problem, output_prefix
 from tidemill.controller.buckets.destinations import Destination
 from tidemill.controller.buckets.multipart import Target
 from tidemill.controller.context import Context
@@ -27,8 +28,8 @@ if TYPE_CHECKING:
     from tidemill.aws.s3 import S3
 
 MAX_HEADS_AT_ONCE = 8
-# A name that was taken gets this much longer, at most.
-_TAG_ROOM = ".job-1000000000-1000"
+# With room for the tag that a name gets if it is taken.
+MAX_OUTPUT_KEY_BYTES = MAX_KEY_BYTES - len(".job-1000000000-1000")
 
 
 class Publication(Destination):
@@ -140,7 +141,9 @@ class Publication(Destination):
 
 
 def _problem_with(key: str) -> str:
-    return "is a name that `storage` uses" if is_storage_key(key) else key_problem(key + _TAG_ROOM)
+    if len(os.fsencode(key)) > MAX_OUTPUT_KEY_BYTES:
+        return f"is longer than {MAX_OUTPUT_KEY_BYTES:,} bytes"
+    return "is a name that `storage` uses" if is_storage_key(key) else key_problem(key)
 
 
 def _content_type(path: str) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
-import os
 import time
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
@@ -17,7 +16,6 @@ from tidemill.controller.buckets.destinations import Destination
 from tidemill.controller.context import Context
 from tidemill.controller.threads import in_thread
 from tidemill.files import uploads
-from tidemill.files.signed_requests import SignedRequests
 from tidemill.model.errors import StoreError
 from tidemill.protocol.objects import ObjectsMoved, Upload
 
@@ -77,7 +75,7 @@ async def fill(
 
 async def send_from_home(context: Context, planned: list[Upload], meter: Meter) -> ObjectsMoved:
     """Raises BlobError if the home's copy is damaged."""
-    requests = SignedRequests(context.buckets.sign_blocking, os.environ, uploads.PATIENCE_S)
+    requests = await in_thread(lambda: context.buckets.requests(uploads.PATIENCE_S))
 
     def send() -> ObjectsMoved:
         with contextlib.closing(requests):
