@@ -30,6 +30,7 @@ ROUTES = {
     """,
     "admin": """
         GET ~/tokens, POST ~/tokens, DELETE ~/tokens/{name}, POST ~/nodes/{name}/drain,
+        POST ~/nodes/{name}/forget,
         POST ~/nodes/{name}/resume, POST ~/down
     """,
 }

@@ -58,6 +58,7 @@ def test_hosts_with_one_home_folder_reboot_and_go_down_apart(lab, make_home):
             )
 
     until_attempt(1)
+    assert "two answers" in home.cli("nodes", "forget", "two", code=None).stderr
     second.reboot()
     until_attempt(2)
     assert [sum(each.name() == "sleep" for each in host.processes()) for host in (first, second)] == [1, 1]
@@ -69,3 +70,6 @@ def test_hosts_with_one_home_folder_reboot_and_go_down_apart(lab, make_home):
     assert first.is_on and not first.processes()
     assert [path.name for path in first.home.glob(".tidemill-agents/*/*")] == ["two"]
     assert home.client.job(gang).info().state == "running"
+    home.cli("nodes", "forget", "two")
+    home.until(gang, "cancelled")
+    home.cli("down", "--yes")

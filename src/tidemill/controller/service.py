@@ -19,7 +19,14 @@ from tidemill.controller.config_watch import ConfigWatch
 from tidemill.controller.home import home_disk
 from tidemill.controller.jobs import large_arrays, log_reader
 from tidemill.controller.jobs.outputs import outputs_of
-from tidemill.controller.jobs.references import newest_hold, node_name, require_owner, resolve, session_target
+from tidemill.controller.jobs.references import (
+    newest_hold,
+    node_name,
+    require_owner,
+    resolve,
+    session_target,
+    silent_host,
+)
 from tidemill.controller.jobs.submissions import SubmissionHandler
 from tidemill.controller.stepper import Stepper
 from tidemill.controller.views import fleet_views
@@ -28,6 +35,7 @@ from tidemill.core import events
 from tidemill.links.interface import Stream
 from tidemill.model.errors import ConflictError, ForbiddenError, InputError, NotFoundError, UnavailableError
 from tidemill.model.jobs import Submission
+from tidemill.model.nodes import NodeState
 from tidemill.model.reasons import Why
 from tidemill.model.spec import Caller, JobSpec
 from tidemill.protocol.wire import STREAMS
@@ -131,6 +139,12 @@ class Service:
                 f"{name} is leaving for good, since {node.reason}. A job will get a new node."
             )
         self._stepper.apply([events.ResumeAsked(name, caller.user)])
+
+    async def forget(self, caller: Caller, ref: str) -> None:
+        node = silent_host(self._context, ref)
+        if node.is_retiring or node.state is NodeState.TERMINATING:
+            await self._stepper.calls.call(node.site, lambda provider: provider.forget_host(node.instance_id))
+        self._stepper.apply([events.HostForgotten(node.id, caller.user)])
 
     def status(self) -> views.StatusView:
         self._watch.check()

@@ -48,6 +48,13 @@ async def resume_node(call: Call, name: str) -> Response:
     return done()
 
 
+@routes.add("POST /nodes/{name}/forget", ADMIN)
+async def forget_node(call: Call, name: str) -> Response:
+    """Takes the caller's word that a silent host is off, so that its jobs can run elsewhere."""
+    await call.service.forget(call.caller, name)
+    return done()
+
+
 @routes.add("GET /cost", VIEWER, gives=views.CostView, browser=True)
 async def show_cost(
     call: Call, by: Grouping = "job", top: Annotated[int | None, Query(ge=1, le=MAX_ROWS)] = None

@@ -1,4 +1,4 @@
-"""`nodes`, with `drain` and `resume`."""
+"""`nodes`, with `drain`, `resume` and `forget`."""
 
 from __future__ import annotations
 
@@ -94,3 +94,16 @@ def resume(names: tuple[str, ...]) -> None:
     for name in names:
         connection.post(f"/nodes/{escape(name)}/resume")
         say(f"{name} is not drained any more.")
+
+
+@nodes.command(epilog="\b\nExample:\n  tidemill nodes forget gpu-box")
+@click.argument("names", metavar="NODE...", nargs=-1, required=True)
+def forget(names: tuple[str, ...]) -> None:
+    """Say that a silent host is off, so that its jobs run elsewhere.
+
+    Tidemill cannot check this. If the host is in fact running, its jobs run twice until it answers.
+    """
+    connection = Connection()
+    for name in names:
+        connection.post(f"/nodes/{escape(name)}/forget")
+        say(f"{name} is taken to be off, and no job waits for it.")

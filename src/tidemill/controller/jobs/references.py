@@ -7,7 +7,7 @@ import re
 from tidemill.controller.context import Context
 from tidemill.model.errors import ConflictError, ForbiddenError, InputError, NotFoundError
 from tidemill.model.jobs import AttemptKey, Submission, split_id
-from tidemill.model.nodes import NodeRecord
+from tidemill.model.nodes import NodeRecord, NodeState
 from tidemill.model.spec import Caller
 
 JOB_ID = re.compile(r"[1-9][0-9]{0,14}(\.(0|[1-9][0-9]{0,8}))?")
@@ -52,6 +52,19 @@ def node_name(context: Context, ref: str) -> str:
     if ref in context.queries.drains or any(ref in x.host_names for x in context.config.pools.values()):
         return ref
     raise NotFoundError(f"There is no node or host {ref!r:.200}. `tidemill nodes` lists them.")
+
+
+def silent_host(context: Context, ref: str) -> NodeRecord:
+    """The node of a host that has been tried, and does not answer."""
+    node = _node_named(context, node_name(context, ref))
+    if node is None or not node.offer.host:
+        raise InputError(f"There is nothing to forget of {ref!r:.200}: it is not a host that has a node.")
+    status = context.queries.node_status(node.id)
+    if status.is_connected:
+        raise ConflictError(f"{node.name} answers. To empty it, use `tidemill nodes drain` or `cancel`.")
+    if node.state in (NodeState.READY, NodeState.DRAINING) and not status.is_unreachable:
+        raise ConflictError(f"Tidemill is still trying to reach {node.name}. Try again in a moment.")
+    return node
 
 
 def _node_named(context: Context, ref: str) -> NodeRecord | None:
