@@ -4,7 +4,9 @@ import pytest
 
 from tests.simulation.controller.simulated_controller import SITE
 from tests.simulation.harness import Simulation, job, lab_policy, policy_of, pool_policy
-from tests.simulation.machines.lab import SIZES
+from tests.simulation.machines.lab import SIZES, host_offers
+from tidemill.model.offers import ON_DEMAND, Offer
+from tidemill.model.resources import Resources
 
 WAIT_S = 600
 WHOLE_DGX = {"cpus": 16}  # which no other host could hold
@@ -53,6 +55,18 @@ def test_a_dead_host_keeps_a_job_no_longer_than_the_pool_says(dies, wait_s):
     sim.submit(job(**WHOLE_DGX))
     assert not sim.run(max(wait_s - 1, 0), lambda: sim.cloud.instances)
     assert sim.run(120, lambda: sim.cloud.instances)
+
+
+@pytest.mark.parametrize(("known", "wait_s"), [([], WAIT_S), (["old"], 0)])
+def test_a_host_of_unknown_size_is_waited_for_only_if_there_is_no_other(known, wait_s):
+    sim = lab_then_cloud(WAIT_S)
+    unknown = Offer("far", ON_DEMAND, Resources(0, 0), 0.0, host="far", problem="it cannot be reached")
+    sim.controller.offers["lab"] = [*host_offers(known), unknown]
+    sim.configure(sim.policy)
+    sim.run(60)
+    sim.submit(job(**WHOLE_DGX))
+    assert not sim.run(max(wait_s - 1, 0), lambda: sim.cloud.instances)
+    assert sim.run(10, lambda: sim.cloud.instances)
 
 
 def test_a_drain_outlasts_restarts_and_the_hosts_nodes_and_no_job_waits_for_it():

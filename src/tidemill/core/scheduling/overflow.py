@@ -110,7 +110,8 @@ def _is_worth_waiting_for(state: State, pool: Pool, job_class: JobClass) -> bool
     if supply != state.supply:
         requirements = job_class.requirements.relaxed_for(state.policy)
         if mismatch := feasibility.mismatch(state, pool, requirements, pool.offers):
-            could_hold = mismatch.has(Why.HOST_UNUSABLE)  # the size of a host is not known yet
+            is_sized = any(offer.capacity.millicpus for offer in pool.offers)
+            could_hold = mismatch.has(Why.HOST_UNUSABLE) and not is_sized  # no host has answered yet
         else:
             could_hold = not feasibility.needed_drained_host(state, pool, requirements)
         job_class.could_hold[pool.name] = state.supply, could_hold
