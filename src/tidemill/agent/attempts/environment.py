@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tidemill.agent.context import NodeContext
 from tidemill.agent.system.gpus import gpus_of
+from tidemill.agent.system.interfaces import gloo_variables
 from tidemill.protocol.messages import Start
 
 
@@ -15,6 +16,8 @@ def job_environment(start: Start, context: NodeContext, own: dict[str, str]) -> 
     env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus_of(start, context))
     if start.gpu_devices and context.settings.is_shared:
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as nvidia-smi numbers them; CUDA puts the fastest first
+    if context.settings.is_shared and start.env.get("TIDEMILL_NODES", "1") != "1":
+        env = {**gloo_variables(start.env.get("TIDEMILL_ADDRESS", "")), **env}
     env.update(start.env)
     env.update(start.secrets)
     env.update(own)
