@@ -139,3 +139,16 @@ def test_a_shared_connection_that_has_lost_its_network_is_passed_over(lab, socke
         host.stall_connections()
         login = SshLogin("box", config_file=str(lab.ssh.config))
         assert remote_script.run_script(login, 'reply name "$(hostname)"', 30) == ("name", "box")
+
+
+def test_a_running_job_is_reached_by_an_ssh_config_that_has_moved(lab, home, tmp_path):
+    host = lab.add_host("box")
+    old = shutil.copy(lab.ssh.config, tmp_path / "old")
+    home.configure(lab.config(ssh_config=str(old)))
+    job = home.client.submit("echo begun; until [ -e ~/go ]; do sleep 0.05; done")
+    eventually(job.logs)
+    home.configure(lab.config())
+    old.unlink()
+    host.drop_connections()
+    (host.home / "go").touch()
+    assert (job.wait(30).state, job.info().attempts) == ("succeeded", 1)

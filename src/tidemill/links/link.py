@@ -57,7 +57,7 @@ class NodeLink:
         space: HomeSpace,
         route: BucketRoute | None = None,
     ) -> None:
-        self._target = target
+        self.target = target  # of its next connection
         self._settings = settings
         self._listener = listener
         self._handshakes = handshakes
@@ -153,12 +153,12 @@ class NodeLink:
             self._disconnect()
 
     async def _make_transport(self) -> Transport:
-        if isinstance(self._target, LocalTarget):
-            return LocalTransport(self._target.directory)
-        if isinstance(self._target, HostTarget):
-            return HostTransport(self._target)
+        if isinstance(self.target, LocalTarget):
+            return LocalTransport(self.target.directory)
+        if isinstance(self.target, HostTarget):
+            return HostTransport(self.target)
         # Loading asyncssh takes a good part of a second.
         await asyncio.to_thread(importlib.import_module, "tidemill.links.ssh")
         from tidemill.links.ssh import SshTransport
 
-        return SshTransport(self._target, self._handshakes)
+        return SshTransport(self.target, self._handshakes)

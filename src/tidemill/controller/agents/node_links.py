@@ -22,7 +22,7 @@ from tidemill.core import effects, events
 from tidemill.links import NodeLink, log_path
 from tidemill.links.interface import LocalTarget, SshTarget, Stream
 from tidemill.links.room_waits import RoomWait
-from tidemill.model.errors import StoreError, UnavailableError
+from tidemill.model.errors import StoreError, TidemillError, UnavailableError
 from tidemill.model.jobs import AttemptKey, Ending, Outcome, Slot
 from tidemill.model.logins import HostTarget
 from tidemill.model.nodes import NodeRecord
@@ -105,6 +105,20 @@ class NodeLinks:
     ) -> None:
         if link := self._links.get(node_id):
             link.send(message)
+
+    def retry_hosts(self) -> None:
+        """New work often follows a repair."""
+        if any(pool.capabilities.has_hosts for pool in self._context.config.pools.values()):
+            for link in self._links.values():
+                link.retry_soon()
+
+    async def follow_host(self, node: NodeRecord) -> None:
+        """The config may name another way to it by now."""
+        with contextlib.suppress(TidemillError):
+            pool = pool_as_launched(node.pool, self._context.store.node_settings(node.launch_id))
+            target = await self._target(node, pool)
+            if link := self._links.get(node.id):
+                link.target = target
 
     def fund(self, effect: effects.Fund) -> None:
         self._funding = effect
@@ -235,6 +249,8 @@ class _Listener:
     def lost(self, detail: str) -> None:
         self._context.transfers.forget(self._node.id)
         self._context.post(events.LinkLost(self._node.id, detail))
+        if self._node.offer.host:
+            self._context.spawn(self._links.follow_host(self._node))
 
     def log_grew(self, key: AttemptKey) -> None:
         self._context.log_changes.fire(key.job_id)

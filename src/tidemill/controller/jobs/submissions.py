@@ -28,7 +28,7 @@ from tidemill.model.errors import ConflictError, ForbiddenError, InputError, Not
 from tidemill.model.jobs import JobRecord, JobState, Submission, split_id
 from tidemill.model.machines import Fault
 from tidemill.model.offers import Offer
-from tidemill.model.reasons import Reason, Why
+from tidemill.model.reasons import Reason
 from tidemill.model.resources import MILLI
 from tidemill.model.spec import MAX_ARRAY_SIZE, Caller, JobRequest, JobSpec
 from tidemill.schema import views
@@ -85,6 +85,7 @@ class SubmissionHandler:
             finally:
                 if is_large:
                     large_arrays.discard(store.database, [each.number for each in submissions])
+        self._stepper.links.retry_hosts()
         inherits = bool(inherited) and all(
             inherited_variables.is_certain(self._context, each) for each in submissions
         )
@@ -242,7 +243,10 @@ class SubmissionHandler:
         """Raises if there is none. Unless `every`, stops at the first, so that a local job asks no cloud."""
         found, mismatches = await self._sort_pools(requirements, every)
         # A host may have been mended since it was last asked.
-        stale = [name for name, why in mismatches.items() if why.has(Why.HOST_UNUSABLE)]
+        pools = requirements.named_pools(self._context.queries.policy)
+        stale = [
+            pool.name for pool in pools if pool.capabilities.has_hosts and not requirements.mismatch(pool)
+        ]
         if stale and not found:
             await asyncio.wait(
                 [self._stepper.calls.fetch_offers(name) for name in stale], timeout=OFFERS_WAIT_S
