@@ -81,7 +81,7 @@ def test_the_good_host_takes_every_job_and_the_rest_are_named(shared_home):
     assert sweep.state == "succeeded"
     assert {client.job(f"{sweep.id}.{member}").logs() for member in range(6)} == {"good\n"}
     (pool,) = client.status().pools
-    assert re.match(f"host unknown: {MESSAGES['unknown']}", pool.problem)
+    assert re.match(f"host unknown: {MESSAGES['unknown']}.*; 8 more cannot be used", pool.problem)
     refusal = shared_home.cli("run", "--nodes", "2", "true", code=2).stderr
     assert "only 1 of its hosts" in refusal
     assert "host off: it cannot be reached" in refusal

@@ -38,10 +38,15 @@ def test_from_init_to_down(booted_lab, home, tmp_path, monkeypatch):
     assert home.cli("run", "--gpus", "A10G", "--", "python", "-c", program).stdout == "1.5 0 ada\n"
     assert [host.run(SYSTEM) for host in hosts] == untouched
 
-    in_container = ["run", "--gpus", "1", "--image", cloud.registry.busybox, "--", "id", "-u"]
-    assert "docker group" in home.cli(*in_container, code=None).stderr
-    box.run("setfacl -m ada:rw /var/run/docker.sock 2>/dev/null || chown ada /var/run/docker.sock")
+    in_container = ["run", "--image", cloud.registry.busybox, "--", "id", "-u"]
+    assert "no Docker or Podman" in home.cli(*in_container, code=2).stderr
+    box.run("usermod -aG docker ada")
+    assert "--image runs on Docker" in home.cli("doctor").stdout
     assert home.cli(*in_container).stdout == box.run("id -u ada")
+
+    box.run("echo 127.0.1.1 $(hostname) >>/etc/hosts")
+    gang = home.cli("run", "--nodes", "2", "echo $TIDEMILL_ADDRESS=$GLOO_SOCKET_IFNAME").stdout
+    assert set(gang.split()) == {f"{gateway.address}=", f"{box.address}=eth0"}
 
     for host in hosts:
         host.run("chmod o+x /root")  # where the lent Python may lie

@@ -29,6 +29,7 @@ FACTS = HostFacts(
     gpu_problem="",
     address="10.0.0.5",
     boot_id="",
+    container_engine="",
     may_run_programs=True,
     write_problem="",
 )

@@ -29,6 +29,7 @@ class Offer:
     # With `has_hosts`, an offer is one machine. Its name is also its instance type.
     host: str = ""
     host_hash: str = ""  # changes with the host's settings and hardware, so that its node is replaced
+    runs_containers: bool = True
     problem: str = ""  # why it cannot be used just now; its capacity is then the last known, or none
 
     @property

@@ -211,6 +211,10 @@ class Why(Enum):
     LOCAL_LACKS_SPOT = "it is local, and has no spot market"
     HOSTS_ARE_NOT_RENTED = "it has machines of your own, and no {wanted}"
     TOO_FEW_HOSTS = "only {hosts} of its hosts could take a rank, and each rank needs its own"
+    NO_CONTAINERS = (
+        "--image needs a container engine, and the login may use no Docker or Podman on {hosts:, }. "
+        "Ask for Podman or for a place in the docker group, and then run `tidemill doctor`"
+    )
     OTHER_MARKET = "its market is {market}; set `market: spot-first` to allow {wanted} too"
     NO_NODES_ALLOWED = "its max_nodes is 0"
     TOO_FEW_NODES = "its max_nodes is {max_nodes}"
@@ -232,6 +236,7 @@ class Why(Enum):
     PROVIDER_FAILED = "{message}"
     PAUSED = "paused: {cause}"
     HOST_UNUSABLE = "host {host}: {cause}"
+    MORE_HOSTS = "{count} more cannot be used, which `tidemill doctor` explains"
     JUST_RECLAIMED = "a spot machine was just reclaimed there"
     LAUNCH_UNANSWERED = "a launch went unanswered for too long: {cause}"
     LAUNCH_FELL_SHORT = "the provider launched fewer machines than were asked for"

@@ -128,6 +128,9 @@ class FaultyCloud(SimulatedCloud):
     def access(self, pool, instance_id):
         return MachineAccess(ssh_user="ubuntu", ssh_key=Path("key"))
 
+    def registry_login(self, image):
+        return ""
+
     def set_name(self, instance_id, name):
         pass
 

@@ -106,7 +106,7 @@ def _host_problems(state: State, pool: Pool) -> list[Reason]:
             cause = why_no_node(state, pool, offer)
         if cause and offer.host not in state.nodes.drains:  # a drained host may well be off
             found.append(Why.HOST_UNUSABLE(host=offer.host, cause=cause))
-    return found[: feasibility.MAX_HOSTS_SHOWN]
+    return feasibility.first_few(found)
 
 
 def why_no_node(state: State, pool: Pool, host: Offer) -> Reason | None:

@@ -50,13 +50,27 @@ def _hosts_mismatch(pool: Pool, requirements: JobRequirements, offers: Sequence[
     working = {node.offer.host: node.offer for node in pool.nodes.values() if node.is_serving}
     offers = [working.get(offer.host, offer) if offer.problem else offer for offer in offers]
     known = [offer for offer in offers if offer.capacity.millicpus]
-    fitting = sum(x.capacity.holds(requirements.need) and requirements.accepts(x, pool.policy) for x in known)
+    fitting = sum(_suits(pool, requirements, offer) for offer in known)
     if fitting >= requirements.nodes:
         return None
-    unusable = [Why.HOST_UNUSABLE(host=x.host, cause=x.problem) for x in offers if not x.capacity.millicpus]
+    large_enough = [offer for offer in known if offer.capacity.holds(requirements.need)]
+    lacking = [offer.host for offer in large_enough if requirements.has_image and not offer.runs_containers]
+    causes = [Why.NO_CONTAINERS(hosts=lacking[:MAX_HOSTS_SHOWN])] if lacking else []
     if fitting:
-        return combined(Why.TOO_FEW_HOSTS(hosts=fitting), *unusable[:MAX_HOSTS_SHOWN])
-    return combined(_why_none_fits(pool, requirements, known) if known else None, *unusable[:MAX_HOSTS_SHOWN])
+        causes.insert(0, Why.TOO_FEW_HOSTS(hosts=fitting))
+    elif known and not lacking:
+        causes.append(_why_none_fits(pool, requirements._replace(has_image=False), known))
+    unusable = [Why.HOST_UNUSABLE(host=x.host, cause=x.problem) for x in offers if not x.capacity.millicpus]
+    return combined(*causes, *first_few(unusable))
+
+
+def _suits(pool: Pool, requirements: JobRequirements, offer: Offer) -> bool:
+    return offer.capacity.holds(requirements.need) and requirements.accepts(offer, pool.policy)
+
+
+def first_few(host_problems: Sequence[Reason]) -> list[Reason]:
+    more = len(host_problems[MAX_HOSTS_SHOWN:])
+    return [*host_problems[:MAX_HOSTS_SHOWN], *([Why.MORE_HOSTS(count=more)] if more else [])]
 
 
 def _why_none_fits(pool: Pool, requirements: JobRequirements, offers: Sequence[Offer]) -> Reason:
@@ -69,7 +83,7 @@ def needed_drained_host(state: State, pool: Pool, requirements: JobRequirements)
     """One of the drained hosts, if the pool could not hold the job without them."""
     if not (state.nodes.drains and pool.capabilities.has_hosts):
         return ""
-    hosts = [offer.host for offer in pool.offers or () if offer.capacity.holds(requirements.need)]
+    hosts = [offer.host for offer in pool.offers or () if _suits(pool, requirements, offer)]
     drained = [host for host in hosts if host in state.nodes.drains]
     return drained[0] if drained and len(hosts) - len(drained) < requirements.nodes else ""
 
@@ -77,7 +91,7 @@ def needed_drained_host(state: State, pool: Pool, requirements: JobRequirements)
 def refusal(policy: Policy, requirements: JobRequirements, mismatches: Mapping[str, Reason]) -> str:
     """For a job that no pool of its queue suits. Its size is blamed only where that is a cause."""
     reasons = " ".join(f"Pool {name}: {each}." for name, each in mismatches.items())
-    if any(each.has(Why.HOST_UNUSABLE) for each in mismatches.values()):
+    if any(each.has(Why.HOST_UNUSABLE, Why.NO_CONTAINERS) for each in mismatches.values()):
         return f"No pool can take {requirements.describe_need()} just now. {reasons}"
     has_cloud = any(pool.capabilities.costs_money for pool in policy.pools.values())
     other_cure = "change the config" if has_cloud else "run `tidemill init ec2`"
@@ -144,7 +158,7 @@ def _placement_on_hosts(state: State, pool: Pool, requirements: JobRequirements)
     found = [Placement(pool.name, node.offer, node.id) for node in with_room]
     taken = {*state.nodes.drains, *(node.name for node in pool.nodes.values())}
     unused = (offer for offer in pool.offers or () if not (offer.problem or offer.host in taken))
-    found += [Placement(pool.name, offer) for offer in unused if offer.capacity.holds(requirements.need)]
+    found += [Placement(pool.name, offer) for offer in unused if _suits(pool, requirements, offer)]
     return found[0] if len(found) >= requirements.nodes else None
 
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tidemill.core.cloud import launches, market
 from tidemill.core.events import OffersFetched
 from tidemill.core.nodes import node_lifecycle, pool_health
+from tidemill.core.nodes.records import LiveNode
 from tidemill.core.state import Pool, State
 from tidemill.model.nodes import NodeState
+from tidemill.model.offers import Offer
 from tidemill.model.reasons import Why
 
 
@@ -35,6 +39,8 @@ def on_offers_fetched(state: State, event: OffersFetched) -> None:
             node_lifecycle.retire(state, node, Why.HOST_REMOVED(host=node.offer.host))
         elif offer.host_hash != node.offer.host_hash and not offer.problem:
             node_lifecycle.retire(state, node, Why.HOST_CHANGED(host=offer.host))
+        elif offer.runs_containers != node.offer.runs_containers and not offer.problem:
+            _follow_containers(state, node, offer)
     problems = {offer.host: offer.problem for offer in event.offers if offer.problem}
     for host, problem in sorted(problems.items() - pool.host_problems.items()):
         state.note("refusal", pool.name, Why.HOST_UNUSABLE(host=host, cause=problem))
@@ -42,6 +48,15 @@ def on_offers_fetched(state: State, event: OffersFetched) -> None:
     pool.host_retry_s = _next_retry_s(state, pool) if problems else 0.0
     if problems:
         pool.offers_due_at = state.now + pool.host_retry_s
+
+
+def _follow_containers(state: State, node: LiveNode, offer: Offer) -> None:
+    """Only an agent from a new login has a group that was just granted. That is not worth a drain."""
+    node.offer = replace(node.offer, runs_containers=offer.runs_containers)
+    state.save_node(node)
+    state.pool_of(node).freed[node.id] = node
+    if offer.runs_containers and not (node.slots or node.hold_ranks):
+        node_lifecycle.retire(state, node, Why.HOST_CHANGED(host=offer.host))
 
 
 def _next_retry_s(state: State, pool: Pool) -> float:

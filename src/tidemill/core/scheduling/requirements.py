@@ -49,6 +49,7 @@ class JobRequirements(NamedTuple):
     archs: tuple[str, ...]
     is_batched: bool
     needs_its_type: bool
+    has_image: bool
     shared_inputs: tuple[InputSize, ...] = ()  # a node needs disk for them once, beside its jobs' needs
     waited_s: float = 0.0  # how much of its pools' overflow_after has passed
 
@@ -71,6 +72,7 @@ class JobRequirements(NamedTuple):
             spec.archs,
             kind.is_batched,
             kind.needs_its_type,
+            bool(spec.image),
             inputs.shared if inputs else (),
         )
 
@@ -106,7 +108,8 @@ class JobRequirements(NamedTuple):
     def accepts(self, offer: Offer, pool: PoolPolicy) -> bool:
         if pool.capabilities.has_fixed_size:
             has_disk = not self.shared_inputs or self.lone_need.scratch_bytes <= offer.capacity.scratch_bytes
-            return has_disk and (not (offer.host and self.archs) or offer.arch in self.archs)
+            has_arch = not (offer.host and self.archs) or offer.arch in self.archs
+            return has_disk and has_arch and (offer.runs_containers or not self.has_image)
         return offer.market in self.markets(pool) and self.types.admits(offer)
 
     def fits_on(self, node: Host, pool: PoolPolicy) -> bool:

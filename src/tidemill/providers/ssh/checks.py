@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from tidemill.common.formatting import describe_bytes
-from tidemill.config.settings import Config
 from tidemill.links.archive import agent_archive
 from tidemill.links.openssh.agent_scripts import OPTIONS, find_python
 from tidemill.links.openssh.remote_script import RemoteScript
@@ -24,9 +23,7 @@ from tidemill.providers.ssh.probes import PROBE_TIMEOUT_S, Probe, Probes
 LITTLE_FREE_BYTES = 5 * GIB  # PyTorch with its CUDA libraries takes more
 MAX_CHECKS_AT_ONCE = 32
 _TRY_AGENT = """
-if timeout 10 docker version </dev/null >/dev/null 2>&1; then reply engine Docker
-elif command -v podman >/dev/null 2>&1; then reply engine Podman
-else reply engine; fi
+reply ready
 answer=$("$python" {options} -c {run_archive} {size} 2>&1) ||
     fail "the agent does not run on its Python ($(printf '%s' "$answer" | tail -n 1))." \\
         'Give another as `python` in the pool'
@@ -43,9 +40,9 @@ with tempfile.NamedTemporaryFile() as file:
 
 
 class HostChecks(PoolChecks):
-    def __init__(self, config: Config, pool: SshPool, probes: Probes) -> None:
+    def __init__(self, pool: SshPool, probes: Probes) -> None:
         super().__init__(pool, list)
-        self._config, self._hosts_pool, self._probes = config, pool, probes
+        self._hosts_pool, self._probes = pool, probes
         self._found: dict[Host, HostFacts] = {}
 
     def run(self) -> Iterator[Finding]:
@@ -71,9 +68,10 @@ class HostChecks(PoolChecks):
         if offer.problem or facts is None:
             return [(ERROR, f"{offer.problem}.")]
         try:
-            engine, logout_problem = _try_agent(self._hosts_pool.login(host), self._hosts_pool.python)
+            logout_problem = _try_agent(self._hosts_pool.login(host), self._hosts_pool.python)
         except OSError as error:
             return [(ERROR, f"{error}.")]
+        engine = facts.container_engine
         summary = [
             offer.capacity._replace(scratch_bytes=0).describe(),
             f"{describe_bytes(facts.free_disk_bytes)} free in {facts.directory}",
@@ -106,17 +104,17 @@ class HostChecks(PoolChecks):
                 yield Finding(self._hosts_pool.name, host.name, WARNING, message)
 
 
-def _try_agent(login: SshLogin, python: str) -> tuple[str, str]:
-    """The container engine that the login may use, and why jobs would not outlive a logout."""
+def _try_agent(login: SshLogin, python: str) -> str:
+    """Returns why jobs would not outlive a logout."""
     archive = agent_archive().content
     script = find_python(python) + _TRY_AGENT.format(
         options=OPTIONS, run_archive=shlex.quote(_RUN_ARCHIVE), size=len(archive)
     )
     with contextlib.closing(RemoteScript(login)) as remote:
         remote.start(script)
-        engine = remote.reply(PROBE_TIMEOUT_S).text
+        remote.reply(PROBE_TIMEOUT_S)
         remote.send(archive, PROBE_TIMEOUT_S)
-        return engine, remote.reply(PROBE_TIMEOUT_S).text
+        return remote.reply(PROBE_TIMEOUT_S).text
 
 
 def _doubts(host: Host, facts: HostFacts) -> Results:

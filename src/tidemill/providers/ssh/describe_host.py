@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 NVIDIA_SMI_TIMEOUT_S = 20.0
+DOCKER_TIMEOUT_S = 5.0
 LEAST_FREE_BYTES = 16 << 20  # for the agent itself, and what it records
 TRIAL_WRITE_BYTES = 4096
 WSL_PROGRAMS = "/usr/lib/wsl/lib"
@@ -75,6 +76,19 @@ def visible_gpus(count: int) -> list[int]:
     return [number for number in range(count) if str(number) in words]
 
 
+def container_engine() -> str:
+    """Of those that the login may use. Its scripts may set the variable that leads to a rootless Docker."""
+    if os.path.exists(f"/run/user/{os.getuid()}/docker.sock"):
+        return "Docker"
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        command = ["docker", "version"]
+        subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=DOCKER_TIMEOUT_S
+        )
+        return "Docker"
+    return "Podman" if shutil.which("podman") else ""
+
+
 def write_problem(folder: Path, free_bytes: int) -> str:
     """Only a write shows a quota."""
     try:
@@ -105,6 +119,7 @@ def describe(directory: str) -> dict[str, object]:
         "gpu_problem": gpu_problem,
         "address": connection[2] if connection[2:] else platform.node(),
         "boot_id": f"{platform.node()} {read('/proc/sys/kernel/random/boot_id')}",
+        "container_engine": container_engine(),
         "may_run_programs": not os.statvfs(nearest).f_flag & getattr(os, "ST_NOEXEC", 0),
         "write_problem": write_problem(nearest, disk.free),
     }

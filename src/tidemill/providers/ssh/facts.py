@@ -36,6 +36,7 @@ class HostFacts:
     gpu_problem: str  # why nvidia-smi, which is there, named none
     address: str  # at which ssh reached it
     boot_id: str
+    container_engine: str  # that the login may use
     may_run_programs: bool  # from the directory
     write_problem: str  # why nothing can be written in the directory
 
@@ -95,6 +96,9 @@ def offer_of(host: Host, facts: HostFacts | None, problem: str = "") -> Offer:
         arch=arch,
         host=host.name,
         host_hash=_digest(found, arch, numbers, host.memory_bytes, host.scratch_bytes),
+        runs_containers=(not facts or bool(facts.container_engine))
+        if host.containers is None
+        else host.containers,
         problem=lasting_problem or problem,
     )
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from tidemill.config.limits import GPU_MODEL, MAX_CPUS, MAX_GPUS
 from tidemill.config.units import size
 from tidemill.config.value_types import (
+    FLAG,
     BadValue,
     Setting,
     ValueType,
@@ -45,6 +46,7 @@ class Host:
     gpus: int | tuple[int, ...] | None = None  # how many, or which
     gpu_model: str | None = None
     scratch_bytes: int | None = None
+    containers: bool | None = None
     address: str | None = None  # at which the pool's other hosts reach it
 
 
@@ -91,6 +93,7 @@ _ENTRY = record(
         ),
         Setting("gpu_model", GPU_MODEL, "The name that jobs may ask for the GPUs by."),
         Setting("scratch", size(), "The scratch space that jobs may ask for. Default: the disk's size."),
+        Setting("containers", FLAG, "Whether it takes jobs with --image. Default: if an engine is found."),
         Setting(
             "address",
             name("an address or a host name", r"[\w:][\w.:%-]*"),

@@ -83,10 +83,15 @@ class Probes:
     def _probe(self, pool: SshPool, host: Host) -> Probe:
         question = Question(pool.login(host), pool.directory, pool.python)
         last = self._latest.get(question)
-        if last and (last.thread.is_alive() or (_is_fit(host, last) and _age_s(last) < FRESH_S)):
+        if last and (last.thread.is_alive() or self._is_fresh(host, question, last)):
             return last
         self._latest[question] = Probe(question, self._cache, last.answer if last else None)
         return self._latest[question]
+
+    def _is_fresh(self, host: Host, question: Question, probe: Probe) -> bool:
+        """The cache differs once `doctor` has found something else."""
+        is_current = self._cache.read(question.login) == probe.answer.facts
+        return is_current and _is_fit(host, probe) and _age_s(probe) < FRESH_S
 
     def known_facts(self, pool: SshPool, host: Host) -> HostFacts | None:
         probe = self._latest.get(Question(pool.login(host), pool.directory, pool.python))

@@ -146,7 +146,7 @@ class SshProvider(Provider):
             return [f"the node {node.instance_id} on {node.host}" for node in self._records.live()]
 
     def checks(self, config: Config, pool: SshPool) -> PoolChecks:
-        return HostChecks(config, pool, self._probes)
+        return HostChecks(pool, self._probes)
 
     @classmethod
     def planned_hosts(cls, pool: SshPool, note: Callable[[str], None]) -> list[Offer]:
