@@ -48,3 +48,21 @@ def test_workers_get_whole_machines_and_the_scripts_own_packages(booting_cloud, 
     assert (instance.type, instance.zone, instance.tags["team"]) == ("m6a.large", "us-east-1b", "vision")
     assert instance.volumes[0].settings["VolumeSize"] == 30
     assert_all_returned(home, cloud)
+
+
+def test_a_named_type_is_taken_whole_only_where_no_needs_are_stated_and_says_so(cloud, rent, caplog):
+    pytest.importorskip("distributed")
+    from tidemill.integrations.dask.arguments import read_arguments
+    from tidemill.integrations.dask.machines import machine_options
+
+    home = rent(cloud, instance_types=["m6a.large"])
+
+    def options(**given):
+        return machine_options(home.client, read_arguments({"instance_type": "m6a.large", **given}, None))
+
+    for needs in ({"cpus": 1}, {"memory": "2GiB"}, {"gpus": 0}):
+        assert options(**needs) == {"instance_type": "m6a.large", **needs}
+    assert "whole" not in caplog.text
+    assert options()["cpus"] == 2 and "a whole m6a.large, with 2 cpus, at $0." in caplog.text
+    limited = options(worker_options={"memory_limit": "3GB"})
+    assert (limited["cpus"], limited["memory"]) == (2, 3e9)

@@ -39,6 +39,9 @@ def test_it_scales_moves_results_adapts_and_closes(shared_home, caplog):
         assert cluster.plan == cluster.requested == cluster.observed == {"0-0", "1-0"}
         with pytest.raises(InputError, match=r"Use Client\(cluster\)"):
             distributed.Client(cluster.scheduler_address)
+        assert cluster.scheduler_address.startswith("tls://127.0.0.1:")
+        with distributed.Client(cluster.scheduler_address, security=cluster.security) as second:
+            assert second.submit(abs, -1).result() == 1
         with pytest.raises(AttributeError, match="tidemill show"):
             cluster.job_script()
         assert "Register worker" in cluster.get_logs()["Scheduler"]

@@ -45,6 +45,7 @@ _WALLTIME = re.compile(r"(?:(\d+)-)?(\d+(?::\d+){0,2})")
 class ClusterArguments:
     options: dict[str, Any]  # of the job
     processes: int = 1
+    states_needs: bool = False  # it gives a node's cpus, memory or gpus, as a job does
     pool: dict[str, Any] = field(default_factory=dict)  # what differs from the pool that it would use
     worker_options: dict[str, Any] = field(default_factory=dict)
     dashboard_port: int | None = None  # on this machine; 0 for any
@@ -62,6 +63,7 @@ def read_arguments(given: Mapping[str, Any], processes: int | None) -> ClusterAr
     for theirs, ours in _JOB_OPTIONS.items():
         _set(options, ours, options.pop(theirs, None), theirs)
     arguments = ClusterArguments(options, pool=_take_pool_settings(options))
+    arguments.states_needs = bool({"cpus", "memory", "gpus"} & set(options))
     arguments.processes = _take_shape(options, processes)
     arguments.worker_options = {name: options.pop(name) for name in _WORKER_OPTIONS if name in options}
     arguments.dashboard_port = _dashboard_port(options.pop("dashboard_address", None))

@@ -26,7 +26,6 @@ from tornado.ioloop import IOLoop
 from tidemill.client.client import Client
 from tidemill.client.job import Job
 from tidemill.engines.settings import OWNER_VARIABLE
-from tidemill.integrations.dask.addresses import scheduler_address
 from tidemill.integrations.dask.arguments import read_arguments
 from tidemill.integrations.dask.machines import machine_options
 from tidemill.integrations.dask.peer_arguments import MISSING_ATTRIBUTES, without_peer_arguments
@@ -197,8 +196,7 @@ class TidemillCluster(Cluster):
         started = await asyncio.to_thread(
             self._scheduler_job.start, self._start_timeout_s, self._wanted_dashboard_port
         )
-        port, self._dashboard_port, self.security.tls_ca_file = started
-        address = scheduler_address(port)
+        address, self._dashboard_port, self.security.tls_ca_file = started
         self.scheduler_comm = rpc(address, connection_args=self.security.get_connection_args("client"))
         await self._send_range()
         await super()._start()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,8 @@ from tidemill.schema import wire
 MEMORY_SHARE = 0.95  # a machine may turn out to have a little less than is expected
 _ROUTING = ("pool", "queue", "market", "instance_type", "gpus", "cpus", "memory")
 
+_log = logging.getLogger("tidemill")
+
 
 def machine_options(client: Client, arguments: ClusterArguments) -> dict[str, Any]:
     """The job's options, completed. Raises InputError."""
@@ -25,7 +28,7 @@ def machine_options(client: Client, arguments: ClusterArguments) -> dict[str, An
         options["pool"] = _derived_pool(client, options, arguments.pool)
         options.pop("queue", None)
     # The type is paid for whole, so the workers get all of it unless they are given less.
-    if "instance_type" in options and "cpus" not in options:
+    if "instance_type" in options and "cpus" not in options and not arguments.states_needs:
         placement = _placement(client, options)
         if placement.get("machine_cpus") and placement["instance_type"] == options["instance_type"]:
             whole = {
@@ -34,6 +37,11 @@ def machine_options(client: Client, arguments: ClusterArguments) -> dict[str, An
                 "gpus": int(placement["machine_gpus"]),
             }
             options = {name: amount for name, amount in whole.items() if amount} | options
+            _log.warning(
+                "Each node of this Dask cluster is a whole %s, with %g cpus, at $%g an hour. "
+                "To leave room on it for other jobs, give cpus and memory.",
+                *(placement["instance_type"], whole["cpus"], placement["hourly_usd"]),
+            )
     return options
 
 

@@ -19,6 +19,7 @@ from tidemill.client.job import Job
 from tidemill.client.sessions import Session
 from tidemill.client.submitting import PendingSubmission
 from tidemill.config.jobs.parsing import CheckedJob, parse_options
+from tidemill.integrations.dask.addresses import scheduler_address
 from tidemill.model.errors import InputError, TidemillError
 
 POLL_S = 0.2
@@ -55,8 +56,8 @@ class SchedulerJob:
         self._ending = threading.Event()
         self._submitting = threading.Lock()
 
-    def start(self, timeout_s: float, dashboard_port: int) -> tuple[int, int, str]:
-        """Returns the scheduler's and the dashboard's ports on this machine, and the certificate."""
+    def start(self, timeout_s: float, dashboard_port: int) -> tuple[str, int, str]:
+        """Returns the scheduler's address and the dashboard's port on this machine, and the certificate."""
         with self._submitting:
             if self._ending.is_set():
                 raise TidemillError("The Dask cluster was closed before it started.")
@@ -69,7 +70,8 @@ class SchedulerJob:
         except OSError:
             _log.warning("Port %d cannot be used, so the dashboard has another.", dashboard_port)
             dashboard_port = self._forward(job, notice["dashboard_port"])
-        return self._forward(job, notice["scheduler_port"]), dashboard_port, notice["certificate"]
+        port = self._forward(job, notice["scheduler_port"])
+        return self._forwards.enter_context(scheduler_address(port)), dashboard_port, notice["certificate"]
 
     def _wait_for_first_line(self, job: Job, timeout_s: float) -> str:
         deadline = time.monotonic() + timeout_s
