@@ -106,6 +106,18 @@ def test_a_named_key_pair_is_found_or_made_as_rays_provider_does(ray_cloud, ray_
     assert chosen("a-colleagues") == ("a-colleagues_key-1", Path(".ssh/a-colleagues_key-1.pem"))
 
 
+def test_a_head_that_has_the_default_key_under_the_named_prefix_keeps_it(ray_cloud, ray_up, example):
+    config = ray_up()
+    provider = NodeProvider(config["provider"], "example")
+    (head,) = provider.create_node(node_config(config), {"ray-node-type": "head"}, 1)
+
+    example["provider"]["key_pair"] = {"key_name": "tidemill-ray"}
+    again = ray_up()
+    assert (node_config(again), again["auth"]) == (node_config(config), config["auth"])
+    ray_cloud.client().terminate_instances(InstanceIds=[head])
+    assert node_config(ray_up())["KeyName"] == "tidemill-ray"
+
+
 def test_max_price_holds_for_a_nodes_life_and_no_fallback_passes_it(ray_cloud, ray_up, example, caplog):
     options = node_config(example)["InstanceMarketOptions"]["SpotOptions"] = {"MaxPrice": 0.25}
     config = ray_up()

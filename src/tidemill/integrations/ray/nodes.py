@@ -31,6 +31,7 @@ class Node:
     is_spot: bool = False
     token: str = ""
     image_id: str = ""
+    key_name: str = ""
     instance_type: str = ""
     private_ip: str | None = None
     public_ip: str | None = None
@@ -50,6 +51,7 @@ class Node:
         self.is_spot = instance.get("InstanceLifecycle") == "spot" or "SpotInstanceRequestId" in instance
         self.token = instance.get("ClientToken", "")
         self.image_id = instance.get("ImageId", "")
+        self.key_name = instance.get("KeyName", "")
         self.instance_type = instance.get("InstanceType", "")
         self.private_ip = instance.get("PrivateIpAddress") or self.private_ip
         self.public_ip = instance.get("PublicIpAddress")

@@ -40,9 +40,14 @@ def public_key(path: Path) -> str:
     return key.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH).decode()
 
 
+def pair_name(prefix: str, key: str) -> str:
+    """It holds a digest, so that a pair of that name is always this key."""
+    return f"{prefix}-{hashlib.sha256(key.encode()).hexdigest()[:8]}"
+
+
 def import_key_pair(aws: Aws, prefix: str, key: str, labels: Mapping[str, str]) -> str:
-    """Returns the pair's name, which holds a digest, so that a pair of that name is always this key."""
-    name = f"{prefix}-{hashlib.sha256(key.encode()).hexdigest()[:8]}"
+    """Returns the pair's name."""
+    name = pair_name(prefix, key)
     aws.call_or_none(
         "ImportKeyPair",
         if_code="InvalidKeyPair.Duplicate",
