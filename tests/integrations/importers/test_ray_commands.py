@@ -10,6 +10,7 @@ from tidemill.agent.attempts.setups import script_command
 from tidemill.config.loader import parse_config
 from tidemill.integrations.importers.ray_config import import_ray
 from tidemill.integrations.importers.ray_provider import switch_provider
+from tidemill.model.errors import InputError
 
 COMMIT = "3f786850e387550fdab836ed7e6dc881de23001b"
 HARMLESS = [
@@ -42,6 +43,17 @@ HARMLESS = [
     "ray start --address=$RAY_HEAD_IP:6379 --redis-password='5241590000000000'",
     "cat > x.conf <<E\nthreads: 4\nE",
     "./install.sh --prefix /opt/tool",
+    "aws s3api get-object --bucket data --key model.pt model.pt",
+    "aws ec2 create-tags --resources $ID --tags Key=Name,Value=ray",
+    "curl -X PUT -H 'X-aws-ec2-metadata-token-ttl-seconds: 21600' $ENDPOINT",
+    "conda install -y tiktoken=0.5.1 google-auth=2.23",
+    "echo 'ubuntu ALL=(ALL) NOPASSWD: ALL' | sudo tee /etc/sudoers.d/ubuntu",
+    "python prepare.py --pad-token eos --sort-key length --tokens-per-sample 512",
+    "bash --login -c 'mkdir -p data'",
+    "python -c \"import os, wandb; wandb.login(key=os.environ['WANDB_KEY'])\"",
+    "echo 'export TOKEN=$token' >> ~/.bashrc; tool --token '$TOKEN' --password ${PASSWORD:-}",
+    f"mlflow artifacts download --run-id {COMMIT[:32]}",
+    "pip install git+https://example.com:8443/x.git@v1.x git+ssh://git@example.com:lab/x.git@release.x",
 ]
 
 
@@ -137,6 +149,15 @@ def test_every_key_that_is_not_carried_over_is_named_with_what_to_do(cluster_fil
     assert "use conda" in switched and "use conda" in "".join(notes)
     bringing = cluster_file(setup_commands=["bash Miniconda3-latest-Linux-x86_64.sh -b", "conda create -n a"])
     assert switch_provider(bringing).notes == ()
+
+
+def test_quoted_numbers_become_the_numbers_that_ray_demands(cluster_file):
+    path = cluster_file(node_type={"min_workers": "1"}, max_workers="8", idle_timeout_minutes="0.5")
+    switched = yaml.safe_load(switch_provider(path).text)
+    assert (switched["max_workers"], switched["idle_timeout_minutes"]) == (8, 0.5)
+    assert switched["available_node_types"]["worker"]["min_workers"] == 1
+    with pytest.raises(InputError, match="max_workers"):
+        switch_provider(cluster_file(max_workers="many"))
 
 
 def test_the_providers_own_keys_become_a_pools(cluster_file):

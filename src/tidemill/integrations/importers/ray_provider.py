@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from tidemill.config.value_types import number, whole
 from tidemill.inputs.text import FilePath
 from tidemill.integrations.importers.draft import Imported
 from tidemill.integrations.importers.ray_file import (
@@ -44,6 +45,11 @@ _DEMANDED: Mapping[str, Any] = {
     ],
     "worker_start_ray_commands": ["ray stop", f"{_START} --address=$RAY_HEAD_IP:6379"],
 }
+_COUNT, _AMOUNT = whole(0, 1 << 53), number(0, 1 << 53).then(lambda x: int(x) if x == int(x) else x)
+_NUMBERS = {
+    **dict.fromkeys(("min_workers", "max_workers"), _COUNT),
+    **dict.fromkeys(("idle_timeout_minutes", "idle_timeout_s", "upscaling_speed"), _AMOUNT),
+}
 _HEADING = """\
 # At `ray up`, Tidemill's node provider copies your Tidemill to the head, installs your version of Ray
 # on each node that lacks Ray, and checks that the head can scale.
@@ -73,12 +79,22 @@ def switch_provider(path: FilePath) -> Imported:
     cluster |= {
         key: [value] for key, value in cluster.items() if key.endswith("_commands") and isinstance(value, str)
     }
+    cluster |= {key: value for key, value in _numbers(root).items() if key in cluster}
     cluster["available_node_types"] = {
-        type_name: {**node_type.data, "resources": node_type.child("resources").data}
+        type_name: {**node_type.data, **_numbers(node_type), "resources": node_type.child("resources").data}
         for type_name, node_type in root.child("available_node_types").children()
     }
     body = dump_yaml(_redacted(cluster, "", secrets, notes))
     return Imported(_HEADING + body, tuple(map(secrets.without_known, notes)))
+
+
+def _numbers(section: Section) -> dict[str, Any]:
+    """Checked, and without quotes, as Ray refuses a number that is text."""
+    return {
+        key: section.take(key, kind)
+        for key, kind in _NUMBERS.items()
+        if key in section.data and section.has(key)
+    }
 
 
 def _redacted(value: Any, place: str, secrets: Secrets, notes: list[str], is_secret: bool = False) -> Any:
