@@ -51,6 +51,29 @@ def test_a_running_node_drains_when_its_settings_change():
     assert sim.instance_of(first) is not sim.instance_of(second)
 
 
+@pytest.mark.parametrize(
+    ("market", "before", "after", "is_drained"),
+    [
+        ("spot", 1.0, 0.5, True),
+        ("spot", None, 0.5, True),
+        ("spot", 0.5, 0.5, False),
+        ("spot", 0.5, 1.0, False),
+        ("spot", 0.5, None, False),
+        ("on-demand", 1.0, 0.5, False),
+    ],
+)
+def test_a_spot_node_whose_price_could_pass_a_new_max_price_drains(market, before, after, is_drained):
+    sim = Simulation(policy_of(market=market, max_price=before), SMALL)
+    (first,) = sim.submit(job(600))
+    sim.until_running()
+    sim.controller.crash(down_s=5)
+    sim.run(30)
+    sim.configure(policy_of(market=market, max_price=after))
+    (second,) = sim.submit(job())
+    assert sim.finish() == {"succeeded": 2}
+    assert (sim.instance_of(first) is not sim.instance_of(second)) == is_drained
+
+
 def test_a_stopped_node_of_the_wrong_type_makes_room():
     sim = Simulation(policy_of(max_nodes=1, idle_timeout_s=10, keep_stopped_s=10 * HOUR_S))
     sim.submit(job())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 
 from tidemill.common.records import fields_of
@@ -19,6 +20,7 @@ from tidemill.core.timers import Timers
 from tidemill.model.changes import Stored
 from tidemill.model.jobs import JobRecord
 from tidemill.model.nodes import NodeState
+from tidemill.model.offers import SPOT
 from tidemill.model.policy import Policy, PoolPolicy
 from tidemill.model.reasons import Why
 
@@ -138,6 +140,8 @@ def review_nodes(state: State) -> None:
             node_lifecycle.retire(state, node, Why.POOL_REMOVED(pool=node.pool))
         elif (settings.config_hash, settings.site) != (node.config_hash, node.site):
             node_lifecycle.retire(state, node, Why.POOL_CHANGED(pool=node.pool))
+        elif node.offer.market == SPOT and (settings.max_price or math.inf) < (node.max_price or math.inf):
+            node_lifecycle.retire(state, node, Why.POOL_CHANGED(pool=node.pool))  # its price could pass it
     _shed_excess(state)
 
 

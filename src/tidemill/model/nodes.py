@@ -164,6 +164,7 @@ class NodeRecord:
     ended_at: float | None = None
     lease_s: float | None = None  # its pool's, when it was launched
     hold_results_s: float = 0.0
+    max_price: float | None = None  # its pool's, when it was ordered; a spot machine keeps it for life
     listed_at: float = 0.0  # last; while it is billed as running, only as running
     started_at: float | None = None  # by the provider's clock
     powered_on_at: float = 0.0  # the last start that was billed

@@ -17,6 +17,7 @@ class PoolPolicy:
     config_hash: str = ""  # of the settings that are baked into a machine
     base: str = ""  # for a pool derived from another: the pool whose max_nodes it shares
     market: str = ON_DEMAND
+    max_price: float | None = None  # dollars per node-hour
     min_nodes: int = 0
     max_nodes: int = 20
     idle_timeout_s: float = 300.0

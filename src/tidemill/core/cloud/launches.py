@@ -150,6 +150,7 @@ def _new_node(state: State, pool: Pool, request: LaunchOrder) -> LiveNode:
         cap_pool=pool.cap_pool,
         state_since=state.now,
         billed_to=state.now,
+        max_price=pool.policy.max_price,
     )
     fleet.add(state, node)
     state.save_node(node)
