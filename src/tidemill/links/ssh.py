@@ -6,6 +6,7 @@ import asyncio
 import hmac
 import shlex
 import socket
+import sys
 import warnings
 
 from tidemill.common.filesystem import write_atomically
@@ -226,18 +227,29 @@ class _Pipe:
     def __init__(self, reader: asyncssh.SSHReader[bytes], writer: asyncssh.SSHWriter[bytes]) -> None:
         self._reader = reader
         self._writer = writer
+        self._held = bytearray()
+
+    async def _take_all(self) -> bool:
+        """asyncssh opens the whole window again at each read, so whatever a read leaves would pile up."""
+        try:
+            data = await self._reader.read(sys.maxsize)
+        except asyncssh.Error as error:
+            raise ConnectionError(str(error)) from None
+        self._held += data
+        return bool(data)
 
     async def read(self, max_bytes: int, /) -> bytes:
-        try:
-            return await self._reader.read(max_bytes)
-        except asyncssh.Error as error:
-            raise ConnectionError(str(error)) from None
+        if not self._held:
+            await self._take_all()
+        data = bytes(self._held[:max_bytes])
+        del self._held[:max_bytes]
+        return data
 
     async def readexactly(self, size: int, /) -> bytes:
-        try:
-            return await self._reader.readexactly(size)
-        except asyncssh.Error as error:
-            raise ConnectionError(str(error)) from None
+        while len(self._held) < size:
+            if not await self._take_all():
+                raise asyncio.IncompleteReadError(bytes(self._held), size)
+        return await self.read(size) if size else b""
 
     def write(self, data: bytes, /) -> None:
         self._writer.write(data)
