@@ -1,7 +1,7 @@
 """A folder of small files on its way to a local job, beside `cp -a`, and the disk writes of a sweep.
 
-A folder's time is from the start of `tidemill run` until the job's command starts, less the same for an empty
-folder: what the folder costs. The whole command's time is printed too. The controller is already running.
+A folder's time is from the start of `tidemill run` until the job's command starts. The part beyond an empty
+folder's, and the whole command's time, are printed too. The controller is already running.
 """
 
 import argparse
@@ -73,10 +73,8 @@ def small_files(report, count, rounds):
     for name, target in (("at first", 5), ("after one edit", 2)):
         started_s, ended_s = times[name]
         report.figure(f"the files {name}, until the job starts", started_s, "s")
-        report.figure(
-            "  beyond an empty folder, to cp -a", (started_s - times["empty"][0]) / copy_s, "x", target
-        )
-        report.figure("  with the command's own start, to cp -a", started_s / copy_s, "x")
+        report.figure("  ratio to cp -a", started_s / copy_s, "x", at_most=target)
+        report.figure("  beyond an empty folder, to cp -a", (started_s - times["empty"][0]) / copy_s, "x")
         report.figure("  until `run` has ended, to cp -a", ended_s / copy_s, "x")
 
 

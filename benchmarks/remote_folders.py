@@ -1,6 +1,6 @@
 """A folder on its way to a test machine that boots, beside rsync, and memory for ten times the data.
 
-Both whole commands are timed: `rsync -a` over OpenSSH, and `tidemill run` with its job. The machine is up
+It times `rsync -a` over OpenSSH, and `tidemill run` until its job's command starts. The machine is up
 and connected to the controller. Needs root, as booting one does. Run it from the repository's root.
 """
 
@@ -35,11 +35,16 @@ def after_one_edit(place, ssh, host, report, args):
 
     report.figure(f"{args.files:,} small files at first, with rsync", timed_rsync(), "s")
     report.figure("  with tidemill run", timed_run(place, folder)[1], "s")
-    times = [(timed_rsync(), timed_run(place, folder)[1]) for _ in range(args.rounds)]
-    rsync_s, ours_s = map(statistics.median, zip(*times, strict=True))
+    times = [
+        (timed_rsync(), *timed_run(place, folder), timed_run(place, place.work)[0])
+        for _ in range(args.rounds)
+    ]
+    rsync_s, started_s, ended_s, empty_s = map(statistics.median, zip(*times, strict=True))
     report.figure("after one edit, with rsync", rsync_s, "s")
-    report.figure("  with tidemill run", ours_s, "s")
-    report.figure("  ratio", ours_s / rsync_s, "x", at_most=1)
+    report.figure("  with tidemill run, until the job starts", started_s, "s")
+    report.figure("  ratio", started_s / rsync_s, "x", at_most=1)
+    report.figure("  beyond an empty folder, to rsync", (started_s - empty_s) / rsync_s, "x")
+    report.figure("  until `run` has ended, to rsync", ended_s / rsync_s, "x")
 
 
 def peak_mib(status):
