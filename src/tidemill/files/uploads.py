@@ -9,9 +9,9 @@ import http.client
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tidemill.files.blobs import CHUNK_BYTES, BlobError
+from tidemill.files.blobs import BlobError
 from tidemill.files.checksums import Hasher, new_hasher
 from tidemill.files.http_client import Connections, HttpError, broken, error_of
 from tidemill.files.signed_requests import MAX_CONNECTIONS, SignedRequests
@@ -26,6 +26,7 @@ MAX_PARTS_AT_ONCE = 16
 QUICK_PART_S = 2.0
 QUICK_PARTS_PER_STEP = 2
 PART_BYTES = 8 << 20
+BUFFER_BYTES = 128 << 10
 # A whole object is there already, or on its way from someone else.
 _TAKEN = (409, 412)
 
@@ -120,15 +121,17 @@ class _Sender:
                 whole.update(chunk)
         return base64.b64encode(hasher.digest()).decode()
 
-    def _chunks(self, upload: Upload, part: int) -> Iterator[bytes]:
+    def _chunks(self, upload: Upload, part: int) -> Iterator[memoryview]:
+        """Each is overwritten by the next."""
         path, extent = self._path_of(upload.digest), upload.extent(part)
+        buffer = memoryview(bytearray(min(BUFFER_BYTES, len(extent))))
         try:
             with open(path, "rb", buffering=0) as file:
                 file.seek(extent.start)
                 left_bytes = len(extent)
                 while left_bytes:
                     self._requests.check_stopped()
-                    if not (chunk := file.read(min(CHUNK_BYTES, left_bytes))):
+                    if not (chunk := buffer[: file.readinto(buffer[:left_bytes])]):
                         raise BlobError(f"{path} has changed")
                     left_bytes -= len(chunk)
                     yield chunk
@@ -173,7 +176,7 @@ class _Sender:
     ) -> http.client.HTTPResponse:
         sent_bytes = 0
 
-        def body() -> Iterator[bytes]:
+        def body() -> Iterator[Any]:
             nonlocal sent_bytes
             for chunk in self._chunks(piece.upload, piece.part):
                 yield chunk
