@@ -56,6 +56,7 @@ def read_arguments(given: Mapping[str, Any], processes: int | None) -> ClusterAr
     options = _flattened(given)
     if options.get("subnet_id"):
         options.pop("vpc", None)  # the subnet settles it
+    _check_types(options)
     options = {name: value for name, value in without_peer_arguments(options).items() if value is not None}
     if processes is None and isinstance(options.get("cores"), int) and options["cores"] > 0:
         has_threads = "threads_per_worker" in options or "nthreads" in options
@@ -86,7 +87,17 @@ def _flattened(given: Mapping[str, Any]) -> dict[str, Any]:
         refuse_unknown((name for name in nested if name not in known), place)
         for name, value in nested.items():
             _set(options, name, value, f"{place}[{name!r}]")
+            options.setdefault(name, None)
     return options
+
+
+def _check_types(options: Mapping[str, Any]) -> None:
+    for name in ("spot", "use_private_ip"):
+        if options.get(name) not in (None, True, False):
+            raise InputError(f"{name} is {options[name]!r}. Give True or False.")
+    _mapping(options.get("resources"), "resources")
+    if options.get("memory_limit", "auto") is None:  # to Dask, no limit at all
+        raise InputError("memory_limit is None, but a worker always has one. Give one such as '4GiB'.")
 
 
 def _mapping(value: object, name: str) -> Mapping[str, Any]:
