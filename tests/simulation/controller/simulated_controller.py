@@ -323,7 +323,8 @@ class SimulatedController:
         elif pool.capabilities.has_hosts:
             config = SshPool(pool.name, LAB)
         else:
-            config = Ec2Pool(pool.name, EC2, lease_s=cloud.lease_s, hold_results_s=cloud.hold_results_s)
+            leases = {"lease_s": cloud.lease_s, "hold_results_s": cloud.hold_results_s}
+            config = Ec2Pool(pool.name, EC2, max_price=pool.max_price, **leases)
         vars(config)["site"] = dataclasses.replace(config.site, key=pool.site)
         return config
 

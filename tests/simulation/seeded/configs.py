@@ -19,6 +19,7 @@ LAYOUTS = [
     {"here": LOCAL, "pool": SITE, "spare": OTHER_SITE},
 ]
 LAB_LAYOUTS = [{"pool": LAB}, {"lab": LAB, "pool": SITE}]
+MAX_PRICES = (None, 3.0, 3.0, 5.0)  # each above every usual price
 OVERFLOW_AFTERS_S = (0.0, 0.0, 40.0, 900.0)
 
 
@@ -27,6 +28,8 @@ def random_policy(seed, has_lab=False):
     pools = [_pool(name, site, choose) for name, site in choose(LAB_LAYOUTS if has_lab else LAYOUTS).items()]
     choose_wait = random.Random(f"overflow {seed}").choice
     pools = [dataclasses.replace(pool, overflow_after_s=choose_wait(OVERFLOW_AFTERS_S)) for pool in pools]
+    max_price = random.Random(f"price {seed}").choice(MAX_PRICES)
+    pools = [dataclasses.replace(pool, max_price=max_price) for pool in pools]
     fleet = Limits(hourly_usd=choose([None, None, 1.5, 4.0]), daily_usd=choose([None, None, None, 0.5, 2.0]))
     per_user = choose([Limits(), Limits(), Limits(), Limits(hourly_usd=1.4), Limits(daily_usd=0.4)])
     return policy_of(*pools, budget=Budget(fleet, per_user, choose(["drain", "stop"])))

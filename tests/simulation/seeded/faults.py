@@ -8,6 +8,7 @@ from functools import partial
 from tests.simulation.harness import offers_of
 from tests.simulation.machines.cloud import FaultyCloud
 from tests.simulation.seeded.backups import Backup
+from tests.simulation.seeded.configs import MAX_PRICES
 from tidemill.model.errors import StoreError
 from tidemill.model.machines import Fault, LaunchOrder
 from tidemill.model.offers import SPOT
@@ -16,6 +17,7 @@ LENGTHS_S = (20, 200, 2500)
 LONGEST_LAG_S = 120.0
 BOOT_FAULTS = ("dead", "setup", "terminated")
 MACHINE_TRIES, MACHINE_TRY_GAP_S = 4, 150
+SPIKE_USD = 4.0
 KINDS = []
 
 
@@ -130,6 +132,17 @@ class Faults:
     def sold_out(self, for_s):
         which = self._random.choice([lambda o: True, lambda o: o.zone == "a", lambda o: o.market == SPOT])
         self._for_a_while(for_s, self._some_cloud(), "sold_out", which, lambda offer: False)
+
+    @fault
+    def price_spike(self, for_s):
+        """First some pool gets a new max_price, so its machines may have been launched with another."""
+        policy, cloud = self.sim.policy, self._some_cloud()
+        name, max_price = self._random.choice(list(policy.pools)), self._random.choice(MAX_PRICES)
+        pools = {**policy.pools, name: dataclasses.replace(policy.pools[name], max_price=max_price)}
+        self.sim.configure(dataclasses.replace(policy, pools=pools))
+        for offer in (each for each in offers_of(zones=["a"]) if each.market == SPOT):
+            cloud.set_spot_price(offer.instance_type, SPIKE_USD)
+            self.after(for_s, partial(cloud.set_spot_price, offer.instance_type, offer.hourly_usd))
 
     @fault
     def quota(self, for_s):
