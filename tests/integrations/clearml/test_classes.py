@@ -1,9 +1,11 @@
 """Scripts that build ClearML's autoscaler classes, with Tidemill's machines and with their own."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import subprocess
+import sys
 import threading
 
 import attr
@@ -95,7 +97,7 @@ def other_cloud_file(cap, **hyper_params):
 
 def test_both_generations_rent_through_tidemill_until_down(cloud, clearml, home, until, caplog):
     cloud.sell_only("c6a.large", "m6a.large")
-    old = autoscaler_file({"old": [("a", 2)]}, iam_name="", max_idel_time_min=1)
+    old = autoscaler_file({"old": [("a", 2)]}, iam_name="", max_idel_time_min=1, cloud_credentials_key="half")
     resource = {"instance_type": "m6a.large", "is_spot": True, "tags": "team=vision", "colour": "red"}
     new = autoscaler_file({"new": [("b", 1)]}, {"b": resource}, cloud_credentials_region="eu-west-1")
     clearml.enqueue("old", count=3)
@@ -112,6 +114,7 @@ def test_both_generations_rent_through_tidemill_until_down(cloud, clearml, home,
         until(lambda: not (first.is_alive() or second.is_alive()), "start() to return")
     assert cloud.leftovers() == []
     assert "max_idel_time_min" in caplog.text and "b.colour" in caplog.text
+    assert "no effect: hyper_params.cloud_credentials_key" in caplog.text
 
 
 def test_a_subclass_changes_a_launch_and_is_told_of_each_end(cloud, clearml, home, until, monkeypatch):
@@ -153,8 +156,8 @@ def test_a_reclaimed_machine_is_spun_down_and_replaced_through_the_subclass(
     cloud, clearml, home, until, caplog
 ):
     class Counting(AWSDriver):
-        def spin_up_worker(self, *arguments):
-            up.append(super().spin_up_worker(*arguments))
+        def spin_up_worker(self, resource, **others):  # ClearML 2 passes them by name
+            up.append(super().spin_up_worker(resource_conf=resource, **others))
 
         def spin_down_worker(self, instance_id):
             down.append(instance_id)
@@ -334,6 +337,24 @@ def test_settings_are_built_as_clearmls_are_and_show_no_secret():
         SECRET_KEY,
     )
     assert "s3cr3t" not in repr([settings, AWSDriver.from_config(autoscaler_file(ONE, git_pass="s3cr3t"))])
+
+
+def test_the_classes_need_no_attrs_and_every_kind_of_class_extends_them():
+    script = "import sys; sys.modules['attr'] = None; from tidemill.integrations.clearml import AwsAutoScaler"
+    assert (
+        subprocess.run([sys.executable, "-c", f"{script}; AwsAutoScaler.Settings().as_dict()"]).returncode
+        == 0
+    )
+    for decorate in (attr.define, attr.s(auto_attribs=True), dataclasses.dataclass):
+
+        @decorate
+        class Driver(AWSDriver):
+            team: str = "vision"
+
+        driver = Driver.from_config(autoscaler_file(ONE, git_pass="s3cr3t", tags="a=b"))
+        assert (driver.team, driver.git_pass, driver.tags) == ("vision", "s3cr3t", [("a", "b")])
+        assert "s3cr3t" not in repr(driver)
+    assert attr.asdict(ScalerConfig(3))["max_idle_time_min"] == 3
 
 
 def test_the_start_up_scripts_for_a_subclass_are_valid_shell():

@@ -97,7 +97,8 @@ def notes_on(file: ClearmlFile, options: PoolOptions, api_host: str = "") -> lis
     if file.unmapped:
         notes.append(
             f"these keys have no effect: {', '.join(file.unmapped)}. Check their spelling. Tags belong in "
-            "each resource's `tags`, and what else EC2 takes in its `extra_configurations`."
+            "each resource's `tags`, and what else EC2 takes in its `extra_configurations`. "
+            "An AWS key needs its secret."
         )
     described = [name for name, each in file.resources.items() if each.launch.keys() - {"instance_types"}]
     if options.pool and described:

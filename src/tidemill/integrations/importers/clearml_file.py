@@ -116,18 +116,22 @@ def clearml_file_of(document: Document) -> ClearmlFile:
         polling_interval_s=hyper.take("polling_interval_time_min", _MINUTES, 5 * 60.0),
         git_user=os.environ.get("CLEARML_AUTOSCALER_GIT_USER") or git_user,
         git_pass=os.environ.get("CLEARML_AUTOSCALER_GIT_PASSWORD") or git_pass,
-        credentials=_credentials(hyper),
+        credentials=_credentials(hyper, unmapped),
         extra_conf=confs[0] or confs[1],
         bash_script=configurations.take("extra_vm_bash_script", _TEXT, ""),
         unmapped=(*root.leftovers(), *unmapped),
     )
 
 
-def _credentials(hyper: Section) -> Credentials | None:
+def _credentials(hyper: Section, unmapped: list[str]) -> Credentials | None:
     key, secret, token = (
         hyper.take(f"cloud_credentials_{part}", _TEXT) for part in ("key", "secret", "token")
     )
-    if hyper.take("use_credentials_chain", FLAG, False) or not (key and secret):
+    if hyper.take("use_credentials_chain", FLAG, False):
+        return None
+    if not (key and secret):  # the default credentials may be another account's, so half a pair is named
+        given = {"key": key, "secret": secret, "token": token}
+        unmapped += [hyper.place(f"cloud_credentials_{part}") for part, value in given.items() if value]
         return None
     return Credentials(key, secret, token)
 

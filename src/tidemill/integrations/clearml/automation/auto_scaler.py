@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import enum
 import importlib
+import inspect
 import logging
 import re
 import sys
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
-
-import attr
 
 from tidemill.client.local_controller.starting import StoppedError
 from tidemill.integrations.clearml.automation.aws_driver import AWSDriver
 from tidemill.integrations.clearml.automation.cloud_driver import LOGGER_NAME, sections_of
 from tidemill.integrations.clearml.automation.cloud_driver import CloudDriver as CloudDriver
+from tidemill.integrations.clearml.automation.fields import Fields, field_names
 from tidemill.integrations.clearml.automation.machine_loop import MachineLoop, Methods
 from tidemill.integrations.clearml.automation.machines import WorkerId as WorkerId
 from tidemill.integrations.clearml.automation.overrides import built_in, overridden
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 _SPIN_METHODS = ("spin_up_worker", "spin_down_worker")
+_SPIN_UP_NAMES = ("resource", "worker_prefix", "queue_name", "task_id")
 # Steps of ClearML's own loop, which Tidemill's does not have.
 _UNCALLED_METHODS = (
     *("ensure_queues", "queue_mapping", "get_workers", "stale_workers", "is_worker_still_idle", "set_auth"),
@@ -60,8 +62,8 @@ class State(str, enum.Enum):
     STOPPED = "stopped"
 
 
-@attr.s(auto_attribs=True)
-class ScalerConfig:
+@dataclass
+class ScalerConfig(Fields):
     max_idle_time_min: float = 15
     polling_interval_time_min: float = 5
     max_spin_up_time_min: float = 30
@@ -74,7 +76,7 @@ class ScalerConfig:
         """`config` is what aws_autoscaler.yaml holds."""
         hyper, configurations = sections_of(config)
         given = {**hyper, **configurations}
-        built = cls(**{key: given[key] for key in attr.fields_dict(ScalerConfig) if key in given})
+        built = cls(**{key: given[key] for key in field_names(ScalerConfig) if key in given})
         built._unknown_keys = _unknown(given, AutoScaler.Settings, AutoScaler.Configuration, cls)
         return built
 
@@ -88,12 +90,12 @@ class AutoScaler:
     `pool` and `job_options` are Tidemill's own, and mean what the options of `tidemill clearml` do.
     """
 
-    @attr.s(auto_attribs=True)
-    class Settings:
+    @dataclass
+    class Settings(Fields):
         git_user: str = ""
-        git_pass: str = attr.ib(default="", repr=False)
-        cloud_credentials_key: str = attr.ib(default="", repr=False)
-        cloud_credentials_secret: str = attr.ib(default="", repr=False)
+        git_pass: str = field(default="", repr=False)
+        cloud_credentials_key: str = field(default="", repr=False)
+        cloud_credentials_secret: str = field(default="", repr=False)
         cloud_credentials_region: str | None = None
         default_docker_image: str = "nvidia/cuda"
         max_idle_time_min: float = 15
@@ -102,19 +104,13 @@ class AutoScaler:
         workers_prefix: str = "dynamic_worker"
         cloud_provider: str = ""
 
-        def as_dict(self) -> dict[str, Any]:
-            return attr.asdict(self)
-
-    @attr.s(auto_attribs=True)
-    class Configuration:
+    @dataclass
+    class Configuration(Fields):
         resource_configurations: Any = None
         queues: Any = None
-        extra_trains_conf: str = attr.ib(default="", repr=False)
-        extra_clearml_conf: str = attr.ib(default="", repr=False)
-        extra_vm_bash_script: str = attr.ib(default="", repr=False)
-
-        def as_dict(self) -> dict[str, Any]:
-            return attr.asdict(self)
+        extra_trains_conf: str = field(default="", repr=False)
+        extra_clearml_conf: str = field(default="", repr=False)
+        extra_vm_bash_script: str = field(default="", repr=False)
 
     _has_spin_methods: ClassVar[bool] = False  # whether the inherited ones do anything
 
@@ -182,8 +178,8 @@ class AutoScaler:
     def _built(self, kind: type[Any], given: Any) -> Any:
         if isinstance(given, Mapping):
             self._warn_of_keys(_unknown(given, kind))
-            return kind(**{key: given[key] for key in attr.fields_dict(kind) if key in given})
-        if not all(hasattr(given, key) for key in attr.fields_dict(kind)):
+            return kind(**{key: given[key] for key in field_names(kind) if key in given})
+        if not all(hasattr(given, key) for key in field_names(kind)):
             raise InputError(
                 f"{type(self).__name__} takes a ScalerConfig and a driver, or settings and a configuration. "
                 f"Give a dict or a {kind.__name__}, not a {type(given).__name__}."
@@ -300,9 +296,12 @@ class AutoScaler:
     def _spin_up(self, resource: str, queue: str, task_id: str | None) -> str:
         if self._has_driver:
             conf = self.resource_configurations[resource]
-            return str(
-                self.driver.spin_up_worker(conf, self.gen_worker_prefix(resource, conf), queue, task_id) or ""
-            )
+            values = conf, self.gen_worker_prefix(resource, conf), queue, task_id
+            try:
+                call = inspect.signature(self.driver.spin_up_worker).bind(*values)
+            except TypeError:  # it counts on ClearML 2, which passes them by name
+                return str(self.driver.spin_up_worker(**dict(zip(_SPIN_UP_NAMES, values, strict=True))) or "")
+            return str(self.driver.spin_up_worker(*call.args) or "")
         # ClearML ignored what this returns, so only what is plainly an id is taken for one.
         result = str(self.spin_up_worker(resource, self.workers_prefix, queue))
         return result if _EC2_INSTANCE_ID.fullmatch(result) else ""
@@ -312,7 +311,7 @@ class AutoScaler:
 
 
 def _unknown(given: Mapping[str, Any], *kinds: type[Any]) -> list[str]:
-    known = {*_LATER_KEYS, *(key for kind in kinds for key in attr.fields_dict(kind))}
+    known = {*_LATER_KEYS, *(key for kind in kinds for key in field_names(kind))}
     return [str(key) for key in given if key not in known]
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import ClassVar
-
-import attr
 
 from tidemill.integrations.clearml.automation import startup_script
 from tidemill.integrations.clearml.automation.auto_scaler import AutoScaler
@@ -15,13 +14,13 @@ from tidemill.model.errors import InputError
 
 
 class AwsAutoScaler(AutoScaler):
-    @attr.s(auto_attribs=True)
+    @dataclass
     class Settings(AutoScaler.Settings):
         workers_prefix: str = "dynamic_aws"
         cloud_provider: str = "AWS"
 
     # For a subclass that launches its machines by itself.
-    startup_bash_script: ClassVar[list[str]] = list(startup_script.TEMPLATE_LINES)
+    startup_bash_script: ClassVar[list[str]] = startup_script.template_lines()
     _has_spin_methods = True
 
     @built_in
@@ -42,7 +41,7 @@ class AwsAutoScaler(AutoScaler):
         return self._aws_driver()._file(self.queues, self.resource_configurations)
 
     def _refuse_another_startup_script(self) -> None:
-        if tuple(self.startup_bash_script) != startup_script.TEMPLATE_LINES:
+        if list(self.startup_bash_script) != startup_script.template_lines():
             raise InputError(NO_STARTUP_SCRIPT.format("your startup_bash_script"))
 
     def _aws_driver(self) -> AWSDriver:

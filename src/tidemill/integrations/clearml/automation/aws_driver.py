@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
-
-import attr
 
 from tidemill.config.pools import MAX_POOL_NODES
 from tidemill.integrations.clearml.automation import startup_script
@@ -29,11 +28,11 @@ NO_STARTUP_SCRIPT = (
 )
 
 
-@attr.s(auto_attribs=True)
+@dataclass
 class AWSDriver(CloudDriver):
-    aws_access_key_id: str | None = attr.ib(default="", repr=False)
-    aws_secret_access_key: str | None = attr.ib(default="", repr=False)
-    aws_session_token: str | None = attr.ib(default="", repr=False)
+    aws_access_key_id: str | None = field(default="", repr=False)
+    aws_secret_access_key: str | None = field(default="", repr=False)
+    aws_session_token: str | None = field(default="", repr=False)
     aws_region: str | None = ""
     use_credentials_chain: bool = False
     use_iam_instance_profile: bool = False  # ClearML ignores it too

@@ -8,11 +8,11 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import attr
-
 from tidemill.integrations.clearml.automation import startup_script
+from tidemill.integrations.clearml.automation.fields import Fields
 from tidemill.integrations.clearml.automation.overrides import built_in
 from tidemill.integrations.clearml.credentials import find_access
 from tidemill.model.errors import InputError
@@ -23,20 +23,19 @@ if TYPE_CHECKING:
 LOGGER_NAME = "tidemill.clearml"
 
 
-# attrs, because scripts add fields to these classes with it.
-@attr.s(auto_attribs=True)
-class CloudDriver(ABC):
+@dataclass
+class CloudDriver(Fields, ABC):
     git_user: str
-    git_pass: str = attr.ib(repr=False)
-    extra_clearml_conf: str = attr.ib(repr=False)
+    git_pass: str = field(repr=False)
+    extra_clearml_conf: str = field(repr=False)
     api_server: str
     web_server: str
     files_server: str
-    access_key: str | None = attr.ib(repr=False)
-    secret_key: str | None = attr.ib(repr=False)
-    auth_token: str | None = attr.ib(repr=False)
-    extra_vm_bash_script: str = attr.ib(repr=False)
-    docker_image: str = attr.ib(repr=False)
+    access_key: str | None = field(repr=False)
+    secret_key: str | None = field(repr=False)
+    auth_token: str | None = field(repr=False)
+    extra_vm_bash_script: str = field(repr=False)
+    docker_image: str = field(repr=False)
     tags: Any = ""
     session: Any = None
 

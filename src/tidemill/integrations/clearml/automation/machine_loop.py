@@ -23,7 +23,7 @@ from tidemill.integrations.clearml.observation import Observation
 from tidemill.integrations.clearml.polling import Event, PollingLoop
 from tidemill.integrations.clearml.scaling import MAX_SILENCE_S, Phase, Worker
 from tidemill.integrations.clearml.server import ClearmlServer, ServerError
-from tidemill.integrations.clearml.worker import LEFT_MESSAGE
+from tidemill.integrations.clearml.worker import LEFT_CODE
 from tidemill.integrations.clearml.worker_groups import PoolOptions
 from tidemill.integrations.importers.clearml_file import ClearmlFile
 from tidemill.model.errors import NotFoundError
@@ -216,7 +216,8 @@ class MachineLoop(PollingLoop):
         if job.is_live and job.instance_id != machine.instance_id:
             return "was lost" if machine.worker_id else self._failed(tracked, "did not come up")
         is_unlisted = job.view.state == "running" and tracked.phase in (Phase.STARTING, Phase.SILENT)
-        if not job.is_live or (is_unlisted and fleet.last_message(self._client, job.view.id) == LEFT_MESSAGE):
+        has_left = is_unlisted and fleet.last_message(self._client, job.view.id).endswith(LEFT_CODE)
+        if not job.is_live or has_left:
             self._scalers[machine.queue].worked(machine.resource, machine.key)
             return _WAS_IDLE
         return ""

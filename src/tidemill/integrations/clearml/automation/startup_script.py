@@ -21,20 +21,22 @@ _OPENING = [
 ]
 _AGENT = "python -m clearml_agent --config-file /root/clearml.conf"
 
-# For `str.format`, with the fields that subclasses of the first AwsAutoScaler fill in.
-TEMPLATE_LINES = (
-    *_OPENING,
-    """printf 'agent.git_%s = "%s"\\n' user '{git_user}' pass '{git_pass}' >>/root/clearml.conf""",
-    """printf '%s\\n' "{clearml_conf}" >>/root/clearml.conf""",
-    "export CLEARML_API_HOST='{api_server}' CLEARML_WEB_HOST='{web_server}'",
-    "export CLEARML_FILES_HOST='{files_server}'",
-    "export CLEARML_API_ACCESS_KEY='{access_key}' CLEARML_API_SECRET_KEY='{secret_key}'",
-    f"export DYNAMIC_INSTANCE_ID=$({EC2_INSTANCE_ID_COMMAND})",
-    "export CLEARML_WORKER_ID='{worker_id}':$DYNAMIC_INSTANCE_ID",
-    ". ~/.bashrc",
-    "{bash_script}",
-    _AGENT + " daemon --queue '{queue}' {docker}",
-)
+
+def template_lines() -> list[str]:
+    """For `str.format`, with the fields that subclasses of the first AwsAutoScaler fill in."""
+    return [
+        *_OPENING,
+        """printf 'agent.git_%s = "%s"\\n' user '{git_user}' pass '{git_pass}' >>/root/clearml.conf""",
+        """printf '%s\\n' "{clearml_conf}" >>/root/clearml.conf""",
+        "export CLEARML_API_HOST='{api_server}' CLEARML_WEB_HOST='{web_server}'",
+        "export CLEARML_FILES_HOST='{files_server}'",
+        "export CLEARML_API_ACCESS_KEY='{access_key}' CLEARML_API_SECRET_KEY='{secret_key}'",
+        f"export DYNAMIC_INSTANCE_ID=$({EC2_INSTANCE_ID_COMMAND})",
+        "export CLEARML_WORKER_ID='{worker_id}':$DYNAMIC_INSTANCE_ID",
+        ". ~/.bashrc",
+        "{bash_script}",
+        _AGENT + " daemon --queue '{queue}' {docker}",
+    ]
 
 
 def run_task_command(task_id: str) -> str:

@@ -13,6 +13,6 @@ FREE = "free"
 BUSY = "busy"
 LEAVING = "leaving"
 
-# The last line that a worker logs when it has left its queue in good order.
-LEFT_MESSAGE = "the queue has no task for this worker, so it leaves"
+# It ends the last line that a worker logs when it has left its queue in good order.
+LEFT_CODE = "(left-queue)"
 AGENT_LOG = "agent.log"  # in the worker's private folder

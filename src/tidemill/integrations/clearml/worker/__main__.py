@@ -20,7 +20,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from . import AGENT_LOG, BUSY, LEAVING, LEFT_MESSAGE
+from . import AGENT_LOG, BUSY, LEAVING, LEFT_CODE
 from .agent_versions import REQUIREMENT
 from .setup import prepared, secret_words
 
@@ -62,7 +62,7 @@ def _supervise(
         if agent.returncode is None and not problem:
             continue
         if state == LEAVING:
-            return 0, LEFT_MESSAGE
+            return 0, f"the queue has no task for this worker, so it leaves {LEFT_CODE}"
         return 1, problem or f"the {'agent' if state else 'start-up'} {_ending(agent.returncode)}"
 
 
