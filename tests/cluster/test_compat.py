@@ -1,10 +1,12 @@
 """Launchers written for diux-dev/cluster's own modules."""
 
+import gzip
 import os
 import signal
 from datetime import datetime, timezone
 
 import pytest
+from moto.server import ThreadedMotoServer
 
 from tests.support import eventually
 from tests.support.homes import is_alive
@@ -109,6 +111,50 @@ def test_tmux_backend_rents_nothing_and_aws_backend_rents_the_type_that_is_named
     home.kill_controller()
     with pytest.raises(UsageError, match="instance_types"):
         launch(aws_backend, "listed").make_job("w", instance_type="t3.large")
+
+
+def test_a_launcher_finds_the_accounts_things_and_mounts_the_pools_own_file_system(cloud, home, launch):
+    cloud.sell_only("c6a.large")
+    ec2, efs = cloud.client(), cloud.client("efs")
+    own = efs.create_file_system(CreationToken="t", Tags=util.make_name("nexus"))["FileSystemId"]
+    pools = {**EC2_ONLY["pools"], "east": {"provider": "ec2", "region": "us-east-1", "efs": own}}
+    home.configure({"pools": pools})
+    image = cloud.add_image("pytorch.v2").id_in("us-east-1")
+    ec2.create_key_pair(KeyName="nexus-me")
+    with launch(aws_backend, "data", skip_efs_mount=False, availability_zone="us-east-1b") as run:
+        run.make_job("w", instance_type="c6a.large", placement_group="near")
+        (instance,) = cloud.instances()
+        assert own in gzip.decompress(instance.user_data).decode()
+        home.configure({"pools": {"east": pools["east"]}})  # util asks in the first pool's region
+        assert util.get_efs_dict() == {"nexus": own}
+        assert list(util.get_mount_targets_dict(own)) == ["us-east-1b"]
+        assert "nexus-me" in util.get_keypair_dict() and list(util.get_placement_group_dict()) == ["near"]
+    (vpc,) = util.create_ec2_resource().vpcs.all()
+    assert "us-east-1b" in util.get_subnet_dict(vpc)
+    assert util.lookup_ami_id("pytorch.*").id == image
+    with pytest.raises(UsageError, match="Expected one image named 'caffe', and found 0"):
+        util.lookup_ami_id("caffe")
+
+
+def test_volumes_are_found_by_name_and_attached_once(home, monkeypatch, request):
+    """The test cloud has no volumes apart from its instances, so this is moto alone."""
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    request.addfinalizer(server.stop)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
+    home.configure(EC2_ONLY)
+    ec2, zone = util.create_ec2_resource(), {"AvailabilityZone": "eu-west-1a"}
+    for key in ("Name", "team"):
+        tags = [{"ResourceType": "volume", "Tags": [{"Key": key, "Value": "imagenet"}]}]
+        ec2.create_volume(Size=1, TagSpecifications=tags, **zone)
+    assert list(util.get_volume_dict()) == ["imagenet"]
+    volume = util.lookup_volume("imagenet")
+    util.wait_until_available(volume)
+    (instance,) = ec2.create_instances(ImageId="ami-12345678", MinCount=1, MaxCount=1, Placement=zone)
+    util.attach_volume(volume, instance)
+    util.attach_volume(volume, instance)
+    (attachment,) = volume.attachments
+    assert (attachment["InstanceId"], attachment["Device"]) == (instance.id, "/dev/xvdq")
 
 
 def test_on_a_machine_efs_and_the_logdir_are_made_with_sudo_and_tmux_sessions_last(

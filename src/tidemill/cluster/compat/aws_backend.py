@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 from tidemill.cluster.compat import backend, util
-from tidemill.cluster.compat.configured_pools import pool_open_to_any_type
+from tidemill.cluster.compat.configured_pools import is_open_to_any_type, pool_for
 from tidemill.cluster.progress import report
-from tidemill.cluster.settings import Settings
+from tidemill.cluster.settings import KEYS, Settings, read_settings
 from tidemill.protocol import sessions
 
 LOGDIR_PREFIX = util.LOGDIR_ROOT  # older launchers set this one
@@ -23,7 +22,7 @@ class Task(backend.Task):
                 report(
                     self._machines.job_name,
                     f"{backend.EFS} is on each machine's own disk, and ends with it. "
-                    "To share and keep it, put `efs: true` in the pool.",
+                    "To share and keep it, put `efs: true` in the pool, or `efs:` and your file system's id.",
                 )
         super()._prepare(facts)
 
@@ -38,25 +37,29 @@ class Run(backend.Run):
     def make_job(
         self, role_name: str, num_tasks: int = 1, skip_existing_job_validation: bool = False, **options: Any
     ) -> backend.Job:
-        given = {**self._options, **{key: value for key, value in options.items() if value}}
-        if pool := self._pool_to_widen(given):
+        settings = read_settings(self._options, {key: options[key] for key in options.keys() & KEYS})
+        if pool := self._pool_to_widen(settings):
             options["pool"] = pool
         job = super().make_job(role_name, num_tasks, skip_existing_job_validation, **options)
-        if job.tasks and given.get("instance_type") and not job.tasks[0]._is_rented:
-            where = f"it runs in the pool {job.instance.node.pool}, and not on a {given['instance_type']}"
+        if job.tasks and (wanted := settings.job.get("instance_type")) and not job.tasks[0]._is_rented:
+            where = f"it runs in the pool {job.instance.node.pool}, and not on a {wanted}"
             report(job.name, f"{where}. `tidemill init ec2` adds a pool that rents machines.")
         return job
 
-    def _pool_to_widen(self, options: Mapping[str, Any]) -> str | None:
+    def _pool_to_widen(self, settings: Settings) -> str | None:
         """A pool leaves burstable and old types out by default, but a launcher that names one means it."""
-        if not options.get("instance_type") or "*" in str(options["instance_type"]):
+        if "*" in str(settings.job.get("instance_type", "*")):
             return None
-        return pool_open_to_any_type(self._client, options.get("pool"), options.get("queue"))
+        pool = pool_for(self._client, settings)
+        return pool.name if pool and is_open_to_any_type(pool) else None
 
     def _launch_settings(self, settings: Settings) -> dict[str, Any]:
         launch = super()._launch_settings(settings)
-        if self._pool_to_widen(settings.job):
+        if self._pool_to_widen(settings):
             launch["instance_types"] = [settings.job["instance_type"]]
+        # Launchers pass skip_efs_mount=False for the file system that holds their data, not for a new one.
+        if launch.get("efs") is True:
+            launch["efs"] = getattr(pool_for(self._client, settings), "efs", False) or True
         return launch
 
     def _logdir_prefix(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tidemill.client.client import Client
+from tidemill.cluster.settings import Settings
 from tidemill.config.loader import load_config
 from tidemill.config.providers import capabilities_of
 from tidemill.config.settings import PoolConfig
@@ -19,8 +20,13 @@ def renting_pools(client: Client, pool: str | None = None, queue: str | None = N
     return [each for each in pools if capabilities_of(each.provider).owns_machines]
 
 
-def pool_open_to_any_type(client: Client, pool: str | None, queue: str | None) -> str | None:
-    """The first pool that such a job could go to, if that has no list of instance types."""
-    pools = renting_pools(client, pool, queue)
-    is_open = pools and not pools[0].base and not getattr(pools[0], "instance_types", True)
-    return pools[0].name if is_open else None
+def pool_for(client: Client, settings: Settings) -> PoolConfig | None:
+    """The first that such a job could go to. If it names a zone, the first in that zone's region."""
+    pools = renting_pools(client, settings.job.get("pool"), settings.job.get("queue"))
+    zone = str(settings.launch.get("zones", [""])[0])
+    near = [each for each in pools if zone.startswith(getattr(each, "region", None) or "")]
+    return next(iter(near or pools), None)
+
+
+def is_open_to_any_type(pool: PoolConfig) -> bool:
+    return not pool.base and not getattr(pool, "instance_types", True)

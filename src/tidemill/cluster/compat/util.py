@@ -30,10 +30,8 @@ ATTACH_WAIT_INTERVAL_SEC, ATTACH_TIMEOUT_SEC = 5, 600
 _LIVE_STATES = ("running", "stopped")
 # The original's other helpers, by what to do in their place.
 _REPLACED = {
-    "Tidemill makes and removes the network, keys and file system. Name your own in the pool's settings.": (
-        *("get_vpc_dict", "get_gateway_dict", "get_subnet_dict", "get_security_group_dict", "create_efs"),
-        *("get_keypair_dict", "get_keypair_name", "get_efs_dict", "delete_efs_id", "get_mount_targets_list"),
-        *("get_mount_targets_dict", "get_placement_group_dict"),
+    "Tidemill makes the key and the file system. Name your own in the pool's settings.": (
+        *("create_efs", "delete_efs_id", "get_keypair_name"),
     ),
     "Use make_job(use_spot=True).": ("create_spot_instances", "wait_on_fulfillment"),
     "Use task.run, task.upload or `tidemill ssh`.": (
@@ -106,6 +104,10 @@ def get_name(tags_or_instance_or_id: Any) -> str:
     if not (tags := getattr(owner, "tags", owner)):
         return EMPTY_NAME
     return next((str(tag["Value"]) for tag in tags if tag["Key"] == "Name"), "")
+
+
+def retrieve_tags_with_retries(instance: Any) -> Any:
+    return instance.tags
 
 
 def get_parsed_job_name(tags_or_instance: Any) -> tuple[int, str] | tuple[None, None]:
@@ -253,6 +255,45 @@ def get_keypair_fn(keypair_name: str = "") -> str:
     return str(Home.from_env().path / "ec2" / "id_ed25519")
 
 
+def get_vpc_dict() -> dict[str, Any]:
+    return _by_name(create_ec2_resource().vpcs.all())
+
+
+def get_gateway_dict(vpc: Any) -> dict[str, Any]:
+    return _by_name(vpc.internet_gateways.all())
+
+
+def get_subnet_dict(vpc: Any) -> dict[str, Any]:
+    return {subnet.availability_zone: subnet for subnet in vpc.subnets.all()}
+
+
+def get_security_group_dict() -> dict[str, Any]:
+    return _by_name(create_ec2_resource().security_groups.all())
+
+
+def get_placement_group_dict() -> dict[str, Any]:
+    return {group.name: group for group in create_ec2_resource().placement_groups.all()}
+
+
+def get_keypair_dict() -> dict[str, Any]:
+    return {pair.name: pair for pair in create_ec2_resource().key_pairs.all()}
+
+
+def get_efs_dict() -> dict[str, str]:
+    """The ids of the file systems that have a name."""
+    found = create_efs_client().get_paginator("describe_file_systems").paginate().search("FileSystems")
+    return {each["Name"]: each["FileSystemId"] for each in found if each.get("Name")}
+
+
+def get_mount_targets_dict(efs_id: str) -> dict[str, str]:
+    targets = create_efs_client().describe_mount_targets(FileSystemId=efs_id)["MountTargets"]
+    return {each["AvailabilityZoneName"]: each["MountTargetId"] for each in targets}
+
+
+def get_mount_targets_list(efs_id: str) -> list[str]:
+    return list(get_mount_targets_dict(efs_id).values())
+
+
 def maybe_create_resources(args: object = None) -> None:
     """Does nothing: Tidemill makes the key, security group and file system that a launch needs."""
 
@@ -336,7 +377,7 @@ def lookup_ami_id(wildcard: str) -> Any:
 
 
 def _by_name(resources: Any) -> dict[str, Any]:
-    return {name: each for each in resources if (name := get_name(each)) != EMPTY_NAME}
+    return {name: each for each in resources if (name := get_name(each)) not in ("", EMPTY_NAME)}
 
 
 def get_volume_dict() -> dict[str, Any]:
@@ -378,8 +419,9 @@ def attach_volume(vol: Any, instance: Any, device: str = DEFAULT_UNIX_DEVICE) ->
 def mount_volume(volume: Any, task: Any, mount_directory: str, device: str = DEFAULT_UNIX_DEVICE) -> None:
     """Waits for the device to appear. `mount_directory` is shell text, so `~/data` works."""
     task.run(
-        f"mountpoint -q {mount_directory} || {{ until [ -b {device} ]; do sleep 1; done; "
+        f"mountpoint -q {mount_directory} || {{ "
+        f"timeout {ATTACH_TIMEOUT_SEC} sh -c 'until [ -b {device} ]; do sleep 1; done'; "
         f"sudo mkdir -p {mount_directory} && sudo mount {device} {mount_directory} && "
         f"sudo chown $(id -un) {mount_directory}; }}",
-        max_wait_sec=ATTACH_TIMEOUT_SEC,
+        max_wait_sec=ATTACH_TIMEOUT_SEC + WAIT_TIMEOUT_SEC,
     )
