@@ -120,3 +120,10 @@ def test_a_launch_that_fails_says_why_and_leaves_nothing(cloud, home, runs):
     with pytest.raises(LaunchError, match=r"sold out.*No machine is left"):
         run.make_job("two", 2, launch_timeout=1)
     assert cloud.instances() == home.client.nodes() == home.client.jobs(state=["queued", "running"]) == []
+
+    cloud.restock()
+    job = run.make_job("late", ready_timeout=3, availability_zone="us-east-1b")
+    home.client.submit("true", pool=job.tasks[0].instance.node.pool)
+    eventually(lambda: len(cloud.instances()) == 2, "a machine that the job does not hold")
+    with pytest.raises(LaunchError, match=r"Its pool still has node-\d+, until idle"):
+        job.wait_until_ready()

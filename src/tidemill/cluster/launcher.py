@@ -12,7 +12,7 @@ from tidemill.client.client import Client
 from tidemill.client.following import poll
 from tidemill.cluster.errors import ClusterError, LaunchError, UsageError
 from tidemill.cluster.held_machines import LONGEST_PAUSE_S, HeldMachines, has_reason, is_live, polling
-from tidemill.cluster.pools import choose_pool, shared_pools
+from tidemill.cluster.pools import choose_pool, rented_pools, shared_pools
 from tidemill.cluster.progress import report
 from tidemill.cluster.settings import Settings
 from tidemill.config.jobs.parsing import parse_options
@@ -173,13 +173,24 @@ class Launcher(HeldMachines):
         if view.job.state == "running":
             left = "Its other tasks go on."
         else:
-            left = "No machine is left." if self._is_new else "Its machines are stopped, with their disks."
             self.release() if self._is_new else self.stop()
             try:
                 self.wait_until_ended(may_be_stopped=not self._is_new)
+                left = (
+                    self._left_in(view.pool)
+                    if self._is_new
+                    else "Its machines are stopped, with their disks."
+                )
             except ClusterError as error:
                 left = str(error)
         return LaunchError(f"{self.job_name} did not come up: {reason.rstrip('.')}. {left}")
+
+    def _left_in(self, pool: str | None) -> str:
+        """A machine that replaced a failed one may never have been given to the job."""
+        nodes = self.client.nodes() if pool in rented_pools(self.client) else []
+        if free := [node.id for node in nodes if node.pool == pool and not node.held_by]:
+            return f"Its pool still has {', '.join(free)}, until idle for idle_timeout. See `tidemill nodes`."
+        return "No machine is left."
 
 
 def _has_machines(view: HoldView) -> bool:
