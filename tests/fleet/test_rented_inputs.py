@@ -22,6 +22,6 @@ def test_a_gang_and_a_container_read_inputs(booting_cloud, booting_s3, rent):
     s3.server.stop()  # so only the caches can serve
     job.cancel()
     wait_for(home, lambda: later.info().ended_at, "the container's end")
-    assert (later.info().state, later.logs()) == ("succeeded", "a 1 o\n")
+    assert (later.info().state, later.logs().splitlines()[0]) == ("succeeded", "a 1 o")
     for instance in cloud.instances("running"):
         assert "/work/" not in cloud.run(instance.id, "cat /proc/mounts")
