@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 import os
 import shutil
 import statistics
@@ -55,11 +56,17 @@ def peak_mib(process):
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / MIB
 
 
+def warm_free_memory():
+    """A virtual machine is far slower to fill memory that it has not used lately."""
+    os.sync()
+    bytearray(LARGE_BYTES + 500 * MIB)
+
+
 def by_tidemill(key):
     """The seconds of the whole command on a node that lacks the input, and two peaks of memory."""
     with bench() as place:
         place.cli("run", "--input", f"data=s3://{BUCKET}/warm-up", "--", "true")
-        os.sync()
+        warm_free_memory()
         took_s = seconds(lambda: place.cli("run", "--input", f"data=s3://{BUCKET}/{key}", "--", "true"))
         return took_s, peak_mib(agent_of(place)), peak_mib(place.controller())
 
@@ -67,19 +74,20 @@ def by_tidemill(key):
 def by_peer(peer, key):
     source, is_prefix = f"s3://{BUCKET}/{key}", key.endswith("/")
     with tempfile.TemporaryDirectory() as folder:
-        os.sync()
+        warm_free_memory()
         if peer is aws:
             return seconds(lambda: aws("cp", source, f"{folder}/", *["--recursive"] * is_prefix))
         return seconds(lambda: s5cmd("cp", source + "*" * is_prefix, f"{folder}/"))
 
 
-def measure(report, case, rounds):
+def measure(report, case, rounds, with_aws):
     title, key = CASES[case]
-    aws_s = by_peer(aws, key)  # the slower by far, so once is enough
+    aws_s = by_peer(aws, key) if with_aws else math.inf  # the slower by far, so once is enough
     turns = [(*by_tidemill(key), by_peer(s5cmd, key)) for _ in range(rounds)]
     own_s, *peaks_mib, s5cmd_s = map(statistics.median, zip(*turns, strict=True))
     for who, took_s in (("aws s3 cp", aws_s), ("s5cmd", s5cmd_s), ("tidemill run", own_s)):
-        report.figure(f"{title}: {who}", took_s, "s")
+        if took_s < math.inf:
+            report.figure(f"{title}: {who}", took_s, "s")
     report.figure(f"{title}: to the faster peer", own_s / min(aws_s, s5cmd_s), "x", TARGET)
     tenth = by_tidemill(f"{key.removesuffix('/')}-tenth")
     for who, peak, tenths_peak in zip(("agent", "controller"), peaks_mib, tenth[1:], strict=True):
@@ -91,6 +99,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
+    parser.add_argument("--without-aws", action="store_true", help="leave out the slower peer")
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the bucket between runs")
     options, report = parser.parse_args(), Report()
     with contextlib.ExitStack() as stack:
@@ -98,11 +107,13 @@ def main():
         server = Minio(folder)
         stack.callback(server.stop)
         os.environ.update(server.env, S3_ENDPOINT_URL=server.endpoint, AWS_EC2_METADATA_DISABLED="true")
-        os.environ.update(AWS_REGION=REGION, AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
+        os.environ.update(
+            AWS_REGION=REGION, AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull
+        )
         if not server.client.list_buckets()["Buckets"]:
             fill_bucket(server, folder)
         for case in options.cases:
-            measure(report, case, options.rounds)
+            measure(report, case, options.rounds, not options.without_aws)
     report.finish()
 
 

@@ -27,6 +27,7 @@ __all__ = ["ChangedError", "Download", "DownloadError", "StoppedError", "Unreach
 
 # A store takes tens of milliseconds to answer each request, and gives one connection some 100 MB/s.
 MAX_CONNECTIONS = 32
+MAX_CONNECTIONS_FOR_ONE_FILE = 16
 BUFFER_BYTES = 256 << 10
 SIGNED_AHEAD = 256
 # A range is given up once none of its bytes has arrived for this long.
@@ -109,7 +110,8 @@ class _Downloader:
             self._is_secure &= is_secure(addresses[0])
             for each in zip(batch, addresses):
                 self._waiting.put(each)
-            while len(self._workers) < min(MAX_CONNECTIONS, len(batch)):
+            most = MAX_CONNECTIONS_FOR_ONE_FILE if batch[0].file is batch[-1].file else MAX_CONNECTIONS
+            while len(self._workers) < min(most, len(batch)):
                 self._start_worker()
             self._wait_until(lambda: self._waiting.qsize() <= SIGNED_AHEAD // 2)
         self._wait_until(lambda: not self._begun)

@@ -14,6 +14,8 @@ import urllib.parse
 import urllib.request
 from collections.abc import Iterable, Mapping
 
+from tidemill.files.http_response import Response
+
 SILENCE_S = 30.0
 MAX_REDIRECTS = 10
 MAX_ERROR_BYTES = 8 << 10
@@ -129,6 +131,7 @@ class Connections:
         if self._connection is None or origin != self._origin or is_unread:
             self.close()
             self._origin, self._connection = origin, self._connect(scheme, host)
+            self._connection.response_class = Response
         return self._connection
 
     def _connect(self, scheme: str, host: str) -> http.client.HTTPConnection:

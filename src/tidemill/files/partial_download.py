@@ -123,7 +123,8 @@ class Range:
         if self.hasher:
             self.hasher.update(data)
         while data:
-            written = os.pwrite(self.file.descriptor, data, self.position)
+            with self.file.writing:
+                written = os.pwrite(self.file.descriptor, data, self.position)
             self.position += written
             data = data[written:]
 
@@ -150,6 +151,7 @@ class PartialDownload:
         self.lacks_parts = False
         self._partial = f"{os.path.dirname(item.path)}/.tidemill-{os.urandom(8).hex()}"
         self._lock = threading.Lock()
+        self.writing = threading.Lock()  # or else threads spin on the kernel's own lock of the file
         self._left = len(self.ranges)
         self._hashing = threading.Lock()
         self._hasher: Hasher | None = None

@@ -6,12 +6,11 @@ import asyncio
 import functools
 import json
 import os
-import stat
 import threading
 from collections.abc import Iterator, Mapping
 
 from tidemill.agent.context import CannotStartError, NodeContext
-from tidemill.agent.inputs.cache import CachedInput, Fingerprint, fingerprint_of, walk
+from tidemill.agent.inputs.cache import CachedInput, Fingerprint, fingerprint_of
 from tidemill.agent.inputs.errors import InputFailedError
 from tidemill.common.attempt_key import AttemptKey
 from tidemill.common.outcome import Outcome
@@ -95,7 +94,7 @@ class Fetch:
         else:
             items = self._objects_below() if pin.is_folder else [self._object()]
             download(items, self._sign, self.meter.advance, self._stop, self._variables)
-        for folder in _folders_in(content):
+        for folder, _, _ in os.walk(content):
             os.chmod(folder, _READ_ONLY_FOLDER)
         fingerprint = fingerprint_of(content)
         if fingerprint is None or fingerprint.files != pin.files:
@@ -144,10 +143,6 @@ class Fetch:
                 if waiters[0] in self.waiters:
                     raise
         raise StoppedError
-
-
-def _folders_in(root: str) -> Iterator[str]:
-    return (path for path, status in walk(root) if stat.S_ISDIR(status.st_mode))
 
 
 def _explained(error: Exception) -> Exception:
