@@ -65,6 +65,7 @@ class Rig:
 def small_ranges(monkeypatch):
     monkeypatch.setattr(partial_download, "RANGE_BYTES", 16_000)
     monkeypatch.setattr(downloads, "FIRST_RETRY_S", 0.001)
+    monkeypatch.setattr(downloads, "RENEWAL_PAUSE_S", 0.001)
 
 
 @pytest.fixture

@@ -31,6 +31,16 @@ def test_a_job_runs_as_the_login_and_its_files_travel_both_ways(shared_home):
     assert (shared_home.work / "back/out.bin").read_bytes() == content * 2
 
 
+def test_a_login_without_root_cannot_harm_the_cache_of_inputs(shared_home):
+    shared_home.write("../data/sub/a", "kept")
+    script = "cat in/sub/a; echo bad > in/sub/a || { chmod -R u+w in && echo bad > in/sub/a; }"
+    for _ in range(2):
+        result = shared_home.cli("run", "--cpus", "4", "--input", "in=../data", "--", script)
+        assert (result.stdout, "Permission denied" in result.stderr) == ("kept", True)
+        assert "fetched again" not in result.stderr
+    assert list(shared_home.work.iterdir()) == []
+
+
 def test_a_job_gets_only_the_gpus_that_the_entry_lists(shared_home):
     script = "echo $(hostname) $CUDA_VISIBLE_DEVICES"
     assert shared_home.cli("run", "--gpus", "A100:2", "--", "sh", "-c", script).stdout == "big 2,3\n"

@@ -220,6 +220,11 @@ def test_what_cannot_be_fetched_or_held_is_refused_at_submit(home, bucket, web):
     ).returncode
 
 
+def test_the_api_reads_no_file_of_the_servers(home):
+    with pytest.raises(InputError, match="reads none of its own files"):
+        home.client.connection.post("/jobs", {"command": "cat x", "inputs": {"x": "/etc/passwd"}})
+
+
 def test_a_denied_bucket_is_refused_at_submit(make_home, s3):
     s3.put("set/a", "x")
     only_lists = {"Effect": "Allow", "Action": ["s3:ListBucket"], "Resource": ["arn:aws:s3:::*"]}

@@ -38,6 +38,8 @@ FIRST_RETRY_S = 0.05
 MAX_RETRY_S = 10.0
 # An address that is refused has usually expired. This many new ones in a row show that it is no use.
 MAX_RENEWALS = 3
+# Before each renewal but the first, since signatures of the same second are equal.
+RENEWAL_PAUSE_S = 1.0
 MAX_ROUNDS = 4
 _POLL_S = 0.1
 
@@ -220,7 +222,7 @@ class _Downloader:
                     raise _final(error, piece) from None
                 elif time.monotonic() - moved_at > (limit_s := self._patience_s):
                     raise UnreachableError(f"{url} could not be read for {limit_s:g}s: {error}") from None
-            self._failed.wait(backoff.next_s())
+            self._failed.wait(RENEWAL_PAUSE_S if is_refused and renewals > 1 else backoff.next_s())
             if (is_refused or asked_for_part != piece.asks_for_part) and not self._failed.is_set():
                 (address,) = self._sign([piece.request()])
         raise StoppedError
