@@ -19,6 +19,7 @@ from tidemill.cli.job_options import JobCommand, parse_job
 ONLY_PARSED = {
     "--engine ": "starts Ray or Dask, as tests/engines does",
     "tidemill clearml ": "needs a ClearML server, as in tests/integrations/clearml",
+    "=s3://my-bucket/": "needs a bucket, as in tests/job_inputs",
     "torchrun": "needs PyTorch",
     "--config config.toml": "needs PyTorch, as in tests/fleet/test_environments.py",
     "-- uv run": "needs a package index, as in tests/environments",

@@ -14,9 +14,11 @@ from tidemill.client.following import MAX_FOLLOWED_RANKS
 from tidemill.client.snapshots.walk import MAX_SNAPSHOT_BYTES, MAX_SNAPSHOT_FILES
 from tidemill.common.s3_address import MAX_PREFIX_BYTES
 from tidemill.config import limits
+from tidemill.config.jobs.input_sources import MAX_INPUTS, MAX_SOURCES
 from tidemill.config.loader import MAX_CONFIG_BYTES, parse_config
 from tidemill.config.value_types import MAX_ITEMS, MAX_NAME_CHARS
 from tidemill.controller.buckets.publishing import MAX_OUTPUT_KEY_BYTES
+from tidemill.controller.inputs.s3_sources import MAX_OBJECTS
 from tidemill.controller.jobs.submissions import MAX_LIVE_JOBS
 from tidemill.core.jobs.attempts import MAX_INTERRUPTIONS, MAX_WORKERS_LOST
 from tidemill.files import manifest
@@ -47,6 +49,10 @@ LIMITS = {
     "A command together": limits.MAX_COMMAND_BYTES,
     "Size of a snapshot": MAX_SNAPSHOT_BYTES,
     "Files and folders in a snapshot": MAX_SNAPSHOT_FILES,
+    "Inputs of a job": MAX_INPUTS,
+    "Different sources of inputs": MAX_SOURCES,
+    "Objects below an input's prefix": MAX_OBJECTS,
+    "Files and folders in a local input": MAX_SNAPSHOT_FILES,
     "Stdout or stderr": DEFAULTS.max_log_bytes,
     "Outputs of one attempt": DEFAULTS.max_output_bytes,
     "Files in the outputs": manifest.MAX_ENTRIES,

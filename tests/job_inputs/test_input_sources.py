@@ -222,7 +222,9 @@ def test_what_cannot_be_fetched_or_held_is_refused_at_submit(home, bucket, web):
 
 def test_the_api_reads_no_file_of_the_servers(home):
     with pytest.raises(InputError, match="reads none of its own files"):
-        home.client.connection.post("/jobs", {"command": "cat x", "inputs": {"x": "/etc/passwd"}})
+        home.client.connection.post(
+            "/jobs", {"command": "cat x", "input": {"x": str(home.write("own", "x"))}}
+        )
 
 
 def test_a_denied_bucket_is_refused_at_submit(make_home, s3):
