@@ -20,19 +20,20 @@ class Response(http.client.HTTPResponse):
 
     def begin(self) -> None:
         lines = iter(range(MAX_HEAD_LINES))
-        self.status = 100
+        self.status, is_old = 100, False
         while self.status < 200:
             if not (line := self.fp.readline(MAX_LINE_BYTES)):
                 raise http.client.RemoteDisconnected("the server closed the connection")
             if not (found := _STATUS_LINE.match(line)):
                 raise http.client.BadStatusLine("")
-            self.status, self._fields = int(found[2]), self._read_fields(lines)
+            self.status, is_old = int(found[2]), found[1] == b"0"
+            self._fields = self._read_fields(lines)
         self.chunked, self.chunk_left = self.getheader("transfer-encoding", "").lower() == "chunked", None
         length = self.getheader("content-length", "")
         self.length = int(length) if length.isdecimal() and not self.chunked else None
         if self.status in _BODILESS_STATUSES or self._method == "HEAD":
             self.length, self.chunked = 0, False
-        is_last = found[1] == b"0" or "close" in self.getheader("connection", "").lower()
+        is_last = is_old or "close" in self.getheader("connection", "").lower()
         self.will_close = is_last or (self.length is None and not self.chunked)
 
     def _read_fields(self, lines_left: Iterator[int]) -> dict[str, str]:
