@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from tidemill.common.waiting import Backoff
-from tidemill.files.downloads import StoppedError
+from tidemill.files.downloads import RENEWAL_PAUSE_S, StoppedError
 from tidemill.files.http_client import Connections, HttpError
 from tidemill.protocol.signing import ObjectRequest, SignRequests
 
@@ -69,9 +69,10 @@ class SignedRequests:
                 may_be_renewed = error.status in (400, 401, 403) and refusals <= MAX_REFUSALS
                 if not (time.monotonic() < deadline if error.may_pass else may_be_renewed):
                     raise
+                pause_s = RENEWAL_PAUSE_S if refusals > 1 and not error.may_pass else backoff.next_s()
             # A store that refuses an address may hang up before its answer can be read.
             address = ""
-            self._stopped.wait(backoff.next_s())
+            self._stopped.wait(pause_s)
 
     @contextlib.contextmanager
     def _connections(self) -> Iterator[Connections]:
