@@ -23,7 +23,10 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def _answer(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = self.rfile.read(size := int(self.headers.get("Content-Length", 0)))
+        if len(body) < size:  # its sender was killed, and no server acts on half a request
+            self.close_connection = True
+            return
         reply = self.server.respond(
             Request(self.command, self.path, self.headers, body, self.client_address[0])
         )

@@ -1,6 +1,7 @@
 """The test cloud answers as EC2 does, where moto alone would not."""
 
 import json
+import socket
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -238,3 +239,14 @@ def test_the_address_look_up_follows_the_test(cloud):
     cloud.my_address = "198.51.100.4"
     with urllib.request.urlopen(cloud.env["TIDEMILL_ADDRESS_URL"]) as reply:
         assert reply.read() == b"198.51.100.4\n"
+
+
+def test_a_request_whose_sender_dies_before_its_body_has_no_effect(cloud):
+    head = (
+        "POST / HTTP/1.1\r\nContent-Length: 40\r\nContent-Type: application/x-www-form-urlencoded\r\n"
+        "Authorization: AWS4-HMAC-SHA256 Credential=testing/20260101/us-east-1/ec2/aws4_request\r\n\r\n"
+    )
+    with socket.create_connection(("127.0.0.1", cloud.port)) as connection:
+        connection.sendall(head.encode())
+        connection.shutdown(socket.SHUT_WR)
+        assert connection.recv(1000) == b""
