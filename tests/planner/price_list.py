@@ -66,7 +66,7 @@ def served(demands, purchases, headroom=NO_LIMITS):
     for bought, contents in purchases:
         assert contents
         room = FreeResources(bought.capacity)
-        millicpus[bought.market, bought.quota_group] += bought.capacity.millicpus
+        millicpus[bought.quota_key] += bought.capacity.millicpus
         for index, jobs in contents:
             take_all(room, demands[index].need, jobs)
             jobs_by_demand[index] += jobs

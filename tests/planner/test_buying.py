@@ -21,7 +21,7 @@ from tidemill.model.offers import ON_DEMAND
 from tidemill.planner import OfferIndex, buy
 from tidemill.planner.types import Demand, Headroom
 
-STANDARD = (ON_DEMAND, "standard")
+STANDARD = ("", ON_DEMAND, "standard")
 
 
 def buy_all(demands, forecast=None, offer_index=OFFER_INDEX):
@@ -96,7 +96,7 @@ def test_a_cap_on_nodes_buys_large_nodes_of_a_good_unit_price():
 def test_a_quota_is_used_whole(nodes):
     demands, quota = (
         [Demand(need(), 500)],
-        Headroom(nodes, millicpus={STANDARD: 32_000, (ON_DEMAND, "gpu"): 0}),
+        Headroom(nodes, millicpus={STANDARD: 32_000, ("", ON_DEMAND, "gpu"): 0}),
     )
     assert served(demands, buy(OFFER_INDEX, demands, quota), quota) == [32]
 

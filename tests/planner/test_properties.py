@@ -66,7 +66,7 @@ def test_no_limit_is_passed_and_no_job_waits_while_a_node_could_be_bought(seed):
     random = Random(seed)
     demands = random_demands(random)
     quotas = {
-        (ON_DEMAND, group): random.choice([0, 8000, 200_000])
+        ("", ON_DEMAND, group): random.choice([0, 8000, 200_000])
         for group in ("standard", "gpu")
         if random.random() < 0.4
     }
@@ -82,7 +82,7 @@ def test_no_limit_is_passed_and_no_job_waits_while_a_node_could_be_bought(seed):
             assert (
                 len(bought) > headroom.nodes
                 or sum(each.hourly_usd for each in bought) > headroom.hourly_usd
-                or millicpus > quotas.get((ON_DEMAND, offer.quota_group), millicpus)
+                or millicpus > quotas.get(offer.quota_key, millicpus)
             )
 
 

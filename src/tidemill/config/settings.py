@@ -61,7 +61,20 @@ class PoolConfig:
 
     @cached_property
     def site(self) -> SiteConfig:
+        """Of several, the first."""
         return SiteConfig(self.provider, self.provider)
+
+    @property
+    def by_region(self) -> Mapping[str, PoolConfig]:
+        """The pool as it is in each of its regions. A provider is only ever given one of these."""
+        return {"": self}
+
+    @property
+    def sites(self) -> list[SiteConfig]:
+        return [part.site for part in self.by_region.values()]
+
+    def at_site(self, key: str) -> PoolConfig | None:
+        return next((part for part in self.by_region.values() if part.site.key == key), None)
 
     @property
     def archs(self) -> tuple[str, ...]:
@@ -98,6 +111,8 @@ class PoolConfig:
             each.name: getattr(self, each.name) for each in fields(PoolPolicy) if hasattr(self, each.name)
         }
         values.update(site=self.site.key, base=self.base or "")
+        values["region_sites"] = {region: part.site.key for region, part in self.by_region.items()}
+        values["site_hashes"] = {part.site.key: part.config_hash for part in self.by_region.values()}
         return PoolPolicy(**values)
 
 

@@ -30,17 +30,19 @@ def load(state: State, stored: Stored) -> None:
         _begin(state)
 
 
-def blocking_site(state: State, site_name: str, pools: Iterable[str] = ()) -> str:
-    """Why work that may use `pools` cannot start at this site yet: the site to wait for. Empty if it can."""
+def blocking_site(state: State, sites: Sequence[str], pools: Iterable[str] = ()) -> str:
+    """Why work that may use `pools` cannot start at these sites yet: the one to wait for. Empty if it can."""
     progress = state.after_restore
-    if site_name in progress.sites or progress.superseded:
-        return site_name
+    if progress.superseded:
+        return sites[0]
     if not progress.sites:
         return ""
+    if awaited := next((name for name in sites if name in progress.sites), ""):
+        return awaited
     # Only a job from before the restore can have been started elsewhere.
     if all(live.submission.number >= progress.restore.first_job for live in state.jobs.submissions.values()):
         return ""
-    others = (state.pools[name].policy.site for name in pools if name in state.pools)
+    others = (site for name in pools if name in state.pools for site in state.pools[name].policy.sites)
     return next((name for name in others if name in progress.sites), "")
 
 
@@ -48,7 +50,7 @@ def blocks_start(state: State, job: JobRecord, site_name: str) -> bool:
     """Likewise, for a job that has its place."""
     is_reconciling = bool(state.after_restore.sites)
     pools = state.jobs.submission_of(job).requirements.pools(state.policy) if is_reconciling else ()
-    return bool(blocking_site(state, site_name, pools))
+    return bool(blocking_site(state, [site_name], pools))
 
 
 def reason_to_wait(state: State, site_name: str) -> Reason:
@@ -182,7 +184,8 @@ def _notice_rollback(state: State, sign: str) -> None:
 def _begin(state: State) -> None:
     """Also where the backup knew of no launch yet."""
     state.after_restore.began = True
-    for name in sorted({*state.sites, *(pool.site for pool in state.policy.pools.values())}):
+    configured = (site for pool in state.policy.pools.values() for site in pool.sites)
+    for name in sorted({*state.sites, *configured}):
         state.after_restore.sites[name] = None
         state.touch_site(name).list_at = state.now
 

@@ -104,7 +104,8 @@ def _wake_site(state: State, site: SiteState) -> None:
 
 def configure(state: State, policy: Policy) -> None:
     state.policy = policy
-    state.site_capabilities.update((pool.site, pool.capabilities) for pool in policy.pools.values())
+    for each in policy.pools.values():
+        state.site_capabilities.update(dict.fromkeys(each.sites, each.capabilities))
     for name, pool in list(state.pools.items()):
         if name not in policy.pools and pool.nodes:
             pool.policy = PoolPolicy(name, pool.policy.site, pool.capabilities, max_nodes=0)
@@ -114,7 +115,8 @@ def configure(state: State, policy: Policy) -> None:
         pool = state.pools.setdefault(name, Pool(settings))
         if pool.policy.config_hash != settings.config_hash:
             pool.memory_found.clear()
-            market.clear_refusals(state, settings.site)
+            for site in settings.sites:
+                market.clear_refusals(state, site)
         pool.policy, pool.offers_due_at = settings, 0.0
         pool.offers = pool.offers_problem = None
         pool.offer_indexes.clear()
@@ -138,7 +140,7 @@ def review_nodes(state: State) -> None:
             continue
         if settings is None:
             node_lifecycle.retire(state, node, Why.POOL_REMOVED(pool=node.pool))
-        elif (settings.config_hash, settings.site) != (node.config_hash, node.site):
+        elif node.site not in settings.sites or node.config_hash != settings.config_hash_at(node.site):
             node_lifecycle.retire(state, node, Why.POOL_CHANGED(pool=node.pool))
         elif node.offer.market == SPOT and (settings.max_price or math.inf) < (node.max_price or math.inf):
             node_lifecycle.retire(state, node, Why.POOL_CHANGED(pool=node.pool))  # its price could pass it

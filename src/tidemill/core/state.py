@@ -131,6 +131,12 @@ class State:
             self.sites[name] = SiteState(name, self.capabilities_of(name))
         return self.sites[name]
 
+    def site_of(self, pool: Pool, offer: Offer) -> SiteState:
+        return self.site(pool.policy.site_of(offer))
+
+    def sites_of(self, pool: Pool) -> list[SiteState]:
+        return [self.site(name) for name in pool.policy.sites]
+
     def touch_site(self, name: str) -> SiteState:
         """Has its due calls sent at the end of the step."""
         site = self.touched_sites[name] = self.site(name)

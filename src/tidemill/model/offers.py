@@ -11,6 +11,8 @@ SPOT = "spot"
 SPOT_FIRST = "spot-first"  # a pool's or a job's policy; an offer is one of the other two
 MARKETS = (ON_DEMAND, SPOT, SPOT_FIRST)
 
+QuotaKey = tuple[str, str, str]  # region, market and quota group
+
 
 @dataclass(frozen=True, slots=True)
 class Offer:
@@ -31,14 +33,15 @@ class Offer:
     host_hash: str = ""  # changes with the host's settings and hardware, so that its node is replaced
     runs_containers: bool = True
     problem: str = ""  # why it cannot be used just now; its capacity is then the last known, or none
+    region: str = ""  # empty where the provider has none
 
     @property
     def total_hourly_usd(self) -> float:
         return self.hourly_usd + self.disk_hourly_usd + self.address_hourly_usd
 
     @property
-    def quota_key(self) -> tuple[str, str]:
-        return self.market, self.quota_group
+    def quota_key(self) -> QuotaKey:
+        return self.region, self.market, self.quota_group
 
     @property
     def type_and_zone(self) -> tuple[str, str]:

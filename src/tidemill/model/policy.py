@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tidemill.model.capabilities import Capabilities
-from tidemill.model.offers import ON_DEMAND
+from tidemill.model.offers import ON_DEMAND, Offer
 
 
 @dataclass(frozen=True, slots=True)
 class PoolPolicy:
     name: str
-    site: str  # what one listing covers, such as a region of an account
+    site: str  # what one listing covers, such as a region of an account; of several, the first
     capabilities: Capabilities
     config_hash: str = ""  # of the settings that are baked into a machine
     base: str = ""  # for a pool derived from another: the pool whose max_nodes it shares
@@ -30,6 +30,19 @@ class PoolPolicy:
     hold_results_s: float = 43200.0
     allow_remote: bool = False  # a local pool takes jobs that were submitted with a token
     shares_files: bool = False  # --in-place can work here
+    region_sites: Mapping[str, str] = field(default_factory=dict)  # each region is a site
+    site_hashes: Mapping[str, str] = field(default_factory=dict)  # config_hash, for the machines of each
+    transfer_usd_per_gib: float = 0.0  # for data that goes from one of its regions to another
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return tuple(self.region_sites.values()) or (self.site,)
+
+    def site_of(self, offer: Offer) -> str:
+        return self.region_sites.get(offer.region, self.site)
+
+    def config_hash_at(self, site: str) -> str:
+        return self.site_hashes.get(site, self.config_hash)
 
 
 @dataclass(frozen=True, slots=True)

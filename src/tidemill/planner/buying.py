@@ -83,7 +83,7 @@ def _is_beyond_headroom(offers: Sequence[Offer], totals: Counter[Resources], hea
                 return True
             if wanted * min(price / amount for amount, price in having) > headroom.hourly_usd * (1 + 1e-9):
                 return True
-    groups = {(offer.market, offer.quota_group) for offer in offers}
+    groups = {offer.quota_key for offer in offers}
     millicpus = sum(need.millicpus * jobs for need, jobs in totals.items())
     return millicpus > sum(headroom.millicpus.get(group, math.inf) for group in groups)
 

@@ -15,14 +15,14 @@ def affordable(headroom: Headroom, offer: Offer) -> int:
     nodes: float = headroom.nodes
     if offer.total_hourly_usd > 0:
         nodes = min(nodes, (headroom.hourly_usd + _ROUNDING_USD) / offer.total_hourly_usd)
-    if (millicpus := headroom.millicpus.get((offer.market, offer.quota_group))) is not None:
+    if (millicpus := headroom.millicpus.get(offer.quota_key)) is not None:
         nodes = min(nodes, millicpus // max(1, offer.capacity.millicpus))
     return max(0, int(nodes))
 
 
 def spent(headroom: Headroom, offer: Offer, nodes: int = 1) -> Headroom:
     """What is left after these nodes, which may be less than nothing."""
-    key, quotas = (offer.market, offer.quota_group), headroom.millicpus
+    key, quotas = offer.quota_key, headroom.millicpus
     if key in quotas:
         quotas = {**quotas, key: quotas[key] - nodes * offer.capacity.millicpus}
     return Headroom(headroom.nodes - nodes, headroom.hourly_usd - nodes * offer.total_hourly_usd, quotas)

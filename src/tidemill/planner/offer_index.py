@@ -59,7 +59,7 @@ class OfferIndex:
             cpus, memory, gpus, scratch = offer.capacity[:4]
             kind = offer.capacity.gpu_model, offer.capacity.gpu_memory_bytes
             gpus, scratch = gpus * dimensions.gpus, scratch * dimensions.scratch
-            group = (dimensions.gpu_kind and kind, dimensions.quota and (offer.market, offer.quota_group))
+            group = (dimensions.gpu_kind and kind, dimensions.quota and offer.quota_key)
             cheaper = kept_by_group.setdefault(group, [])
             if not any(c >= cpus and m >= memory and g >= gpus and s >= scratch for c, m, g, s in cheaper):
                 cheaper.insert(0, (cpus, memory, gpus, scratch))  # the dearest is likeliest to beat the next

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from tidemill.model.offers import Offer
+from tidemill.model.offers import Offer, QuotaKey
 from tidemill.model.resources import FreeResources, Resources
 
 
@@ -58,5 +58,5 @@ class Headroom:
 
     nodes: int
     hourly_usd: float = float("inf")  # against Offer.total_hourly_usd
-    # By (market, quota group); a group that is absent has no known limit.
-    millicpus: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    # A quota that is absent has no known limit.
+    millicpus: Mapping[QuotaKey, int] = field(default_factory=dict)

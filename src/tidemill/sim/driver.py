@@ -62,7 +62,9 @@ class ReplayDriver(Driver):
         self._scenario, self._conditions, self._jobs = scenario, conditions, jobs
         self._random = random.Random(conditions.seed)
         pools = self._pools = scenario.policy.pools
-        self._clouds = {pool.site: SimulatedCloud(self.clock, pool.site) for pool in pools.values()}
+        self._clouds = {
+            site: SimulatedCloud(self.clock, site) for pool in pools.values() for site in pool.sites
+        }
         for cloud in self._clouds.values():
             cloud.on_change, cloud.on_notice = self._on_change, self._on_notice
         self._agents: dict[str, _Agent] = {}  # by instance id
@@ -134,7 +136,8 @@ class ReplayDriver(Driver):
 
     def _on_change(self, instance: Instance) -> None:
         now, pool, agent = self.clock.now, self._pools[instance.pool], self._agents.get(instance.id)
-        site, terms = pool.site, (pool.name, instance.offer, now, pool.capabilities.minimum_billed_s)
+        site = pool.site_of(instance.offer)
+        terms = (pool.name, instance.offer, now, pool.capabilities.minimum_billed_s)
         if agent is None:
             self.rentals.append(Rental(f"node-{len(self.rentals) + 1}", *terms))
             self._agents[instance.id] = _Agent(self.rentals[-1])

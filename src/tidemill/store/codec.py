@@ -12,7 +12,7 @@ from typing import Any
 
 from tidemill.common.records import fields_of, from_stored, to_json
 from tidemill.model.jobs import JobRecord, Slot
-from tidemill.model.nodes import NodeRecord
+from tidemill.model.nodes import LaunchRecord, NodeRecord
 from tidemill.model.reasons import Reason, Why
 
 _MAX_SHARED_REASONS = 64  # the members of an array mostly end alike
@@ -67,7 +67,19 @@ def dump_node(node: NodeRecord) -> str:
 
 def load_node(text: str) -> NodeRecord:
     data = json.loads(text)
+    _add_region(data["offer"], data["site"])
     return from_stored(NodeRecord, data if "wanted" in data else _upgrade_node(data))
+
+
+def load_launch(text: str) -> LaunchRecord:
+    data = json.loads(text)
+    _add_region(data["order"]["offer"], data["site"])
+    return from_stored(LaunchRecord, data)
+
+
+def _add_region(offer: dict[str, Any], site: str) -> None:
+    """Before format 4, only the site's name had it, as in ec2:us-east-1."""
+    offer.setdefault("region", site.split(":")[1] if site.startswith("ec2:") else "")
 
 
 def _upgrade_node(data: dict[str, Any]) -> dict[str, Any]:

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
-from tidemill.common.records import from_stored, to_json
+from tidemill.common.records import to_json
 from tidemill.model.changes import DAY_S, HOUR_S, Changes, Stored
 from tidemill.model.errors import StoreError
 from tidemill.model.jobs import AttemptKey, JobRecord, JobState, Slot, Submission, split_id
-from tidemill.model.nodes import LaunchRecord, NodeState
+from tidemill.model.nodes import NodeState
 from tidemill.store import codec, restores
 from tidemill.store.database import Database, storable
 from tidemill.store.history import JobHistory
@@ -86,7 +86,7 @@ class Store:
             unsuccessful=self.unsuccessful_members(jobs),
             ended=self.ended_dependencies({job.submission: None for job in jobs}),
             nodes=[codec.load_node(text) for text in column("SELECT record FROM nodes WHERE gone = 0")],
-            launches=[from_stored(LaunchRecord, json.loads(text)) for text in launches],
+            launches=[codec.load_launch(text) for text in launches],
             unsent=set(column("SELECT id FROM launches WHERE NOT settled AND parameters IS NULL")),
             launch_ids=set(column("SELECT id FROM launches")),
             drains=dict(rows("SELECT name, user FROM drains")),

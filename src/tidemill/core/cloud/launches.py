@@ -40,7 +40,7 @@ def order(
             launch_id, token, launch_secret, pool.name, offer, size if all_or_none else 1, size, owner
         )
         batch = [_new_node(state, pool, request) for _ in range(size)]
-        record = LaunchRecord(request, pool.policy.site, [node.id for node in batch], state.now)
+        record = LaunchRecord(request, pool.policy.site_of(offer), [node.id for node in batch], state.now)
         state.changes.launches.append(record)
         track(state, record)
         ordered += batch
@@ -138,14 +138,15 @@ def give_up_overdue(state: State, site: SiteState) -> None:
 
 def _new_node(state: State, pool: Pool, request: LaunchOrder) -> LiveNode:
     state.nodes.last_number += 1
+    site = pool.policy.site_of(request.offer)
     node = LiveNode(
         id=f"node-{state.nodes.last_number}",
         pool=pool.name,
-        site=pool.policy.site,
+        site=site,
         offer=request.offer,
         launch_id=request.launch_id,
         launch_secret=request.launch_secret,
-        config_hash=pool.policy.config_hash,
+        config_hash=pool.policy.config_hash_at(site),
         created_at=state.now,
         cap_pool=pool.cap_pool,
         state_since=state.now,

@@ -12,7 +12,7 @@ from tidemill.core.scheduling.cached_inputs import has_disk_for
 from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.core.state import Pool, State
 from tidemill.model.nodes import NodeState
-from tidemill.model.offers import Offer
+from tidemill.model.offers import Offer, QuotaKey
 from tidemill.model.reasons import Reason
 from tidemill.planner.types import Headroom
 
@@ -34,11 +34,14 @@ def user_hourly_left_usd(state: State, user: str) -> float:
 
 
 def headroom(state: State, pool: Pool, user: str) -> Headroom:
-    site = state.site(pool.policy.site)
     return Headroom(
         max(0, max_nodes(state, pool) - state.nodes.counts[pool.cap_pool]),
         max(0.0, min(fleet_hourly_left_usd(state), user_hourly_left_usd(state, user))),
-        {key: max(0, quota.millicpus - site.used_millicpus[key]) for key, quota in site.quotas.items()},
+        {
+            key: max(0, quota.millicpus - site.used_millicpus[key])
+            for site in state.sites_of(pool)
+            for key, quota in site.quotas.items()
+        },
     )
 
 
@@ -52,7 +55,7 @@ def affords(
     left = headroom(state, pool, user)
     hourly_usd = sum(offer.total_hourly_usd for offer in new)
     hourly_usd += sum(offer.total_hourly_usd - offer.disk_hourly_usd for offer in resumed)
-    millicpus: Counter[tuple[str, str]] = Counter()
+    millicpus: Counter[QuotaKey] = Counter()
     for offer in (*new, *resumed):
         millicpus[offer.quota_key] += offer.capacity.millicpus
     within_quotas = all(used <= left.millicpus.get(key, used) for key, used in millicpus.items())

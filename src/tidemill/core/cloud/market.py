@@ -157,10 +157,9 @@ def clear_refusals(state: State, site_name: str) -> None:
 
 def _on_sale(state: State, pool: Pool, like: Offer | None = None) -> Iterator[Offer]:
     """The offers that are not set aside. With `like`, only those of its type and market."""
-    site = state.site(pool.policy.site)
     for offer in pool.offers or ():
         is_wanted = like is None or (offer.instance_type, offer.market) == (like.instance_type, like.market)
-        if is_wanted and not (offer.problem or refusal(site, offer)):
+        if is_wanted and not (offer.problem or refusal(state.site_of(pool, offer), offer)):
             yield offer
 
 
@@ -171,7 +170,7 @@ def _kind(offer: Offer) -> tuple[object, ...]:
 
 def _drop_offer_indexes(state: State, site: SiteState) -> None:
     for pool in state.pools.values():
-        if pool.policy.site == site.name:
+        if site.name in pool.policy.sites:
             pool.offer_indexes = {key: kept for key, kept in pool.offer_indexes.items() if key[2]}
     state.supply_grew()
 

@@ -11,6 +11,7 @@ from tidemill.core.nodes.records import LiveNode
 from tidemill.core.timers import RetryTime, TokenBucket
 from tidemill.model.capabilities import Capabilities
 from tidemill.model.nodes import LaunchRecord
+from tidemill.model.offers import QuotaKey
 from tidemill.model.reasons import Reason
 
 
@@ -66,8 +67,8 @@ class SiteState:
     orphans: dict[str, float] = field(default_factory=dict)
     access_refreshed_at: float = float("-inf")
     set_aside: dict[tuple[object, ...], Refusal] = field(default_factory=dict)
-    quotas: dict[tuple[str, str], Refusal] = field(default_factory=dict)  # by (market, quota group)
-    used_millicpus: Counter[tuple[str, str]] = field(default_factory=Counter)
+    quotas: dict[QuotaKey, Refusal] = field(default_factory=dict)
+    used_millicpus: Counter[QuotaKey] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
         pacing = self.capabilities.pacing

@@ -88,9 +88,13 @@ def shown_state(node: LiveNode) -> NodeState | HostState:
 def pool_problem(state: State, pool: Pool) -> Reason | None:
     if pool_health.is_paused(state, pool):
         return Why.PAUSED(cause=pool.problem)
-    site = state.sites.get(pool.policy.site)
     hosts = combined(*_host_problems(state, pool))
-    return pool.offers_problem or pool.problem or (site.problem if site else None) or hosts
+    return pool.offers_problem or pool.problem or _site_problem(state, pool) or hosts
+
+
+def _site_problem(state: State, pool: Pool) -> Reason | None:
+    sites = (state.sites[name] for name in pool.policy.sites if name in state.sites)
+    return next((site.problem for site in sites if site.problem), None)
 
 
 def _host_problems(state: State, pool: Pool) -> list[Reason]:
@@ -110,7 +114,7 @@ def _host_problems(state: State, pool: Pool) -> list[Reason]:
 
 
 def why_no_node(state: State, pool: Pool, host: Offer) -> Reason | None:
-    if refused := market.refusal(state.site(pool.policy.site), host):
+    if refused := market.refusal(state.site_of(pool, host), host):
         return refused.reason
     return Why.AGENT_FAILED(detail=host.problem) if host.problem else None
 
@@ -154,7 +158,7 @@ def _held_back(job: JobRecord, awaited: list[str]) -> Reason:
 
 def _unreconciled_site(state: State, requirements: JobRequirements) -> str:
     pools = requirements.pools(state.policy)
-    sites = (after_restore.blocking_site(state, state.pools[name].policy.site, pools) for name in pools)
+    sites = (after_restore.blocking_site(state, state.pools[name].policy.sites, pools) for name in pools)
     return next(filter(None, sites), "")
 
 
@@ -219,13 +223,12 @@ def _obstacle(state: State, pool: Pool, requirements: JobRequirements) -> Reason
         return Why.CANNOT_HOLD(need=requirements.describe_need(), cause=reason)
     if host := feasibility.needed_drained_host(state, pool, requirements):
         return Why.AWAITS_RESUME(host=host)
-    site = state.site(pool.policy.site)
     if pool.capabilities.has_fixed_size:
         need = requirements.describe_need()
         if pool.capabilities.has_hosts:
             cause = combined(shared_gpus.in_the_way(pool, requirements.need), *_host_problems(state, pool))
             return Why.AWAITS_ROOM(need=need, cause=cause, draining=_draining(state, pool))
-        if refused := market.refusal(site, pool.offers[0]):
+        if refused := market.refusal(state.site_of(pool, pool.offers[0]), pool.offers[0]):
             return Why.AWAITS_ROOM(need=need, cause=refused.reason, draining=None)
         return Why.AWAITS_ROOM(need=need, cause=None, draining=_draining(state, pool))
     if offer := market.cheapest(state, pool, requirements):
@@ -237,10 +240,10 @@ def _obstacle(state: State, pool: Pool, requirements: JobRequirements) -> Reason
 
 def _why_set_aside(state: State, pool: Pool, requirements: JobRequirements) -> Reason | None:
     """For the cheapest machine that suits. A refusal says more than a reclaim, as of a max_price."""
-    site, cause = state.site(pool.policy.site), None
+    cause = None
     for offer in sorted(pool.offers or (), key=lambda each: each.hourly_usd):
         suits = offer.capacity.holds(requirements.need) and requirements.accepts(offer, pool.policy)
-        if suits and (refused := market.refusal(site, offer)):
+        if suits and (refused := market.refusal(state.site_of(pool, offer), offer)):
             cause = refused.reason
             if not cause.has(Why.JUST_RECLAIMED):
                 break
@@ -251,7 +254,7 @@ def _limit_in_the_way(state: State, pool: Pool, requirements: JobRequirements, o
     budget, left = state.policy.budget, limits.headroom(state, pool, requirements.user)
     hourly_usd, key = requirements.nodes * offer.total_hourly_usd, offer.quota_key
     if requirements.nodes * offer.capacity.millicpus > left.millicpus.get(key, float("inf")):
-        return Why.QUOTA(cause=state.site(pool.policy.site).quotas[key].reason)
+        return Why.QUOTA(cause=state.site_of(pool, offer).quotas[key].reason)
     is_over_fleets = hourly_usd > limits.fleet_hourly_left_usd(state)
     if is_over_fleets or hourly_usd > limits.user_hourly_left_usd(state, requirements.user):
         user, caps = ("", budget.fleet) if is_over_fleets else (requirements.user, budget.per_user)
@@ -266,4 +269,4 @@ def _limit_in_the_way(state: State, pool: Pool, requirements: JobRequirements, o
         return Why.PROBING(cause=pool.problem)
     if any(pool.name in other.schedule.drain.pools for other in state.pools.values() if other.schedule.drain):
         return Why.ROOM_RESERVED()
-    return state.site(pool.policy.site).problem or Why.CHOOSING()
+    return state.site_of(pool, offer).problem or Why.CHOOSING()

@@ -140,13 +140,12 @@ def _attainable_offer(state: State, pool: Pool, job_class: JobClass) -> Offer | 
     """What the job could have if nothing else ran. One that can have nothing must hold nobody up."""
     requirements, budget = job_class.requirements, state.policy.budget
     caps = [cap for cap in (budget.fleet.hourly_usd, budget.per_user.hourly_usd) if cap is not None]
-    quotas = state.site(pool.policy.site).quotas
     if requirements.nodes > limits.max_nodes(state, pool):
         return None
     for name in market.markets_for(state, pool, requirements):
         offers = market.offer_index(state, pool, name, requirements.types).holding(requirements.need)
         for offer in offers[:_MAX_OFFERS_TRIED]:
-            quota = quotas.get(offer.quota_key)
+            quota = state.site_of(pool, offer).quotas.get(offer.quota_key)
             within_quota = quota is None or requirements.nodes * offer.capacity.millicpus <= quota.millicpus
             if within_quota and all(requirements.nodes * offer.total_hourly_usd <= cap for cap in caps):
                 return offer
@@ -157,7 +156,7 @@ class _Shortfall:
     """What must be given up before some machines can be bought."""
 
     def __init__(self, state: State, pool: Pool, offer: Offer, count: int, user: str) -> None:
-        self._cap_pool, self._site = pool.cap_pool, state.site(pool.policy.site)
+        self._cap_pool, self._site = pool.cap_pool, state.site_of(pool, offer)
         self._quota_key = offer.quota_key
         quota = self._site.quotas.get(self._quota_key)
         self.nodes = state.nodes.counts[pool.cap_pool] + count - limits.max_nodes(state, pool)
@@ -176,7 +175,7 @@ class _Shortfall:
             for pool in state.pools.values()
             if (self.nodes > 0 and pool.cap_pool == self._cap_pool)
             or (self.hourly_usd > 0 and pool.capabilities.costs_money)
-            or (self.millicpus > 0 and pool.policy.site == self._site.name)
+            or (self.millicpus > 0 and self._site.name in pool.policy.sites)
         )
 
     def subtract(self, node: LiveNode) -> bool:

@@ -96,7 +96,7 @@ def keep_warm(state: State, pool: Pool) -> None:
         return
     market.want_offers(state, pool)
     offer = market.warm_offer(state, pool)
-    if offer is None or pool_health.is_paused(state, pool) or state.site(pool.policy.site).awaits_listing:
+    if offer is None or pool_health.is_paused(state, pool) or state.site_of(pool, offer).awaits_listing:
         return
     for node in [n for n in pool.open.values() if n.state is NodeState.STOPPED and not n.slots][:missing]:
         if node.offer.hourly_usd > offer.hourly_usd:
@@ -205,7 +205,6 @@ def _order(state: State, pool: Pool, plan: PendingPlan, purchases: Sequence[Purc
     user = plan.job_classes[0].requirements.user
     if not limits.may_rent(state, pool) or limits.out_of_money(state, pool, user):
         return
-    site = state.site(pool.policy.site)
     orders: dict[Offer, list[Contents]] = {}
     promised: Counter[JobClass] = Counter()
     left = limits.headroom(state, pool, user)
@@ -213,7 +212,7 @@ def _order(state: State, pool: Pool, plan: PendingPlan, purchases: Sequence[Purc
     for offer, counts in purchases[:1] if pool_health.is_probing(pool) else purchases:
         contents = [(plan.job_classes[index], count) for index, count in counts]
         jobs_have_left = any(promised[each] + count > len(each.entries) for each, count in contents)
-        if not pool.offers or market.refusal(site, offer) or jobs_have_left:
+        if not pool.offers or market.refusal(state.site_of(pool, offer), offer) or jobs_have_left:
             stale = True
         elif not orders and _resume_instead(state, pool, offer, contents):
             resumed, left = True, limits.headroom(state, pool, user)

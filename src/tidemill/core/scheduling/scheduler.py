@@ -63,7 +63,7 @@ def _serve_all(state: State) -> list[JobClass]:
         name = _next_pool(list(dict.fromkeys(to_try.values())))
         job_classes = [job_class for job_class, pools in to_try.items() if pools[0] == name]
         pool = state.pools[name]
-        staying = {x for x in job_classes if after_restore.blocking_site(state, pool.policy.site, x.pools)}
+        staying = {x for x in job_classes if after_restore.blocking_site(state, pool.policy.sites, x.pools)}
         if ready := [job_class for job_class in job_classes if job_class not in staying]:
             staying |= _serve(state, pool, ready)
         for job_class in job_classes:
@@ -88,9 +88,11 @@ def _next_pool(routes: Sequence[tuple[str, ...]]) -> str:
 
 
 def _awaits_listing(state: State, pool: Pool) -> bool:
-    if after_restore.blocking_site(state, site := pool.policy.site):
+    if after_restore.blocking_site(state, pool.policy.sites):
         return True
-    return state.awaits_listings if pool.capabilities.costs_money else state.site(site).awaits_listing
+    if pool.capabilities.costs_money:
+        return state.awaits_listings
+    return any(site.awaits_listing for site in state.sites_of(pool))
 
 
 def _funded(state: State, pool: Pool, job_classes: list[JobClass]) -> list[JobClass]:

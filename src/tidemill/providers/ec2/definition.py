@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from tidemill.config.providers import ProviderDefinition
@@ -16,6 +14,7 @@ from tidemill.inputs.names import fold, shown
 from tidemill.model.errors import InputError
 from tidemill.model.offers import Offer
 from tidemill.providers.ec2.keys import CREDENTIALS, KEYS
+from tidemill.providers.ec2.regions import place_in_regions
 from tidemill.providers.ec2.settings import Ec2Pool, Ec2Site
 
 # What a team server's user may choose. The account, network, role and limits stay the administrator's.
@@ -24,7 +23,6 @@ UNTRUSTED_KEYS = (
     *("ssh_user", "efs", "launch_overrides"),
 )
 UNTRUSTED_OVERRIDES = ("BlockDeviceMappings",)
-_ZONE_ID = re.compile(r".+-az[0-9]+")
 _FIRST_CONFIG = """\
 # Tidemill rereads this file whenever it changes. `tidemill doctor` checks it against your account.
 pools:
@@ -62,26 +60,24 @@ class Ec2Definition(ProviderDefinition):
                 "keys do not belong in this file. Put them in an AWS profile, and name it with 'profile:'.",
                 "credentials",
             )
-        is_implied = "arch" not in values and (values.get("instance_types") or values.get("image"))
+        has_image = any(each.get("image") for each in (values, *values.get("regions", {}).values()))
+        is_implied = "arch" not in values and (values.get("instance_types") or has_image)
         if values.get("arch") == "any" or is_implied:
             values["arch"] = None
         elif not start.base:
             values.setdefault("arch", "x86_64")
         values["launch_overrides"] = {**start.launch_overrides, **values.get("launch_overrides", {})}
         # Fixed at loading, so that a machine is always looked for in the region that it was launched in.
-        region = values["region"] = (
-            values.get("region") or start.region or _usual_region(values.get("profile"))
-        )
-        if not region:
-            raise BadValue(
-                "'region' is missing, and your AWS settings name none. Add one, such as 'region: us-east-1'."
-            )
-        pool = replace(start, **values)
+        if not (start.region or {"region", "regions"} & values.keys()):
+            values["region"] = _usual_region(values.get("profile"))
+            if not values["region"]:
+                raise BadValue(
+                    "'region' is missing, and your AWS settings name none. "
+                    "Add one, such as 'region: us-east-1'."
+                )
+        pool = place_in_regions(start, values)
         if pool.profile and pool.credentials:
             raise BadValue("the pool also has a profile. Give one of the two.", "credentials")
-        for zone in pool.zones:
-            if not zone.startswith(region) and not _ZONE_ID.fullmatch(zone):
-                raise BadValue(f"{shown(zone)} is not in {region}. Give zones such as {region}a.", "zones")
         return pool
 
     def refuse_untrusted(self, settings: Mapping[str, Any]) -> str:

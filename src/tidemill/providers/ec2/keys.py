@@ -27,11 +27,12 @@ from tidemill.config.value_types import (
     whole,
 )
 from tidemill.inputs.names import shown
-from tidemill.inputs.scalars import typed
+from tidemill.inputs.scalars import is_null, typed
 from tidemill.model.offers import MARKETS
 from tidemill.model.resources import GIB
-from tidemill.providers.ec2.settings import Credentials, Disk
+from tidemill.providers.ec2.settings import REGION_PATTERN, Credentials, Disk
 
+MAX_REGIONS = 40  # more than AWS has
 MAX_TAGS = 40  # EC2 takes 50, and Tidemill adds its own
 MAX_CIDRS = 50  # a security group takes 60 rules
 MAX_USER_DATA_BYTES = 64 * 1024  # before it is compressed to fit EC2's 16 KB
@@ -160,7 +161,7 @@ CREDENTIALS = Setting(
     "credentials", _CREDENTIALS.then(lambda keys: Credentials(**keys)), "Explicit AWS keys."
 )
 
-_REGION = name("a region such as us-east-1", r"[A-Za-z]+(-[A-Za-z]+)+-[0-9]+").then(str.lower)
+_REGION = name("a region such as us-east-1", REGION_PATTERN).then(str.lower)
 _ZONE = name("a zone such as us-east-1a", r"[A-Za-z0-9]+(-[A-Za-z0-9]+)+").then(str.lower)
 _TYPE = name("a type or a pattern, such as g5.*", r"[\w.*?\[\]!\-]+").then(str.lower)
 _ARCH = choice("x86_64", "arm64", "any", amd64="x86_64", x86="x86_64", aarch64="arm64", arm="arm64")
@@ -175,8 +176,7 @@ _DISK = either(_read_disk, _DISK_SIZE, _DISK_SETTINGS)
 _EFS = either(_read_efs, FLAG, _FILE_SYSTEM)
 _OVERRIDES = ValueType(_read_overrides, {"type": "object"})
 
-KEYS = (
-    Setting("region", _REGION, "The AWS region."),
+_KEYS = (
     Setting("profile", name("an AWS profile's name"), "The AWS profile. Default: as for any boto3 program."),
     Setting(
         "instance_types",
@@ -215,4 +215,39 @@ KEYS = (
     Setting("monitoring", FLAG, "Detailed CloudWatch monitoring."),
     Setting("user_data", text(MAX_USER_DATA_BYTES), "A script for the first boot. Jobs can read it."),
     Setting("launch_overrides", _OVERRIDES, "Raw RunInstances parameters."),
+)
+
+# The keys whose values may name something that exists in one region only.
+_REGIONAL = ("image", "image_owner", "subnets", "security_groups", "key_name", "launch_overrides")
+_REGION_SETTINGS = record([key for key in _KEYS if key.name in _REGIONAL])
+_REGION_LIST = list_of(_REGION, MAX_REGIONS, commas=True)
+_REGION_MAPPING = mapping_of(
+    _REGION,
+    ValueType(
+        lambda value: {} if is_null(value) else _REGION_SETTINGS.read(value),
+        {"anyOf": [_REGION_SETTINGS.schema, {"type": "null"}]},
+    ),
+    MAX_REGIONS,
+)
+
+
+def _read_regions(value: object) -> dict[str, dict[str, Any]]:
+    regions: dict[str, dict[str, Any]] = (
+        _REGION_MAPPING.read(value)
+        if isinstance(value, Mapping)
+        else {region: {} for region in _REGION_LIST.read(value)}
+    )
+    if not regions:
+        raise BadValue("it is empty. Name a region, or leave it out.")
+    return regions
+
+
+KEYS = (
+    Setting("region", _REGION, "The AWS region."),
+    Setting(
+        "regions",
+        either(_read_regions, _REGION_LIST, _REGION_MAPPING),
+        "Several regions, as a list or each with its own settings. The best offer of any is taken.",
+    ),
+    *_KEYS,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,6 +14,9 @@ from tidemill.model.offers import ON_DEMAND
 from tidemill.model.resources import GIB
 
 EC2 = "ec2"
+REGION_PATTERN = r"[A-Za-z]+(-[A-Za-z]+)+-[0-9]+"
+# What AWS asks between most regions. It is a little less within the eastern US, and more out of some others.
+TRANSFER_USD_PER_GIB = 0.02
 _PACING = Pacing(
     # Just inside EC2's buckets for RunInstances.
     launch_calls=Rate(4, 1.5),
@@ -52,6 +56,19 @@ def site_in(region: str | None, profile: str | None = None, keys: Credentials | 
     return Ec2Site(":".join(filter(None, [EC2, region, profile])), EC2, region, profile, keys)
 
 
+def region_of(zone: str) -> str:
+    """From a zone's name, such as us-east-1a. Empty for an id, such as use1-az1."""
+    found = re.match(REGION_PATTERN, zone)
+    return found.group() if found else ""
+
+
+def is_in_region(zone: str, region: str) -> bool:
+    """By its name or id. An id begins with the region's initials, as apne1 for ap-northeast-1."""
+    area, *words, number = region.split("-")
+    initials = "".join(part[0] for word in words for part in re.findall(r"north|south|.+", word))
+    return region_of(zone) == region or zone.startswith(f"{area}{initials}{number}-")
+
+
 @dataclass(frozen=True)
 class Disk:
     """The root volume. It is never made smaller than the image."""
@@ -84,8 +101,11 @@ class Ec2Pool(PoolConfig):
         *("user_data", "launch_overrides", "lease_s", "hold_results_s"),
     )
     stored_fields = ("ssh_user", "ssh_cidrs", "public_ip", "lease_s", "hold_results_s")
+    transfer_usd_per_gib = TRANSFER_USD_PER_GIB
 
-    region: str | None = None  # None only with a profile or environment that names one
+    region: str | None = None  # of several, the first; None only where a profile or environment names one
+    regions: tuple[str, ...] = ()  # empty for a pool of one region
+    region_settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # laid over the pool's
     profile: str | None = None
     credentials: Credentials | None = field(default=None, repr=False)
     instance_types: tuple[str, ...] = ()  # names and shell-style patterns
@@ -120,6 +140,20 @@ class Ec2Pool(PoolConfig):
         # Explicit keys may be for any account, so their pool is listed on its own.
         return replace(site, key=f"{site.key}:pool={self.name}") if self.credentials else site
 
+    @cached_property
+    def by_region(self) -> Mapping[str, Ec2Pool]:
+        if not self.regions:
+            return {self.region or "": self}
+        parts = {region: self.in_region(region) for region in self.regions}
+        return {region: part for region, part in parts.items() if part.zones or not self.zones}
+
+    def in_region(self, region: str) -> Ec2Pool:
+        """It equals the pool that names only this region, so adding a region retires no machine."""
+        own = dict(self.region_settings.get(region, {}))
+        own["launch_overrides"] = {**self.launch_overrides, **own.get("launch_overrides", {})}
+        zones = tuple(zone for zone in self.zones if is_in_region(zone, region))
+        return replace(self, region=region, regions=(), region_settings={}, zones=zones, **own)
+
     @property
     def archs(self) -> tuple[str, ...]:
         return (self.arch,) if self.arch else ARCHS
@@ -134,4 +168,5 @@ class Ec2Pool(PoolConfig):
 
     def _machine_settings(self) -> dict[str, Any]:
         groups = {"security_groups": sorted(self.security_groups)} if self.security_groups else {}
-        return super()._machine_settings() | groups
+        regions = {"regions": [part.config_hash for part in self.by_region.values()]} if self.regions else {}
+        return super()._machine_settings() | groups | regions

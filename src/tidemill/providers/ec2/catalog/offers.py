@@ -27,7 +27,7 @@ _GP3_FREE_MIBPS, _GP3_MIBPS_USD = 125, 0.04
 
 
 def offline_offers(config: Config, pool: Ec2Pool) -> list[Offer]:
-    """An EC2 pool's offers without asking AWS: in both markets where priced, and in no particular zone."""
+    """A pool's offers without asking AWS: in both markets where priced, in its first region, in no zone."""
     known = read_prices(config.prices) if config.prices else built_in_prices()
     kinds = select_types(pool, known, str(config.prices or BUILT_IN_SOURCE))
     offers = [
@@ -69,6 +69,7 @@ def make_offer(
         zone=zone,
         subnet=subnet,
         arch=kind.arch,
+        region=pool.region or "",
         quota_group=quota_group(kind.name),
         disk_hourly_usd=_disk_monthly_usd(pool.disk or Disk(), disk_gib) / HOURS_A_MONTH,
         address_hourly_usd=PUBLIC_ADDRESS_HOURLY_USD if pool.public_ip else 0.0,
