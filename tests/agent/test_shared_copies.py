@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -44,21 +45,32 @@ def birth_of(node, path, snapshot, **fields):
     return node.printed(f"stat -c '%i %w' {path}", snapshot=snapshot, **fields)
 
 
-@pytest.fixture(scope="module", params=["disk", "tmpfs", "overlay"])
-def node(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("node")
+def mount(stack, kind, folder, options=()):
+    require(os.geteuid() == 0, "mounting needs root")
+    mounted = subprocess.run(["mount", "-t", kind, *options, "none", folder])
+    require(mounted.returncode == 0, f"cannot mount {kind}")
+    stack.callback(subprocess.run, ["umount", "--lazy", folder])
+
+
+@contextlib.contextmanager
+def node_on(kind, tmp_path_factory):
+    folder, below = tmp_path_factory.mktemp("node"), tmp_path_factory.mktemp("layers")
     with contextlib.ExitStack() as stack:
-        if request.param != "disk":
-            require(os.geteuid() == 0, "mounting needs root")
-            layers = [tmp_path_factory.mktemp(name) for name in ("lower", "upper", "work")]
-            options = ["-o", "lowerdir={},upperdir={},workdir={}".format(*layers)] * (
-                request.param == "overlay"
-            )
-            mounted = subprocess.run(["mount", "-t", request.param, *options, "none", folder])
-            require(mounted.returncode == 0, f"cannot mount {request.param}")
-            stack.callback(subprocess.run, ["umount", "--lazy", folder])
+        if kind == "overlay over tmpfs":
+            mount(stack, "tmpfs", below)
+        if kind.startswith("overlay"):
+            layers = [tempfile.mkdtemp(dir=below) for _ in range(3)]
+            mount(stack, "overlay", folder, ["-o", "lowerdir={},upperdir={},workdir={}".format(*layers)])
+        elif kind != "disk":
+            mount(stack, kind, folder)
         rig = stack.enter_context(NodeRig(folder))
         rig.connect()
+        yield rig
+
+
+@pytest.fixture(scope="module", params=["disk", "tmpfs", "overlay"])
+def node(request, tmp_path_factory):
+    with node_on(request.param, tmp_path_factory) as rig:
         yield rig
 
 
@@ -94,9 +106,35 @@ def test_nothing_that_a_job_does_to_its_copy_reaches_the_next(node, tmp_path):
     assert (tmp_path / "moved/er/small").read_bytes() == b"small"
 
 
-def test_a_write_through_mmap_is_an_output(node):
-    ended = node.run([sys.executable, "-c", MAP], snapshot=tree(node, FILES))
-    assert list(node.files(ended.outputs)) == ["large"]
+def check_that_writes_through_mmap_are_seen(node):
+    snapshot, changed = tree(node, FILES), {"large": bytes([LARGE[0], LARGE[1] ^ 1]) + LARGE[2:]}
+    clean = node.printed(LOOK, snapshot=snapshot)
+    for paths in ([], ["large"]):
+        ended = node.run([sys.executable, "-c", MAP], snapshot=snapshot, checkpoint_paths=paths)
+        assert node.files(ended.outputs) == changed
+        assert node.printed(LOOK, snapshot=snapshot) == clean
+    assert list(node.files(ended.checkpoint).values()) == [changed["large"]]
+
+
+def test_a_write_through_mmap_is_an_output_and_a_checkpoint(node):
+    check_that_writes_through_mmap_are_seen(node)
+
+
+def test_also_where_overlayfs_hides_that_it_lies_on_tmpfs(tmp_path_factory):
+    with node_on("overlay over tmpfs", tmp_path_factory) as node:
+        check_that_writes_through_mmap_are_seen(node)
+
+
+def test_a_checkpoint_that_stays_mapped_comes_back_as_it_was_at_the_end(node):
+    """Only the first write to a page moves the file's times, and with C's mmap no descriptor stays open."""
+    program = (
+        "import ctypes, os, time; libc = ctypes.CDLL(None); libc.mmap.restype = ctypes.c_void_p;"
+        "file = os.open('state', os.O_RDWR | os.O_CREAT); os.write(file, b'none');"
+        "address = libc.mmap(None, ctypes.c_size_t(4), 3, 1, file, ctypes.c_long(0)); os.close(file);"
+        "ctypes.memmove(address, b'half', 4); time.sleep(0.9); ctypes.memmove(address, b'last', 4)"
+    )
+    ended = node.run([sys.executable, "-c", program], checkpoint_paths=["state"], checkpoint_every_s=0.05)
+    assert node.files(ended.outputs) == {"state": b"last"}
 
 
 def keep_open(copy, stack):

@@ -7,7 +7,7 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tidemill.common.filesystem import sync_path, write_all
@@ -57,8 +57,20 @@ def digest_of(chunks: Iterable[bytes]) -> str:
     return hasher.hexdigest()
 
 
+def digest_of_open_file(descriptor: int, check_wanted: Callable[[], None] = lambda: None) -> str:
+    hasher = hashlib.sha256()
+    while chunk := os.read(descriptor, CHUNK_BYTES):
+        check_wanted()
+        hasher.update(chunk)
+    return hasher.hexdigest()
+
+
 def file_digest(path: str | os.PathLike[str]) -> str:
-    return digest_of(read_chunks(path))
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return digest_of_open_file(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def check_digest(expected: str, found: str) -> None:

@@ -29,6 +29,26 @@ def file_system_of(path: str | os.PathLike[str]) -> str:
     return _first_match(rb"^%s .* - (\S+)" % mount, "/proc/self/mountinfo").decode() if mount else ""
 
 
+def hides_mapped_writes(folder: str) -> bool:
+    """Whether a write through mmap can leave a file's times as they were. Raises OSError.
+
+    That is so on tmpfs, and on overlayfs above it, whose type does not tell what lies below.
+    """
+    import mmap
+
+    path = f"{folder}/probe-{os.urandom(6).hex()}"
+    try:
+        with open(path, "x+b", buffering=0) as file:
+            file.write(b"0")
+            os.utime(path, (0, 0))
+            with mmap.mmap(file.fileno(), 0) as view:
+                view[0] ^= 1  # once it has been read, such a file system never hears of the page again
+        return os.stat(path).st_mtime_ns == 0
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+
+
 def _first_match(pattern: bytes, path: str) -> bytes:
     with contextlib.suppress(OSError):
         if match := re.search(pattern, Path(path).read_bytes(), re.MULTILINE):

@@ -8,11 +8,20 @@ import posixpath
 import time
 from collections.abc import Callable
 
-from tidemill.agent.storage.listing import Listing, describe, is_empty, list_tree, portable_target, stamp_of
+from tidemill.agent.storage.listing import (
+    FileStamp,
+    Listing,
+    describe,
+    is_empty,
+    list_tree,
+    portable_target,
+    stamp_of,
+)
 from tidemill.agent.storage.node_storage import NodeStorage
 from tidemill.agent.storage.outputs import CheckpointOutputs
 from tidemill.agent.storage.workspaces import Workspace
 from tidemill.common.formatting import describe_bytes
+from tidemill.files.blobs import file_digest
 from tidemill.files.checkpoints import paths_prefix
 from tidemill.files.layers import Entries, is_within, prefixed
 from tidemill.files.manifest import ANYTHING, Manifest
@@ -102,8 +111,23 @@ class Checkpoints:
         inodes = open_inodes() if fresh else set()
         return {path: stamp for path, stamp in fresh.items() if stamp.inode in inodes}
 
+    def _note_hidden_writes(self) -> None:
+        """A file that was changed with no trace in its times no longer counts as known."""
+        for path, entry in self._entries.items() if self._workspace.hides_writes else ():
+            with contextlib.suppress(OSError):
+                location = "/".join(self._place_of(path))
+                is_as_listed = entry.digest and stamp_of(os.lstat(location)) == self._listing.get(path)
+                if is_as_listed and file_digest(location) != entry.digest:
+                    self._listing[path] = FileStamp(0)
+
+    def _place_of(self, path: str) -> tuple[str, str]:
+        """The folder that a listed file is in, and its path there."""
+        root = self._folder if path.startswith(self._prefix) else self._workspace.checkpoint
+        return root, path.removeprefix(self._prefix)
+
     def copy_live(self, open_inodes: Callable[[], set[int]]) -> str:
         """The new copy's manifest; empty if nothing is new."""
+        self._note_hidden_writes()
         # A later try reads only what changed meanwhile, so a busy log cannot hold up a large model for ever.
         known, entries, busy = self._listing, self._entries, ""
         for quiet_s in QUIET_STEPS_S:
@@ -129,6 +153,7 @@ class Checkpoints:
     def copy_last(self, open_when_signalled: Listing, *, died_of_signal: bool, ran_short: bool) -> str:
         """Once the attempt's processes are dead. `ran_short` is of memory or disk."""
         listing = self._list(unlock=True)
+        self._note_hidden_writes()
         self._maybe_half_written = {
             path
             for path, stamp in open_when_signalled.items()
@@ -162,12 +187,9 @@ class Checkpoints:
             entry = known_entries.get(path) if known.get(path) == stamp and not stamp.is_folder else None
             if entry is None:
                 is_path = path.startswith(self._prefix)
-                root = self._folder if is_path else self._workspace.checkpoint
                 moves = may_move and not (is_path and self._is_in_place)
                 store_file = self._storage.take_file if moves else self._storage.add_checkpoint_file
-                entry = describe(
-                    root, path.removeprefix(self._prefix), stamp, store_file, self._workspace.shift
-                )
+                entry = describe(*self._place_of(path), stamp, store_file, self._workspace.shift)
                 if entry and moves and is_path:
                     self._moved[entry.path] = entry
             if entry:

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tidemill.agent.storage.listing import Listing, stamp_of
 from tidemill.common.filesystem import write_all
-from tidemill.files.blobs import CHUNK_BYTES, BlobError, BlobStore
+from tidemill.files.blobs import CHUNK_BYTES, BlobError, BlobStore, digest_of_open_file
 from tidemill.files.layers import Entries
 from tidemill.files.manifest import FILE, FOLDER, Entry, ManifestError
 
@@ -32,14 +32,6 @@ def open_folder(path: str, parent: int | None = None) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
-
-
-def digest_of_open_file(descriptor: int, check_wanted: Callable[[], None] = lambda: None) -> str:
-    hasher = hashlib.sha256()
-    while chunk := os.read(descriptor, CHUNK_BYTES):
-        check_wanted()
-        hasher.update(chunk)
-    return hasher.hexdigest()
 
 
 class BlobCopier:

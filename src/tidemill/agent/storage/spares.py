@@ -15,9 +15,10 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from tidemill.agent.storage import open_files
-from tidemill.agent.storage.copies import Copy, digest_of_open_file, open_folder
+from tidemill.agent.storage.copies import Copy, open_folder
 from tidemill.agent.storage.listing import FileStamp, TooManyFilesError, list_tree, stamp_of
 from tidemill.common.filesystem import remove_tree
+from tidemill.files.blobs import digest_of_open_file
 from tidemill.files.disk import free_and_total_bytes
 from tidemill.files.layers import Entries
 from tidemill.files.manifest import FOLDER, Entry

@@ -9,11 +9,12 @@ import os
 import stat
 import time
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from tidemill.agent.layout import Layout
 from tidemill.agent.sharing.clock import since_boot_s
 from tidemill.agent.storage import open_files
-from tidemill.agent.storage.copies import BlobCopier, Copy, digest_of_open_file
+from tidemill.agent.storage.copies import BlobCopier, Copy
 from tidemill.agent.storage.listing import (
     FileStamp,
     Listing,
@@ -26,9 +27,10 @@ from tidemill.agent.storage.listing import (
 from tidemill.agent.storage.node_storage import NodeStorage
 from tidemill.agent.storage.spares import KEEP_SPARE_S, MAX_SPARES, Spare, Spares, UsedCopy
 from tidemill.common.filesystem import remove_tree
+from tidemill.files.blobs import digest_of_open_file
 from tidemill.files.checkpoints import split_checkpoint
 from tidemill.files.extract import extract
-from tidemill.files.file_systems import PLAIN_FILE_SYSTEMS, file_system_of
+from tidemill.files.file_systems import PLAIN_FILE_SYSTEMS, file_system_of, hides_mapped_writes
 from tidemill.files.layers import Entries, apply_layer, is_within, merge_layers
 from tidemill.files.manifest import Entry, Manifest, in_order, read_manifest
 from tidemill.files.times import STEP_NS, ClockShift, newest_time
@@ -47,6 +49,19 @@ MAX_TICK_NS = 2_000_000_000
 
 class AbandonedError(Exception):
     """The attempt was stopped while its files were being copied."""
+
+
+class FileSystem(NamedTuple):
+    is_plain: bool
+    hides_writes: bool  # through mmap, so that only its content shows whether a file has changed
+
+
+def _file_system_of(folder: str) -> FileSystem:
+    if file_system_of(folder) in PLAIN_FILE_SYSTEMS:
+        return FileSystem(is_plain=True, hides_writes=False)
+    with contextlib.suppress(OSError):
+        return FileSystem(is_plain=False, hides_writes=hides_mapped_writes(folder))
+    return FileSystem(is_plain=False, hides_writes=True)
 
 
 def _layers(start: Start) -> tuple[Overlay, ...]:
@@ -73,7 +88,9 @@ def _wait_for_tick(folder: str) -> bool:
 
 
 class Workspace:
-    def __init__(self, root: str, scratch: str, start: Start, spares: Spares, file_system: str) -> None:
+    def __init__(
+        self, root: str, scratch: str, start: Start, spares: Spares, file_system: FileSystem
+    ) -> None:
         self.root = root
         self.copy = f"{root}/work"
         self.checkpoint = f"{root}/checkpoint"
@@ -94,9 +111,7 @@ class Workspace:
         self.is_plain = _is_plain(start)
         self.used_since_ns = time.time_ns()
         self.used: UsedCopy | None = None  # set if its files are worth keeping
-        # On tmpfs, a write through mmap to a page that was read first moves none of a file's times.
-        self.hides_writes = file_system == "tmpfs"
-        self._has_plain_file_system = file_system in PLAIN_FILE_SYSTEMS
+        self._has_plain_file_system, self.hides_writes = file_system
         self._folder_mode = 0
         self._spares = spares
         self._home_blobs = start.home_blobs
@@ -255,7 +270,7 @@ class Workspaces:
         self._layout = layout
         self._spares = Spares(layout.work)
         self._idle: list[Workspace] = []  # small ones that are as new, oldest first
-        self._file_system: str | None = None
+        self._file_system: FileSystem | None = None
         self.scratch_root = ""  # on the instance store, where there is one
 
     def take(self, start: Start) -> Workspace:
@@ -266,7 +281,7 @@ class Workspaces:
                 idle.may_be_in_use, idle.used_since_ns = True, time.time_ns()
                 return idle
         if self._file_system is None:
-            self._file_system = file_system_of(self._layout.directory)
+            self._file_system = _file_system_of(self._layout.directory)
         root = self._new_root()
         scratch = f"{self.scratch_root}/{os.path.basename(root)}" if self.scratch_root else f"{root}/scratch"
         return Workspace(root, scratch, start, self._spares, self._file_system)

@@ -121,7 +121,7 @@ class PortableSystem:
         return False
 
     def files_being_written(self, pids: Iterable[int]) -> set[int]:
-        """The inodes that these have open for writing, other than to append."""
+        """The inodes that these have mapped or open for writing, other than to append."""
         return set()
 
 
@@ -238,8 +238,10 @@ class LinuxSystem(PortableSystem):
         return b" %s " % os.fsencode(folder).replace(b" ", b"\\040") in mounts
 
     def files_being_written(self, pids: Iterable[int]) -> set[int]:
-        inodes = set()
+        inodes: set[int] = set()
         for pid in pids:
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
+                inodes.update(int(fields[4]) for fields in map(bytes.split, maps) if fields[1] == b"rw-s")
             with contextlib.suppress(OSError):
                 for number in os.listdir(f"/proc/{pid}/fd"):
                     flags = _number_after(b"flags:", _read(f"/proc/{pid}/fdinfo/{number}"), 8) or 0
