@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import eventually
+from tidemill.client.sessions import Session
+from tidemill.cluster import progress
 from tidemill.protocol import sessions, trees
 from tidemill.protocol.framing import Frame, ProtocolError
 
@@ -40,6 +42,63 @@ def test_a_tree_goes_there_and_back(task, shared_home):
     task.download("src/big", "back/hollow")
     assert os.access("go.sh", os.X_OK)
     assert Path("back/hollow/big").read_bytes() == expected["big"]
+
+
+@pytest.mark.parametrize("direction", ["upload", "download"])
+def test_a_broken_transfer_goes_on_where_it_was(task, shared_home, monkeypatch, capsys, direction):
+    there = Path(task.taskdir)
+    source, target = (Path.cwd(), there) if direction == "upload" else (there, Path.cwd())
+    (source / "tree/a").mkdir(parents=True)
+    for name, megabytes in {"a/first": 8, "a.second": 40, "last": 0}.items():
+        (source / "tree" / name).write_bytes(random.Random(name).randbytes(megabytes << 20))
+    moved_mib, cuts_mib, count = 0, [36, 24], progress.TransferNotes.count
+    opened = []
+
+    def count_and_cut(notes, size_bytes):
+        nonlocal moved_mib
+        count(notes, size_bytes)
+        moved_mib += size_bytes / (1 << 20)
+        if cuts_mib and moved_mib > cuts_mib[-1]:
+            cuts_mib.pop()
+            opened[-1].close()
+
+    send = Session.send
+    monkeypatch.setattr(Session, "send", lambda own, *frame: opened.append(own) or send(own, *frame))
+    monkeypatch.setattr(progress.TransferNotes, "count", count_and_cut)
+    monkeypatch.setattr(progress, "NOTE_TRANSFER_EVERY_S", 0)
+    getattr(task, direction)("tree")
+    assert not cuts_mib
+    assert contents(target / "tree") == contents(source / "tree")
+    assert moved_mib < 48 + 16  # beginning the large file again would add more
+    assert f"{direction}ing tree: 8 MiB so far, at " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("change", ["edit", "shorten", "delete"])
+def test_a_file_that_changes_during_a_break_is_never_patched_together(tmp_path, change):
+    source, size = tmp_path / "source", sessions.CHUNK_BYTES
+    source.mkdir()
+    (source / "file").write_bytes(b"a" * 3 * size)
+    with contextlib.closing(trees.Unpacker(str(tmp_path / "copy"))) as unpacker:
+        for frame in list(trees.pack(str(source)))[:4]:
+            unpacker.feed(frame)
+        arrived = unpacker.pause()
+        assert (arrived.size_bytes, contents(tmp_path / "copy")) == (2 * size, {})
+        (source / "file").write_bytes(b"b" * 3 * size if change == "edit" else b"a" * size)
+        if change == "delete":
+            (source / "file").unlink()
+        assert [unpacker.feed(frame) for frame in trees.pack(str(source), arrived)][-1]
+    assert contents(tmp_path / "copy") == contents(source)
+
+
+def test_a_file_that_is_damaged_on_the_way_never_appears(tmp_path):
+    (tmp_path / "source").write_text("right")
+    entry, data, digest, _ = trees.pack(str(tmp_path / "source"))
+    with contextlib.closing(trees.Unpacker(str(tmp_path / "copy"))) as unpacker:
+        unpacker.feed(entry)
+        unpacker.feed(data._replace(body=b"wrong"))
+        with pytest.raises(OSError, match="damaged on the way"):
+            unpacker.feed(digest)
+    assert contents(tmp_path) == {"source": b"right"}
 
 
 def test_where_an_upload_lands(task, shared_home):

@@ -7,11 +7,31 @@ import sys
 import time
 from typing import TextIO
 
+from tidemill.common.formatting import describe_bytes
+
+NOTE_TRANSFER_EVERY_S = 10.0
+
 
 def report(subject: str, text: str) -> None:
     """Tidemill's own progress."""
     if text:
         _write(sys.stderr, f"tidemill: {subject}: {text}\n")
+
+
+class TransferNotes:
+    """Says now and then how much a long transfer has moved, and how fast. Its total is not known."""
+
+    def __init__(self, subject: str, what: str) -> None:
+        self._subject, self._what = subject, what
+        self._moved_bytes = self._noted_bytes = 0
+        self._noted_at = time.monotonic()
+
+    def count(self, size_bytes: int) -> None:
+        self._moved_bytes += size_bytes
+        if (passed_s := time.monotonic() - self._noted_at) > NOTE_TRANSFER_EVERY_S:
+            rate = describe_bytes(int((self._moved_bytes - self._noted_bytes) / passed_s))
+            report(self._subject, f"{self._what}: {describe_bytes(self._moved_bytes)} so far, at {rate}/s")
+            self._noted_bytes, self._noted_at = self._moved_bytes, time.monotonic()
 
 
 class Named:

@@ -124,28 +124,47 @@ class Dial:
 
 
 @dataclass(frozen=True)
+class Arrived:
+    """How much of a tree came before a break: all up to this entry, and the first bytes of that."""
+
+    path: str
+    size_bytes: int
+    digest: str  # the SHA-256 of those bytes
+
+
+@dataclass(frozen=True)
 class Upload:
     """Answered by PathFound. Unless that ends it, a tree follows, which is answered by Done."""
 
     path: str
     name: str  # what a file is called if `path` is a folder; empty if that would be a mistake
     keep_existing: bool
+    id: str = ""  # the same in each try, so that one goes on from the last
 
 
 @dataclass(frozen=True)
 class Download:
-    """Answered by a tree."""
+    """Answered by a tree, or by the rest of one."""
 
     path: str
+    arrived: Arrived | None = None
 
 
 @dataclass(frozen=True)
 class TreeEntry:
-    """A tree is entries, a file's followed by its Data, and then EndOfData. The root's path is empty."""
+    """A tree is entries, a file's followed by its Data and a FileDigest, and then EndOfData."""
 
-    path: str
+    path: str  # empty for the root
     is_folder: bool
     mode: int | None  # None for the mode that the file has, or else the usual one
+    offset: int = 0  # where its Data begins
+
+
+@dataclass(frozen=True)
+class FileDigest:
+    """The SHA-256 of the whole file. The first release sends none."""
+
+    digest: str
 
 
 @dataclass(frozen=True)
@@ -165,6 +184,7 @@ class MakeFolder:
 class PathFound:
     path: str
     exists: bool
+    arrived: Arrived | None = None  # in an earlier try of an Upload
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,9 @@ import contextlib
 import errno
 import itertools
 import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from tidemill.agent.server.session_host import SessionHost
 from tidemill.agent.sessions.client import SessionClient
@@ -16,29 +19,67 @@ FOLLOW_EVERY_S = 0.1
 FOLLOW_BACKLOG_BYTES = 1 << 20
 MAX_FOLDER_NUMBER = 100_000
 FRAMES_AT_ONCE = 8
+# As long as a client tries to connect again.
+KEEP_CUT_UPLOAD_S = 900.0
+
+_T = TypeVar("_T")
+
+
+class _Upload:
+    """Outlasts a connection that breaks. Only the latest may write, as an earlier may not know of its end."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.client: SessionClient | None = None
+        self.unpacker = trees.Unpacker(path)
+        self.expiry: asyncio.TimerHandle | None = None
+        self._thread = ThreadPoolExecutor(1)  # so that each call ends before the next, also if cancelled
+
+    def call(self, function: Callable[..., _T], *arguments: object) -> asyncio.Future[_T]:
+        return asyncio.shield(asyncio.wrap_future(self._thread.submit(function, *arguments)))
+
+    def close(self) -> asyncio.Future[None]:
+        closing = self.call(self.unpacker.close)
+        self._thread.shutdown(wait=False)
+        return closing
 
 
 async def upload(host: SessionHost, client: SessionClient, request: sessions.Upload) -> None:
     path = await asyncio.to_thread(trees.place_of, host.resolve(request.path), request.name)
     exists = await asyncio.to_thread(os.path.lexists, path)
-    await client.send(sessions.PathFound(path, exists))
     if exists and request.keep_existing:
+        await client.send(sessions.PathFound(path, exists))
         return
-    unpacker = trees.Unpacker(path)
-    feeding: asyncio.Future[bool] | None = None
+    uploads: dict[str, _Upload] = host.state.setdefault("uploads", {})
+    key = request.id or os.urandom(8).hex()
+    own = uploads[key] = uploads.get(key) or _Upload(path)
+    own.client = client
+    if own.expiry:
+        own.expiry.cancel()
+    is_cut = False
     try:
-        while not (feeding and feeding.result()):
-            feeding = asyncio.ensure_future(asyncio.to_thread(unpacker.feed, await client.receive()))
-            await asyncio.shield(feeding)
+        await client.send(sessions.PathFound(own.path, exists, await own.call(own.unpacker.pause)))
+        is_complete = False
+        while not is_complete:
+            frame = await client.receive()
+            if own.client is not client:
+                raise ConnectionError("another connection has taken the upload over")
+            is_complete = await own.call(own.unpacker.feed, frame)
+    except (asyncio.CancelledError, ConnectionResetError, BrokenPipeError):
+        is_cut = bool(request.id) and not host.ending.is_set()
+        raise
     finally:
-        if feeding:
-            await asyncio.wait([feeding])
-        unpacker.close()
+        if own.client is client and is_cut:
+            loop = asyncio.get_running_loop()
+            own.expiry = loop.call_later(KEEP_CUT_UPLOAD_S, lambda: uploads.pop(key).close())
+            await own.call(own.unpacker.pause)
+        elif own.client is client:
+            await uploads.pop(key).close()
     await client.send(wire.Done())
 
 
 async def download(host: SessionHost, client: SessionClient, request: sessions.Download) -> None:
-    frames = trees.pack(host.resolve(request.path))
+    frames = trees.pack(host.resolve(request.path), request.arrived)
     while batch := await asyncio.to_thread(list, itertools.islice(frames, FRAMES_AT_ONCE)):
         for frame in batch:
             await client.send(*frame)
