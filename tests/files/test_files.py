@@ -80,8 +80,24 @@ def test_version_1_of_a_manifest_stays_readable():
     ],
 )
 def test_an_unsafe_manifest_is_refused(entries):
-    with pytest.raises(ManifestError):
-        Manifest.from_bytes(json.dumps({"manifest": 1, "entries": entries}).encode())
+    for times in ({}, {"times": [1] * len(entries)}):  # dated files are checked all at once
+        with pytest.raises(ManifestError):
+            Manifest.from_bytes(json.dumps({"manifest": 1, "entries": entries, **times}).encode())
+
+
+def test_checking_files_all_at_once_is_as_strict_as_checking_each():
+    odd = [None, True, 1.0, -1, 0o4755, 1 << 63, "", "a", "/a", "é", DIGEST.upper(), DIGEST[1:] + "é", [1]]
+    good = file("good")._replace(modified_ns=1)
+
+    def outcome(check, entry):
+        try:
+            return sorted(check([good, entry]), key=repr)
+        except ManifestError as error:
+            return str(error)
+
+    for entry in (good._replace(**{field: value}) for field in Entry._fields for value in odd):
+        each = outcome(lambda entries: map(manifest_module._checked, entries), entry)
+        assert outcome(manifest_module._all_checked, entry) == each, entry
 
 
 @pytest.mark.parametrize("data", [b"", b"[]", b"\xff", b'{"manifest":2}', b'{"manifest":1,"entries":[3]}'])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -67,6 +68,9 @@ _OTHER_TOOLS_COMMANDS = {
     "version": "--version",
 }
 
+# Imports and snapshots make many objects and no garbage.
+_OBJECTS_PER_COLLECTION = 50_000
+
 _EXAMPLES = """\b
 Examples:
   tidemill run -- python train.py
@@ -125,4 +129,5 @@ def tidemill() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     tidemill.main(prog_name="tidemill")

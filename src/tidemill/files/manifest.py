@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tidemill.files.blobs import BlobStore, digest_of, is_digest
@@ -23,8 +23,9 @@ SYMLINK = "symlink"
 # Among a manifest's deletions, in place of a content: whatever is there, with all below it.
 ANYTHING = "*"
 _TIMES_NS = range(-(1 << 63), 1 << 63)
-# Most paths are short and ASCII, and need no closer look.
-_is_short_ascii = re.compile(rf"[ -~]{{1,{MAX_NAME_BYTES}}}").fullmatch
+_HEX_DIGITS = b"0123456789abcdef"
+_DIGEST_LENGTH = 64
+_CHECKED_AT_ONCE = 500
 # A snapshot is read several times on its way to a job, so the last few are kept, unless they are larger.
 _MAX_CACHED_BYTES = 2 << 20
 
@@ -61,12 +62,17 @@ def _check_text(text: str, what: str) -> bytes:
     return raw
 
 
+def _are_plain_paths(paths: Sequence[str]) -> bool:
+    """Most paths are short and ASCII, and need no closer look."""
+    text = "/".join(("", *paths, ""))
+    is_odd = "\0" in text or "//" in text or "/./" in text or "/../" in text
+    return text.isascii() and not is_odd and max(map(len, paths)) <= MAX_NAME_BYTES
+
+
 def check_path(path: str) -> None:
     """Refuses a path that could lead out of its folder."""
-    if isinstance(path, str) and _is_short_ascii(path):
-        enclosed = f"/{path}/"
-        if "//" not in enclosed and "/." not in enclosed:
-            return
+    if isinstance(path, str) and _are_plain_paths([path]):
+        return
     for name in _check_text(path, "a file's path").split(b"/"):
         if name in (b"", b".", b".."):
             raise ManifestError(f"{path!r:.200} is not a plain relative path")
@@ -97,6 +103,33 @@ def _checked(entry: Entry) -> Entry:
     raise ManifestError(f"{entry.path!r} is not a folder, a symlink, or a file with a digest")
 
 
+def _are_plain_files(files: Sequence[Entry]) -> bool:
+    """Whether `_checked` would return each as it is. Whole columns are several times quicker to check."""
+    paths, _, modes, sizes, digests, targets, times = zip(*files)
+    return (
+        set(map(type, (*paths, *digests, *targets))) == {str}
+        and set(map(type, (*modes, *sizes, *times))) == {int}
+        and min(*modes, *sizes) >= 0
+        and max(modes) <= MODE_BITS
+        and min(times) in _TIMES_NS
+        and max(times) in _TIMES_NS
+        and not any(targets)
+        and set(map(len, digests)) == {_DIGEST_LENGTH}
+        and not "".join(digests).encode("ascii", "replace").translate(None, _HEX_DIGITS)
+        and _are_plain_paths(paths)
+    )
+
+
+def _all_checked(entries: Iterable[Entry]) -> Iterator[Entry]:
+    rest = iter(entries)
+    while batch := list(itertools.islice(rest, _CHECKED_AT_ONCE)):
+        files = [entry for entry in batch if entry.kind == FILE]
+        if files and _are_plain_files(files):
+            yield from files
+            batch = [entry for entry in batch if entry.kind != FILE]
+        yield from map(_checked, batch)
+
+
 def in_order(entries: Iterable[Entry]) -> list[Entry]:
     """Each folder comes just before its content."""
     return sorted(entries, key=lambda entry: entry.path.replace("/", "\0"))
@@ -122,15 +155,15 @@ class Manifest:
             check_path(path)
             if not isinstance(content, str):
                 raise ManifestError(f"{path!r} is deleted, but has no valid content")
-        self.by_path: dict[str, Entry] = {}
-        for entry in map(_checked, entries):
-            if entry.path in self.by_path:
-                raise ManifestError(f"{entry.path!r} is listed twice")
-            self.by_path[entry.path] = entry
-            if len(self.by_path) > MAX_ENTRIES:
-                raise ManifestError(f"there are more than {MAX_ENTRIES:,} files; pack them into an archive")
-        self.entries = tuple(in_order(self.by_path.values()))
+        self.entries = tuple(in_order(_all_checked(itertools.islice(entries, MAX_ENTRIES + 1))))
+        if len(self.entries) > MAX_ENTRIES:
+            raise ManifestError(f"there are more than {MAX_ENTRIES:,} files; pack them into an archive")
+        self.by_path = {entry.path: entry for entry in self.entries}
         for before, entry in zip(self.entries, self.entries[1:]):
+            if not entry.path.startswith(before.path):
+                continue
+            if entry.path == before.path:
+                raise ManifestError(f"{entry.path!r} is listed twice")
             if before.kind != FOLDER and entry.path.startswith(before.path + "/"):
                 raise ManifestError(f"{entry.path!r} lies below {before.path!r}, which is not a folder")
 
@@ -170,7 +203,7 @@ class Manifest:
             version = document["manifest"]
             rows = document["entries"] if version == MANIFEST_VERSION else []
             times = document.get("times", [None] * len(rows))
-            entries = [Entry(*[*row, times[index]]) for index, row in enumerate(rows)]
+            entries = [Entry._make((*row, times[index])) for index, row in enumerate(rows)]
             deleted = {**document.get("deleted", {})}
         except (ValueError, LookupError, TypeError, RecursionError):
             raise ManifestError("this is not a manifest of files") from None

@@ -22,7 +22,8 @@ from tidemill.protocol.framing import (
 )
 from tidemill.protocol.wire import SOCKET_NAME, Refused
 
-READ_BYTES = 1 << 20
+# A connection that is busy holds up to about six times this much.
+READ_BYTES = 512 << 10
 MAX_SOCKET_PATH_BYTES = 100  # the kernel's limit is 104 on macOS and 108 on Linux
 SOCKET_CONNECT_TIMEOUT_S = 5.0
 

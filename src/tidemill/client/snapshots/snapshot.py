@@ -25,6 +25,8 @@ from tidemill.model.errors import InputError
 
 # A file this fresh could change again without its times changing, so its digest is not cached.
 STABLE_AFTER_NS = 2_000_000_000
+# Opening a file, and saving a row of the cache, take about as long as hashing this much.
+_FILE_COST_BYTES, _ROW_COST_BYTES = 32 << 10, 2 << 10
 _DEPENDENCY_FILE = (
     r"(.*/)?([^/]*(requirements|constraints)[^/]*\.(txt|in)|requirements/[^/]+|[^/]+\.lock|[^/]+-lock\.[a-z]+"
     r"|pylock[^/]*\.toml|pyproject\.toml|setup\.(py|cfg)|Pipfile|environment\.ya?ml|package\.json|go\.sum)"
@@ -95,6 +97,7 @@ def snapshot_of(folder: Path, listing: WorkdirListing, cache: FolderCache) -> Sn
     stable_before_ns = time.time_ns() - STABLE_AFTER_NS
     entries = []
     links = {}
+    uncached_bytes = 0
     for path, status in listing.found.items():
         mode = stat.S_IMODE(status.st_mode)
         if stat.S_ISDIR(status.st_mode):
@@ -105,13 +108,15 @@ def snapshot_of(folder: Path, listing: WorkdirListing, cache: FolderCache) -> Sn
         else:
             stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
             row = known.get(path, [])
-            digest = (
-                row[-1] if row[:-1] == stamp else digest_of(_first_bytes(f"{folder}/{path}", status.st_size))
-            )
-            if status.st_ctime_ns < stable_before_ns:
-                stable[path] = [*stamp, digest]
-            entries.append(Entry(path, FILE, mode, status.st_size, digest, modified_ns=status.st_mtime_ns))
-    if stable != known:
+            if row[:-1] == stamp:
+                stable[path] = row
+            else:
+                row = [*stamp, digest_of(_first_bytes(f"{folder}/{path}", status.st_size))]
+                if status.st_ctime_ns < stable_before_ns:
+                    stable[path] = row
+                    uncached_bytes += status.st_size + _FILE_COST_BYTES
+            entries.append(Entry(path, FILE, mode, status.st_size, row[-1], "", status.st_mtime_ns))
+    if uncached_bytes > len(stable) * _ROW_COST_BYTES or len(known) > 2 * len(stable):
         cache.save(stable)
     try:
         manifest = Manifest(entries)
