@@ -9,13 +9,22 @@ from random import Random
 from benchmarks.cost import chart
 from benchmarks.cost.audit import AuditError, audit_plan, audit_schedule
 from benchmarks.cost.bound import lower_bound_usd
-from benchmarks.cost.data import BOOT_S, IDLE_S, burst_of, holdable, read_jobs, read_types
+from benchmarks.cost.data import (
+    BOOT_S,
+    IDLE_S,
+    RESTART_S,
+    burst_of,
+    holdable,
+    read_jobs,
+    read_types,
+    resumable,
+)
 from benchmarks.cost.product import Tidemill
 from benchmarks.cost.ray_scheduler import ray_plan
 from benchmarks.cost.simple import simple_plan, simple_schedule
 from benchmarks.cost.workloads import WORKLOADS, all_different
 
-PARTS = ("burst", "replay", "speed")
+PARTS = ("burst", "replay", "resumable", "speed")
 TRACES = {"Philly": "philly-2017.csv", "MetaCentrum": "metacentrum-2013.csv"}
 SIMPLE = {"one job a node": False, "first fit": True}
 SEEDED_JOBS = 5000
@@ -41,10 +50,12 @@ def main():
     with tempfile.TemporaryDirectory(prefix="tidemill-cost-") as folder:
         tidemill = Tidemill(Path(folder, "few"), prices, types)
         print_row("cost / bound", *chart.COLOURS, "")
-        for part, measure in (("burst", measure_burst), ("replay", measure_replay)):
+        measures = {"burst": measure_burst, "replay": measure_replay, "resumable": measure_moves}
+        for part, measure in measures.items():
             for name, jobs in workloads.items() if part in parts else ():
                 ratios, remark = measure(tidemill, name, jobs, types)
-                rows[f"{part}, {name}"] = ratios
+                if part != "resumable":  # the chart compares policies, and no other moves jobs
+                    rows[f"{part}, {name}"] = ratios
                 cells = (f"{ratios[policy]:.3f}" if policy in ratios else "" for policy in chart.COLOURS)
                 print_row(f"{part}, {name}", *cells, remark)
         if "speed" in parts:
@@ -72,15 +83,25 @@ def measure_burst(tidemill, workload, jobs, types):
 def measure_replay(tidemill, _, jobs, types):
     costs = {}
     for name, share in SIMPLE.items():
-        costs[name], _ = audit_schedule(
-            simple_schedule(jobs, types, share=share), jobs, types, BOOT_S, IDLE_S
-        )
+        schedule = simple_schedule(jobs, types, share=share)
+        costs[name] = audit_schedule(schedule, jobs, types, BOOT_S, IDLE_S).cost_usd
+    audited, speed = audited_replay(tidemill, jobs, types)
+    costs["Tidemill"] = audited.cost_usd
+    return ratios_to_bound(costs, jobs, types), f"mean wait {audited.mean_wait_s:.0f} s; {speed}"
+
+
+def measure_moves(tidemill, _, jobs, types):
+    audited, speed = audited_replay(tidemill, resumable(jobs), types)
+    remark = f"mean delay {audited.mean_delay_s:.0f} s, {audited.moves / len(jobs):.2f} moves a job; {speed}"
+    return ratios_to_bound({"Tidemill": audited.cost_usd}, jobs, types), remark
+
+
+def audited_replay(tidemill, jobs, types):
     summary, schedule, cpu_s, peak_mib = tidemill.simulate(jobs)
-    costs["Tidemill"], wait_s = audit_schedule(schedule, jobs, types, BOOT_S, IDLE_S)
-    require_same(summary["cost_usd"], costs["Tidemill"])
-    require_same(summary["mean_wait_s"], wait_s)
-    remark = f"mean wait {wait_s:.0f} s; {len(jobs):,} jobs in {cpu_s:.1f} s and {peak_mib:.0f} MiB"
-    return ratios_to_bound(costs, jobs, types), remark
+    audited = audit_schedule(schedule, jobs, types, BOOT_S, IDLE_S, RESTART_S)
+    for key, figure in audited._asdict().items():
+        require_same(summary[key], figure)
+    return audited, f"{len(jobs):,} jobs in {cpu_s:.1f} s and {peak_mib:.0f} MiB"
 
 
 def measure_scaling(tidemill, workloads, seed):
@@ -109,7 +130,7 @@ def require_same(reported, audited):
 
 
 def print_row(label, *cells):
-    print(f"{label:22}", *(f"{cell:>14}" for cell in cells[:-1]), f" {cells[-1]}", flush=True)
+    print(f"{label:25}", *(f"{cell:>14}" for cell in cells[:-1]), f" {cells[-1]}", flush=True)
 
 
 main()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 FAMILIES = ("c6a", "c6i", "m6a", "m6i", "r6a", "r6i", "g4dn", "g5", "g6", "p4d")
 USABLE_MEMORY = 0.925
 BOOT_S, IDLE_S, MINIMUM_BILLED_S = 45.0, 300.0, 60.0
+RESTART_S = 60.0
 BURST_ROWS = slice(2000, 3000)
 
 
@@ -28,6 +29,7 @@ class Job(NamedTuple):
     memory_gib: float
     gpus: float
     nodes: int = 1
+    resumable: int = 0
 
     @property
     def shape(self):
@@ -49,12 +51,16 @@ def read_types(path: Path, families=FAMILIES) -> list[Type]:
 def read_jobs(path: Path, types: list[Type]) -> list[Job]:
     """The one-node rows that some type can hold."""
     with path.open() as file:
-        jobs = [Job(*(float(row[column]) for column in Job._fields)) for row in csv.DictReader(file)]
+        jobs = [Job(*(float(row[column]) for column in Job._fields[:-1])) for row in csv.DictReader(file)]
     return holdable([job._replace(nodes=1) for job in jobs if job.nodes == 1], types)
 
 
 def holdable(jobs: list[Job], types: list[Type]) -> list[Job]:
     return [job for job in jobs if any(kind.holds(job) for kind in types)]
+
+
+def resumable(jobs: list[Job]) -> list[Job]:
+    return [job._replace(resumable=1) for job in jobs]
 
 
 def write_jobs(path: Path, jobs: list[Job]) -> None:

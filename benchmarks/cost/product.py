@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.cost.data import BOOT_S, IDLE_S, Job, Type, write_jobs
+from benchmarks.cost.data import BOOT_S, IDLE_S, RESTART_S, Job, Type, write_jobs
 
 _RSS_UNITS_PER_MIB = 2**20 if sys.platform == "darwin" else 2**10
 
@@ -34,7 +34,8 @@ class Tidemill:
         """Returns the summary, the schedule, and the command's CPU seconds and peak MiB."""
         write_jobs(self._trace, jobs)
         path = self._folder / "schedule.json"
-        summary, usage = self._run("simulate", self._trace, "--boot", f"{BOOT_S:g}s", "--schedule", path)
+        times = "--boot", f"{BOOT_S:g}s", "--restart", f"{RESTART_S:g}s"
+        summary, usage = self._run("simulate", self._trace, *times, "--schedule", path)
         cpu_s = usage.ru_utime + usage.ru_stime
         return summary, json.loads(path.read_text()), cpu_s, usage.ru_maxrss / _RSS_UNITS_PER_MIB
 

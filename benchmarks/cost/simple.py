@@ -58,7 +58,9 @@ def simple_schedule(jobs: list[Job], types: list[Type], *, share: bool) -> dict:
         node.add(job, devices, +1)
         node.ended_s = math.inf
         heapq.heappush(endings, (start_s + job.duration_s, row, node, devices))
-        entries.append({"row": row, "start_s": start_s, "nodes": [node.id]})
+        entries.append(
+            {"row": row, "start_s": start_s, "end_s": start_s + job.duration_s, "nodes": [node.id]}
+        )
     end_jobs(math.inf)
     spans = [
         {
@@ -69,7 +71,7 @@ def simple_schedule(jobs: list[Job], types: list[Type], *, share: bool) -> dict:
         }
         for node in nodes
     ]
-    return {"nodes": spans, "jobs": entries}
+    return {"nodes": spans, "jobs": entries, "interrupted": []}
 
 
 def simple_plan(jobs: list[Job], types: list[Type], *, share: bool) -> dict:

@@ -290,3 +290,13 @@ def test_the_python_page(home):
     home.write("page.py", "\n".join(pages.blocks(reader.page, "python")))
     assert "sweep.1: accuracy" in reader.type(["python page.py"])
     assert (home.work / "out/model.json").exists()
+
+
+@walks("docs/guides/resumable.md")
+def test_jobs_that_can_move(reader):
+    reader.home.configure(LOCAL_CONFIG)
+    script = (ROOT / reader.page).read_text().split("```python\n")[1].split("```")[0]
+    reader.home.write("train.py", script)
+    reader.type()
+    reader.home.cli("wait", 1, 2, 3)
+    assert reader.home.client.job("1").logs() == "done\n"

@@ -45,13 +45,18 @@ class Rig:
     def replay(self, jobs, conditions=None, **settings):
         return replay(self.scenario(**settings), rows_of(jobs), conditions or Conditions())
 
-    def audited(self, jobs, *, idle_s=300, **settings):
-        result = self.replay(jobs, **settings)
+    def audited(self, jobs, *, idle_s=300, restart_s=0, **settings):
+        result = self.replay(jobs, Conditions(restart_s=restart_s), **settings)
         summary = result.summary()
-        audit = audit_schedule(result.schedule(), jobs, self.types, 45, idle_s)
-        assert (summary["cost_usd"], summary["mean_wait_s"]) == pytest.approx(audit)
+        audit = audit_schedule(result.schedule(), jobs, self.types, 45, idle_s, restart_s)
+        assert {key: summary[key] for key in audit._fields} == pytest.approx(audit._asdict())
         return result
 
 
 def rows_of(jobs):
-    return [TraceJob(row, j.submit_s, j.duration_s, spec_of(*j.shape, j.nodes)) for row, j in enumerate(jobs)]
+    return [
+        TraceJob(
+            row, job.submit_s, job.duration_s, spec_of(*job.shape, job.nodes, resumable=bool(job.resumable))
+        )
+        for row, job in enumerate(jobs)
+    ]

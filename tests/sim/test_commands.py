@@ -13,7 +13,7 @@ from tidemill.model.errors import InputError
 def test_simulate_prints_what_its_schedule_adds_up_to(run, rig):
     summary = json.loads(run(simulate, "jobs.csv", "--boot", "1m", "--json", "--schedule", "out.json"))
     audit = audit_schedule(json.loads((rig.folder / "out.json").read_text()), JOBS, rig.types, 60, 300)
-    assert (summary["cost_usd"], summary["mean_wait_s"]) == pytest.approx(audit)
+    assert (summary["cost_usd"], summary["mean_wait_s"]) == pytest.approx(audit[:2])
     assert (summary["finished"], summary["unplaced"]) == (3, [])
     assert "3 jobs" in run(simulate, "jobs.csv")
 

@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from benchmarks.cost.audit import AuditError, audit_plan, audit_schedule
+from benchmarks.cost.audit import AuditError, audit_attempts, audit_plan, audit_schedule
 from benchmarks.cost.bound import lower_bound_usd
 from benchmarks.cost.data import Job, holdable
 from benchmarks.cost.simple import simple_schedule
@@ -63,7 +63,7 @@ def test_a_replay_repeats_and_sees_neither_durations_nor_the_future(rig):
     other = [job._replace(cpus=7) if job.submit_s > turn_s else job for job in other]
 
     def before_the_turn(whole):
-        return [entry for entry in whole["jobs"] if entry["start_s"] < turn_s]
+        return [entry | {"end_s": None} for entry in whole["jobs"] if entry["start_s"] < turn_s]
 
     assert before_the_turn(rig.replay(other).schedule()) == before_the_turn(schedule) != []
 
@@ -160,10 +160,54 @@ def test_an_effect_with_no_handler_is_an_error(rig):
 def test_the_audit_catches_a_false_schedule(rig, job, start_s, ended_s, fault):
     schedule = {
         "nodes": [{"id": "a", "instance_type": "g4dn.2xlarge", "launched_s": 0, "ended_s": ended_s}],
-        "jobs": [{"row": row, "start_s": start_s, "nodes": ["a"]} for row in range(2)],
+        "jobs": [{"row": row, "start_s": start_s, "end_s": start_s + 60, "nodes": ["a"]} for row in range(2)],
+        "interrupted": [],
     }
     with pytest.raises(AuditError, match=fault):
         audit_schedule(schedule, [job, job], rig.types, 45, 300)
+
+
+@pytest.mark.parametrize(
+    ("resumable", "stop_s", "start_s", "end_s", "fault"),
+    [
+        (1, 145, 145, 255, ""),
+        (0, 145, 145, 355, "not resumable"),
+        (1, 145, 144, 254, "twice at once"),
+        (1, 145, 145, 245, "does 190s of work"),
+        (1, 146, 146, 255, "a ends too early"),
+    ],
+)
+def test_the_audit_follows_a_job_that_moves(rig, resumable, stop_s, start_s, end_s, fault):
+    node = {"instance_type": "c6a.large", "launched_s": 0}
+    schedule = {
+        "nodes": [node | {"id": "a", "ended_s": 145}, node | {"id": "b", "ended_s": 755}],
+        "interrupted": [{"row": 0, "start_s": 45, "end_s": stop_s, "nodes": ["a"]}],
+        "jobs": [{"row": 0, "start_s": start_s, "end_s": end_s, "nodes": ["b"]}],
+    }
+    arguments = schedule, [Job(0, 200, 1, 1, 0, resumable=resumable)], rig.types, 45, 300, 10
+    if fault:
+        with pytest.raises(AuditError, match=fault):
+            audit_schedule(*arguments)
+    else:
+        assert audit_schedule(*arguments) == pytest.approx((0.08 / 4, 45, 55, 1))
+
+
+def test_a_resumable_row_leaves_a_large_node_and_keeps_its_progress(rig):
+    jobs = [Job(0, 36000, 1, 1, 0), Job(0, 600, 31, 31, 0)]
+    fixed = rig.audited(jobs, restart_s=90).summary()
+    moved = rig.audited([jobs[0]._replace(resumable=1), jobs[1]], restart_s=90).summary()
+    assert (fixed["moves"], moved["moves"], moved["mean_delay_s"] - fixed["mean_delay_s"]) == (0, 1, 90 / 2)
+    assert fixed["cost_usd"] > 12.8 and moved["cost_usd"] < 1.2
+
+
+def test_a_reclaimed_row_starts_over_unless_it_is_resumable(rig):
+    jobs = [Job(0, 36000, 1, 1, 0, nodes, resumable=1) for nodes in (1, 2)] + [Job(0, 36000, 1, 1, 0)]
+    result = rig.replay(jobs, Conditions(spot_lifetime_s=1200, restart_s=30), market="spot")
+    assert result.summary()["unfinished"] == [2]
+    schedule = result.schedule()
+    schedule["interrupted"] = [each for each in schedule["interrupted"] if each["row"] == 0]
+    schedule["jobs"] = schedule["jobs"][:1]
+    assert len(audit_attempts(schedule, jobs[:1], 45, 30)[0]) > 20
 
 
 def test_the_audit_counts_gpus_by_device(rig):

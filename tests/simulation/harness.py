@@ -9,7 +9,7 @@ from tests.simulation.controller.simulated_controller import SITE, SimulatedCont
 from tests.simulation.machines.cloud import FaultyCloud
 from tests.simulation.machines.host import SimulatedHost
 from tests.simulation.machines.lab import LAB, host_offers
-from tests.simulation.rules import checks
+from tests.simulation.rules import checks, moving
 from tests.simulation.rules.rule import Rule, ViolationError
 from tidemill.config.providers import capabilities_of
 from tidemill.core import events
@@ -73,9 +73,12 @@ def policy_of(*pools, budget=None, **settings):
     )
 
 
-def job(seconds=60, code=0, cpus=1, gib=1, gpus=0, **options):
+def job(seconds=60, code=0, cpus=1, gib=1, gpus=0, saves=True, **options):
     need = Resources(int(cpus * MILLI), int(gib * GIB), int(gpus * MILLI))
-    return JobSpec(() if options.get("hold") else ("run", str(seconds), str(code)), need=need, **options)
+    if options.get("preemptible"):
+        options["resumable"] = True
+    command = ("run", str(seconds), str(code), *["unsaved"] * (not saves))
+    return JobSpec(() if options.get("hold") else command, need=need, **options)
 
 
 def fixed_offer(cpus=8, gib=16, gpus=2):
@@ -94,6 +97,10 @@ class Simulation:
         self.spawns = {}  # by key: the instance, and when
         self.running = {}  # by job: the instance and key of each rank
         self.endings = {}  # by key: the outcome and the exit code
+        self.told_to_save = set()  # the keys that were stopped for a move or a pre-emption
+        # Of those, the attempts whose endings the controller has committed, by key.
+        self.saved_on_request, self.failed_to_save = {}, {}
+        self._stopped = {}
         self.peak_alive = self.restores = self.downs = 0
         self.restored_at = self.longest_lag_s = 0.0
         self.is_down = False  # from a `down` that succeeded until the next submission
@@ -253,7 +260,12 @@ class Simulation:
     def _on_step(self, step):
         kinds = [type(effect).__name__ for effect in step.effects]
         self.trace.update(repr((self.clock.now, kinds)).encode())
+        for slot in step.changes.attempts:
+            attempt = self._stopped.get(slot.key)
+            if attempt and slot.ending and slot.ending.outcome == attempt.outcome:
+                (self.saved_on_request if attempt.checkpoint else self.failed_to_save)[slot.key] = attempt
         checks.check_step(self, step)
+        moving.check_step(self, step)
         if self.money_checks:
             self.money_checks.on_step(step)
 
@@ -271,6 +283,7 @@ class Simulation:
 
     def _on_spawn(self, instance, start):
         checks.check_spawn(self, instance, start)
+        moving.check_spawn(self, start)
         self.spawns[start.key] = (instance, self.clock.now)
         self.running.setdefault(start.key.job_id, []).append((instance, start.key))
         if self.money_checks:
@@ -281,5 +294,7 @@ class Simulation:
         if key and (instance, key) in self.running.get(key.job_id, ()):
             self.running[key.job_id].remove((instance, key))
             self.endings[key] = (attempt.outcome, attempt.exit_code)
+            if key in self.told_to_save and attempt.outcome == "stopped":
+                self._stopped[key] = attempt
             if self.money_checks:
                 self.money_checks.on_end(instance, key)

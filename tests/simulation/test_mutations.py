@@ -8,7 +8,7 @@ import pytest
 
 from tests.simulation.harness import Simulation, job
 from tests.simulation.rules.rule import Rule, ViolationError
-from tests.simulation.seeded import host_faults
+from tests.simulation.seeded import host_faults, resumable_work
 from tests.simulation.seeded.faults import Faults
 from tests.simulation.seeded.run import SeededRun
 from tidemill.controller import provider_calls
@@ -21,6 +21,7 @@ from tidemill.core.cloud import limits, listing
 from tidemill.core.effects import StartAttempt
 from tidemill.core.jobs import attempts, job_lifecycle
 from tidemill.core.money import billing, budget, estimates, funding
+from tidemill.core.moves import moves, preemption
 from tidemill.core.nodes import fleet, node_lifecycle, shared_gpus, silent_hosts
 from tidemill.core.scheduling import backfill, overflow, reservations
 from tidemill.core.step import Core
@@ -30,7 +31,7 @@ from tidemill.model.machines import Failure, Fault, MachineState
 from tidemill.model.nodes import LinkState
 from tidemill.model.resources import FreeResources
 from tidemill.schema.views import DownReport
-from tidemill.store import restores
+from tidemill.store import codec, restores
 from tidemill.store.store import Store
 
 SEEDS = 200
@@ -320,6 +321,45 @@ def a_restart_forgets_drains(patch):
 @breaks(Rule.OVERFLOW_WAITS, host_faults.stranger_on_a_gpu)
 def a_job_tries_the_next_pool_at_once(patch):
     patch.set(overflow, "must_wait", lambda state, job_class, pool: False)
+
+
+# Moves
+
+
+@breaks(Rule.ONLY_WILLING_JOBS_MOVE, resumable_work, Faults.crash)
+def any_resumable_job_gives_way(patch):
+    @patch.wrap(preemption._Outlook, "victims_for")
+    def victims_for(real, outlook, state, wants, ranks):
+        jobs = (each.job for each in outlook.slots.values())
+        return [each for each in jobs if moves.can_stop(state, each)] or real(outlook, state, wants, ranks)
+
+
+@breaks(Rule.DESTINATION_FIRST, resumable_work, Faults.crash)
+def a_job_is_stopped_as_its_destination_is_ordered(patch):
+    @patch.wrap(moves, "begin")
+    def begin(real, state, moved, nodes, cause):
+        real(state, moved, nodes, cause)
+        moves.preempt(state, moved, cause)
+
+
+@breaks(Rule.MOVES_KEEP_PROGRESS, resumable_work, Faults.crash)
+def the_last_checkpoint_is_not_recorded(patch):
+    patch.set(Store, "save_checkpoint", lambda store, key, manifest: None)
+
+
+@breaks(Rule.MOVES_ARE_FREE, resumable_work, Faults.crash)
+def a_move_counts_as_a_rerun(patch):
+    patch.set(
+        moves, "conclude", lambda state, moved: attempts._rerun(state, moved, moved.move.cause, state.now)
+    )
+
+
+@breaks(Rule.FAILS_FOR_A_REASON, resumable_work, Faults.crash)
+def a_restart_forgets_why_a_job_was_stopped(patch):
+    @patch.wrap(codec, "load_progress")
+    def load_progress(real, loaded, text):
+        real(loaded, text)
+        loaded.move = None
 
 
 @pytest.mark.slow

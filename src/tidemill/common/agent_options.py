@@ -8,6 +8,7 @@ from typing import Any
 from tidemill.common.options import Place, option
 
 MAX_GRACE_S = 86400
+RESUMABLE_GRACE_S = 120.0
 # A hold is of use only to the program that made it.
 _BY_HAND: tuple[Place, ...] = ("command line", "jobs file", "project")
 
@@ -20,7 +21,11 @@ class AgentOptions:
 
     timeout_s: float | None = option("attempts", "duration", "The longest that an attempt may run.", None)
     grace_s: float = option(
-        "attempts", "duration", "The time from SIGTERM to SIGKILL.", 10.0, (0, MAX_GRACE_S)
+        "attempts",
+        "duration",
+        f"The time from SIGTERM to SIGKILL. A resumable job has {RESUMABLE_GRACE_S:g}s by default.",
+        10.0,
+        (0, MAX_GRACE_S),
     )
     checkpoint_paths: tuple[str, ...] = option(
         "attempts",
@@ -31,6 +36,12 @@ class AgentOptions:
     )
     checkpoint_every_s: float = option(
         "attempts", "duration", "How often the checkpoint is copied.", 300.0, (0.1,)
+    )
+    resumable: bool = option(
+        "attempts",
+        "switch",
+        "It saves its checkpoint on SIGTERM and goes on from it, so it may be moved to a cheaper machine.",
+        False,
     )
     outputs: tuple[str, ...] = option(
         "files", "globs", "Patterns that narrow the outputs.", (), names=("output", "outputs")

@@ -234,7 +234,7 @@ class Stepper(Driver):
             case effects.ReleaseAttempt():
                 links.send(effect.node_id, messages.Release(effect.key))
             case effects.StopAttempt():
-                links.send(effect.node_id, messages.Stop(effect.key))
+                links.send(effect.node_id, messages.Stop(effect.key, effect.to_resume))
             case effects.CheckGpus():
                 links.send(effect.node_id, messages.CheckGpus(effect.number))
             case effects.Connect():

@@ -99,6 +99,7 @@ class StartAttempt:
 class StopAttempt:
     node_id: str
     key: AttemptKey
+    to_resume: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tidemill.model.disks import DiskWaitKind
-from tidemill.model.jobs import AttemptKey, Ending, JobRecord, JobState, Submission
+from tidemill.model.jobs import AttemptKey, Ending, JobRecord, JobState, SavedCheckpoint, Submission
 from tidemill.model.machines import Failure, Machine
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy
@@ -216,6 +216,14 @@ class AttemptEnded(Event):
     node_id: str
     key: AttemptKey
     ending: Ending
+
+
+@dataclass(frozen=True, slots=True)
+class CheckpointKept(Event):
+    """One that this attempt saved is safely in the home or in a bucket."""
+
+    key: AttemptKey
+    checkpoint: SavedCheckpoint
 
 
 @dataclass(frozen=True, slots=True)

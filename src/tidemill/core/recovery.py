@@ -63,6 +63,8 @@ def _restore_places(state: State, job: JobRecord) -> None:
             disk_waits.restore(state, node, slot)
             if slot.attempt:
                 billing.attempt_restored(node, slot)
+    if job.move and job.move.destination:
+        reservations.occupy_destination(state, job)
     for rank in job.wanted_ranks:
         if not any(slot.rank == rank and not slot.attempt for slot in job.slots):
             reservations.enqueue(state, job, rank)

@@ -10,6 +10,7 @@ from tidemill.core.cloud import launches, listing, market, power
 from tidemill.core.effects import Effect
 from tidemill.core.jobs import attempts, disk_waits, holds, job_lifecycle
 from tidemill.core.money import billing, budget, funding, leases
+from tidemill.core.moves import moves, underused
 from tidemill.core.nodes import drains, hosts, node_lifecycle, pool_health, shared_gpus, silent_hosts
 from tidemill.core.queries import Queries
 from tidemill.core.scheduling import cached_inputs, overflow, purchasing, scheduler
@@ -98,11 +99,13 @@ def _decide(state: State) -> bool:
         if not state.reschedule:
             break
         scheduler.run_pass(state)
+    moves.advance(state)
     attempts.start_ready(state)
     touched_nodes, state.touched_nodes = state.touched_nodes, {}
     for node in touched_nodes.values():
         if node.state is not NodeState.GONE:
             node_lifecycle.review(state, node)
+            underused.watch(state, node)
     touched_sites, state.touched_sites = state.touched_sites, {}
     for site in touched_sites.values() if not state.is_going_down else ():
         due_at = min(
@@ -177,6 +180,7 @@ _HANDLERS: dict[type, list[Callable[[State, Any], None]]] = {
         attempts.on_attempt_ended,
         after_restore.on_attempt_ended,
     ],
+    events.CheckpointKept: [moves.on_checkpoint_kept],
     events.DiskWaitChanged: [disk_waits.on_changed],
     events.InputsCached: [cached_inputs.on_cached],
     events.ScaleAsked: [attempts.on_scale_asked],
@@ -189,6 +193,7 @@ _TIMER_HANDLERS: dict[Timer, Callable[[State, str], object]] = {
     Timer.SUPPLY: lambda state, _: market.forget_refusals(state),
     Timer.QUEUE_TIMEOUT: job_lifecycle.on_queue_timeout,
     Timer.OVERFLOW: overflow.on_due,
+    Timer.REPACK: underused.review,
     Timer.LEDGER: _close_ledger,
     Timer.BUDGET: _close_ledger,
     Timer.HEARTBEAT: leases.on_heartbeat,

@@ -19,6 +19,7 @@ class Timer(str, Enum):
     SUPPLY = "supply"
     QUEUE_TIMEOUT = "queue-timeout"
     OVERFLOW = "overflow"
+    REPACK = "repack"
     LEDGER = "ledger"
     BUDGET = "budget"
     HEARTBEAT = "heartbeat"

@@ -21,6 +21,10 @@ class Timings:
     long_pause_s: float = 600.0  # after an invalid launch, or machines that keep failing to come up
     least_pause_s: float = 30.0  # new work lifts a pause that is older than this
 
+    # Moving a job
+    restart_s: float = 60.0  # assumed, for it to save, start again and load
+    transfer_bytes_per_s: float = 100e6  # assumed, for its checkpoint and its inputs
+
     # Calls to a provider
     retry_first_s: float = 1.0
     retry_longest_s: float = 30.0

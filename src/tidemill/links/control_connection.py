@@ -213,7 +213,8 @@ class ControlConnection:
             self._start(message)
             return
         if isinstance(message, Stop):
-            self._waits.note_stopped(message.key)
+            if not message.to_resume:
+                self._waits.note_stopped(message.key)
             self._stop_sending_files(message.key)
             if starting := self._starting.pop(message.key, None):
                 starting.cancel()
@@ -296,7 +297,8 @@ class ControlConnection:
             try:
                 await self._download(ended.key, ended.checkpoint, None)
             except (UndeliverableError, NoRoomError) as error:
-                ended = _with_note(ended, f"its last checkpoint was lost on the node: {error}", checkpoint="")
+                problem = f"its last checkpoint was lost on the node: {error}"
+                ended = _with_note(ended, problem, checkpoint="", checkpoint_problem=problem)
         if ended.outputs:
             ended = await self._collect_outputs(ended)
         if finished.stdout_bytes or finished.stderr_bytes:

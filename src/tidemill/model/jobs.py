@@ -41,10 +41,30 @@ class Ending:
     detail: str = ""  # in its agent's words
     outputs: str = ""  # digest of a manifest that is safely in the home; empty for none
     cause: Reason | None = None  # where the controller, and not an agent, found that it had ended
+    checkpoint_problem: str = ""  # why a resumable job's last state was not saved, in its agent's words
 
     @property
     def succeeded(self) -> bool:
         return self.outcome is Outcome.EXITED and self.exit_code == 0
+
+
+@dataclass(frozen=True, slots=True)
+class SavedCheckpoint:
+    manifest: str
+    size_bytes: int
+    at: float  # when the controller first heard of it, or when its attempt ended if that was earlier
+
+
+@dataclass(frozen=True, slots=True)
+class MoveResult:
+    """How an attempt was ended by a move or a pre-emption."""
+
+    cause: Reason
+    to_nodes: tuple[str, ...]  # by rank; empty if the job went back to the queue
+    from_hourly_usd: float  # the job's part of its nodes' prices
+    to_hourly_usd: float | None
+    checkpoint_bytes: int | None  # None if the attempt saved none
+    checkpoint_problem: str
 
 
 @dataclass(slots=True, eq=False)
@@ -62,6 +82,8 @@ class Slot:
     billed_to: float = 0.0
     billed_usd_per_share: float = 0.0  # its node's figure at `billed_to`
     waiting_bytes: int = 0  # the room in the home for which its results last waited
+    checkpoint: SavedCheckpoint | None = None  # the last that it saved itself
+    move: MoveResult | None = None  # on rank 0
 
     @property
     def key(self) -> AttemptKey:
@@ -70,6 +92,16 @@ class Slot:
     @property
     def is_running(self) -> bool:
         return bool(self.attempt) and self.ending is None
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """A move or a pre-emption that is under way."""
+
+    cause: Reason
+    destination: tuple[Slot, ...] = ()  # reserved, by rank; empty if the job will go back to the queue
+    from_hourly_usd: float = 0.0
+    is_stopping: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -122,6 +154,10 @@ class JobRecord:
     wanted_ranks: tuple[int, ...] = ()  # to be added to a running elastic job or hold
     target_ranks: int = 0  # how many an engine job should have
     workers_lost: int = 0  # by an engine job, in the present attempt
+    checkpoint_bytes: int = 0  # of its last checkpoint, over all ranks
+    move: Move | None = None
+    failed_to_save: bool = False  # when it was stopped, so it is not moved again
+    earlier_run_s: float = 0.0  # of the attempts that moves and pre-emptions ended
     slots: list[Slot] = field(default_factory=list)  # reserved for, or part of, the present attempt
 
     @property

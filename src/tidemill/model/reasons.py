@@ -137,6 +137,13 @@ class Why(Enum):
         "raise {key}.monthly_usd, or wait for the next month"
     )
 
+    # Why a resumable job is stopped
+    RESUMES = "it was stopped to go on from its checkpoint, since {cause}"
+    AWAITS_DESTINATION = "it moves to {nodes:, } once that is ready, since {cause}"
+    SAVING = "it was told to save its checkpoint and stop, since {cause}"
+    NODE_UNDERUSED = "its node's jobs cost less on other machines"
+    PREEMPTED = "job {job} has a higher priority"
+
     # What is amiss with a running job
     BEING_STOPPED = "it is being stopped: {cause}"
     NODE_AWAY = "{node} is {cause}"
@@ -256,6 +263,7 @@ class Why(Enum):
     NODE_IN_STATE = "{state}[ ({cause})]"
     NOT_ANSWERING = "not answering[ ({detail})]"
     NODE_IDLE = "it was idle"
+    EMPTIED_BY_MOVE = "its jobs have moved"
     NOT_WANTED = "it is not wanted any more"
     KEEP_STOPPED_OVER = "it stayed stopped for keep_stopped"
     HOLD_NOT_RUNNING = "the hold {hold} is not running"

@@ -52,6 +52,9 @@ class JobSpec(AgentOptions, _Command):
         not_in=("project",),
     )
     retries: int = option("attempts", "whole", "Reruns after the job's own failures.", 0, (0, MAX_RETRIES))
+    preemptible: bool = option(
+        "attempts", "switch", "It is resumable, and gives way to a job of higher priority.", False
+    )
     array: int = option(
         "arrays", "whole", "Run this many members.", 0, (1, MAX_ARRAY_SIZE), not_in=("project",)
     )

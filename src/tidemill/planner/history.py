@@ -51,13 +51,17 @@ class History:
         self._changes = 0
 
     def placed(self, need: Resources, now: float) -> None:
-        self._running[need, now] = self._running.get((need, now), 0) + 1
-        cohort = self._cohorts.setdefault((need, now // COHORT_S), _Cohort())
-        cohort.jobs += 1
-        cohort.present += 1
+        self.moved(need, now, now)
         # Jobs that come together are packed together anyway, so they count as one arrival.
         if not self._recent or self._recent[0][1] != now:
             self._recent.appendleft((need, now))
+
+    def moved(self, need: Resources, since: float, now: float) -> None:
+        """A job that was placed at `since` has got another place. That is no arrival."""
+        self._running[need, since] = self._running.get((need, since), 0) + 1
+        cohort = self._cohorts.setdefault((need, since // COHORT_S), _Cohort())
+        cohort.jobs += 1
+        cohort.present += 1
         self._change_load(need, +1, now)
 
     def left(self, need: Resources, since: float, now: float, *, ended: bool) -> None:

@@ -53,11 +53,17 @@ class Start(AgentOptions, _Command):
     registry_login: str = field(default="", repr=False)  # for the image: "user:password", in base64
     registry_problem: str = ""  # why there is none
     inputs: dict[str, PinnedInput] = field(default_factory=dict)  # by their paths in the working copy
+    earlier_outputs: str = ""  # a resumable job's own, to put back and to count as outputs again
     master_port: int = 0  # that it will listen on, where others on the host might have it
 
     def manifests(self) -> list[str]:
         """All that must be on the node before it starts."""
-        layers = [self.snapshot, self.checkpoint, *(overlay.manifest for overlay in self.overlays)]
+        layers = [
+            self.snapshot,
+            self.checkpoint,
+            self.earlier_outputs,
+            *(overlay.manifest for overlay in self.overlays),
+        ]
         return [name for name in (*(() if self.home_blobs else layers), *self.tools) if name]
 
 
@@ -69,6 +75,7 @@ class Stop:
     """Ends a rank's whole process tree. For a key that it never saw, the agent answers Ended, as stopped."""
 
     key: AttemptKey
+    to_resume: bool = False  # so none of its files is given up, however long they wait for room in the home
 
 
 @dataclass(frozen=True)
@@ -137,6 +144,7 @@ class Ended:
     detail: str = ""  # the cause, in plain words
     outputs: str = ""  # a manifest's digest
     checkpoint: str = ""  # the manifest of a last copy, taken at a failure or an interruption
+    checkpoint_problem: str = ""  # why the state in which it ended was not saved
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from tidemill.core.driver import Driver
 from tidemill.core.step import Core
 from tidemill.core.timings import Timings
 from tidemill.model.changes import DAY_S
-from tidemill.model.jobs import AttemptKey, Ending, Outcome, Slot
+from tidemill.model.jobs import AttemptKey, Ending, Outcome, SavedCheckpoint, Slot
 from tidemill.model.machines import Machine, MachineState
 from tidemill.model.nodes import NodeRecord
 from tidemill.model.offers import SPOT
@@ -35,6 +35,7 @@ class Conditions:
     boot_s: float = 45.0
     spot_lifetime_s: float | None = None  # on average; None if spot machines are never reclaimed
     seed: int = 0
+    restart_s: float = 0.0  # what each attempt but the first spends before it makes progress
 
 
 @dataclass
@@ -60,6 +61,7 @@ class ReplayDriver(Driver):
         self.ranks_running = 0
         self.last_activity_s = now  # when a job last arrived, started or ended
         self._scenario, self._conditions, self._jobs = scenario, conditions, jobs
+        self._saved_s: dict[str, float] = {}  # the progress of resumable jobs that were cut short, by id
         self._random = random.Random(conditions.seed)
         pools = self._pools = scenario.policy.pools
         self._clouds = {
@@ -97,7 +99,7 @@ class ReplayDriver(Driver):
                 pass  # there are no files, firewall or people, and the core is always there to end work
             case effects.StopAttempt():
                 if agent := self._connected.get(effect.node_id):
-                    self._end_attempt(agent, effect.key, Outcome.STOPPED)
+                    self._end_attempt(agent, effect.key, Outcome.STOPPED, to_resume=effect.to_resume)
             case effects.CheckGpus():
                 self.inbox.append(events.GpusReported(effect.node_id, {}, effect.number))
             case effects.Connect():
@@ -174,18 +176,34 @@ class ReplayDriver(Driver):
 
     def _start_attempt(self, slot: Slot) -> None:
         agent, job, now = self._connected[slot.node_id], self._jobs[slot.job_id], self.clock.now
-        self.runs.setdefault(slot.key[:2], JobRun(job, now)).nodes.append(agent.rental.id)
+        restart_s = self._conditions.restart_s if slot.attempt > 1 else 0.0
+        run = self.runs.setdefault(slot.key[:2], JobRun(job, now, now + restart_s))
+        run.nodes.append(agent.rental.id)
         agent.running[slot.key] = None
         self.ranks_running += 1
         self.last_activity_s = now
-        self.clock.after(job.duration_s, self._end_attempt, agent, slot.key, Outcome.EXITED)
+        left_s = job.duration_s - self._saved_s.get(slot.job_id, 0.0)
+        self.clock.after(restart_s + left_s, self._end_attempt, agent, slot.key, Outcome.EXITED)
+        if job.checkpoint_bytes and job.spec.checkpoint_every_s < left_s and slot.attempt == 1:
+            self.clock.after(job.spec.checkpoint_every_s, self._save, agent, slot.key)  # which tells its size
 
-    def _end_attempt(self, agent: _Agent, key: AttemptKey, outcome: Outcome) -> None:
+    def _save(self, agent: _Agent, key: AttemptKey) -> None:
+        run, now = self.runs[key[:2]], self.clock.now
+        if key in agent.running and run.job.spec.resumable and not key.rank and now > run.working_s:
+            saved = SavedCheckpoint(f"{now}", run.job.checkpoint_bytes, now)
+            self.inbox.append(events.CheckpointKept(key, saved))
+
+    def _end_attempt(self, agent: _Agent, key: AttemptKey, outcome: Outcome, to_resume: bool = False) -> None:
         if key not in agent.running:
             return
+        run, exited, now = self.runs[key[:2]], outcome is Outcome.EXITED, self.clock.now
+        if run.job.spec.resumable and not exited:
+            self._save(agent, key)
+            if run.end_s is None:  # a gang makes no progress once a rank has gone
+                self._saved_s[key.job_id] = self._saved_s.get(key.job_id, 0.0) + max(0.0, now - run.working_s)
         del agent.running[key]
         self.ranks_running -= 1
-        run, exited, now = self.runs[key[:2]], outcome is Outcome.EXITED, self.clock.now
+        run.moved |= to_resume
         run.finished = exited and (run.finished or run.end_s is None)
         run.end_s = self.last_activity_s = now
         self.inbox.append(

@@ -21,6 +21,7 @@ class TraceJob(NamedTuple):
     submit_s: float
     duration_s: float
     spec: JobSpec
+    checkpoint_bytes: int = 0
 
 
 class Trace(NamedTuple):

@@ -40,9 +40,11 @@ class JobRun:
 
     job: TraceJob
     start_s: float
+    working_s: float  # from when it makes progress
     nodes: list[str] = field(default_factory=list)  # ids of rentals, by rank
     end_s: float | None = None
     finished: bool = False
+    moved: bool = False  # it was stopped so that the job could go on elsewhere
 
 
 @dataclass
@@ -62,6 +64,8 @@ class Result:
         starts = self._first_starts
         waits_s = sorted(starts[job.row] - job.submit_s for job in self.jobs if job.row in starts) or [0.0]
         finished = {run.job.row for run in self.runs if run.finished}
+        ends = ((run.job, run.end_s) for run in self.runs if run.finished and run.end_s is not None)
+        delays_s = [end_s - job.submit_s - job.duration_s for job, end_s in ends] or [0.0]
         by_type: dict[str, float] = defaultdict(float)
         pools = {rental.id: rental.pool for rental in self.rentals}
         by_pool = Counter(pools[run.nodes[0]] for run in self.runs if run.finished)
@@ -76,6 +80,8 @@ class Result:
             "unplaced": sorted(job.row for job in self.jobs if job.row not in starts),
             "unfinished": sorted(starts.keys() - finished),
             "interrupted": sum(not run.finished for run in self.runs),
+            "moves": sum(run.moved for run in self.runs),
+            "mean_delay_s": sum(delays_s) / len(delays_s),
             "extras_usd": round(self._extras_usd(), _USD_DIGITS),
             "launches": len(self._started),
             "peak_nodes": int(max((level for _, level in self.nodes_over_time()), default=0)),
@@ -101,12 +107,8 @@ class Result:
                 }
                 for rental in self.rentals
             ],
-            "jobs": [{"row": r.job.row, "start_s": r.start_s, "nodes": r.nodes} for r in runs if r.finished],
-            "interrupted": [
-                {"row": r.job.row, "start_s": r.start_s, "end_s": r.end_s, "nodes": r.nodes}
-                for r in runs
-                if not r.finished
-            ],
+            "jobs": [_entry(run) for run in runs if run.finished],
+            "interrupted": [_entry(run) for run in runs if not run.finished],
         }
 
     def nodes_over_time(self) -> Steps:
@@ -127,6 +129,10 @@ class Result:
             disk_hours = (rental.disk_until_s - rental.launched_s) / HOUR_S
             total_usd += offer.address_hourly_usd * rental.billed_hours + offer.disk_hourly_usd * disk_hours
         return total_usd
+
+
+def _entry(run: JobRun) -> dict[str, Any]:
+    return {"row": run.job.row, "start_s": run.start_s, "end_s": run.end_s, "nodes": run.nodes}
 
 
 def _levels(spans: Sequence[tuple[float, float, float]]) -> Steps:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
 from tidemill.inputs.tables import Column, parse_table
 from tidemill.inputs.text import FilePath, read_text
+from tidemill.model.resources import GIB
 from tidemill.sim import sacct, swf
 from tidemill.sim.jobs import MAX_AMOUNT, MAX_DURATION_S, MAX_JOBS, MAX_SUBMIT_S, Trace, TraceJob, spec_of
 
@@ -33,10 +35,17 @@ def _parse_csv(text: str, source: FilePath, timed: bool) -> Trace:
         Column("memory_gib", numeric=True, minimum=0, maximum=MAX_AMOUNT),
         Column("gpus", numeric=True, minimum=0, maximum=MAX_AMOUNT),
         Column("nodes", numeric=True, required=False, minimum=1, maximum=MAX_AMOUNT, whole=True),
+        Column("resumable", numeric=True, required=False, minimum=0, maximum=1, whole=True),
+        column("checkpoint_gib", MAX_AMOUNT, needed=False),
     ]
     table = parse_table(text, source, columns, max_rows=MAX_JOBS)
-    jobs = [
-        TraceJob(row, submit_s or 0.0, duration_s or 0.0, spec_of(cpus, gib, gpus or 0, int(nodes or 1)))
-        for row, (submit_s, duration_s, cpus, gib, gpus, nodes) in enumerate(table.rows)
-    ]
-    return Trace(jobs)
+    return Trace(
+        [_job(row, dict(zip(table.columns, cells, strict=True))) for row, cells in enumerate(table.rows)]
+    )
+
+
+def _job(row: int, cells: dict[str, Any]) -> TraceJob:
+    size = cells["cpus"], cells["memory_gib"], cells["gpus"] or 0, int(cells["nodes"] or 1)
+    spec = spec_of(*size, resumable=bool(cells["resumable"]))
+    checkpoint_bytes = round((cells["checkpoint_gib"] or 0) * GIB)
+    return TraceJob(row, cells["submit_s"] or 0.0, cells["duration_s"] or 0.0, spec, checkpoint_bytes)

@@ -11,7 +11,7 @@ from dataclasses import fields
 from typing import Any
 
 from tidemill.common.records import fields_of, from_stored, to_json
-from tidemill.model.jobs import JobRecord, Slot
+from tidemill.model.jobs import JobRecord, Move, Slot
 from tidemill.model.nodes import LaunchRecord, NodeRecord
 from tidemill.model.reasons import Reason, Why
 
@@ -19,6 +19,7 @@ _MAX_SHARED_REASONS = 64  # the members of an array mostly end alike
 _PROGRESS = (
     *("failures", "interruptions", "boot_failures", "cancelling", "master_port", "hosts"),
     *("wanted_ranks", "target_ranks", "workers_lost", "least_scratch_bytes"),
+    *("checkpoint_bytes", "move", "failed_to_save", "earlier_run_s"),
 )
 # By a node's state: its wanted and its observed power. A call that may not have been sent is sent again.
 _EARLIER_POWER = {
@@ -53,6 +54,8 @@ def dump_progress(job: JobRecord) -> str:
 def load_progress(job: JobRecord, text: str) -> None:
     data = json.loads(text) if text else {}
     job.slots = [from_stored(Slot, {**each, "job_id": job.id}) for each in data.pop("slots", ())]
+    if "move" in data:
+        job.move = from_stored(Move, data.pop("move"))
     for name, value in data.items():
         setattr(job, name, tuple(value) if isinstance(value, list) else value)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tidemill.common.records import from_stored
 from tidemill.model.changes import Note
-from tidemill.model.jobs import JobState, Submission, split_id
+from tidemill.model.jobs import AttemptKey, JobState, Submission, split_id
 from tidemill.model.spec import JobSpec
 from tidemill.store.database import Database, storable
 
@@ -30,6 +30,7 @@ class AttemptRow(NamedTuple):
     exit_code: int | None
     detail: str
     outputs: str
+    move: str  # JSON of a MoveResult, or empty
 
 
 class Summary(NamedTuple):
@@ -174,6 +175,15 @@ class JobHistory:
             [number, *members],
         )
 
+    def earlier_outputs(self, key: AttemptKey) -> str:
+        """The manifest of the last that this rank left before this attempt; empty if there is none."""
+        number, member = split_id(key.job_id)
+        sql = (
+            "SELECT outputs FROM attempts WHERE number = ? AND member = ? AND attempt < ? AND rank = ? "
+            "AND outputs != '' ORDER BY attempt DESC"
+        )
+        return str(self._database.value(sql, [number, member or 0, key.attempt, key.rank]) or "")
+
     def last_checkpoints(self, number: int, member: int | None) -> list[tuple[int, int, str]]:
         """The member, rank and manifest of each."""
         members = (0, _LAST_MEMBER) if member is None else (member, member)
@@ -189,9 +199,11 @@ class JobHistory:
         )
 
     def durations(self) -> list[tuple[int, float]]:
-        """The submission and the length of the last attempt, for each job that ran and has ended."""
+        """Of each job that ran and has ended: its submission, and the time of its last and moved attempts."""
         return self._database.rows(
-            "SELECT j.number, max(a.ended_at) - min(a.started_at) FROM jobs j JOIN attempts a "
+            "SELECT j.number, max(a.ended_at) - min(a.started_at) + (SELECT total(ended_at - started_at) "
+            "FROM attempts WHERE number = j.number AND member = j.member AND move != '' "
+            "AND attempt < j.attempts) FROM jobs j JOIN attempts a "
             "ON (a.number, a.member, a.attempt) = (j.number, j.member, j.attempts) "
             "WHERE j.ended_at IS NOT NULL GROUP BY j.number, j.member ORDER BY j.number, j.member"
         )

@@ -53,7 +53,7 @@ class Store:
                 sql = "INSERT OR REPLACE INTO jobs VALUES (?,?,?,'',?,?,?,?,?,?,?,?,?)"
                 db.executemany(sql, map(_job_row, changes.jobs.values()))
             if changes.attempts:
-                sql = "INSERT OR REPLACE INTO attempts VALUES (?,?,?,?,?,?,?,?,?,?,?)"
+                sql = "INSERT OR REPLACE INTO attempts VALUES (?,?,?,?,?,?,?,?,?,?,?,?)"
                 db.executemany(sql, map(_attempt_row, changes.attempts))
             _write_fleet(db, changes)
             if changes.rolled_back_at is not None:
@@ -254,6 +254,7 @@ def _job(submission: Submission, row: Sequence[Any]) -> JobRecord:
 def _attempt_row(slot: Slot) -> tuple[object, ...]:
     start = (*_place(slot.job_id), slot.attempt, slot.rank, slot.node_id, slot.started_at)
     if (end := slot.ending) is None:
-        return (*start, None, None, None, "", "")
+        return (*start, None, None, None, "", "", "")
     detail = storable(str(end.cause or end.detail))
-    return (*start, end.ended_at, end.outcome.value, end.exit_code, detail, end.outputs)
+    move = to_json(slot.move) if slot.move else ""
+    return (*start, end.ended_at, end.outcome.value, end.exit_code, detail, end.outputs, move)

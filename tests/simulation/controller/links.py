@@ -1,5 +1,7 @@
 """Stands in for NodeLink: messages take time, keep their order, and are lost with their connection."""
 
+from tests.simulation.machines.agent import CHECKPOINTS
+from tidemill.files.blobs import BlobStore
 from tidemill.links.interface import LocalTarget
 from tidemill.model.logins import HostTarget
 from tidemill.model.machines import MachineState
@@ -90,6 +92,10 @@ class SimulatedLink:
         listener = self._listener
         if isinstance(message, messages.Hello) and message.stamp_s is not None and self._connection:
             self._carry(self.instance.agent.receive, wire.Renew(message.stamp_s))
+        if isinstance(message, messages.Ended) and message.checkpoint:
+            BlobStore(self._controller.home.blobs_dir, syncs=False).add_bytes(
+                CHECKPOINTS[message.checkpoint].to_bytes()
+            )
         hearers = {
             messages.Hello: listener.ready,
             messages.Ended: listener.ended,

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from tidemill.files.blobs import digest_of
+from tidemill.files.manifest import SYMLINK, Entry, Manifest
 from tidemill.protocol.messages import (
     PROTOCOL_VERSION,
     START_FIELDS,
@@ -15,7 +17,14 @@ from tidemill.protocol.messages import (
 )
 
 STOP_DELAY_S = 0.5
+SAVE_S = 20.0
 FUNDS_CHECK_S = 0.25
+UNSAVED = "its checkpoint was not copied"
+CHECKPOINTS = {}  # manifests by their digests. The progress is the target of a link, so they need no file.
+
+
+def progress_of(checkpoint):
+    return float(CHECKPOINTS[checkpoint].entries[0].target) if checkpoint else 0.0
 
 
 @dataclass
@@ -25,10 +34,17 @@ class Attempt:
     outcome: str | None = None
     exit_code: int | None = None
     ended_at: float = 0.0
+    is_saving: bool = False
+    progress_s: float = 0.0
+    checkpoint: str = ""
+    checkpoint_problem: str = ""
 
 
 class SimulatedAgent:
-    """Its commands are `["run", SECONDS, EXIT_CODE]`; a hold has none."""
+    """Its commands are `["run", SECONDS, EXIT_CODE]`, with "unsaved" added for one that cannot save.
+
+    A hold has none. A resumable job takes a while to save when it is told to end, and then exits with 0.
+    """
 
     def __init__(self, clock, memory_bytes=1 << 50, on_spawn=lambda start: None):
         self.clock, self.memory_bytes, self.on_spawn = clock, memory_bytes, on_spawn
@@ -87,7 +103,7 @@ class SimulatedAgent:
             if message.key not in self.attempts:
                 self.attempts[message.key] = Attempt(None)
                 self.end(message.key, "stopped", None)
-            self.clock.after(STOP_DELAY_S, self.end, message.key, "stopped", 143)
+            self._terminate(message.key, "stopped")
         elif isinstance(message, Release):
             if message.key not in self.running and self.attempts.pop(message.key, None):
                 self._released.add(message.key)
@@ -113,7 +129,31 @@ class SimulatedAgent:
         if self.tell:
             self.tell(SpotNotice())
         for key in self.running:
-            self.clock.after(STOP_DELAY_S, self.end, key, "interrupted", 143)
+            self._terminate(key, "interrupted")
+
+    def _terminate(self, key, outcome):
+        attempt = self.attempts[key]
+        if not (attempt.start and attempt.start.resumable):
+            self.clock.after(STOP_DELAY_S, self.end, key, outcome, 143)
+        elif not (attempt.is_saving or attempt.outcome):
+            attempt.is_saving = True
+            attempt.progress_s = progress_of(attempt.start.checkpoint) + self.clock.now - attempt.started_at
+            self.clock.after(SAVE_S, self._save_and_end, key, attempt, outcome)
+
+    def _save_and_end(self, key, attempt, outcome):
+        if attempt.outcome:
+            return
+        if "unsaved" in attempt.start.argv:
+            attempt.checkpoint_problem = UNSAVED
+        else:
+            manifest = Manifest([Entry("done", SYMLINK, target=repr(attempt.progress_s))])
+            attempt.checkpoint = digest_of([manifest.to_bytes()])
+            CHECKPOINTS[attempt.checkpoint] = manifest
+        self.end(key, outcome, 0)
+
+    def _exit(self, key, exit_code):
+        if key in self.attempts and not self.attempts[key].is_saving:
+            self.end(key, "exited", exit_code)
 
     def _start(self, start):
         if start.key in self.attempts or start.key in self._released:
@@ -124,7 +164,8 @@ class SimulatedAgent:
             return
         self.on_spawn(start)
         if start.argv:
-            self.clock.after(float(start.argv[1]), self.end, start.key, "exited", int(start.argv[2]))
+            left_s = max(0.0, float(start.argv[1]) - progress_of(start.checkpoint))
+            self.clock.after(left_s, self._exit, start.key, int(start.argv[2]))
         for limit_s, outcome in ((start.timeout_s, "timed-out"), (start.idle_expiry_s, "expired")):
             if limit_s is not None:
                 self.clock.after(limit_s, self.end, start.key, outcome, 143)
@@ -151,4 +192,6 @@ class SimulatedAgent:
     def _report(self, key):
         attempt = self.attempts[key]
         if self.tell:
-            self.tell(Ended(key, attempt.outcome, attempt.exit_code, self.clock.now - attempt.ended_at))
+            saved = {"checkpoint": attempt.checkpoint, "checkpoint_problem": attempt.checkpoint_problem}
+            age_s = self.clock.now - attempt.ended_at
+            self.tell(Ended(key, attempt.outcome, attempt.exit_code, age_s, **saved))

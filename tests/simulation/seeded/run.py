@@ -7,6 +7,7 @@ from tests.simulation.harness import Simulation
 from tests.simulation.rules import checks, starvation
 from tests.simulation.rules.money import MoneyChecks
 from tests.simulation.rules.rule import Rule
+from tests.simulation.seeded import resumable_work
 from tests.simulation.seeded.configs import random_policy
 from tests.simulation.seeded.faults import KINDS, Faults
 from tests.simulation.seeded.host_faults import HOST_KINDS
@@ -16,13 +17,17 @@ from tidemill.model.changes import DAY_S
 FAULTS_S = 3600.0
 CHECKS = 8
 STARVATION_SHARE = 0.15
-LAB_EVERY = 5  # seeds
+LAB_EVERY, MOVES_EVERY = 5, 3  # seeds
 
 
 class SeededRun:
     def __init__(self, seed, kinds=()):
-        """`kinds` are the faults that may occur. By default the seed chooses them too."""
-        self._kinds = kinds
+        """`kinds` are the faults that may occur. By default the seed chooses them too.
+
+        `resumable_work` among them adds such jobs.
+        """
+        self._kinds = tuple(kind for kind in kinds if kind is not resumable_work)
+        self._has_moves = resumable_work in kinds if kinds else seed % MOVES_EVERY == MOVES_EVERY - 1
         self._has_lab = (
             any(kind in HOST_KINDS for kind in kinds) if kinds else seed % LAB_EVERY == LAB_EVERY - 1
         )
@@ -56,6 +61,7 @@ class SeededRun:
             crashes=controller.crashes,
             failed_commits=controller.failed_commits,
             restores=sim.restores,
+            moves=len(sim.told_to_save),
             downs=sim.downs,
             faults=self.faults.counts.total(),
             jobs=sim.states().total(),
@@ -68,6 +74,8 @@ class SeededRun:
         self.faults.begin()
         for _ in range(random.randint(2, 14)):
             clock.after(random.choice([0, random.uniform(0, FAULTS_S)]), self.workload.act)
+        if self._has_moves:
+            resumable_work.schedule(self.sim, self.workload, FAULTS_S)
         kinds = self._kinds or random.sample(KINDS, random.randint(1, len(KINDS)))
         if self._has_lab and not self._kinds:
             kinds = kinds[: random.randint(0, len(HOST_KINDS))] + HOST_KINDS

@@ -29,14 +29,18 @@ class Workload:
         self._given_ids, self._holds, self._cancelled = set(), set(), set()
         self._is_over = False
 
-    def act(self):
+    def act(self, make_specs=None):
+        """Does something at random, or submits what `make_specs` draws."""
         if self._is_over:
             return
         if self._sim.controller.takes_work:
             with contextlib.suppress(StoreError):
-                self._act()
+                for spec in make_specs(self._random) if make_specs else ():
+                    self.submit(spec, "ada")
+                if not make_specs:
+                    self._act()
         else:
-            self._sim.clock.after(TRY_AGAIN_S, self.act)
+            self._sim.clock.after(TRY_AGAIN_S, self.act, make_specs)
 
     def submit(self, spec, user):
         ids = self._sim.submit(spec, user=user) or []

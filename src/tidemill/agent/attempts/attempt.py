@@ -53,6 +53,15 @@ class Attempt:
 
     def stop(self, outcome: str, detail: str = "", grace_s: float | None = None) -> None:
         """Once it is ending, this can only shorten the grace."""
+        child = self.execution.child
+        if (
+            outcome == Outcome.STOPPED
+            and self.start.resumable
+            and self.is_ready
+            and child
+            and child.exited.is_set()
+        ):
+            return  # it has ended by itself
         if grace_s is not None:
             self.execution.tree.shorten_grace(grace_s)
         if not self.outcome:
@@ -144,8 +153,8 @@ class Attempt:
         self._exit_code = await self._within_timeout(
             execution.run_command if start.argv else self._hold, "it"
         )
-        # At a reboot, Docker may stop a container first, and many programs then exit with 0.
-        may_be_signalled_first = execution.container and self._context.settings.is_shared
+        # At a reboot, Docker may stop a container first. It may then exit with 0, as a resumable job does.
+        may_be_signalled_first = start.resumable or (execution.container and self._context.settings.is_shared)
         if may_be_signalled_first or self._exit_code in (128 + signal.SIGTERM, 128 + signal.SIGHUP):
             await asyncio.sleep(SHUTDOWN_SIGNAL_WAIT_S)
         self._cancellable = None
@@ -172,7 +181,7 @@ class Attempt:
         execution = self.execution
         has_exited = self.outcome == Outcome.EXITED
         self.monitor.is_ending = True
-        execution.tree.before_kill = self.monitor.note_open_files
+        execution.tree.before_kill = self.monitor.note_kill
         if has_exited:
             execution.tree.before_terminate = self.monitor.note_open_files  # of what it left running
         else:
@@ -264,5 +273,7 @@ class Attempt:
         record.outcome, record.exit_code = self.outcome, self._exit_code
         record.ended_at = record.ended_at or time.time()
         record.detail = "; ".join(filter(None, [*self._notes, self.monitor.checkpoint_problem]))
+        if self.start.resumable and self.is_ready and self.outcome == Outcome.STOPPED:
+            record.checkpoint_problem = self.monitor.why_not_saved()
         if self._is_node_full:
             record.outcome, record.detail = Outcome.NODE_FULL, ""

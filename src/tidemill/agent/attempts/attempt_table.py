@@ -193,7 +193,8 @@ class AttemptTable:
     def _report(self, key: AttemptKey, record: AttemptRecord) -> None:
         age_s = round(max(time.time() - record.ended_at, 0.0), 3)
         ended = Ended(
-            key, record.outcome, record.exit_code, age_s, record.detail, record.outputs, record.checkpoint
+            *(key, record.outcome, record.exit_code, age_s, record.detail, record.outputs),
+            *(record.checkpoint, record.checkpoint_problem),
         )
         finished = Finished(ended, record.stdout_bytes, record.stderr_bytes)
         self.context.tell(finished, record.small_logs.encode("latin-1"))

@@ -26,6 +26,7 @@ class AttemptRecord:
     mark: int = 0  # carried by its processes
     container: list[str] = field(default_factory=list)  # the engine's command, then the container's name
     checkpoint: str = ""
+    checkpoint_problem: str = ""
     outcome: str = ""  # empty until it has ended
     exit_code: int | None = None
     ended_at: float = 0.0

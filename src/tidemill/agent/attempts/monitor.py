@@ -44,6 +44,7 @@ class AttemptMonitor:
         self._checkpoint_at = self._touched_at + start.checkpoint_every_s
         self._copying: asyncio.Task[None] | None = None
         self._open_when_signalled: Listing = {}
+        self._was_killed = False
         self._busy_tries = 0
         self._ranks_wanted: int | None = None
         self._ranks_sent_at = self._touched_at
@@ -131,6 +132,10 @@ class AttemptMonitor:
                     self.checkpoints.being_written, lambda: system.files_being_written(pids)
                 )
 
+    async def note_kill(self) -> None:
+        self._was_killed = True
+        await self.note_open_files()
+
     async def _copy_live_checkpoint(self) -> None:
         loop = asyncio.get_running_loop()
 
@@ -177,6 +182,17 @@ class AttemptMonitor:
             self.checkpoint_problem = (
                 f"its checkpoint {path!r:.200} links out of its folder, so was not saved"
             )
+
+    def why_not_saved(self) -> str:
+        """For a resumable job that was told to stop. In data-parallel training only rank 0 saves."""
+        start, execution = self._start, self._execution
+        if self.checkpoint_problem:
+            return self.checkpoint_problem
+        if self._was_killed:
+            return f"it had not exited {start.grace_s:g}s after SIGTERM, and was killed; see --grace"
+        if not (execution.record.checkpoint or start.key.rank or start.in_place):
+            return "it saved nothing new in $TIDEMILL_CHECKPOINT or at a --checkpoint path"
+        return ""
 
     async def _copy(self, copy: Callable[[], str]) -> None:
         try:

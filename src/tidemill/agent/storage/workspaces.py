@@ -72,7 +72,8 @@ def _layers(start: Start) -> tuple[Overlay, ...]:
 
 def _is_plain(start: Start) -> bool:
     """Nothing but its layers goes into its folders."""
-    return not (start.hold or start.checkpoint or start.setup or start.engine or start.inputs or start.image)
+    is_resumed = start.checkpoint or start.earlier_outputs
+    return not (start.hold or is_resumed or start.setup or start.engine or start.inputs or start.image)
 
 
 def _wait_for_tick(folder: str) -> bool:
@@ -100,7 +101,9 @@ class Workspace:
         self.written: Listing = {}  # as the agent wrote the copy
         self.baseline: Listing = {}  # as the command finds it
         self.submitted: Entries = {}  # the snapshot and the overlays
-        self.given: Entries = {}  # the same, with the checkpoint's paths put back
+        self.given: Entries = {}  # the same, with earlier outputs and the checkpoint's paths put back
+        self.earlier_outputs = start.earlier_outputs
+        self.put_back: set[str] = set()  # the paths of those outputs
         self.restored = split_checkpoint(Manifest())
         self.shift = ClockShift()
         self.as_of_ns: int | None = None  # the newest time in the snapshot
@@ -118,7 +121,7 @@ class Workspace:
         self._has_snapshot = bool(start.snapshot and self.layers)
 
     def is_small(self, storage: NodeStorage) -> bool:
-        if len(self.layers) > SMALL_TREE_ITEMS:
+        if len(self.layers) > SMALL_TREE_ITEMS or self.earlier_outputs:
             return False
         manifests = [storage.small_manifest(layer.manifest, self._home_blobs) for layer in self.layers]
         small = [manifest for manifest in manifests if manifest is not None]
@@ -137,10 +140,14 @@ class Workspace:
         snapshot = layers.pop(0)[0] if self._has_snapshot else Manifest()
         self.as_of_ns = newest_time(snapshot.entries)
         self.given = self.submitted = merge_layers(snapshot, layers)
+        if self.earlier_outputs:
+            earlier, self.given = read_manifest(blobs, self.earlier_outputs), dict(self.given)
+            apply_layer(self.given, earlier.entries, earlier.deleted)
+            self.put_back = {entry.path for entry in earlier.entries}
         if checkpoint:
             self.restored = split_checkpoint(read_manifest(blobs, checkpoint))
         if self.restored.prefix and folder == self.copy:  # in place, the files are still there, or newer ones
-            self.given = dict(self.submitted)
+            self.given = dict(self.given)
             apply_layer(self.given, self.restored.paths.entries, self.restored.paths.deleted)
         # By the file system's own clock, so that a write shows however coarse that is.
         status = os.stat(self.root)
@@ -207,7 +214,7 @@ class Workspace:
         try:
             return (
                 len(self.baseline) <= SMALL_TREE_ITEMS
-                and not (self.hides_writes and self.baseline)
+                and not (self.earlier_outputs or (self.hides_writes and self.baseline))
                 and list_tree(self.copy, len(self.baseline)) == self.baseline
             )
         except (OSError, TooManyFilesError):

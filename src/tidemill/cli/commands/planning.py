@@ -87,6 +87,13 @@ Examples:
     "--boot", default="45s", show_default=True, metavar="TIME", help="How long a machine takes to start."
 )
 @click.option(
+    "--restart",
+    default="0s",
+    show_default=True,
+    metavar="TIME",
+    help="What each attempt but the first spends before it makes progress.",
+)
+@click.option(
     "--config",
     "config_paths",
     multiple=True,
@@ -122,6 +129,7 @@ def simulate(
     trace: str,
     format_name: str | None,
     boot: str,
+    restart: str,
     config_paths: tuple[str, ...],
     idle_timeouts: tuple[str, ...],
     added_hosts: tuple[str, ...],
@@ -145,7 +153,8 @@ def simulate(
     lifetime_s = None if lifetime is None else parse_duration(lifetime, "--spot-lifetime")
     if lifetime_s is not None and lifetime_s < 60:
         raise InputError("--spot-lifetime is under a minute, so no job could start. Give a time such as 12h.")
-    conditions = Conditions(parse_duration(boot, "--boot"), lifetime_s, seed or 0)
+    restart_s = parse_duration(restart, "--restart")
+    conditions = Conditions(parse_duration(boot, "--boot"), lifetime_s, seed or 0, restart_s)
     scenarios = _scenarios(config_paths, idle_timeouts, added_hosts)
     _check_outputs({"--schedule": schedule, "--plot": plot}, [trace, *config_paths])
     if schedule and len(scenarios) > 1:
@@ -355,7 +364,9 @@ def _print_summary(summary: dict[str, Any], too_large: list[int]) -> None:
             ("Disks and addresses", dollars(summary["extras_usd"])),
             ("Finished", counted(summary["finished"], "job") + (f": {shares}" if len(pools) > 1 else "")),
             ("Cut short", counted(summary["interrupted"], "attempt") if summary["interrupted"] else None),
+            ("Moves", f"{summary['moves']:,} of those" if summary["moves"] else None),
             ("Wait", wait),
+            ("Delay", f"{duration(summary['mean_delay_s'])} on average" if summary["interrupted"] else None),
             ("Nodes", f"{summary['launches']:,} started, {summary['peak_nodes']:,} at most at one time"),
             ("Dearest types", "\n".join(f"{name}  {dollars(usd)}" for name, usd in costliest if usd)),
         ]

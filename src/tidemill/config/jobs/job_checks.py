@@ -48,6 +48,7 @@ def check_job(spec: JobSpec, rows: Sequence[Sequence[str]]) -> None:
         )
     if spec.idle_expiry_s is not None and not spec.hold:
         raise BadValue("it is for holds. To end a job, use `timeout`.", "idle_expiry")
+    _check_resuming(spec)
     if spec.in_place and not spec.workdir.startswith("/"):
         raise BadValue("it needs the full path of a workdir. Name one.", "in_place")
     if spec.output_to and (spec.in_place or spec.hold):
@@ -62,6 +63,13 @@ def check_job(spec: JobSpec, rows: Sequence[Sequence[str]]) -> None:
         from tidemill.config.jobs.placeholders import check_sweep
 
         check_sweep(spec, rows)
+
+
+def _check_resuming(spec: JobSpec) -> None:
+    if spec.preemptible and not spec.resumable:
+        raise BadValue("only a resumable job can give way. Turn `resumable` on, or this off.", "preemptible")
+    if spec.resumable and spec.hold:
+        raise BadValue("a hold's sessions cannot be saved. Leave this out.", "resumable")
 
 
 def check_request(request: JobRequest) -> None:

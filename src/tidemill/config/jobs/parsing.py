@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from tidemill.common.agent_options import RESUMABLE_GRACE_S
 from tidemill.config.jobs.client_options import ClientOptions
 from tidemill.config.jobs.given_options import describe_options
 from tidemill.config.jobs.input_sources import inputs_of, over_defaults, shown_inputs
@@ -86,6 +87,10 @@ def _split(values: Mapping[str, Any], words: tuple[str, ...], shell: bool) -> tu
         {each.attribute: values[each.attribute] for each in declared if each.attribute in values}
         for declared in (CLIENT_OPTIONS, SPEC_OPTIONS)
     )
+    if spec.get("preemptible"):
+        spec.setdefault("resumable", True)
+    if spec.get("resumable"):
+        spec.setdefault("grace_s", RESUMABLE_GRACE_S)
     return ClientOptions(**client), JobSpec(words, shell, **spec)
 
 

@@ -19,11 +19,13 @@ from tidemill.controller.buckets.node_route import NodeRoute
 from tidemill.controller.context import Context, RecordedCheckpoint
 from tidemill.controller.provider_calls import ProviderCalls, as_failure
 from tidemill.core import effects, events
+from tidemill.files.blobs import BlobError
+from tidemill.files.manifest import read_manifest
 from tidemill.links import NodeLink, log_path
 from tidemill.links.interface import LocalTarget, SshTarget, Stream
 from tidemill.links.room_waits import RoomWait
 from tidemill.model.errors import StoreError, TidemillError, UnavailableError
-from tidemill.model.jobs import AttemptKey, Ending, Outcome, Slot
+from tidemill.model.jobs import AttemptKey, Ending, Outcome, SavedCheckpoint, Slot
 from tidemill.model.logins import HostTarget
 from tidemill.model.nodes import NodeRecord
 from tidemill.model.offers import SPOT
@@ -257,18 +259,20 @@ class _Listener:
 
     def ended(self, message: messages.Ended) -> None:
         key = message.key
-        if not (self._is_whole(key, message.outputs) and self._keep_checkpoint(key, message.checkpoint)):
+        ended_at = time.time() - message.age_s
+        is_whole = self._is_whole(key, message.outputs)
+        if not (is_whole and self._keep_checkpoint(key, message.checkpoint, ended_at)):
             self.lost("its results are collected again")
             asyncio.get_running_loop().call_soon(self._links.connect, self._node, _RECONNECT_WAIT_S)
             return
-        ended_at = time.time() - message.age_s
         ending = Ending(
-            Outcome(message.outcome), message.exit_code, ended_at, message.detail, message.outputs
+            *(Outcome(message.outcome), message.exit_code, ended_at, message.detail, message.outputs),
+            checkpoint_problem=message.checkpoint_problem,
         )
         self._context.post(events.AttemptEnded(self._node.id, key, ending))
 
     def checkpointed(self, message: messages.Checkpointed) -> None:
-        self._keep_checkpoint(message.key, message.manifest)
+        self._keep_checkpoint(message.key, message.manifest, time.time())
 
     def waits_for_room(self, wait: RoomWait) -> None:
         self._context.post(events.DiskWaitChanged(self._node.id, wait.key, wait.what, wait.size_bytes))
@@ -317,15 +321,17 @@ class _Listener:
             return True
         return holds_all_files(self._context, manifest)
 
-    def _keep_checkpoint(self, key: AttemptKey, manifest: str) -> bool:
+    def _keep_checkpoint(self, key: AttemptKey, manifest: str, at: float) -> bool:
         if not manifest or self._started_at(key) is None:
             return True
         try:
             if not self._is_whole(key, manifest):
                 return False
+            size_bytes = read_manifest(self._context.blobs, manifest).total_bytes
             self._context.store.save_checkpoint(key, manifest)
             self._context.recorded_checkpoints.append(RecordedCheckpoint(key, manifest, time.time()))
-        except StoreError as error:
+        except (StoreError, OSError, BlobError) as error:
             log.warning("Cannot record a checkpoint of job %s: %s", key.job_id, error)
             return False
+        self._context.post(events.CheckpointKept(key, SavedCheckpoint(manifest, size_bytes, at)))
         return True

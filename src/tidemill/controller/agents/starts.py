@@ -24,9 +24,10 @@ def start_message(context: Context, effect: StartAttempt, node: NodeRecord) -> S
     argv, row_variables = fill_command(spec, row)
     earlier = [output for target in spec.dependencies for output in outputs_of(store, target)]
     checkpoint = store.checkpoint(job.id, slot.rank) if slot.attempt > 1 else ""
+    own = store.history.earlier_outputs(slot.key) if spec.resumable and slot.attempt > 1 else ""
     is_here = context.queries.capabilities_of(node.site).is_controller_host
     inherited = inherited_variables.variables_for(context, job.submission) if is_here else {}
-    layers = [spec.snapshot, checkpoint, *(output.manifest for output in earlier)]
+    layers = [spec.snapshot, checkpoint, own, *(output.manifest for output in earlier)]
     reads_home = is_here and not objects.in_bucket(store.database, layers)
     secrets = _secrets(context, effect)
     threads = _threads(effect, argv, {*spec.env, *secrets, *(() if spec.image else inherited)})
@@ -45,6 +46,7 @@ def start_message(context: Context, effect: StartAttempt, node: NodeRecord) -> S
         overlays=[Overlay(output.manifest, output.prefix) for output in earlier],
         in_place=spec.workdir if spec.in_place else "",
         checkpoint=checkpoint,
+        earlier_outputs=own,
         home_blobs=str(context.blobs.directory) if reads_home else "",
         user=job.submission.user,
         inputs=pins_of(context.blobs, spec).of_member(job.index),

@@ -10,6 +10,7 @@ from tidemill.core.events import AgentReady, AttemptEnded, ScaleAsked
 from tidemill.core.jobs import job_lifecycle
 from tidemill.core.jobs.kinds import Response, kind_of
 from tidemill.core.money import billing, funding
+from tidemill.core.moves import moves
 from tidemill.core.nodes import fleet, shared_gpus, upgrades
 from tidemill.core.nodes.records import LiveNode
 from tidemill.core.scheduling import reservations
@@ -88,6 +89,8 @@ def resynchronize(state: State, node: LiveNode, event: AgentReady) -> None:
             end_rank(state, slot, Ending(Outcome.LOST, None, state.now, cause=Why.RESULT_NOT_IN_BACKUP()))
         elif slot.stop_asked:
             state.effects.append(StopAttempt(node.id, slot.key))
+        elif (move := allocation.job.move) and move.is_stopping:
+            state.effects.append(StopAttempt(node.id, slot.key, to_resume=True))
         elif slot.key not in known:
             state.effects.append(StartAttempt(allocation.job, slot, allocation.granted))
     ours = {slot.key for slot in node.slots}
@@ -116,6 +119,8 @@ def end_rank(state: State, slot: Slot, ending: Ending) -> None:
     if not any(other.is_running for other in job.slots):
         job_lifecycle.stop_ranks(state, job)
         _conclude(state, job)
+    elif job.move and job.move.is_stopping:
+        pass  # the others are saving
     elif response is Response.STOP_OTHERS:
         job_lifecycle.stop_ranks(state, job)
     elif response is Response.RESIZE:
@@ -200,12 +205,16 @@ def _conclude(state: State, job: JobRecord) -> None:
     cause = reason_for(ending) if len(job.slots) == 1 else Why.IN_RANK(rank=rank, cause=reason_for(ending))
     if job.cancelling:
         job_lifecycle.finish(state, job, JobState.CANCELLED, job.reason, ending.exit_code, at)
+    elif moves.has_stopped(job):
+        moves.conclude(state, job)
     elif ending.outcome is Outcome.UNFUNDED and funding.ended_too_soon(state, job, at):
         _rerun(state, job, Why.UNFUNDED_BY_MISTAKE(), at)
     elif ending.outcome in (Outcome.UNFUNDED, Outcome.EXPIRED):
         job_lifecycle.finish(state, job, JobState.CANCELLED, cause, ending.exit_code, at)
     elif ending.outcome is Outcome.TAKEN:  # it did not get to run, so this is no interruption
         job_lifecycle.requeue(state, job, Why.RERUN(cause=cause))
+    elif ending.outcome is Outcome.INTERRUPTED and kind.reruns and any(x.checkpoint for x in job.slots):
+        job_lifecycle.requeue(state, job, Why.RERUN(cause=cause), at_destination=True)  # it makes progress
     elif ending.outcome in _NOT_ITS_FAULT and kind.reruns:
         _rerun(state, job, cause, at)
     elif job.failures < job.spec.retries:

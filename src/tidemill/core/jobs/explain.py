@@ -44,11 +44,18 @@ class Explainer:
             (node for node in nodes if not node.is_connected and (node.link_problem or node.reason)), None
         )
         return combined(
-            Why.BEING_STOPPED(cause=job.reason) if job.cancelling else None,
+            Why.BEING_STOPPED(cause=job.reason) if job.cancelling else self._move(job),
             disk_waits.reason(self._state, job),
             Why.NODE_AWAY(node=away.name, cause=node_condition(away)) if away else None,
             silent_hosts.outlook(self._state, away) if away else None,
         )
+
+    def _move(self, job: JobRecord) -> Reason | None:
+        if job.move is None:
+            return None
+        if job.move.is_stopping:
+            return Why.SAVING(cause=job.move.cause)
+        return Why.AWAITS_DESTINATION(nodes=[x.node_id for x in job.move.destination], cause=job.move.cause)
 
     def _while_queued(self, job: JobRecord) -> Reason | None:
         state = self._state

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from tidemill.core.jobs.records import LiveSubmission
 from tidemill.core.scheduling import reservations
 from tidemill.core.scheduling.records import WHOLE_JOB
@@ -16,6 +18,10 @@ def check(state: State) -> None:
     assert members == {*jobs.values()}, "the members of submissions"
     assert jobs.running == sum(job.state is JobState.RUNNING for job in members), "the running count"
     assert jobs.holds == {job.spec.hold: job for job in members if job.spec.hold}, "the holds"
+    preemptible = (job for job in members if job.state is JobState.RUNNING and job.spec.preemptible)
+    assert jobs.preemptible_priorities == Counter(x.spec.priority for x in preemptible), "the preemptible"
+    moving = {job.id: job for job in members if job.move and job.move.destination}
+    assert jobs.moving == moving, "the jobs that move"
     assert jobs.held_back | waiting.keys() <= jobs.keys(), "a job waits after its end"
     assert state.queue.waited_s.keys() <= waiting.keys(), "a job overflows outside the queue"
     if any(job_class.overflow_wait for job_class in state.queue.classes.values()):
@@ -54,6 +60,7 @@ def _check_submission(state: State, live: LiveSubmission) -> None:
 def _check_job(state: State, job: JobRecord, waiting_ranks: list[int]) -> None:
     reserved = [slot.rank for slot in job.slots if not slot.attempt]
     assert job.state in LIVE_STATES, f"job {job.id} has ended"
+    assert not job.move or (job.state is JobState.RUNNING and job.spec.resumable), f"job {job.id} moves"
     if job.state is JobState.RUNNING:
         assert any(slot.is_running for slot in job.slots), f"job {job.id} runs nowhere"
         assert sorted(waiting_ranks + reserved) == sorted(job.wanted_ranks), f"the ranks of job {job.id}"

@@ -47,6 +47,7 @@ def on_retried(state: State, event: Retried) -> None:
             job.submission = live.submission
         move(state, job, JobState.QUEUED)
         job.failures = job.interruptions = job.boot_failures = job.least_scratch_bytes = 0
+        job.failed_to_save, job.earlier_run_s = False, 0.0
         job.cancelling, job.cancelled_by, job.exit_code, job.ended_at = False, "", None, None
         job.slots, job.queued_at = [], state.now
     add_stored(state, event.jobs, event.ended, event.unsuccessful)
@@ -113,15 +114,22 @@ def stop_ranks(state: State, job: JobRecord) -> None:
 def move(state: State, job: JobRecord, to: JobState, reason: Reason | None = None) -> None:
     if to not in JOB_CHANGES[job.state]:
         raise AssertionError(f"job {job.id} cannot go from {job.state.value} to {to.value}")
-    state.jobs.running += (to is JobState.RUNNING) - (job.state is JobState.RUNNING)
+    state.jobs.count_running(job.spec, (to is JobState.RUNNING) - (job.state is JobState.RUNNING))
     job.state, job.reason = to, reason
     state.save_job(job)
 
 
-def requeue(state: State, job: JobRecord, reason: Reason) -> None:
+def requeue(state: State, job: JobRecord, reason: Reason, *, at_destination: bool = False) -> None:
+    """With `at_destination`, a job that was to move takes the place that is reserved for it."""
+    if not at_destination:
+        reservations.release_destination(state, job)
     move(state, job, JobState.QUEUED, reason)
-    job.slots, job.queued_at = [], state.now
-    _enqueue(state, job)
+    job.slots, job.queued_at = reservations.end_move(state, job), state.now
+    if job.slots:
+        state.queue.startable[job.id] = job
+    else:
+        reservations.enqueue(state, job)
+    _watch_queue_time(state, job)
 
 
 def finish(
@@ -220,6 +228,8 @@ def _end(state: State, job: JobRecord, to: JobState, reason: Reason | None) -> l
     live = state.jobs.submission_of(job)
     if state.jobs.is_admitted_and_queued(job):
         reservations.withdraw(state, job)
+    reservations.release_destination(state, job)
+    job.move = None
     move(state, job, to, reason)
     state.jobs.remove(job)
     state.timers.clear(Timer.QUEUE_TIMEOUT, job.id)

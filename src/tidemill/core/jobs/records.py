@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.model.jobs import AttemptKey, JobRecord, JobState, Slot, Submission
+from tidemill.model.spec import JobSpec
 
 
 @dataclass(slots=True, eq=False)
@@ -32,6 +33,8 @@ class LiveJobs(dict[str, JobRecord]):
         self.held_back: set[str] = set()  # the jobs in backlogs
         self.admitting: dict[str, bool] = {}  # arrays with more to admit, and whether they awaited a job
         self.running = 0
+        self.preemptible_priorities: Counter[int] = Counter()  # of those that run
+        self.moving: dict[str, JobRecord] = {}  # those with a destination; `reservations` keeps it
 
     def submission_of(self, job: JobRecord) -> LiveSubmission:
         return self.submissions[job.submission.id]
@@ -54,11 +57,16 @@ class LiveJobs(dict[str, JobRecord]):
             self.holds[name] = jobs[live.submission.id]
         if have_slots:
             live.admitted += len(jobs)
-            self.running += sum(job.state is JobState.RUNNING for job in jobs.values())
+            self.count_running(live.submission.spec, sum(x.state is JobState.RUNNING for x in jobs.values()))
         else:
             live.backlog = live.backlog or deque()
             live.backlog.extend(jobs.values())
             self.held_back.update(jobs)
+
+    def count_running(self, spec: JobSpec, change: int) -> None:
+        self.running += change
+        if spec.preemptible:
+            self.preemptible_priorities += Counter({spec.priority: change})  # which drops a count of 0
 
     def remove(self, job: JobRecord) -> None:
         """For one that has ended."""

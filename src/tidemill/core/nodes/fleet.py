@@ -164,12 +164,18 @@ def occupy(state: State, node: LiveNode, slot: Slot, allocation: Allocation) -> 
 
 def vacate(state: State, node: LiveNode, slot: Slot) -> Allocation:
     allocation = node.slots.pop(slot)
+    node.departing.discard(slot)
     node.disk_waits.pop(slot.key, None)
     node.gpu_checks.pop(slot, None)
     node.room.give_back(allocation.granted, slot.devices)
     billing.split_rate(state, node)
     _index(state, node, gained_room=True)
     return allocation
+
+
+def set_departing(state: State, node: LiveNode, slot: Slot, is_departing: bool) -> None:
+    (node.departing.add if is_departing else node.departing.discard)(slot)
+    _index(state, node, gained_room=not is_departing)
 
 
 def set_idle_since(state: State, node: LiveNode, at: float | None) -> None:

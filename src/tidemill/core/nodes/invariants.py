@@ -34,6 +34,10 @@ def check(state: State) -> None:
     held = {(name, rank): node for name, ranks in state.nodes.held.items() for rank, node in ranks.items()}
     assert held == {(n.held_by, n.held_rank): n for n in nodes if n.held_by}, "the held nodes"
     placed = {(x, x.node_id) for job in state.jobs.values() for x in job.slots if not x.ending}
+    moving = state.jobs.moving.values()
+    placed |= {(x, x.node_id) for job in moving if job.move for x in job.move.destination}
+    departing = {(x, x.node_id) for job in moving for x in job.slots if x.is_running}
+    assert departing == {(slot, node.id) for node in nodes for slot in node.departing}, "the departures"
     assert placed == {(slot, node.id) for node in nodes for slot in node.slots}, "the slots on nodes"
     for site in state.sites.values():
         _check_site(state, site, [node for node in nodes if node.site == site.name])

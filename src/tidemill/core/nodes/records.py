@@ -44,6 +44,7 @@ class LiveNode(NodeRecord):
     capabilities: Capabilities = field(init=False)  # its site's
     room: FreeResources = field(init=False)
     slots: dict[Slot, Allocation] = field(default_factory=dict)  # reserved or running
+    departing: set[Slot] = field(default_factory=set)  # those of them that are about to move away
     link: LinkState = field(init=False)
     link_problem: str = ""
     warning: str = ""  # its agent's
@@ -134,7 +135,8 @@ class LiveNode(NodeRecord):
     @property
     def is_open(self) -> bool:
         # A stop can take minutes, in which a job could have had any other node.
-        return self.takes_jobs and self.room.millicpus > 0 and self.state is not NodeState.STOPPING
+        is_leaving = self.state is NodeState.STOPPING or self.departing
+        return self.takes_jobs and self.room.millicpus > 0 and not is_leaving
 
     @property
     def capacity(self) -> Resources:

@@ -80,6 +80,12 @@ def make_room(state: State, pool: Pool, blocked: Sequence[JobClass]) -> None:
         state.reschedule = True
 
 
+def gives_way(node: LiveNode, entry: QueueEntry) -> bool:
+    """Whether pre-emption could empty the node for this job."""
+    specs = (allocation.job.spec for allocation in node.slots.values())
+    return all(spec.preemptible and spec.priority < entry.job.spec.priority for spec in specs)
+
+
 def _classes_to_drain_for(
     state: State, pool: Pool, blocked: Sequence[JobClass], former: Drain | None
 ) -> Sequence[JobClass]:
@@ -215,7 +221,12 @@ def _start_drain(
         and (takes_busy or not _ranks_owed(pool, node, job_class) or node.state is NodeState.STOPPED)
     ]
     candidates.sort(
-        key=lambda n: (n.state is not NodeState.TERMINATING, len(n.slots), n.state not in STOPPING_OR_STOPPED)
+        key=lambda n: (
+            n.state is not NodeState.TERMINATING,
+            not gives_way(n, entry),
+            len(n.slots),
+            n.state not in STOPPING_OR_STOPPED,
+        )
     )
     given_up = [node for node in candidates if shortfall and shortfall.subtract(node)]
     if shortfall:

@@ -106,7 +106,7 @@ def move_to_idle_nodes(state: State, pool: Pool) -> None:
     for late in list(pool.starting.values()) if idle else ():
         for slot, (job, *_) in list(late.slots.items()):
             requirements = reservations.requirements_of(state, job)
-            is_alone = requirements.is_packable and len(job.slots) == 1 and not slot.attempt
+            is_alone = requirements.is_packable and job.slots == [slot] and not slot.attempt
             for node in idle if is_alone and requirements not in state.queue.classes else ():
                 if node.offer.hourly_usd <= late.offer.hourly_usd and requirements.fits_on(node, pool.policy):
                     reservations.unreserve(state, slot)

@@ -142,6 +142,7 @@ class PoolSchedule:
     batch_opened_at: float | None = None
     last_ending_at: float = -math.inf
     upsize_checked_at: float = -math.inf
+    repack_gap_s: float = 0.0  # from the next look for underused nodes to the one after
     plan: PendingPlan | None = None
     drain: Drain | None = None
     history: History = field(default_factory=History)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tidemill.core.nodes import fleet
 from tidemill.core.nodes.records import Allocation, LiveNode
@@ -56,15 +57,49 @@ def reserve(state: State, job_class: JobClass, nodes: Sequence[LiveNode]) -> Non
     state.queue.startable[job.id] = job
 
 
-def occupy(state: State, job: JobRecord, slot: Slot, requirements: JobRequirements) -> None:
+def occupy(
+    state: State, job: JobRecord, slot: Slot, requirements: JobRequirements, since: float | None = None
+) -> None:
+    """`since` is for a job that moves, and keeps its age."""
     node = state.nodes[slot.node_id]
-    has_it_all = requirements.takes_whole_node(node.capabilities)
-    allocation = Allocation(
-        job, node.capacity if has_it_all else requirements.need, slot.started_at or state.now
-    )
+    granted = node.capacity if requirements.takes_whole_node(node.capabilities) else requirements.need
+    allocation = Allocation(job, granted, (slot.started_at or state.now) if since is None else since)
     fleet.occupy(state, node, slot, allocation)
     if _feeds_history(state, node, allocation):
-        state.pool_of(node).schedule.history.placed(allocation.granted, allocation.since)
+        history = state.pool_of(node).schedule.history
+        if since is None:
+            history.placed(granted, allocation.since)
+        else:
+            history.moved(granted, since, state.now)
+
+
+def occupy_destination(state: State, job: JobRecord) -> None:
+    assert job.move
+    sources = [slot for slot in job.slots if slot.is_running]
+    since = state.nodes[sources[0].node_id].slots[sources[0]].since
+    for slot in job.move.destination:
+        occupy(state, job, slot, requirements_of(state, job), since)
+    for slot in sources:
+        fleet.set_departing(state, state.nodes[slot.node_id], slot, True)
+    state.jobs.moving[job.id] = job
+
+
+def release_destination(state: State, job: JobRecord) -> None:
+    """Calls its move off. If it is being stopped already, it will go back to the queue."""
+    if (move := job.move) and move.destination:
+        for slot in end_move(state, job):
+            vacate(state, slot)
+        job.move = replace(move, destination=()) if move.is_stopping else None
+        state.save_job(job)
+
+
+def end_move(state: State, job: JobRecord) -> list[Slot]:
+    """Returns the slots that are reserved at its destination."""
+    move, job.move = job.move, None
+    if state.jobs.moving.pop(job.id, None):
+        for slot in (slot for slot in job.slots if slot.is_running):
+            fleet.set_departing(state, state.nodes[slot.node_id], slot, False)
+    return list(move.destination) if move else []
 
 
 def vacate(state: State, slot: Slot) -> None:
@@ -73,6 +108,7 @@ def vacate(state: State, slot: Slot) -> None:
     if _feeds_history(state, node, allocation):
         ending = slot.ending
         ended = ending is not None and ending.outcome not in (Outcome.LOST, Outcome.INTERRUPTED)
+        ended &= not (ending and ending.outcome is Outcome.STOPPED and allocation.job.move)
         left_at = ending.ended_at if ending else state.now
         state.pool_of(node).schedule.history.left(allocation.granted, allocation.since, left_at, ended=ended)
     if state.policy.budget.per_user.hourly_usd is not None:
@@ -91,6 +127,9 @@ def withdraw(state: State, job: JobRecord, rank: int = WHOLE_JOB) -> None:
 def unreserve(state: State, slot: Slot) -> JobRecord:
     """Puts a reserved job back in the queue, at its old place. A gang gives up all its nodes."""
     job = state.jobs[slot.job_id]
+    if job.move and slot in job.move.destination:
+        release_destination(state, job)
+        return job
     rank = WHOLE_JOB if job.state is JobState.QUEUED else slot.rank
     withdraw(state, job, rank)
     enqueue(state, job, rank)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from tidemill.core import after_restore
 from tidemill.core.cloud import limits, market
+from tidemill.core.moves import preemption
 from tidemill.core.nodes import hosts, node_lifecycle
 from tidemill.core.scheduling import backfill, first_fit, overflow, purchasing, upsizing
 from tidemill.core.scheduling.records import JobClass
@@ -39,6 +40,7 @@ def run_pass(state: State) -> None:
             buying = {*state.queue.classes.values()} - {*blocked}
             if not any(pool.name in job_class.pools for job_class in buying):
                 purchasing.keep_warm(state, pool)
+    preemption.make_way(state, blocked)
 
 
 def on_configured(state: State) -> None:

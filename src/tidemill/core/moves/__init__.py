@@ -1,0 +1,1 @@
+"""Stopping a resumable job so that it goes on elsewhere, or later."""

@@ -1,0 +1,154 @@
+"""Finds nodes whose jobs would cost less elsewhere, by enough to pay for moving them.
+
+Costs here are prices times seconds. docs/internals/cost-benchmark.md says how the constants were chosen.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from tidemill.model.offers import Offer
+from tidemill.model.resources import FreeResources, Resources
+from tidemill.planner.buying import buy
+from tidemill.planner.headroom import after
+from tidemill.planner.offer_index import OfferIndex
+from tidemill.planner.placing import BOOT_S
+from tidemill.planner.types import Demand, Headroom, Purchase
+
+AGE_SHARE = 0.5  # a job is taken to go on for this share of its age
+PAUSE_WEIGHT = 6.0  # a pause costs the job's place, and makes somebody wait
+LEAST_WASTE = 0.02  # of a node's price
+# These bound the time of one call.
+MAX_SOURCES, MAX_GROUP, MAX_SHAPES = 64, 8, 8
+_MAX_CACHED_PURCHASES = 4096
+
+
+class RunningJob(NamedTuple):
+    id: str
+    need: Resources
+    age_s: float
+    pause_s: float  # that a move would cost it
+
+
+class Node(NamedTuple):
+    id: str
+    hourly_usd: float
+    room: FreeResources | None  # None if it takes no job
+    jobs: Sequence[RunningJob]  # empty unless all its jobs may move
+
+
+Fills = Sequence[tuple[Node, RunningJob]]
+
+
+class Repack(NamedTuple):
+    """Empties some nodes. Jobs are listed in the order in which they fit."""
+
+    sources: Sequence[Node]
+    fills: Fills
+    purchases: Sequence[tuple[Offer, Sequence[RunningJob]]]
+    gain: float
+
+
+def repack(offer_index: OfferIndex, nodes: Sequence[Node], headroom: Headroom) -> Iterator[Repack]:
+    """Each one counts on those before it."""
+    return _Repacker(offer_index, nodes, headroom).run()
+
+
+class _Repacker:
+    def __init__(self, offer_index: OfferIndex, nodes: Sequence[Node], headroom: Headroom) -> None:
+        self._offer_index, self._headroom = offer_index, headroom
+        self._unit_usd = offer_index.unit_hourly_usd
+        self._hosts = {node.id: (node, node.room.copy()) for node in nodes if node.room}
+        wasteful = [node for node in nodes if node.jobs and self._may_pay(node)]
+        self._sources = sorted(wasteful, key=lambda n: self._worth_usd(n.jobs) / n.hourly_usd)[:MAX_SOURCES]
+
+    def run(self) -> Iterator[Repack]:
+        """Tries the emptiest node alone, and then with more and more of the next ones."""
+        while self._sources:
+            first = self._sources.pop(0)
+            group = [first, *(node for node in self._sources if _has_gpu_jobs(node) == _has_gpu_jobs(first))]
+            sizes = range(1, min(len(group), MAX_GROUP) + 1)
+            options = [option for size in sizes for option in self._options(group[:size])]
+            if options and (best := max(options, key=lambda option: option.gain)).gain > 0:
+                self._take(best)
+                yield best
+
+    def _worth_usd(self, jobs: Sequence[RunningJob]) -> float:
+        return sum(self._unit_usd(job.need) for job in jobs)
+
+    def _may_pay(self, node: Node) -> bool:
+        waste_usd = node.hourly_usd - self._worth_usd(node.jobs)
+        if waste_usd <= LEAST_WASTE * node.hourly_usd:
+            return False
+        return waste_usd * self._horizon_s(node.jobs) > self._pause_cost(node.jobs)
+
+    def _pause_cost(self, jobs: Sequence[RunningJob]) -> float:
+        return PAUSE_WEIGHT * sum(self._unit_usd(job.need) * job.pause_s for job in jobs)
+
+    def _horizon_s(self, jobs: Sequence[RunningJob]) -> float:
+        """How long a saving should last. The mean is harmonic, since the youngest jobs will end first."""
+        return AGE_SHARE * self._worth_usd(jobs) / sum(self._unit_usd(x.need) / (x.age_s + 1) for x in jobs)
+
+    def _options(self, group: Sequence[Node]) -> Iterator[Repack]:
+        jobs = [job for node in group for job in node.jobs]
+        jobs.sort(key=lambda job: (-self._unit_usd(job.need), job.need, -job.age_s))
+        fills = self._fill(group, jobs)
+        for chosen in [fills, []] if fills else [fills]:
+            if option := self._buy_the_rest(group, jobs, chosen):
+                yield option
+
+    def _fill(self, group: Sequence[Node], jobs: Sequence[RunningJob]) -> Fills:
+        """Puts each job that fits into the tightest room that is paid for anyway."""
+        leaving = {node.id for node in group}
+        rooms = {name: room for name, (_, room) in self._hosts.items() if name not in leaving}
+        fills, too_large = [], set()
+        for job in jobs:
+            fitting = () if job.need in too_large else (x for x, room in rooms.items() if room.fits(job.need))
+            name = min(fitting, key=lambda x: (sum(rooms[x].gpus), rooms[x].millicpus), default=None)
+            if name is None:
+                too_large.add(job.need)
+            else:
+                rooms[name] = rooms[name].copy()
+                rooms[name].take(job.need)
+                fills.append((self._hosts[name][0], job))
+        return fills
+
+    def _buy_the_rest(self, group: Sequence[Node], jobs: Sequence[RunningJob], fills: Fills) -> Repack | None:
+        placed = {job.id for _, job in fills}
+        rest = [job for job in jobs if job.id not in placed]
+        demands = tuple(Demand(*pair) for pair in Counter(job.need for job in rest).items())
+        if len(demands) > MAX_SHAPES:
+            return None
+        bought = _cheapest(self._offer_index, demands)
+        is_complete = sum(count for each in bought for _, count in each.contents) == len(rest)
+        if not is_complete or after(self._headroom, Counter(x.offer for x in bought).items()) is None:
+            return None
+        waiting = [[job for job in reversed(rest) if job.need == need] for need, _ in demands]
+        purchases = [
+            (offer, [waiting[at].pop() for at, count in contents for _ in range(count)])
+            for offer, contents in bought
+        ]
+        new_usd = sum(each.offer.total_hourly_usd for each in bought)
+        saving = (sum(node.hourly_usd for node in group) - new_usd) * self._horizon_s(jobs)
+        return Repack(group, fills, purchases, saving - new_usd * BOOT_S - self._pause_cost(jobs))
+
+    def _take(self, chosen: Repack) -> None:
+        used = {node.id for node in chosen.sources} | {node.id for node, _ in chosen.fills}
+        self._sources = [node for node in self._sources if node.id not in used]
+        for node in chosen.sources:
+            self._hosts.pop(node.id, None)
+        for node, job in chosen.fills:
+            self._hosts[node.id][1].take(job.need)
+        self._headroom = after(self._headroom, Counter(x for x, _ in chosen.purchases).items()) or Headroom(0)
+
+
+def _has_gpu_jobs(node: Node) -> bool:
+    return any(job.need.milligpus for job in node.jobs)
+
+
+@lru_cache(_MAX_CACHED_PURCHASES)
+def _cheapest(offer_index: OfferIndex, demands: tuple[Demand, ...]) -> Sequence[Purchase]:
+    return buy(offer_index, demands, Headroom(sum(jobs for _, jobs in demands)))
