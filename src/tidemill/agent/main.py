@@ -19,7 +19,7 @@ import time
 from collections.abc import Sequence
 
 from tidemill.agent.layout import Layout
-from tidemill.agent.sharing.logout import outlive_logout, prepare_for_logout
+from tidemill.agent.sharing.logout import foresee_logout_problem, outlive_logout
 from tidemill.common.filesystem import try_lock
 from tidemill.common.waiting import polls
 from tidemill.protocol.channel import READ_BYTES, connect_to_agent
@@ -155,7 +155,7 @@ def main(arguments: Sequence[str], code: str) -> None:
         elif command == "stop":
             stop(layout)
         elif command == "logout-check":
-            sys.stdout.write(prepare_for_logout()[1])
+            sys.stdout.write(foresee_logout_problem())
         else:
             relay(layout)
     except OSError as error:

@@ -12,9 +12,11 @@ import pwd
 import re
 import subprocess
 import sys
+from collections.abc import Callable
 
 CALL_TIMEOUT_S = 10.0
 _LOGIND = ("org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager")
+_LINGER_ACTION = "org.freedesktop.login1.set-self-linger"
 _OWN_SCOPE = "tidemill-"
 _PROBLEM = (
     "this host ends a user's processes at logout (KillUserProcesses), so a cut link makes its jobs start "
@@ -24,27 +26,41 @@ _PROBLEM = (
 
 def outlive_logout() -> str:
     """Runs this program anew where a logout leaves it alone. Returns the cause and the cure if it cannot."""
-    in_scope, problem = prepare_for_logout()
+    in_scope, problem = _prepare(_start_lingering)
     if in_scope:
         os.execvp(in_scope[0], [*in_scope, sys.executable, "-I", "-S", "-X", "utf8", *sys.argv])
     return problem
 
 
-def prepare_for_logout() -> tuple[list[str], str]:
+def foresee_logout_problem() -> str:
+    """What `outlive_logout` would return. It changes nothing."""
+    return _prepare(_may_linger)[1]
+
+
+def _start_lingering(user: str) -> bool:
+    _ask("loginctl", "--no-ask-password", "enable-linger", user)
+    return _lingers(user)
+
+
+def _may_linger(_: str) -> bool:
+    """logind asks polkit the same, and refuses where there is none."""
+    return _ask("pkcheck", "--action-id", _LINGER_ACTION, "--process", str(os.getpid())) is not None
+
+
+def _prepare(linger: Callable[[str], bool]) -> tuple[list[str], str]:
     """The words that run a command outside this session, where that is needed, and any problem left."""
     if not os.environ.get("SSH_CONNECTION"):
         return [], ""
     user = _user_name()
-    in_scope = []
+    in_scope, lingers = [], _lingers(user)
     if not _is_in_scope(_OWN_SCOPE):
         if not (_is_in_scope("session-") and _is_killed_at_logout(user)):
             return [], ""
-        if not _lingers(user):
-            _ask("loginctl", "--no-ask-password", "enable-linger", user)
+        lingers = lingers or linger(user)
         if not (in_scope := _scope_command()):
             return [], _PROBLEM.format(cure=f"add {user} to KillExcludeUsers")
     # Even with no lingering, a scope lasts as long as any of the user's sessions.
-    return in_scope, "" if _lingers(user) else _PROBLEM.format(cure=f"run `loginctl enable-linger {user}`")
+    return in_scope, "" if lingers else _PROBLEM.format(cure=f"run `loginctl enable-linger {user}`")
 
 
 def _scope_command() -> list[str]:
