@@ -93,6 +93,14 @@ def test_another_home_can_clean_up_after_a_lost_one(cloud, toy_home):
     assert hosts_in_use(lost) == []
 
 
+def test_doctor_tries_a_pool_with_what_it_inherits(toy_home):
+    home = toy_home()
+    base = {"provider": "toy", "lab": str(home.lab), "hosts": ["ada", "bo"], "min_nodes": 2}
+    home.configure({"pools": {"lab": base, "large": {"base": "lab", "cpus": 4}}})
+    findings = home.json("doctor", "--launch", "--pool", "large")["findings"]
+    assert [each["status"] for each in findings] == ["ok"] * 3
+
+
 def test_doctor_checks_it_and_tries_it(toy_home):
     home = toy_home()
     findings = home.json("doctor", "--launch")["findings"]

@@ -42,7 +42,7 @@ class PoolChecks:
         return True
 
     def trial_settings(self, offers: Sequence[Offer]) -> dict[str, Any]:
-        """The keys to change in a copy of the pool, for `--launch` to rent one of these for a moment."""
+        """The keys to change in a copy of the pool, for `--launch` to use one of these for a moment."""
         return {}
 
     def _find_offers(self) -> Results:

@@ -85,7 +85,7 @@ def init(provider: str, storage: str | None, as_json: bool, **typed: object) -> 
 @click.option(
     "--launch",
     is_flag=True,
-    help="Also run a job on each pool's cheapest machine, and on its cheapest with a GPU: some cents.",
+    help="Also run a job on each host, and rent a pool's cheapest machine and cheapest GPU: some cents.",
 )
 @json_option
 def doctor(pool_name: str | None, launch: bool, as_json: bool) -> None:
@@ -131,7 +131,7 @@ def doctor(pool_name: str | None, launch: bool, as_json: bool) -> None:
 
 
 def _examine(home: Home, config: Config, pool: PoolConfig, launch: bool) -> Iterator[Finding]:
-    from tidemill.cli.commands.trial import try_launch
+    from tidemill.cli.commands.trial import try_hosts, try_launch
     from tidemill.cli.controller_variables import describe_mismatch
     from tidemill.controller.home.identity import read_home_id
     from tidemill.providers.base import Owner, open_provider
@@ -140,12 +140,14 @@ def _examine(home: Home, config: Config, pool: PoolConfig, launch: bool) -> Iter
     provider = open_provider(pool.site, Owner(read_home_id(home) or "new", home.ensure().path))
     if provider.account_variables and (mismatch := describe_mismatch(home, provider.account_variables)):
         yield Finding(pool.name, "controller", WARNING, mismatch)
-    launch = launch and not (pool.capabilities.is_controller_host or pool.capabilities.has_hosts)
+    launch = launch and not pool.capabilities.is_controller_host
     is_sound, checks = True, provider.checks(config, pool)
     for finding in checks.run():
         is_sound &= finding.status != ERROR
         yield finding
-    if launch and is_sound:
+    if launch and pool.capabilities.has_hosts:
+        yield from try_hosts(home, config, pool, checks)
+    elif launch and is_sound:
         yield from try_launch(home, config, pool, checks)
     elif launch:
         yield Finding(pool.name, "launch", ERROR, "not tried. Mend the errors above first.")

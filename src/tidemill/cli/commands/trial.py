@@ -1,28 +1,34 @@
-"""`tidemill doctor --launch`: a job on a rented machine of each kind, from a temporary home."""
+"""`tidemill doctor --launch`: from a temporary home, a job on each host or each kind of rented machine."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import secrets
 import shutil
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tidemill.cli.output import note
 from tidemill.client.client import Client
+from tidemill.client.job import Job
 from tidemill.common.formatting import dollars, duration
+from tidemill.common.waiting import polls
 from tidemill.config.home import Home
 from tidemill.config.settings import Config, PoolConfig
 from tidemill.inputs.names import fold
 from tidemill.inputs.yaml_text import read_yaml
 from tidemill.model.errors import TidemillError
+from tidemill.model.spec import DEFAULT_QUEUE
 from tidemill.providers.checks import ERROR, OK, WARNING, Finding, PoolChecks
 
 # On top of the pool's own times for booting and setup.
 MAX_EXTRA_WAIT_S = 120
+POLL_S = 1.0
 # `environment: auto` would install all that is installed here.
 _ONE_PLAIN_NODE = {"min_nodes": 0, "max_nodes": 1, "environment": "none"}
 
@@ -57,6 +63,16 @@ def try_launch(home: Home, config: Config, pool: PoolConfig, checks: PoolChecks)
             return
 
 
+def try_hosts(home: Home, config: Config, pool: PoolConfig, checks: PoolChecks) -> Iterator[Finding]:
+    """Those that passed the checks. No GPU is taken, as the home's own jobs may have them all."""
+    for offer in checks.offers:
+        settings = _trial_config(home, config, pool, _ONE_PLAIN_NODE | checks.trial_settings([offer]))
+        launch, clean_up = _try_one(settings, pool, "launch", False, "")
+        yield launch if launch.status == OK else replace(launch, message=f"{offer.host}: {launch.message}")
+        if clean_up.status != OK:
+            yield clean_up
+
+
 def _try_one(
     settings: dict[str, Any], pool: PoolConfig, check: str, has_gpus: bool, cleaned_up: str
 ) -> list[Finding]:
@@ -79,12 +95,18 @@ def _try_one(
 
 def _trial_config(home: Home, config: Config, pool: PoolConfig, changes: dict[str, Any]) -> dict[str, Any]:
     sections = {fold(key): value for key, value in read_yaml(home.config_file).data.items()}
-    written = sections["pools"].get(pool.name)
-    if written is None:
+    written = sections["pools"]
+    if pool.name not in written:
         raise TidemillError(f"pool {pool.name} is not in config.yaml, so --launch cannot try it.")
+    pools = {pool.base: _changed(written[pool.base], {"min_nodes": 0})} if pool.base else {}
+    pools[pool.name] = _changed(written[pool.name], changes)
+    prices = {"prices": str(config.prices)} if config.prices else {}
+    return {"pools": pools, "queues": {DEFAULT_QUEUE: [pool.name]}, **prices}
+
+
+def _changed(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     changed = {fold(key) for key in changes}
-    settings = {key: value for key, value in written.items() if fold(key) not in changed} | changes
-    return {"pools": {pool.name: settings}, **({"prices": str(config.prices)} if config.prices else {})}
+    return {key: value for key, value in settings.items() if fold(key) not in changed} | changes
 
 
 def _run_job(client: Client, pool: PoolConfig, folder: Path, has_gpus: bool) -> str:
@@ -93,20 +115,33 @@ def _run_job(client: Client, pool: PoolConfig, folder: Path, has_gpus: bool) -> 
     (workdir / "sent").write_text(word)
     line = "nvidia-smi -L && cat sent | tee returned" if has_gpus else "cat sent | tee returned"
     job = client.submit(line, workdir=workdir, cpus=0.5, memory="128MiB", gpus=int(has_gpus))
-    try:
-        job.wait(pool.boot_timeout_s + (pool.setup_timeout_s if pool.setup else 0) + MAX_EXTRA_WAIT_S)
-    except TimeoutError as error:
-        raise TidemillError(f"{error} {job.reason or ''}".strip()) from None
+    _wait(client, job, pool)
     if job.state != "succeeded":
         raise TidemillError(f"the job {job.state}: {job.reason}")
     job.fetch(workdir)
     if word not in job.logs() or (workdir / "returned").read_text() != word:
         raise TidemillError("the job ran, but its log or its output came back wrong.")
-    types = ", ".join(node.instance_type for node in client.nodes())
     took = duration(time.monotonic() - began_at)
+    if pool.capabilities.has_hosts:
+        return f"{client.nodes()[0].host} ran a job and returned its output in {took}"
+    types = ", ".join(node.instance_type for node in client.nodes())
     cost = dollars(client.cost().total_usd)
     job_kind = "a job that saw its GPU" if has_gpus else "a job"
     return f"{types} ran {job_kind} and returned its output in {took}, for {cost}"
+
+
+def _wait(client: Client, job: Job, pool: PoolConfig) -> None:
+    """A rented machine that fails is replaced, but a host's first problem is the answer."""
+    timeout_s = pool.boot_timeout_s + (pool.setup_timeout_s if pool.setup else 0) + MAX_EXTRA_WAIT_S
+    for _ in polls(timeout_s, POLL_S):
+        with contextlib.suppress(TimeoutError):
+            job.wait(POLL_S)
+            return
+        if pool.capabilities.has_hosts and (problem := client.status().pools[0].problem):
+            raise TidemillError(problem)
+    raise TidemillError(
+        f"The job is still {job.state} after {duration(timeout_s)}. {job.reason or ''}".strip()
+    )
 
 
 def _tear_down(client: Client, trial_home: Home) -> str:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import ipaddress
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from tidemill.common.formatting import describe_bytes
 from tidemill.links.archive import agent_archive
 from tidemill.links.openssh.agent_scripts import OPTIONS, find_python
 from tidemill.links.openssh.remote_script import RemoteScript
 from tidemill.model.logins import SshLogin
+from tidemill.model.offers import Offer
 from tidemill.model.resources import GIB
 from tidemill.providers.checks import ERROR, OK, WARNING, Finding, PoolChecks, Results
 from tidemill.providers.ssh.definition import SshPool
@@ -62,6 +64,10 @@ class HostChecks(PoolChecks):
             message = f"it is not used, as max_nodes is {pool.max_nodes}. Remove that key to use every host."
             yield Finding(pool.name, host.name, WARNING, message)
 
+    def trial_settings(self, offers: Sequence[Offer]) -> dict[str, Any]:
+        hosts = [{"host": offer.host, "gpus": 0} for offer in offers]
+        return {"hosts": hosts, "ssh_config": self._hosts_pool.ssh_config or None}
+
     def _examine(self, host: Host, probe: Probe) -> list[tuple[str, str]]:
         probe.thread.join()
         facts, offer = probe.answer.facts, offer_of(host, *probe.answer)
@@ -89,9 +95,14 @@ class HostChecks(PoolChecks):
     def _beside_others(self, host: Host, facts: HostFacts) -> Results:
         gpus = set(gpu_numbers(host, facts))
         for other, its_facts in self._found.items():
-            if its_facts.boot_id == facts.boot_id and gpus & set(gpu_numbers(other, its_facts)):
+            if its_facts.boot_id != facts.boot_id:
+                continue
+            if gpus & set(gpu_numbers(other, its_facts)):
                 cure = "Remove one of the two, or give each its own `gpus`."
                 yield WARNING, f"it is the same machine as {other.name}, with the same GPUs. {cure}"
+            elif not (host.cpus and other.cpus):
+                cure = "Remove one of the two, or give each a part with `cpus` and `memory`."
+                yield WARNING, f"it is the same machine as {other.name}, whose cpus count twice. {cure}"
 
     def _unreachable_for_gangs(self) -> Iterator[Finding]:
         is_one_machine = len({facts.boot_id.split()[-1] for facts in self._found.values()}) == 1
@@ -128,6 +139,11 @@ def _doubts(host: Host, facts: HostFacts) -> Results:
     if host.memory_bytes and host.memory_bytes > facts.memory_bytes:
         sizes = f"{describe_bytes(host.memory_bytes)}, and it has {describe_bytes(facts.memory_bytes)}"
         yield WARNING, f"its entry offers {sizes}. Lower its `memory`."
+    if facts.arch not in ("x86_64", "aarch64", "arm64"):
+        yield WARNING, f"no environment can be built for its {facts.arch} processor. Use `environment: none`."
+    if host.scratch_bytes and host.scratch_bytes > facts.disk_bytes:
+        sizes = f"{describe_bytes(host.scratch_bytes)}, and its disk has {describe_bytes(facts.disk_bytes)}"
+        yield WARNING, f"its entry offers {sizes}. Lower its `scratch`."
     if not facts.may_run_programs:
         cure = "Set the pool's `directory` to another disk."
         yield WARNING, f"{facts.directory} is mounted noexec, so no environment can be built there. {cure}"
