@@ -45,7 +45,7 @@ def test_banners_other_shells_and_settings_for_people_do_not_disturb_a_job(lab, 
         LogLevel="DEBUG3",
     )
     noisy.write("/etc/banner", "Permission denied (publickey) to all who may not enter\n")
-    (noisy.home / ".bashrc").write_text(NOISE + "\n")
+    (noisy.home / ".bashrc").write_text(f"{NOISE}; export PYTHONHOME=/opt/some-other-python\n")
     (noisy.home / ".bash_profile").write_text(f"{NOISE}; export FROM_LOGIN=bash\n")
     csh = lab.add_host("csh", shell="/bin/tcsh")
     csh.write("/usr/bin/tcsh", Path(tcsh).read_bytes(), 0o755)

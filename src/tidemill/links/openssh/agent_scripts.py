@@ -20,7 +20,7 @@ _FIND_PYTHON = """
 python= too_old=
 for each in {candidates}; do
     command -v "$each" >/dev/null 2>&1 || continue
-    "$each" -c 'import sys, zlib; sys.exit(sys.version_info < (3, 9))' </dev/null >/dev/null 2>&1 &&
+    "$each" -I -c 'import sys, zlib; sys.exit(sys.version_info < (3, 9))' </dev/null >/dev/null 2>&1 &&
         python=$each && break
     too_old=${{too_old:-" (only $("$each" -V </dev/null 2>&1 | head -n 1))"}}
 done

@@ -7,6 +7,11 @@ import itertools
 
 from tidemill.protocol import multiplexing as frames
 
+_STRAY_OUTPUT = (
+    "a program that its login scripts left running writes to the connection. "
+    "Start that program with `>/dev/null`"
+)
+
 
 class Multiplexer:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -47,7 +52,7 @@ class Multiplexer:
             while True:
                 kind, number, count = frames.HEADER.unpack(await self._reader.readexactly(frames.HEADER.size))
                 if kind not in (frames.DATA, frames.CONFIRM, frames.CLOSE) or count > frames.WINDOW_BYTES:
-                    self._fail("a program that its login scripts left running writes to the connection")
+                    self._fail(_STRAY_OUTPUT)
                     return
                 data = await self._reader.readexactly(count) if kind == frames.DATA else b""
                 if (connection := self._connections.get(number)) is None:

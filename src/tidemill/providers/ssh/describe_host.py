@@ -6,6 +6,7 @@ It is sent as text, so it may use only the standard library of Python 3.9.
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import platform
@@ -89,14 +90,14 @@ def container_engine() -> str:
     return "Podman" if shutil.which("podman") else ""
 
 
-def write_problem(folder: Path, free_bytes: int) -> str:
-    """Only a write shows a quota."""
+def write_problem(folder: Path, free_bytes: int) -> tuple[str, bool]:
+    """And whether it is a lack of space. Only a write shows a quota."""
     try:
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
             file.write(bytes(TRIAL_WRITE_BYTES))
     except OSError as error:
-        return str(error.strerror)
-    return "the disk is full" if free_bytes < LEAST_FREE_BYTES else ""
+        return str(error.strerror), error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return ("the disk is full", True) if free_bytes < LEAST_FREE_BYTES else ("", False)
 
 
 def describe(directory: str) -> dict[str, object]:
@@ -104,6 +105,7 @@ def describe(directory: str) -> dict[str, object]:
     nearest = next(folder for folder in (path, *path.parents) if os.path.exists(folder))
     disk = shutil.disk_usage(nearest)
     gpus, gpu_problem = find_gpus()
+    problem, is_full = write_problem(nearest, disk.free)
     connection = os.environ.get("SSH_CONNECTION", "").split()
     return {
         "system": platform.system(),
@@ -121,7 +123,8 @@ def describe(directory: str) -> dict[str, object]:
         "boot_id": f"{platform.node()} {read('/proc/sys/kernel/random/boot_id')}",
         "container_engine": container_engine(),
         "may_run_programs": not os.statvfs(nearest).f_flag & getattr(os, "ST_NOEXEC", 0),
-        "write_problem": write_problem(nearest, disk.free),
+        "write_problem": problem,
+        "is_full": is_full,
     }
 
 

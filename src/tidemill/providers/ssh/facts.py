@@ -39,6 +39,7 @@ class HostFacts:
     container_engine: str  # that the login may use
     may_run_programs: bool  # from the directory
     write_problem: str  # why nothing can be written in the directory
+    is_full: bool = False  # which is then that problem
 
 
 class FactsCache:
@@ -107,10 +108,12 @@ def _problem(host: Host, facts: HostFacts) -> str:
     if facts.system != "Linux":
         return f"it runs {facts.system}, and a host must run Linux. Remove it from `hosts`"
     if facts.write_problem:
-        return (
-            f"it cannot write in {facts.directory}: {facts.write_problem}. Free some space there, or set the "
-            "pool's `directory` to a folder that the login may write in"
+        cure = (
+            "Free some space there, or set the pool's `directory` to a larger disk"
+            if facts.is_full
+            else "Set the pool's `directory` to a folder that the login may write in"
         )
+        return f"it cannot write in {facts.directory}: {facts.write_problem}. {cure}"
     if isinstance(host.gpus, tuple) and max(host.gpus, default=-1) >= len(facts.gpus):
         return _lacks_gpus(f"GPU {max(host.gpus)}", len(facts.gpus), facts)
     if isinstance(host.gpus, int) and host.gpus > len(facts.visible_gpus):
