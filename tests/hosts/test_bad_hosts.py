@@ -1,6 +1,7 @@
 """Each thing that can be wrong with a host gets one clear message, and the other hosts go on working."""
 
 import contextlib
+import os
 import re
 import socket
 
@@ -25,7 +26,7 @@ MESSAGES = {
     "no-python": r"it has no Python 3\.9 or later\. Install one",
     "old-python": r"it has no Python 3\.9 or later \(only Python 3\.6\.9\)\. Install one",
     "full": r"it cannot write in /home/ada/.tidemill-agents: No space left on device\. Free some space",
-    "read-only": r"it cannot write in /home/ada/.tidemill-agents: Read-only file system\..*`directory`",
+    "read-only": r"it cannot write in /home/ada/.tidemill-agents: Read-only file system\. Set the pool",
     "no-login": r"its login ended .*\(This account is currently not available\)\. Check that",
     "few-gpus": r"its `gpus` asks for GPU 3, and nvidia-smi finds 1, numbered from 0\. Mend",
     "no-driver": r"its `gpus` cannot be found, as nvidia-smi fails \(Driver/library version mismatch\)",
@@ -106,6 +107,31 @@ def test_a_host_that_never_answers_holds_up_no_job_once_that_is_known(lab, home)
         assert re.match(
             "host silent: it cannot be reached .*timed out", home.client.status().pools[0].problem
         )
+
+
+def test_a_slow_first_login_holds_up_only_the_jobs_that_need_its_host(lab, home):
+    slow, refusing = lab.add_host("slow"), lab.add_host("refusing")
+    (slow.home / ".bashrc").write_text("until [ -e ~/go ]; do sleep 0.05; done\n")
+    refusing.write("/etc/ssh/keys", "")
+    home.configure(lab.config(slow, refusing, lab.add_host("quick")))
+    home.cli("status")
+    gang = home.start("run", "--nodes", "2", "hostname")
+    assert home.cli("run", "hostname").stdout == "quick\n"
+    assert (gang.poll(), refusing.run("cat /var/log/sshd.log").count("authenticating user")) == (None, 1)
+    (slow.home / "go").touch()
+    assert gang.wait(60) == 0
+
+
+def test_launch_tries_each_host_that_passed_the_checks_and_leaves_nothing(lab, home):
+    hosts = lab.add_host("good"), lab.add_host("unlicensed")
+    lab.add_host("off").power_off()
+    setup = '[ "$(hostname)" = good ] || { echo no licence; exit 1; }'
+    home.configure(lab.config(setup=setup, ssh_config=os.path.relpath(lab.ssh.config, home.path)))
+    good, bad = (x for x in home.json("doctor", "--launch", code=1)["findings"] if x["check"] == "launch")
+    assert (good["status"], bad["status"]) == ("ok", "error")
+    assert good["message"].startswith("good ran a job")
+    assert re.match("(?s)unlicensed: .*no licence", bad["message"])
+    assert [(host.processes(), list(host.home.rglob("tidemill-*"))) for host in hosts] == [([], [])] * 2
 
 
 def test_a_setup_that_fails_on_one_host_costs_no_job_and_on_all_is_the_reason_to_wait(lab, home):

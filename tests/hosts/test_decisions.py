@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+import pytest
+
 from tests.simulation.harness import SITE, Simulation, job, lab_policy, policy_of, pool_policy
-from tests.simulation.machines.lab import host_offers
+from tests.simulation.machines.lab import SIZES, host_offers
 from tidemill.core import events
 from tidemill.model.reasons import Why
 from tidemill.model.resources import Resources
@@ -47,6 +49,18 @@ def test_a_host_that_cannot_be_used_is_asked_less_and_less_often_and_joins_when_
     sim.controller.offers["lab"] = host_offers()
     assert sim.finish(within_s=300) == {"succeeded": 1}
     assert hosts_used(sim) == {"dgx", "box", "old"}
+
+
+@pytest.mark.parametrize("answers", [True, False])
+def test_nothing_is_rented_while_a_first_login_is_under_way(answers):
+    silent = {"problem": "no answer", "capacity": Resources()}
+    sim = lab_with(pool_policy("cloud", SITE), **dict.fromkeys(SIZES, silent | {"is_awaited": True}))
+    (waiting,) = sim.submit(job())
+    sim.run(60)
+    assert "waiting a moment to hear from dgx" in sim.reason(waiting)
+    sim.controller.offers["lab"] = [replace(each, **{} if answers else silent) for each in host_offers()]
+    assert sim.finish(within_s=600) == {"succeeded": 1}
+    assert bool(sim.cloud.instances) != answers
 
 
 def test_idle_hosts_keep_their_nodes():

@@ -33,6 +33,7 @@ class Offer:
     host_hash: str = ""  # changes with the host's settings and hardware, so that its node is replaced
     runs_containers: bool = True
     problem: str = ""  # why it cannot be used just now; its capacity is then the last known, or none
+    is_awaited: bool = False  # that problem is only that its first answer is still to come
     region: str = ""  # empty where the provider has none
 
     @property

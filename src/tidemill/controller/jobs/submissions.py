@@ -37,6 +37,8 @@ from tidemill.store.store import SubmissionAttachments
 
 MAX_LIVE_JOBS = 1_000_000
 OFFERS_WAIT_S = 20.0  # then the price table decides whether a job could ever run
+FIRST_LOGIN_WAIT_S = 35.0  # on top of that, before a job is refused for want of a slow host
+_FIRST_LOGIN_POLL_S = 0.5
 _INLINE_MANIFEST_BYTES = 32 << 10
 _AWAKE_NOTE = (
     "Queued jobs start only while the controller is awake. "
@@ -247,15 +249,24 @@ class SubmissionHandler:
         stale = [
             pool.name for pool in pools if pool.capabilities.has_hosts and not requirements.mismatch(pool)
         ]
-        if stale and not found:
-            await asyncio.wait(
-                [self._stepper.calls.fetch_offers(name) for name in stale], timeout=OFFERS_WAIT_S
-            )
+        deadline = time.monotonic() + FIRST_LOGIN_WAIT_S
+        while stale and not found and (left_s := deadline - time.monotonic()) > 0:
+            await asyncio.wait([self._stepper.calls.fetch_offers(name) for name in stale], timeout=left_s)
             self._stepper.flush()
             found, mismatches = await self._sort_pools(requirements, every)
+            offers = {name: await self._offers(name) for name in stale}
+            stale = [name for name in stale if any(offer.is_awaited for offer in offers[name])]
+            if stale and not found:
+                await asyncio.sleep(_FIRST_LOGIN_POLL_S)
         if found:
             return found
         raise InputError(self._context.queries.refusal(requirements, mismatches))
+
+    async def await_hosts(self, caller: Caller, spec: JobSpec) -> None:
+        """Until those that the job could run on have been asked what they have."""
+        for pool in self._context.queries.allowed_pools(spec, caller.user, caller.remote):
+            if pool.capabilities.has_hosts:
+                await self._offers(pool.name)
 
     async def _sort_pools(
         self, requirements: JobRequirements, every: bool

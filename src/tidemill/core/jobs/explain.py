@@ -209,8 +209,8 @@ def _waiting_in_queue(state: State, requirements: JobRequirements) -> Reason | N
     usable = [pool for pool in pools if not requirements.mismatch(pool.policy)] or pools
     wait, found = job_class.overflow_wait if job_class else None, []
     for pool in usable:
-        if pool is not usable[-1] and (node := overflow.unreported_node(state, pool, requirements)):
-            found.append(Why.IN_POOL(pool=pool.name, cause=Why.AWAITS_REPORT(node=node.name)))
+        if pool is not usable[-1] and (name := overflow.unreported(state, pool, requirements)):
+            found.append(Why.IN_POOL(pool=pool.name, cause=Why.AWAITS_REPORT(node=name)))
             break
         cause = _obstacle(state, pool, requirements)
         if wait and pool.name in wait.closed_pools and not cause.has(Why.CANNOT_HOLD):

@@ -13,6 +13,8 @@ from tidemill.model.nodes import NodeState
 from tidemill.model.offers import Offer
 from tidemill.model.reasons import Why
 
+_AWAITED_POLL_S = 1.0
+
 
 def keep_nodes(state: State, pool: Pool) -> None:
     """A host's next node comes only when its last is gone, so that the two never share its GPUs."""
@@ -41,12 +43,15 @@ def on_offers_fetched(state: State, event: OffersFetched) -> None:
             node_lifecycle.retire(state, node, Why.HOST_CHANGED(host=offer.host))
         elif offer.runs_containers != node.offer.runs_containers and not offer.problem:
             _follow_containers(state, node, offer)
-    problems = {offer.host: offer.problem for offer in event.offers if offer.problem}
+    problems = {offer.host: offer.problem for offer in event.offers if offer.problem and not offer.is_awaited}
     for host, problem in sorted(problems.items() - pool.host_problems.items()):
         state.note("refusal", pool.name, Why.HOST_UNUSABLE(host=host, cause=problem))
     pool.host_problems = problems
-    pool.host_retry_s = _next_retry_s(state, pool) if problems else 0.0
-    if problems:
+    is_any_awaited = any(offer.is_awaited for offer in event.offers)
+    pool.host_retry_s = _next_retry_s(state, pool) if problems and not is_any_awaited else 0.0
+    if is_any_awaited:
+        pool.offers_due_at = state.now + _AWAITED_POLL_S
+    elif problems:
         pool.offers_due_at = state.now + pool.host_retry_s
 
 

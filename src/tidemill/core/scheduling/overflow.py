@@ -51,8 +51,13 @@ def on_due(state: State, _: str) -> None:
     state.reschedule = True
 
 
-def unreported_node(state: State, pool: Pool, requirements: JobRequirements) -> LiveNode | None:
-    """A free node that may soon turn out to have room. Renting can wait for its news."""
+def unreported(state: State, pool: Pool, requirements: JobRequirements) -> str:
+    """The name of a free machine that may soon turn out to have room. Renting can wait for its news."""
+    node = _unreported_node(state, pool, requirements)
+    return node.name if node else _awaited_host(pool)
+
+
+def _unreported_node(state: State, pool: Pool, requirements: JobRequirements) -> LiveNode | None:
     for node in () if pool.capabilities.costs_money else pool.nodes.values():
         if state.now >= _report_due_at(state, node) or node.is_drained or node.is_retiring:
             continue
@@ -63,8 +68,18 @@ def unreported_node(state: State, pool: Pool, requirements: JobRequirements) -> 
     return None
 
 
+def _awaited_host(pool: Pool) -> str:
+    """One whose first login is under way. That ends by itself, and brings new offers."""
+    offers = pool.offers if pool.capabilities.has_hosts and not pool.offers_problem else None
+    return next((offer.host for offer in offers or () if offer.is_awaited), "")
+
+
 def awaits_report(state: State, job_class: JobClass, pool: Pool) -> bool:
-    if node := unreported_node(state, pool, job_class.requirements):
+    if _awaited_host(pool):
+        if not pool.fetching:
+            state.reschedule_at(pool.offers_due_at)
+        return True
+    if node := _unreported_node(state, pool, job_class.requirements):
         state.reschedule_at(_report_due_at(state, node))
     return node is not None
 

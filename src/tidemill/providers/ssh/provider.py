@@ -29,7 +29,7 @@ from tidemill.providers.ssh.definition import SshPool
 from tidemill.providers.ssh.facts import gpu_numbers, offer_of
 from tidemill.providers.ssh.node_records import HostNode, NodeRecords
 from tidemill.providers.ssh.planning import planning_offers
-from tidemill.providers.ssh.probes import Probes
+from tidemill.providers.ssh.probes import AWAITED, Probes
 
 REMOVE_TIMEOUT_S = 300.0  # it deletes every environment that the node has built
 MAX_REMOVALS_AT_ONCE = 32
@@ -54,7 +54,9 @@ class SshProvider(Provider):
             for node in self._records.live():
                 if node.pool == pool.name:
                     self._follow_settings(node, pool, addresses.get(node.host))
-        return [offer_of(host, *answer) for host, answer in answers.items()]
+        return [
+            replace(offer_of(host, *answer), is_awaited=answer is AWAITED) for host, answer in answers.items()
+        ]
 
     def _follow_settings(self, node: HostNode, pool: SshPool, address: str | None) -> None:
         """The way to a node may change while its jobs run."""
