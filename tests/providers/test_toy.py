@@ -38,7 +38,7 @@ def test_its_keys_are_read_and_are_in_the_schema():
     pool = parse_config("pools: {a: {provider: toy, lab: /x, hosts: 'ada, bo', idle_timeout: 1m}}").pools["a"]
     assert (pool.hosts, pool.max_nodes, pool.idle_timeout_s) == (("ada", "bo"), 2, 60)
     forms = config_schema()["properties"]["pools"]["additionalProperties"]["anyOf"]
-    (own,) = [form["properties"] for form in forms if "hosts" in form["properties"]]
+    (own,) = [form["properties"] for form in forms if "lab" in form["properties"]]
     assert (own["provider"]["enum"], own["cpus"]["maximum"], "region" in own) == (["toy"], 4, False)
 
 
@@ -50,9 +50,9 @@ def test_its_keys_are_read_and_are_in_the_schema():
         ("provider: toy, lab: /x, cpus: 8", "a.cpus: expected a whole number from 1 to 4"),
         ("provider: toy, lab: /x, Max-Nodes: 2", "a.Max-Nodes: the pool has fewer hosts"),
         ("provider: toy, lab: /x, region: us-east-1", "for ec2 pools, and this pool is toy"),
-        ("provider: local, hosts: ada", "for toy pools, and this pool is local"),
+        ("provider: local, hosts: ada", "for ssh or toy pools, and this pool is local"),
         ("provider: ec2, cpus: 2", "for local or toy pools"),
-        ("provider: tyo", "Choose from: local, ec2, toy"),
+        ("provider: tyo", "Choose from: local, ec2, ssh, toy"),
         ("lab: /x", "or 'provider: toy'"),
     ],
 )
