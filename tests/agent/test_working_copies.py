@@ -29,6 +29,19 @@ def test_outputs_are_what_was_created_or_changed(node, padding):
 
 
 @pytest.mark.parametrize(
+    ("globs", "expected"),
+    [((), {"env", ".results"}), (("*.py",), {"env", ".results"}), (("./.venv", "*.txt"), {".venv"})],
+)
+def test_an_environment_in_a_hidden_folder_is_an_output_only_if_it_is_named(node, globs, expected):
+    script = (
+        "for x in .venv .tox/py env; do mkdir -p $x; touch $x/pyvenv.cfg $x/a.py; done;"
+        "mkdir -p .pixi/e/conda-meta .results; touch .pixi/e/a.py .results/a.py"
+    )
+    ended = node.run(script, snapshot=node.tree({}), outputs=globs)
+    assert {path.split("/")[0] for path in node.files(ended.outputs)} == expected
+
+
+@pytest.mark.parametrize(
     "mischief",
     [
         "printf 2 > a",

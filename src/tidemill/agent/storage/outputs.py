@@ -19,6 +19,7 @@ from tidemill.files.layers import is_within
 from tidemill.files.manifest import FOLDER, MAX_ENTRIES, Entry, Manifest
 
 NEVER_OUTPUT = "__pycache__"
+_ENVIRONMENT_MARKS = ("/pyvenv.cfg", "/conda-meta")
 # What .gitignore has and fnmatch lacks: a backslash escape, and "[^" for "[!".
 _FOR_FNMATCH = re.compile(r"\\(.)|\[\^")
 
@@ -80,8 +81,12 @@ def collect(
     if listing == workspace.baseline and not (checkpoint.roots or workspace.hides_writes):
         return Collected()
 
+    environments = _tools_environments(listing, globs)
+
     def is_wanted(path: str, is_folder: bool) -> bool:
-        return NEVER_OUTPUT not in path.split("/") and is_selected(path, globs, is_folder=is_folder)
+        if NEVER_OUTPUT in path.split("/") or is_within(path, environments):
+            return False
+        return is_selected(path, globs, is_folder=is_folder)
 
     changed = {
         path: stamp
@@ -108,6 +113,22 @@ def collect(
     return Collected(
         storage.store_manifest(Manifest(entries, deleted=deleted, as_of_ns=workspace.as_of_ns)), cut
     )
+
+
+def _tools_environments(listing: Listing, globs: Sequence[str]) -> set[str]:
+    """Those in hidden folders, as uv and tox make them, unless a glob names that folder.
+
+    They work nowhere else, and would be mixed into the user's own.
+    """
+    named = {name for glob in globs if not glob.startswith("!") for name in glob.split("/")}
+    found = set()
+    for path in listing:
+        if path.endswith(_ENVIRONMENT_MARKS):
+            *folders, _ = path.split("/")
+            hidden = {name for name in folders if name.startswith(".")}
+            if hidden and not hidden & named:
+                found.add("/".join(folders))
+    return found
 
 
 def _has_changed(path: str, stamp: FileStamp, workspace: Workspace) -> bool:
