@@ -1,13 +1,19 @@
 """Jobs on two hosts with no root, one of them behind the other."""
 
+import contextlib
 import hashlib
+import json
 import os
 import re
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from urllib.request import urlopen
 
 from tests.support import eventually
+from tests.support.package_index import PackageIndex, make_wheel
+from tests.support.projects import use_index
 from tidemill.cluster import make_run
+from tidemill.protocol import recipes
 
 MEET = """
 import os, socket, time
@@ -39,6 +45,22 @@ def test_a_login_without_root_cannot_harm_the_cache_of_inputs(shared_home):
         assert (result.stdout, "Permission denied" in result.stderr) == ("kept", True)
         assert "fetched again" not in result.stderr
     assert list(shared_home.work.iterdir()) == []
+
+
+def test_packages_are_resolved_for_the_hosts_own_processor_and_the_job_keeps_to_it(
+    shared_home, tmp_path, monkeypatch
+):
+    with PackageIndex() as index:
+        index.add(make_wheel(tmp_path, "tiny", "1.5"))
+        use_index(index.index_url, tmp_path, monkeypatch)
+        shared_home.write("requirements.txt", "tiny")
+        job = shared_home.client.submit("python -c 'import tiny'", environment="auto").wait(60)
+    assert job.state == "succeeded", job.info()
+    with contextlib.closing(sqlite3.connect(f"file:{shared_home.path}/state.db?mode=ro", uri=True)) as store:
+        (stored,) = store.execute("SELECT spec FROM submissions WHERE number = ?", [job.id]).fetchone()
+    spec = json.loads(stored)
+    assert list(json.loads(spec["environment_plan"])) == [recipes.this_platform()]
+    assert len(spec["archs"]) == 1
 
 
 def test_a_job_gets_only_the_gpus_that_the_entry_lists(shared_home):

@@ -62,9 +62,10 @@ class Service:
         self.buckets = ClientAccess(stepper.context)
         self.blobs, self.space = stepper.context.blobs, stepper.context.space
 
-    def pool_environments(self, caller: Caller, spec: JobSpec) -> views.PoolEnvironments:
+    async def pool_environments(self, caller: Caller, spec: JobSpec) -> views.PoolEnvironments:
         self._watch.check()
         self._stepper.flush()
+        await self._submissions.await_hosts(caller, spec)
         return pool_environments(self._context, caller, spec)
 
     async def cancel(self, caller: Caller, refs: Sequence[str]) -> list[str]:

@@ -284,6 +284,7 @@ class PoolEnvironment:
     environment: str  # its default: "auto" or "none"
     is_controller_host: bool
     platforms: list[str]  # that its nodes may have, such as "linux-x86_64"
+    has_hosts: bool = False  # then those are the platforms of its present hosts
 
 
 @dataclass(slots=True)

@@ -30,4 +30,4 @@ async def show_pool_environments(
     spec = JobSpec(
         (), queue=queue, pool=pool, market=market, instance_type=instance_type, hold=hold, in_place=in_place
     )
-    return reply(call.service.pool_environments(call.caller, spec))
+    return reply(await call.service.pool_environments(call.caller, spec))

@@ -90,14 +90,18 @@ class EnvironmentPlanner:
                 targets += [LOCAL] if is_submitters and not spec.image else platforms
         plan = EnvironmentPlan()
         if targets:
-            from tidemill.client.environments.resolutions import Resolution
+            from tidemill.client.environments.resolutions import Resolution, archs_of
 
             resolution = Resolution(spec, snapshot, self._connection, self.bundles, self._on_resolving)
             resolved = resolution.resolve(list(dict.fromkeys(targets)), known.uv_platform)
             self.notes += [note for note in resolved.notes if note not in self.notes]
             made = recipes.load_plan(resolved.plan)
             made = {target: self._with_sources(each, spec, snapshot) for target, each in made.items()}
-            plan = EnvironmentPlan(made, resolution.credentials if made else {}, tuple(resolved.archs))
+            archs = resolved.archs
+            if not archs and made.keys() - {LOCAL} and any(pool.has_hosts for pool in known.pools):
+                # A host with another processor may join while the job waits.
+                archs = sorted(archs_of(each for pool in known.pools for each in pool.platforms))
+            plan = EnvironmentPlan(made, resolution.credentials if made else {}, tuple(archs))
         if may_run_here and snapshot and LOCAL not in plan.recipes and not spec.image:
             self.notes += {live_code_note(spec, snapshot)} - {"", *self.notes}
         if may_run_here and snapshot and (local := self._local_recipe(spec, snapshot)).workdir:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -221,9 +221,11 @@ class Resolution:
 
 def _archs_left(made: dict[str, recipes.Recipe], failures: Mapping[str, object]) -> list[str]:
     """Where a pool rents two kinds of processor, one of them will do. Empty if none or all failed."""
-    left = {_ARCHS.get(target.partition("-")[2]) for target in made} - {None}
-    left -= {_ARCHS.get(target.partition("-")[2]) for target in failures}
-    return sorted(map(str, left)) if failures and LOCAL not in failures else []
+    return sorted(archs_of(made) - archs_of(failures)) if failures and LOCAL not in failures else []
+
+
+def archs_of(platforms: Iterable[str]) -> set[str]:
+    return {arch for each in platforms if (arch := _ARCHS.get(each.partition("-")[2]))}
 
 
 def _hash(*values: object) -> str:

@@ -6,6 +6,7 @@ import os
 from dataclasses import replace
 
 from tidemill.common.records import to_json
+from tidemill.config.settings import ARCHS
 from tidemill.controller.context import Context
 from tidemill.controller.threads import in_thread
 from tidemill.files.blobs import BlobStore
@@ -27,10 +28,20 @@ def pool_environments(context: Context, caller: Caller, spec: JobSpec) -> PoolEn
     for allowed in context.queries.allowed_pools(spec, caller.user, caller.remote):
         pool = context.config.pools[allowed.name]
         is_here = pool.capabilities.is_controller_host
-        platforms = [recipes.platform_name("linux", arch) for arch in pool.archs]
+        has_hosts = pool.capabilities.has_hosts
+        archs = (has_hosts and _hosts_archs(context, pool.name)) or pool.archs
+        platforms = [recipes.platform_name("linux", arch) for arch in archs]
         platforms = [recipes.this_platform()] if is_here else platforms
-        found.append(PoolEnvironment(pool.name, pool.environment, is_here, platforms))
+        found.append(PoolEnvironment(pool.name, pool.environment, is_here, platforms, has_hosts))
     return PoolEnvironments(found, recipes.this_platform())
+
+
+def _hosts_archs(context: Context, pool: str) -> list[str]:
+    """Empty while they are not known."""
+    status = context.queries.pool_status(pool)
+    offers = (status and status.offers) or ()
+    found = {offer.arch for offer in offers if offer.capacity.millicpus}
+    return [] if any(offer.is_awaited for offer in offers) else [arch for arch in ARCHS if arch in found]
 
 
 async def check_plan(context: Context, spec: JobSpec) -> list[str]:

@@ -39,6 +39,7 @@ MAX_LIVE_JOBS = 1_000_000
 OFFERS_WAIT_S = 20.0  # then the price table decides whether a job could ever run
 FIRST_LOGIN_WAIT_S = 35.0  # on top of that, before a job is refused for want of a slow host
 _FIRST_LOGIN_POLL_S = 0.5
+_HOSTS_WAIT_S = 3.0  # then an environment is resolved for every processor
 _INLINE_MANIFEST_BYTES = 32 << 10
 _AWAKE_NOTE = (
     "Queued jobs start only while the controller is awake. "
@@ -263,10 +264,18 @@ class SubmissionHandler:
         raise InputError(self._context.queries.refusal(requirements, mismatches))
 
     async def await_hosts(self, caller: Caller, spec: JobSpec) -> None:
-        """Until those that the job could run on have been asked what they have."""
-        for pool in self._context.queries.allowed_pools(spec, caller.user, caller.remote):
-            if pool.capabilities.has_hosts:
-                await self._offers(pool.name)
+        """Gives those that the job could run on a moment to say what they have, after a start."""
+        queries = self._context.queries
+        fetches = [
+            self._stepper.calls.fetch_offers(pool.name)
+            for pool in queries.allowed_pools(spec, caller.user, caller.remote)
+            if pool.capabilities.has_hosts
+            and (status := queries.pool_status(pool.name))
+            and not status.offers
+        ]
+        if fetches:
+            await asyncio.wait(fetches, timeout=_HOSTS_WAIT_S)
+            self._stepper.flush()
 
     async def _sort_pools(
         self, requirements: JobRequirements, every: bool
