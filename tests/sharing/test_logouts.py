@@ -37,6 +37,8 @@ def test_a_job_outlives_a_logout_and_runs_again_after_a_reboot(booted_lab, home)
     eventually(lambda: not host.run("pgrep -u ada", check=False), "logind to end the job")
 
     host.run("apt-get -qq update && apt-get -qq install --no-install-recommends polkitd", timeout_s=120)
+    assert "linger" not in home.cli("doctor", code=None).stdout
+    assert not host.run("ls /var/lib/systemd/linger", check=False), "doctor must change nothing"
     home.cli("status")
     until_attempt(2)
     assert "linger" not in home.cli("status").stdout
