@@ -18,6 +18,12 @@ def test_an_exit_with_0_on_request_is_no_success(node):
     assert node.files(ended.checkpoint) == {"step": b"7\n"}
 
 
+def test_earlier_outputs_are_put_back_but_no_part_of_a_checkpoint(node):
+    earlier = node.tree({"part-0": b"0", "saved/half": b"h"})
+    ended = node.run("ls", resumable=True, earlier_outputs=earlier, checkpoint_paths=("saved",))
+    assert (node.log(ended.key), node.files(ended.outputs)) == (b"part-0\n", {"part-0": b"0"})
+
+
 def test_a_request_that_comes_just_after_its_own_exit_changes_nothing(node, tmp_path):
     key = node.start(f"echo $$; until [ -e {tmp_path}/go ]; do sleep 0.01; done", resumable=True)
     pid = int(node.first_line(key))

@@ -7,23 +7,31 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from tidemill.model.offers import Offer
 from tidemill.model.resources import FreeResources, Resources
 from tidemill.planner.buying import buy
+from tidemill.planner.fitting import footprint
 from tidemill.planner.headroom import after
 from tidemill.planner.offer_index import OfferIndex
+from tidemill.planner.packing.exact import is_tiny
 from tidemill.planner.placing import BOOT_S
 from tidemill.planner.types import Demand, Headroom, Purchase
 
 AGE_SHARE = 0.5  # a job is taken to go on for this share of its age
-PAUSE_WEIGHT = 6.0  # a pause costs the job's place, and makes somebody wait
+PAUSE_WEIGHT = 3.0  # a pause costs the job's place, and makes somebody wait
 LEAST_WASTE = 0.02  # of a node's price
-# These bound the time of one call.
-MAX_SOURCES, MAX_GROUP, MAX_SHAPES = 64, 8, 8
-_MAX_CACHED_PURCHASES = 4096
+MAX_GROUP = 8  # nodes that are emptied together
+MAX_SHAPES = 8  # more are tried only on a single new node
+# These bound the time of one call. It goes on from the answers that earlier calls have kept.
+MAX_SOURCES, MAX_HOSTS = 64, 64
+MAX_EFFORT, EXACT_EFFORT, SEARCH_EFFORT = 20_000, 100, 2000  # in jobs that are tried on the hosts
+_MAX_KEPT_ANSWERS = 4096
+_LEAST_USD = 1e-9
+_answers: WeakKeyDictionary[OfferIndex, dict[tuple[Demand, ...], list[Purchase]]] = WeakKeyDictionary()
 
 
 class RunningJob(NamedTuple):
@@ -60,14 +68,16 @@ def repack(offer_index: OfferIndex, nodes: Sequence[Node], headroom: Headroom) -
 class _Repacker:
     def __init__(self, offer_index: OfferIndex, nodes: Sequence[Node], headroom: Headroom) -> None:
         self._offer_index, self._headroom = offer_index, headroom
-        self._unit_usd = offer_index.unit_hourly_usd
-        self._hosts = {node.id: (node, node.room.copy()) for node in nodes if node.room}
+        self._answers, self._effort = _answers.setdefault(offer_index, {}), 0
         wasteful = [node for node in nodes if node.jobs and self._may_pay(node)]
         self._sources = sorted(wasteful, key=lambda n: self._worth_usd(n.jobs) / n.hourly_usd)[:MAX_SOURCES]
+        needs = {job.need for node in self._sources for job in node.jobs}
+        hosts = ((node, node.room.copy()) for node in nodes if node.room and any(map(node.room.fits, needs)))
+        self._hosts = {node.id: (node, room) for node, room in islice(hosts, MAX_HOSTS)}
 
     def run(self) -> Iterator[Repack]:
         """Tries the emptiest node alone, and then with more and more of the next ones."""
-        while self._sources:
+        while self._sources and self._effort < MAX_EFFORT:
             first = self._sources.pop(0)
             group = [first, *(node for node in self._sources if _has_gpu_jobs(node) == _has_gpu_jobs(first))]
             sizes = range(1, min(len(group), MAX_GROUP) + 1)
@@ -75,6 +85,9 @@ class _Repacker:
             if options and (best := max(options, key=lambda option: option.gain)).gain > 0:
                 self._take(best)
                 yield best
+
+    def _unit_usd(self, need: Resources) -> float:
+        return max(self._offer_index.unit_hourly_usd(need), _LEAST_USD)
 
     def _worth_usd(self, jobs: Sequence[RunningJob]) -> float:
         return sum(self._unit_usd(job.need) for job in jobs)
@@ -93,7 +106,10 @@ class _Repacker:
         return AGE_SHARE * self._worth_usd(jobs) / sum(self._unit_usd(x.need) / (x.age_s + 1) for x in jobs)
 
     def _options(self, group: Sequence[Node]) -> Iterator[Repack]:
+        if self._effort >= MAX_EFFORT:
+            return
         jobs = [job for node in group for job in node.jobs]
+        self._effort += len(jobs)
         jobs.sort(key=lambda job: (-self._unit_usd(job.need), job.need, -job.age_s))
         fills = self._fill(group, jobs)
         for chosen in [fills, []] if fills else [fills]:
@@ -120,9 +136,7 @@ class _Repacker:
         placed = {job.id for _, job in fills}
         rest = [job for job in jobs if job.id not in placed]
         demands = tuple(Demand(*pair) for pair in Counter(job.need for job in rest).items())
-        if len(demands) > MAX_SHAPES:
-            return None
-        bought = _cheapest(self._offer_index, demands)
+        bought = self._cheapest(demands)
         is_complete = sum(count for each in bought for _, count in each.contents) == len(rest)
         if not is_complete or after(self._headroom, Counter(x.offer for x in bought).items()) is None:
             return None
@@ -134,6 +148,18 @@ class _Repacker:
         new_usd = sum(each.offer.total_hourly_usd for each in bought)
         saving = (sum(node.hourly_usd for node in group) - new_usd) * self._horizon_s(jobs)
         return Repack(group, fills, purchases, saving - new_usd * BOOT_S - self._pause_cost(jobs))
+
+    def _cheapest(self, demands: tuple[Demand, ...]) -> list[Purchase]:
+        counts = [demand.jobs for demand in demands]
+        if len(demands) > MAX_SHAPES:
+            offer = (total := footprint(demands)) and self._offer_index.cheapest(total)
+            return [Purchase(offer, tuple(enumerate(counts)))] if offer else []
+        if demands not in self._answers:
+            if len(self._answers) >= _MAX_KEPT_ANSWERS:
+                self._answers.clear()
+            self._effort += EXACT_EFFORT if len(counts) <= 1 or is_tiny(counts) else SEARCH_EFFORT
+            self._answers[demands] = buy(self._offer_index, demands, Headroom(sum(counts)))
+        return self._answers[demands]
 
     def _take(self, chosen: Repack) -> None:
         used = {node.id for node in chosen.sources} | {node.id for node, _ in chosen.fills}
@@ -147,8 +173,3 @@ class _Repacker:
 
 def _has_gpu_jobs(node: Node) -> bool:
     return any(job.need.milligpus for job in node.jobs)
-
-
-@lru_cache(_MAX_CACHED_PURCHASES)
-def _cheapest(offer_index: OfferIndex, demands: tuple[Demand, ...]) -> Sequence[Purchase]:
-    return buy(offer_index, demands, Headroom(sum(jobs for _, jobs in demands)))

@@ -78,7 +78,8 @@ def collect(
     checkpoint: CheckpointOutputs,
 ) -> Collected:
     listing = list_tree(workspace.copy, unlock=True)
-    if listing == workspace.baseline and not (checkpoint.roots or workspace.hides_writes):
+    may_differ = checkpoint.roots or workspace.hides_writes or workspace.earlier_outputs
+    if listing == workspace.baseline and not may_differ:
         return Collected()
 
     environments = _tools_environments(listing, globs)
@@ -133,6 +134,8 @@ def _tools_environments(listing: Listing, globs: Sequence[str]) -> set[str]:
 
 def _has_changed(path: str, stamp: FileStamp, workspace: Workspace) -> bool:
     """Not if it was only read, linked to, or given the mode that it had. Written again, it has."""
+    if path in workspace.put_back:
+        return True
     before, given = workspace.baseline.get(path), workspace.given.get(path)
     if before == stamp and not (workspace.hides_writes and given and stamp == workspace.written.get(path)):
         return False

@@ -116,6 +116,7 @@ class Workspace:
         self.used: UsedCopy | None = None  # set if its files are worth keeping
         self._has_plain_file_system, self.hides_writes = file_system
         self._folder_mode = 0
+        self._checkpoint_paths = start.checkpoint_paths
         self._spares = spares
         self._home_blobs = start.home_blobs
         self._has_snapshot = bool(start.snapshot and self.layers)
@@ -141,9 +142,7 @@ class Workspace:
         self.as_of_ns = newest_time(snapshot.entries)
         self.given = self.submitted = merge_layers(snapshot, layers)
         if self.earlier_outputs:
-            earlier, self.given = read_manifest(blobs, self.earlier_outputs), dict(self.given)
-            apply_layer(self.given, earlier.entries, earlier.deleted)
-            self.put_back = {entry.path for entry in earlier.entries}
+            self._put_back(read_manifest(blobs, self.earlier_outputs))
         if checkpoint:
             self.restored = split_checkpoint(read_manifest(blobs, checkpoint))
         if self.restored.prefix and folder == self.copy:  # in place, the files are still there, or newer ones
@@ -162,6 +161,15 @@ class Workspace:
             else:
                 extract(entries, copier.chunks, folder)
         self.is_filled = True
+
+    def _put_back(self, earlier: Manifest) -> None:
+        """Not the --checkpoint paths: outputs may hold part of a checkpoint that was never whole."""
+        entries = [entry for entry in earlier.entries if not is_within(entry.path, self._checkpoint_paths)]
+        deleted = {
+            path: x for path, x in earlier.deleted.items() if not is_within(path, self._checkpoint_paths)
+        }
+        self.given, self.put_back = dict(self.given), {entry.path for entry in entries}
+        apply_layer(self.given, entries, deleted)
 
     def _check_wanted(self) -> None:
         if self.is_abandoned:

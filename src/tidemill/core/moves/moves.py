@@ -52,6 +52,15 @@ def pause_s(state: State, job: JobRecord) -> float:
     return state.timings.restart_s + transfer_s
 
 
+def is_wanted(state: State, node: LiveNode) -> bool:
+    """Whether a job that no pool can serve just now could run there, if there were room."""
+    policy, blocked = state.pool_of(node).policy, (x for x in state.queue.classes.values() if x.is_blocked)
+    return any(
+        x.may_try(node.pool) and node.capacity.holds(x.need) and x.requirements.accepts(node.offer, policy)
+        for x in blocked
+    )
+
+
 def begin(state: State, job: JobRecord, nodes: Sequence[LiveNode], cause: Reason) -> None:
     """For a job that `can_move`. Each of `nodes` has room for a rank, and may have just been ordered."""
     destination = tuple(Slot(job.id, rank, node.id) for rank, node in enumerate(nodes))
@@ -112,7 +121,8 @@ def conclude(state: State, job: JobRecord) -> None:
     job.earlier_run_s += max(x.ending.ended_at for x in job.slots if x.ending) - (first.started_at or 0.0)
     for slot in job.slots if move.destination else ():
         node = state.nodes.get(slot.node_id)
-        if node and node.is_up and not node.slots and node.retirement is Retirement.NONE:
+        is_empty = node and node.is_up and not node.slots and node.retirement is Retirement.NONE
+        if node and is_empty and not is_wanted(state, node):
             fleet.set_retirement(state, node, Retirement.WHEN_EMPTY, Why.EMPTIED_BY_MOVE())
     job_lifecycle.requeue(state, job, Why.RESUMES(cause=move.cause), at_destination=True)
 

@@ -12,7 +12,6 @@ from tidemill.core.moves import moves
 from tidemill.core.nodes import pool_health
 from tidemill.core.nodes.records import LiveNode
 from tidemill.core.scheduling import reservations
-from tidemill.core.scheduling.records import JobClass
 from tidemill.core.scheduling.requirements import TypeFilter
 from tidemill.core.state import Pool, State
 from tidemill.core.timers import Timer
@@ -27,7 +26,7 @@ REVIEW_AFTER_S = 120.0
 REVIEW_GAP_GROWTH, LONGEST_REVIEW_GAP_S = 1.5, 3600.0
 # An attempt runs for at least this many times the pause that a move would cost it.
 LEAST_RUN_IN_PAUSES = 5.0
-_MAX_REGIONAL_INDEXES = 64
+_MAX_REGIONAL_INDEXES = 16
 
 
 class _Kind(NamedTuple):
@@ -72,18 +71,10 @@ def _may_be_emptied(node: LiveNode) -> bool:
 
 
 def _is_settled(state: State, pool: Pool) -> bool:
-    """Waiting jobs have the first call on room and on limits."""
     if pool.name not in state.policy.pools or state.is_going_down or state.after_restore.sites:
         return False
     market.want_offers(state, pool)
-    is_wanted = any(
-        each.may_try(pool.name) and _could_use(pool, each) for each in state.queue.classes.values()
-    )
-    return not (is_wanted or pool.offers is None or state.awaits_listings)
-
-
-def _could_use(pool: Pool, job_class: JobClass) -> bool:
-    return job_class.is_blocked and any(n.room.fits(job_class.need) for n in pool.open.values())
+    return pool.offers is not None and not state.awaits_listings
 
 
 def _may_move(state: State, pool: Pool, job: JobRecord) -> bool:
@@ -96,15 +87,18 @@ def _may_move(state: State, pool: Pool, job: JobRecord) -> bool:
 def _repack(state: State, pool: Pool, kind: _Kind, candidates: Sequence[LiveNode]) -> None:
     # One may have become a destination for another kind.
     sources = {node for node in candidates if all(slot.attempt for slot in node.slots)}
+    # Jobs that wait have the first call on room, and on what a drain frees of the limits.
+    drains = [drain for each in state.pools.values() if (drain := each.schedule.drain)]
     nodes = []
     for node in pool.nodes.values():
         is_host = node.slots and node.is_open and node.is_serving and kind.admits(node.offer)
+        is_host = is_host and not (moves.is_wanted(state, node) or any(node.id in x.node_ids for x in drains))
         if is_host or node in sources:
             jobs = [_running_job(state, each.job) for each in node.slots.values()] if node in sources else []
             nodes.append(
                 repacking.Node(node.id, node.offer.total_hourly_usd, node.room if is_host else None, jobs)
             )
-    may_rent = limits.may_rent(state, pool) and not (pool_health.is_probing(pool) or pool.schedule.drain)
+    may_rent = limits.may_rent(state, pool) and not (pool_health.is_probing(pool) or drains)
     headroom = limits.headroom(state, pool, "") if may_rent else Headroom(0)
     offer_index = _in_region(market.offer_index(state, pool, kind.market, kind.types), kind.region)
     for each in repacking.repack(offer_index, nodes, headroom):
