@@ -21,6 +21,12 @@ async def refuse(*_): return False
 placement.mount_read_only = refuse
 """
 WAYS = {"mount": "", "copy": CANNOT_MOUNT, "link": f"{CANNOT_MOUNT}placement.MAX_COPY_BYTES = 0"}
+# As on a host where one job has a container, and the next has none.
+MOUNTS_ONCE = """
+from tidemill.agent.inputs import mounts
+ways = [mounts.mount_read_only]
+placement.mount_read_only = lambda *given: (ways.pop() if ways else refuse)(*given)
+"""
 DAMAGE = "chmod -R u+w in/data/; echo bad > in/data/a; rm in/data/sub/b; touch in/data/new; echo out > in/out"
 READ = "cat in/data/a in/data/sub/b; ls in/data"
 
@@ -88,6 +94,24 @@ def test_where_only_modes_protect_an_input_no_job_succeeds_on_a_changed_one(node
         )
     assert node.printed(READ, inputs=inputs) == "first\nsecond\na\nsub\n"
     eventually(lambda: cached(node) == ["one"])
+
+
+@pytest.mark.parametrize("beside", ["link", "mount"])
+def test_no_job_succeeds_beside_one_that_wrote_and_set_the_time_back(node, tmp_path, beside):
+    if beside == "mount":
+        require_mounts(tmp_path)
+    node.start_altered_agent(WAYS["link"] + (MOUNTS_ONCE if beside == "mount" else ""))
+    node.connect()
+    inputs = {"data": pin(node, FILES)}
+    reader = node.start(
+        f"echo up; until [ -e {tmp_path}/go ]; do sleep 0.02; done; cat data/a", inputs=inputs
+    )
+    node.first_line(reader)
+    node.run("echo wrong > a; touch -r data/a a; chmod u+w data/a; cp -p a data/a", inputs=inputs)
+    (tmp_path / "go").touch()
+    ended = node.ending(reader)
+    assert (node.log(reader), ended.outcome) == (b"up\nwrong\n", "error")
+    assert "its input data was changed" in ended.detail
 
 
 def test_an_input_hides_what_was_submitted_and_never_leaves_the_copy(node, tmp_path):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tidemill.common.filesystem import remove_tree, sync_path, write_atomically
-from tidemill.protocol.inputs import CONTENT, MAX_CACHED_INPUTS, InputsCached
+from tidemill.protocol.inputs import CONTENT, MAX_CACHED_INPUTS, OBJECT_LIST, InputsCached
 
 KEEP_UNUSED_S = 7 * 86400.0
 # By then the kernel has written the files by itself, so a sync costs little.
@@ -64,10 +64,18 @@ class CachedInput:
     used_at: float = 0.0
     users: int = 0
     is_saved: bool = False  # so that it outlasts the agent, and a power cut
+    prefix: str = ""  # the source, if that is one; `objects` then lists what was below it
+    # How many attempts have had a link to it, through which they could write, and how many left it as it was.
+    linkers: int = 0
+    harmless_linkers: int = 0
 
     @property
     def content(self) -> str:
         return f"{self.folder}/{CONTENT}"
+
+    @property
+    def objects(self) -> str:
+        return f"{self.folder}/{OBJECT_LIST}"
 
 
 class InputCache:
@@ -96,6 +104,11 @@ class InputCache:
         entry = CachedInput(input_id, f"{self.folder}/{input_id}-{os.urandom(3).hex()}", disk_bytes)
         self.entries[input_id] = entry
         return entry
+
+    def latest_of(self, prefix: str) -> CachedInput | None:
+        """The version of it that was fetched or used last."""
+        whole = (e for e in self.entries.values() if prefix and e.prefix == prefix and e.fingerprint)
+        return max(whole, key=lambda entry: entry.used_at, default=None)
 
     def leave(self, entry: CachedInput) -> None:
         """Undoes one count of `users`."""
@@ -161,9 +174,9 @@ class InputCache:
         for entry in entries:
             entry.is_saved = True
             with contextlib.suppress(OSError):
-                await asyncio.to_thread(_sync_tree, entry.content)
+                await asyncio.to_thread(_sync_tree, entry.folder)
                 if self.entries.get(entry.id) is entry:
-                    record = json.dumps([entry.id, entry.disk_bytes, entry.fingerprint])
+                    record = json.dumps([entry.id, entry.disk_bytes, entry.fingerprint, entry.prefix])
                     write_atomically(f"{entry.folder}/{_RECORD}", record, sync=False)
 
 
@@ -174,8 +187,8 @@ def _sync_tree(root: str) -> None:
 
 def _read_record(folder: str) -> CachedInput | None:
     with contextlib.suppress(OSError, ValueError, TypeError), open(f"{folder}/{_RECORD}") as file:
-        input_id, disk_bytes, fingerprint = json.load(file)
+        input_id, disk_bytes, fingerprint, prefix = json.load(file)
         return CachedInput(
-            input_id, folder, disk_bytes, Fingerprint(*fingerprint), time.time(), is_saved=True
+            input_id, folder, disk_bytes, Fingerprint(*fingerprint), time.time(), is_saved=True, prefix=prefix
         )
     return None

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import json
 import os
+import shutil
 import threading
 from collections.abc import Iterator, Mapping
 
 from tidemill.agent.context import CannotStartError, NodeContext
 from tidemill.agent.inputs.cache import CachedInput, Fingerprint, fingerprint_of
 from tidemill.agent.inputs.errors import InputFailedError
+from tidemill.agent.inputs.prefixes import copy_unchanged, objects_in
 from tidemill.common.attempt_key import AttemptKey
 from tidemill.common.outcome import Outcome
 from tidemill.common.progress import DOWNLOAD, Meter
 from tidemill.files.downloads import ChangedError, Download, DownloadError, StoppedError, download
 from tidemill.files.extract import extract
-from tidemill.files.manifest import check_path, read_manifest
+from tidemill.files.manifest import read_manifest
 from tidemill.protocol.inputs import LOCAL, OBJECT_LIST, PinnedInput, SendFiles
 from tidemill.protocol.signing import ObjectRequest, SigningError
 
@@ -37,6 +38,8 @@ class Fetch:
         self.is_receiving = bool(pin.manifest)  # the link reports that progress
         self.waiters: list[AttemptKey] = []
         entry.users += 1
+        entry.prefix = pin.source if pin.is_folder and pin.kind != LOCAL else ""
+        self._earlier: CachedInput | None = None
         self.task = asyncio.create_task(self._run())
 
     def leave(self, key: AttemptKey) -> None:
@@ -51,12 +54,17 @@ class Fetch:
         try:
             if self.pin.manifest:
                 await self._receive_files()
+            if earlier := cache.latest_of(entry.prefix):
+                self._earlier = earlier
+                earlier.users += 1
             entry.fingerprint = await self._in_own_thread()
             cache.announce()
         except Exception as error:
             cache.drop(entry)
             return _explained(error)
         finally:
+            if self._earlier:
+                cache.leave(self._earlier)
             cache.leave(entry)
         return None
 
@@ -122,15 +130,17 @@ class Fetch:
         )
 
     def _objects_below(self) -> Iterator[Download]:
-        blobs, root, made = self._context.storage.blobs, self._entry.content, ""
-        with open(blobs.path(read_manifest(blobs, self.pin.manifest).by_path[OBJECT_LIST].digest)) as lines:
-            for name, size, etag in map(json.loads, lines):
-                check_path(name.removesuffix("/"))
-                path = f"{root}/{name}"
-                if (folder := path.rpartition("/")[0]) != made:
-                    os.makedirs(made := folder, exist_ok=True)
-                if not name.endswith("/"):
-                    yield Download(self.pin.source + name, path, size, etag, mode=_READ_ONLY_FILE)
+        """Those that an earlier version in the cache does not have."""
+        blobs, entry, made = self._context.storage.blobs, self._entry, ""
+        listing = read_manifest(blobs, self.pin.manifest).by_path[OBJECT_LIST].digest
+        shutil.copyfile(blobs.path(listing), entry.objects)
+        has_some = self._earlier and copy_unchanged(self._earlier, entry, self.meter, self._stop)
+        for name, size, etag in objects_in(entry):
+            path = f"{entry.content}/{name}"
+            if (folder := path.rpartition("/")[0]) != made:
+                os.makedirs(made := folder, exist_ok=True)
+            if not (name.endswith("/") or (has_some and os.path.exists(path))):
+                yield Download(self.pin.source + name, path, size, etag, mode=_READ_ONLY_FILE)
 
     def _sign(self, requests: list[ObjectRequest]) -> list[str]:
         """The controller signs only for a rank that runs, and the one that it is asked for may just end."""

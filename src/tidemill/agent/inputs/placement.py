@@ -27,7 +27,10 @@ class Placement:
         self._context, self._workspace, self._volumes = context, workspace, volumes
         self._paths: list[str] = []
         self._made_folders: list[str] = []
-        self._linked: dict[str, CachedInput] = {}  # by path; only their modes protect these
+        self._shared: dict[str, CachedInput] = {}  # by path: those that the job reads in the cache itself
+        self._linked: set[CachedInput] = set()  # only their modes protect these
+        self._harmless_before: dict[CachedInput, int] = {}
+        self._changed: list[str] = []
         self._may_have_mounted = False
         self._putting: asyncio.Task[None] | None = None
 
@@ -40,6 +43,8 @@ class Placement:
         target = f"{self._workspace.copy}/{path}"
         self._make_folders_above(path)
         self._paths.append(path)
+        self._shared[path] = entry
+        self._harmless_before.setdefault(entry, entry.harmless_linkers)
         self._workspace.forget(path)
         await asyncio.to_thread(_remove, target)
         if os.path.isdir(entry.content):
@@ -60,9 +65,12 @@ class Placement:
             self._workspace.input_bytes += entry.disk_bytes
             copy = shutil.copytree if os.path.isdir(entry.content) else shutil.copy2
             await asyncio.to_thread(copy, entry.content, target)
+            if await self._has_changed(self._shared.pop(path)):
+                self._changed.append(path)
         else:
             os.symlink(entry.content, target)
-            self._linked[path] = entry
+            entry.linkers += entry not in self._linked
+            self._linked.add(entry)
 
     def _make_folders_above(self, path: str) -> None:
         names = path.split("/")
@@ -84,13 +92,25 @@ class Placement:
         if self._may_have_mounted:
             await unmount_below(self._context.spawner, self._workspace.root)
         await asyncio.to_thread(self._remove_all)
-        changed = []
-        for path, entry in self._linked.items():
-            now, then = await asyncio.to_thread(fingerprint_of, entry.content), entry.fingerprint
-            if not (now and then) or now.content != then.content:
-                self._context.inputs.drop(entry)
-                changed.append(path)
-        return changed
+        changed = {entry for entry in set(self._shared.values()) if await self._has_changed(entry)}
+        for entry in self._linked:
+            entry.harmless_linkers += self._context.inputs.entries.get(entry.id) is entry
+        return self._changed + [path for path, entry in self._shared.items() if entry in changed]
+
+    async def _has_changed(self, entry: CachedInput) -> bool:
+        """Of another job's doings any trace counts, since it may have set a file's time back.
+
+        Of its own, a new mode or a hard link does not, but the cache gives up the input.
+        """
+        is_linked = entry in self._linked
+        has_other_linker = entry.linkers - is_linked > self._harmless_before[entry]
+        if not (is_linked or has_other_linker):
+            return False
+        now, then = await asyncio.to_thread(fingerprint_of, entry.content), entry.fingerprint
+        if now == then:
+            return False
+        self._context.inputs.drop(entry)
+        return has_other_linker or not (now and then) or now.content != then.content
 
     def _remove_all(self) -> None:
         root = self._workspace.copy
