@@ -15,7 +15,7 @@ import pytest
 from tests.support import eventually
 from tests.support.homes import TempHome
 from tests.support.minio import Bucket
-from tests.support.tcp_proxy import DOWN, TcpProxy
+from tests.support.tcp_proxy import DOWN, TcpProxy, http_reply
 from tests.support.web import Reply, WebServer
 from tidemill.model.errors import InputError
 
@@ -132,6 +132,27 @@ print(sorted((str(path.relative_to("in/set")), path.read_text()) for path in fil
     assert printed(home, "cat big.bin", input=f"big.bin={bucket.url('big')}") == "new"
 
 
+def test_of_a_prefix_that_has_changed_only_the_difference_is_fetched(home, bucket, proxy):
+    def read():
+        proxy.requests.clear()
+        lines = printed(home, "cd data; grep -r . | sort", input=f"data={bucket.url()}").split()
+        return lines, sorted(path.partition("?")[0].split("/", 2)[2] for path in downloads(proxy))
+
+    for key in ("a", "b", "c/d", "e", "f"):
+        bucket.put(key, "old")
+    read()
+    bucket.delete("a")
+    for key in ("b", "c/added"):
+        bucket.put(key, "new")
+    assert read() == (["b:new", "c/added:new", "c/d:old", "e:old", "f:old"], ["b", "c/added"])
+
+    for path in home.path.glob("local/*/inputs/*/content/e"):
+        path.chmod(0o644)
+        path.write_text("bad")
+    bucket.delete("c/added")
+    assert read() == (["b:new", "c/d:old", "e:old", "f:old"], ["b", "c/d", "e", "f"])
+
+
 def test_a_prefix_of_more_than_a_thousand_keys_is_read_whole(home, bucket):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda number: bucket.put(f"{number}", f"{number}\n"), range(1050)))
@@ -220,6 +241,16 @@ def test_what_cannot_be_fetched_or_held_is_refused_at_submit(home, bucket, web):
     ).returncode
 
 
+def test_an_object_that_can_be_seen_and_not_read_is_refused_at_submit(home, bucket, proxy):
+    """S3 answers a HEAD also for one that is archived, or whose KMS key is denied."""
+    bucket.put("set/_SUCCESS")
+    bucket.put("set/cold", "x")
+    archived = http_reply(403, b"<Error><Code>InvalidObjectState</Code></Error>")
+    proxy.on_request = lambda method, path: archived if method == "GET" and path.endswith("cold") else None
+    for key in ("set/cold", "set/"):
+        assert "restore it first" in refusal(home, f"a={bucket.url(key)}")
+
+
 def test_the_api_reads_no_file_of_the_servers(home):
     with pytest.raises(InputError, match="reads none of its own files"):
         home.client.connection.post(
@@ -232,7 +263,9 @@ def test_a_denied_bucket_is_refused_at_submit(make_home, s3):
     only_lists = {"Effect": "Allow", "Action": ["s3:ListBucket"], "Resource": ["arn:aws:s3:::*"]}
     home = make_home(CONFIG, env=s3.user({"Version": "2012-10-17", "Statement": [only_lists]}))
     for key in ("set/a", "set/"):
-        assert "403" in home.cli("submit", "--input", f"a={s3.url(key)}", "--", "true", code=2).stderr
+        assert (
+            "AccessDenied" in home.cli("submit", "--input", f"a={s3.url(key)}", "--", "true", code=2).stderr
+        )
     assert home.json("nodes") == home.json("jobs") == []
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -49,6 +50,8 @@ _CLIENT_CONFIG = Config(
     request_checksum_calculation="when_required",
     response_checksum_validation="when_required",
 )
+_ARCHIVES = ("GLACIER", "DEEP_ARCHIVE")
+_EMPTY = 416  # the answer to a request for the first byte
 _PORTS = {"http": ":80", "https": ":443"}
 
 
@@ -56,7 +59,8 @@ class S3Object(NamedTuple):
     key: str
     size: int
     etag: str  # with its quotes, as If-Match takes it
-    version: str = ""  # only from `head`, and only in a bucket with versions
+    version: str = ""  # only from `look_up`, and only in a bucket with versions
+    is_archived: bool = False  # only from `list`; it can be read only while it is restored
 
 
 class S3:
@@ -90,26 +94,33 @@ class S3:
             raise error from cause
         return reply
 
-    def head(self, address: S3Address, version: str = "") -> S3Object | None:
-        """None if there is no such object."""
+    def look_up(self, address: S3Address) -> S3Object | None:
+        """None if there is no such object. It reads a byte, as a HEAD needs no KMS key and no restore."""
         try:
-            pinned = {"VersionId": version} if version else {}
-            reply = self.call("HeadObject", address.bucket, Key=address.key, **pinned)
+            try:
+                reply = self.call("GetObject", address.bucket, Key=address.key, Range="bytes=0-0")
+            except S3Error as error:
+                if error.status != _EMPTY:
+                    raise
+                reply = self.call("HeadObject", address.bucket, Key=address.key)
         except S3Error as error:
             if error.code in MISSING_CODES:
                 return None
             raise
+        if body := reply.get("Body"):
+            with contextlib.suppress(BotoCoreError), contextlib.closing(body):
+                body.read(2)  # to its end, so that the connection is used again
+        size = int(reply.get("ContentRange", "").rpartition("/")[2] or reply["ContentLength"])
         version = reply.get("VersionId", "null")
-        return S3Object(
-            address.key, reply["ContentLength"], reply["ETag"], "" if version == "null" else version
-        )
+        return S3Object(address.key, size, reply["ETag"], "" if version == "null" else version)
 
     def list(self, prefix: S3Address) -> Iterator[S3Object]:
         """Every object whose key begins with the prefix's, in the order of their keys."""
         for page in self.pages(prefix):
-            yield from (
-                S3Object(each["Key"], each["Size"], each["ETag"]) for each in page.get("Contents", ())
-            )
+            for each in page.get("Contents", ()):
+                yield S3Object(
+                    each["Key"], each["Size"], each["ETag"], "", each.get("StorageClass") in _ARCHIVES
+                )
 
     def pages(self, prefix: S3Address, **parameters: Any) -> Iterator[Json]:
         """The replies of ListObjectsV2."""

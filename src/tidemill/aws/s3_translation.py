@@ -23,6 +23,7 @@ MAX_QUOTED_CHARS = 300
 _CURES = {
     NO_ANSWER: "Check the network, and AWS_ENDPOINT_URL_S3 if the store is not AWS's.",
     NO_BUCKET: "Check the bucket's name, and AWS_ENDPOINT_URL_S3 if the store is not AWS's.",
+    "InvalidObjectState": "It is archived: restore it first.",
     **dict.fromkeys(MISSING_CODES, "Check its name."),
     **dict.fromkeys(DENIED_CODES, "`tidemill iam-policy --bucket ADDRESS` prints the permissions to grant."),
     **dict.fromkeys(

@@ -24,7 +24,7 @@ def pin_s3(s3: S3, blobs: BlobStore, address: S3Address) -> PinnedInput:
     denial = None
     if address != address.folder():
         try:
-            if found := s3.head(address):
+            if found := s3.look_up(address):
                 return _object(address, found)
         except S3Error as error:
             if error.code not in DENIED_CODES:
@@ -61,13 +61,15 @@ def _object(address: S3Address, found: S3Object) -> PinnedInput:
 def _prefix(s3: S3, blobs: BlobStore, prefix: S3Address) -> PinnedInput | None:
     """Holds one page of the listing at a time."""
     files = size_bytes = disk_bytes = 0
+    tried: set[tuple[bool, bool]] = set()
     with blobs.writer() as listing:
         for count, (path, found) in enumerate(_paths_below(s3, prefix)):
             if count == MAX_OBJECTS:
                 raise InputError(f"{prefix} has more than {MAX_OBJECTS:,} objects. Name a part of it.")
             is_file = not path.endswith("/")
-            if is_file and not files:
-                s3.head(prefix.child(path))  # one may be allowed to list, and not to read
+            if is_file and (kind := (found.is_archived, bool(found.size))) not in tried:
+                tried.add(kind)
+                s3.look_up(prefix.child(path))  # one may be allowed to list, and not to read
             listing.write(json.dumps([path, found.size, found.etag]).encode() + b"\n")
             files += is_file
             size_bytes += found.size
