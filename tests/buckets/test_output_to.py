@@ -74,13 +74,26 @@ def test_outputs_arrive_under_their_paths_and_come_back_by_fetch_and_in_later_jo
     assert_no_signature_was_kept(local, ran.stderr, local.cli("show", "--json", 1).stdout)
 
     # The objects are the user's, so a fetch must not take another's content for the job's.
-    s3.put("runs/1/..dots", "edited")
-    refused = local.cli("fetch", 1, "--to", local.path.parent / "again", code=1)
-    assert f"{s3.url('runs/1/..dots')} has changed" in refused.stderr
-    assert files_in(local.path.parent / "again") == []
     s3.delete("runs/1/..dots")
     local.cli("down", "--yes")
     assert "has been deleted" in local.cli("run", "--after", 1, "true", code=125).stderr
+
+
+def test_a_fetch_brings_all_that_the_bucket_still_has_and_names_the_rest(s3, local):
+    mine = local.write("got/b", "mine")
+    large = "; ".join(noise_command(name, MIB, seed) for name, seed in (("l1", 1), ("l2", 1), ("m", 2)))
+    command = f"for x in a b c z; do echo $x >$x; done; echo twin | tee t1 t2; echo u | tee u1 u2; {large}"
+    job = local.client.submit(command, workdir=False, output_to=s3.url()).wait()
+    local.write("got/z", "newer than the job")
+    s3.put("a", "A\n")
+    for key in ("b", "m", "l1", "t1", "u2"):
+        s3.delete(key)
+
+    said = local.cli("fetch", job.id, "--to", "got", code=1).stderr
+    assert f"{s3.url('a')} has changed" in said and "3 files could not be fetched: a, b, m." in said
+    assert files_in(mine.parent) == ["b", "c", "l1", "l2", "t1", "t2", "u1", "u2", "z", f"z.job-{job.id}"]
+    assert (mine.read_text(), "kept z" in said) == ("mine", True)
+    assert (mine.parent / "l1").read_bytes() == noise(MIB, 1)
 
 
 def test_an_object_that_is_there_is_kept_and_members_and_ranks_get_folders(s3, local):

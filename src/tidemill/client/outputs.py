@@ -17,10 +17,11 @@ from tidemill.client.connection import Connection, escape
 from tidemill.client.folder_cache import FolderCache
 from tidemill.client.following import LIVE_STATES
 from tidemill.client.read_ahead import ReadAhead
+from tidemill.common.formatting import counted, some_of
 from tidemill.common.progress import DOWNLOAD
 from tidemill.files.blobs import BlobError, file_digest
 from tidemill.files.checkpoints import split_checkpoint
-from tidemill.files.extract import BlobSource, extract, set_time, tagged_name
+from tidemill.files.extract import BlobSource, ContentGoneError, extract, set_time, tagged_name
 from tidemill.files.layers import prefixed
 from tidemill.files.manifest import FILE, FOLDER, Entry, Manifest, ManifestError
 from tidemill.files.times import dated_before
@@ -46,6 +47,14 @@ class Fetched:
     set_aside: dict[str, str] = field(default_factory=dict)  # an output: where the older file went
     refused: list[str] = field(default_factory=list)  # would have gone into a repository's .git
     deleted: list[str] = field(default_factory=list)  # by the job, in its copy; they are still here
+
+
+class PartlyFetchedError(TidemillError):
+    """Some files are no longer in their bucket. The others were fetched."""
+
+    def __init__(self, message: str, fetched: Fetched) -> None:
+        super().__init__(message)
+        self.fetched = fetched
 
 
 def choose_part(*, checkpoint: bool, source: bool) -> Part:
@@ -89,6 +98,13 @@ def fetch_outputs(
             f"Cannot write the {part} into {folder}: {cause}. "
             f"The controller keeps the files: try `tidemill fetch {job.id}{flag} --to DIR`."
         ) from error
+    if fetch.gone:
+        raise PartlyFetchedError(
+            f"{next(iter(fetch.gone.values()))} since the job ended, and Tidemill has no other copy. "
+            f"{counted(len(fetch.gone), 'file')} could not be fetched: {some_of(list(fetch.gone))}. "
+            f"Any others are in {folder}.",
+            fetch.result,
+        )
     return fetch.result
 
 
@@ -111,6 +127,7 @@ class _Fetch:
         self._names_tried = 0
         self._beside: dict[str, Entry] = {}
         self.result = Fetched(str(folder))
+        self.gone: dict[str, str] = {}  # by path: what became of its object in a bucket
 
     @property
     def _owner(self) -> str:
@@ -138,11 +155,19 @@ class _Fetch:
     def _extract(self, trees: list[tuple[Manifest, bool]], source: BlobSource) -> None:
         for manifest, is_result in trees:
             self._is_result = is_result
-            for path in extract(manifest.entries, source, self._folder, on_conflict=self._choose):
+            for path in extract(
+                manifest.entries, source, self._folder, on_conflict=self._choose, on_gone=self._do_without
+            ):
                 self.result.written.append(path)
                 if entry := self._beside.get(path) or manifest.by_path.get(path):
                     self._delivered.pop(path, None)
                     self._delivered[path] = [entry.content, self._owner, time.time()]
+
+    def _do_without(self, entry: Entry, error: ContentGoneError) -> None:
+        self.gone[entry.path] = str(error)
+        self.result.conflicts.pop(entry.path, None)
+        if aside := self.result.set_aside.pop(entry.path, None):
+            os.rename(self._folder / aside, self._folder / entry.path)
 
     def _split(self, output: views.OutputView, manifest: Manifest) -> list[tuple[Manifest, bool]]:
         """Each tree, and whether it is a result."""

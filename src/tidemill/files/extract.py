@@ -35,6 +35,10 @@ _DESCRIPTORS = "/proc/self/fd"
 _OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
+class ContentGoneError(Exception):
+    """A source has lost this one file for good. Its text is for the user."""
+
+
 def set_time(file: int | str | Path, modified_ns: int | None, folder: int | None = None) -> None:
     """Follows no symlink. Some mounts, such as those of object stores, refuse; the content still counts."""
     if modified_ns is not None:
@@ -61,17 +65,24 @@ def extract(
     folder: str | os.PathLike[str],
     *,
     on_conflict: ConflictHook = lambda entry, existing: existing.name,
+    on_gone: Callable[[Entry, ContentGoneError], None] | None = None,
     verify: bool = True,
 ) -> list[str]:
     """Returns where the files and symlinks landed. The entries come from manifests, in a manifest's order.
 
     Makes `folder` if need be. Each file appears whole or not at all; folders stay open to their owner. A
-    folder that is already there keeps its mode, and is not given the entry's time.
+    folder that is already there keeps its mode, and is not given the entry's time. With `on_gone`, it goes on
+    without a file that the source has lost.
     """
     os.makedirs(folder, exist_ok=True)
     with contextlib.closing(_Extraction(Path(folder), source, on_conflict, verify)) as extraction:
         for entry in entries:
-            extraction.add(entry)
+            try:
+                extraction.add(entry)
+            except ContentGoneError as error:
+                if on_gone is None:
+                    raise
+                on_gone(entry, error)
     return extraction.written
 
 

@@ -37,22 +37,38 @@ class Piece(NamedTuple):
 
 
 def read_objects(
-    wanted: Iterable[tuple[Location, int]], requests: SignedRequests, on_progress: Callable[[int], None]
+    wanted: Iterable[tuple[Location, int]],
+    requests: SignedRequests,
+    on_progress: Callable[[int], None],
+    on_changed: Callable[[Location, ChangedError], None] | None = None,
 ) -> Iterator[tuple[Piece, list[bytes]]]:
-    """Each object from its offset on, in one piece or more. Raises DownloadError and SigningError."""
+    """Each object from its offset on, in one piece or more. Raises DownloadError and SigningError.
+
+    With `on_changed`, a piece of an object that is changed or gone comes with no bytes.
+    """
+
+    def content_of(piece: Piece, future: Future[list[bytes]]) -> list[bytes]:
+        try:
+            return future.result()
+        except ChangedError as error:
+            if on_changed is None:
+                raise
+            on_changed(piece.location, error)
+            return []
+
     running: deque[tuple[Piece, Future[list[bytes]]]] = deque()
     ahead_bytes, most_bytes = 0, RANGE_BYTES
     for piece, address in _signed_pieces(iter(wanted), requests):
         while ahead_bytes >= most_bytes or len(running) >= 2 * MAX_CONNECTIONS:
             first, future = running.popleft()
-            yield first, future.result()
+            yield first, content_of(first, future)
             ahead_bytes -= first.end - first.start
             most_bytes = min(most_bytes + first.end - first.start, MAX_AHEAD_BYTES)
         running.append((piece, requests.submit(_read, piece, address, requests, on_progress)))
         ahead_bytes += piece.end - piece.start
     while running:
         first, future = running.popleft()
-        yield first, future.result()
+        yield first, content_of(first, future)
 
 
 def _signed_pieces(

@@ -47,8 +47,13 @@ def add(
 
 def locate(database: Database, digests: Iterable[str], manifest: str = "") -> dict[str, Location]:
     """Of several places, the manifest's own, or else the newest."""
+    return {each.digest: each for each in places_of(database, digests, manifest)}
+
+
+def places_of(database: Database, digests: Iterable[str], manifest: str) -> list[Location]:
+    """The best come last."""
     sql = f"{_SELECT} digest {_AMONG} AND manifest IN ('', ?) ORDER BY manifest, rowid"
-    return {row[0]: Location(*row) for row in database.rows(sql, [_json(digests), manifest])}
+    return [Location(*row) for row in database.rows(sql, [_json(digests), manifest])]
 
 
 def locate_anywhere(database: Database, digest: str) -> Location | None:

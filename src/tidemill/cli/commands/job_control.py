@@ -16,7 +16,7 @@ from tidemill.cli.output import json_option, note, print_json, printable, say
 from tidemill.cli.transfer_display import showing_transfers
 from tidemill.client.connection import Connection
 from tidemill.client.following import LIVE_STATES, LONG_POLL_S, look_up, poll
-from tidemill.client.outputs import choose_part, fetch_outputs
+from tidemill.client.outputs import PartlyFetchedError, choose_part, fetch_outputs
 from tidemill.common.formatting import some_of
 from tidemill.config.units import parse_duration
 from tidemill.schema.views import JobView
@@ -118,10 +118,16 @@ def fetch(ref: str, to: Path, checkpoint: bool, source: bool, as_json: bool) -> 
     part = choose_part(checkpoint=checkpoint, source=source)
     connection = Connection()
     job = look_up(connection, ref)
-    with showing_transfers(Console(), connection.meters):
-        fetched = fetch_outputs(connection, job, to.expanduser(), part)
+    failure = None
+    try:
+        with showing_transfers(Console(), connection.meters):
+            fetched = fetch_outputs(connection, job, to.expanduser(), part)
+    except PartlyFetchedError as error:
+        fetched, failure = error.fetched, error
     for warning in wording.fetch_warnings(fetched):
         note(warning)
+    if failure:
+        raise failure
     if job.state in LIVE_STATES and not source:
         note(f"job {job.id} is still {job.state}, so more may follow")
     if as_json:

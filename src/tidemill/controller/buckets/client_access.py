@@ -32,9 +32,9 @@ class ClientAccess:
         return objects.in_bucket(self._context.store.database, manifests)
 
     async def locate(self, manifest: str, digests: Sequence[str]) -> list[Location]:
-        """Of those that the home lacks."""
+        """Of those that the home lacks. Outputs with the same content give it several places."""
         lacking = await in_thread(lambda: self._context.blobs.missing(digests))
-        return list((await holdings.locate(self._context, lacking, manifest)).values())
+        return objects.places_of(self._context.store.database, lacking, manifest)
 
     async def plan_uploads(
         self, queues: Sequence[str], pools: Sequence[str], sizes: Mapping[str, int]
