@@ -1,5 +1,6 @@
 """`--output-to`, from a local pool to MinIO."""
 
+import contextlib
 import json
 
 import pytest
@@ -15,33 +16,36 @@ from tests.buckets.helpers import (
 from tests.support import eventually
 from tests.support.homes import LOCAL_CONFIG
 from tests.support.servers import TEAM_CONFIG, TeamServer
-from tests.support.tcp_proxy import DOWN, UP, http_reply
+from tests.support.tcp_proxy import DOWN, UP, TcpProxy, http_reply
 from tidemill.model.errors import InputError
 
 ODD_NAMES = ["a b/c+d.txt", "résumé/日本語", "100%25 sure?#&=", "..dots", "empty"]
 
 
-@pytest.fixture
-def local(s3, home):
-    home.configure(LOCAL_CONFIG)
-    return home
+@pytest.fixture(scope="module")
+def proxy(minio):
+    with contextlib.closing(TcpProxy((minio.host, minio.port))) as proxy:
+        yield proxy
 
 
 @pytest.fixture
-def proxy(s3, monkeypatch):
-    proxy = s3.proxy()
+def local(s3, proxy, shared_home, monkeypatch):
+    """Its controller is slow to start, so it serves them all."""
     monkeypatch.setenv("AWS_ENDPOINT_URL_S3", proxy.url)
-    return proxy
+    proxy.requests.clear()
+    proxy.on_request, proxy.is_down = None, False
+    return shared_home
 
 
 def is_put(method, path):
     return method == "PUT" and "X-Amz-Signature" in path
 
 
-def test_outputs_arrive_under_their_paths_and_come_back_by_fetch_and_in_later_jobs(s3, local):
-    large = noise(20 * MIB)
-    local.write("names.json", json.dumps(ODD_NAMES))
-    local.write(
+def test_outputs_arrive_under_their_paths_and_come_back_by_fetch_and_in_later_jobs(s3, home):
+    large = noise(9 * MIB)
+    home.configure(LOCAL_CONFIG)
+    home.write("names.json", json.dumps(ODD_NAMES))
+    home.write(
         "make.py",
         """
         import json, os, pathlib
@@ -54,29 +58,25 @@ def test_outputs_arrive_under_their_paths_and_come_back_by_fetch_and_in_later_jo
         """,
     )
     command = f"env -u AWS_SECRET_ACCESS_KEY python3 make.py && {noise_command('large.bin', len(large))}"
-    ran = local.cli("run", "--output-to", s3.url("runs/{job}"), command)
+    ran = home.cli("run", "--output-to", s3.url("runs/{job}"), command)
 
     written = sorted([*ODD_NAMES, "large.bin", "report.html"])
     assert s3.keys() == [f"runs/1/{name}" for name in written] and not s3.uploads()
     assert s3.get("runs/1/large.bin") == large and s3.get("runs/1/a b/c+d.txt") == b"a b/c+d.txt"
     assert s3.client.head_object(Bucket=s3.bucket, Key="runs/1/report.html")["ContentType"] == "text/html"
     assert s3.url("runs/1/") in ran.stderr and "best.bin" in ran.stderr
-    assert not is_in_home(local, large) and not (local.work / "large.bin").exists()
+    assert not is_in_home(home, large) and not (home.work / "large.bin").exists()
 
-    local.cli("down", "--yes")
-    local.cli("fetch", 1, "--to", local.path.parent / "got")
-    assert files_in(local.path.parent / "got") == sorted([*written, "best.bin"])
-    assert (local.path.parent / "got/best.bin").read_bytes() == large
-    assert local.cli("run", "--after", 1, "wc -c <best.bin; cat ..dots").stdout.split() == [
-        str(len(large)),
-        "..dots",
-    ]
-    assert_no_signature_was_kept(local, ran.stderr, local.cli("show", "--json", 1).stdout)
+    home.cli("down", "--yes")
+    home.cli("fetch", 1, "--to", home.path.parent / "got")
+    assert files_in(home.path.parent / "got") == sorted([*written, "best.bin"])
+    assert (home.path.parent / "got/best.bin").read_bytes() == large
+    assert home.cli("run", "--after", 1, "wc -c <best.bin; cat ..dots").stdout == f"{len(large)}\n..dots"
+    assert_no_signature_was_kept(home, ran.stderr, home.cli("show", "--json", 1).stdout)
 
-    # The objects are the user's, so a fetch must not take another's content for the job's.
     s3.delete("runs/1/..dots")
-    local.cli("down", "--yes")
-    assert "has been deleted" in local.cli("run", "--after", 1, "true", code=125).stderr
+    home.cli("down", "--yes")
+    assert "has been deleted" in home.cli("run", "--after", 1, "true", code=125).stderr
 
 
 def test_a_fetch_brings_all_that_the_bucket_still_has_and_names_the_rest(s3, local):
@@ -98,24 +98,26 @@ def test_a_fetch_brings_all_that_the_bucket_still_has_and_names_the_rest(s3, loc
 
 def test_an_object_that_is_there_is_kept_and_members_and_ranks_get_folders(s3, local):
     prefix, client = s3.url("out"), local.client
+    tag = f"job-{int(client.submit('true').id) + 1}"
     s3.put("out/model.pt", "mine")
-    s3.put("out/model.job-1.pt", "mine too")
+    s3.put(f"out/model.{tag}.pt", "mine too")
     s3.put("out/large.pt", "mine")
     job = client.submit(f"echo new >model.pt; {noise_command('large.pt', 9 * MIB)}", output_to=prefix).wait()
-    assert job.state == "succeeded" and "large.job-1.pt" in job.info().history[0].detail
+    assert job.state == "succeeded" and f"large.{tag}.pt" in job.info().history[0].detail
     assert [
-        s3.get(f"out/{name}") for name in ("model.pt", "model.job-1.pt", "model.job-1-2.pt", "large.pt")
+        s3.get(f"out/{name}") for name in ("model.pt", f"model.{tag}.pt", f"model.{tag}-2.pt", "large.pt")
     ] == [*(b"mine", b"mine too", b"new\n", b"mine")]
     assert sorted(job.fetch(local.work / "got").written) == ["large.pt", "model.pt"]
-    assert (local.work / "got/large.pt").read_bytes() == s3.get("out/large.job-1.pt") == noise(9 * MIB)
+    assert (local.work / "got/large.pt").read_bytes() == s3.get(f"out/large.{tag}.pt") == noise(9 * MIB)
 
     command = "echo $TIDEMILL_INDEX $TIDEMILL_RANK >r"
-    client.submit(command, name="sweep", array=2, nodes=2, workdir=False, output_to=s3.url("{job}/")).wait()
-    assert {key: s3.get(key) for key in s3.keys("2/")} == {
-        "2/sweep.0/r": b"0 0\n",
-        "2/sweep.0/rank-1/r": b"0 1\n",
-        "2/sweep.1/r": b"1 0\n",
-        "2/sweep.1/rank-1/r": b"1 1\n",
+    sweep = client.submit(command, name="sweep", array=2, nodes=2, workdir=False, output_to=s3.url("{job}/"))
+    folder = f"{sweep.wait().id}/"
+    assert {key.removeprefix(folder): s3.get(key) for key in s3.keys(folder)} == {
+        "sweep.0/r": b"0 0\n",
+        "sweep.0/rank-1/r": b"0 1\n",
+        "sweep.1/r": b"1 0\n",
+        "sweep.1/rank-1/r": b"1 1\n",
     }
 
     racing = [
@@ -137,7 +139,8 @@ def test_only_the_last_attempt_is_left_under_the_plain_name(s3, local):
     assert sorted(job.fetch(local.work / "got").written) == ["bad\nname", "good"]
 
 
-def test_a_bad_prefix_is_refused_at_submit(s3, local, monkeypatch):
+def test_a_bad_prefix_is_refused_at_submit(s3, home, monkeypatch):
+    home.configure(LOCAL_CONFIG)
     allowed = {"Effect": "Allow", "Action": ["s3:ListBucket", "s3:GetObject"], "Resource": "arn:aws:s3:::*"}
     for name, value in s3.user({"Version": "2012-10-17", "Statement": [allowed]}).items():
         monkeypatch.setenv(name, value)
@@ -153,8 +156,8 @@ def test_a_bad_prefix_is_refused_at_submit(s3, local, monkeypatch):
         ({"output_to": s3.url("out"), "in_place": True}, "no outputs"),
     ]:
         with pytest.raises(InputError, match=cause):
-            local.client.submit("true", **options)
-    assert list(local.client.jobs()) == []
+            home.client.submit("true", **options)
+    assert list(home.client.jobs()) == []
 
 
 def test_an_upload_goes_on_after_an_outage_a_crash_damage_and_expiry(s3, proxy, local):

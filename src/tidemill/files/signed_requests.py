@@ -69,7 +69,9 @@ class SignedRequests:
                 may_be_renewed = error.status in (400, 401, 403) and refusals <= MAX_REFUSALS
                 if not (time.monotonic() < deadline if error.may_pass else may_be_renewed):
                     raise
-                pause_s = RENEWAL_PAUSE_S if refusals > 1 and not error.may_pass else backoff.next_s()
+                pause_s = (
+                    RENEWAL_PAUSE_S if refusals == MAX_REFUSALS and not error.may_pass else backoff.next_s()
+                )
             # A store that refuses an address may hang up before its answer can be read.
             address = ""
             self._stopped.wait(pause_s)
