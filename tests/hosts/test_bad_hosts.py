@@ -20,6 +20,7 @@ MESSAGES = {
     "unknown": r"the host name .* is unknown.*Check its spelling",
     "off": r"it cannot be reached \(.*Connection refused\)\. Check that it is on",
     "behind-off": r"it cannot be reached \(.*Connection refused\)",
+    "silent": r"it cannot be reached \(.*timed out",
     "wrong-key": r"the key was refused for ada@.*install your key",
     "password": r"the login as ada@.* was refused.*cannot type a password.*ControlMaster",
     "new": r"its host key, .* is not in known_hosts yet\. Run `ssh -F \S+ new` once",
@@ -35,7 +36,7 @@ MESSAGES = {
 
 @pytest.fixture(scope="module")
 def bad_lab(tmp_path_factory):
-    with new_lab(tmp_path_factory) as lab:
+    with new_lab(tmp_path_factory) as lab, socket.create_server(("127.0.0.1", 0)) as silent:
         other_key = tmp_path_factory.mktemp("key") / "key"
         make_key(other_key)
         lab.add_host("good")
@@ -43,6 +44,7 @@ def bad_lab(tmp_path_factory):
         lab.ssh.configure("unknown", HostName="no..such")
         lab.add_host("off").power_off()
         lab.add_host("behind-off", ProxyJump="off")
+        lab.ssh.configure("silent", HostName="127.0.0.1", Port=silent.getsockname()[1], ConnectTimeout=1)
         lab.add_host("wrong-key", IdentityFile=other_key)
         lab.add_host("password", IdentityFile=other_key, sshd="PasswordAuthentication yes")
         lab.add_host("new", HostKeyAlias="never-seen")
@@ -81,11 +83,11 @@ def test_the_good_host_takes_every_job_and_the_rest_are_named(shared_home):
     sweep = client.submit("hostname", array=6).wait(60)
     assert sweep.state == "succeeded"
     assert {client.job(f"{sweep.id}.{member}").logs() for member in range(6)} == {"good\n"}
-    (pool,) = client.status().pools
-    assert re.match(f"host unknown: {MESSAGES['unknown']}.*; 8 more cannot be used", pool.problem)
     refusal = shared_home.cli("run", "--nodes", "2", "true", code=2).stderr
     assert "only 1 of its hosts" in refusal
     assert "host off: it cannot be reached" in refusal
+    (pool,) = client.status().pools
+    assert re.match(f"host unknown: {MESSAGES['unknown']}.*; 9 more cannot be used", pool.problem)
     events = [event["text"] for event in client.connection.get("/events")]
     assert [sum(f"host {host}:" in text for text in events) for host in MESSAGES] == [1] * len(MESSAGES)
 
@@ -97,16 +99,6 @@ def test_a_job_is_refused_while_no_host_works_and_taken_as_soon_as_one_is_mended
     assert "host box: the key was refused" in home.cli("run", "true", code=2).stderr
     host.write("/etc/ssh/keys", lab.ssh.public_key)
     home.cli("run", "true")
-
-
-def test_a_host_that_never_answers_holds_up_no_job_once_that_is_known(lab, home):
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        lab.ssh.configure("silent", HostName="127.0.0.1", Port=silent.getsockname()[1], ConnectTimeout=1)
-        home.configure(lab.config("silent", lab.add_host("good")))
-        assert home.cli("run", "hostname").stdout == "good\n"
-        assert re.match(
-            "host silent: it cannot be reached .*timed out", home.client.status().pools[0].problem
-        )
 
 
 def test_a_slow_first_login_holds_up_only_the_jobs_that_need_its_host(lab, home):
