@@ -42,6 +42,17 @@ def local_time(iso_time: str | None) -> str | None:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(epoch_s(iso_time))) if iso_time else None
 
 
+def deadline(job: JobView) -> str | None:
+    when = local_time(job.deadline_at)
+    if job.late_s is None:
+        return when
+    if job.ended_at:
+        return f"{when}, missed by {duration(job.late_s)}" if job.late_s > 0 else f"{when}, met"
+    if job.late_s > 0:
+        return f"{when}; by its duration, it will be at least {duration(job.late_s)} late"
+    return f"{when}; by its duration, it has at most {duration(-job.late_s)} to spare"
+
+
 def ending(job: JobView) -> str:
     if job.members is not None:
         return f"array {job.id}: {state_counts(job.members)}. See `tidemill jobs --array {job.id}`."

@@ -17,6 +17,7 @@ from tidemill.core.money import billing, estimates
 from tidemill.core.money.records import FLEET
 from tidemill.core.nodes import pool_health
 from tidemill.core.scheduling.requirements import JobRequirements
+from tidemill.core.spot import outlook
 from tidemill.core.state import State
 from tidemill.model.capabilities import Capabilities
 from tidemill.model.changes import HOUR_S
@@ -105,6 +106,12 @@ class Queries:
 
     def explainer(self) -> Explainer:
         return Explainer(self._state)
+
+    def earliest_end_at(self, job: JobRecord, now: float) -> float:
+        return outlook.earliest_end_at(self._state, job, now)
+
+    def deadline_warning(self, submission_id: str) -> str:
+        return outlook.warning(self._state, submission_id) if self.is_live(submission_id) else ""
 
     def hold_is_live(self, name: str) -> bool:
         return name in self._state.jobs.holds

@@ -28,6 +28,7 @@ from tidemill.model.reasons import Why
 def restore(state: State, stored: Stored) -> None:
     state.nodes.last_number = stored.nodes_ever
     state.nodes.drains = dict(stored.drains)
+    state.spot_history = {(each.pool, each.instance_type): each for each in stored.spot_history}
     state.spend.ledger = dict(stored.spent)
     state.spend.closed = billing.totals(state, state.now)  # on a full disk, no step may follow
     state.site_capabilities.update(stored.sites)

@@ -25,6 +25,7 @@ from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy, PoolPolicy
 from tidemill.model.reasons import Reason
 from tidemill.model.restores import LastRestore
+from tidemill.model.spot_history import TypeHistory
 from tidemill.planner import OfferIndex
 
 
@@ -102,6 +103,7 @@ class State:
         self.sites: dict[str, SiteState] = {}
         self.site_capabilities: dict[str, Capabilities] = {}  # also of sites that have left the config
         self.nodes = LiveNodes()
+        self.spot_history: dict[tuple[str, str], TypeHistory] = {}  # by pool and instance type
         self.spend = Spend(metered_to=now)
         self.supply = 0  # grows whenever a purchase that was refused might now be possible
         self.is_going_down = False

@@ -14,6 +14,7 @@ from tidemill.core.moves import moves, underused
 from tidemill.core.nodes import drains, hosts, node_lifecycle, pool_health, shared_gpus, silent_hosts
 from tidemill.core.queries import Queries
 from tidemill.core.scheduling import cached_inputs, overflow, purchasing, scheduler
+from tidemill.core.spot import returns
 from tidemill.core.state import State
 from tidemill.core.timers import Timer
 from tidemill.core.timings import Timings
@@ -106,6 +107,7 @@ def _decide(state: State) -> bool:
         if node.state is not NodeState.GONE:
             node_lifecycle.review(state, node)
             underused.watch(state, node)
+            returns.watch(state, node)
     touched_sites, state.touched_sites = state.touched_sites, {}
     for site in touched_sites.values() if not state.is_going_down else ():
         due_at = min(
@@ -194,6 +196,7 @@ _TIMER_HANDLERS: dict[Timer, Callable[[State, str], object]] = {
     Timer.QUEUE_TIMEOUT: job_lifecycle.on_queue_timeout,
     Timer.OVERFLOW: overflow.on_due,
     Timer.REPACK: underused.review,
+    Timer.SPOT: returns.review,
     Timer.LEDGER: _close_ledger,
     Timer.BUDGET: _close_ledger,
     Timer.HEARTBEAT: leases.on_heartbeat,

@@ -20,6 +20,7 @@ class Timer(str, Enum):
     QUEUE_TIMEOUT = "queue-timeout"
     OVERFLOW = "overflow"
     REPACK = "repack"
+    SPOT = "spot"
     LEDGER = "ledger"
     BUDGET = "budget"
     HEARTBEAT = "heartbeat"

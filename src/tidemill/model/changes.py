@@ -9,6 +9,7 @@ from tidemill.model.capabilities import Capabilities
 from tidemill.model.jobs import JobRecord, JobState, Slot, Submission
 from tidemill.model.nodes import LaunchRecord, NodeRecord
 from tidemill.model.restores import LastRestore
+from tidemill.model.spot_history import TypeHistory
 
 HOUR_S = 3600
 DAY_S = 86400
@@ -45,6 +46,7 @@ class Changes:
     charges: dict[Account, float] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
     drains: dict[str, str | None] = field(default_factory=dict)  # by name: who drained it, or None at its end
+    spot_history: dict[tuple[str, str], TypeHistory] = field(default_factory=dict)  # only ever with a node
     rolled_back_at: float | None = None  # when the fleet showed that the store is older than it
     reconciled: bool = False  # nothing that a restore forgot is left running
 
@@ -66,6 +68,7 @@ class Stored:
     sites: dict[str, Capabilities] = field(default_factory=dict)  # wherever a launch was ever tried
     launch_ids: set[str] = field(default_factory=set)  # of every launch, however old
     drains: dict[str, str] = field(default_factory=dict)
+    spot_history: list[TypeHistory] = field(default_factory=list)
     restore: LastRestore = field(default_factory=LastRestore)
     last_job: int = 0  # the highest number that is used up
     nodes_ever: int = 0  # likewise

@@ -7,6 +7,7 @@ from enum import Enum
 
 from tidemill.common.attempt_key import AttemptKey as AttemptKey
 from tidemill.common.outcome import Outcome as Outcome
+from tidemill.model.deadlines import deadline_at
 from tidemill.model.reasons import Reason
 from tidemill.model.spec import JobSpec
 
@@ -118,6 +119,11 @@ class Submission:
     def id(self) -> str:
         return str(self.number)
 
+    @property
+    def deadline_at(self) -> float:
+        """Infinite for none."""
+        return deadline_at(self.spec.deadline, self.submitted_at)
+
     def job_id(self, member: int) -> str:
         return f"{self.number}.{member}" if self.spec.array else str(self.number)
 
@@ -157,6 +163,8 @@ class JobRecord:
     checkpoint_bytes: int = 0  # of its last checkpoint, over all ranks
     move: Move | None = None
     failed_to_save: bool = False  # when it was stopped, so it is not moved again
+    checkpoint_region: str = ""  # that of its last attempt on rented machines
+    progress_s: float = 0.0  # the part of its stated duration that its last checkpoint holds
     earlier_run_s: float = 0.0  # of the attempts that moves and pre-emptions ended
     slots: list[Slot] = field(default_factory=list)  # reserved for, or part of, the present attempt
 

@@ -14,12 +14,16 @@ from enum import Enum
 from functools import cached_property
 from typing import Any
 
-from tidemill.common.formatting import describe_bytes, duration
+from tidemill.common.formatting import describe_bytes, duration, utc_time
 
 # `[A]` is left out if a field in A is empty, and `[A|B]` then gives B.
 _OPTIONAL_PART = re.compile(r"\[([^]|]*)\|?([^]]*)\]")
 _FIELD_NAME = re.compile(r"\{(\w+)")
-_FORMATS: dict[str, Callable[[float], str]] = {"bytes": describe_bytes, "duration": duration}
+_FORMATS: dict[str, Callable[[float], str]] = {
+    "bytes": describe_bytes,
+    "duration": duration,
+    "time": utc_time,
+}
 _HOME_IS_FULL = (
     "the home's disk has no room for {size_bytes:bytes}; "
     "free some space there, since a cancel gives up what does not fit"
@@ -142,6 +146,7 @@ class Why(Enum):
     AWAITS_DESTINATION = "it moves to {nodes:, } once that is ready, since {cause}"
     SAVING = "it was told to save its checkpoint and stop, since {cause}"
     NODE_UNDERUSED = "its node's jobs cost less on other machines"
+    CHEAPER_ON_SPOT = "spot in {zone} costs ${hourly_usd:g}/h, and its machine ${former_usd:g}/h"
     PREEMPTED = "job {job} has a higher priority"
 
     # What is amiss with a running job
@@ -201,6 +206,9 @@ class Why(Enum):
     AWAITS_RESUME = "it needs a host that is drained; run `tidemill nodes resume {host}`"
     NODE_DRAINING = "{node} takes no new job, since {cause}"
     SOLD_OUT = "every machine that fits is sold out or refused, and will be tried again: {cause}"
+    AWAITS_SPOT = (
+        "its deadline leaves it time to wait for cheap spot, until {until:time} at the latest[: {cause}]"
+    )
     MEMORY_FALLS_SHORT = "its machines come up with less memory than the job needs"
     QUOTA = "it is held back by a vCPU quota: {cause}"
     HOURLY_BUDGET = (

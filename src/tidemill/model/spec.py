@@ -44,6 +44,10 @@ class JobSpec(AgentOptions, _Command):
     instance_type: str = option("queueing", "instance type", "Run only on this type.", "")
     exclusive: bool = option("queueing", "switch", "Share no cloud machine with another job.", False)
     queue_timeout_s: float | None = option("queueing", "duration", "The longest that the job may wait.", None)
+    deadline: str = option(  # as model/deadlines.py reads it
+        "queueing", "deadline", "When the job must have ended. Until then it may wait for cheap spot.", ""
+    )
+    duration_s: float | None = option("queueing", "duration", "About how long the job runs.", None)
     after: tuple[str, ...] = option(  # names or ids as typed; ids once accepted
         "queueing",
         "jobs",

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from typing_extensions import assert_never
 
@@ -15,12 +16,12 @@ from tidemill.core.step import Core
 from tidemill.core.timings import Timings
 from tidemill.model.changes import DAY_S
 from tidemill.model.jobs import AttemptKey, Ending, Outcome, SavedCheckpoint, Slot
-from tidemill.model.machines import Machine, MachineState
+from tidemill.model.machines import Failure, Fault, Machine, MachineState
 from tidemill.model.nodes import NodeRecord
 from tidemill.model.offers import SPOT
 from tidemill.model.policy import Budget
 from tidemill.sim.clock import VirtualClock
-from tidemill.sim.cloud import Instance, SimulatedCloud
+from tidemill.sim.cloud import BY_SPOT, Instance, SimulatedCloud
 from tidemill.sim.jobs import TraceJob
 from tidemill.sim.results import JobRun, Rental
 from tidemill.sim.scenario import Scenario
@@ -54,7 +55,11 @@ class ReplayDriver(Driver):
     def __init__(
         self, scenario: Scenario, conditions: Conditions, jobs: Mapping[str, TraceJob], now: float
     ) -> None:
-        super().__init__(Core(scenario.policy, now, seed=0, timings=self.timings))
+        # The core would take a longer restart for progress, and so miss deadlines.
+        timings = replace(self.timings, restart_s=max(self.timings.restart_s, conditions.restart_s))
+        if scenario.market:
+            timings = replace(timings, offers_fresh_s=Timings.offers_fresh_s)
+        super().__init__(Core(scenario.policy, now, seed=0, timings=timings))
         self.clock = VirtualClock(now)
         self.rentals: list[Rental] = []
         self.runs: dict[tuple[str, int], JobRun] = {}
@@ -107,13 +112,13 @@ class ReplayDriver(Driver):
             case effects.Disconnect():
                 self._connected.pop(effect.node_id, None)
             case effects.FetchOffers():
-                self.inbox.append(events.OffersFetched(effect.pool, self._scenario.bare_offers(effect.pool)))
+                offers = self._scenario.quoted_offers(effect.pool, self.clock.now)
+                self.inbox.append(events.OffersFetched(effect.pool, offers))
             case effects.PlanPurchases():
                 purchases = planner.buy(effect.offer_index, effect.demands, effect.headroom, effect.forecast)
                 self.inbox.append(events.Planned(effect.request_id, purchases))
             case effects.Launch():
-                machines = [self._launch_one(effect) for _ in range(effect.order.count)]
-                self.inbox.append(events.Launched(effect.order.launch_id, machines))
+                self.inbox.append(self._launch(effect))
             case effects.ListMachines():
                 self._sites_asked.add(effect.site)
             case effects.Power():
@@ -126,12 +131,35 @@ class ReplayDriver(Driver):
             case _:
                 assert_never(effect)
 
-    def _launch_one(self, effect: effects.Launch) -> Machine:
+    def _launch(self, effect: effects.Launch) -> events.Launched:
+        order, market, until_s = effect.order, self._scenario.market, math.inf
+        if market and order.offer.market == SPOT:
+            until_s = market.prices_of(order.offer).lasts_until(
+                self.clock.now, self._pools[order.pool].max_price
+            )
+        if until_s <= self.clock.now:
+            failure = Failure(Fault.SOLD_OUT, f"no spot {order.offer.instance_type} in {order.offer.zone}")
+            return events.Launched(order.launch_id, failure=failure)
+        return events.Launched(
+            order.launch_id, [self._launch_one(effect, until_s) for _ in range(order.count)]
+        )
+
+    def _launch_one(self, effect: effects.Launch, until_s: float) -> Machine:
         cloud, lifetime_s = self._clouds[effect.site], self._conditions.spot_lifetime_s
         instance = cloud.add_instance(effect.order)
         if instance.offer.market == SPOT and lifetime_s:
             self.clock.after(self._random.expovariate(1 / lifetime_s), cloud.reclaim, instance, SPOT_NOTICE_S)
+        if until_s < math.inf:
+            self.clock.at(until_s, self._reclaim_at_once, effect.site, instance)
         return instance.listed
+
+    def _reclaim_at_once(self, site: str, instance: Instance) -> None:
+        """An agent reports it as it goes. Of a machine that is still booting, only a listing tells."""
+        if instance.state is MachineState.RUNNING:
+            if self._agents[instance.id].rental.launched_s + self._conditions.boot_s <= self.clock.now:
+                self._on_notice(instance)
+            self._clouds[site].shut_down(instance, MachineState.SHUTTING_DOWN, BY_SPOT)
+            self._sites_changed.add(site)
 
     def _on_notice(self, instance: Instance) -> None:
         self.inbox.append(events.SpotNoticed(self._agents[instance.id].node_id))

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tidemill.core import events
 from tidemill.core.step import Core
 from tidemill.model.changes import DAY_S, HOUR_S
 from tidemill.model.errors import InputError, TidemillError
+from tidemill.model.offers import SPOT
 from tidemill.sim.driver import Conditions, ReplayDriver
 from tidemill.sim.jobs import TraceJob
 from tidemill.sim.results import Rental, Result
@@ -33,6 +35,7 @@ def replay(
     now = coming[0].submitted_at if coming else 0.0
     driver = ReplayDriver(scenario, conditions, {each.id: job for job, each in accepted}, now)
     core, steps, steps_at_this_time = driver.core, 0, 0
+    last_deadline_s = max((each.deadline_at for each in coming if each.spec.deadline), default=0.0)
     while accepted:
         driver.advance(now)
         arrived = []
@@ -43,7 +46,7 @@ def replay(
         driver.answer_listings()
         times = (step.wake_at, driver.clock.next_at(), coming[0].submitted_at if coming else None)
         upcoming = now if driver.inbox else max(now, min(time for time in times if time is not None))
-        is_quiet = not (coming or driver.ranks_running)
+        is_quiet = not (coming or driver.ranks_running or (now < last_deadline_s and core.queries.jobs))
         if is_quiet and upcoming - driver.last_activity_s > _longest_quiet_s(core, conditions):
             break
         steps_at_this_time = steps_at_this_time + 1 if upcoming == now else 0
@@ -56,6 +59,7 @@ def replay(
             on_progress(len(jobs) - len(coming) - len(core.queries.jobs))
     on_progress(len(jobs))
     _close_rentals(scenario, driver.rentals, driver.last_activity_s)
+    _bill_at_market_prices(scenario, driver.rentals)
     return Result(scenario, jobs, driver.rentals, list(driver.runs.values()), refused)
 
 
@@ -73,6 +77,14 @@ def _longest_quiet_s(core: Core, conditions: Conditions) -> float:
     pools = core.queries.policy.pools.values()
     leaving_s = max(pool.idle_timeout_s + pool.keep_stopped_s for pool in pools) + conditions.boot_s + HOUR_S
     return leaving_s + (LONGEST_BUDGET_WAIT_S if core.queries.jobs else 0.0)
+
+
+def _bill_at_market_prices(scenario: Scenario, rentals: list[Rental]) -> None:
+    """Whatever the core was last quoted."""
+    for rental in rentals:
+        if scenario.market and rental.offer.market == SPOT:
+            hourly_usd = scenario.market.prices_of(rental.offer).mean_usd(rental.launched_s, rental.ended_s)
+            rental.offer = replace(rental.offer, hourly_usd=hourly_usd)
 
 
 def _close_rentals(scenario: Scenario, rentals: list[Rental], last_activity_s: float) -> None:

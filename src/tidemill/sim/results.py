@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tidemill.model.changes import HOUR_S
+from tidemill.model.deadlines import deadline_at
 from tidemill.model.offers import Offer
+from tidemill.model.resources import GIB
 from tidemill.sim.jobs import TraceJob
 from tidemill.sim.scenario import Scenario
 
@@ -83,6 +85,8 @@ class Result:
             "moves": sum(run.moved for run in self.runs),
             "mean_delay_s": sum(delays_s) / len(delays_s),
             "extras_usd": round(self._extras_usd(), _USD_DIGITS),
+            "transfer_usd": round(self._transfer_usd(), _USD_DIGITS),
+            "late": self._late_rows(),
             "launches": len(self._started),
             "peak_nodes": int(max((level for _, level in self.nodes_over_time()), default=0)),
             "cost_by_type_usd": {
@@ -101,6 +105,7 @@ class Result:
                     "instance_type": rental.offer.instance_type,
                     "host": rental.offer.host or None,
                     "market": rental.offer.market,
+                    "zone": rental.offer.zone or None,
                     "hourly_usd": rental.offer.hourly_usd,
                     "launched_s": rental.launched_s,
                     "ended_s": rental.ended_s,
@@ -120,6 +125,27 @@ class Result:
     def waiting_over_time(self) -> Steps:
         starts = self._first_starts
         return _levels([(job.submit_s, starts[job.row], 1.0) for job in self.jobs if job.row in starts])
+
+    def _late_rows(self) -> list[int]:
+        """Those with a deadline that ended after it, or never."""
+        ends = {run.job.row: run.end_s for run in self.runs if run.finished and run.end_s is not None}
+        return sorted(
+            job.row
+            for job in self.jobs
+            if ends.get(job.row, math.inf) > deadline_at(job.spec.deadline, job.submit_s)
+        )
+
+    def _transfer_usd(self) -> float:
+        """A checkpoint follows its job from each attempt to the next."""
+        rentals, total_usd = {rental.id: rental for rental in self.rentals}, 0.0
+        regions: dict[int, str] = {}  # by row
+        for run in self.runs:
+            rental, former = rentals[run.nodes[0]], regions.get(run.job.row)
+            regions[run.job.row] = region = rental.offer.region
+            if run.job.spec.resumable and former and region and former != region:
+                usd_per_gib = self.scenario.policy.pools[rental.pool].transfer_usd_per_gib
+                total_usd += usd_per_gib * run.job.checkpoint_bytes / GIB
+        return total_usd
 
     def _extras_usd(self) -> float:
         """Disks, which are billed while stopped too, and public addresses."""

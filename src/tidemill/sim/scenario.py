@@ -21,7 +21,9 @@ from tidemill.model.resources import MILLI, Resources
 from tidemill.planner import OfferIndex
 from tidemill.providers.base import provider_type
 from tidemill.schema.views import NodeView
+from tidemill.sim import market_offers
 from tidemill.sim.jobs import TraceJob
+from tidemill.sim.spot_market import SpotMarket
 
 _USER = "trace"
 _IN_SERVICE = (HostState.CONNECTING, NodeState.PREPARING, NodeState.READY)
@@ -32,19 +34,31 @@ class Scenario:
     label: str
     policy: Policy
     offers: dict[str, list[Offer]]  # by pool
+    market: SpotMarket | None = None
 
     @classmethod
-    def of(cls, config: Config, label: str = "", note: Callable[[str], None] = lambda _: None) -> Scenario:
+    def of(
+        cls,
+        config: Config,
+        label: str = "",
+        note: Callable[[str], None] = lambda _: None,
+        market: SpotMarket | None = None,
+    ) -> Scenario:
         """`note` hears of what is looked up or assumed."""
         pools = {name: pool for name, pool in config.pools.items() if not pool.registered}
         offers = {name: _offers(config, pool, note) for name, pool in pools.items()}
-        return cls(label, replace(config, pools=pools).policy(), offers)
+        if market:
+            offers = {
+                name: market_offers.in_zones(pool, offers[name], market) for name, pool in pools.items()
+            }
+            market_offers.check_use(label, [x for each in offers.values() for x in each], market, note)
+        return cls(label, replace(config, pools=pools).policy(), offers, market)
 
     def with_idle_timeout(self, idle_timeout_s: float, label: str) -> Scenario:
         pools = {
             name: replace(pool, idle_timeout_s=idle_timeout_s) for name, pool in self.policy.pools.items()
         }
-        return Scenario(label, replace(self.policy, pools=pools), self.offers)
+        return replace(self, label=label, policy=replace(self.policy, pools=pools))
 
     def with_host_like(self, host: str, label: str) -> Scenario:
         """With one more host, of the same size and in the same pool."""
@@ -56,7 +70,7 @@ class Scenario:
         name = next(name for number in itertools.count(2) if (name := f"{host} #{number}") not in hosts)
         offers = [*self.offers[pool], replace(model, host=name, instance_type=name)]
         pools = {**self.policy.pools, pool: replace(self.policy.pools[pool], max_nodes=len(offers))}
-        return Scenario(label, replace(self.policy, pools=pools), {**self.offers, pool: offers})
+        return Scenario(label, replace(self.policy, pools=pools), {**self.offers, pool: offers}, self.market)
 
     def after_overflow(self) -> Scenario:
         """As if every job had waited its time."""
@@ -75,6 +89,10 @@ class Scenario:
     def bare_offers(self, pool: str) -> list[Offer]:
         """At the machines' own prices, so that a plan can be checked against a price list."""
         return [replace(offer, disk_hourly_usd=0.0, address_hourly_usd=0.0) for offer in self.offers[pool]]
+
+    def quoted_offers(self, pool: str, now: float) -> list[Offer]:
+        offers, max_price = self.bare_offers(pool), self.policy.pools[pool].max_price
+        return list(market_offers.quoted(offers, self.market, now, max_price)) if self.market else offers
 
     def full_offers(self) -> dict[tuple[str, str], Offer]:
         """By pool and type, for what its disk and address cost."""

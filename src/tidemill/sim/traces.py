@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from typing import Any
 
 from tidemill.inputs.tables import Column, parse_table
 from tidemill.inputs.text import FilePath, read_text
+from tidemill.model.deadlines import after_submit
 from tidemill.model.resources import GIB
 from tidemill.sim import sacct, swf
 from tidemill.sim.jobs import MAX_AMOUNT, MAX_DURATION_S, MAX_JOBS, MAX_SUBMIT_S, Trace, TraceJob, spec_of
@@ -36,6 +38,7 @@ def _parse_csv(text: str, source: FilePath, timed: bool) -> Trace:
         Column("gpus", numeric=True, minimum=0, maximum=MAX_AMOUNT),
         Column("nodes", numeric=True, required=False, minimum=1, maximum=MAX_AMOUNT, whole=True),
         Column("resumable", numeric=True, required=False, minimum=0, maximum=1, whole=True),
+        Column("deadline_s", numeric=True, required=False, minimum=0.001, maximum=MAX_DURATION_S),
         column("checkpoint_gib", MAX_AMOUNT, needed=False),
     ]
     table = parse_table(text, source, columns, max_rows=MAX_JOBS)
@@ -47,5 +50,7 @@ def _parse_csv(text: str, source: FilePath, timed: bool) -> Trace:
 def _job(row: int, cells: dict[str, Any]) -> TraceJob:
     size = cells["cpus"], cells["memory_gib"], cells["gpus"] or 0, int(cells["nodes"] or 1)
     spec = spec_of(*size, resumable=bool(cells["resumable"]))
+    if cells["deadline_s"]:  # only then does the core learn how long a job runs
+        spec = replace(spec, deadline=after_submit(cells["deadline_s"]), duration_s=cells["duration_s"])
     checkpoint_bytes = round((cells["checkpoint_gib"] or 0) * GIB)
     return TraceJob(row, cells["submit_s"] or 0.0, cells["duration_s"] or 0.0, spec, checkpoint_bytes)

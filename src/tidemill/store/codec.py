@@ -14,12 +14,13 @@ from tidemill.common.records import fields_of, from_stored, to_json
 from tidemill.model.jobs import JobRecord, Move, Slot
 from tidemill.model.nodes import LaunchRecord, NodeRecord
 from tidemill.model.reasons import Reason, Why
+from tidemill.model.spot_history import TypeHistory
 
 _MAX_SHARED_REASONS = 64  # the members of an array mostly end alike
 _PROGRESS = (
     *("failures", "interruptions", "boot_failures", "cancelling", "master_port", "hosts"),
-    *("wanted_ranks", "target_ranks", "workers_lost", "least_scratch_bytes"),
-    *("checkpoint_bytes", "move", "failed_to_save", "earlier_run_s"),
+    *("wanted_ranks", "target_ranks", "workers_lost", "least_scratch_bytes", "progress_s"),
+    *("checkpoint_bytes", "move", "failed_to_save", "earlier_run_s", "checkpoint_region"),
 )
 # By a node's state: its wanted and its observed power. A call that may not have been sent is sent again.
 _EARLIER_POWER = {
@@ -62,6 +63,10 @@ def load_progress(job: JobRecord, text: str) -> None:
 
 def _slot_data(slot: Slot) -> dict[str, Any]:
     return {name: value for name, usual in _SLOT_DEFAULTS.items() if (value := getattr(slot, name)) != usual}
+
+
+def load_spot_history(text: str) -> TypeHistory:
+    return from_stored(TypeHistory, json.loads(text))
 
 
 def dump_node(node: NodeRecord) -> str:

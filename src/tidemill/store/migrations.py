@@ -137,6 +137,12 @@ CREATE TABLE uploads (
     PRIMARY KEY (url, upload_id)
 ) WITHOUT ROWID;
 CREATE TABLE drains (name TEXT PRIMARY KEY, user TEXT NOT NULL) WITHOUT ROWID;
+CREATE TABLE spot_history (
+    pool TEXT NOT NULL,
+    instance_type TEXT NOT NULL,
+    record TEXT NOT NULL,
+    PRIMARY KEY (pool, instance_type)
+) WITHOUT ROWID;
 ALTER TABLE attempts ADD COLUMN move TEXT NOT NULL DEFAULT '';
 """
 

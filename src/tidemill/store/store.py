@@ -90,6 +90,7 @@ class Store:
             unsent=set(column("SELECT id FROM launches WHERE NOT settled AND parameters IS NULL")),
             launch_ids=set(column("SELECT id FROM launches")),
             drains=dict(rows("SELECT name, user FROM drains")),
+            spot_history=list(map(codec.load_spot_history, column("SELECT record FROM spot_history"))),
             restore=restores.last_restore(self.database),
             last_job=self.next_number() - 1,
             nodes_ever=self.database.value(restores.NEXT_NODE) - 1,
@@ -219,6 +220,8 @@ def _write_fleet(db: sqlite3.Connection, changes: Changes) -> None:
         db.execute("DELETE FROM drains WHERE name = ?", [name])
         if user is not None:
             db.execute("INSERT INTO drains VALUES (?,?)", [name, storable(user)])
+    for key, history in changes.spot_history.items():
+        db.execute("INSERT OR REPLACE INTO spot_history VALUES (?,?,?)", [*key, to_json(history)])
     if changes.charges:
         db.executemany(
             "INSERT INTO spend VALUES (?,?,?,?,?) "

@@ -132,6 +132,7 @@ def show(ref: str, as_json: bool) -> None:
             ("Submitted", wording.local_time(job.submitted_at)),
             ("Started", wording.local_time(job.started_at)),
             ("Ended", wording.local_time(job.ended_at)),
+            ("Deadline", wording.deadline(job)),
             ("Cost", wording.cost(job.cost_usd, job.cost_is_estimate)),
         ]
     )

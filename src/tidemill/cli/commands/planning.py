@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from tidemill.sim.plan import PlanReport
     from tidemill.sim.results import Result
     from tidemill.sim.scenario import Scenario
+    from tidemill.sim.spot_market import SpotMarket
 
 MAX_SCENARIOS = 16
 USUAL_SPOT_LIFETIME = "1d"
@@ -122,6 +123,12 @@ Examples:
     metavar="TIME",
     help=f"Reclaim spot machines after this long, on average. Default with --seed: {USUAL_SPOT_LIFETIME}.",
 )
+@click.option(
+    "--spot-market",
+    "market_path",
+    metavar="FILE",
+    help="Replay these spot prices and shortages: a CSV of at_s,zone,instance_type,spot_usd.",
+)
 @click.option("--schedule", metavar="OUT.json", help="Write every node and placement, for an audit.")
 @click.option("--plot", metavar="OUT.svg", help="Draw nodes, cost and waiting jobs over time.")
 @json_option
@@ -135,6 +142,7 @@ def simulate(
     added_hosts: tuple[str, ...],
     seed: int | None,
     spot_lifetime: str | None,
+    market_path: str | None,
     schedule: str | None,
     plot: str | None,
     as_json: bool,
@@ -148,15 +156,21 @@ def simulate(
     from tidemill.sim import chart
     from tidemill.sim.driver import Conditions
     from tidemill.sim.replay import replay
+    from tidemill.sim.spot_market import read_spot_market
 
+    if market_path is not None and (spot_lifetime or seed is not None):
+        raise InputError(
+            "--spot-market says when machines are reclaimed. Leave out --seed and --spot-lifetime."
+        )
+    market = None if market_path is None else read_spot_market(market_path)
     lifetime = spot_lifetime or (None if seed is None else USUAL_SPOT_LIFETIME)
     lifetime_s = None if lifetime is None else parse_duration(lifetime, "--spot-lifetime")
     if lifetime_s is not None and lifetime_s < 60:
         raise InputError("--spot-lifetime is under a minute, so no job could start. Give a time such as 12h.")
     restart_s = parse_duration(restart, "--restart")
     conditions = Conditions(parse_duration(boot, "--boot"), lifetime_s, seed or 0, restart_s)
-    scenarios = _scenarios(config_paths, idle_timeouts, added_hosts)
-    _check_outputs({"--schedule": schedule, "--plot": plot}, [trace, *config_paths])
+    scenarios = _scenarios(config_paths, idle_timeouts, added_hosts, market)
+    _check_outputs({"--schedule": schedule, "--plot": plot}, [trace, *config_paths, market_path or trace])
     if schedule and len(scenarios) > 1:
         raise InputError(
             "--schedule holds one replay. Give at most one --config and --idle-timeout, and no --add-host."
@@ -172,12 +186,14 @@ def simulate(
         _write(schedule, json.dumps(results[0].schedule()) + "\n")
     if plot:
         _write(plot, chart.draw(results))
-    if lifetime is None and any(rental.offer.market == "spot" for r in results for rental in r.rentals):
+    if not (lifetime or market) and any(
+        rental.offer.market == "spot" for r in results for rental in r.rentals
+    ):
         note("No spot machine was reclaimed in this replay. Add --seed or --spot-lifetime to model that.")
     _print_results(results, as_json)
 
 
-def _load_scenario(path: str | None) -> Scenario:
+def _load_scenario(path: str | None, market: SpotMarket | None = None) -> Scenario:
     from tidemill.config.home import Home
     from tidemill.config.loader import load_config, load_config_file
     from tidemill.sim.scenario import Scenario
@@ -187,11 +203,14 @@ def _load_scenario(path: str | None) -> Scenario:
         note("The config's pools cost nothing. `tidemill init ec2` adds one that rents.")
     elif config.prices is None:
         note("Using the built-in prices of us-east-1. For others, set `prices:` in the config.")
-    return Scenario.of(config, path or "config.yaml", note)
+    return Scenario.of(config, path or "config.yaml", note, market)
 
 
 def _scenarios(
-    config_paths: Sequence[str], idle_timeouts: Sequence[str], added_hosts: Sequence[str]
+    config_paths: Sequence[str],
+    idle_timeouts: Sequence[str],
+    added_hosts: Sequence[str],
+    market: SpotMarket | None,
 ) -> list[Scenario]:
     from tidemill.config.units import describe_duration, parse_duration
 
@@ -201,7 +220,7 @@ def _scenarios(
     if max(1, len(config_paths)) * max(1, len(timeouts_s)) * (1 + len(added_hosts)) > MAX_SCENARIOS:
         raise InputError(f"That is more than {MAX_SCENARIOS} replays. Give fewer settings to compare.")
     bases = []
-    for base in [_load_scenario(path) for path in config_paths] or [_load_scenario(None)]:
+    for base in [_load_scenario(path, market) for path in config_paths] or [_load_scenario(None, market)]:
         bases.append(base)
         for host in added_hosts:
             bases.append(bases[-1].with_host_like(host, f"{bases[-1].label} + {host}"))
@@ -335,7 +354,7 @@ def _saving_usd(first: dict[str, Any], other: dict[str, Any]) -> float | None:
     """None unless both did the same work."""
     if any(first[key] != other[key] for key in ("unplaced", "unfinished")):
         return None
-    return float(round(sum(first[key] - other[key] for key in ("cost_usd", "extras_usd")), 9))
+    return float(round(sum(first[key] - other[key] for key in ("cost_usd", "extras_usd", "transfer_usd")), 9))
 
 
 def _comparison_row(summary: dict[str, Any]) -> dict[str, object]:
@@ -343,7 +362,7 @@ def _comparison_row(summary: dict[str, Any]) -> dict[str, object]:
     return {
         "REPLAY": summary["label"],
         "MACHINES": dollars(summary["cost_usd"]),
-        "EXTRAS": dollars(summary["extras_usd"]),
+        "EXTRAS": dollars(summary["extras_usd"] + summary["transfer_usd"]),
         "SAVES": None if saving_usd is None else "-" * (saving_usd < 0) + dollars(abs(saving_usd)),
         "MEAN WAIT": duration(summary["mean_wait_s"]),
         "P95 WAIT": duration(summary["p95_wait_s"]),
@@ -362,9 +381,11 @@ def _print_summary(summary: dict[str, Any], too_large: list[int]) -> None:
         [
             ("Machines", dollars(summary["cost_usd"])),
             ("Disks and addresses", dollars(summary["extras_usd"])),
+            ("Transfers", dollars(summary["transfer_usd"]) if summary["transfer_usd"] else None),
             ("Finished", counted(summary["finished"], "job") + (f": {shares}" if len(pools) > 1 else "")),
             ("Cut short", counted(summary["interrupted"], "attempt") if summary["interrupted"] else None),
             ("Moves", f"{summary['moves']:,} of those" if summary["moves"] else None),
+            ("Past their deadline", _some_jobs(summary["late"]) if summary["late"] else None),
             ("Wait", wait),
             ("Delay", f"{duration(summary['mean_delay_s'])} on average" if summary["interrupted"] else None),
             ("Nodes", f"{summary['launches']:,} started, {summary['peak_nodes']:,} at most at one time"),
@@ -378,7 +399,11 @@ def _print_summary(summary: dict[str, Any], too_large: list[int]) -> None:
     _say_left_out(summary["unfinished"], "the budget stopped them, or they were interrupted too often")
 
 
+def _some_jobs(jobs: Sequence[int | str], what: str = "") -> str:
+    shown = ", ".join(map(str, jobs[:_SHOWN_ROWS])) + (", ..." if len(jobs) > _SHOWN_ROWS else "")
+    return f"{counted(len(jobs), 'job')}{what} ({shown})"
+
+
 def _say_left_out(jobs: Sequence[int | str], why: str) -> None:
     if jobs:
-        shown = ", ".join(map(str, jobs[:_SHOWN_ROWS])) + (", ..." if len(jobs) > _SHOWN_ROWS else "")
-        say(f"{counted(len(jobs), 'job')} left out ({shown}): {why}.")
+        say(f"{_some_jobs(jobs, ' left out')}: {why}.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from tidemill.config.jobs.syntaxes import ARGUMENT, COMMAND, PATH
 from tidemill.config.jobs.variables import refuse_shown_secrets
 from tidemill.config.value_types import BadValue, list_of, name, whole
 from tidemill.inputs.names import shown
+from tidemill.model.deadlines import deadline_at
 from tidemill.model.errors import InputError
 from tidemill.model.resources import MILLI
 from tidemill.model.spec import JobRequest, JobSpec
@@ -55,6 +57,8 @@ def check_job(spec: JobSpec, rows: Sequence[Sequence[str]]) -> None:
         raise BadValue(
             "a hold, or a job that runs in place, has no outputs. Leave one option out.", "output_to"
         )
+    if spec.deadline:
+        _check_deadline(spec)
     refuse_shown_secrets(spec.secrets, spec.env)
     _check_rows(spec, rows)
     if spec.inputs:
@@ -152,6 +156,16 @@ def _check_command(spec: JobSpec) -> None:
     if sum(map(_size_bytes, words)) > limits.MAX_COMMAND_BYTES:
         limit = f"the limit of {limits.MAX_COMMAND_BYTES:,} bytes"
         raise BadValue(f"with its variables it is over {limit}. Put the data in a file.", "command")
+
+
+def _check_deadline(spec: JobSpec) -> None:
+    if spec.hold:
+        raise BadValue("a hold has no end of its own. Leave it out.", "deadline")
+    if spec.duration_s is None:
+        raise BadValue("it needs to be known how long the job runs. Add `duration`, such as 8h.", "deadline")
+    now = time.time()
+    if deadline_at(spec.deadline, now) <= now:
+        raise BadValue("it is in the past. Give a later date, or a time from now such as 36h.", "deadline")
 
 
 def _check_rows(spec: JobSpec, rows: Sequence[Sequence[str]]) -> None:

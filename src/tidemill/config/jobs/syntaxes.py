@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tidemill.common.s3_address import JOB_PLACEHOLDER, MAX_PREFIX_BYTES, S3Address
 from tidemill.config import limits, value_types
+from tidemill.config.jobs.deadline_syntax import DEADLINE
 from tidemill.config.jobs.input_sources import input_syntax
 from tidemill.config.units import duration, size
 from tidemill.config.value_types import (
@@ -228,6 +229,7 @@ SYNTAXES = {
     "number": Syntax("N", number, is_shown_as_typed=True),
     "size": Syntax("SIZE", size, is_shown_as_typed=True),
     "duration": Syntax("DURATION", lambda least=0.001, *most: duration(least, *most), is_shown_as_typed=True),
+    "deadline": Syntax("TIME", lambda: DEADLINE, is_shown_as_typed=True),
     "gpus": Syntax("[MODEL,...:]N", lambda: ValueType(_read_gpus, _GPUS), is_shown_as_typed=True),
     "nodes": Syntax("N|MIN:MAX", lambda: ValueType(_read_nodes, _NODES), is_shown_as_typed=True),
     "choice": Syntax("WORD", value_types.choice),

@@ -93,6 +93,7 @@ class SubmissionHandler:
             inherited_variables.is_certain(self._context, each) for each in submissions
         )
         warnings = [problem] if (problem := self._context.problems.get("config")) else []
+        warnings += filter(None, (self._context.queries.deadline_warning(each.id) for each in submissions))
         notes = warnings + self._notes(submissions)
         return views.Receipt([each.id for each in submissions], notes, inherits, warnings)
 

@@ -123,6 +123,8 @@ class JobViews:
         view.nodes = [slot.node_id for slot in sorted(job.slots, key=lambda slot: slot.rank) if slot.attempt]
         view.cost_usd = self._context.queries.job_cost_usd(job, time.time()) if live else job.cost_usd
         view.cost_is_estimate = job.id in self._estimated_ids
+        if live and job.spec.deadline:
+            view.late_s = self._context.queries.earliest_end_at(job, time.time()) - submission.deadline_at
         view.array_id = submission.id if job.spec.array else None
         if job.spec.columns and not job.spec.shell:
             view.command = shown_command(job.spec, self._history.table_row(number, member))
@@ -167,6 +169,7 @@ def _view(
     exit_code: int | None,
 ) -> views.JobView:
     spec = submission.spec
+    done_at = progress.ended_at if spec.deadline and progress.state is JobState.SUCCEEDED else None
     return views.JobView(
         id=job_id,
         name=spec.name or None,
@@ -195,4 +198,6 @@ def _view(
         instance_type=spec.instance_type or None,
         git_commit=spec.git_commit or None,
         git_dirty=spec.git_dirty,
+        deadline_at=iso(submission.deadline_at) if spec.deadline else None,
+        late_s=None if done_at is None else done_at - submission.deadline_at,
     )

@@ -64,7 +64,7 @@ def affords(
 
 def may_use(state: State, pool: Pool, node: LiveNode, requirements: JobRequirements) -> bool:
     """Whether one more job may go on a node that has room for it."""
-    if not has_disk_for(node, requirements):
+    if not (has_disk_for(node, requirements) and _is_within_terms(state, node, requirements)):
         return False
     if node.state is NodeState.STOPPED:
         return not pool_health.is_paused(state, pool) and affords(state, pool, requirements.user, (), [node])
@@ -76,6 +76,12 @@ def may_use(state: State, pool: Pool, node: LiveNode, requirements: JobRequireme
         bool(node.slots)
         and requirements.need.share_of(node.capacity) * node.offer.total_hourly_usd <= left_usd
     )
+
+
+def _is_within_terms(state: State, node: LiveNode, requirements: JobRequirements) -> bool:
+    job_class = state.queue.classes.get(requirements) if requirements.work else None
+    terms = job_class.terms.get(node.pool) if job_class else None
+    return terms is None or terms.allows(node.offer)
 
 
 def may_rent(state: State, pool: Pool) -> bool:

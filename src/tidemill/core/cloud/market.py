@@ -10,6 +10,7 @@ from tidemill.core.effects import FetchOffers
 from tidemill.core.events import OffersFetched
 from tidemill.core.nodes.records import LiveNode
 from tidemill.core.scheduling.requirements import JobRequirements, TypeFilter
+from tidemill.core.spot import history
 from tidemill.core.state import Pool, State
 from tidemill.core.timers import Timer
 from tidemill.model.offers import ON_DEMAND, SPOT, Offer
@@ -55,18 +56,18 @@ def on_offers_fetched(state: State, event: OffersFetched) -> None:
 def offer_index(
     state: State, pool: Pool, market: str, types: TypeFilter = _ANY_TYPE, *, nominal: bool = False
 ) -> OfferIndex:
-    """The cheapest place for each type. A nominal index also has those that are set aside."""
+    """The best zone for each type and region. A nominal index also has those that are set aside."""
     key = (market, types, nominal)
     if key not in pool.offer_indexes:
         if len(pool.offer_indexes) >= _MAX_OFFER_INDEXES:
             pool.offer_indexes.clear()
-        best: dict[str, Offer] = {}
+        best: dict[tuple[str, str], tuple[float, Offer]] = {}
         for offer in (pool.offers or ()) if nominal else _on_sale(state, pool):
             if offer.market == market and types.admits(offer):
-                rival = best.setdefault(offer.instance_type, offer)
-                if offer.hourly_usd < rival.hourly_usd:
-                    best[offer.instance_type] = offer
-        pool.offer_indexes[key] = OfferIndex([_as_found(pool, offer) for offer in best.values()])
+                usd, place = history.hourly_work_usd(state, pool, offer), (offer.instance_type, offer.region)
+                if place not in best or usd < best[place][0]:
+                    best[place] = usd, offer
+        pool.offer_indexes[key] = OfferIndex([_as_found(pool, offer) for _, offer in best.values()])
     return pool.offer_indexes[key]
 
 

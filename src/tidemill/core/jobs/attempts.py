@@ -7,7 +7,7 @@ from dataclasses import replace
 from tidemill.core import after_restore
 from tidemill.core.effects import ReleaseAttempt, StartAttempt, StopAttempt
 from tidemill.core.events import AgentReady, AttemptEnded, ScaleAsked
-from tidemill.core.jobs import job_lifecycle
+from tidemill.core.jobs import job_lifecycle, progress
 from tidemill.core.jobs.kinds import Response, kind_of
 from tidemill.core.money import billing, funding
 from tidemill.core.moves import moves
@@ -118,6 +118,7 @@ def end_rank(state: State, slot: Slot, ending: Ending) -> None:
     response = kind_of(job.spec).response_to(slot.rank, ending)
     if not any(other.is_running for other in job.slots):
         job_lifecycle.stop_ranks(state, job)
+        progress.keep_saved(state, job)
         _conclude(state, job)
     elif job.move and job.move.is_stopping:
         pass  # the others are saving
@@ -133,6 +134,7 @@ def _begin(state: State, job: JobRecord) -> None:
     job.started_at = state.now if job.started_at is None else job.started_at
     job.target_ranks, job.workers_lost, job.boot_failures = job.spec.nodes, 0, 0
     nodes = [state.nodes[slot.node_id] for slot in job.slots]
+    job.checkpoint_region = nodes[0].offer.region or job.checkpoint_region
     job.hosts = tuple(node.private_address or node.address for node in nodes)
     taken = {allocation.job.master_port for allocation in nodes[0].slots.values()}
     ports = (state.random.choice(_MASTER_PORTS) for _ in range(_PORT_TRIES))

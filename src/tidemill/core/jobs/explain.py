@@ -8,11 +8,12 @@ from tidemill.core.jobs import disk_waits, feasibility
 from tidemill.core.nodes import pool_health, shared_gpus, silent_hosts, upgrades
 from tidemill.core.nodes.records import LiveNode
 from tidemill.core.scheduling import overflow, reservations
+from tidemill.core.scheduling.records import JobClass
 from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.core.state import Pool, State
 from tidemill.model.jobs import JobRecord, JobState
 from tidemill.model.nodes import HostState, LinkState, NodeState, Retirement
-from tidemill.model.offers import Offer
+from tidemill.model.offers import SPOT, Offer
 from tidemill.model.reasons import Reason, Why, combined
 
 _MAX_IDS_SHOWN = 5
@@ -212,14 +213,14 @@ def _waiting_in_queue(state: State, requirements: JobRequirements) -> Reason | N
         if pool is not usable[-1] and (name := overflow.unreported(state, pool, requirements)):
             found.append(Why.IN_POOL(pool=pool.name, cause=Why.AWAITS_REPORT(node=name)))
             break
-        cause = _obstacle(state, pool, requirements)
+        cause = _obstacle(state, pool, requirements, job_class)
         if wait and pool.name in wait.closed_pools and not cause.has(Why.CANNOT_HOLD):
             cause = Why.AWAITS_OVERFLOW(wait_s=wait.wait_s, pools=wait.awaited_pools)
         found.append(Why.IN_POOL(pool=pool.name, cause=cause))
     return combined(*found)
 
 
-def _obstacle(state: State, pool: Pool, requirements: JobRequirements) -> Reason:
+def _obstacle(state: State, pool: Pool, requirements: JobRequirements, job_class: JobClass | None) -> Reason:
     if reason := requirements.mismatch(pool.policy) or limits.out_of_money(state, pool, requirements.user):
         return reason
     if pool_health.is_paused(state, pool):
@@ -238,6 +239,9 @@ def _obstacle(state: State, pool: Pool, requirements: JobRequirements) -> Reason
         if refused := market.refusal(state.site_of(pool, pool.offers[0]), pool.offers[0]):
             return Why.AWAITS_ROOM(need=need, cause=refused.reason, draining=None)
         return Why.AWAITS_ROOM(need=need, cause=None, draining=_draining(state, pool))
+    if job_class and job_class.waits_for_spot(pool.name):
+        cause = _why_set_aside(state, pool, requirements._replace(market=SPOT))
+        return Why.AWAITS_SPOT(until=job_class.terms[pool.name].waits_until, cause=cause)
     if offer := market.cheapest(state, pool, requirements):
         return _limit_in_the_way(state, pool, requirements, offer)
     if cause := _why_set_aside(state, pool, requirements):

@@ -12,6 +12,7 @@ from tidemill.core.money.records import FLEET
 from tidemill.core.nodes import fleet, pool_health, silent_hosts
 from tidemill.core.nodes.records import STOPPING_OR_STOPPED, LiveNode
 from tidemill.core.scheduling import reservations
+from tidemill.core.spot import history
 from tidemill.core.state import Pool, State
 from tidemill.core.timers import Timer
 from tidemill.model.jobs import Ending, JobRecord, JobState, Outcome
@@ -44,6 +45,8 @@ def on_ready(state: State, event: events.AgentReady) -> None:
         fleet.set_reason(state, node, node.reason if node.is_retiring else None)
         if first_time and not event.problem and _has_promised_memory(state, node, event.memory_bytes):
             pool_health.recovered(state.pool_of(node))
+        if first_time:
+            history.on_booted(state, node)
         _yield_to_higher_priority(state, node)
     if event.problem and not node.is_retiring:
         _refuse(state, node, Why.AGENT_FAILED(detail=event.problem), is_new=first_time)
@@ -150,6 +153,7 @@ def gone(state: State, node: LiveNode, reason: Reason | None, *, reclaimed: bool
     for slot in list(node.slots):
         attempts.end_rank(state, slot, Ending(outcome, None, ended_at, cause=reason))
     leases.power_off(state, node)
+    history.on_gone(state, node, reclaimed=reclaimed)
     fleet.set_reason(state, node, reason)
     fleet.observe(state, node, ObservedPower.TERMINATED)
 

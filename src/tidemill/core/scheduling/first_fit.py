@@ -108,6 +108,8 @@ def move_to_idle_nodes(state: State, pool: Pool) -> None:
             requirements = reservations.requirements_of(state, job)
             is_alone = requirements.is_packable and job.slots == [slot] and not slot.attempt
             for node in idle if is_alone and requirements not in state.queue.classes else ():
+                if requirements.work and node.offer.quota_key[:2] != late.offer.quota_key[:2]:
+                    continue  # its region and market were chosen for it
                 if node.offer.hourly_usd <= late.offer.hourly_usd and requirements.fits_on(node, pool.policy):
                     reservations.unreserve(state, slot)
                     reservations.reserve(state, state.queue.classes[requirements], [node])

@@ -53,7 +53,8 @@ class SetPlacer:
 
     def use_or_buy(self, market_name: str) -> bool:
         state, pool, requirements = self._state, self._pool, self._job_class.requirements
-        offers = market.offer_index(state, pool, market_name, requirements.types).holding(requirements.need)
+        types = self._job_class.types_in(pool.name, market_name)
+        offers = market.offer_index(state, pool, market_name, types).holding(requirements.need)
         if offers and self.use_present_nodes(offers[0].hourly_usd * _REUSE_PRICE_RATIO):
             return True
         for offer in offers if self._missing else ():

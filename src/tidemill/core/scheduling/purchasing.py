@@ -35,7 +35,8 @@ Contents = list[tuple[JobClass, int]]
 
 
 def market_to_try(state: State, pool: Pool, job_class: JobClass) -> str | None:
-    for name in market.markets_for(state, pool, job_class.requirements):
+    terms = job_class.terms.get(pool.name)
+    for name in terms.regions if terms else market.markets_for(state, pool, job_class.requirements):
         if job_class.refused_at_supply.get((pool.name, name)) != state.supply:
             return name
     return None
@@ -50,7 +51,7 @@ def place_or_buy(
     by_user = state.policy.budget.per_user.hourly_usd is not None
     for job_class, name in buyers.items():
         if (wants := job_class.requirements).is_packable and job_class.entries:
-            key = (name, wants.market, wants.types, wants.user if by_user else "")
+            key = (name, wants.market, job_class.types_in(pool.name, name), wants.user if by_user else "")
             groups.setdefault(key, []).append(job_class)
     for key, group in groups.items():
         _use_present_nodes(state, pool, key[0], group, backfill_limit)
@@ -133,7 +134,9 @@ def _use_present_nodes(
     hosts = [n for n in fit if requirements.accepts(n.offer, pool.policy) and backfill_limit.allows(n, last)]
     running = [node for node in hosts if node.state is not NodeState.STOPPED]
     stopped = [node for node in hosts if node.state is NodeState.STOPPED]
-    offer_index = market.offer_index(state, pool, market_name, requirements.types)
+    offer_index = market.offer_index(
+        state, pool, market_name, job_classes[0].types_in(pool.name, market_name)
+    )
     for nodes in (running, stopped):  # a stopped node must not be resumed while another stands idle
         _use_nodes_with_inputs(state, pool, offer_index, job_classes, nodes)
         if nodes and (waiting := _waiting(job_classes)):
@@ -187,7 +190,9 @@ def _buy_sets(
 
 def _buy(state: State, pool: Pool, market_name: str, job_classes: list[JobClass]) -> None:
     requirements, timings, demands = job_classes[0].requirements, state.timings, _demands(job_classes)
-    offer_index = market.offer_index(state, pool, market_name, requirements.types)
+    offer_index = market.offer_index(
+        state, pool, market_name, job_classes[0].types_in(pool.name, market_name)
+    )
     headroom = limits.headroom(state, pool, requirements.user)
     forecast = pool.schedule.history.forecast(state.now)
     state.queue.plans_asked += 1
@@ -238,7 +243,7 @@ def _resume_instead(state: State, pool: Pool, offer: Offer, contents: Contents) 
         and node.offer.hourly_usd <= RESUME_PRICE_RATIO * offer.hourly_usd
         and requirements.accepts(node.offer, pool.policy)
         and all_fit(node.room, [(job_class.need, count) for job_class, count in contents])
-        and limits.may_use(state, pool, node, requirements)
+        and all(limits.may_use(state, pool, node, each.requirements) for each, _ in contents)
     ]
     if stopped:
         _reserve(state, pool, min(stopped, key=lambda n: (not n.slots, n.offer.hourly_usd)), contents)

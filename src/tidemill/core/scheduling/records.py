@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sortedcontainers import SortedList
 
-from tidemill.core.scheduling.requirements import JobRequirements
+from tidemill.core.scheduling.requirements import JobRequirements, TypeFilter
 from tidemill.model.jobs import JobRecord
+from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy
 from tidemill.model.resources import Resources
 from tidemill.planner import History
@@ -46,6 +48,17 @@ class OverflowWait(NamedTuple):
     closed_pools: tuple[str, ...]
 
 
+class Terms(NamedTuple):
+    """Where a class with a deadline or a checkpoint rents, in one pool."""
+
+    regions: dict[str, str]  # by market, in the order in which to try them
+    places: Collection[tuple[str, str]] | None  # the markets and regions whose nodes it uses; None for all
+    waits_until: float | None = None  # until then, it would rather wait than go on demand
+
+    def allows(self, offer: Offer) -> bool:
+        return self.places is None or (offer.market, offer.region) in self.places
+
+
 @dataclass(slots=True, eq=False)
 class JobClass:
     requirements: JobRequirements
@@ -60,6 +73,7 @@ class JobClass:
     # By pool: the state of supply in which it was last asked whether the pool could ever hold it.
     could_hold: dict[str, tuple[int, bool]] = field(default_factory=dict)
     by_age: SortedList[tuple[float, QueueEntry]] | None = None  # made when it is first needed
+    terms: dict[str, Terms] = field(default_factory=dict)  # by pool, as of the last pass
 
     @property
     def need(self) -> Resources:
@@ -74,6 +88,15 @@ class JobClass:
         if self.by_age is None:
             self.by_age = SortedList((entry.job.queued_at, entry) for entry in self.entries)
         return self.by_age[0][1]
+
+    def types_in(self, pool: str, market: str) -> TypeFilter:
+        types, terms = self.requirements.types, self.terms.get(pool)
+        return types._replace(region=terms.regions.get(market, "")) if terms else types
+
+    def waits_for_spot(self, pool: str) -> bool:
+        """By choice, since nothing that is on sale is worth its price."""
+        terms = self.terms.get(pool)
+        return terms is not None and terms.waits_until is not None and not terms.regions
 
     def may_try(self, pool: str) -> bool:
         return pool in self.pools and not (self.overflow_wait and pool in self.overflow_wait.closed_pools)

@@ -22,13 +22,28 @@ class TypeFilter(NamedTuple):
     pattern: str = ""
     archs: tuple[str, ...] = ()
     disk_bytes: int = 0
+    region: str = ""
 
     def admits(self, offer: Offer) -> bool:
         return (
             (not self.pattern or fnmatchcase(offer.instance_type, self.pattern))
             and (not self.archs or offer.arch in self.archs)
             and self.disk_bytes <= offer.capacity.scratch_bytes
+            and self.region in ("", offer.region)
         )
+
+
+class Work(NamedTuple):
+    """What is left to do of a job with a deadline or a checkpoint. Its market and region depend on it."""
+
+    deadline_at: float  # infinite for none
+    left_s: float  # 0 if it is not known
+    overrun_s: float  # to allow for
+    keeps_progress: bool  # when it is reclaimed
+    may_wait: bool
+    interruptions: int
+    checkpoint_region: str
+    checkpoint_bytes: int
 
 
 class JobRequirements(NamedTuple):
@@ -52,6 +67,7 @@ class JobRequirements(NamedTuple):
     has_image: bool
     shared_inputs: tuple[InputSize, ...] = ()  # a node needs disk for them once, beside its jobs' needs
     waited_s: float = 0.0  # how much of its pools' overflow_after has passed
+    work: Work | None = None
 
     @classmethod
     def of(cls, spec: JobSpec, user: str, remote: bool) -> JobRequirements:

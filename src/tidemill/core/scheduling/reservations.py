@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tidemill.core.jobs import progress
 from tidemill.core.nodes import fleet
 from tidemill.core.nodes.records import Allocation, LiveNode
 from tidemill.core.scheduling.records import WHOLE_JOB, JobClass, QueueEntry
@@ -23,6 +24,8 @@ def requirements_of(state: State, job: JobRecord, rank: int = WHOLE_JOB) -> JobR
         )
         requirements = requirements._replace(need=need, shared_inputs=())
     if rank == WHOLE_JOB:
+        if work := progress.work_of(state, job):
+            requirements = requirements._replace(work=work)
         waited_s = state.queue.waited_s.get(job.id)
         return requirements._replace(waited_s=waited_s) if waited_s else requirements
     # An added rank must be able to reach the others.

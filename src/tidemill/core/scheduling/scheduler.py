@@ -12,6 +12,7 @@ from tidemill.core.moves import preemption
 from tidemill.core.nodes import hosts, node_lifecycle
 from tidemill.core.scheduling import backfill, first_fit, overflow, purchasing, upsizing
 from tidemill.core.scheduling.records import JobClass
+from tidemill.core.spot import terms
 from tidemill.core.state import Pool, State
 
 
@@ -117,6 +118,10 @@ def _serve(state: State, pool: Pool, job_classes: list[JobClass]) -> set[JobClas
             packer.pack(job_classes)
         return set()
     job_classes, buyers = _funded(state, pool, job_classes), {}
+    terms.decide(state, pool, job_classes)
+    patient = {job_class for job_class in job_classes if job_class.waits_for_spot(pool.name)}
+    for job_class in patient:
+        job_class.is_blocked = False  # so no room is made or kept for it
     for job_class in sorted(job_classes, key=lambda each: each.head) if limits.may_rent(state, pool) else ():
         may_buy = packer.backfill_limit.allows_buying(job_class)
         if may_buy and (name := purchasing.market_to_try(state, pool, job_class)):
@@ -128,4 +133,4 @@ def _serve(state: State, pool: Pool, job_classes: list[JobClass]) -> set[JobClas
         purchasing.place_or_buy(state, pool, buyers, packer.backfill_limit)
     if not any(job_class.entries for job_class in buyers):
         pool.schedule.batch_opened_at = None
-    return set(buyers)
+    return {*buyers, *patient}
