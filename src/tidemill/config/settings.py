@@ -73,6 +73,10 @@ class PoolConfig:
     def sites(self) -> list[SiteConfig]:
         return [part.site for part in self.by_region.values()]
 
+    def region_of_zone(self, zone: str) -> str:
+        """Empty unless the pool may rent there."""
+        return ""
+
     def at_site(self, key: str) -> PoolConfig | None:
         return next((part for part in self.by_region.values() if part.site.key == key), None)
 

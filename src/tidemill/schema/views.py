@@ -78,6 +78,9 @@ class JobView:
     reason_code: str | None = None
     reason_fields: dict[str, Any] | None = None
     inputs: list[InputView] | None = None  # only when one job is asked for; of an array, its first member's
+    deadline_at: str | None = None
+    # How long after its deadline it succeeded, or can end at the earliest. Negative for before.
+    late_s: float | None = None
 
 
 @dataclass(slots=True)

@@ -13,6 +13,7 @@ from tidemill.core.nodes import pool_health
 from tidemill.core.nodes.records import LiveNode
 from tidemill.core.scheduling import reservations
 from tidemill.core.scheduling.requirements import TypeFilter
+from tidemill.core.spot import returns
 from tidemill.core.state import Pool, State
 from tidemill.core.timers import Timer
 from tidemill.model.jobs import JobRecord
@@ -81,7 +82,8 @@ def _may_move(state: State, pool: Pool, job: JobRecord) -> bool:
     if not (moves.can_move(state, job) and state.jobs.submission_of(job).requirements.is_packable):
         return False
     has_run = state.now - (job.slots[0].started_at or 0.0) >= LEAST_RUN_IN_PAUSES * moves.pause_s(state, job)
-    return has_run and not limits.out_of_money(state, pool, job.submission.user)
+    has_time = returns.leaves_slack(state, pool, job, state.nodes[job.slots[0].node_id].offer)
+    return has_run and has_time and not limits.out_of_money(state, pool, job.submission.user)
 
 
 def _repack(state: State, pool: Pool, kind: _Kind, candidates: Sequence[LiveNode]) -> None:

@@ -147,6 +147,10 @@ class Ec2Pool(PoolConfig):
         parts = {region: self.in_region(region) for region in self.regions}
         return {region: part for region, part in parts.items() if part.zones or not self.zones}
 
+    def region_of_zone(self, zone: str) -> str:
+        part = self.by_region.get(region := region_of(zone))
+        return region if part and zone in (part.zones or [zone]) else ""
+
     def in_region(self, region: str) -> Ec2Pool:
         """It equals the pool that names only this region, so adding a region retires no machine."""
         own = dict(self.region_settings.get(region, {}))
