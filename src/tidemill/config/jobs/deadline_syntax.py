@@ -17,7 +17,7 @@ _FORMS = "a time from now, such as 36h, or a date, such as 2030-01-31T09:00"
 def _read(value: object) -> str:
     text = value.isoformat() if isinstance(value, date) else value.strip() if isinstance(value, str) else ""
     if found := _DATE.fullmatch(text):
-        return _read_date(*found.groups(), text)
+        return _read_date(found[1], found[2], text)
     if re.fullmatch(r"[\d:]+:\d\d", text):
         raise BadValue(f"{shown(text)} may be a time of day or a length of time. Give {_FORMS}.")
     try:
