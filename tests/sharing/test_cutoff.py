@@ -11,9 +11,11 @@ import pytest
 
 from tests.support import eventually
 from tests.support.nodes import is_running
+from tidemill.common.attempt_key import AttemptKey
 from tidemill.protocol import wire
 from tidemill.protocol.channel import connect_to_agent
 from tidemill.protocol.framing import encode
+from tidemill.protocol.messages import Stop
 
 LOST_AFTER_S = 1.6
 QUICK = "from tidemill.protocol import silence; silence.GRACE_S, silence.WATCHDOG_DELAY_S = 0.5, 0.1"
@@ -80,6 +82,34 @@ def test_jobs_end_though_their_agent_is_dead_or_hangs(new_host, number):
             os.kill(host.agent_pid, signal.SIGCONT)
     host.connect()
     assert host.ending(key).outcome == "lost"
+
+
+def test_the_kernel_ends_a_job_whose_agent_and_watchdog_are_both_killed(new_host):
+    host = new_host(lost_after_s=3600.0)
+    pid = int(host.first_line(host.start("trap '' TERM HUP IO; sleep 600 & echo $!; wait")))
+    host.disconnect()
+    (watchdog,) = watchdogs(host)
+    os.kill(watchdog, signal.SIGSTOP)
+    os.kill(host.agent_pid, signal.SIGKILL)
+    os.kill(watchdog, signal.SIGKILL)
+    eventually(lambda: not is_running(pid), "the job to end", timeout_s=5)
+
+
+def test_a_paused_machine_ends_its_jobs_once_its_date_is_set_and_then_takes_new_ones(new_host, tmp_path):
+    jumps = f"time.time = lambda now=time.time: now() + 7200 * os.path.exists('{tmp_path}/resumed')"
+    host = new_host(alteration=f"import os, time; {jumps}", lost_after_s=3600.0)
+    key, _ = start_job(host)
+    (tmp_path / "resumed").touch()
+    assert "lost_after" in host.ending(key).detail
+    assert [host.run("true").outcome for _ in range(2)] == ["lost", "exited"]
+
+
+def test_a_job_that_was_given_up_is_dead_before_its_rerun_begins(new_host):
+    host = new_host()
+    first, second = AttemptKey("7", 1, 0), AttemptKey("7", 2, 0)
+    pid = host.first_line(host.start("trap '' TERM; echo $$; exec sleep 600", key=first, grace_s=600))
+    host.send(Stop(first, is_given_up=True))
+    assert host.printed(f"kill -0 {pid} || echo alone", key=second) == "alone\n"
 
 
 def test_a_host_that_wakes_too_late_ends_its_jobs_though_its_controller_is_there(new_host):

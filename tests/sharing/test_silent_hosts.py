@@ -39,13 +39,25 @@ def reason(sim, job_id):
 def test_by_default_a_job_on_a_silent_host_waits_and_its_result_counts():
     sim, job_id, host = lab_with(job(HOUR_S))
     cut_off(sim, host)
-    sim.run(6 * HOUR_S)
+    sim.run(2 * HOUR_S)
     assert reason(sim, job_id).has(Why.AWAITS_SILENT_HOST)
     (other,) = sim.submit(job(1))
     sim.run(60)
     assert sim.job(other).state == "succeeded"
     cut_off(sim, host, False)
     assert sim.finish() == {"succeeded": 2} and sim.job(job_id).attempts == 1
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_a_job_is_not_sent_to_a_host_that_has_died_unnoticed(gpus):
+    sim, job_id, host = lab_with(job(1, gpus=gpus))
+    sim.run(60)
+    sim.lab.cut_off(host)
+    (job_id,) = sim.submit(job(1, gpus=gpus))
+    sim.run(10)
+    assert [sim.state.nodes[slot.node_id].offer.host for slot in sim.job(job_id).slots] == [host]
+    sim.run(120)
+    assert (sim.job(job_id).state, sim.job(job_id).attempts) == ("succeeded", 1)
 
 
 @pytest.mark.parametrize("absence", ["sleep", "crash"])
@@ -99,7 +111,7 @@ def test_an_edited_lost_after_shortens_the_wait_only_if_the_host_heard(
     cut_off(sim, host)
     sim.controller.crash(1)
     cut_at = sim.clock.now
-    if sim.run(5 * HOUR_S, lambda: len(sim.spawns) == 2):
+    if sim.run(HOUR_S, lambda: len(sim.spawns) == 2):
         assert rerun_after_s < sim.clock.now - cut_at < rerun_after_s + 120
     else:
         assert rerun_after_s is None and len(sim.running[job_id]) == 1

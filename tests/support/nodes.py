@@ -65,7 +65,7 @@ class NodeRig:
     def __exit__(self, *_):
         self.disconnect()
         if (self.directory / "agent.lock").exists():
-            self.agent_command("stop")
+            self._run_from_source("stop")
         self.wait_for(asyncio.sleep(0.01))
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
@@ -88,6 +88,10 @@ class NodeRig:
 
     def start_altered_agent(self, alteration="", code=None, env=None):
         """Starts the daemon after running `alteration`, Python that sets its modules' constants."""
+        self._run_from_source("start", alteration, code, env)
+
+    def _run_from_source(self, verb, alteration="", code=None, env=None):
+        """Quicker than the archive, which is compiled at each run."""
         source = Path(sys.modules["tidemill"].__file__).parent.parent
         program = [
             f"import sys; sys.path.insert(0, {str(source)!r})",
@@ -96,7 +100,7 @@ class NodeRig:
             "from tidemill.agent.storage import node_storage",
             "from tidemill.agent.system import lease, process_table",
             alteration,
-            f"main.main(['start', {str(self.directory)!r}], {code or agent_archive().code!r})",
+            f"main.main([{verb!r}, {str(self.directory)!r}], {code or agent_archive().code!r})",
         ]
         command = [sys.executable, "-X", "utf8", "-c", "\n".join(program)]
         subprocess.run(command, check=True, env={**os.environ, **(env or {})})

@@ -234,9 +234,9 @@ class Stepper(Driver):
             case effects.ReleaseAttempt():
                 links.send(effect.node_id, messages.Release(effect.key))
             case effects.StopAttempt():
-                links.send(effect.node_id, messages.Stop(effect.key, effect.to_resume))
+                links.send(effect.node_id, messages.Stop(effect.key, effect.to_resume, effect.is_given_up))
             case effects.CheckGpus():
-                links.send(effect.node_id, messages.CheckGpus(effect.number))
+                links.send(effect.node_id, messages.CheckGpus(effect.number, effect.looks))
             case effects.Connect():
                 links.connect(effect.node)
             case effects.Disconnect():

@@ -100,6 +100,7 @@ class StopAttempt:
     node_id: str
     key: AttemptKey
     to_resume: bool = False
+    is_given_up: bool = False  # while its host was silent
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +115,7 @@ class CheckGpus:
 
     node_id: str
     number: int
+    looks: bool  # False only asks whether the host answers
 
 
 class BudgetLeft(NamedTuple):

@@ -76,6 +76,7 @@ class Stop:
 
     key: AttemptKey
     to_resume: bool = False  # so none of its files is given up, however long they wait for room in the home
+    is_given_up: bool = False  # its job may be running again already, so it gets no grace
 
 
 @dataclass(frozen=True)
@@ -96,9 +97,10 @@ class Funding:
 
 @dataclass(frozen=True)
 class CheckGpus:
-    """Answered by a GpuReport with this number, from a new look at them."""
+    """Answered by a GpuReport with this number."""
 
     number: int
+    looks: bool = True  # False repeats the last report, which shows only that the host answers
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,7 @@ class HostAgent(SimulatedAgent):
             self._end_all()
 
     def report_gpus(self, number=0):
-        if self.tell and self.gpus:
+        if self.tell and (self.gpus or number):
             busy = [BusyGpu(index, str(index), "another process uses it") for index in self._host.strangers]
             self.tell(GpuReport(busy, number))
 

@@ -7,7 +7,7 @@ import contextlib
 import logging
 import signal
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from tidemill.agent.attempts.containers import ENGINE_FAILED_EXIT_CODE
 from tidemill.agent.attempts.disk_admission import DiskAdmission, DiskFullError
@@ -17,6 +17,7 @@ from tidemill.agent.attempts.unkillable import describe_unkillable
 from tidemill.agent.context import CannotStartError
 from tidemill.agent.inputs.errors import InputFailedError
 from tidemill.agent.sharing.cutoff import CUT_OFF_DETAIL, CutOffError
+from tidemill.agent.sharing.death_signals import DeathSignals
 from tidemill.agent.sharing.shared_host import SharedHost, TakenError
 from tidemill.agent.storage import outputs
 from tidemill.common.filesystem import remove_tree
@@ -36,7 +37,10 @@ _log = logging.getLogger(__name__)
 
 
 class Attempt:
-    def __init__(self, execution: Execution, disk: DiskAdmission, host: SharedHost) -> None:
+    def __init__(
+        self, execution: Execution, disk: DiskAdmission, host: SharedHost, after: Sequence[asyncio.Event]
+    ) -> None:
+        """It begins once the events in `after` are set."""
         self.start = execution.start
         self.execution = execution
         self.monitor = AttemptMonitor(execution)
@@ -44,12 +48,17 @@ class Attempt:
         self.is_ready = False  # for sessions
         self.settled = asyncio.Event()  # set once it is ready, or ending
         self.ending = asyncio.Event()
+        self.gone = asyncio.Event()  # set once its processes are dead
+        self._after = after
         self._context, self._disk, self._host = execution.context, disk, host
         self._exit_code: int | None = None
         self._notes: list[str] = []
         self._is_node_full = False  # it ran out of disk, and others are to blame
         self._cancellable: asyncio.Task[object] | None = None
         self._oom_kills_before = self._context.oom_kills()
+        self._death_signals = DeathSignals()
+        if self._context.settings.is_shared:
+            execution.tree.on_new_group = self._death_signals.add
 
     def stop(self, outcome: str, detail: str = "", grace_s: float | None = None) -> None:
         """Once it is ending, this can only shorten the grace."""
@@ -101,6 +110,8 @@ class Attempt:
             try:
                 await self._end_processes()
             finally:
+                self._death_signals.close()
+                self.gone.set()
                 await self._release_inputs()
             await self._keep_results()
         except Exception as error:
@@ -130,6 +141,8 @@ class Attempt:
 
     async def _execute(self) -> None:
         start, execution = self.start, self.execution
+        for event in self._after:
+            await event.wait()
         await self._host.take(start, execution.tree)
         if execution.inputs:
             await execution.inputs.fetch(self._disk.inputs, execution.stderr.say)
@@ -153,9 +166,11 @@ class Attempt:
         self._exit_code = await self._within_timeout(
             execution.run_command if start.argv else self._hold, "it"
         )
-        # At a reboot, Docker may stop a container first. It may then exit with 0, as a resumable job does.
-        may_be_signalled_first = start.resumable or (execution.container and self._context.settings.is_shared)
-        if may_be_signalled_first or self._exit_code in (128 + signal.SIGTERM, 128 + signal.SIGHUP):
+        if execution.container and (
+            cause := await execution.container.why_cut_short(self._exit_code, execution.stderr)
+        ):
+            self._set_outcome(Outcome.LOST, cause)
+        elif start.resumable or self._exit_code in (128 + signal.SIGTERM, 128 + signal.SIGHUP):
             await asyncio.sleep(SHUTDOWN_SIGNAL_WAIT_S)
         self._cancellable = None
         self._set_outcome(Outcome.EXITED, execution.spawn_failure)

@@ -48,6 +48,7 @@ class AttemptTable:
         self.host = SharedHost(context)
         self.records = context.journal.records
         self.attempts: dict[AttemptKey, Attempt] = {}  # those that have not ended
+        self._given_up: set[AttemptKey] = set()  # among those
         self.notice: SpotNotice | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         # Against a late copy of a Start. A restored controller may rightly use an earlier connection's key.
@@ -98,15 +99,27 @@ class AttemptTable:
             record = AttemptRecord(mark=new_mark())
             self.context.record(key, record)
             self.context.cutoff.watch(record.mark, [])
-            attempt = Attempt(Execution(start, record, self.context), self.disk, self.host)
+            attempt = Attempt(
+                Execution(start, record, self.context), self.disk, self.host, self._in_the_way_of(start)
+            )
             self.attempts[key] = attempt
             self._tasks.add(asyncio.create_task(self._run(attempt)))
             self._ticking = self._ticking or asyncio.get_running_loop().call_later(TICK_S, self._tick)
+
+    def _in_the_way_of(self, start: Start) -> list[asyncio.Event]:
+        """The controller takes these for dead, and so may send their reruns, or give away their GPUs."""
+        return [
+            attempt.gone
+            for attempt in (self.attempts[key] for key in self._given_up)
+            if attempt.start.key.job_id == start.key.job_id
+            or set(attempt.start.gpu_devices) & set(start.gpu_devices)
+        ]
 
     async def _run(self, attempt: Attempt) -> None:
         key = attempt.start.key
         await attempt.run()
         del self.attempts[key]
+        self._given_up.discard(key)
         self.context.cutoff.forget(attempt.execution.record.mark)
         self._tasks.discard(asyncio.current_task())
         self._finish(key, attempt.execution.record)
@@ -115,8 +128,11 @@ class AttemptTable:
         self.context.record(key, record)
         self._report(key, record)
 
-    def stop(self, key: AttemptKey) -> None:
-        if key in self.attempts:
+    def stop(self, key: AttemptKey, *, is_given_up: bool) -> None:
+        if key in self.attempts and is_given_up:
+            self._given_up.add(key)
+            self.attempts[key].stop(Outcome.STOPPED, grace_s=0.0)
+        elif key in self.attempts:
             self.attempts[key].stop(Outcome.STOPPED)
         else:
             self.end_unstarted(key, Outcome.STOPPED, "")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import pwd
@@ -24,6 +25,9 @@ from tidemill.protocol.messages import Start
 ENGINE_FAILED_EXIT_CODE = 125
 MIN_SHARED_MEMORY_BYTES = 64 << 20
 CLIENT_EXIT_WAIT_S = 5.0
+# Longer than systemd gives a session to end, after which it comes to the agent.
+SHUTDOWN_WAIT_S = 120.0
+_LAST_WORDS_BYTES = 200
 _PREPEND_PATH = 'PATH="$TIDEMILL_ENV/bin:$PATH"; exec "$@"'
 
 
@@ -51,6 +55,8 @@ class Container:
         self.engine: list[str] = []
         self.client: Child | None = None
         self._options: list[str] = []
+        self._uses_system_docker = False
+        self._spawned_at = 0.0
         self.read_only_volumes: dict[str, str] = {}  # the source of each, by its place
         self.client_env = dict(context.base_env)
         if start.path and context.is_controller_host:
@@ -90,6 +96,7 @@ class Container:
     async def _docker_options(self, gpus: list[str]) -> list[str]:
         question = [*self.engine, "info", "--format", "{{.SecurityOptions}}"]
         is_rootless = "rootless" in (await self._context.spawner.ask(question, self.client_env) or "")
+        self._uses_system_docker = not is_rootless
         return [
             "--init",
             "--user=0:0" if is_rootless else f"--user={os.getuid()}:{os.getgid()}",
@@ -107,6 +114,7 @@ class Container:
         added += [_read_only_mount(source, target) for target, source in self.read_only_volumes.items()]
         command = [*self.engine, "run", *self._options, *added, self._start.image, *argv]
         env = {**self.client_env, **self._start.secrets, **secrets}
+        self._spawned_at = time.monotonic()
         self.client = self._context.spawner.spawn(command, env=env, **streams)
         return self.client
 
@@ -115,6 +123,27 @@ class Container:
         question = [*self.engine, "inspect", "--format", "{{.State.Pid}}", self.name]
         answer = (await self._context.spawner.ask(question, self.client_env) or "").strip()
         return int(answer) if answer.isdigit() else 0
+
+    async def why_cut_short(self, exit_code: int, stderr: Log) -> str:
+        """Empty if its command ended by itself. Many programs exit with 0 when they are stopped."""
+        state, stopped_at_us = await asyncio.gather(
+            self._ask_systemd("SystemState"), self._ask_systemd("ActiveExitTimestampMonotonic", "docker")
+        )
+        if state == "stopping":
+            await asyncio.sleep(SHUTDOWN_WAIT_S)  # so that its rerun is not sent here
+            return "its node was shut down"
+        stderr.pump()
+        has_lost_server = b"error waiting for container" in stderr.tail(_LAST_WORDS_BYTES).lower()
+        was_stopped = stopped_at_us.isdecimal() and int(stopped_at_us) / 1e6 > self._spawned_at
+        if (was_stopped and self._uses_system_docker) or (
+            has_lost_server and exit_code == ENGINE_FAILED_EXIT_CODE
+        ):
+            return "Docker was stopped or restarted"
+        return ""
+
+    async def _ask_systemd(self, name: str, *unit: str) -> str:
+        question = ["systemctl", "show", f"--property={name}", "--value", *unit]
+        return (await self._context.spawner.ask(question, self.client_env) or "").strip()
 
     async def end(self, tree: ProcessTree) -> None:
         client, self.client = self.client, None

@@ -47,10 +47,10 @@ class Log:
     def watch(self) -> None:
         if not self._is_watched:
             self.write_end()
-            asyncio.get_running_loop().add_reader(self._read_end, self._pump)
+            asyncio.get_running_loop().add_reader(self._read_end, self.pump)
             self._is_watched = True
 
-    def _pump(self) -> None:
+    def pump(self) -> None:
         for _ in range(MAX_READS_AT_ONCE if self._read_end >= 0 else 0):
             try:
                 data = os.read(self._read_end, READ_BYTES)
@@ -87,7 +87,7 @@ class Log:
 
     def say(self, text: str) -> None:
         """Adds a line of Tidemill's own, after all that has been printed."""
-        self._pump()
+        self.pump()
         break_line = "" if self.tail(1) in (b"", b"\n") else "\n"
         self._append(f"{break_line}tidemill: {text}\n".encode(errors="backslashreplace"))
 
@@ -98,7 +98,7 @@ class Log:
         """Once its writers are dead. Returns what it says of any cut."""
         if self._read_end < 0:
             return ""
-        self._pump()
+        self.pump()
         if self._is_watched:
             asyncio.get_running_loop().remove_reader(self._read_end)
         os.close(self._read_end)

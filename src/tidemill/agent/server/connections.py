@@ -107,13 +107,15 @@ class AgentServer:
 
     def _handle_message(self, message: object, channel: Channel) -> None:
         if isinstance(message, Start):
+            if self._context.cutoff.has_passed:  # it is refused, and a renewal must come ahead of its rerun
+                channel.post(wire.Pong(self._stamp_s()))
             self._table.start(message)
         elif isinstance(message, Release):
             self._table.release(message.key)
             self._hosts.pop(message.key, None)
             self._retire_if_outdated()
         elif isinstance(message, Stop):
-            self._table.stop(message.key)
+            self._table.stop(message.key, is_given_up=message.is_given_up)
         elif isinstance(message, Funding):
             self._table.fund(message)
         elif isinstance(message, wire.Abort):
@@ -127,7 +129,7 @@ class AgentServer:
             self._table.end_if_cut_off()
             self._context.cutoff.renew(message.stamp_s, self._context.settings.lost_after_s)
         elif isinstance(message, CheckGpus):
-            self._table.host.report_soon(message.number)
+            self._table.host.answer(message)
 
     def _stamp_s(self) -> float | None:
         """Not before the Hello, until which the controller counts this node as silent."""

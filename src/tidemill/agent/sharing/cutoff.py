@@ -12,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from tidemill.agent.sharing.clock import since_boot_s
+from tidemill.agent.sharing.clock import at_most_since_boot_s, boot_date, since_boot_s
 from tidemill.agent.system.spawning import Child, Spawner
 from tidemill.protocol import silence
 
@@ -36,6 +36,7 @@ class Cutoff:
     def __init__(self, spawner: Spawner) -> None:
         self._spawner = spawner
         self._ends_at = math.inf
+        self._booted_at = boot_date()  # as of when it was last put off
         self._watched: dict[int, list[str]] = {}  # each attempt's container, by its mark
         self._watched_at = 0.0
         self._watchdog: Child | None = None
@@ -44,11 +45,11 @@ class Cutoff:
 
     @property
     def has_passed(self) -> bool:
-        return since_boot_s() >= self._ends_at
+        return at_most_since_boot_s(self._booted_at) >= self._ends_at
 
     @property
     def grace_left_s(self) -> float:
-        return max(self._ends_at + silence.GRACE_S - since_boot_s(), 0.0)
+        return max(self._ends_at + silence.GRACE_S - at_most_since_boot_s(self._booted_at), 0.0)
 
     def check(self) -> None:
         if self.has_passed:
@@ -57,9 +58,12 @@ class Cutoff:
     def limit(self, lost_after_s: float | None) -> None:
         """At a new connection, which may be a late one from long ago, and so can only bring it forward."""
         if lost_after_s is not None:
+            if self._ends_at == math.inf:
+                self._booted_at = boot_date()
             self._move_to(min(self._ends_at, since_boot_s() + silence.ends_after_s(lost_after_s)))
 
     def renew(self, stamp_s: float, lost_after_s: float | None) -> None:
+        self._booted_at = boot_date()
         self._move_to(math.inf if lost_after_s is None else stamp_s + silence.ends_after_s(lost_after_s))
 
     def watch(self, mark: int, container: list[str]) -> None:
@@ -82,11 +86,11 @@ class Cutoff:
 
     def _move_to(self, ends_at: float) -> None:
         self._ends_at = ends_at
-        self._tell("kill_at", self._kill_at)
+        self._tell(*self._kill_order)
 
     @property
-    def _kill_at(self) -> float:
-        return self._ends_at + silence.GRACE_S + silence.WATCHDOG_DELAY_S
+    def _kill_order(self) -> tuple[object, ...]:
+        return "kill_at", self._ends_at + silence.GRACE_S + silence.WATCHDOG_DELAY_S, self._booted_at
 
     def _tell(self, *words: object) -> None:
         if self._watchdog and not self._write([words]):
@@ -107,7 +111,7 @@ class Cutoff:
             os.set_blocking(self._pipe, False)
             with open(read_end, "rb") as orders:
                 self._watchdog = self._spawner.spawn(command, env=self.env, stdin=orders, stderr=None)
-            self._write([("kill_at", self._kill_at), *(("watch", *each) for each in self._watched.items())])
+            self._write([self._kill_order, *(("watch", *each) for each in self._watched.items())])
         except OSError as error:
             _log.error("the watchdog could not be started: %s", error)
             self._end_watchdog()

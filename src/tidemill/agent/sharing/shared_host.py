@@ -18,7 +18,7 @@ from tidemill.agent.sharing.nvidia_smi import Gpu, GpuProcess, read_gpus
 from tidemill.agent.system.process_trees import ProcessTree
 from tidemill.common.attempt_key import AttemptKey
 from tidemill.common.formatting import describe_bytes
-from tidemill.protocol.messages import BusyGpu, GpuReport, Start
+from tidemill.protocol.messages import BusyGpu, CheckGpus, GpuReport, Start
 
 # These keep a context open on an idle GPU.
 IDLE_PROGRAMS = ("gnome-remote-desktop-daemon", "nvidia-cuda-mps-server")
@@ -86,6 +86,12 @@ class SharedHost:
                 self._locks.release(name)
             if holder.is_running:
                 self._released_at = time.monotonic()
+
+    def answer(self, check: CheckGpus) -> None:
+        if check.looks:
+            self.report_soon(check.number)
+        else:
+            self._context.tell(GpuReport(self._reported, check.number))
 
     def report_soon(self, number: int = 0) -> None:
         """Tells the present controller what is busy, as of now."""

@@ -12,7 +12,7 @@ import os
 import select
 import signal
 
-from tidemill.agent.sharing.clock import since_boot_s
+from tidemill.agent.sharing.clock import at_most_since_boot_s
 from tidemill.agent.system.process_table import this_system
 from tidemill.agent.system.process_trees import ProcessTree
 from tidemill.agent.system.spawning import Spawner
@@ -25,7 +25,7 @@ READ_BYTES = 1 << 16
 
 class _Orders:
     def __init__(self) -> None:
-        self.kill_at = math.inf
+        self.kill_at, self.booted_at = math.inf, 0.0
         self.containers: dict[int, list[str]] = {}  # by each attempt's mark; empty for none
         self.is_agent_dead = False
         self._unread = b""
@@ -38,7 +38,7 @@ class _Orders:
             *lines, self._unread = (self._unread + data).split(b"\n")
             for verb, *words in map(json.loads, lines):
                 if verb == "kill_at":
-                    self.kill_at = words[0]
+                    self.kill_at, self.booted_at = words
                 elif verb == "watch":
                     self.containers[words[0]] = words[1]
                 else:
@@ -57,7 +57,7 @@ async def _watch() -> None:
     wait_s = POLL_S
     while not orders.is_agent_dead:
         orders.read(wait_s)
-        is_due = orders.is_agent_dead or since_boot_s() >= orders.kill_at
+        is_due = orders.is_agent_dead or at_most_since_boot_s(orders.booted_at) >= orders.kill_at
         if is_due:
             await asyncio.gather(*(_kill(spawner, *each) for each in orders.containers.items()))
         wait_s = KILL_AGAIN_S if is_due else POLL_S

@@ -45,6 +45,7 @@ class ProcessTree:
         self._first_pid = 0
         self._first_spawned_at = 0.0
         self.kill_at = float("inf")
+        self.on_new_group: Callable[[int], None] | None = None
         self.before_terminate: Callable[[], Awaitable[None]] | None = None
         self.before_kill: Callable[[], Awaitable[None]] | None = None
 
@@ -66,6 +67,8 @@ class ProcessTree:
 
     def _note(self, child: Child) -> None:
         self._groups.add(child.pid)
+        if self.on_new_group:
+            self.on_new_group(child.pid)
         if not self._first_pid:
             self._first_pid, self._first_spawned_at = child.pid, time.monotonic()
 

@@ -66,6 +66,7 @@ def start_ready(state: State) -> None:
 
 def on_attempt_ended(state: State, event: AttemptEnded) -> None:
     if (slot := state.jobs.running_slot(event.key)) and slot.node_id == event.node_id:
+        state.nodes[slot.node_id].heard_at = state.now
         end_rank(state, slot, event.ending)
     state.effects.append(ReleaseAttempt(event.node_id, event.key))
 
@@ -79,7 +80,10 @@ def on_scale_asked(state: State, event: ScaleAsked) -> None:
 
 def resynchronize(state: State, node: LiveNode, event: AgentReady) -> None:
     """Repeats what a broken link or a crash may have swallowed. Both messages are safe to repeat."""
-    known = set(event.known)
+    known, ours = set(event.known), {slot.key for slot in node.slots}
+    is_given_up = node.capabilities.has_hosts
+    # These go first, since the starts below may be their reruns.
+    state.effects += [StopAttempt(node.id, k, is_given_up=is_given_up) for k in event.known if k not in ours]
     for slot, allocation in list(node.slots.items()):
         if not slot.attempt:
             state.queue.startable[slot.job_id] = allocation.job
@@ -93,8 +97,6 @@ def resynchronize(state: State, node: LiveNode, event: AgentReady) -> None:
             state.effects.append(StopAttempt(node.id, slot.key, to_resume=True))
         elif slot.key not in known:
             state.effects.append(StartAttempt(allocation.job, slot, allocation.granted))
-    ours = {slot.key for slot in node.slots}
-    state.effects += [StopAttempt(node.id, key) for key in event.known if key not in ours]
 
 
 def add_rank(state: State, job: JobRecord, rank: int) -> None:

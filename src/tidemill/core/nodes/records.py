@@ -62,9 +62,9 @@ class LiveNode(NodeRecord):
     disk_waits: dict[AttemptKey, DiskWait] = field(default_factory=dict)  # of its running ranks
     ended_while_away: frozenset[AttemptKey] = frozenset()  # by its agent's last greeting
     busy_gpus: dict[int, Reason] = field(default_factory=dict)  # with other people's work; not in `room`
-    gpu_checks: dict[Slot, int] = field(default_factory=dict)  # the one that each reserved rank waits for
+    gpu_checks: dict[Slot, int] = field(default_factory=dict)  # each reserved rank's; 0 once it is answered
     gpu_checks_asked: int = 0
-    gpu_checks_answered: int = 0
+    heard_at: float = 0.0  # its agent's last greeting, ending or answer to a check
     cached_inputs: frozenset[str] = frozenset()  # as its agent last said
     is_drained: bool = False  # by a user
     resumes: int = 0  # since its agent last answered
