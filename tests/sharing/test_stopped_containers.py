@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 
@@ -23,10 +24,12 @@ def programs(tmp_path, monkeypatch):
 
 
 def test_a_container_is_lost_if_its_engine_or_its_host_stopped_it(programs, new_host, tmp_path):
-    programs(docker='[ "$1" = run ] || exit 0; for last; do :; done; eval "$last"', systemctl="echo running")
+    programs(docker='[ "$1" = run ] || exit 0; for last; do :; done; eval "$last"', systemctl="echo 1")
     host = new_host()
     commands = ["true", "exit 125", f"echo '{RESTARTED}' >&2; exit 125"]
     assert [host.run(each, image="img").outcome for each in commands] == ["exited", "exited", "lost"]
+    programs(systemctl=f"echo {int((time.monotonic() + 600) * 1e6)}")  # when Docker was last stopped
+    assert host.run("true", image="img").outcome == "lost"
 
     programs(systemctl=f"echo stopping; touch {tmp_path}/asked")
     key = host.start("true", image="img")
