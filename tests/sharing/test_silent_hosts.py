@@ -1,6 +1,7 @@
 """What the controller makes of hosts that are silent, reboot, or have other people on their GPUs."""
 
 import math
+from unittest.mock import Mock
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.simulation.seeded.workload import Workload
 from tidemill.core import events
 from tidemill.core.jobs.explain import Explainer
 from tidemill.model.reasons import Why
+from tidemill.protocol.messages import Stop
 
 DAY_S = 24 * HOUR_S
 
@@ -50,7 +52,7 @@ def test_by_default_a_job_on_a_silent_host_waits_and_its_result_counts():
 
 @pytest.mark.parametrize("gpus", [0, 1])
 def test_a_job_is_not_sent_to_a_host_that_has_died_unnoticed(gpus):
-    sim, job_id, host = lab_with(job(1, gpus=gpus))
+    sim, _, host = lab_with(job(1, gpus=gpus))
     sim.run(60)
     sim.lab.cut_off(host)
     (job_id,) = sim.submit(job(1, gpus=gpus))
@@ -84,9 +86,12 @@ def test_a_result_that_comes_back_after_the_rerun_began_is_dropped():
     cut_off(sim, host)
     assert sim.run(HOUR_S, lambda: len(sim.spawns) == 2)
     assert list(sim.endings.values()) == [("exited", 0)]
+    agent = sim.lab.instances_on(host)[0].agent
+    (key,), agent.receive = agent.attempts, Mock(wraps=agent.receive)
     cut_off(sim, host, False)
     sim.run(60)
-    assert sim.job(job_id).state == "running" and not sim.lab.instances_on(host)[0].agent.attempts
+    agent.receive.assert_any_call(Stop(key, is_given_up=True))
+    assert sim.job(job_id).state == "running" and not agent.attempts
     assert sim.finish() == {"succeeded": 1} and sim.job(job_id).attempts == 2
 
 

@@ -152,7 +152,7 @@ class Why(Enum):
     # What is amiss with a running job
     BEING_STOPPED = "it is being stopped: {cause}"
     NODE_AWAY = "{node} is {cause}"
-    GIVEN_UP_AFTER = "it is taken for lost after {wait_s}s of silence"
+    GIVEN_UP_AFTER = "it is taken for lost if the silence lasts {wait_s}s from when it was noticed"
     AWAITS_SILENT_HOST = (
         "it may still be running there, so it waits"
         "[{is_too_late:?}, as the host has not heard of lost_after]. "

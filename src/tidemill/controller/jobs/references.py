@@ -61,7 +61,10 @@ def silent_host(context: Context, ref: str) -> NodeRecord:
         raise InputError(f"There is nothing to forget of {ref!r:.200}: it is not a host that has a node.")
     status = context.queries.node_status(node.id)
     if status.is_connected:
-        raise ConflictError(f"{node.name} answers. To empty it, use `tidemill nodes drain` or `cancel`.")
+        raise ConflictError(
+            f"{node.name} answers, or did in the last minute. If it has just gone off, try again soon. "
+            "To empty it, use `tidemill nodes drain` or `cancel`."
+        )
     if node.state in (NodeState.READY, NodeState.DRAINING) and not status.is_unreachable:
         raise ConflictError(f"Tidemill is still trying to reach {node.name}. Try again in a moment.")
     return node
