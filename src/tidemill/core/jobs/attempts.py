@@ -80,6 +80,7 @@ def on_scale_asked(state: State, event: ScaleAsked) -> None:
 
 def resynchronize(state: State, node: LiveNode, event: AgentReady) -> None:
     """Repeats what a broken link or a crash may have swallowed. Both messages are safe to repeat."""
+    node.heard_at = state.now
     known, ours = set(event.known), {slot.key for slot in node.slots}
     is_given_up = node.capabilities.has_hosts
     # These go first, since the starts below may be their reruns.

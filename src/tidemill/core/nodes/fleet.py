@@ -73,7 +73,6 @@ def set_link(state: State, node: LiveNode, to: LinkState) -> None:
         node.has_been_ready, node.link_problem, node.resumes = True, "", 0
         node.disk_waits.clear()  # each connection reports its own
         node.gpu_checks.clear()
-        node.heard_at = state.now
     elif to is LinkState.SILENT:
         node.silent_since, node.waiting_since_s = state.now, state.site(node.site).clock_s(state.now)
     _refresh(state, node, gained_room=to is LinkState.CONNECTED)
