@@ -20,7 +20,9 @@ LONG_S = 10 * HOUR_S
 def left_alone(policy=None, **options):
     """A long job of 2 cpus that is soon alone on a node of 16."""
     sim = Simulation(policy, ["c.small", "c.large"])
-    long, _ = sim.submit(job(LONG_S, cpus=2, **options), job(300, cpus=14))
+    long, _ = sim.submit(
+        job(LONG_S, cpus=2, **options), job(300, cpus=14, instance_type=options.get("instance_type", ""))
+    )
     sim.until_running(2)
     assert sim.instance_of(long).offer.instance_type == "c.large"
     return sim, long
@@ -67,12 +69,7 @@ def test_a_job_moves_to_a_smaller_node_and_the_large_one_ends_at_once():
     ids=["not resumable", "its type", "max_nodes", "the budget", "its user's budget"],
 )
 def test_it_stays_where_it_may_not_move(options, policy):
-    sim = Simulation(policy, ["c.small", "c.large"])
-    sim.submit(job(300, cpus=14))
-    sim.until_running()
-    (long,) = sim.submit(job(LONG_S, cpus=2, **options))
-    sim.run(60)
-    assert sim.instance_of(long).offer.instance_type == "c.large" or policy is None
+    sim, long = left_alone(policy, **options)
     sim.finish()
     assert (sim.job(long).state, sim.job(long).attempts) == (JobState.SUCCEEDED, 1)
 
@@ -100,6 +97,17 @@ def test_one_that_can_save_takes_room_that_is_paid_for_anyway():
     (other,) = sim.submit(job(LONG_S, cpus=14))
     sim.finish()
     assert sim.job(long).attempts == 3 and sim.instance_of(long) is sim.instance_of(other)
+
+
+def test_it_takes_no_room_that_a_waiting_job_needs():
+    sim = Simulation(policy_of(max_nodes=2), ["c.small", "c.large"])
+    (long,) = sim.submit(job(LONG_S, resumable=True))
+    sim.until_running()
+    sim.submit(job(HOUR_S, cpus=14))
+    sim.until_running(2)
+    (whole,) = sim.submit(job(HOUR_S, cpus=16))
+    assert sim.run(2 * HOUR_S, lambda: sim.job(whole).attempts)
+    assert sim.job(long).attempts == 1
 
 
 @pytest.mark.parametrize("fault", ["dead", "setup", "terminated"])

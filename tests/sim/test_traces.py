@@ -90,3 +90,17 @@ def test_sacct_skips_steps_and_jobs_that_have_not_run(read):
 def test_a_mistake_is_named_with_its_line(read, text, words):
     with pytest.raises(InputError, match=words):
         read(text)
+
+
+def test_a_row_is_resumable_as_a_spreadsheet_would_say_it(tmp_path):
+    def read(*cells):
+        rows = [f"0,60,1,1,0,{cell},0.5" for cell in cells]
+        header = "submit_s,duration_s,cpus,memory_gib,gpus,resumable,checkpoint_gib"
+        (tmp_path / "jobs.csv").write_text("\n".join([header, *rows]))
+        return read_trace(tmp_path / "jobs.csv").jobs
+
+    jobs = read("1", "TRUE", "1.00", "yes", "0", "FALSE", "")
+    assert [job.spec.resumable for job in jobs] == [True] * 4 + [False] * 3
+    assert jobs[0].checkpoint_bytes == 1 << 29
+    with pytest.raises(InputError, match="line 3: resumable: '2' is not 0 or 1"):
+        read("1", "2")

@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from tidemill.common.formatting import MAX_NAMED, counted, dollars, duration, some_of
-from tidemill.schema.views import AttemptView, JobView, RangeView
+from tidemill.common.formatting import MAX_NAMED, counted, describe_bytes, dollars, duration, some_of
+from tidemill.schema.views import AttemptView, JobView, MoveView, RangeView
 from tidemill.schema.wire import epoch_s
 
 if TYPE_CHECKING:
@@ -72,7 +72,28 @@ def rerun(job: JobView, attempt: int) -> str:
     before = [rank for rank in job.history if rank.attempt == attempt - 1]
     before.sort(key=lambda rank: (rank.outcome == "stopped", rank.exit_code == 0))
     why = f" (attempt {attempt - 1}: {attempt_ending(before[0])})" if before else ""
+    if move := next((each for each in job.moves if each.attempt == attempt - 1), None):
+        why = f" (attempt {attempt - 1} was stopped, since {move.reason})"
     return f"job {job.id}: attempt {attempt} starts{why}"
+
+
+def move_fields(move: MoveView) -> list[tuple[str, str | None]]:
+    source, destination = (", ".join(dict.fromkeys(nodes)) for nodes in (move.from_nodes, move.to_nodes))
+    route = f"after attempt {move.attempt}, from {source} to {destination or 'the queue'}"
+    saving = None
+    if (usd := move.saves_hourly_usd) is not None:
+        before, after = (dollars(each or 0.0) for each in (move.from_hourly_usd, move.to_hourly_usd))
+        gain = f"{dollars(usd)} an hour" if usd > 0 else "nothing of its own"
+        saving = f"{gain}: its part of the price went from {before} to {after} an hour"
+    size = None if move.checkpoint_bytes is None else f"{describe_bytes(move.checkpoint_bytes)} saved"
+    problem = move.checkpoint_problem and f"{move.checkpoint_problem}. The job is not moved again."
+    return [
+        ("Pre-empted" if move.reason_code == "preempted" else "Moved", route),
+        ("Why", move.reason),
+        ("Saves", saving),
+        ("Checkpoint", problem or size or "none was saved"),
+        ("Paused", move.resumed_at and time_between(move.stopped_at, move.resumed_at)),
+    ]
 
 
 def fetch_warnings(fetched: Fetched) -> Iterator[str]:

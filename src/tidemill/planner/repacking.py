@@ -18,13 +18,13 @@ from tidemill.planner.fitting import footprint
 from tidemill.planner.headroom import after
 from tidemill.planner.offer_index import OfferIndex
 from tidemill.planner.packing.exact import is_tiny
-from tidemill.planner.placing import BOOT_S
+from tidemill.planner.placing import BOOT_S, LONGEST_IDLE_S
 from tidemill.planner.types import Demand, Headroom, Purchase
 
 AGE_SHARE = 0.5  # a job is taken to go on for this share of its age
 PAUSE_WEIGHT = 3.0  # a pause costs the job's place, and makes somebody wait
 LEAST_WASTE = 0.02  # of a node's price
-MAX_GROUP = 8  # nodes that are emptied together
+MAX_GROUP = 16  # nodes that are emptied together
 MAX_SHAPES = 8  # more are tried only on a single new node
 # These bound the time of one call. It goes on from the answers that earlier calls have kept.
 MAX_SOURCES, MAX_HOSTS = 64, 64
@@ -60,14 +60,19 @@ class Repack(NamedTuple):
     gain: float
 
 
-def repack(offer_index: OfferIndex, nodes: Sequence[Node], headroom: Headroom) -> Iterator[Repack]:
-    """Each one counts on those before it."""
-    return _Repacker(offer_index, nodes, headroom).run()
+def repack(
+    offer_index: OfferIndex, nodes: Sequence[Node], headroom: Headroom, idle_s: float
+) -> Iterator[Repack]:
+    """Each one counts on those before it. A node is kept for `idle_s` once its jobs have ended."""
+    return _Repacker(offer_index, nodes, headroom, idle_s).run()
 
 
 class _Repacker:
-    def __init__(self, offer_index: OfferIndex, nodes: Sequence[Node], headroom: Headroom) -> None:
+    def __init__(
+        self, offer_index: OfferIndex, nodes: Sequence[Node], headroom: Headroom, idle_s: float
+    ) -> None:
         self._offer_index, self._headroom = offer_index, headroom
+        self._idle_s = min(idle_s, LONGEST_IDLE_S)
         self._answers, self._effort = _answers.setdefault(offer_index, {}), 0
         wasteful = [node for node in nodes if node.jobs and self._may_pay(node)]
         self._sources = sorted(wasteful, key=lambda n: self._worth_usd(n.jobs) / n.hourly_usd)[:MAX_SOURCES]
@@ -103,7 +108,8 @@ class _Repacker:
 
     def _horizon_s(self, jobs: Sequence[RunningJob]) -> float:
         """How long a saving should last. The mean is harmonic, since the youngest jobs will end first."""
-        return AGE_SHARE * self._worth_usd(jobs) / sum(self._unit_usd(x.need) / (x.age_s + 1) for x in jobs)
+        age_s = self._worth_usd(jobs) / sum(self._unit_usd(job.need) / (job.age_s + 1) for job in jobs)
+        return AGE_SHARE * age_s + self._idle_s
 
     def _options(self, group: Sequence[Node]) -> Iterator[Repack]:
         if self._effort >= MAX_EFFORT:

@@ -26,6 +26,25 @@ class AttemptView:
 
 
 @dataclass(slots=True)
+class MoveView:
+    """A move or a pre-emption. The prices are the job's part of its nodes', just before and just after."""
+
+    attempt: int  # that it ended
+    stopped_at: str
+    resumed_at: str | None
+    from_nodes: list[str]
+    to_nodes: list[str]  # where the next attempt ran, or is to
+    reason: str
+    reason_code: str
+    reason_fields: dict[str, Any]
+    from_hourly_usd: float | None  # these three only if it had a destination
+    to_hourly_usd: float | None
+    saves_hourly_usd: float | None
+    checkpoint_bytes: int | None  # None if the attempt saved none
+    checkpoint_problem: str | None
+
+
+@dataclass(slots=True)
 class InputView:
     """One of a job's inputs, as it was pinned at submit."""
 
@@ -81,6 +100,7 @@ class JobView:
     deadline_at: str | None = None
     # How long after its deadline it succeeded, or can end at the earliest. Negative for before.
     late_s: float | None = None
+    moves: list[MoveView] = field(default_factory=list)  # only when one job is asked for
 
 
 @dataclass(slots=True)

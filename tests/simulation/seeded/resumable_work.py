@@ -4,6 +4,12 @@ from tests.simulation.harness import job
 
 BATCHES = (1, 3)
 URGENT_JOBS = (1, 4)
+# Of two long jobs, and of the short one with which they fill a large machine.
+SHAPES = [
+    *[({}, {"cpus": 14}), ({"cpus": 2}, {"cpus": 12})] * 2,
+    ({"gpus": 0.5}, {"gpus": 1}),
+    ({"nodes": 2}, {"cpus": 3}),
+]
 
 
 def schedule(sim, workload, within_s):
@@ -15,15 +21,17 @@ def schedule(sim, workload, within_s):
 
 
 def _batch(random):
-    for _ in range(random.randint(1, 3)):
+    shape, short = random.choice(SHAPES)
+    for _ in range(2):
         yield job(
             random.choice([900, 2500, 5000]),
             resumable=True,
             preemptible=random.random() < 0.6,
             saves=random.random() < 0.85,
-            **random.choice([{}, {}, {"cpus": 2}, {"gpus": 0.5}, {"nodes": 2}]),
+            pool="pool",
+            **shape,
         )
-    yield job(random.choice([30, 300]), cpus=random.choice([3, 12]))
+    yield job(random.choice([30, 300]), pool="pool", **short)
 
 
 def _urgent(random):

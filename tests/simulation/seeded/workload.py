@@ -35,15 +35,18 @@ class Workload:
             return
         if self._sim.controller.takes_work:
             with contextlib.suppress(StoreError):
-                for spec in make_specs(self._random) if make_specs else ():
-                    self.submit(spec, "ada")
-                if not make_specs:
+                if make_specs:
+                    self.submit_together(list(make_specs(self._random)), "ada")
+                else:
                     self._act()
         else:
             self._sim.clock.after(TRY_AGAIN_S, self.act, make_specs)
 
     def submit(self, spec, user):
-        ids = self._sim.submit(spec, user=user) or []
+        return self.submit_together([spec], user)
+
+    def submit_together(self, specs, user):
+        ids = self._sim.submit(*specs, user=user) or []
         self._sim.require(self._given_ids.isdisjoint(ids), Rule.IDS_ARE_NEW, ids)
         self._given_ids.update(ids)
         self.accepted += ids

@@ -40,11 +40,16 @@ function heading(job, me) {
   return [h("h1", null, title), badge(job.state), h("div.bar.end", null, mayControl && buttons)];
 }
 
+const stoppedFor = (job, one) => {
+  const move = job.moves?.find((each) => each.attempt === one.attempt);
+  return move && [`since ${move.reason}`, move.checkpoint_problem].filter(Boolean).join("; ");
+};
+
 const attemptsCard = (job) =>
   card("Attempts", null, table([
     ["#", (one) => (job.ranks > 1 ? `${one.attempt}, rank ${one.rank}` : one.attempt)],
     ["Outcome", (one) => badge(outcome(one))],
-    ["Node", (one) => [one.host ?? one.node, h("small", null, one.detail || (one.exit_code ? `exit code ${one.exit_code}` : ""))], "grow"],
+    ["Node", (one) => [one.host ?? one.node, h("small", null, stoppedFor(job, one) || one.detail || (one.exit_code ? `exit code ${one.exit_code}` : ""))], "grow"],
     ["Started", (one) => moment(one.started_at), "wide soft"],
     ["Ran", (one) => lasted(one.started_at, one.ended_at), "number"],
   ], job.history));

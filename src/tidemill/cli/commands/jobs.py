@@ -140,6 +140,9 @@ def show(ref: str, as_json: bool) -> None:
         say()
         rows = [_attempt_line(each) for each in job.history]
         print_table(["ATTEMPT", "RANK", "NODE", "TIME", "OUTCOME"], rows, right=["TIME"])
+    for move in job.moves:
+        say()
+        print_fields(wording.move_fields(move))
 
 
 def _attempt_line(each: views.AttemptView) -> list[object]:

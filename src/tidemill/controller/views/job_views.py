@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import time
 from datetime import datetime, timezone
 from typing import Any
 
 from tidemill.common.attempt_key import AttemptKey
+from tidemill.common.records import from_stored
 from tidemill.config.jobs.given_options import options_of
 from tidemill.config.jobs.placeholders import shown_command
 from tidemill.controller.context import Context
@@ -16,12 +18,12 @@ from tidemill.controller.inputs.pins import pins_of
 from tidemill.controller.jobs.references import JOB_ID, is_array
 from tidemill.links import log_path
 from tidemill.model.errors import InputError, StoreError
-from tidemill.model.jobs import JobRecord, JobState, Submission, split_id
+from tidemill.model.jobs import JobRecord, JobState, MoveResult, Submission, split_id
 from tidemill.model.reasons import Reason, Why, combined
 from tidemill.model.resources import GIB, MILLI
 from tidemill.protocol.wire import STREAMS
 from tidemill.schema import views
-from tidemill.store.history import Search, Summary
+from tidemill.store.history import AttemptRow, Search, Summary
 
 _STATES = [state.value for state in JobState]
 
@@ -66,6 +68,8 @@ class JobViews:
     def _with_history(self, submission: Submission, job_id: str) -> views.JobView:
         member = split_id(job_id)[1] or 0
         view = self._member(submission.number, member)
+        rows = self._history.attempts(submission.number, member)
+        view.moves = [self._move(row, rows) for row in rows if row.move]
         view.history = [
             views.AttemptView(
                 *(row.attempt, row.rank, row.node, iso(row.started_at), iso_or_none(row.ended_at)),
@@ -73,9 +77,29 @@ class JobViews:
                 self._log_bytes(AttemptKey(view.id, row.attempt, row.rank)) if row.outcome else None,
                 self._host_of(row.node),
             )
-            for row in self._history.attempts(submission.number, member)
+            for row in rows
         ]
         return view
+
+    def _move(self, first: AttemptRow, rows: list[AttemptRow]) -> views.MoveView:
+        move = from_stored(MoveResult, json.loads(first.move))
+        before, after = ([row for row in rows if row.attempt == first.attempt + n] for n in (0, 1))
+        to_nodes = [row.node for row in after] or list(move.to_nodes)
+        # Its destination may have been lost at the last moment.
+        to_usd = move.to_hourly_usd if to_nodes == list(move.to_nodes) else None
+        return views.MoveView(
+            attempt=first.attempt,
+            stopped_at=iso(max(row.ended_at or 0.0 for row in before)),
+            resumed_at=iso(after[0].started_at) if after else None,
+            from_nodes=[self._host_of(row.node) or row.node for row in before],
+            to_nodes=[self._host_of(node) or node for node in to_nodes],
+            **reason_keys("reason", move.cause),
+            from_hourly_usd=None if to_usd is None else move.from_hourly_usd,
+            to_hourly_usd=to_usd,
+            saves_hourly_usd=None if to_usd is None else move.from_hourly_usd - to_usd,
+            checkpoint_bytes=move.checkpoint_bytes,
+            checkpoint_problem=move.checkpoint_problem or None,
+        )
 
     def page(self, search: Search, cursor: str | None, limit: int) -> views.JobPage:
         if search.state and search.state not in _STATES:

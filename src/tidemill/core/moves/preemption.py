@@ -23,6 +23,8 @@ from tidemill.model.reasons import Why
 from tidemill.planner.fitting import copies_in, take_many
 
 MAX_JOBS_SERVED = 256  # of one class at a time; the rest get their turn as these start
+# It looks at every running job, which in a large fleet is too much for each step.
+_GAP_PER_JOB_S, _LEAST_GAP_S = 1e-4, 0.01
 
 Victims = list[JobRecord]
 
@@ -31,8 +33,16 @@ def make_way(state: State, blocked: Sequence[JobClass]) -> None:
     if (lowest := min(state.jobs.preemptible_priorities, default=None)) is None:
         return
     urgent = (each for each in blocked if each.entries and each.requirements.priority > lowest)
+    first = heapq.nsmallest(backfill.MAX_PROTECTED_JOB_CLASSES, urgent, key=lambda each: each.head)
+    if not first:
+        return
+    gap_s, since_s = _GAP_PER_JOB_S * state.jobs.running, state.now - state.queue.last_preemption_at
+    if 0 <= since_s < gap_s:
+        state.reschedule_at(state.now + max(gap_s - since_s, _LEAST_GAP_S))
+        return
+    state.queue.last_preemption_at = state.now
     outlooks: dict[LiveNode, _Outlook] = {}
-    for job_class in heapq.nsmallest(backfill.MAX_PROTECTED_JOB_CLASSES, urgent, key=lambda each: each.head):
+    for job_class in first:
         if not _waits_for_own_nodes(state, job_class):
             _serve(state, job_class, outlooks)
 

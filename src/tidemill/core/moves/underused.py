@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ REVIEW_AFTER_S = 120.0
 REVIEW_GAP_GROWTH, LONGEST_REVIEW_GAP_S = 1.5, 3600.0
 # An attempt runs for at least this many times the pause that a move would cost it.
 LEAST_RUN_IN_PAUSES = 5.0
+MAX_JOBS_REVIEWED = 5000  # at a time, so that no step is long
 _MAX_REGIONAL_INDEXES = 16
 
 
@@ -58,7 +59,7 @@ def review(state: State, pool_name: str) -> None:
     if not _is_settled(state, pool):
         return
     by_kind: dict[_Kind, list[LiveNode]] = defaultdict(list)
-    for node in candidates:
+    for node in _emptiest(candidates):
         if all(slot.attempt and _may_move(state, pool, each.job) for slot, each in node.slots.items()):
             types = max(reservations.requirements_of(state, each.job).types for each in node.slots.values())
             by_kind[_Kind(node.offer.market, node.offer.region, types)].append(node)
@@ -69,6 +70,14 @@ def review(state: State, pool_name: str) -> None:
 def _may_be_emptied(node: LiveNode) -> bool:
     is_busy = node.capabilities.costs_money and bool(node.slots)
     return is_busy and all(each.job.spec.resumable for each in node.slots.values())
+
+
+def _emptiest(nodes: list[LiveNode]) -> Iterator[LiveNode]:
+    left = MAX_JOBS_REVIEWED
+    for node in sorted(nodes, key=lambda node: node.busy_share):
+        yield node
+        if (left := left - len(node.slots)) <= 0:
+            return
 
 
 def _is_settled(state: State, pool: Pool) -> bool:
@@ -103,7 +112,7 @@ def _repack(state: State, pool: Pool, kind: _Kind, candidates: Sequence[LiveNode
     may_rent = limits.may_rent(state, pool) and not (pool_health.is_probing(pool) or drains)
     headroom = limits.headroom(state, pool, "") if may_rent else Headroom(0)
     offer_index = _in_region(market.offer_index(state, pool, kind.market, kind.types), kind.region)
-    for each in repacking.repack(offer_index, nodes, headroom):
+    for each in repacking.repack(offer_index, nodes, headroom, pool.policy.idle_timeout_s):
         _carry_out(state, pool, each)
 
 

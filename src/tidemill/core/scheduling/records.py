@@ -111,6 +111,7 @@ class JobQueue:
     last_arrival_at: float = -math.inf
     previous_arrival_at: float = -math.inf
     last_drain_at: float = -math.inf
+    last_preemption_at: float = -math.inf  # when victims were last looked for
     plans_asked: int = 0
 
     def add(self, requirements: JobRequirements, entry: QueueEntry, policy: Policy, now: float) -> None:
