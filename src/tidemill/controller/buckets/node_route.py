@@ -253,8 +253,14 @@ def _publishes(job: JobRecord, ended: Ended | None) -> bool:
     """Not for a job that will run again: whoever reads the bucket would take its files for a result."""
     if ended is None or not job.spec.output_to:
         return False
-    is_last = ended.outcome in _OWN_ENDINGS and job.failures >= job.spec.retries
+    is_last = ended.outcome in _OWN_ENDINGS and job.failures >= job.spec.retries and not _lost_a_rank(job)
     return _has_succeeded(ended) or is_last or job.cancelling or ended.outcome == Outcome.UNFUNDED
+
+
+def _lost_a_rank(job: JobRecord) -> bool:
+    """Its other ranks are then stopped, and all run again. An elastic job only replaces a worker."""
+    endings = (slot.ending for slot in job.slots[: 1 if job.spec.max_nodes else None] if slot.ending)
+    return any(each.outcome not in (*_OWN_ENDINGS, Outcome.UNFUNDED) for each in endings)
 
 
 def _not_confirmed(folder: S3Address, problem: str) -> str:
