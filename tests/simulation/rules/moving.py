@@ -14,11 +14,8 @@ def check_step(sim, step):
             and effect.to_resume
             and effect.key not in sim.told_to_save
         ):
-            job = sim.state.jobs.get(effect.key.job_id)
-            sim.told_to_save[effect.key] = (
-                "moves" if job and job.move and job.move.destination else "preemptions"
-            )
-            _check_stop(sim, job, effect.key)
+            sim.told_to_save.add(effect.key)
+            _check_stop(sim, sim.state.jobs.get(effect.key.job_id), effect.key)
     for job in step.changes.jobs.values() if not sim.restores else ():
         if job.spec.resumable and (job.failures or job.interruptions):
             _check_counts(sim, job)
