@@ -5,6 +5,7 @@ from pydantic import ValidationError
 
 from tidemill.api.bodies import MAX_INTEGER, body_adapter, read_body
 from tidemill.model import errors
+from tidemill.model.inputs import InputSummary
 from tidemill.model.resources import Resources
 from tidemill.model.spec import JobRequest, JobSpec
 from tidemill.schema import wire
@@ -29,7 +30,7 @@ def test_every_field_of_a_request_survives_with_its_odd_bytes():
     values.update(
         command=("echo", NOT_UTF_8), need=Resources(500, 1 << 40, 250, 3, "A10G"), env={"K": NOT_UTF_8}
     )
-    values.update(umask=0o027, git_dirty=True)
+    values.update(umask=0o027, git_dirty=True, input_summary=InputSummary("a", "b", 7))
     request = JobRequest(JobSpec(**values), (("1", NOT_UTF_8),), {"KEY": NOT_UTF_8})
     assert across(request) == request
 

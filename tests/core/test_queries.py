@@ -31,7 +31,9 @@ def test_queries_change_no_decision(seed, monkeypatch):
     unobserved, real = SeededRun(seed).run().trace.hexdigest(), Core.step
 
     def step(core, happened, now):
+        sites = list(core.queries.sites)
         ask_everything(core.queries, now)
+        assert list(core.queries.sites) == sites
         return real(core, happened, now)
 
     monkeypatch.setattr(Core, "step", step)

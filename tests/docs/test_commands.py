@@ -101,6 +101,7 @@ def test_lines_that_cannot_run_here_are_parsed(text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("cert.pem", "key.pem", "aws_autoscaler.yaml"):
         (tmp_path / name).touch()
+    (tmp_path / "shards.csv").write_text("name\nfirst\n")
     lines = [line for page in PAGES for line in pages.shell_lines(page) if text in line]
     assert lines, "no page needs this exception any more"
     for name, *arguments in (call for line in lines for call in pages.calls(line)):

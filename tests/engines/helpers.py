@@ -16,6 +16,8 @@ CONFIG = "pools:\n  here: {provider: local, cpus: 4, memory: 8GiB, max_nodes: 2,
 # An engine starts in seconds, and in a minute on a machine that is crowded.
 PATIENCE_S = 200
 QUICK_PACE = {"TIDEMILL_ENGINE_GROW_AFTER_S": "0.1", "TIDEMILL_ENGINE_IDLE_S": "1"}
+# clearml-agent holds requests at a version that warns of chardet 7, and Ray imports requests.
+NO_REQUESTS_WARNING = {"PYTHONWARNINGS": "ignore:urllib3 ("}
 # For programs that the tests submit. They report by JSON lines, and wait for files as their cue.
 PRELUDE = """
 import json, os, pathlib, sys, time
@@ -31,7 +33,7 @@ def until(check):
 
 def guarded(**env):
     """A job inherits little, so the network guard is handed to it."""
-    return {"PYTHONPATH": os.environ["PYTHONPATH"], **env}
+    return {"PYTHONPATH": os.environ["PYTHONPATH"], **NO_REQUESTS_WARNING, **env}
 
 
 def copy_examples(home):

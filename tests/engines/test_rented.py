@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.engines import helpers
-from tests.engines.helpers import PATIENCE_S
+from tests.engines.helpers import NO_REQUESTS_WARNING, PATIENCE_S
 from tests.support import eventually, network_guard
 from tests.support.environment import GUARD_FOLDER
 from tests.testcloud.machines.network import TEST_NETWORK
@@ -37,6 +37,7 @@ def test_ray_spans_two_machines_and_a_dask_cluster_is_reached_from_outside(booti
         "PATH": f"{os.path.dirname(sys.executable)}:{os.defpath}",
         "PYTHONPATH": GUARD_FOLDER,
         network_guard.TEST_HOSTS_VARIABLE: TEST_NETWORK,
+        **NO_REQUESTS_WARNING,
     }
     options = {"cpus": 2, "memory": "4GiB", "env": env}
 

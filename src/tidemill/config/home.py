@@ -57,6 +57,12 @@ class Home:
 
         return _short_socket_folder() / f"{hashlib.sha256(os.fsencode(self.path)).hexdigest()[:32]}.sock"
 
+    def clearml_machines_file(self, queue_key: str) -> Path:
+        return self.path / f"clearml-machines-{queue_key}.json"
+
+    def clearml_machines_files(self) -> list[Path]:
+        return sorted(self.path.glob(self.clearml_machines_file("*").name))
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Home) and other.path == self.path
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from enum import Enum
 from typing import TypeVar
 
@@ -129,6 +130,16 @@ def set_memory(state: State, node: LiveNode, memory_bytes: int) -> None:
     """For an empty node."""
     node.memory_bytes = memory_bytes
     node.room = FreeResources(node.capacity)
+    state.save_node(node)
+
+
+def set_runs_containers(state: State, node: LiveNode, runs_containers: bool) -> None:
+    node.offer = replace(node.offer, runs_containers=runs_containers)
+    state.save_node(node)
+
+
+def set_lost_after(state: State, node: LiveNode, wanted_s: float | None, agent_s: float | None) -> None:
+    node.lost_after_s, node.agent_lost_after_s = wanted_s, agent_s
     state.save_node(node)
 
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from tidemill.core.cloud import launches, market
 from tidemill.core.events import OffersFetched
-from tidemill.core.nodes import node_lifecycle, pool_health
+from tidemill.core.nodes import fleet, node_lifecycle, pool_health
 from tidemill.core.nodes.records import LiveNode
 from tidemill.core.state import Pool, State
 from tidemill.model.nodes import NodeState
@@ -57,8 +55,7 @@ def on_offers_fetched(state: State, event: OffersFetched) -> None:
 
 def _follow_containers(state: State, node: LiveNode, offer: Offer) -> None:
     """Only an agent from a new login has a group that was just granted. That is not worth a drain."""
-    node.offer = replace(node.offer, runs_containers=offer.runs_containers)
-    state.save_node(node)
+    fleet.set_runs_containers(state, node, offer.runs_containers)
     state.pool_of(node).freed[node.id] = node
     if offer.runs_containers and not (node.slots or node.hold_ranks):
         node_lifecycle.retire(state, node, Why.HOST_CHANGED(host=offer.host))

@@ -23,8 +23,7 @@ def on_agent_ready(state: State, event: AgentReady) -> None:
     node = state.nodes.get(event.node_id)
     if node and node.is_up and node.capabilities.has_hosts:
         # The greeting may be from a link that has since been replaced, to pass on a longer time.
-        node.agent_lost_after_s = _longer(event.lost_after_s, node.lost_after_s)
-        state.save_node(node)
+        fleet.set_lost_after(state, node, node.lost_after_s, _longer(event.lost_after_s, node.lost_after_s))
 
 
 def on_forgotten(state: State, event: HostForgotten) -> None:
@@ -68,8 +67,7 @@ def _pass_on_lost_after(state: State, node: LiveNode) -> None:
         return
     wanted_s = None if settings.lost_after_s == math.inf else settings.lost_after_s
     if wanted_s != node.lost_after_s:
-        node.lost_after_s, node.agent_lost_after_s = wanted_s, _longer(wanted_s, node.agent_lost_after_s)
-        state.save_node(node)
+        fleet.set_lost_after(state, node, wanted_s, _longer(wanted_s, node.agent_lost_after_s))
         fleet.reconnect(state, node)
 
 

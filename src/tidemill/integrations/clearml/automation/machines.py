@@ -19,7 +19,6 @@ from tidemill.model.errors import InputError
 
 MAX_FILE_BYTES = 16 << 20
 AWAIT_SCRIPT_S = 60.0
-_FILE_NAME = "clearml-machines-{}.json"
 
 
 class WorkerId:
@@ -50,7 +49,7 @@ class MachineFiles:
     """One for each queue, which only the holder of that queue's lock writes."""
 
     def __init__(self, home: Home, prefix: str, queues: Iterable[str]) -> None:
-        self._paths = {queue: home.path / _FILE_NAME.format(queue_key(prefix, queue)) for queue in queues}
+        self._paths = {queue: home.clearml_machines_file(queue_key(prefix, queue)) for queue in queues}
 
     def load(self) -> list[Machine]:
         return [machine for path in self._paths.values() for machine in _read(path)]
@@ -65,7 +64,7 @@ class MachineFiles:
 def doubts_at_down(home: Home) -> list[str]:
     """Tidemill cannot end the machines that it did not rent. A script that runs is given time to."""
     doubts = []
-    for path in sorted(home.path.glob(_FILE_NAME.format("*"))):
+    for path in home.clearml_machines_files():
         with suppress(Timeout), FileLock(queue_lock(home, path.stem.rpartition("-")[2]), AWAIT_SCRIPT_S):
             pass
         try:
