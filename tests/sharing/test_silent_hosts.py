@@ -54,9 +54,9 @@ def test_by_default_a_job_on_a_silent_host_waits_and_its_result_counts():
 def test_a_job_is_not_sent_to_a_host_that_has_died_unnoticed(gpus):
     sim, _, host = lab_with(job(1, gpus=gpus))
     sim.run(60)
-    sim.lab.cut_off(host)
+    cut_off(sim, host)
     (job_id,) = sim.submit(job(1, gpus=gpus))
-    sim.run(10)
+    sim.run(0.5)
     assert [sim.state.nodes[slot.node_id].offer.host for slot in sim.job(job_id).slots] == [host]
     sim.run(120)
     assert (sim.job(job_id).state, sim.job(job_id).attempts) == ("succeeded", 1)
