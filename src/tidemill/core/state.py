@@ -134,10 +134,14 @@ class State:
         return self.sites[name]
 
     def site_of(self, pool: Pool, offer: Offer) -> SiteState:
-        return self.site(pool.policy.site_of(offer))
+        return self._site_to_read(pool.policy.site_of(offer))
 
     def sites_of(self, pool: Pool) -> list[SiteState]:
-        return [self.site(name) for name in pool.policy.sites]
+        return [self._site_to_read(name) for name in pool.policy.sites]
+
+    def _site_to_read(self, name: str) -> SiteState:
+        """A site that is on record gets listed, which a query must not bring about."""
+        return self.sites.get(name) or SiteState(name, self.capabilities_of(name))
 
     def touch_site(self, name: str) -> SiteState:
         """Has its due calls sent at the end of the step."""
