@@ -234,7 +234,7 @@ def test_what_cannot_be_fetched_or_held_is_refused_at_submit(home, bucket, web):
     )
     for options in ({}, {"array": 2}):
         words = refusal(home, f"a={web.url('huge')}", **options)
-        assert "200 MiB scratch" in words
+        assert "200 MiB scratch" in words and "Its inputs take 200 MiB" in words
         assert "at most 100 MiB" in words
     assert home.cli(
         "submit", "--dry-run", "--input", f"a={web.url('huge')}", "--", "true", code=None

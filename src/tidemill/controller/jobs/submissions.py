@@ -10,6 +10,7 @@ import time
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
+from tidemill.common.formatting import describe_bytes
 from tidemill.config.jobs.job_checks import check_inherited, check_request
 from tidemill.config.providers import estimate_offers
 from tidemill.controller.agents.environments import check_plan
@@ -139,7 +140,7 @@ class SubmissionHandler:
         check_request(request)
         request = await InputPinner(self._context, caller, is_dry_run=True).pin(request)
         requirements = self._requirements(caller, request.spec)
-        pools = await self._pools_that_hold(requirements, every=True)
+        pools = await self._pools_that_hold(requirements, request.spec, every=True)
         await check_buckets(self._context, caller, request.spec)
         self._number(caller, [request.spec])
         queries = self._context.queries
@@ -222,7 +223,7 @@ class SubmissionHandler:
                 checked.append(await pinner.pin(request))
                 requirements = self._requirements(caller, checked[-1].spec)
                 if requirements not in seen:
-                    await self._pools_that_hold(requirements, every=False)
+                    await self._pools_that_hold(requirements, request.spec, every=False)
                 await check_buckets(self._context, caller, request.spec)
                 plan = await check_plan(self._context, request.spec)
                 for digest in (request.spec.snapshot, *plan, *request.local_inputs.values()):
@@ -243,7 +244,9 @@ class SubmissionHandler:
             raise InputError(str(problem))
         return requirements
 
-    async def _pools_that_hold(self, requirements: JobRequirements, *, every: bool) -> list[str]:
+    async def _pools_that_hold(
+        self, requirements: JobRequirements, spec: JobSpec, *, every: bool
+    ) -> list[str]:
         """Raises if there is none. Unless `every`, stops at the first, so that a local job asks no cloud."""
         found, mismatches = await self._sort_pools(requirements, every)
         # A host may have been mended since it was last asked.
@@ -262,7 +265,11 @@ class SubmissionHandler:
                 await asyncio.sleep(_FIRST_LOGIN_POLL_S)
         if found:
             return found
-        raise InputError(self._context.queries.refusal(requirements, mismatches))
+        refusal = self._context.queries.refusal(requirements, mismatches)
+        if (input_bytes := requirements.lone_need.scratch_bytes - spec.need.scratch_bytes) > 0:
+            size = describe_bytes(input_bytes)
+            refusal += f" Its inputs take {size} of scratch space, in which a local one counts twice."
+        raise InputError(refusal)
 
     async def await_hosts(self, caller: Caller, spec: JobSpec) -> None:
         """Gives those that the job could run on a moment to say what they have, after a start."""
