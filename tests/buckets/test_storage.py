@@ -1,16 +1,20 @@
 """The config's `storage`, with nodes that count as rented."""
 
+import contextlib
 import json
 import os
 import shutil
 import socket
+import sqlite3
 import ssl
-import time
+
+import psutil
 
 from tests.buckets.helpers import MIB, assert_no_signature_was_kept, digest, is_in_home, noise, noise_command
 from tests.support import eventually
 from tests.support.servers import make_certificate
 from tests.support.tcp_proxy import UP, http_reply
+from tidemill.common.filesystem import remove_tree
 from tidemill.config.home import Home
 from tidemill.controller.home.identity import read_home_id
 
@@ -21,6 +25,16 @@ def folder_of(home):
 
 def stored(s3, home):
     return {key.rpartition("/")[2] for key in s3.keys(folder_of(home))}
+
+
+def lose_a_machine(home):
+    """At once, as a spot machine that gets no notice."""
+    machine = next(path for path in home.path.glob("lab/*/*") if path.is_dir())
+    for process in home.processes():
+        with contextlib.suppress(psutil.Error):
+            if str(machine) in f"{process.cwd()} {process.cmdline()}":
+                process.kill()
+    remove_tree(machine)
 
 
 def policy_of(home):
@@ -35,7 +49,7 @@ def test_files_go_through_the_bucket_under_the_printed_policy(s3, storage_home):
     proxy = s3.proxy()
     home = storage_home({"AWS_ENDPOINT_URL_S3": proxy.url})
     home.env |= s3.user(policy_of(home))
-    data, model, frozen = noise(20 * MIB, 1), noise(10 * MIB, 2), noise(3 * MIB, 3)
+    data, model, frozen = noise(9 * MIB, 1), noise(9 * MIB, 2), noise(MIB, 3)
     home.write("data.bin", data)
     home.write("small.txt", "small")
     home.write(
@@ -52,7 +66,7 @@ def test_files_go_through_the_bucket_under_the_printed_policy(s3, storage_home):
         {noise_command("model.pt", len(model), 2)}
         """,
     )
-    proxy.cut_after(12 * MIB, UP)
+    proxy.cut_after(4 * MIB, UP)
     ran = home.cli("run", "--retries", 1, "--", "sh", "train.sh")
     assert ran.stdout.split() == ["0", digest(data), "-", "0", digest(data), "-", digest(frozen), "-"]
     assert (home.work / "model.pt").read_bytes() == model
@@ -106,6 +120,48 @@ def test_the_controller_passes_on_a_snapshot_and_stands_in_for_a_storage_that_fa
     assert "`storage` cannot be used" in refused.stderr and "AccessDenied" in refused.stderr
 
 
+def test_a_machine_that_is_lost_while_it_uploads_costs_only_the_time_since_its_checkpoint(s3, storage_home):
+    proxy = s3.proxy()
+    home = storage_home({"AWS_ENDPOINT_URL_S3": proxy.url})
+    gate = home.path / "gate"
+    command = f"""
+        if [ -e $TIDEMILL_CHECKPOINT/step ]; then
+            cat $TIDEMILL_CHECKPOINT/step; {noise_command("model.pt", 20 * MIB, 2)}; exit
+        fi
+        echo 7 >$TIDEMILL_CHECKPOINT/step
+        until [ -e {gate} ]; do sleep 0.02; done; {noise_command("model.pt", 20 * MIB, 1)}
+    """
+    job = home.client.job(home.submit("--checkpoint-every", "0.2s", "--output-to", s3.url("out"), command))
+    eventually(lambda: home.cli("fetch", job.id, "--checkpoint", "--to", "live", code=None).returncode == 0)
+    assert (home.work / "live/step").read_text() == "7\n"
+    assert stored(s3, home) == {digest(b"7\n")} and not is_in_home(home, b"7\n")
+
+    proxy.cut_after(10 * MIB, UP, stay_down=True)
+    gate.touch()
+    eventually(lambda: proxy.is_down)
+    lose_a_machine(home)
+    proxy.is_down = False
+
+    assert (job.wait(60).state, job.attempts, job.logs()) == ("succeeded", 2, "7\n")
+    assert (s3.keys("out/"), s3.get("out/model.pt") == noise(20 * MIB, 2)) == (["out/model.pt"], True)
+    assert s3.uploads() == ["out/model.pt"]
+
+    # The parts cost money, and after `down` no controller is there to prune them.
+    proxy.on_request = lambda *_: http_reply(403, b"<Error><Code>AccessDenied</Code></Error>")
+    assert "may still hold unfinished uploads" in home.cli("down", "--yes").stderr
+    proxy.on_request = None
+    assert (home.json("down", "--yes")["warnings"], s3.uploads()) == ([], [])
+
+
+def test_a_gang_that_runs_again_for_a_lost_machine_publishes_nothing_meanwhile(s3, storage_home):
+    home = storage_home()
+    command = "touch $TIDEMILL_ATTEMPT; echo up; [ $TIDEMILL_ATTEMPT = 2 ] || sleep 300"
+    job = home.client.job(home.submit("--nodes", 2, "--output-to", s3.url("out"), command))
+    eventually(lambda: "up" in job.logs(rank=0) and "up" in job.logs(rank=1))
+    lose_a_machine(home)
+    assert (job.wait(60).state, s3.keys("out/")) == ("succeeded", ["out/2", "out/rank-1/2"])
+
+
 def test_retention_deletes_only_what_this_home_put_there(s3, storage_home):
     proxy = s3.proxy()
     home, other = storage_home({"AWS_ENDPOINT_URL_S3": proxy.url}, retention="1s"), storage_home()
@@ -128,13 +184,13 @@ def test_retention_deletes_only_what_this_home_put_there(s3, storage_home):
     home.write("live.txt", "of a job that still runs")
     home.submit("sleep 300")
     eventually(lambda: digest(b"of a job that still runs") in stored(s3, home))
-    home.write("large.bin", noise(20 * MIB))
+    home.write("large.bin", noise(9 * MIB))
     proxy.cut_after(4 * MIB, UP, stay_down=True)
     submitting = home.start("submit", "true")
     eventually(lambda: proxy.is_down)
     submitting.kill()
     proxy.is_down = False
-    assert own + digest(noise(20 * MIB)) in s3.uploads()
+    assert own + digest(noise(9 * MIB)) in s3.uploads()
 
     # A copy has the rows of the original, but the objects are not its own.
     other.cli("down", "--yes")
@@ -143,20 +199,32 @@ def test_retention_deletes_only_what_this_home_put_there(s3, storage_home):
         other.path, copy.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("config.yaml", "*.sock")
     )
     copy.cli("status")
-    copy.cli("run", "--no-workdir", "--pool", "here", "true")
 
     live = [own + digest(each) for each in (b"the same in both", b"of a job that still runs", b"result\n")]
     others = [folder_of(other) + digest(each) for each in (b"the same in both", b"result\n")]
     expected = sorted([*foreign, *others, *live, "shared/kept/p.txt"])
 
-    def is_pruned():
+    def prune_later(home):
         """A controller prunes soon after its start, and then seldom."""
         home.kill_controller()
+        with contextlib.closing(sqlite3.connect(home.path / "state.db")) as store, store:
+            for table in ("objects", "manifests_in_buckets", "uploads"):
+                store.execute(f"UPDATE {table} SET keep_until = keep_until - 2 * 86400")
         home.cli("jobs")
-        time.sleep(3)
-        return (s3.keys(), s3.uploads()) == (expected, [f"{own}someone-elses"])
 
-    eventually(is_pruned, lambda: (set(s3.keys()) ^ set(expected), s3.uploads()), timeout_s=60, interval_s=0)
+    def rows(home):
+        with contextlib.closing(sqlite3.connect(home.path / "state.db")) as store:
+            return {url.split("/", 3)[3] for (url,) in store.execute("SELECT url FROM objects")}
+
+    prune_later(copy)
+    prune_later(home)
+    eventually(lambda: own + stray in rows(home) or not s3.keys(own + stray))
+    prune_later(home)
+    eventually(lambda: not rows(copy))
+    eventually(
+        lambda: (s3.keys(), s3.uploads()) == (expected, [f"{own}someone-elses"]),
+        lambda: (set(s3.keys()) ^ set(expected), s3.uploads()),
+    )
     assert "Pruned the files of 1 old jobs" in copy.log()
 
 

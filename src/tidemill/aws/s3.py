@@ -114,6 +114,14 @@ class S3:
         version = reply.get("VersionId", "null")
         return S3Object(address.key, size, reply["ETag"], "" if version == "null" else version)
 
+    def abort_upload(self, address: S3Address, upload_id: str) -> None:
+        """It may be gone already, and so may its bucket."""
+        try:
+            self.call("AbortMultipartUpload", address.bucket, Key=address.key, UploadId=upload_id)
+        except S3Error as error:
+            if error.status != 404:
+                raise
+
     def list(self, prefix: S3Address) -> Iterator[S3Object]:
         """Every object whose key begins with the prefix's, in the order of their keys."""
         for page in self.pages(prefix):

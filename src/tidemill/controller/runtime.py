@@ -147,7 +147,8 @@ class Controller:
             stepper.flush()
         await stepper.notifier.flush()
         stepper.halt()
-        teardown = Teardown(context.home, context.config.pools.values(), self.down_progress)
+        config = context.config
+        teardown = Teardown(context.home, config.pools.values(), self.down_progress, config.profile_for_s3)
         with contextlib.suppress(StoreError):
             teardown.expect(context.core, context.store)
         owner = Owner(context.identity.home_id, context.home.path)

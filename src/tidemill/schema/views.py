@@ -299,6 +299,7 @@ class DownReport:
     cancelled_jobs: int = 0
     terminated: list[str] = field(default_factory=list)  # instance ids, confirmed gone
     unconfirmed: list[str] = field(default_factory=list)  # each in plain words; any means failure
+    warnings: list[str] = field(default_factory=list)  # of what is left that is no machine
 
 
 @dataclass(slots=True)

@@ -54,6 +54,8 @@ def down(yes: bool, home_id: str | None, regions: tuple[str, ...], as_json: bool
         )
     if home_id and not (report.terminated or report.unconfirmed):
         note(f"no machine has the home id {home_id}; `tidemill doctor` lists the ids that have some")
+    for warning in report.warnings:
+        note(warning)
     for doubt in report.unconfirmed:
         note(f"unconfirmed: {doubt}")
     if report.unconfirmed:
@@ -110,5 +112,8 @@ def _take_down(connection: Connection, home_id: str | None, regions: tuple[str, 
     with showing_progress(progress.describe):
         rest = tear_down(connection.home, home_id=home_id, regions=regions, progress=progress)
     return DownReport(
-        report.cancelled_jobs + rest.cancelled_jobs, report.terminated + rest.terminated, rest.unconfirmed
+        report.cancelled_jobs + rest.cancelled_jobs,
+        report.terminated + rest.terminated,
+        rest.unconfirmed,
+        rest.warnings,
     )

@@ -113,14 +113,7 @@ async def _complete(context: Context, target: Target, upload: OpenUpload, parts:
 
 
 async def abort(context: Context, upload: OpenUpload, opened: set[OpenUpload] | None = None) -> None:
-    bucket, key = S3Address.parse(upload.url)
-    try:
-        await context.buckets.call(
-            lambda s3: s3.call("AbortMultipartUpload", bucket, Key=key, UploadId=upload.upload_id)
-        )
-    except S3Error as error:
-        if error.status != 404:
-            raise
+    await context.buckets.call(lambda s3: s3.abort_upload(S3Address.parse(upload.url), upload.upload_id))
     _forget(context, upload, opened)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,6 +16,7 @@ from tidemill.config.loader import load_config
 from tidemill.config.providers import HOST_SITE, PROVIDERS, capabilities_of
 from tidemill.config.settings import PoolConfig, SiteConfig
 from tidemill.controller.down.down_progress import DownProgress
+from tidemill.controller.down.open_uploads import abort_uploads
 from tidemill.controller.down.sweeping import SiteSweep
 from tidemill.controller.home import home_disk, identity, sites
 from tidemill.controller.home.lock import HomeLock
@@ -28,6 +30,7 @@ from tidemill.model.policy import Policy
 from tidemill.model.reasons import Why
 from tidemill.providers.base import Owner, open_provider, provider_type
 from tidemill.schema.views import DownReport
+from tidemill.store import objects
 from tidemill.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -38,14 +41,20 @@ MAX_SITES_AT_ONCE = 8
 class Teardown:
     """Sweeps all of a home's sites, and writes down what was confirmed."""
 
-    def __init__(self, home: Home, pools: Iterable[PoolConfig], progress: DownProgress) -> None:
+    def __init__(
+        self, home: Home, pools: Iterable[PoolConfig], progress: DownProgress, s3_profile: str | None
+    ) -> None:
         self._home = home
         self._progress = progress
         self._sweeps: dict[str, SiteSweep] = {}
+        self._s3_profile = s3_profile
+        self._uploads: list[objects.OpenUpload] = []
+        self._aborted: list[objects.OpenUpload] = []
+        self._warnings: list[str] = []
         self.configured = {HOST_SITE.key: HOST_SITE, **{pool.site.key: pool.site for pool in pools}}
 
     def expect(self, core: Core, store: Store) -> None:
-        """The machines that the store knows of, and the launches that may have made others."""
+        """The machines and uploads that the store knows of, and the launches that may have made others."""
         for key in core.queries.sites:
             nodes = [node for node in core.queries.nodes.values() if node.site == key and node.instance_id]
             visible_at = {node.instance_id: node.created_at + Timings.visibility_s for node in nodes}
@@ -53,6 +62,7 @@ class Teardown:
             sent = {each: parameters for each in launches if (parameters := store.launch_parameters(each))}
             if visible_at or sent:
                 self._sweeps[key] = SiteSweep(key, visible_at, sent)
+        self._uploads = objects.unkept_uploads(store.database, math.inf)
 
     def sites_to_search(self, regions: Sequence[str]) -> dict[str, SiteConfig]:
         found: list[SiteConfig] = []
@@ -77,6 +87,9 @@ class Teardown:
         self._sweeps = {**{key: SiteSweep(key) for key in where}, **self._sweeps}
         with ThreadPoolExecutor(MAX_SITES_AT_ONCE) as threads:
             list(threads.map(sweep_one, self._sweeps.values()))
+        if self._uploads:  # only now, when no machine is left to send more
+            self._progress.step = "aborting unfinished uploads"
+            self._aborted, self._warnings = abort_uploads(self._uploads, self._s3_profile)
 
     def record(self, core: Core, store: Store) -> bool:
         """A site that no launch was ever sent to has nothing to confirm."""
@@ -91,6 +104,8 @@ class Teardown:
         confirmed = {key for key, sweep in self._sweeps.items() if not sweep.unconfirmed}
         unwanted = confirmed - self.configured.keys()
         with contextlib.suppress(StoreError):
+            for upload in self._aborted:
+                objects.forget_upload(store.database, upload)
             used = sites.used_sites(self._home)
             if unwanted & used.keys():
                 sites.save_sites(self._home, {key: used[key] for key in used if key not in unwanted})
@@ -107,17 +122,18 @@ class Teardown:
                 f"nothing can be written in {self._home.path}, so the cancelled jobs may come back. "
                 "Free some space on that disk, or mend its permissions."
             )
-        return DownReport(cancelled_jobs, sorted(terminated), doubts)
+        return DownReport(cancelled_jobs, sorted(terminated), doubts, self._warnings)
 
 
 def tear_down(home: Home, home_id: str | None, regions: Sequence[str], progress: DownProgress) -> DownReport:
     """With no controller. With another home's id, ends that home's machines and leaves this home as it is."""
-    pools, own_id = {}, None
+    pools, s3_profile, own_id = {}, None, None
     with contextlib.suppress(InputError):
-        pools = load_config(home).pools
+        config = load_config(home)
+        pools, s3_profile = config.pools, config.profile_for_s3
     with contextlib.suppress(StoreError):
         own_id = identity.read_home_id(home)
-    teardown = Teardown(home, pools.values(), progress)
+    teardown = Teardown(home, pools.values(), progress, s3_profile)
     if home_id and home_id != own_id:
         if not home_id.isalnum():
             raise InputError(

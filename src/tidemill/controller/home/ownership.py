@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 
 from tidemill.config.home import Home
@@ -16,7 +17,7 @@ from tidemill.model.errors import InputError, StoreError
 from tidemill.model.policy import Policy
 from tidemill.model.reasons import Why
 from tidemill.providers.base import Owner, open_provider
-from tidemill.store import restores
+from tidemill.store import objects, restores
 from tidemill.store.store import Store
 
 STAMP_FILE = "home.stamp"  # never written again, so only a tool that puts it back changes its ctime
@@ -102,6 +103,8 @@ def _disown_fleet(home: Home, store: Store | None, original: identity.HomeIdenti
     changes = core.step([events.DownAsked(reason), *cleared], note.at).changes
     changes.notes.insert(0, note)
     store.commit(changes)
+    for upload in objects.unkept_uploads(store.database, math.inf):  # the original may be sending them
+        objects.forget_upload(store.database, upload)
     for site in {HOST_SITE, *sites.used_sites(home).values()}:
         open_provider(site, Owner(original.home_id, home.path)).forget_machines()
     sites.save_sites(home, {})
