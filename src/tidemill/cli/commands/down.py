@@ -40,7 +40,7 @@ def down(yes: bool, home_id: str | None, regions: tuple[str, ...], as_json: bool
     if not yes:
         _confirm(f"home {home_id}" if home_id else connection.url or str(connection.home.path))
     report = _take_down(connection, home_id, regions)
-    if not home_id:
+    if not home_id and connection.home.clearml_machines_files():
         from tidemill.integrations.clearml.automation.machines import doubts_at_down
 
         report.unconfirmed += doubts_at_down(connection.home)
