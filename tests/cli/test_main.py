@@ -34,6 +34,12 @@ def test_run_loads_nothing_heavy():
     assert not {"asyncio", "botocore", "chardet", "numpy", "psutil", "pydantic", "ruamel"} & set(loaded)
 
 
+def test_the_controller_loads_no_cloud_library_until_it_is_needed():
+    program = "import sys, tidemill.api.server; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not {"asyncssh", "botocore"} & set(loaded)
+
+
 @pytest.mark.parametrize(
     ("args", "words"),
     [

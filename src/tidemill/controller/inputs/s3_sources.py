@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from tidemill.aws.s3 import S3, S3Object
 from tidemill.aws.s3_errors import DENIED_CODES, S3Error
 from tidemill.common.s3_address import S3Address, key_problem
 from tidemill.controller.inputs.pins import input_id
@@ -15,6 +15,9 @@ from tidemill.files.manifest import FILE, Entry, Manifest, ManifestError, check_
 from tidemill.model.errors import InputError
 from tidemill.protocol import inputs
 from tidemill.protocol.inputs import PinnedInput
+
+if TYPE_CHECKING:
+    from tidemill.aws.s3 import S3, S3Object
 
 MAX_OBJECTS = 2_000_000
 
