@@ -44,6 +44,8 @@ def test_listing_pages_and_filters(shared_home, monkeypatch):
     client.cancel(ids[3])
     assert [job.id for job in client.jobs(array=array)] == ids
     assert [job.id for job in client.jobs(limit=10)] == ids[10:]
+    with pytest.raises(tidemill.InputError, match="limit is -1"):
+        client.jobs(limit=-1)
     assert [job.id for job in client.jobs(array=array, state=["cancelled", "failed"])] == [ids[3]]
     assert client.jobs(queue="other") == []
 

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from tidemill.client.connection import Connection
+from tidemill.model.errors import InputError
 
 PAGE_JOBS = 1000
 
@@ -20,6 +21,8 @@ def job_rows(
     **filters: object,
 ) -> Iterator[dict[str, Any]]:
     """Oldest first, as the API gives them. `limit` keeps the newest."""
+    if limit is not None and limit < 0:
+        raise InputError(f"limit is {limit}. Give the number of jobs to list, or None for all.")
     state = next(iter(states)) if len(states) == 1 else None
 
     def matching(page_jobs: int) -> Iterator[dict[str, Any]]:
