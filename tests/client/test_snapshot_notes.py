@@ -62,6 +62,8 @@ def test_an_ordinary_project_gets_no_note(home):
     home.write(".gitignore", "__pycache__/\n.venv/\n*.egg-info\n.pytest_cache\nlogs/")
     for path in ("a.py", "__pycache__/a.pyc", ".venv/pyvenv.cfg", "a.egg-info/x", ".pytest_cache/x"):
         home.write(path)
+    home.write(".ruff_cache/.gitignore", "*")
+    home.write(".ruff_cache/CACHEDIR.TAG")
     os.mkdir("logs")
     os.symlink("a.py", "b.py")
     assert notes(home, "python a.py > logs/out") == ""

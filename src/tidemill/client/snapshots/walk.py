@@ -181,7 +181,10 @@ def _why_omitted(
         return Omitted.ENVIRONMENT
     if sends or not (inherited or rules.git_ignores(item.path, is_folder)):
         return None
-    return Omitted.CACHE if re.fullmatch(_CACHE_NAME, item.name) else inherited or Omitted.IGNORED
+    # pytest, ruff and mypy put a .gitignore inside their cache, so only its contents are ignored.
+    names = (item.name, os.path.basename(os.path.dirname(item.path)))
+    is_cache = any(re.fullmatch(_CACHE_NAME, name) for name in names)
+    return Omitted.CACHE if is_cache else inherited or Omitted.IGNORED
 
 
 def _is_sent_anyway(path: str, is_folder: bool, why: Omitted, rules: IgnoreRules) -> bool:
