@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import shlex
 import time
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
-from tidemill.common.formatting import MAX_NAMED, counted, describe_bytes, dollars, duration, some_of
+from tidemill.common.formatting import describe_bytes, dollars, duration
 from tidemill.schema.views import AttemptView, JobView, MoveView, RangeView
 from tidemill.schema.wire import epoch_s
-
-if TYPE_CHECKING:
-    from tidemill.client.outputs import Fetched
 
 STATES = ("queued", "running", "succeeded", "failed", "cancelled")
 
@@ -94,19 +90,3 @@ def move_fields(move: MoveView) -> list[tuple[str, str | None]]:
         ("Checkpoint", problem or size or "none was saved"),
         ("Paused", move.resumed_at and time_between(move.stopped_at, move.resumed_at)),
     ]
-
-
-def fetch_warnings(fetched: Fetched) -> Iterator[str]:
-    warnings = [
-        *(
-            f"kept {path}, which changed since the submit; the job's is {to}"
-            for path, to in fetched.conflicts.items()
-        ),
-        *(f"the earlier {path} is now {to}" for path, to in fetched.set_aside.items()),
-        *(f"left the repository {path} as it is, without the job's files" for path in fetched.refused),
-    ]
-    if fetched.deleted:
-        yield f"the job deleted or renamed these, and a fetch deletes nothing: {some_of(fetched.deleted)}"
-    yield from warnings[:MAX_NAMED]
-    if len(warnings) > MAX_NAMED:
-        yield f"and likewise for {counted(len(warnings) - MAX_NAMED, 'other file')}"

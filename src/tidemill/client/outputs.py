@@ -6,8 +6,8 @@ import contextlib
 import os
 import stat
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -17,7 +17,7 @@ from tidemill.client.connection import Connection, escape
 from tidemill.client.folder_cache import FolderCache
 from tidemill.client.following import LIVE_STATES
 from tidemill.client.read_ahead import ReadAhead
-from tidemill.common.formatting import counted, some_of
+from tidemill.common.formatting import MAX_NAMED, counted, some_of
 from tidemill.common.progress import DOWNLOAD
 from tidemill.files.blobs import BlobError, file_digest
 from tidemill.files.checkpoints import split_checkpoint
@@ -29,6 +29,8 @@ from tidemill.model.errors import ConflictError, InputError, NotFoundError, Tide
 from tidemill.schema import views, wire
 
 Part = Literal["outputs", "checkpoint", "source"]
+# From a path in the working copy to its path in the folder, or to "" for what is not wanted.
+Placing = Callable[[str], str]
 
 # A file system's clock lags the system's by up to a tick, and an edit just after a fetch must be the newer.
 CLOCK_TICK_NS = 20_000_000
@@ -57,6 +59,22 @@ class PartlyFetchedError(TidemillError):
         self.fetched = fetched
 
 
+def fetch_warnings(fetched: Fetched) -> Iterator[str]:
+    warnings = [
+        *(
+            f"kept {path}, which changed since the submit; the job's is {to}"
+            for path, to in fetched.conflicts.items()
+        ),
+        *(f"the earlier {path} is now {to}" for path, to in fetched.set_aside.items()),
+        *(f"left the repository {path} as it is, without the job's files" for path in fetched.refused),
+    ]
+    if fetched.deleted:
+        yield f"the job deleted or renamed these, and a fetch deletes nothing: {some_of(fetched.deleted)}"
+    yield from warnings[:MAX_NAMED]
+    if len(warnings) > MAX_NAMED:
+        yield f"and likewise for {counted(len(warnings) - MAX_NAMED, 'other file')}"
+
+
 def choose_part(*, checkpoint: bool, source: bool) -> Part:
     if checkpoint and source:
         raise InputError("The checkpoint and the source are fetched one at a time. Ask for only one of them.")
@@ -64,8 +82,14 @@ def choose_part(*, checkpoint: bool, source: bool) -> Part:
 
 
 def fetch_outputs(
-    connection: Connection, job: views.JobView, folder: Path, part: Part = "outputs"
+    connection: Connection,
+    job: views.JobView,
+    folder: Path,
+    part: Part = "outputs",
+    *,
+    place: Placing | None = None,
 ) -> Fetched:
+    """With `place`, a member has no folder of its own, and never replaces another member's file."""
     has_none_ended = job.members is None and not any(rank.ended_at for rank in job.history)
     if part == "outputs" and job.state in LIVE_STATES and has_none_ended:
         raise ConflictError(f"Job {job.id} is still {job.state}. Its outputs come when it ends: wait for it.")
@@ -86,11 +110,13 @@ def fetch_outputs(
     except OSError as error:
         raise InputError(f"Cannot use {folder} as a folder: {error.strerror}. Give another.") from None
     cache = FolderCache(connection.home, "outputs", folder)
+    if place:
+        job = replace(job, array_id=None)
     try:
         # Locked, so that two jobs that end together do not both find a name free.
         with cache.locked(), contextlib.closing(_Fetch(connection, job, folder, cache, part)) as fetch:
             for start in range(0, len(outputs), MANIFESTS_PER_BATCH):
-                fetch.add(outputs[start : start + MANIFESTS_PER_BATCH])
+                fetch.add(outputs[start : start + MANIFESTS_PER_BATCH], place)
     except (OSError, BlobError, ManifestError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         flag = "" if part == "outputs" else f" --{part}"
@@ -133,11 +159,14 @@ class _Fetch:
     def _owner(self) -> str:
         return self._job_mark if self._is_result else f"{self._job_mark}/{self._part}"
 
-    def add(self, outputs: Sequence[views.OutputView]) -> None:
+    def add(self, outputs: Sequence[views.OutputView], place: Placing | None) -> None:
         self._snapshot_digest = outputs[0].snapshot
         listings = blobs.download(self._connection, [output.manifest for output in outputs])
         manifests = {name: Manifest.from_bytes(listing) for name, listing in listings.items()}
         in_bucket = {output.manifest: manifests[output.manifest] for output in outputs if output.in_bucket}
+        if place:
+            manifests = {name: _placed(manifest, place) for name, manifest in manifests.items()}
+            outputs = [replace(output, prefix="") for output in outputs]
         trees = [
             (self._admit(output.prefix, manifest), is_result)
             for output in outputs
@@ -280,6 +309,13 @@ class _Fetch:
             number += 1
         existing.rename(aside)
         return aside.relative_to(self._folder).as_posix()
+
+
+def _placed(manifest: Manifest, place: Placing) -> Manifest:
+    return Manifest(
+        (entry._replace(path=path) for entry in manifest.entries if (path := place(entry.path))),
+        deleted={path: content for old, content in manifest.deleted.items() if (path := place(old))},
+    )
 
 
 def _content_at(path: Path, status: os.stat_result) -> str:

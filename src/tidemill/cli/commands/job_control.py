@@ -16,7 +16,7 @@ from tidemill.cli.output import json_option, note, print_json, printable, say
 from tidemill.cli.transfer_display import showing_transfers
 from tidemill.client.connection import Connection
 from tidemill.client.following import LIVE_STATES, LONG_POLL_S, look_up, poll
-from tidemill.client.outputs import PartlyFetchedError, choose_part, fetch_outputs
+from tidemill.client.outputs import PartlyFetchedError, choose_part, fetch_outputs, fetch_warnings
 from tidemill.common.formatting import some_of
 from tidemill.config.units import parse_duration
 from tidemill.schema.views import JobView
@@ -124,7 +124,7 @@ def fetch(ref: str, to: Path, checkpoint: bool, source: bool, as_json: bool) -> 
             fetched = fetch_outputs(connection, job, to.expanduser(), part)
     except PartlyFetchedError as error:
         fetched, failure = error.fetched, error
-    for warning in wording.fetch_warnings(fetched):
+    for warning in fetch_warnings(fetched):
         note(warning)
     if failure:
         raise failure

@@ -23,7 +23,7 @@ from tidemill.cli.transfer_display import TransferDisplay, showing_transfers, tr
 from tidemill.client.connection import Connection
 from tidemill.client.following import LIVE_STATES, MAX_FOLLOWED_RANKS, LogFollower, look_up, poll
 from tidemill.client.job_pages import job_rows
-from tidemill.client.outputs import fetch_outputs
+from tidemill.client.outputs import fetch_outputs, fetch_warnings
 from tidemill.client.shell_context import STDIN_NOTE, has_unread_stdin
 from tidemill.client.submitting import PendingSubmission
 from tidemill.common.formatting import some_of
@@ -231,7 +231,7 @@ class _Run:
             found = fetched.written or fetched.unchanged or fetched.conflicts or fetched.refused
             if spec.outputs and job.state == "succeeded" and not found:
                 self._console.note(f"job {job.id} made no file that --output matches, so none came back")
-            for warning in wording.fetch_warnings(fetched):
+            for warning in fetch_warnings(fetched):
                 self._console.note(warning)
         if self._as_json:
             print_json(job)
