@@ -9,7 +9,7 @@ from tests.simulation.controller.simulated_controller import SITE, SimulatedCont
 from tests.simulation.machines.cloud import FaultyCloud
 from tests.simulation.machines.host import SimulatedHost
 from tests.simulation.machines.lab import LAB, host_offers
-from tests.simulation.rules import checks, moving
+from tests.simulation.rules import checks, deadlines, moving
 from tests.simulation.rules.rule import Rule, ViolationError
 from tidemill.config.providers import capabilities_of
 from tidemill.core import events
@@ -266,6 +266,7 @@ class Simulation:
                 (self.saved_on_request if attempt.checkpoint else self.failed_to_save)[slot.key] = attempt
         checks.check_step(self, step)
         moving.check_step(self, step)
+        deadlines.check_step(self)
         if self.money_checks:
             self.money_checks.on_step(step)
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.simulation.harness import Simulation, job
 from tests.simulation.rules.rule import Rule, ViolationError
-from tests.simulation.seeded import host_faults, resumable_work
+from tests.simulation.seeded import host_faults, resumable_work, spot_work
 from tests.simulation.seeded.faults import Faults
 from tests.simulation.seeded.run import SeededRun
 from tidemill.controller import provider_calls
@@ -24,6 +24,7 @@ from tidemill.core.money import billing, budget, estimates, funding
 from tidemill.core.moves import moves, preemption
 from tidemill.core.nodes import fleet, node_lifecycle, shared_gpus, silent_hosts
 from tidemill.core.scheduling import backfill, overflow, reservations
+from tidemill.core.spot import slack
 from tidemill.core.step import Core
 from tidemill.model.changes import DAY_S
 from tidemill.model.jobs import Ending, Outcome
@@ -360,6 +361,13 @@ def a_restart_forgets_why_a_job_was_stopped(patch):
     def load_progress(real, loaded, text):
         real(loaded, text)
         loaded.move = None
+
+
+@breaks(Rule.WAITS_ONLY_WITH_SLACK, spot_work, Faults.sold_out)
+def every_job_with_a_deadline_is_taken_to_keep_its_progress(patch):
+    @patch.wrap(slack, "spare_s")
+    def spare_s(real, state, pool, work, offers):
+        return real(state, pool, work._replace(keeps_progress=True), offers)
 
 
 @pytest.mark.slow

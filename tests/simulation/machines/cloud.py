@@ -71,6 +71,7 @@ class FaultyCloud(SimulatedCloud):
         self.answer_s = 0.0  # how long its replies take, beyond the network's latency
         self.lag_s = 0.0  # how stale a listing is
         self.sold_out = lambda offer: False
+        self.zones_without_spot = set()
         self.quota_vcpus = None
         self.quota_is_named = True
         self.refusing = None  # a Fault for every call
@@ -236,7 +237,7 @@ class FaultyCloud(SimulatedCloud):
 
     def _grant(self, offer, order=None, count=1):
         least, most = (order.min_count, order.count) if order else (count, count)
-        if self.sold_out(offer):
+        if self.sold_out(offer) or (offer.market == SPOT and offer.zone in self.zones_without_spot):
             raise ProviderError(Fault.SOLD_OUT, f"InsufficientInstanceCapacity for {offer.instance_type}")
         if self.quota_vcpus is not None:
             rivals = (each.offer for each in self.alive.values() if each.state in UP)

@@ -169,6 +169,7 @@ def check_memory(sim):
 
     for kind, kept, known in (
         ("jobs", of_jobs(stored.jobs), of_jobs(state.jobs.values())),
+        ("spot history", {(x.pool, x.instance_type): x for x in stored.spot_history}, state.spot_history),
         ("nodes", of_nodes(stored.nodes), of_nodes(state.nodes.values())),
     ):
         for key in sorted({*kept, *known}) if kept != known else ():

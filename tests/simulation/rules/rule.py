@@ -22,6 +22,7 @@ class Rule(Enum):
     DESTINATION_FIRST = "a job that moves is stopped only once its destination has answered"
     MOVES_KEEP_PROGRESS = "a job that was stopped goes on from what it saved then"
     MOVES_ARE_FREE = "a move or a pre-emption uses up no retry and no rerun"
+    WAITS_ONLY_WITH_SLACK = "a job waits for spot only for as long as its deadline is safe"
     RESULTS_KEPT = "no healthy machine is stopped or terminated with work on it"
     GONE_MEANS_GONE = "no node is called gone while its machine exists"
     MAX_NODES = "no pool has more machines than its max_nodes"

@@ -7,7 +7,7 @@ from tests.simulation.harness import Simulation
 from tests.simulation.rules import checks, starvation
 from tests.simulation.rules.money import MoneyChecks
 from tests.simulation.rules.rule import Rule
-from tests.simulation.seeded import resumable_work
+from tests.simulation.seeded import resumable_work, spot_work
 from tests.simulation.seeded.configs import random_policy
 from tests.simulation.seeded.faults import KINDS, Faults
 from tests.simulation.seeded.host_faults import HOST_KINDS
@@ -17,21 +17,24 @@ from tidemill.model.changes import DAY_S
 FAULTS_S = 3600.0
 CHECKS = 8
 STARVATION_SHARE = 0.15
-LAB_EVERY, MOVES_EVERY = 5, 3  # seeds
+LAB_EVERY, MOVES_EVERY, SPOT_EVERY = 5, 3, 7  # seeds
 
 
 class SeededRun:
     def __init__(self, seed, kinds=()):
         """`kinds` are the faults that may occur. By default the seed chooses them too.
 
-        `resumable_work` among them adds such jobs.
+        `resumable_work` or `spot_work` among them adds such jobs.
         """
-        self._kinds = tuple(kind for kind in kinds if kind is not resumable_work)
+        self._kinds = tuple(kind for kind in kinds if kind not in (resumable_work, spot_work))
         self._has_moves = resumable_work in kinds if kinds else seed % MOVES_EVERY == MOVES_EVERY - 1
+        self._has_deadlines = spot_work in kinds if kinds else seed % SPOT_EVERY == SPOT_EVERY - 1
         self._has_lab = (
             any(kind in HOST_KINDS for kind in kinds) if kinds else seed % LAB_EVERY == LAB_EVERY - 1
         )
-        self.sim = Simulation(random_policy(seed, self._has_lab), seed=seed, lease_s=[120, 900][seed % 2])
+        policy = random_policy(seed, self._has_lab)
+        policy = spot_work.preferring_spot(policy) if self._has_deadlines else policy
+        self.sim = Simulation(policy, seed=seed, lease_s=[120, 900][seed % 2])
         self.money_checks = self.sim.money_checks = MoneyChecks(self.sim)
         self.workload = Workload(self.sim)
         self.faults = Faults(self.sim, self.workload)
@@ -76,6 +79,8 @@ class SeededRun:
             clock.after(random.choice([0, random.uniform(0, FAULTS_S)]), self.workload.act)
         if self._has_moves:
             resumable_work.schedule(self.sim, self.workload, FAULTS_S)
+        if self._has_deadlines:
+            spot_work.schedule(self.sim, self.workload, FAULTS_S)
         kinds = self._kinds or random.sample(KINDS, random.randint(1, len(KINDS)))
         if self._has_lab and not self._kinds:
             kinds = kinds[: random.randint(0, len(HOST_KINDS))] + HOST_KINDS
