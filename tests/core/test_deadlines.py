@@ -66,6 +66,17 @@ def test_a_job_with_no_slack_keeps_off_an_idle_spot_node_unless_it_can_rent_noth
         assert sim.instance_of(job_id).offer.market == market
 
 
+def test_a_restarted_controller_looks_for_spot_at_once():
+    sim = without_spot()
+    (job_id,) = sim.submit(job(HOUR_S, cpus=2, resumable=True, duration_s=HOUR_S))
+    sim.until_running()
+    sim.cloud.sold_out = lambda offer: False
+    sim.controller.crash(5)
+    assert sim.run(30, lambda: len(sim.cloud.instances) == 2)
+    sim.finish()
+    assert (sim.job(job_id).attempts, sim.instance_of(job_id).offer.market) == (2, SPOT)
+
+
 def test_what_is_learnt_and_what_a_job_has_done_survive_a_restart():
     sim = Simulation(policy_of(market=SPOT_FIRST), types=["c.small"])
     (job_id,) = sim.submit(timed(2, 9, resumable=True))

@@ -40,8 +40,9 @@ class _Group(NamedTuple):
 def watch(state: State, node: LiveNode) -> None:
     """For a node that has changed. After a start or a sleep, spot may have been back for hours."""
     if _may_be_left(state, node):
-        due_at = state.now if state.now == state.spend.woke_at else state.now + state.timings.sold_out_s
-        state.timers.set_no_later(Timer.SPOT, node.pool, due_at + _ANSWER_S)
+        has_woken = state.now - state.spend.woke_at < state.timings.reconnect_grace_s
+        wait_s = _ANSWER_S if has_woken else state.timings.sold_out_s
+        state.timers.set_no_later(Timer.SPOT, node.pool, state.now + wait_s)
 
 
 def review(state: State, pool_name: str) -> None:

@@ -20,10 +20,10 @@ from tidemill.model.changes import HOUR_S
 from tidemill.model.offers import ON_DEMAND, SPOT, Offer
 from tidemill.model.resources import GIB
 
-# These three were chosen on generated markets.
+# These were chosen on generated markets.
 WAIT_PER_WORK = 0.25  # the waiting that the rest of a job is expected to need, for each hour of it
-RISK_EXPONENT = 2.0
-KEPT_RESTARTS = 2.0  # slack is kept back for this many times the restarts that are expected
+RISK_EXPONENT, RISK_EXPONENT_PER_REGION = 1.5, 0.5  # each region is one more way out before on-demand
+KEPT_RESTARTS = 1.0  # slack is kept back for this many times the restarts that are expected
 # Nobody waits to save less than this part of the price.
 LEAST_PREMIUM = 0.02
 _LEAST_WAIT_S = 1.0
@@ -91,7 +91,8 @@ class _Choice:
         # An outage is expected to last as long again as it has so far.
         outage_s = max(0.0, state.now - self._job_class.oldest.job.queued_at) + state.timings.sold_out_s
         needed_s = outage_s + WAIT_PER_WORK * self._work.left_s
-        risk = (needed_s / (needed_s + spare_s)) ** RISK_EXPONENT
+        exponent = RISK_EXPONENT + RISK_EXPONENT_PER_REGION * len(self._pool.policy.sites)
+        risk = (needed_s / (needed_s + spare_s)) ** exponent
         most_usd = best_usd + max(risk * (self._cost_usd(on_demand) - best_usd), LEAST_PREMIUM * best_usd)
 
         def is_worth_it(offer: Offer) -> bool:
