@@ -249,3 +249,12 @@ def test_a_servers_users_reach_only_the_listed_buckets(s3, home):
     s3.delete("team/1/greeting")
     assert server.http("vi").get("/jobs/1/file", params={"path": "greeting"}).status_code == 404
     server.close()
+
+
+def test_a_job_that_gives_way_sends_nothing_until_it_has_ended(s3, local):
+    script = "touch p$TIDEMILL_ATTEMPT; rm tmp || { touch tmp $TIDEMILL_CHECKPOINT/x; echo ready; sleep 60; }"
+    job = local.client.submit(script, preemptible=True, output_to=s3.url("runs"))
+    eventually(lambda: "ready" in job.logs(), "the job's first line")
+    assert local.client.submit("true", cpus=4, priority=1).wait(60).state == "succeeded"
+    assert job.wait(60).state == "succeeded"
+    assert s3.keys() == ["runs/p1", "runs/p2"]

@@ -73,6 +73,16 @@ def test_show_says_why_a_checkpoint_was_not_saved(shared_home, script, problem):
     assert "The job is not moved again" in shared_home.cli("show", job.id).stdout
 
 
+def test_a_job_that_finishes_its_work_as_it_is_stopped_does_not_add_its_result_twice(shared_home):
+    finish = "echo result >> results; exit 0"
+    script = f"trap '{finish}' TERM; [ $TIDEMILL_ATTEMPT = 1 ] && echo from && sleep 60; {finish}"
+    job = shared_home.client.submit(script, preemptible=True)
+    give_way(shared_home, job)
+    assert job.wait(60).state == "succeeded"
+    job.fetch()
+    assert contents(shared_home.work) == {"results": "result\n"}
+
+
 def test_a_job_gives_way_across_a_crash_of_the_controller(home, tmp_path):
     home.configure(LOCAL_CONFIG)
     saving, saved = tmp_path / "saving", tmp_path / "saved"

@@ -161,6 +161,7 @@ class JobRecord:
     target_ranks: int = 0  # how many an engine job should have
     workers_lost: int = 0  # by an engine job, in the present attempt
     checkpoint_bytes: int = 0  # of its last checkpoint, over all ranks
+    checkpoint_attempt: int = 0  # that saved it
     move: Move | None = None
     failed_to_save: bool = False  # when it was stopped, so it is not moved again
     checkpoint_region: str = ""  # that of its last attempt on rented machines

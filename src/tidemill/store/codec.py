@@ -20,7 +20,14 @@ _MAX_SHARED_REASONS = 64  # the members of an array mostly end alike
 _PROGRESS = (
     *("failures", "interruptions", "boot_failures", "cancelling", "master_port", "hosts"),
     *("wanted_ranks", "target_ranks", "workers_lost", "least_scratch_bytes", "progress_s"),
-    *("checkpoint_bytes", "move", "failed_to_save", "earlier_run_s", "checkpoint_region"),
+    *(
+        "checkpoint_bytes",
+        "checkpoint_attempt",
+        "move",
+        "failed_to_save",
+        "earlier_run_s",
+        "checkpoint_region",
+    ),
 )
 # By a node's state: its wanted and its observed power. A call that may not have been sent is sent again.
 _EARLIER_POWER = {

@@ -175,11 +175,11 @@ class JobHistory:
             [number, *members],
         )
 
-    def earlier_outputs(self, key: AttemptKey) -> str:
-        """The manifest of the last that this rank left before this attempt; empty if there is none."""
+    def outputs_up_to(self, key: AttemptKey) -> str:
+        """The manifest of the last that this rank left, in this attempt or before; empty if there is none."""
         number, member = split_id(key.job_id)
         sql = (
-            "SELECT outputs FROM attempts WHERE number = ? AND member = ? AND attempt < ? AND rank = ? "
+            "SELECT outputs FROM attempts WHERE number = ? AND member = ? AND attempt <= ? AND rank = ? "
             "AND outputs != '' ORDER BY attempt DESC"
         )
         return str(self._database.value(sql, [number, member or 0, key.attempt, key.rank]) or "")

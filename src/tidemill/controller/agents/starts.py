@@ -24,7 +24,9 @@ def start_message(context: Context, effect: StartAttempt, node: NodeRecord) -> S
     argv, row_variables = fill_command(spec, row)
     earlier = [output for target in spec.dependencies for output in outputs_of(store, target)]
     checkpoint = store.checkpoint(job.id, slot.rank) if slot.attempt > 1 else ""
-    own = store.history.earlier_outputs(slot.key) if spec.resumable and slot.attempt > 1 else ""
+    # The work of attempts since its last checkpoint is done again, so their outputs must not be there.
+    saved_by = slot.key._replace(attempt=job.checkpoint_attempt)
+    own = store.history.outputs_up_to(saved_by) if spec.resumable and saved_by.attempt else ""
     is_here = context.queries.capabilities_of(node.site).is_controller_host
     inherited = inherited_variables.variables_for(context, job.submission) if is_here else {}
     layers = [spec.snapshot, checkpoint, own, *(output.manifest for output in earlier)]

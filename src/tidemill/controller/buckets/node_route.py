@@ -254,6 +254,8 @@ def _publishes(job: JobRecord, ended: Ended | None) -> bool:
     if ended is None or not job.spec.output_to:
         return False
     is_last = ended.outcome in _OWN_ENDINGS and job.failures >= job.spec.retries and not _lost_a_rank(job)
+    if job.move and job.move.is_stopping:  # it goes on later, unless it had already ended by itself
+        is_last &= job.spec.nodes == 1 and ended.outcome != Outcome.STOPPED
     return _has_succeeded(ended) or is_last or job.cancelling or ended.outcome == Outcome.UNFUNDED
 
 

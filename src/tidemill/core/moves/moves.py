@@ -93,6 +93,7 @@ def on_checkpoint_kept(state: State, event: CheckpointKept) -> None:
     if slot and not (slot.checkpoint and slot.checkpoint.manifest == event.checkpoint.manifest):
         job, slot.checkpoint = state.jobs[slot.job_id], event.checkpoint
         job.checkpoint_bytes = sum(each.checkpoint.size_bytes for each in job.slots if each.checkpoint)
+        job.checkpoint_attempt = slot.attempt
         state.save_job(job)
 
 
