@@ -7,11 +7,31 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from tidemill.client.client import Client
     from tidemill.client.job import Job
+    from tidemill.executor.executor import Executor
+    from tidemill.executor.future import JobFuture
+    from tidemill.executor.results import JobError
     from tidemill.model.errors import InputError, NotFoundError, TidemillError, UnavailableError
 
-__all__ = ["Client", "InputError", "Job", "NotFoundError", "TidemillError", "UnavailableError", "__version__"]
+__all__ = [
+    "Client",
+    "Executor",
+    "InputError",
+    "Job",
+    "JobError",
+    "JobFuture",
+    "NotFoundError",
+    "TidemillError",
+    "UnavailableError",
+    "__version__",
+]
 
-_MODULES = {"Client": "client.client", "Job": "client.job"}
+_MODULES = {
+    "Client": "client.client",
+    "Executor": "executor.executor",
+    "Job": "client.job",
+    "JobError": "executor.results",
+    "JobFuture": "executor.future",
+}
 
 
 def __getattr__(name: str) -> object:

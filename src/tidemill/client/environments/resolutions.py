@@ -20,6 +20,7 @@ from tidemill.client.environments.declarations.requirements import Requirements
 from tidemill.client.environments.declarations.sources import find_source, read_source, script_block
 from tidemill.client.folder_cache import FolderCache
 from tidemill.client.snapshots.snapshot import Snapshot
+from tidemill.common.call_names import CALL_VARIABLE
 from tidemill.engines.settings import OWNER_VARIABLE
 from tidemill.model.errors import InputError
 from tidemill.model.spec import JobSpec
@@ -75,10 +76,14 @@ class Resolution:
         self._files = ProjectFiles(workdir.resolve())
         self._command = read_command(spec, self._files.workdir)
         self._indexes = Indexes(self._files)
-        # A Dask cluster's workers must match the running script, whatever a file or the PATH says.
+        # A Dask cluster's workers and an Executor's calls must match the running script, whatever a file or
+        # the PATH says.
+        self._is_call = CALL_VARIABLE in spec.env
         is_unstated = spec.environment == "auto" or not (spec.environment or spec.setup)
-        self._script_python = sys.executable if OWNER_VARIABLE in spec.env and is_unstated else ""
-        self._command.python = self._script_python or self._command.python
+        follows_script = (OWNER_VARIABLE in spec.env or self._is_call) and is_unstated
+        self._script_python = sys.executable if follows_script else ""
+        if follows_script or self._is_call:
+            self._command.python = sys.executable
 
     @property
     def credentials(self) -> dict[str, str]:
@@ -165,7 +170,9 @@ class Resolution:
         paths = self._snapshot.manifest.by_path if self._snapshot else os.listdir(files.workdir)
         spec = self._spec
         # With a setup, the user has already said where the packages come from.
-        if spec.environment or (not spec.setup and (spec.engine or active.is_used_by(spec, paths))):
+        if spec.environment or (
+            not spec.setup and (spec.engine or self._is_call or active.is_used_by(spec, paths))
+        ):
             found = active.requirements(self._indexes, is_this_platform=True) if active.packages else None
             return found, active
         return None, None

@@ -1,0 +1,1 @@
+"""`tidemill.Executor`: runs Python calls as jobs."""
