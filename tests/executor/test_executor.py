@@ -202,7 +202,7 @@ def test_files_stay_with_the_job_whatever_output_says(shared_home, notes):
         assert future.result() == 1
         assert "wrote a.txt" in notes[-1]
         assert os.listdir() == []
-    assert "a.txt" in future.job.fetch().written
+    assert future.job.fetch().written == ["a.txt"]
 
 
 def test_a_module_runs_as_it_was_imported(shared_home, monkeypatch):

@@ -17,6 +17,7 @@ from tidemill.client.connection import Connection, escape
 from tidemill.client.folder_cache import FolderCache
 from tidemill.client.following import LIVE_STATES
 from tidemill.client.read_ahead import ReadAhead
+from tidemill.common.call_names import RESULT_FILE
 from tidemill.common.formatting import MAX_NAMED, counted, some_of
 from tidemill.common.progress import DOWNLOAD
 from tidemill.files.blobs import BlobError, file_digest
@@ -241,7 +242,8 @@ class _Fetch:
     def _admit(self, prefix: str, manifest: Manifest) -> Manifest:
         """The entries at their final paths and times, less those that would alter the user's repository."""
         entries = []
-        for entry in dated_before(prefixed(manifest.entries, prefix), self._latest_ns):
+        files = [entry for entry in manifest.entries if entry.path != RESULT_FILE]  # that is for its future
+        for entry in dated_before(prefixed(files, prefix), self._latest_ns):
             path = entry.path
             above, found, _ = f"/{path.lower()}/".partition("/.git/")
             repository = path[: len(above) + len(".git")]

@@ -152,7 +152,7 @@ class Executor(concurrent.futures.Executor):
         with self._submitting:
             self._is_shut_down = True
         futures = self._watcher.futures()
-        cancel_all(each for each in futures if each._is_own)
+        cancel_all((each for each in futures if each._is_own), whole_arrays=True)
         self._let_go(each for each in futures if not each._is_own)
 
     def _let_go(self, futures: Iterable[JobFuture[Any]]) -> None:
@@ -180,7 +180,7 @@ class Executor(concurrent.futures.Executor):
                 for job in jobs:
                     self._send(job, token, futures)
             except BaseException:
-                cancel_all(futures)
+                cancel_all(futures, whole_arrays=True)
                 raise
         return futures
 
@@ -257,7 +257,7 @@ def _in_order(futures: deque[JobFuture[Any]], deadline: float | None, is_chunk: 
             futures.popleft()
             yield from value if is_chunk else [value]
     finally:
-        cancel_all(futures)
+        cancel_all(futures, whole_arrays=True)
 
 
 @atexit.register

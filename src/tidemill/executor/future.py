@@ -56,13 +56,13 @@ class JobFuture(Future[_T]):
                 self.set_exception(error)
 
 
-def cancel_all(futures: Iterable[JobFuture[Any]]) -> None:
+def cancel_all(futures: Iterable[JobFuture[Any]], *, whole_arrays: bool = False) -> None:
     """With few requests. They are of one executor."""
     live = [future for future in futures if not future.done()]
+    ids = list(dict.fromkeys(each.job.id.partition(".")[0] if whole_arrays else each.job.id for each in live))
     try:
         for future in live:
             future._mark_cancelled()
     finally:
-        for start in range(0, len(live), CANCELS_PER_REQUEST):
-            ids = [future.job.id for future in live[start : start + CANCELS_PER_REQUEST]]
-            live[0]._connection.post("/cancellations", {"jobs": ids})
+        for start in range(0, len(ids), CANCELS_PER_REQUEST):
+            live[0]._connection.post("/cancellations", {"jobs": ids[start : start + CANCELS_PER_REQUEST]})

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tidemill.client import blobs
 from tidemill.client.connection import Connection, escape
+from tidemill.client.following import look_up
 from tidemill.client.job import Job
 from tidemill.client.read_ahead import ReadAhead
 from tidemill.common.progress import DOWNLOAD
@@ -18,7 +19,7 @@ from tidemill.model.errors import InputError, TidemillError
 from tidemill.schema import views, wire
 
 LOG_TAIL_BYTES = 2000
-_HEADER_WORDS = 7
+_HEADER_WORDS = 8
 _MAX_HEADER_BYTES = 1000
 
 
@@ -44,6 +45,7 @@ class Outcome(NamedTuple):
 
 
 class _Result(NamedTuple):
+    rank: str
     python: str
     kind: str
     text: str
@@ -72,7 +74,7 @@ def outcomes(connection: Connection, ended: Sequence[tuple[views.JobView, str]])
             source = ReadAhead(connection, in_order, meter)
         for (job, token), ranks, results in zip(ended, outputs, wanted, strict=True):
             try:
-                found = [each for entry in results if (each := _read(source, entry, job, token))]
+                found = [each for entry in results if (each := _read(connection, source, entry, job, token))]
             except (BlobError, InputError, OSError) as error:
                 yield _failure(connection, job, f"ended, but its result cannot be read: {error}")
                 continue
@@ -88,24 +90,34 @@ def _outputs(connection: Connection, job: views.JobView) -> list[views.OutputVie
     return [each for each in found if each.manifest]
 
 
-def _read(source: ReadAhead, entry: Entry, job: views.JobView, token: str) -> _Result | None:
+def _read(
+    connection: Connection, source: ReadAhead, entry: Entry, job: views.JobView, token: str
+) -> _Result | None:
     """None unless the last attempt of this very call wrote it, and wrote it whole."""
     data = b"".join(source(entry.digest))
     if digest_of([data]) != entry.digest:
         raise BlobError("it is damaged")
     file = io.BytesIO(data)
     words = file.readline(_MAX_HEADER_BYTES).decode("ascii", "replace").split()
-    if len(words) != _HEADER_WORDS or words[:3] != [token or words[0], job.id, str(job.attempts)]:
+    if len(words) != _HEADER_WORDS or words[:2] != [token or words[0], job.id]:
         return None
-    python, kind, *sizes = words[3:]
+    attempt, rank, python, kind, *sizes = words[2:]
+    if attempt != str(job.attempts) and attempt != _last_attempt(connection, job, rank):
+        return None
     if not all(map(str.isdigit, sizes)) or file.tell() + sum(map(int, sizes)) != len(data):
         return None
-    return _Result(python, kind, file.read(int(sizes[0])).decode(errors="replace"), file)
+    return _Result(rank, python, kind, file.read(int(sizes[0])).decode(errors="replace"), file)
+
+
+def _last_attempt(connection: Connection, job: views.JobView, rank: str) -> str:
+    """A worker that is replaced has a new attempt, while the other ranks keep theirs."""
+    history = look_up(connection, job.id).history
+    return str(max((each.attempt for each in history if str(each.rank) == rank), default=""))
 
 
 def _outcome(connection: Connection, job: views.JobView, ranks: Sequence[_Result]) -> Outcome:
     if job.state == "succeeded":
-        if len(ranks) < job.ranks or ranks[0].kind != runner.VALUE:
+        if not ranks or (ranks[0].rank, ranks[0].kind) != ("0", runner.VALUE):
             return _failure(connection, job, "exited before its call returned, as by os._exit", with_log=True)
         result = ranks[0]
     else:

@@ -4,6 +4,7 @@ It is sent with each call, and needs only the standard library. It must parse on
 may have, to say that the version is wrong. So its annotations are strings.
 """
 
+import gc
 import marshal
 import os
 import sys
@@ -23,7 +24,7 @@ RESULT_FILE = ".tidemill-result"
 PYTHON_FILE, MODULES_FILE, FUNCTION_FILE = "python", "modules", "function"
 CALL_VARIABLE = "TIDEMILL_CALL"
 
-# A result is one line of these words, then its text, then its pickle.
+# The kinds of result. Its file has a line that `main` writes, then a text, then a pickle.
 VALUE, RAISED, RAISED_IN_PARTS, FAILED = "value", "raised", "raised-in-parts", "failed"
 MAX_TEXT_CHARS = 100000
 PYTHON = f"{sys.implementation.name}-{sys.version_info[0]}.{sys.version_info[1]}"
@@ -93,11 +94,14 @@ def _prepare_imports(folder: str) -> None:
     sys.meta_path.insert(0, _SentModules(modules))
     sys.meta_path.append(_AbsentTidemill())
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(folder)]
+    gc.disable()  # these modules stay, and looking for garbage among them slows every short job
     # First, so that a file of the project's cannot stand in for a module that these need.
     import traceback  # noqa: F401
 
     import cloudpickle  # noqa: F401
 
+    gc.freeze()
+    gc.enable()
     sys.path[:0] = map(os.path.abspath, search_path)
 
 
@@ -182,7 +186,8 @@ def _outcome(folder: str, offset: int) -> "tuple[str, str, bytes]":
 
 def main() -> "NoReturn":
     path, process = os.path.abspath(RESULT_FILE), os.getpid()
-    words = [os.environ[name] for name in (CALL_VARIABLE, "TIDEMILL_JOB_ID", "TIDEMILL_ATTEMPT")]
+    names = (CALL_VARIABLE, "TIDEMILL_JOB_ID", "TIDEMILL_ATTEMPT", "TIDEMILL_RANK")
+    words = [os.environ[name] for name in names]
     if os.path.lexists(path):  # of an earlier attempt, or of a job that this one comes after
         os.unlink(path)
     kind, text, data = _outcome(os.path.abspath(CALL_FOLDER), int(sys.argv.pop()))

@@ -85,15 +85,14 @@ class Watcher:
                 connection = self._connection.follower()
 
     def _step(self, connection: Connection, oldest: JobFuture[Any]) -> None:
-        quiet_s = time.monotonic() - self._changed_at
+        wait_s = (time.monotonic() - self._changed_at) * WAIT_PER_QUIET_S
         try:
-            poll(
-                connection,
-                oldest.job.id,
-                min(max(quiet_s * WAIT_PER_QUIET_S, SHORTEST_WAIT_S), LONGEST_WAIT_S),
-            )
+            job = poll(connection, oldest.job.id, min(max(wait_s, SHORTEST_WAIT_S), LONGEST_WAIT_S))
         except InputError as error:
             self.give_up([oldest], f"is gone. {error}")
+            return
+        if job.state not in LIVE_STATES:
+            self._settle(connection, [(oldest, job)])
         started = time.monotonic()
         ended = list(self._look(connection))
         looked = time.monotonic()

@@ -154,7 +154,7 @@ class Resolution:
                 "environment: nothing is built, as the project lists no packages; "
                 + ("the job has those of your active environment" if not targets else "see --environment")
             )
-        if is_unlisted and not resolved.snapshot:
+        if is_unlisted and not resolved.snapshot and not self._is_call:
             resolved.snapshot = self._snapshot_digest
         resolved.files, resolved.logins = self._files.seen, sorted(self._indexes.logins)
         return resolved
