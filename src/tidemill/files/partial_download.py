@@ -19,6 +19,7 @@ from tidemill.files.checksums import (
     new_hasher,
     read_etag,
 )
+from tidemill.files.file_systems import PLAIN_FILE_SYSTEMS, file_system_of
 from tidemill.protocol.signing import ObjectRequest
 
 RANGE_BYTES = 16 << 20
@@ -149,7 +150,10 @@ class PartialDownload:
         self.descriptor = -1
         self.digest = b""  # what the bytes added up to, if they were checked
         self.lacks_parts = False
-        self._partial = f"{os.path.dirname(item.path)}/.tidemill-{os.urandom(8).hex()}"
+        folder = os.path.dirname(item.path)
+        # Finding room for a range at once is far quicker than at each write. Others would write zeros.
+        self._allocates = len(self.ranges) > 1 and file_system_of(folder) in PLAIN_FILE_SYSTEMS
+        self._partial = f"{folder}/.tidemill-{os.urandom(8).hex()}"
         self._lock = threading.Lock()
         self.writing = threading.Lock()  # or else threads spin on the kernel's own lock of the file
         self._left = len(self.ranges)
@@ -174,6 +178,9 @@ class PartialDownload:
                 self.descriptor = os.open(self._partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, self.item.mode)
             if self.checksum and not self.item.sha256 and hides_md5(response):
                 self.checksum = None
+        if self._allocates and piece.end > piece.start:
+            with self.writing:
+                os.posix_fallocate(self.descriptor, piece.start, piece.end - piece.start)
         checksum = piece.checksum or (self.checksum if self._is_of_parts or len(self.ranges) == 1 else None)
         return new_hasher(checksum.algorithm) if checksum else None
 
