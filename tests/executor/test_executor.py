@@ -16,10 +16,14 @@ import time
 import pytest
 
 import tidemill
+from tests.docs.pages import ROOT
 from tests.support import eventually
+from tests.support.servers import TEAM_CONFIG, TeamServer
 from tidemill import Executor, InputError, JobError
+from tidemill.client.submitting import PendingSubmission
 from tidemill.common import call_names, notices
 from tidemill.executor import calls, runner
+from tidemill.model.errors import ForbiddenError
 
 CONFIG = "pools:\n  here: {provider: local, cpus: 2, memory: 8GiB, max_nodes: 1}\n"
 
@@ -305,6 +309,40 @@ def test_a_later_program_takes_up_a_result(pool, shared_home):
         pool.future(shared_home.client.submit(["true"]))
     with pytest.raises(tidemill.NotFoundError):
         pool.future(99999)
+
+
+def test_ctrl_c_while_the_request_is_under_way_leaves_no_job(pool, shared_home, monkeypatch):
+    def interrupted(submission, send=PendingSubmission.send):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        receipts.append(send(submission))
+        return receipts[0]
+
+    receipts, before = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    monkeypatch.setattr(PendingSubmission, "send", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        pool.submit(time.sleep, 60)
+    signal.signal(signal.SIGINT, before)
+    shared_home.until(receipts[0].ids[0], "cancelled")
+
+
+def test_only_its_owner_reads_a_result_on_a_team_server(home):
+    home.configure(TEAM_CONFIG)
+    with contextlib.closing(TeamServer(home)) as server:
+        ada, admin = (
+            Executor(client=tidemill.Client(url=server.url, token=server.tokens[name]))
+            for name in ("ada", "root-admin")
+        )
+        future = ada.submit(lambda: "hers")
+        assert future.result(30) == ada.future(future.job).result(30) == "hers"
+        with pytest.raises(ForbiddenError, match="is ada's"):
+            admin.future(future.job)
+
+
+def test_the_example(shared_home):
+    example = ROOT / "examples/executor"
+    command = [sys.executable, example / "search.py"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert f"$ python search.py\n{printed}```" in (example / "README.md").read_text()
 
 
 def test_futures_outlast_a_restart_of_the_controller_but_not_down(home):

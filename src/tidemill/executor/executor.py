@@ -54,10 +54,10 @@ class Executor(concurrent.futures.Executor):
         **options: object,
     ) -> None:
         if max_workers is not None:
-            if not isinstance(max_workers, int) or max_workers < 1 or "max_parallel" in options:
-                raise InputError(
-                    "max_workers must be a number from 1 up, and stands in place of max_parallel."
-                )
+            if not isinstance(max_workers, int) or max_workers < 1:
+                raise InputError(f"max_workers must be greater than 0, and whole, not {max_workers!r}.")
+            if "max_parallel" in options:
+                raise InputError("max_workers is another name for max_parallel. Give only one of the two.")
             options["max_parallel"] = max_workers
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
@@ -253,9 +253,10 @@ def _uninterrupted(action: Callable[[], None]) -> None:
 def _in_order(futures: deque[JobFuture[Any]], deadline: float | None, is_chunk: bool) -> Iterator[Any]:
     try:
         while futures:
-            value = futures[0].result(None if deadline is None else deadline - time.monotonic())
-            futures.popleft()
-            yield from value if is_chunk else [value]
+            futures[0].result(None if deadline is None else deadline - time.monotonic())
+            values = deque(futures.popleft().result() if is_chunk else [futures.popleft().result()])
+            while values:  # so that one that was yielded can be freed
+                yield values.popleft()
     finally:
         cancel_all(futures, whole_arrays=True)
 

@@ -10,6 +10,7 @@ import os
 import sys
 import sysconfig
 import threading
+import time
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
@@ -104,8 +105,10 @@ def _read(module: ModuleType, spec: ModuleSpec) -> Sent | None:
 
 @functools.cache
 def _started_at() -> float:
-    """Up to a second early, which errs on the safe side."""
-    return float(psutil.Process().create_time())
+    started_at = psutil.Process().create_time()
+    if sys.platform == "linux":  # where psutil counts from a time of boot in whole seconds
+        started_at += time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
+    return started_at
 
 
 def _was_edited(module: ModuleType, spec: ModuleSpec, source: bytes, status: os.stat_result) -> bool:

@@ -76,21 +76,25 @@ class Watcher:
                 if not self._futures:
                     self._thread = None
                     return
-                oldest = next(iter(next(iter(self._futures.values())).values()))
             try:
-                self._step(connection, oldest)
+                time.sleep(self._step(connection))
             except BaseException as error:  # no future may be left hanging
                 cause = error if isinstance(error, TidemillError) else repr(error)
                 self.give_up(self.futures(), f"can no longer be followed, and may still run. {cause}")
                 connection = self._connection.follower()
 
-    def _step(self, connection: Connection, oldest: JobFuture[Any]) -> None:
+    def _step(self, connection: Connection) -> float:
+        """Returns how long to pause."""
+        with self._changed:
+            oldest = next((future for each in self._futures.values() for future in each.values()), None)
+        if oldest is None:
+            return 0.0
         wait_s = (time.monotonic() - self._changed_at) * WAIT_PER_QUIET_S
         try:
             job = poll(connection, oldest.job.id, min(max(wait_s, SHORTEST_WAIT_S), LONGEST_WAIT_S))
         except InputError as error:
             self.give_up([oldest], f"is gone. {error}")
-            return
+            return 0.0
         if job.state not in LIVE_STATES:
             self._settle(connection, [(oldest, job)])
         started = time.monotonic()
@@ -98,7 +102,7 @@ class Watcher:
         looked = time.monotonic()
         for start in range(0, len(ended), RESULTS_AT_ONCE):
             self._settle(connection, ended[start : start + RESULTS_AT_ONCE])
-        time.sleep(max(0.0, looked + (looked - started) * PAUSE_PER_LOOK_S - time.monotonic()))
+        return max(0.0, looked + (looked - started) * PAUSE_PER_LOOK_S - time.monotonic())
 
     def _settle(self, connection: Connection, ended: Sequence[tuple[JobFuture[Any], views.JobView]]) -> None:
         wanted = []
