@@ -39,7 +39,7 @@ class LocalInputs:
                 self._read(paths, Path(_absolute(job, each.source)))
 
     def _read(self, paths: list[str], name_in_cache: Path) -> None:
-        below = {path: dict(_walk(path, str(self._home.path))) for path in paths}
+        below = {path: dict(walk_following_links(path, str(self._home.path))) for path in paths}
         found = {(path + name)[1:]: status for path in paths for name, status in below[path].items()}
         cache = FolderCache(self._home, "inputs", name_in_cache)
         snapshot = snapshot_of(Path("/"), WorkdirListing(found), cache)
@@ -98,7 +98,7 @@ def _as_input(entry: Entry, name: str) -> Entry:
     return entry._replace(path=CONTENT + name, mode=mode, modified_ns=None)
 
 
-def _walk(root: str, home: str) -> Iterator[tuple[str, os.stat_result]]:
+def walk_following_links(root: str, home: str) -> Iterator[tuple[str, os.stat_result]]:
     """Each name is empty for the root, and else begins with "/"."""
     if root in ("/", home):
         raise InputError(

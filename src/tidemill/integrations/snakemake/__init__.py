@@ -1,0 +1,1 @@
+"""`snakemake --executor tidemill`: runs each job of a workflow as a job of Tidemill."""
