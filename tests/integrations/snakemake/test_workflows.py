@@ -34,6 +34,7 @@ checkpoint split:
     output: directory("parts")
     log: "logs/split.log"
     threads: 2
+    shadow: "minimal"
     resources: mem_mb=700, disk_mb=20, runtime=3
     shell: "mkdir parts; for w in $(cat {input}); do echo $w >parts/$w.part; done; echo {threads} >{log}"
 
@@ -86,7 +87,7 @@ def test_a_workflow_runs_unchanged_and_then_has_nothing_to_do(shared_home, monke
     snakemake(*words)
 
     total = home.work.parent / "elsewhere/total.txt"
-    assert sorted(total.read_text().split()) == sorted("X hush out 2 first second it's$HOME".split())
+    assert sorted(total.read_text().split()) == ["2", "X", "first", "hush", "it's$HOME", "out", "second"]
     assert total.stat().st_mode & 0o222 == 0 and total.with_suffix(".tsv").exists()
     assert sorted(os.listdir("loud")) == ["x", "x.index"] and not os.path.exists("half/x")
     assert (home.work / "logs/split.log").read_text() == "2\n"

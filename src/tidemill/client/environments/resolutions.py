@@ -31,6 +31,8 @@ from tidemill.version import __version__
 if TYPE_CHECKING:
     from tidemill.client.environments.active import ActiveEnvironment
 
+# Set in a job that is to have the submitter's Python and packages, as an Executor's call has.
+OWN_PYTHON_VARIABLE = "TIDEMILL_OWN_PYTHON"
 MAX_REMEMBERED = 16  # for each workdir
 _SETTING_PREFIXES = ("UV_", "PIP_", "CONDA", "MAMBA", "POETRY_", "PYENV_", "XDG_CONFIG", "SSL_CERT")
 _SETTINGS = ("PATH", "VIRTUAL_ENV", "HOME", "NETRC", "PYTHONPATH")
@@ -78,7 +80,7 @@ class Resolution:
         self._indexes = Indexes(self._files)
         # A Dask cluster's workers and an Executor's calls must match the running script, whatever a file or
         # the PATH says.
-        self._is_call = CALL_VARIABLE in spec.env
+        self._is_call = CALL_VARIABLE in spec.env or OWN_PYTHON_VARIABLE in spec.env
         is_unstated = spec.environment == "auto" or not (spec.environment or spec.setup)
         follows_script = (OWNER_VARIABLE in spec.env or self._is_call) and is_unstated
         self._script_python = sys.executable if follows_script else ""

@@ -30,7 +30,7 @@ from tidemill.common.formatting import some_of
 from tidemill.integrations.snakemake import needs, node_main, results, watchdog
 from tidemill.integrations.snakemake.submitting import RuleSubmission
 from tidemill.integrations.snakemake.workflow_files import WorkflowFiles, members_of, paths_of
-from tidemill.integrations.snakemake.working_copy import WorkingCopy
+from tidemill.integrations.snakemake.working_copy import STATE_FOLDER, WorkingCopy
 from tidemill.model.errors import TidemillError
 
 POLL_S = 0.25
@@ -52,6 +52,7 @@ class TidemillExecutor(RemoteExecutor):  # type: ignore[misc]
         self._watchdog: watchdog.Watchdog | None = None
         self._unfinished: set[object] = set()
         self._said: set[str] = set()
+        self._has_named_ignored = False
 
     def run_jobs(self, jobs: list[Any]) -> None:
         self._files.refresh()
@@ -75,9 +76,9 @@ class TidemillExecutor(RemoteExecutor):  # type: ignore[misc]
         files, connection, started_ns = self._files, self._client.connection, time.time_ns()
         inputs, outputs = files.inputs(job), files.outputs(job)
         # As before a local run, so that an old output can never pass for this job's.
-        old = {path for each in members_of(job) for path in paths_of(each.products())} - set(inputs)
-        for path in old:
-            results.remove(Path(path))
+        for file in (file for each in members_of(job) for file in each.products()):
+            if node_main.is_plain(file) and not file.flags.get("update"):
+                results.remove(Path(file), whole_folder=file.is_directory)
         program, order = f"{self.tmpdir}/run.py", f"{self.tmpdir}/{node_main.JOB_FILE}"
         shutil.copyfile(node_main.__file__, program)
         copy = WorkingCopy(files, connection.home, inputs, outputs, [program, order])
@@ -91,14 +92,15 @@ class TidemillExecutor(RemoteExecutor):  # type: ignore[misc]
         submission.upload()
         receipt = submission.send()
         self._say_once([*submission.environment_notes, *submission.variable_notes(receipt)])
-        if copy.ignored and not self._said & {"ignored"}:
-            self._said.add("ignored")
+        if copy.ignored and not self._has_named_ignored:
+            self._has_named_ignored = True
             self.logger.info(
                 f"tidemill: git ignores {some_of(sorted(copy.ignored))}. Of that, a job gets only its inputs."
             )
         self.logger.info(f"tidemill: {job.name} is job {receipt.ids[0]}")
         self._say_once(receipt.notes)
-        delivery = results.Delivery(copy.root, outputs, copy.stamps, started_ns)
+        folders = set(paths_of(f for each in members_of(job) for f in each.output if f.is_directory))
+        delivery = results.Delivery(copy.root, outputs, folders, copy.stamps, started_ns)
         return SubmittedJobInfo(job, receipt.ids[0], {"delivery": delivery})
 
     def _say_once(self, notes: Iterable[str]) -> None:
@@ -142,6 +144,9 @@ class TidemillExecutor(RemoteExecutor):  # type: ignore[misc]
         )
         words += ["--snakefile", snakefile, "--mode", "remote"]
         words += ["--set-threads", *{f"{each.rule.name}={each.threads}" for each in members_of(job)}]
+        if not workflow.execution_settings.shadow_prefix:
+            # Not in the job's TMPDIR, a symlink, from which the relative links of `shadow:` would miss.
+            words += ["--shadow-prefix", STATE_FOLDER]
         if workflow.overwrite_workdir:
             words += ["--directory", "."]
         if workflow.overwrite_configfiles:
@@ -206,7 +211,8 @@ class TidemillExecutor(RemoteExecutor):  # type: ignore[misc]
         for path in _updated_outputs(job):
             self.workflow.persistence.cleanup_backup(path)
         for member in members_of(job):
-            self.dag.handle_protected(member)
+            if all(map(os.path.exists, member.protected_output)):
+                self.dag.handle_protected(member)
 
     def handle_job_error(self, job: Any) -> None:
         """Snakemake has just removed its outputs."""

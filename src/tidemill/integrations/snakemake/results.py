@@ -18,6 +18,7 @@ class Delivery:
 
     root: str
     outputs: list[str]
+    folders: set[str]  # the outputs that are marked directory()
     input_stamps: dict[str, tuple[int, int]]  # each file's size and time when it was sent
     submitted_ns: int
 
@@ -32,7 +33,10 @@ class Delivery:
 
     def place(self, staged: Path, paths: Iterable[str]) -> None:
         for path in paths:
-            if os.path.lexists(source := staged / os.path.relpath(path, self.root)):
+            source = staged / os.path.relpath(path, self.root)
+            if _is_folder(source) and _is_folder(Path(path)) and path not in self.folders:
+                continue  # a folder of logs, which is merged as undeclared files are
+            if os.path.lexists(source):
                 _move(source, Path(path))
 
     def place_undeclared(self, staged: Path) -> list[str]:
@@ -51,16 +55,19 @@ class Delivery:
         return kept
 
 
-def remove(path: Path) -> None:
-    if _is_folder(path):
-        shutil.rmtree(path)
-    else:
+def remove(path: Path, *, whole_folder: bool) -> None:
+    """As with Snakemake, a folder goes only where it is itself the output."""
+    if not _is_folder(path):
         path.unlink(missing_ok=True)
+    elif whole_folder:
+        shutil.rmtree(path)
 
 
 def _move(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    remove(target)
+    remove(target, whole_folder=_is_folder(source))
+    if target.exists():
+        raise TidemillError(f"{target} is a folder, but the job made a file. Move the folder away.")
     shutil.move(source, target)
 
 
