@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -24,6 +25,12 @@ def members_of(job: Any) -> list[Any]:
 
 def paths_of(files: Iterable[Any]) -> list[str]:
     return [os.path.abspath(file) for file in files if is_plain(file)]
+
+
+def _is_bulky(path: str) -> bool:
+    files = Path(path).rglob("*") if os.path.isdir(path) else [Path(path)]
+    sizes = (file.stat().st_size for file in files if file.is_file())
+    return any(total > MAX_TABLE_BYTES for total in accumulate(sizes))
 
 
 class WorkflowFiles:
@@ -54,7 +61,7 @@ class WorkflowFiles:
         inputs = {path for job in new for path in paths_of(self._own(job.input))} - self._inputs
         self._inputs |= inputs
         for path in filter(os.path.exists, inputs - self.products):
-            if os.path.isfile(path) and os.path.getsize(path) > MAX_TABLE_BYTES:
+            if _is_bulky(path):
                 self.bulky_inputs.add(path)
             self.first_inputs.add(path)
             self._add_files_like(path)

@@ -110,7 +110,8 @@ class WorkingCopy:
 
     def _list_trees(self, secret_files: list[Path]) -> dict[str, os.stat_result]:
         """What any job would get of the workflow's folders, less the results and the data."""
-        files, found = self._files, {}
+        files = self._files
+        found: dict[str, os.stat_result] = {}
         passed_over = {*self._kept_out, *files.products, *files.bulky_inputs, *self._inputs}
         for tree in files.trees:
             listing = list_workdir(Path(tree), self._home, secret_files, passed_over)
