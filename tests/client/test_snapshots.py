@@ -1,7 +1,10 @@
+import mmap
 import os
 import random
 import shutil
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -118,6 +121,7 @@ def test_an_oversized_workdir_is_refused_unread(home, monkeypatch):
 
 def test_settled_files_are_read_once_and_an_edit_that_restores_the_time_is_seen(home, monkeypatch):
     monkeypatch.setattr(snapshot_module, "STABLE_AFTER_NS", -(10**9))
+    monkeypatch.setattr(snapshot_module, "tmpfs_devices", set)
     path = home.write("a", "one")
     first = snapshot(home)
     with monkeypatch.context() as unreadable:
@@ -128,6 +132,18 @@ def test_settled_files_are_read_once_and_an_edit_that_restores_the_time_is_seen(
         path.write_text("two")
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert snapshot(home).manifest.by_path["a"].digest == file_digest(path)
+
+
+def test_an_edit_through_mmap_on_tmpfs_is_seen(home, monkeypatch):
+    require(os.path.isdir("/dev/shm"), "needs the tmpfs at /dev/shm")
+    monkeypatch.setattr(snapshot_module, "STABLE_AFTER_NS", -(10**9))
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        home.work = Path(folder)
+        path = home.write("a", "one")
+        snapshot(home)
+        with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as view:
+            view[0] ^= 1
+        assert snapshot(home).manifest.by_path["a"].digest == file_digest(path)
 
 
 def test_the_setup_key_follows_dependencies_and_not_code(home):

@@ -29,6 +29,16 @@ def file_system_of(path: str | os.PathLike[str]) -> str:
     return _first_match(rb"^%s .* - (\S+)" % mount, "/proc/self/mountinfo").decode() if mount else ""
 
 
+def tmpfs_devices() -> set[int]:
+    """The `st_dev` of each mounted tmpfs. Empty on systems other than Linux."""
+    try:
+        mounts = Path("/proc/self/mountinfo").read_bytes()
+    except OSError:
+        return set()
+    found = re.findall(rb"^\d+ \d+ (\d+):(\d+) .* - tmpfs ", mounts, re.MULTILINE)
+    return {os.makedev(int(major), int(minor)) for major, minor in found}
+
+
 def hides_mapped_writes(folder: str) -> bool:
     """Whether a write through mmap can leave a file's times as they were. Raises OSError.
 

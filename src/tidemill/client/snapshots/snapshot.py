@@ -20,6 +20,7 @@ from tidemill.client.snapshots.symlinks import Symlink, read_link
 from tidemill.client.snapshots.walk import WorkdirListing, list_workdir, unreadable
 from tidemill.config.home import Home
 from tidemill.files.blobs import CHUNK_BYTES, digest_of
+from tidemill.files.file_systems import tmpfs_devices
 from tidemill.files.manifest import FILE, FOLDER, SYMLINK, Entry, Manifest, ManifestError
 from tidemill.model.errors import InputError
 
@@ -93,6 +94,7 @@ def take_snapshot(
 
 def snapshot_of(folder: Path, listing: WorkdirListing, cache: FolderCache) -> Snapshot:
     known = cache.load()
+    in_memory = tmpfs_devices()  # there, a write through mmap can leave a file's times as they were
     stable: dict[str, list[Any]] = {}
     stable_before_ns = time.time_ns() - STABLE_AFTER_NS
     entries = []
@@ -108,7 +110,7 @@ def snapshot_of(folder: Path, listing: WorkdirListing, cache: FolderCache) -> Sn
         else:
             stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
             row = known.get(path, [])
-            if row[:-1] == stamp:
+            if row[:-1] == stamp and status.st_dev not in in_memory:
                 stable[path] = row
             else:
                 row = [*stamp, digest_of(_first_bytes(f"{folder}/{path}", status.st_size))]
