@@ -20,7 +20,6 @@ ONLY_PARSED = {
     "--engine ": "starts Ray or Dask, as tests/engines does",
     "tidemill clearml ": "needs a ClearML server, as in tests/integrations/clearml",
     "=s3://my-bucket/": "needs a bucket, as in tests/job_inputs",
-    "--executor=tidemill": "starts Snakemake, as tests/fleet/test_snakemake.py does with the example",
     "torchrun": "needs PyTorch",
     "--config config.toml": "needs PyTorch, as in tests/fleet/test_environments.py",
     "-- uv run": "needs a package index, as in tests/environments",
