@@ -66,7 +66,9 @@ class Multirun:
         runs = []
         for number, overrides in enumerate(batch, first_number):
             _log.info("\t#%d : %s", number, " ".join(filter_overrides(overrides)))
-            runs.append(Run(self._context.config_loader.load_sweep_config(self._config, list(overrides)), number))
+            runs.append(
+                Run(self._context.config_loader.load_sweep_config(self._config, list(overrides)), number)
+            )
         try:
             with Client() as client, _signals_as_exit():
                 returns = self._run(client, runs)
@@ -109,7 +111,9 @@ class Multirun:
 
     def _warn_of_callbacks(self) -> None:
         for kind in map(type, self._context.callbacks.callbacks):
-            own = {name for name in dir(kind) if getattr(kind, name, None) is not getattr(Callback, name, None)}
+            own = {
+                name for name in dir(kind) if getattr(kind, name, None) is not getattr(Callback, name, None)
+            }
             if "on_multirun_end" in own and own & {"on_job_start", "on_job_end"}:
                 _log.warning(
                     "Each job has its own copy of the callback %s, so on_multirun_end sees the files that "
@@ -133,7 +137,9 @@ def _collect(client: Client, pending: Pending) -> dict[int, JobReturn]:
             if error is None:
                 _log.info("#%d, job %s, succeeded", run.number, future.job.id)
             else:  # the sweeper raises only the first error
-                _log.error("#%d, job %s, failed: %s: %s", run.number, future.job.id, type(error).__name__, error)
+                _log.error(
+                    "#%d, job %s, failed: %s: %s", run.number, future.job.id, type(error).__name__, error
+                )
             returns[run.number] = run.returned(future.job.id, None if error else future.result(), error)
             del pending[future]
         if not ended and (job := next(iter(pending)).job.info()).reason not in (None, last_reason):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from hydra.core.global_hydra import GlobalHydra
@@ -52,8 +54,10 @@ def do_run(app: App, run: Run) -> object:
     Singleton.set_state(app.state)
     setup_globals()
     _refuse_unsent(run.variables)
-    vars(sys.modules["__main__"]).update(run.targets)
-    _move_sources(app.workdir, working_copy, run.config)
+    if run.targets:
+        sys.modules["__main__"] = script = ModuleType("__main__")
+        vars(script).update(run.targets)
+    _move_sources(app, working_copy, run.config)
 
     hydra = run.config.hydra
     sweep_dir = os.path.normpath(os.path.join(working_copy, run.sweep_dir.replace(JOB_ID, job_id)))
@@ -66,7 +70,9 @@ def do_run(app: App, run: Run) -> object:
     context = HydraContext(config_loader=None, callbacks=app.callbacks)  # type: ignore[arg-type]
     saved = hydra.output_subdir and Path(sweep_dir, subdir, hydra.output_subdir, "hydra.yaml")
     try:
-        return run_job(app.task_function, run.config, "hydra.sweep.dir", "hydra.sweep.subdir", context).return_value
+        return run_job(
+            app.task_function, run.config, "hydra.sweep.dir", "hydra.sweep.subdir", context
+        ).return_value
     except SystemExit as leaving:
         # Raised again at the submitter, it would end the multirun as a success and hide other runs' errors.
         if leaving.code in (0, None):
@@ -97,13 +103,17 @@ def _refuse_unsent(names: list[str]) -> None:
         OmegaConf.register_new_resolver("oc.env", variable, replace=True)
 
 
-def _move_sources(workdir: str, working_copy: str, config: DictConfig) -> None:
-    """So that a task which calls `hydra.compose` reads the configs in the working copy."""
+def _move_sources(app: App, working_copy: str, config: DictConfig) -> None:
+    """So that the task's `__file__`, and the configs that `hydra.compose` reads, are in the working copy."""
 
     def moved(source: str) -> str:
         path = Path(source.removeprefix("file://"))
-        return str(working_copy / path.relative_to(workdir)) if path.is_relative_to(workdir) else source
+        is_inside = path.is_relative_to(app.workdir)
+        return str(working_copy / path.relative_to(app.workdir)) if is_inside else source
 
+    variables = getattr(inspect.unwrap(app.task_function), "__globals__", {})
+    if variables.get("__file__"):
+        variables["__file__"] = moved(variables["__file__"])
     for source in config.hydra.runtime.config_sources:
         source.path = _literal(moved(source.path))
     if GlobalHydra.instance().is_initialized():

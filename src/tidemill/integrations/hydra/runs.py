@@ -36,13 +36,12 @@ class Run:
             HydraConfig.instance().set_config(config)  # for ${hydra:...}
             self._sweep_dir, subdir = str(hydra.sweep.dir), str(hydra.sweep.subdir)
             options = cast(dict[str, Any], OmegaConf.to_container(hydra.launcher, resolve=True))
-            default_name = re.sub(r"[^\w-]", "_", hydra.job.name)
+            self.default_name = re.sub(r"[^\w-]", "_", hydra.job.name)
             chdir = hydra.job.chdir
         finally:
             HydraConfig.instance().cfg = outer
         self.options = {name: value for name, value in options.items() if value is not None}
         del self.options["_target_"]
-        self.default_name = default_name
         self._changes_folder = not base_at_least("1.2") if chdir is None else chdir
         self._output_dir = os.path.join(self._sweep_dir, subdir)
         self._cwd = os.getcwd()
@@ -91,7 +90,9 @@ class Run:
         with flag_override(hydra, "readonly", False):
             hydra.job.id, hydra.runtime.output_dir = job_id, os.path.abspath(output_dir)
         hydra_cfg = OmegaConf.masked_copy(self._config, "hydra")
-        hydra_cfg.hydra._set_parent(self._config)  # as in HydraConfig, since it may refer to the task's values
+        hydra_cfg.hydra._set_parent(
+            self._config
+        )  # as in HydraConfig, since it may refer to the task's values
         task_cfg = copy.deepcopy(self._config)
         with flag_override(task_cfg, ["struct", "readonly"], False):
             del task_cfg["hydra"]
