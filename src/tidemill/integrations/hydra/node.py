@@ -57,12 +57,12 @@ def do_run(app: App, run: Run) -> object:
     if run.targets:
         sys.modules["__main__"] = script = ModuleType("__main__")
         vars(script).update(run.targets)
-    _move_sources(app, working_copy, run.config)
 
     hydra = run.config.hydra
     sweep_dir = os.path.normpath(os.path.join(working_copy, run.sweep_dir.replace(JOB_ID, job_id)))
     subdir = run.subdir.replace(JOB_ID, job_id)
     with flag_override(hydra, "readonly", False):
+        _move_sources(app, working_copy, run.config)
         hydra.job.id = job_id
         hydra.runtime.cwd = _literal(os.getcwd())
         hydra.sweep.dir = _literal(os.path.relpath(sweep_dir) if run.is_relative else sweep_dir)
