@@ -73,7 +73,7 @@ main()
 APP_CONFIG = """
 defaults: [schema, _self_]
 hydra:
-  job: {chdir: true, env_set: {SEED: "seed ${x}"}}
+  job: {chdir: true, env_set: {SEED: "seed ${hydra.job.num}"}}
   sweep: {dir: "out/${now:%H%M%S%f}", subdir: "x=${x}_${hydra.job.id}"}
   callbacks: {marker: {_target_: __main__.Marker}}
 """
@@ -135,7 +135,7 @@ def test_an_app_sees_what_hydra_promises_and_its_files_come_back(shared_home):
             "type": True,
             "stamp": sweep.name,
             "id": f"{array.id}.{number}",
-            "seed": f"seed {x}",
+            "seed": f"seed {number}",
             "data": "data",
             "in_folder": True,
             "in_copy": [True, True],
@@ -172,9 +172,9 @@ def test_an_interrupted_multirun_leaves_no_job(shared_home, number):
     home = shared_home
     home.write("app.py", SHORT_APP)
     with start(home, "+how=waits,waits", "hydra.sweep.dir=out", "hydra.launcher.max_parallel=1") as process:
-        eventually(lambda: home.client.jobs(state="running"), "a job", timeout_s=60)
+        eventually(lambda: home.client.jobs(state="running"), "a job", timeout_s=30)
         array = last_array(home)
-        eventually(lambda: "begun" in array.members()[0].logs(), "the run's start", timeout_s=60)
+        eventually(lambda: "begun" in array.members()[0].logs(), "the run's start", timeout_s=30)
         process.send_signal(number)
         printed, _ = process.communicate(timeout=60)
     assert process.returncode in (-number, 128 + number), printed

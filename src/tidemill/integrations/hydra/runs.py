@@ -89,17 +89,13 @@ class Run:
         output_dir = self._output_dir.replace(JOB_ID, job_id)
         with flag_override(hydra, "readonly", False):
             hydra.job.id, hydra.runtime.output_dir = job_id, os.path.abspath(output_dir)
-        hydra_cfg = OmegaConf.masked_copy(self._config, "hydra")
-        hydra_cfg.hydra._set_parent(
-            self._config
-        )  # as in HydraConfig, since it may refer to the task's values
         task_cfg = copy.deepcopy(self._config)
         with flag_override(task_cfg, ["struct", "readonly"], False):
             del task_cfg["hydra"]
         done = JobReturn(
             overrides=list(cast(list[str], OmegaConf.to_container(hydra.overrides.task))),
             cfg=task_cfg,
-            hydra_cfg=hydra_cfg,
+            hydra_cfg=OmegaConf.masked_copy(self._config, "hydra"),
             working_dir=output_dir if self._changes_folder else self._cwd,
             task_name=JobRuntime.instance().get("name"),
             status=JobStatus.COMPLETED,
