@@ -141,8 +141,9 @@ def test_an_app_sees_what_hydra_promises_and_its_files_come_back(shared_home):
             "in_copy": [True, True],
             "sources": [],
         }
-        runtime = OmegaConf.load(run / ".hydra/hydra.yaml").hydra.runtime
-        assert (runtime.cwd, runtime.output_dir) == (str(folder), str(run))
+        saved = OmegaConf.load(run / ".hydra/hydra.yaml").hydra
+        assert (saved.runtime.cwd, saved.runtime.output_dir) == (str(folder), str(run))
+        assert saved.job.id == f"{array.id}.{number}"
         assert (run / "app.log").exists() and f"printed by {x}" in printed
     assert "ended: ['6', '8']" in printed and "own copy of the callback Marker" in printed
     # Both runs wrote this file, and neither version is lost.

@@ -98,6 +98,7 @@ class Multirun:
                     _log.info("Submitted as job %s. `tidemill logs -f %s` follows it.", array, array)
                 return _collect(client, pending)
             except (KeyboardInterrupt, SystemExit):
+                stack.pop_all()  # its wait for the jobs to end would outlast a second Ctrl-C
                 _cancel(client, pending)
                 raise
 
@@ -163,7 +164,7 @@ def _bring_back(client: Client, job: Job, run: Run, workdir: Path) -> None:
 
 def _cancel(client: Client, pending: Pending) -> None:
     """What the runs have written so far comes back, unless there is a second Ctrl-C."""
-    cancel_all(pending)
+    cancel_all(pending, whole_arrays=True)
     if pending:
         _log.warning("Cancelled %s. Ctrl-C again leaves without their files.", counted(len(pending), "job"))
     for future, (run, workdir) in pending.items():

@@ -18,8 +18,8 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.resolvers import oc
 
-# Stands for `hydra.job.id` until the job has one.
-JOB_ID = "TIDEMILL_JOB_ID_TO_COME"
+# Stands for `hydra.job.id` until the job has one. It looks like a number too, so YAML quotes it alike.
+JOB_ID = "9081726354.0918273645"
 # In the working copy, in place of a sweep's folder that is not in the workdir.
 OUTSIDE = ".tidemill-sweep"
 

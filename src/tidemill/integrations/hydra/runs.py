@@ -17,7 +17,6 @@ from omegaconf import DictConfig, OmegaConf, flag_override
 
 from tidemill.client.connection import Connection
 from tidemill.client.outputs import Fetched, fetch_outputs
-from tidemill.common.call_names import RESULT_FILE
 from tidemill.integrations.hydra import node
 from tidemill.integrations.hydra.node import JOB_ID, OUTSIDE
 from tidemill.schema.views import JobView
@@ -72,7 +71,7 @@ class Run:
         """The run's folder, and whatever else it wrote in the working copy."""
 
         def in_workdir(path: str) -> str:
-            return "" if path.partition("/")[0] in (OUTSIDE, RESULT_FILE) else path
+            return "" if path.partition("/")[0] == OUTSIDE else path
 
         def in_root(path: str) -> str:
             top, _, rest = path.partition("/")
