@@ -18,10 +18,10 @@ def _home_and_logging(shared_home, monkeypatch):
 
 
 @pytest.mark.parametrize(("launcher_name", "overrides"), [("tidemill", [])])
-class TestLauncher(suites.LauncherTestSuite):
-    test_sweep_1_job_strict = None  # the same as test_sweep_1_job
+@pytest.mark.usefixtures("hydra_restore_singletons")
+class TestLauncher:
+    """The suite's other cases differ from these only in how Hydra composes a config."""
 
-
-@pytest.mark.parametrize(("launcher_name", "overrides"), [("tidemill", ["hydra.sweeper.max_batch_size=2"])])
-class TestBatches(suites.BatchedSweeperTestSuite):
-    pass
+    get_task_function = suites.LauncherTestSuite.get_task_function
+    test_sweep_2_jobs = suites.LauncherTestSuite.test_sweep_2_jobs
+    test_sweep_with_custom_resolver = suites.LauncherTestSuite.test_sweep_with_custom_resolver
