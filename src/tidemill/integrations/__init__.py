@@ -1,1 +1,1 @@
-"""Ray, Dask and ClearML on Tidemill's machines."""
+"""Ray, Dask, ClearML, Snakemake and Hydra on Tidemill's machines."""
