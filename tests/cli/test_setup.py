@@ -52,6 +52,15 @@ def test_init_writes_a_small_budget_and_never_overwrites():
     assert load_config(Home.from_env()) == config
 
 
+def test_init_takes_several_regions():
+    invoke(setup.init, "ec2", "--region", "eu-west-1, us-east-1,US-EAST-2")
+    assert load_config(Home.from_env()).pools["cloud"].regions.keys() == {
+        "eu-west-1",
+        "us-east-1",
+        "us-east-2",
+    }
+
+
 @pytest.mark.parametrize("arguments", [["ec2"], ["ec2", "--region", "us-east-1\nbudget: {}"]])
 def test_init_without_a_good_region_writes_nothing(arguments):
     with pytest.raises(InputError, match="region"):

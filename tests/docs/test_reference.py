@@ -26,7 +26,7 @@ from tidemill.inputs import table_layout, tables, yaml_text
 from tidemill.inputs.text import MAX_TEXT_BYTES
 from tidemill.model.spec import MAX_ARRAY_SIZE, MAX_RETRIES
 from tidemill.protocol.sessions import MAX_CAPTURE_BYTES
-from tidemill.providers.ec2.keys import MAX_TAGS
+from tidemill.providers.ec2.keys import MAX_REGIONS, MAX_TAGS
 from tidemill.schema.wire import API, MAX_BATCH_BLOBS, MAX_FRAME_BYTES, MAX_JSON_BYTES
 
 DEFAULTS = parse_config("pools: {here: {provider: local}}", "config.yaml")
@@ -63,6 +63,7 @@ LIMITS = {
     "Size of `config.yaml`": MAX_CONFIG_BYTES,
     "Pools": MAX_ITEMS,
     "Tags": MAX_TAGS,
+    "Regions": MAX_REGIONS,
     "Size of `jobs.yaml`": yaml_text.MAX_YAML_BYTES,
     "Levels of nesting": yaml_text.MAX_DEPTH,
     "Characters in the address": MAX_PREFIX_BYTES,

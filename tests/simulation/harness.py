@@ -1,5 +1,6 @@
 """A controller, its clouds and a user, with the rules that must hold checked as things happen."""
 
+import dataclasses
 import hashlib
 import math
 from collections import Counter
@@ -25,6 +26,8 @@ from tidemill.store import codec, ledger
 from tidemill.store.store import SubmissionAttachments
 
 OTHER_SITE = "other region"
+EAST, WEST = "east", "west"
+REGIONS = {EAST: (SITE, ("a", "b"), 1.0), WEST: (OTHER_SITE, ("c", "d"), 1.1)}  # site, zones and price level
 HOUR_S = 3600.0
 # Name, cpus, GiB, GPUs, dollars an hour. Made up, in the proportions of real families.
 TYPES = [
@@ -55,6 +58,21 @@ def offers_of(names=None, zones=("a", "b")):
         for market, discount in ((ON_DEMAND, 1.0), (SPOT, 0.4))
         for zone in zones
     ]
+
+
+def regional_offers(names=None):
+    return [
+        dataclasses.replace(offer, region=region, hourly_usd=offer.hourly_usd * level)
+        for region, (_, zones, level) in REGIONS.items()
+        for offer in offers_of(names, zones)
+    ]
+
+
+def in_regions(pool, *regions):
+    """By default, in both."""
+    sites = {region: REGIONS[region][0] for region in regions or REGIONS}
+    first = next(iter(sites.values()))
+    return dataclasses.replace(pool, site=first, region_sites=sites, transfer_usd_per_gib=0.02)
 
 
 def pool_policy(name, site, provider=EC2, **settings):
@@ -108,6 +126,9 @@ class Simulation:
         self.cancelled_by_down = set()  # the submissions from before such a `down`
         self.money_checks = None  # a seeded run has them
         self.orphan_launches = set()  # launches that the controller cannot know of
+        self.in_silent_regions = (
+            set()
+        )  # machines of pools with regions, which could not be listed at some time
         self.drained = set()  # by a user who was told that it is done
         self.ever_out_of_service = set()  # hosts that may have been drained or removed
         self.trace = hashlib.sha256()
@@ -116,6 +137,7 @@ class Simulation:
             cloud.lease_s = lease_s
         given = {"local": [fixed_offer()], LAB: host_offers()}
         offers = {name: given.get(pool.site) or offers_of(types) for name, pool in self.policy.pools.items()}
+        offers |= {name: regional_offers(types) for name, x in self.policy.pools.items() if x.region_sites}
         self.controller = SimulatedController(self.clock, self.clouds, self.host, self.policy, offers)
         self.lab = self.controller.lab
         for cloud in (*self.clouds.values(), self.host, self.lab):
@@ -250,12 +272,13 @@ class Simulation:
         database = self.controller.store.database
         jobs_usd = sum(ledger.job_costs(database, "job").values())
         nodes_usd = sum(node.cost_usd for node in self.stored_nodes())
+        all_usd = nodes_usd + ledger.transfer_usd(database)
         for one, other in (
-            (jobs_usd + sum(ledger.idle_costs(database, "pool").values()), nodes_usd),
+            (jobs_usd + sum(ledger.idle_costs(database, "pool").values()), all_usd),
             (jobs_usd, database.value("SELECT total(cost_usd) FROM jobs")),
         ):
             self.require(math.isclose(one, other, abs_tol=1e-6), Rule.LEDGER_ADDS_UP, f"${one} and ${other}")
-        return nodes_usd
+        return all_usd
 
     def _on_step(self, step):
         kinds = [type(effect).__name__ for effect in step.effects]

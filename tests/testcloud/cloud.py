@@ -9,10 +9,10 @@ import boto3
 from botocore.config import Config
 
 from tests.testcloud.aws import ec2  # noqa: F401 (registers its handlers)
-from tests.testcloud.aws.account import Account
+from tests.testcloud.aws.account import OPT_IN_STATUS, Account
 from tests.testcloud.aws.amis import Image, public_images
 from tests.testcloud.aws.bill import instance_usd
-from tests.testcloud.aws.faults import Fault, TokenBuckets, expired_credentials
+from tests.testcloud.aws.faults import Fault, TokenBuckets, expired_credentials, region_not_enabled
 from tests.testcloud.aws.instances import STATE_CODES, Fleet
 from tests.testcloud.aws.market import Market, Shortage
 from tests.testcloud.aws.wire import HANDLERS, ApiError, encode_error, encode_reply, parse_call
@@ -47,6 +47,7 @@ class Cloud:
         self.fleet = Fleet(self, self._public_network, self._private_network)
         self.calls = []
         self.expired_keys = set()  # access key ids that are refused as expired
+        self.regions_out = set()  # `outage`, for these regions only
         self.boot_failures = []  # StateReason codes that terminate the next instances while they are pending
         self.launches, self.placement_groups = {}, {}
         self._faults, self._buckets = [], TokenBuckets()
@@ -118,7 +119,7 @@ class Cloud:
             found = [f"{i.state} instance {i.id}" for i in self.instances()]
             found += [f"volume {volume.id}" for volume in self.volumes()]
             found += [f"placement group {name}" for _, name in self.placement_groups]
-            for region in sorted({call.region for call in self.calls if call.service == "ec2"}):
+            for region in self.account.used_regions:
                 found += [f"key pair {name}" for name in self.account.ec2(region).key_pairs]
                 groups = self.account.groups(region).values()
                 found += [f"security group {group.name}" for group in groups if group.name != "default"]
@@ -157,33 +158,43 @@ class Cloud:
     def restock(self):
         self.market.shortages = []
 
-    def set_spot_price(self, instance_type, hourly_usd):
+    def set_price_factor(self, region, factor):
+        """Its prices, over those of us-east-1. By default every other region is somewhat dearer."""
+        self.market.price_factors[region] = factor
+
+    def set_spot_price(self, instance_type, hourly_usd, region=None):
         """Instances with a lower MaxPrice get two minutes' notice, and such launches are refused."""
         with self.lock:
-            self.market.spot_prices[instance_type] = hourly_usd
+            self.market.spot_prices[region, instance_type] = hourly_usd
             self.fleet.interrupt_outbid()
 
     def set_quota(self, vcpus, group="standard", market="on-demand", region=None):
         self.market.quotas[region, group, market] = vcpus
 
-    def add_image(self, name, **settings):
-        self.images.append(image := Image(name, **{"owner": self.account.id} | settings))
+    def enable_region(self, region):
+        """One of those that an account must opt in to, such as af-south-1."""
+        self.account.regions.add(region)
+
+    def add_image(self, name, region="us-east-1", **settings):
+        self.images.append(image := Image(name, region=region, **{"owner": self.account.id} | settings))
         return image
 
     # Faults. `action` is a pattern, and `times=None` lasts until the returned fault is cleared.
 
-    def fail(self, action, code, message="The test asked for this error.", *, times=1, status=None):
+    def fail(
+        self, action, code, message="The test asked for this error.", *, times=1, status=None, region=None
+    ):
         """Refuse calls, without effect."""
-        return self._add(Fault(action, times, error=ApiError(code, message, status)))
+        return self._add(Fault(action, times, error=ApiError(code, message, status), region=region))
 
-    def lose_reply(self, action, *, times=1, code=None):
+    def lose_reply(self, action, *, times=1, code=None, region=None):
         """Let calls take effect, then hang up, or answer with the error `code`."""
         error = ApiError(code, "The outcome is unknown.") if code else None
-        return self._add(Fault(action, times, after_effect=True, error=error))
+        return self._add(Fault(action, times, after_effect=True, error=error, region=region))
 
-    def hold(self, action, *, times=1, after_effect=False):
+    def hold(self, action, *, times=1, after_effect=False, region=None):
         """Keep calls in flight until the fault is cleared. Its `hits` counts those that have arrived."""
-        return self._add(Fault(action, times, after_effect, holds=True))
+        return self._add(Fault(action, times, after_effect, holds=True, region=region))
 
     def clear_faults(self):
         for fault in self._faults:
@@ -221,8 +232,10 @@ class Cloud:
         with self.lock:
             call.at = self.now()
             self.calls.append(call)
-            if self.outage:
+            if self.outage or call.region in self.regions_out or call.region not in OPT_IN_STATUS:
                 raise ConnectionAbortedError
+            if call.region not in self.account.regions:
+                raise region_not_enabled(call.service)
             if call.access_key in self.expired_keys:
                 raise expired_credentials(call.service)
             if self.throttling and call.service == "ec2":

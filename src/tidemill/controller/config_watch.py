@@ -66,7 +66,8 @@ class ConfigWatch:
 
 def _sites_admitting_others(former: Config, config: Config) -> set[str]:
     return {
-        pool.site.key
+        site.key
         for name, pool in config.pools.items()
         if name in former.pools and pool.admitted_networks != former.pools[name].admitted_networks
+        for site in pool.sites
     }

@@ -12,11 +12,13 @@ from tidemill.config.providers import pool_as_launched
 from tidemill.config.settings import Config, PoolConfig, SiteConfig
 from tidemill.controller.context import Context
 from tidemill.controller.home import sites
+from tidemill.controller.region_offers import RegionOffers
 from tidemill.controller.threads import in_thread
 from tidemill.core import effects, events
 from tidemill.core.effects import START, STOP, TERMINATE
 from tidemill.model.errors import InputError, TidemillError
 from tidemill.model.machines import Failure, Fault
+from tidemill.model.offers import Offer
 from tidemill.providers.base import ConsoleOutput, Owner, Provider, ProviderError, open_provider
 
 log = logging.getLogger(__name__)
@@ -44,6 +46,7 @@ class ProviderCalls:
         self._providers: dict[str, tuple[SiteConfig, Provider]] = {}
         self._opening = threading.Lock()
         self._fetches: dict[str, asyncio.Task[events.OffersFetched]] = {}
+        self._region_offers = RegionOffers(lambda *both: context.spawn(self._offers_in_region(*both)))
         self._consoles = asyncio.Semaphore(MAX_CONSOLE_READS_AT_ONCE)
         self._renaming = asyncio.Lock()  # one at a time, as it must crowd out no other call
         self.launches: set[asyncio.Task[None]] = set()  # under way
@@ -121,7 +124,8 @@ class ProviderCalls:
     def _pools_to_reach(self, site_key: str) -> list[PoolConfig]:
         """A pool that has left the config is still among them while it has machines."""
         context = self._context
-        pools = {pool.name: pool for pool in context.config.pools.values() if pool.site.key == site_key}
+        parts = (pool.at_site(site_key) for pool in context.config.pools.values())
+        pools = {part.name: part for part in parts if part}
         for node in context.queries.nodes.values():
             if node.site == site_key and node.instance_id and not {node.pool, node.cap_pool} & pools.keys():
                 stored = context.store.node_settings(node.launch_id)
@@ -130,8 +134,8 @@ class ProviderCalls:
 
     def _site(self, key: str) -> SiteConfig:
         """The config's, since keys that were given with a pool may have been renewed."""
-        configured = (pool.site for pool in self._context.config.pools.values() if pool.site.key == key)
-        site = next(configured, None) or self.used_sites.get(key)
+        configured = (site for pool in self._context.config.pools.values() for site in pool.sites)
+        site = next((site for site in configured if site.key == key), None) or self.used_sites.get(key)
         if site is None:
             raise ProviderError(Fault.SITE_REMOVED, f"{key} is no longer in the config.")
         return site
@@ -157,11 +161,14 @@ class ProviderCalls:
         return event
 
     async def _offers(self, config: Config, pool: PoolConfig) -> events.OffersFetched:
+        status = self._context.queries.pool_status(pool.name)
+        return await self._region_offers.fetch(config, pool, (status and status.offers) or ())
+
+    async def _offers_in_region(self, config: Config, part: PoolConfig) -> list[Offer] | Failure:
         try:
-            offers = await self.call(pool.site.key, lambda provider: provider.offers(config, pool))
+            return await self.call(part.site.key, lambda provider: provider.offers(config, part))
         except Exception as error:
-            return events.OffersFetched(pool.name, failure=as_failure(error))
-        return events.OffersFetched(pool.name, offers)
+            return as_failure(error)
 
     async def _launch(self, effect: effects.Launch) -> None:
         launch_id, parameters = effect.order.launch_id, None
@@ -179,8 +186,9 @@ class ProviderCalls:
     async def _prepare(self, effect: effects.Launch) -> dict[str, Any]:
         """Writes down where and what, before anything is made or rented."""
         context, order = self._context, effect.order
-        pool = context.config.pools.get(order.pool)
-        if pool is None or pool.site.key != effect.site:
+        whole = context.config.pools.get(order.pool)
+        pool = whole.at_site(effect.site) if whole else None
+        if pool is None:
             raise ProviderError(
                 Fault.CALLED_OFF, f"the pool {order.pool} changed before its launch was sent."
             )

@@ -27,7 +27,8 @@ class Configured(Event):
 class OffersFetched(Event):
     pool: str
     offers: Sequence[Offer] = ()
-    failure: Failure | None = None
+    failure: Failure | None = None  # in every region
+    failed_regions: Mapping[str, Failure] = field(default_factory=dict)  # their offers are the former ones
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,6 +23,7 @@ from tidemill.model.capabilities import Capabilities
 from tidemill.model.changes import HOUR_S
 from tidemill.model.disks import DiskWait
 from tidemill.model.jobs import AttemptKey, JobRecord, Slot
+from tidemill.model.machines import Failure
 from tidemill.model.nodes import HostState, NodeRecord, NodeState
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy, PoolPolicy
@@ -52,6 +53,7 @@ class PoolStatus(NamedTuple):
     problem: Reason | None
     offers: Sequence[Offer] | None  # None until they have been fetched
     offers_problem: Reason | None
+    regions_unpriced: Mapping[str, Failure]
 
 
 class Queries:
@@ -195,7 +197,8 @@ class Queries:
         if (pool := state.pools.get(name)) is None:
             return None
         max_nodes, problem = limits.max_nodes(state, pool), explain.pool_problem(state, pool)
-        return PoolStatus(pool.policy, len(pool.nodes), max_nodes, problem, pool.offers, pool.offers_problem)
+        offers = (pool.offers, pool.offers_problem, pool.regions_unpriced)
+        return PoolStatus(pool.policy, len(pool.nodes), max_nodes, problem, *offers)
 
     def disk_waits(self) -> Sequence[tuple[NodeRecord, AttemptKey, DiskWait]]:
         return disk_waits.every_wait(self._state)

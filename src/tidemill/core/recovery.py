@@ -80,6 +80,7 @@ def wake(state: State) -> None:
     for pool in state.pools.values():
         pool.offer_indexes.clear()
         pool.offers_due_at, pool.failed_at = 0.0, min(pool.failed_at, state.now)
+        pool_health.reopen_sites(state, pool)
         pool.paused_until = min(pool.paused_until, state.now)
     for node in state.nodes.values():
         fleet.wake(state, node)
@@ -91,6 +92,9 @@ def wake(state: State) -> None:
 def _wake_site(state: State, site: SiteState) -> None:
     site.awaits_listing = bool(site.nodes or site.launches)
     site.list_at, site.listed_at, site.poll_s = state.now, None, 0.0
+    site.listings_failing_since = None
+    for launch in site.launches.values():
+        launch.failing_since, launch.failed_at = None, state.now
     site.listing_predates_sleep = site.listing_in_flight
     site.set_aside, site.quotas = {}, {}
     for backoff in (site.list_backoff, site.launch_backoff, *(x.backoff for x in site.launches.values())):
@@ -123,6 +127,9 @@ def configure(state: State, policy: Policy) -> None:
         pool.policy, pool.offers_due_at = settings, 0.0
         pool.offers = pool.offers_problem = None
         pool.offer_indexes.clear()
+        pool.regions_unpriced = {}
+        pool.site_failures.clear()
+        pool_health.reopen_sites(state, pool)
         pool_health.recovered(pool)
     scheduler.on_configured(state)
     review_nodes(state)
@@ -158,7 +165,8 @@ def on_offers_fetched(state: State, event: OffersFetched) -> None:
     kinds = {(offer.instance_type, offer.market, offer.zone) for offer in pool.offers}
     for node in list(pool.nodes.values()):
         kind = (node.offer.instance_type, node.offer.market, node.offer.zone)
-        if kind not in kinds and not node.held_by and node.state is not NodeState.TERMINATING:
+        is_excluded = kind not in kinds and node.offer.region not in pool.regions_unpriced
+        if is_excluded and not node.held_by and node.state is not NodeState.TERMINATING:
             node_lifecycle.retire(state, node, Why.OFFER_EXCLUDED())
 
 

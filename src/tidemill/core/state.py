@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import random
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tidemill.core.cloud.records import SiteState
+from tidemill.core.cloud.records import Refusal, SiteState
 from tidemill.core.effects import Effect
 from tidemill.core.jobs.records import LiveJobs
 from tidemill.core.money.records import Spend
@@ -19,7 +20,7 @@ from tidemill.core.timings import Timings
 from tidemill.model.capabilities import CLOUD, Capabilities
 from tidemill.model.changes import Changes, Note
 from tidemill.model.jobs import AttemptKey, JobRecord
-from tidemill.model.machines import Machine
+from tidemill.model.machines import Failure, Machine
 from tidemill.model.nodes import NodeRecord
 from tidemill.model.offers import Offer
 from tidemill.model.policy import Policy, PoolPolicy
@@ -53,6 +54,10 @@ class Pool:
     paused_until: float = 0.0
     failed_rounds: int = 0
     failed_at: float = float("-inf")
+    sites_set_aside: dict[str, Refusal] = field(default_factory=dict)  # its other regions serve meanwhile
+    site_failures: Counter[str] = field(default_factory=Counter)  # since a machine last came up there
+    # By `regions`:
+    regions_unpriced: dict[str, Failure] = field(default_factory=dict)  # as of the last offers
     schedule: PoolSchedule = field(default_factory=PoolSchedule)
 
     @property

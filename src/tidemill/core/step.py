@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from tidemill.core import after_restore, events, recovery, shutdown
-from tidemill.core.cloud import launches, listing, market, power
+from tidemill.core.cloud import launches, listing, market, power, regions
 from tidemill.core.effects import Effect
 from tidemill.core.jobs import attempts, disk_waits, holds, job_lifecycle
 from tidemill.core.money import billing, budget, funding, leases
@@ -141,7 +141,12 @@ def _close_ledger(state: State, _: object) -> None:
 # Each event's handlers are called in this order.
 _HANDLERS: dict[type, list[Callable[[State, Any], None]]] = {
     events.Configured: [lambda state, event: recovery.configure(state, event.policy)],
-    events.OffersFetched: [market.on_offers_fetched, recovery.on_offers_fetched, hosts.on_offers_fetched],
+    events.OffersFetched: [
+        market.on_offers_fetched,
+        regions.on_offers_fetched,
+        recovery.on_offers_fetched,
+        hosts.on_offers_fetched,
+    ],
     events.Woke: [leases.on_woke, lambda state, _: recovery.wake(state)],
     events.Submitted: [
         job_lifecycle.on_submitted,
@@ -193,6 +198,7 @@ _TIMER_HANDLERS: dict[Timer, Callable[[State, str], object]] = {
     Timer.SITE: State.touch_site,
     Timer.SCHEDULE: _reschedule,
     Timer.SUPPLY: lambda state, _: market.forget_refusals(state),
+    Timer.REGION: pool_health.on_region_due,
     Timer.QUEUE_TIMEOUT: job_lifecycle.on_queue_timeout,
     Timer.OVERFLOW: overflow.on_due,
     Timer.REPACK: underused.review,

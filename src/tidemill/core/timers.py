@@ -17,6 +17,7 @@ class Timer(str, Enum):
     SITE = "site"
     SCHEDULE = "schedule"
     SUPPLY = "supply"
+    REGION = "region"
     QUEUE_TIMEOUT = "queue-timeout"
     OVERFLOW = "overflow"
     REPACK = "repack"

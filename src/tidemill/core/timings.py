@@ -29,6 +29,7 @@ class Timings:
     retry_first_s: float = 1.0
     retry_longest_s: float = 30.0
     launch_deadline_s: float = 900.0  # of watched time, for a launch to be answered
+    region_patience_s: float = 20.0  # calls fail for this long before a pool turns to its other regions
     poll_first_s: float = 1.0
     poll_longest_s: float = 30.0
     sweep_s: float = 120.0

@@ -22,6 +22,8 @@ class Account(NamedTuple):
     pool: str
     user: str
     job_id: str
+    region: str = ""
+    is_transfer: bool = False  # of a checkpoint, to this region
 
 
 class Note(NamedTuple):

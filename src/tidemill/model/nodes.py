@@ -47,6 +47,7 @@ class Retirement(str, Enum):
     NONE = "none"
     WHEN_EMPTY = "when-empty"  # it takes no new job, and is terminated once its results are collected
     OVERDUE = "overdue"  # it was terminated long ago, and is still listed
+    UNCONFIRMED = "unconfirmed"  # it is off, but its region does not answer to end it
 
 
 class NodeState(str, Enum):
@@ -96,8 +97,9 @@ LINK_CHANGES: dict[LinkState, set[LinkState]] = {  # and any link is closed with
     _L.UNREACHABLE: {_L.CONNECTED, _L.SILENT},  # a start or a sleep gives it a new chance
 }
 RETIREMENT_CHANGES: dict[Retirement, set[Retirement]] = {
-    Retirement.NONE: {Retirement.WHEN_EMPTY, Retirement.OVERDUE},
-    Retirement.WHEN_EMPTY: {Retirement.OVERDUE},
+    Retirement.NONE: {Retirement.WHEN_EMPTY, Retirement.UNCONFIRMED, Retirement.OVERDUE},
+    Retirement.WHEN_EMPTY: {Retirement.UNCONFIRMED, Retirement.OVERDUE},
+    Retirement.UNCONFIRMED: {Retirement.OVERDUE},
     Retirement.OVERDUE: set(),
 }
 _LEAVING = {_N.STOPPING, _N.STOPPED, _N.TERMINATING, _N.GONE}  # asked for or not

@@ -250,6 +250,7 @@ class Why(Enum):
     # Why a pool cannot launch, or a node did not come up
     PROVIDER_FAILED = "{message}"
     PAUSED = "paused: {cause}"
+    REGION_LEFT_OUT = "{region} is left out for now: {cause}"
     HOST_UNUSABLE = "host {host}: {cause}"
     MORE_HOSTS = "{count} more cannot be used, which `tidemill doctor` explains"
     JUST_RECLAIMED = "a spot machine was just reclaimed there"
@@ -302,6 +303,7 @@ class Why(Enum):
     FORGOTTEN = "{user} said that its host is off"
     STOP_OVERDUE = "it took too long to stop"
     TERMINATION_OVERDUE = "it is still {state}, {minutes} minutes after it was terminated"
+    TERMINATION_UNCONFIRMED = "it is off, and will be terminated when its region answers: {cause}"
     LEFT_TO_PROVIDER = "it was still shutting down after a day, and is left to the provider"
 
 

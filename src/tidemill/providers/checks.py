@@ -21,6 +21,7 @@ class Finding:
     check: str
     status: str
     message: str  # unless all is well, with the cure
+    region: str | None = None
 
 
 class PoolChecks:

@@ -159,6 +159,7 @@ class NodeView:
     reason_fields: dict[str, Any] | None = None
     host: str | None = None  # its name in the pool's `hosts`
     drained_by: str | None = None
+    region: str | None = None
     gpus_busy: int = 0  # with other people's work
 
 
@@ -214,10 +215,11 @@ class CostView:
     idle_usd: float
     jobs: dict[str, float]
     by: str
-    groups: dict[str, float]  # the jobs' cost, by job, pool, user or day
-    idle_groups: dict[str, float]  # by pool or day; empty for the others
+    groups: dict[str, float]  # the jobs' cost, by job, pool, user, region or day
+    idle_groups: dict[str, float]  # by pool, region or day; empty for the others
     estimate: RangeView | None = None  # of the total
     estimated_jobs: list[str] = field(default_factory=list)
+    transfer_usd: float = 0.0  # the part of the jobs' cost that carried checkpoints between regions
 
 
 @dataclass(slots=True)

@@ -9,7 +9,13 @@ from tidemill.model.nodes import NodeRecord
 from tidemill.store import codec
 from tidemill.store.database import Database
 
-GROUPINGS = {"job": "job_id", "pool": "pool", "user": "user", "day": "date(hour * 3600, 'unixepoch')"}
+GROUPINGS = {
+    "job": "job_id",
+    "pool": "pool",
+    "user": "user",
+    "region": "CASE region WHEN '' THEN '(unknown)' ELSE region END",
+    "day": "date(hour * 3600, 'unixepoch')",
+}
 # A charge and its correction cancel only to the last digits.
 _SUM = "round(total(usd), 12) + 0.0"
 
@@ -20,6 +26,11 @@ def job_costs(database: Database, by: str) -> dict[str, float]:
 
 def idle_costs(database: Database, by: str) -> dict[str, float]:
     return dict(database.rows(f"SELECT {GROUPINGS[by]}, {_SUM} FROM spend WHERE job_id = '' GROUP BY 1"))
+
+
+def transfer_usd(database: Database) -> float:
+    """It is part of the jobs' cost."""
+    return float(database.value(f"SELECT {_SUM} FROM spend WHERE is_transfer"))
 
 
 def by_hour(database: Database, first_hour: int) -> list[tuple[int, float, float]]:

@@ -113,6 +113,7 @@ UPDATE submissions SET spec = json_remove(
 ) WHERE json_type(spec, '$.checkpoints') = 'array';
 """
 
+# Earlier spend gets its region where all of its pool's nodes were in one.
 _VERSION_4 = """
 CREATE TABLE objects (
     url TEXT NOT NULL,
@@ -144,6 +145,27 @@ CREATE TABLE spot_history (
     PRIMARY KEY (pool, instance_type)
 ) WITHOUT ROWID;
 ALTER TABLE attempts ADD COLUMN move TEXT NOT NULL DEFAULT '';
+ALTER TABLE spend RENAME TO former_spend;
+CREATE TABLE spend (
+    hour INTEGER NOT NULL,
+    pool TEXT NOT NULL,
+    user TEXT NOT NULL,
+    job_id TEXT NOT NULL,
+    usd REAL NOT NULL,
+    region TEXT NOT NULL,
+    is_transfer INTEGER NOT NULL,
+    PRIMARY KEY (hour, pool, user, job_id, region, is_transfer)
+) WITHOUT ROWID;
+WITH pool_regions AS (
+    SELECT pool, min(region) AS region FROM (
+        SELECT json_extract(record, '$.pool') AS pool, substr(rest, 1, instr(rest, ':') - 1) AS region
+        FROM (SELECT record, substr(json_extract(record, '$.site'), 5) || ':' AS rest FROM nodes)
+        WHERE json_extract(record, '$.site') LIKE 'ec2:%'
+    ) GROUP BY pool HAVING count(DISTINCT region) = 1
+)
+INSERT INTO spend SELECT hour, pool, user, job_id, usd, coalesce(region, ''), 0
+FROM former_spend LEFT JOIN pool_regions USING (pool);
+DROP TABLE former_spend;
 """
 
 STEPS = [_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4]

@@ -224,9 +224,13 @@ def _write_fleet(db: sqlite3.Connection, changes: Changes) -> None:
         db.execute("INSERT OR REPLACE INTO spot_history VALUES (?,?,?)", [*key, to_json(history)])
     if changes.charges:
         db.executemany(
-            "INSERT INTO spend VALUES (?,?,?,?,?) "
-            "ON CONFLICT (hour, pool, user, job_id) DO UPDATE SET usd = usd + excluded.usd",
-            ((a.hour, a.pool, storable(a.user), a.job_id, usd) for a, usd in changes.charges.items()),
+            "INSERT INTO spend VALUES (?,?,?,?,?,?,?) "
+            "ON CONFLICT (hour, pool, user, job_id, region, is_transfer) "
+            "DO UPDATE SET usd = usd + excluded.usd",
+            (
+                (a.hour, a.pool, storable(a.user), a.job_id, usd, a.region, a.is_transfer)
+                for a, usd in changes.charges.items()
+            ),
         )
     if changes.notes:
         notes = ((note.at, note.kind, storable(note.subject), storable(note.text)) for note in changes.notes)

@@ -1,5 +1,6 @@
 """Holds the printed policy against the calls that are really made, as IAM would."""
 
+import json
 import re
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -8,7 +9,9 @@ import botocore.client
 import pytest
 
 import tidemill.providers.ec2
+from tidemill.config.loader import parse_config
 from tidemill.providers.ec2.iam import least_policy
+from tidemill.providers.ec2.settings import DEFAULT_REGIONS
 from tidemill.providers.ec2.tags import read_tags
 
 IAM_PREFIXES = {"efs": "elasticfilesystem", "service-quotas": "servicequotas"}
@@ -168,6 +171,20 @@ def test_the_policy_allows_what_others_do_with_its_rights(rig):
     for action in ("BatchGetImage", "GetDownloadUrlForLayer", "BatchCheckLayerAvailability"):
         assert is_allowed(plain, f"ecr:{action}", repository, {})
     assert not is_allowed(plain, "ecr:PutImage", repository, {})
+
+
+@pytest.mark.parametrize("count", [2, 3, len(DEFAULT_REGIONS) - 1])
+def test_the_policy_covers_each_of_a_pools_regions_and_stays_within_iams_size(count):
+    other, *regions = sorted(DEFAULT_REGIONS)[: count + 1]
+    settings = {"provider": "ec2", "regions": regions, **EVERYTHING, "efs": False}
+    policy = least_policy(parse_config(json.dumps({"pools": {"a": settings}})).pools.values(), False)
+    assert len(json.dumps(policy, separators=(",", ":"))) < 6144
+    for region in (other, *regions):
+        ours = context("Resource", {"tidemill:home": "x"}) | context("Request", {"tidemill:home": "x"})
+        ours["aws:RequestedRegion"] = region
+        needs = [("RunInstances", "instance"), ("RunInstances", "subnet"), ("TerminateInstances", "instance")]
+        for action, kind in [*needs, ("CreateSecurityGroup", "vpc"), ("DeleteKeyPair", "key-pair")]:
+            assert is_allowed(policy, f"ec2:{action}", arn(kind, region), ours) == (region != other)
 
 
 def test_the_policy_reaches_nothing_untagged_or_elsewhere(rig):

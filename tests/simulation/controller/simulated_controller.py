@@ -58,7 +58,8 @@ class _Provider:
         self._controller, self._cloud = controller, cloud
 
     def offers(self, config, pool):
-        return self._controller.offers[pool.name]
+        region = getattr(pool, "region", None)
+        return self._controller.offers_in(region, pool.name) if region else self._controller.offers[pool.name]
 
     def __getattr__(self, name):
         method = getattr(self._cloud, name)
@@ -84,6 +85,7 @@ class SimulatedController:
         self.clock_offset_s, self.clock_was_set = 0.0, False
         self.online = True
         self.crash_rate = self.lost_reply_rate = self.failed_commit_rate = 0.0
+        self.offer_faults = {}  # by region: a Fault, or how long its offers take
         self.lose_replies = 0  # of the next launches
         self.downtime_s = lambda: 1.0
         self.on_step = lambda step: None
@@ -250,6 +252,13 @@ class SimulatedController:
             raise ProviderError(Fault.UNKNOWN, "no reply came")
         return result
 
+    def offers_in(self, region, pool):
+        fault = self.offer_faults.get(region, 0.0)
+        if isinstance(fault, Fault):
+            raise ProviderError(fault, "there are no prices")
+        self._reply_delay_s = fault
+        return [offer for offer in self.offers[pool] if offer.region == region]
+
     def _in_thread(self, call):
         return self.environment.process.in_thread(call, self._latency_s)
 
@@ -326,6 +335,12 @@ class SimulatedController:
             leases = {"lease_s": cloud.lease_s, "hold_results_s": cloud.hold_results_s}
             config = Ec2Pool(pool.name, EC2, max_price=pool.max_price, **leases)
         vars(config)["site"] = dataclasses.replace(config.site, key=pool.site)
+        if pool.region_sites:
+            parts = vars(config)["by_region"] = {
+                region: config.in_region(region) for region in pool.region_sites
+            }
+            for region, part in parts.items():
+                vars(part)["site"] = dataclasses.replace(config.site, key=pool.region_sites[region])
         return config
 
     # The controller's life

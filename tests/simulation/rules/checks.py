@@ -29,6 +29,7 @@ def check_step(sim, step):
     for node in step.changes.nodes.values():
         if node.state is NodeState.GONE:
             sim.require(node.instance_id not in sim.alive, Rule.GONE_MEANS_GONE, node.id)
+    _note_silent_regions(sim)
     for job in step.changes.jobs.values():
         if job.state is JobState.SUCCEEDED:
             for rank in range(1 if job.spec.engine else job.spec.nodes):
@@ -93,6 +94,19 @@ def _is_hidden_from_a_restore(sim, instance):
     return is_new and all(node.instance_id != instance.id for node in sim.stored_nodes())
 
 
+def _note_silent_regions(sim):
+    for name, cloud in sim.clouds.items():
+        if (site := sim.state.sites.get(name)) and site.problem:
+            pools = [pool.name for pool in sim.policy.pools.values() if pool.region_sites]
+            sim.in_silent_regions.update(each.id for each in cloud.alive.values() if each.pool in pools)
+
+
+def _may_have_given_up_its_place(sim, instance):
+    """To another region's, once it is off. Nobody can know that one which never booted is still on."""
+    is_overdue = instance.boot_fault == "dead" and sim.clock.now - instance.started_at > sim.cloud.lease_s
+    return instance.id in sim.in_silent_regions and (instance.state not in UP or is_overdue)
+
+
 def check_caps(sim, instance):
     """As this machine starts."""
     ours = [each for each in sim.alive.values() if each.launch_id not in sim.orphan_launches]
@@ -101,6 +115,7 @@ def check_caps(sim, instance):
     if instance not in ours:
         return
     sim.require(not sim.is_down, Rule.DOWN_LASTS, f"{instance.id} starts")
+    ours = [each for each in ours if each is instance or not _may_have_given_up_its_place(sim, each)]
     count = sum(each.pool == instance.pool for each in ours)
     is_within = instance.boots > 1 or count <= sim.policy.pools[instance.pool].max_nodes
     sim.require(is_within, Rule.MAX_NODES, f"{instance.id} makes {count} in {instance.pool}")

@@ -4,7 +4,7 @@ import dataclasses
 import random
 
 from tests.simulation.controller.simulated_controller import SITE
-from tests.simulation.harness import OTHER_SITE, lab_policy, policy_of, pool_policy
+from tests.simulation.harness import OTHER_SITE, in_regions, lab_policy, policy_of, pool_policy
 from tests.simulation.machines.lab import LAB
 from tests.simulation.seeded.host_faults import LOST_AFTERS_S
 from tidemill.model.offers import MARKETS
@@ -23,9 +23,10 @@ MAX_PRICES = (None, 3.0, 3.0, 5.0)  # each above every usual price
 OVERFLOW_AFTERS_S = (0.0, 0.0, 40.0, 900.0)
 
 
-def random_policy(seed, has_lab=False):
+def random_policy(seed, has_lab=False, has_regions=False):
     choose = random.Random(f"policy {seed}").choice
     pools = [_pool(name, site, choose) for name, site in choose(LAB_LAYOUTS if has_lab else LAYOUTS).items()]
+    pools = [in_regions(pool) if has_regions and pool.name == "pool" else pool for pool in pools]
     choose_wait = random.Random(f"overflow {seed}").choice
     pools = [dataclasses.replace(pool, overflow_after_s=choose_wait(OVERFLOW_AFTERS_S)) for pool in pools]
     max_price = random.Random(f"price {seed}").choice(MAX_PRICES)

@@ -9,6 +9,7 @@ from tests.simulation.harness import offers_of
 from tests.simulation.machines.cloud import FaultyCloud
 from tests.simulation.seeded.backups import Backup
 from tests.simulation.seeded.configs import MAX_PRICES
+from tidemill.controller.home.sites import used_sites
 from tidemill.model.errors import StoreError
 from tidemill.model.machines import Fault, LaunchOrder
 from tidemill.model.offers import SPOT
@@ -74,11 +75,11 @@ class Faults:
 
     @fault
     def outage(self, for_s):
-        self._for_a_while(for_s, self._controller, "online", False, True)
+        self.for_a_while(for_s, self._controller, "online", False, True)
 
     @fault
     def full_disk(self, for_s):
-        self._for_a_while(for_s, self._controller.environment, "disk_is_full", True, False)
+        self.for_a_while(for_s, self._controller.environment, "disk_is_full", True, False)
 
     @fault
     def new_settings(self, _):
@@ -120,18 +121,18 @@ class Faults:
     @fault
     def refusals(self, for_s):
         refusal = self._random.choice([Fault.THROTTLED, Fault.DENIED])
-        self._for_a_while(for_s, self._some_cloud(), "refusing", refusal, None)
+        self.for_a_while(for_s, self._some_cloud(), "refusing", refusal, None)
 
     @fault
     def late_visibility(self, for_s):
         lag_s = self._random.choice([5, 25, LONGEST_LAG_S])
         self.sim.longest_lag_s = max(self.sim.longest_lag_s, lag_s)
-        self._for_a_while(for_s, self._some_cloud(), "lag_s", lag_s, 0.0)
+        self.for_a_while(for_s, self._some_cloud(), "lag_s", lag_s, 0.0)
 
     @fault
     def sold_out(self, for_s):
         which = self._random.choice([lambda o: True, lambda o: o.zone == "a", lambda o: o.market == SPOT])
-        self._for_a_while(for_s, self._some_cloud(), "sold_out", which, lambda offer: False)
+        self.for_a_while(for_s, self._some_cloud(), "sold_out", which, lambda offer: False)
 
     @fault
     def price_spike(self, for_s):
@@ -146,11 +147,13 @@ class Faults:
 
     @fault
     def quota(self, for_s):
-        self._for_a_while(for_s, self._some_cloud(), "quota_vcpus", self._random.choice([0, 5, 16]), None)
+        self.for_a_while(for_s, self._some_cloud(), "quota_vcpus", self._random.choice([0, 5, 16]), None)
 
     @fault
     def orphan(self, _):
-        if (cloud := self._some_cloud()).instances:
+        """Not in a region that the home has left and cleared."""
+        used = [self._controller.cloud_at(key) for key in used_sites(self._controller.home)]
+        if (cloud := self._some_cloud()).instances and cloud in used:
             self.sim.orphan_launches.add("forgotten")
             cloud.add_instance(
                 LaunchOrder("forgotten", "", "", "pool", offers_of()[0], 1, 1, "")
@@ -160,11 +163,11 @@ class Faults:
 
     @fault
     def partition(self, for_s):
-        def cut(cloud, machine):
-            machine.was_cut_off_for_long = machine.was_cut_off_for_long or for_s > 100
-            self._for_a_while(for_s, machine, "cut_off", True, False)
+        self._some_machine(lambda _, machine: self.cut_off(machine, for_s))
 
-        self._some_machine(cut)
+    def cut_off(self, machine, for_s):
+        machine.was_cut_off_for_long = machine.was_cut_off_for_long or for_s > 100
+        self.for_a_while(for_s, machine, "cut_off", True, False)
 
     @fault
     def reclaim(self, _):
@@ -194,7 +197,7 @@ class Faults:
         attempt(self.sim.drain)
         self.after(for_s, partial(attempt, self.sim.resume))
 
-    def _for_a_while(self, for_s, target, attribute, value, usual):
+    def for_a_while(self, for_s, target, attribute, value, usual):
         setattr(target, attribute, value)
         self._controller.check_links()
         self.after(for_s, partial(setattr, target, attribute, usual))

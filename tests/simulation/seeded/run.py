@@ -11,13 +11,14 @@ from tests.simulation.seeded import resumable_work, spot_work
 from tests.simulation.seeded.configs import random_policy
 from tests.simulation.seeded.faults import KINDS, Faults
 from tests.simulation.seeded.host_faults import HOST_KINDS
+from tests.simulation.seeded.region_faults import REGION_KINDS
 from tests.simulation.seeded.workload import Workload
 from tidemill.model.changes import DAY_S
 
 FAULTS_S = 3600.0
 CHECKS = 8
 STARVATION_SHARE = 0.15
-LAB_EVERY, MOVES_EVERY, SPOT_EVERY = 5, 3, 7  # seeds
+LAB_EVERY, MOVES_EVERY, SPOT_EVERY, REGIONS_EVERY = 5, 3, 7, 5  # seeds
 
 
 class SeededRun:
@@ -32,7 +33,10 @@ class SeededRun:
         self._has_lab = (
             any(kind in HOST_KINDS for kind in kinds) if kinds else seed % LAB_EVERY == LAB_EVERY - 1
         )
-        policy = random_policy(seed, self._has_lab)
+        self._has_regions = (
+            any(kind in REGION_KINDS for kind in kinds) if kinds else seed % REGIONS_EVERY == 2
+        )
+        policy = random_policy(seed, self._has_lab, self._has_regions)
         policy = spot_work.preferring_spot(policy) if self._has_deadlines else policy
         self.sim = Simulation(policy, seed=seed, lease_s=[120, 900][seed % 2])
         self.money_checks = self.sim.money_checks = MoneyChecks(self.sim)
@@ -84,6 +88,8 @@ class SeededRun:
         kinds = self._kinds or random.sample(KINDS, random.randint(1, len(KINDS)))
         if self._has_lab and not self._kinds:
             kinds = kinds[: random.randint(0, len(HOST_KINDS))] + HOST_KINDS
+        if self._has_regions and not self._kinds:
+            kinds = kinds + REGION_KINDS * (1 + len(kinds) // 6)
         for _ in range(random.randint(2, 16)):
             clock.after(random.uniform(0, FAULTS_S), self.faults.inject, random.choice(kinds))
 

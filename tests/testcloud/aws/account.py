@@ -11,10 +11,19 @@ from moto.iam.models import iam_backends
 from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
 from werkzeug.test import Client
 
-from tests.testcloud.aws.wire import ApiError
+from tests.testcloud.aws.wire import ApiError, handles
 
 # The test cloud has its own images, and loading moto's takes most of a second for each region.
 os.environ["MOTO_EC2_LOAD_DEFAULT_AMIS"] = "false"
+
+OPT_IN_STATUS = dict.fromkeys(
+    (
+        *("us-east-1", "us-east-2", "us-west-1", "us-west-2", "ca-central-1", "sa-east-1", "ap-south-1"),
+        *("eu-central-1", "eu-north-1", "eu-west-1", "eu-west-2", "eu-west-3", "ap-northeast-1"),
+        *("ap-northeast-2", "ap-northeast-3", "ap-southeast-1", "ap-southeast-2"),
+    ),
+    "opt-in-not-required",
+) | dict.fromkeys(("af-south-1", "ap-east-1", "eu-south-1", "eu-south-2", "me-south-1"), "opted-in")
 
 _account_numbers = itertools.count(100000000001)
 _ERROR_CODE = re.compile(rb'<Code>([^<]+)</Code>|"__type": "([^"]+)"')
@@ -33,12 +42,25 @@ def _add_internet_gateway(backend):
     backend.create_route(table.id, "0.0.0.0/0", gateway_id=gateway.id)
 
 
+@handles("DescribeRegions")
+def _describe_regions(cloud, call):
+    enabled = cloud.account.regions
+    return {
+        "Regions": [
+            {"RegionName": name, "OptInStatus": status if name in enabled else "not-opted-in"}
+            for name, status in OPT_IN_STATUS.items()
+            if name in enabled or call.params.get("AllRegions")
+        ]
+    }
+
+
 class Account:
     """moto's state is global, so each cloud uses an account of its own."""
 
     def __init__(self):
         self.id = str(next(_account_numbers))
         self.plan = "PAID"  # or FREE, which refuses most instance types
+        self.regions = {name for name, status in OPT_IN_STATUS.items() if status == "opt-in-not-required"}
         self._opened = set()
 
     def ec2(self, region):
@@ -47,6 +69,10 @@ class Account:
             self._opened.add(region)
             _add_internet_gateway(backend)
         return backend
+
+    @property
+    def used_regions(self):
+        return sorted(self._opened)
 
     def forward(self, request, call):
         if call.service == "ec2":

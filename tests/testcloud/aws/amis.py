@@ -20,6 +20,7 @@ class Image:
     delete_on_termination: bool = True
     parameter: str | None = None
     tags: dict = field(default_factory=dict)
+    region: str | None = None  # a public image has a copy in each
 
     def id_in(self, region):
         return "ami-" + hashlib.sha256(f"{region} {self.name}".encode()).hexdigest()[:17]
@@ -70,6 +71,10 @@ def public_images():
     return images
 
 
+def _in_region(cloud, region):
+    return [image for image in cloud.images if image.region in (None, region)]
+
+
 def _by_parameter(cloud, name):
     return next((i for i in cloud.images if i.parameter and name == f"/aws/service/{i.parameter}"), None)
 
@@ -78,7 +83,7 @@ def find_image(cloud, region, image_id):
     if image_id.startswith("resolve:ssm:"):
         image = _by_parameter(cloud, image_id.removeprefix("resolve:ssm:"))
     else:
-        image = next((image for image in cloud.images if image.id_in(region) == image_id), None)
+        image = next((image for image in _in_region(cloud, region) if image.id_in(region) == image_id), None)
     if not image:
         raise ApiError("InvalidAMIID.NotFound", f"The image id '[{image_id}]' does not exist")
     return image
@@ -87,7 +92,8 @@ def find_image(cloud, region, image_id):
 @handles("DescribeImages")
 def _describe_images(cloud, call):
     refuse_dry_run(call)
-    images = [find_image(cloud, call.region, one) for one in call.params.get("ImageIds", [])] or cloud.images
+    images = [find_image(cloud, call.region, one) for one in call.params.get("ImageIds", [])]
+    images = images or _in_region(cloud, call.region)
     if owners := call.params.get("Owners"):
         aliases = {"self": [cloud.account.id], "amazon": [CANONICAL, AMAZON_LINUX, DEEP_LEARNING]}
         images = [i for i in images if any(i.owner in aliases.get(owner, [owner]) for owner in owners)]

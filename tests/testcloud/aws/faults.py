@@ -32,6 +32,7 @@ class Fault:
     after_effect: bool = False
     error: ApiError | None = None
     holds: bool = False
+    region: str | None = None  # by default, all
     hits: int = 0
     _cleared: threading.Event = field(default_factory=threading.Event)
 
@@ -42,6 +43,8 @@ class Fault:
     def claim(self, call, after_effect):
         spent = self._cleared.is_set() or self.hits == self.times
         if spent or after_effect != self.after_effect or not fnmatchcase(call.action, self.action):
+            return False
+        if self.region not in (None, call.region):
             return False
         self.hits += 1
         return True
@@ -57,6 +60,14 @@ def expired_credentials(service):
     code = {"ec2": "RequestExpired", "sts": "ExpiredToken", "iam": "ExpiredToken"}.get(service)
     message = "Request has expired." if service == "ec2" else "The security token in the request is expired"
     return ApiError(code or "ExpiredTokenException", message)
+
+
+def region_not_enabled(service):
+    """Such a region does not know the account's keys, and says no more than that."""
+    if service == "ec2":
+        return ApiError("AuthFailure", "AWS was not able to validate the provided access credentials")
+    code = "InvalidClientTokenId" if service in ("sts", "iam") else "UnrecognizedClientException"
+    return ApiError(code, "The security token included in the request is invalid.", 403)
 
 
 def _request_bucket(call):

@@ -168,8 +168,10 @@ class Fleet:
     def add(self, instances):
         market = self._cloud.market
         for instance in instances:
-            name, is_spot = instance.type, instance.market == "spot"
-            instance.hourly_usd = market.spot_price(name, instance.zone) if is_spot else market.price(name)
+            if instance.market == "spot":
+                instance.hourly_usd = market.spot_price(instance.type, instance.zone)
+            else:
+                instance.hourly_usd = market.price(instance.type, instance.region)
             instance.private_ip = str(next(self._private))
             instance.visible_at = self._cloud.now() + self._cloud.visibility_delay_s
             self.by_id[instance.id] = instance

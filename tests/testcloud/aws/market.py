@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import string
 import zlib
 from collections import defaultdict
 from dataclasses import dataclass
@@ -76,7 +77,8 @@ class Market:
     def __init__(self):
         self.type_patterns = ["*"]
         self.prices = {}
-        self.spot_prices = {}
+        self.price_factors = {"us-east-1": 1.0}
+        self.spot_prices = {}  # by region, or None for all, and type
         self.quotas = {}
         self.shortages = []
 
@@ -89,11 +91,14 @@ class Market:
     def zones(self, region, name):
         return _zones_by_type(region).get(name, []) if self._is_sold(name) else []
 
-    def price(self, name):
-        return self.prices.get(name) or _list_price(name)
+    def price(self, name, region="us-east-1"):
+        factor = self.price_factors.get(region, 1.05 + 0.2 * _scatter(region))
+        return round(factor * (self.prices.get(name) or _list_price(name)), 8)
 
     def spot_price(self, name, zone):
-        return self.spot_prices.get(name) or round(self.price(name) * (0.35 + 0.1 * _scatter(name + zone)), 5)
+        region = zone.rstrip(string.ascii_lowercase)
+        fixed = self.spot_prices.get((region, name)) or self.spot_prices.get((None, name))
+        return fixed or round(self.price(name, region) * (0.35 + 0.1 * _scatter(name + zone)), 5)
 
     def quota(self, region, group, market):
         return self.quotas.get(
@@ -209,7 +214,7 @@ def _products(market, region):
             "capacitystatus": "Used",
             "marketoption": "OnDemand",
         }
-        usd = market.price(name)
+        usd = market.price(name, region)
         yield plain, usd
         yield plain | {"operatingSystem": "Windows"}, usd * 2
         yield plain | {"tenancy": "Dedicated"}, usd * 1.1

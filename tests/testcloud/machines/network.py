@@ -136,6 +136,9 @@ def firewall(instances, groups, cut_ids, vpn):
             for rule in groups[key].ingress_rules
             for source in _sources(rule, instances)
         ]
+        # No network joins two regions.
+        far = (other for other in instances if other.region != instance.region)
+        drops += [f"ip saddr {other.private_ip} ct original ip daddr {private} drop" for other in far]
     drops.append(f"iifname laptop ct original ip daddr != {{ {', '.join(dialled)} }} drop")
     lines = [
         "flush ruleset",

@@ -17,7 +17,7 @@ MAX_ROWS = 10_000
 
 Since = Annotated[float, Query(gt=0, le=400 * DAY_S, allow_inf_nan=False)]
 Limit = Annotated[int, Query(ge=1, le=MAX_ROWS)]
-Grouping = Literal["job", "pool", "user", "day"]
+Grouping = Literal["job", "pool", "user", "region", "day"]
 
 routes = Routes("fleet")
 

@@ -5,7 +5,7 @@ import { dollars, seconds, span, sum } from "./format.js";
 import { jobLink } from "./jobs.js";
 
 const [HOUR_S, DAY_S] = [3600, 86400];
-const GROUPINGS = ["pool", "user", "day", "job"];
+const GROUPINGS = ["pool", "region", "user", "day", "job"];
 const SHOWN_GROUPS = 25;
 const CHART_PX = 230;
 const REFRESH_MS = 5000;
@@ -81,7 +81,8 @@ function groupsTable(cost) {
     ["Jobs", (key) => dollars(jobs.get(key) ?? 0), "number"],
     idle.size > 0 && ["Idle", (key) => dollars(idle.get(key) ?? 0), "number"],
   ];
-  const foot = `${dollars(cost.total_usd)} in all, of which ${dollars(cost.idle_usd)} was idle.`;
+  const transfers = cost.transfer_usd ? `, and ${dollars(cost.transfer_usd)} carried checkpoints between regions` : "";
+  const foot = `${dollars(cost.total_usd)} in all, of which ${dollars(cost.idle_usd)} was idle${transfers}.`;
   const doubt = cost.estimate
     ? ` This is an estimate: the true total is ${span(cost.estimate)}.`
     : cost.estimated_jobs.length > 0 && " The jobs' parts are an estimate until their nodes answer again.";

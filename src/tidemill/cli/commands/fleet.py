@@ -67,7 +67,9 @@ def _amount_of_cap(amount_usd: float, cap_usd: float | None, estimate: views.Ran
 
 
 @click.command(epilog="\b\nExample:\n  tidemill cost --by day --csv > spend.csv")
-@click.option("--by", type=click.Choice(["job", "pool", "user", "day"]), default="job", help="Default: job.")
+@click.option(
+    "--by", type=click.Choice(["job", "pool", "user", "region", "day"]), default="job", help="Default: job."
+)
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @json_option
 def cost(by: str, as_csv: bool, as_json: bool) -> None:
@@ -80,6 +82,8 @@ def cost(by: str, as_csv: bool, as_json: bool) -> None:
         print_json(reply)
     else:
         _print_cost(view, as_csv)
+    if view.transfer_usd and not as_json:
+        note(f"the jobs' cost includes {dollars(view.transfer_usd)} for checkpoints that changed region")
     if view.estimate:
         note(
             f"this is an estimate, as it is not known how long some machines ran; the true total is "

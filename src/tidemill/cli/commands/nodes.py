@@ -39,6 +39,8 @@ def nodes(context: click.Context, wide: bool, as_json: bool) -> None:
     header = ["ID", "HOST", "POOL", "STATE", "TYPE", "MARKET", "HOURLY", "CPUS", "GPUS", "AGE"]
     if wide or not sys.stdout.isatty():
         header += ["INSTANCE", "ZONE", "ADDRESS", "JOBS"]
+    elif len({node.region for node in found} - {None}) > 1:
+        header.append("ZONE")
     if not any(node.host for node in found):
         header.remove("HOST")
     rows = ([cells[title] for title in header] for cells in map(_cells, found))

@@ -7,6 +7,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import click
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("provider", type=click.Choice(sorted(PROVIDERS)), default="ec2")
 @click.argument("hosts", metavar="[HOST]...", nargs=-1)
-@click.option("--region", help="The AWS region. Default: that of your AWS settings.")
+@click.option("--region", help="The AWS region, or several with commas. Default: that of your AWS settings.")
 @click.option("--profile", help="The AWS profile to use.")
 @click.option(
     "--ssh-config",
@@ -111,7 +112,11 @@ def doctor(pool_name: str | None, launch: bool, as_json: bool) -> None:
         pool for pool in config.pools.values() if pool.name == pool_name or not (pool_name or pool.registered)
     ]
     findings: list[Finding] = []
-    subjects = {f"pool {pool.name}": _examine(home, config, pool, launch) for pool in pools}
+    subjects: dict[str, Iterator[Finding]] = {}
+    for pool in pools:
+        for region, part in pool.by_region.items():
+            where = f" in {region}" if len(pool.by_region) > 1 else ""
+            subjects[f"pool {pool.name}{where}"] = _in_region(region, _examine(home, config, part, launch))
     if config.storage:
         subjects[f"storage {config.storage}"] = _examine_storage(home, config)
     for subject, found in subjects.items():
@@ -128,6 +133,10 @@ def doctor(pool_name: str | None, launch: bool, as_json: bool) -> None:
         say(f"{counted(counts['error'], 'error')}, {counted(counts['warning'], 'warning')}.")
     if counts["error"]:
         sys.exit(1)
+
+
+def _in_region(region: str, findings: Iterator[Finding]) -> Iterator[Finding]:
+    return (replace(finding, region=region or None) for finding in findings)
 
 
 def _examine(home: Home, config: Config, pool: PoolConfig, launch: bool) -> Iterator[Finding]:

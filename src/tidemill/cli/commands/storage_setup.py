@@ -122,9 +122,11 @@ def _check(s3: S3, folder: S3Address, config: Config) -> Results:
             f"rented machines cannot reach {endpoint.host}. Give the store an address that they can.",
         )
     for pool in rented if ".amazonaws." in host else ():
-        if (region := getattr(pool, "region", None)) and region != endpoint.region:
+        if others := [region for region in pool.by_region if region not in ("", endpoint.region)]:
+            region = " and ".join(others)
+            cure = "" if endpoint.region in pool.by_region else f" Use a bucket in {others[0]}."
             cause = f"the bucket is in {endpoint.region}, and the pool {pool.name} in {region}"
-            yield WARNING, f"{cause}, so AWS charges for each byte between them. Use a bucket in {region}."
+            yield WARNING, f"{cause}, so AWS charges for each byte between them.{cure}"
 
 
 def _write_read_and_delete(s3: S3, folder: S3Address) -> bool:

@@ -105,7 +105,8 @@ def _trial_config(home: Home, config: Config, pool: PoolConfig, changes: dict[st
 
 
 def _changed(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    changed = {fold(key) for key in changes}
+    # Some keys also have a singular.
+    changed = {fold(name) for key in changes for name in (key, key.removesuffix("s"))}
     return {key: value for key, value in settings.items() if fold(key) not in changed} | changes
 
 

@@ -24,7 +24,7 @@ def pool_for(client: Client, settings: Settings) -> PoolConfig | None:
     """The first that such a job could go to. If it names a zone, the first in that zone's region."""
     pools = renting_pools(client, settings.job.get("pool"), settings.job.get("queue"))
     zone = str(settings.launch.get("zones", [""])[0])
-    near = [each for each in pools if zone.startswith(getattr(each, "region", None) or "")]
+    near = [each for each in pools if zone.startswith(tuple(each.by_region))]
     return next(iter(near or pools), None)
 
 

@@ -20,4 +20,6 @@ class Instance(cluster.Instance):
             raise AttributeError(name)
         if not (self.id.startswith("i-") and self.node.zone):
             raise AttributeError(f"{self.id} is not an EC2 instance, and so has no {name}.")
-        return getattr(util.create_ec2_resource().Instance(self.id), name)
+        return getattr(
+            util.get_session().resource("ec2", region_name=self.node.region).Instance(self.id), name
+        )

@@ -51,7 +51,8 @@ class Teardown:
         self._uploads: list[objects.OpenUpload] = []
         self._aborted: list[objects.OpenUpload] = []
         self._warnings: list[str] = []
-        self.configured = {HOST_SITE.key: HOST_SITE, **{pool.site.key: pool.site for pool in pools}}
+        configured = [HOST_SITE, *(site for pool in pools for site in pool.sites)]
+        self.configured = {site.key: site for site in configured}
 
     def expect(self, core: Core, store: Store) -> None:
         """The machines and uploads that the store knows of, and the launches that may have made others."""

@@ -49,7 +49,7 @@ def own_identity(home: Home, store: Store | None) -> identity.HomeIdentity:
 def mark_restored(home: Home, store: Store, now: float, *, raise_epoch: bool) -> None:
     """Tells the next controller, and `down`, that the fleet may hold more than the store knows."""
     with contextlib.suppress(InputError):  # a first launch may have come after the backup
-        configured = {pool.site.key: pool.site for pool in load_config(home).pools.values()}
+        configured = {site.key: site for pool in load_config(home).pools.values() for site in pool.sites}
         sites.save_sites(home, {**configured, **sites.used_sites(home)})
     restores.mark_restored(store.database, now, raise_epoch=raise_epoch)
     restores.save_file_marks(store.database, "")

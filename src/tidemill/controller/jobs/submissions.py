@@ -27,7 +27,7 @@ from tidemill.core.queries import JobRequirements
 from tidemill.files.manifest import read_manifest
 from tidemill.model.errors import ConflictError, ForbiddenError, InputError, NotFoundError, UnavailableError
 from tidemill.model.jobs import JobRecord, JobState, Submission, split_id
-from tidemill.model.machines import Fault
+from tidemill.model.machines import Failure, Fault
 from tidemill.model.offers import Offer
 from tidemill.model.reasons import Reason
 from tidemill.model.resources import MILLI
@@ -307,7 +307,7 @@ class SubmissionHandler:
         if pool is None:
             return ()
         if pool.offers is not None:
-            return pool.offers
+            return await self._with_estimates(name, pool.offers, pool.regions_unpriced)
         if not pool.offers_problem:
             fetch = self._stepper.calls.fetch_offers(name)
             await asyncio.wait([fetch], timeout=OFFERS_WAIT_S)
@@ -316,12 +316,24 @@ class SubmissionHandler:
             if fetch.done() and not fetch.cancelled():
                 failure = fetch.result().failure
                 if failure is None:
-                    return fetch.result().offers
+                    return await self._with_estimates(
+                        name, fetch.result().offers, fetch.result().failed_regions
+                    )
                 if failure.fault is Fault.INVALID or pool.policy.capabilities.has_fixed_size:
                     raise InputError(failure.message)
         if pool.policy.capabilities.has_fixed_size:
             raise UnavailableError(f"The pool {name} is not ready: {pool.offers_problem or 'try again'}.")
         return await in_thread(lambda: estimate_offers(config, config.pools[name]))
+
+    async def _with_estimates(
+        self, name: str, offers: Sequence[Offer], failed_regions: Mapping[str, Failure]
+    ) -> Sequence[Offer]:
+        """A region that does not answer may be the only one with the job's type."""
+        config = self._context.config
+        if name in config.pools and any(each.fault is not Fault.INVALID for each in failed_regions.values()):
+            with contextlib.suppress(InputError):
+                return [*offers, *await in_thread(lambda: estimate_offers(config, config.pools[name]))]
+        return offers
 
     async def _check_snapshot(self, digest: str) -> None:
         blobs = self._context.blobs

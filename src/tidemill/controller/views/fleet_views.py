@@ -21,6 +21,8 @@ from tidemill.schema import views
 from tidemill.store import ledger
 from tidemill.version import __version__
 
+_HAVE_IDLE_COST = ("pool", "region", "day")
+
 
 def node_view(queries: Queries, node: NodeRecord) -> views.NodeView:
     offer, status = node.offer, queries.node_status(node.id)
@@ -35,6 +37,7 @@ def node_view(queries: Queries, node: NodeRecord) -> views.NodeView:
         instance_type=offer.instance_type,
         market=offer.market,
         zone=offer.zone or None,
+        region=offer.region or None,
         hourly_usd=offer.hourly_usd,
         **reason_keys("reason", combined(reason, drain)),
         address=node.address if node.address and node.state is not NodeState.STOPPED else None,
@@ -172,14 +175,15 @@ def cost(context: Context, by: str) -> views.CostView:
         raise InputError(f"Cost cannot be grouped by {by!r:.50}. Use one of: {', '.join(ledger.GROUPINGS)}.")
     database = context.store.database
     jobs = ledger.job_costs(database, "job")
-    idle = ledger.idle_costs(database, "day" if by == "day" else "pool")
+    idle = ledger.idle_costs(database, by if by in _HAVE_IDLE_COST else "pool")
     idle_usd = sum(idle.values(), 0.0)
     groups = jobs if by == "job" else ledger.job_costs(database, by)
     jobs = dict.fromkeys(context.store.history.started_ids(), 0.0) | jobs
     total_usd = sum(jobs.values()) + idle_usd
     return views.CostView(
-        *(total_usd, idle_usd, jobs, by, groups, idle if by in ("pool", "day") else {}),
+        *(total_usd, idle_usd, jobs, by, groups, idle if by in _HAVE_IDLE_COST else {}),
         estimate=_range_of(context, total_usd),
+        transfer_usd=ledger.transfer_usd(database),
         estimated_jobs=sorted(
             context.queries.estimated_job_ids(context.former_estimated_nodes()), key=split_id
         ),

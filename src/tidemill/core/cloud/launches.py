@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tidemill.core.cloud import market
+from tidemill.core.cloud import market, regions
 from tidemill.core.cloud.records import PendingLaunch, Refusal, SiteState
 from tidemill.core.effects import Launch
 from tidemill.core.events import Launched
@@ -49,7 +49,7 @@ def order(
 
 def track(state: State, record: LaunchRecord) -> PendingLaunch:
     site = state.touch_site(record.site)
-    launch = PendingLaunch(record, site.clock_s(state.now), sent_at=record.created_at)
+    launch = PendingLaunch(record, site.clock_s(state.now), sent_at=record.created_at, failed_at=state.now)
     site.launches[record.order.launch_id] = launch
     return launch
 
@@ -64,6 +64,8 @@ def send_due(state: State, site: SiteState) -> float:
             continue
         if not launch.uncertain and (why := _reason_to_drop(state, site, launch)):
             settle(state, launch, why)
+            continue
+        if regions.is_held_back(state, site, launch):
             continue
         allowed_at = max(site.launch_limit.ready_at(), site.machine_limit.ready_at(request.count))
         ready_at = max(allowed_at, launch.backoff.until, site.launch_backoff.until)
@@ -97,9 +99,12 @@ def on_launched(state: State, event: Launched) -> None:
     # Being refused at the door says nothing of what an earlier, unanswered try did.
     if fault in (Fault.THROTTLED, Fault.UNKNOWN) or (launch.uncertain and fault is Fault.DENIED):
         launch.uncertain = launch.uncertain or fault is Fault.UNKNOWN
-        launch.problem = event.failure.reason
+        launch.problem, launch.failed_at = event.failure.reason, state.now
         state.back_off(site.launch_backoff if fault is Fault.THROTTLED else launch.backoff)
         site.list_at = min(site.list_at, state.now + state.timings.poll_longest_s)
+        if launch.failing_since is None:
+            launch.failing_since = state.now
+        regions.on_calls_failing(state, site, launch.failing_since, launch.problem)
         return
     settle(state, launch, event.failure.reason, did_launch=fault is Fault.SPENT_TOKEN)
     _on_refused(state, site, launch.record.order, event.failure)
@@ -133,7 +138,14 @@ def give_up_overdue(state: State, site: SiteState) -> None:
             problem = Why.LAUNCH_UNANSWERED(cause=launch.problem)
             settle(state, launch, problem)
             if pool := state.pools.get(launch.record.order.pool):
-                pool_health.pause(state, pool, state.timings.denied_pause_s, problem)
+                pool_health.pause_at(state, pool, site.name, state.timings.denied_pause_s, problem)
+
+
+def give_up_lapsed(state: State, site: SiteState) -> None:
+    """After a listing that failed, so that a region's outage does not take up max_nodes for ever."""
+    for launch in list(site.launches.values()):
+        if regions.has_lapsed(state, site, launch):
+            settle(state, launch, Why.LAUNCH_UNANSWERED(cause=launch.problem or site.problem))
 
 
 def _new_node(state: State, pool: Pool, request: LaunchOrder) -> LiveNode:
@@ -171,6 +183,8 @@ def _reason_to_drop(state: State, site: SiteState, launch: PendingLaunch) -> Rea
     pool = state.pool_of(waiting[0])
     if pool_health.is_paused(state, pool):
         return pool.problem
+    if refused := pool.sites_set_aside.get(site.name):
+        return refused.reason
     quota = site.quotas.get(offer.quota_key)
     if quota and site.used_millicpus[offer.quota_key] > quota.millicpus:
         return quota.reason
@@ -203,7 +217,7 @@ def _on_refused(state: State, site: SiteState, request: LaunchOrder, failure: Fa
         state.back_off(site.launch_backoff)
     elif pool := state.pools.get(request.pool):
         for_s = timings.denied_pause_s if failure.fault is Fault.DENIED else timings.long_pause_s
-        pool_health.pause(state, pool, for_s, failure.reason)
+        pool_health.pause_at(state, pool, site.name, for_s, failure.reason)
 
 
 def learn_quota(state: State, site: SiteState, offer: Offer, machines: int, failure: Failure) -> None:

@@ -66,6 +66,8 @@ def may_use(state: State, pool: Pool, node: LiveNode, requirements: JobRequireme
     """Whether one more job may go on a node that has room for it."""
     if not (has_disk_for(node, requirements) and _is_within_terms(state, node, requirements)):
         return False
+    if node.site in pool.sites_set_aside and not (node.is_connected or node.held_by):
+        return False
     if node.state is NodeState.STOPPED:
         return not pool_health.is_paused(state, pool) and affords(state, pool, requirements.user, (), [node])
     left_usd = user_hourly_left_usd(state, requirements.user)

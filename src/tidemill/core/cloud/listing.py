@@ -13,7 +13,7 @@ import math
 from collections.abc import Sequence
 
 from tidemill.core import after_restore
-from tidemill.core.cloud import launches, market, power
+from tidemill.core.cloud import launches, market, power, regions
 from tidemill.core.cloud.records import SiteState
 from tidemill.core.effects import TERMINATE, ListMachines
 from tidemill.core.events import Listed
@@ -56,7 +56,12 @@ def on_listed(state: State, event: Listed) -> None:
         site.problem, site.listed_at = event.failure.reason, None
         state.back_off(site.list_backoff)
         site.list_at = state.now if site.nodes or site.launches else state.now + state.timings.sweep_s
+        if site.listings_failing_since is None:
+            site.listings_failing_since = state.now
+        regions.on_calls_failing(state, site, site.listings_failing_since, site.problem)
+        launches.give_up_lapsed(state, site)
         return
+    site.listings_failing_since = None
     former_watched_s = site.watched_s
     site.watched_s, site.listed_at, site.problem = site.clock_s(state.now), state.now, None
     site.list_backoff.reset()

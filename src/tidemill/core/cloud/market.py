@@ -160,7 +160,10 @@ def _on_sale(state: State, pool: Pool, like: Offer | None = None) -> Iterator[Of
     """The offers that are not set aside. With `like`, only those of its type and market."""
     for offer in pool.offers or ():
         is_wanted = like is None or (offer.instance_type, offer.market) == (like.instance_type, like.market)
-        if is_wanted and not (offer.problem or refusal(state.site_of(pool, offer), offer)):
+        if not is_wanted or offer.problem:
+            continue
+        site = state.site_of(pool, offer)
+        if not (site.name in pool.sites_set_aside or refusal(site, offer)):
             yield offer
 
 

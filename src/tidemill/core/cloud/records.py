@@ -24,6 +24,8 @@ class PendingLaunch:
     uncertain: bool = False  # an earlier try may have launched machines
     backoff: RetryTime = field(default_factory=RetryTime)
     problem: Reason | None = None
+    failing_since: float | None = None
+    failed_at: float = 0.0  # its last try; at first, when this controller learnt of it
 
 
 @dataclass(slots=True, eq=False)
@@ -63,6 +65,7 @@ class SiteState:
     listed_at: float | None = None  # None unless the last listing worked
     watched_s: float = 0.0  # the time between listings that worked: deadlines count this
     problem: Reason | None = None
+    listings_failing_since: float | None = None
     power_problem: str = ""
     orphans: dict[str, float] = field(default_factory=dict)
     access_refreshed_at: float = float("-inf")

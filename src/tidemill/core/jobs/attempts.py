@@ -9,7 +9,7 @@ from tidemill.core.effects import ReleaseAttempt, StartAttempt, StopAttempt
 from tidemill.core.events import AgentReady, AttemptEnded, ScaleAsked
 from tidemill.core.jobs import job_lifecycle, progress
 from tidemill.core.jobs.kinds import Response, kind_of
-from tidemill.core.money import billing, funding
+from tidemill.core.money import billing, funding, transfers
 from tidemill.core.moves import moves
 from tidemill.core.nodes import fleet, shared_gpus, upgrades
 from tidemill.core.nodes.records import LiveNode
@@ -137,7 +137,7 @@ def _begin(state: State, job: JobRecord) -> None:
     job.started_at = state.now if job.started_at is None else job.started_at
     job.target_ranks, job.workers_lost, job.boot_failures = job.spec.nodes, 0, 0
     nodes = [state.nodes[slot.node_id] for slot in job.slots]
-    job.checkpoint_region = nodes[0].offer.region or job.checkpoint_region
+    transfers.on_attempt_started(state, job, nodes[0])
     job.hosts = tuple(node.private_address or node.address for node in nodes)
     taken = {allocation.job.master_port for allocation in nodes[0].slots.values()}
     ports = (state.random.choice(_MASTER_PORTS) for _ in range(_PORT_TRIES))

@@ -97,7 +97,16 @@ def pool_problem(state: State, pool: Pool) -> Reason | None:
     if pool_health.is_paused(state, pool):
         return Why.PAUSED(cause=pool.problem)
     hosts = combined(*_host_problems(state, pool))
-    return pool.offers_problem or pool.problem or _site_problem(state, pool) or hosts
+    regions = combined(*_region_problems(pool))
+    return pool.offers_problem or regions or pool.problem or _site_problem(state, pool) or hosts
+
+
+def _region_problems(pool: Pool) -> list[Reason]:
+    return [entry.reason for entry in pool.sites_set_aside.values()] + [
+        Why.REGION_LEFT_OUT(region=region, cause=failure.reason)
+        for region, failure in pool.regions_unpriced.items()
+        if pool.policy.region_sites.get(region) not in pool.sites_set_aside
+    ]
 
 
 def _site_problem(state: State, pool: Pool) -> Reason | None:
@@ -228,7 +237,8 @@ def _obstacle(state: State, pool: Pool, requirements: JobRequirements, job_class
     if pool.offers is None:
         return pool.offers_problem or Why.AWAITS_OFFERS()
     if reason := feasibility.mismatch(state, pool, requirements, pool.offers):
-        return Why.CANNOT_HOLD(need=requirements.describe_need(), cause=reason)
+        cause = combined(reason, *_region_problems(pool))
+        return Why.CANNOT_HOLD(need=requirements.describe_need(), cause=cause)
     if host := feasibility.needed_drained_host(state, pool, requirements):
         return Why.AWAITS_RESUME(host=host)
     if pool.capabilities.has_fixed_size:
@@ -254,7 +264,8 @@ def _why_set_aside(state: State, pool: Pool, requirements: JobRequirements) -> R
     cause = None
     for offer in sorted(pool.offers or (), key=lambda each: each.hourly_usd):
         suits = offer.capacity.holds(requirements.need) and requirements.accepts(offer, pool.policy)
-        if suits and (refused := market.refusal(state.site_of(pool, offer), offer)):
+        site = state.site_of(pool, offer)
+        if suits and (refused := pool.sites_set_aside.get(site.name) or market.refusal(site, offer)):
             cause = refused.reason
             if not cause.has(Why.JUST_RECLAIMED):
                 break

@@ -16,7 +16,7 @@ from tidemill.core.state import State
 from tidemill.core.timers import Timer
 from tidemill.core.timings import Timings
 from tidemill.model.changes import DAY_S, HOUR_S, Account
-from tidemill.model.jobs import Slot
+from tidemill.model.jobs import JobRecord, Slot
 from tidemill.model.nodes import Estimate, NodeRecord, NodeState
 from tidemill.model.offers import SPOT
 from tidemill.model.policy import Limits
@@ -189,6 +189,13 @@ def move_power_off(state: State, node: LiveNode, estimate: Estimate, at: float) 
 
 def charge_unseen_run(state: State, node: LiveNode, start: float, end: float) -> None:
     _charge_idle(state, node, running_hourly_usd(node), start, end)
+    _close_soon(state)
+
+
+def charge_transfer(state: State, node: LiveNode, job: JobRecord, usd: float) -> None:
+    """It is the job's cost, and not its node's."""
+    _charge(state, node, job.submission.user, job.id, usd, state.now, state.now, is_transfer=True)
+    job.cost_usd += usd
     _close_soon(state)
 
 
@@ -396,7 +403,15 @@ def _charge_at(state: State, node: LiveNode, usd: float, at: float) -> None:
 
 
 def _charge(
-    state: State, node: LiveNode, user: str, job_id: str, usd: float, start: float, end: float
+    state: State,
+    node: LiveNode,
+    user: str,
+    job_id: str,
+    usd: float,
+    start: float,
+    end: float,
+    *,
+    is_transfer: bool = False,
 ) -> None:
     """Spreads the amount evenly over the hours between the two times."""
     start, end = min(start, end), max(start, end)
@@ -405,7 +420,7 @@ def _charge(
     for hour in range(int(start // HOUR_S), int(end // HOUR_S) + 1):
         overlap_s = min(end, (hour + 1) * HOUR_S) - max(start, hour * HOUR_S)
         if part_usd := usd * overlap_s / (end - start) if end > start else usd:
-            account = Account(hour, node.pool, user, job_id)
+            account = Account(hour, node.pool, user, job_id, node.offer.region, is_transfer)
             charges[account] = charges.get(account, 0.0) + part_usd
             day = hour * HOUR_S // DAY_S
             ledger[day, user] = ledger.get((day, user), 0.0) + part_usd

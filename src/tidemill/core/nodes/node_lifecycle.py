@@ -44,7 +44,7 @@ def on_ready(state: State, event: events.AgentReady) -> None:
     if was_booting:
         fleet.set_reason(state, node, node.reason if node.is_retiring else None)
         if first_time and not event.problem and _has_promised_memory(state, node, event.memory_bytes):
-            pool_health.recovered(state.pool_of(node))
+            pool_health.came_up(state.pool_of(node), node.site)
         if first_time:
             history.on_booted(state, node)
         _yield_to_higher_priority(state, node)

@@ -106,7 +106,7 @@ class LiveNode(NodeRecord):
     def is_counted(self) -> bool:
         """Against the limits. A machine that is stuck shutting down must not hold its place for ever."""
         is_stuck = self.retirement is Retirement.OVERDUE and self.observed is ObservedPower.SHUTTING_DOWN
-        return not (is_stuck or self.is_being_replaced)
+        return not (is_stuck or self.retirement is Retirement.UNCONFIRMED or self.is_being_replaced)
 
     @property
     def is_being_replaced(self) -> bool:

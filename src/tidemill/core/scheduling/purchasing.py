@@ -97,6 +97,10 @@ def keep_warm(state: State, pool: Pool) -> None:
         return
     market.want_offers(state, pool)
     offer = market.warm_offer(state, pool)
+    if offer and len(pool.policy.sites) > 1:  # its region's quota may be used up
+        alike = market.offer_index(state, pool, offer.market).holding(offer.capacity)
+        same_type = (each for each in alike if each.instance_type == offer.instance_type)
+        offer = next((each for each in same_type if limits.affords(state, pool, "", [each])), offer)
     if offer is None or pool_health.is_paused(state, pool) or state.site_of(pool, offer).awaits_listing:
         return
     for node in [n for n in pool.open.values() if n.state is NodeState.STOPPED and not n.slots][:missing]:

@@ -13,7 +13,7 @@ from tidemill.config.value_types import BadValue, record, spelling
 from tidemill.inputs.names import fold, shown
 from tidemill.model.errors import InputError
 from tidemill.model.offers import Offer
-from tidemill.providers.ec2.keys import CREDENTIALS, KEYS
+from tidemill.providers.ec2.keys import CREDENTIALS, KEYS, REGION_LIST
 from tidemill.providers.ec2.regions import place_in_regions
 from tidemill.providers.ec2.settings import Ec2Pool, Ec2Site
 
@@ -28,7 +28,7 @@ _FIRST_CONFIG = """\
 pools:
   cloud:
     provider: ec2
-    region: {region}{profile}
+    {region}{profile}
     max_nodes: 4
     environment: auto                  # build each job's Python environment from its project's files
     market: on-demand                  # spot-first is much cheaper, for jobs that can be rerun
@@ -95,14 +95,14 @@ class Ec2Definition(ProviderDefinition):
 
     def first_config(self, options: Mapping[str, str]) -> str:
         try:
-            values = record(KEYS).read(options)
+            profile = record(KEYS).read({"profile": options.get("profile")}).get("profile")
+            regions = REGION_LIST.read_at("region", options.get("region", ()))
         except BadValue as problem:
-            raise InputError(f"--{problem}") from None
-        profile = values.get("profile")
-        region = values.get("region") or _usual_region(profile)
-        if not region:
+            raise InputError(f"--{problem.path[0]}: {problem.message}") from None
+        if not (regions := regions or tuple(filter(None, [_usual_region(profile)]))):
             raise InputError("Your AWS settings name no region. Give one: --region us-east-1")
         profile_line = f"\n    profile: {json.dumps(profile)}" if profile else ""
+        region = f"regions: [{', '.join(regions)}]" if regions[1:] else f"region: {regions[0]}"
         return _FIRST_CONFIG.format(region=region, profile=profile_line)
 
     def estimate_offers(self, config: Config, pool: Ec2Pool) -> list[Offer]:

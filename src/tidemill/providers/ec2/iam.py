@@ -9,6 +9,8 @@ from tidemill.providers.ec2 import tags
 from tidemill.providers.ec2.aws.session import Json
 from tidemill.providers.ec2.settings import Ec2Pool
 
+# Beyond this a condition names them, since IAM takes no policy of over 6,144 characters.
+_MAX_REGIONS_IN_ARNS = 2
 SPOT_ROLE = "AWSServiceRoleForEC2Spot"
 _SPOT_ROLE_ARN = f"arn:*:iam::*:role/aws-service-role/spot.amazonaws.com/{SPOT_ROLE}"
 _EFS_SERVICE = "elasticfilesystem.amazonaws.com"
@@ -22,10 +24,13 @@ _DESCRIBED = (
 
 def least_policy(pools: Sequence[Ec2Pool], has_price_file: bool) -> Json:
     """Limited to the pools' regions, and to what carries a home's tag, whichever home that is."""
+    pools = [part for pool in pools for part in pool.by_region.values()]
     regions = sorted({pool.region or "*" for pool in pools})
 
+    in_arns = regions if len(regions) <= _MAX_REGIONS_IN_ARNS else ["*"]
+
     def arns(*kinds: str) -> list[str]:
-        return [f"arn:*:ec2:{region}:*:{kind}/*" for kind in kinds for region in regions]
+        return [f"arn:*:ec2:{region}:*:{kind}/*" for kind in kinds for region in in_arns]
 
     made = {"CreateSecurityGroup": "security-group"}
     if any(not pool.key_name for pool in pools):
@@ -48,26 +53,29 @@ def least_policy(pools: Sequence[Ec2Pool], has_price_file: bool) -> Json:
     manage += [f"ec2:Delete{action.removeprefix('Create').removeprefix('Import')}" for action in made]
     at_creation = {"StringEquals": {"ec2:CreateAction": ["RunInstances", *made]}}
     only_the_name = {**_has("Resource"), "ForAllValues:StringEquals": {"aws:TagKeys": ["Name"]}}
-    return policy(
-        [
-            allow("Look", _reads(pools, has_price_file)),
-            allow(
-                "MakeOnlyWithTheTag",
-                ["ec2:RunInstances", *creators],
-                [*launched, *arns(*made.values())],
-                _has("Request"),
-            ),
-            allow("LaunchWith", ["ec2:RunInstances"], used),
-            allow("MakeGroupsInAnyVpc", ["ec2:CreateSecurityGroup"], arns("vpc")),
-            allow("TagOnlyAtCreation", ["ec2:CreateTags"], ["*"], at_creation),
-            allow("RenameOnlyWhatHasTheTag", ["ec2:CreateTags"], arns("instance"), only_the_name),
-            allow("ManageOnlyWhatHasTheTag", manage, arns("instance", *made.values()), _has("Resource")),
-            # Any job may name an --image in ECR, and its node pulls with the controller's token.
-            allow("LogInToEcr", ["ecr:GetAuthorizationToken"]),
-            allow("PullFromEcr", list(_ECR_PULL), ["arn:*:ecr:*:*:repository/*"]),
-            *_by_feature(pools, arns("security-group")),
-        ]
-    )
+    statements = [
+        allow("Look", _reads(pools, has_price_file)),
+        allow(
+            "MakeOnlyWithTheTag",
+            ["ec2:RunInstances", *creators],
+            [*launched, *arns(*made.values())],
+            _has("Request"),
+        ),
+        allow("LaunchWith", ["ec2:RunInstances"], used),
+        allow("MakeGroupsInAnyVpc", ["ec2:CreateSecurityGroup"], arns("vpc")),
+        allow("TagOnlyAtCreation", ["ec2:CreateTags"], ["*"], at_creation),
+        allow("RenameOnlyWhatHasTheTag", ["ec2:CreateTags"], arns("instance"), only_the_name),
+        allow("ManageOnlyWhatHasTheTag", manage, arns("instance", *made.values()), _has("Resource")),
+        # Any job may name an --image in ECR, and its node pulls with the controller's token.
+        allow("LogInToEcr", ["ecr:GetAuthorizationToken"]),
+        allow("PullFromEcr", list(_ECR_PULL), ["arn:*:ecr:*:*:repository/*"]),
+        *_by_feature(pools, arns("security-group")),
+    ]
+    for statement in statements:
+        if "*" not in regions and any(arn.startswith("arn:*:ec2:*:") for arn in statement["Resource"]):
+            condition = statement.setdefault("Condition", {})
+            condition.setdefault("StringEquals", {})["aws:RequestedRegion"] = regions
+    return policy(statements)
 
 
 def policy(statements: list[Json]) -> Json:

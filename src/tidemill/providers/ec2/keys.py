@@ -218,9 +218,9 @@ _KEYS = (
 )
 
 # The keys whose values may name something that exists in one region only.
-_REGIONAL = ("image", "image_owner", "subnets", "security_groups", "key_name", "launch_overrides")
-_REGION_SETTINGS = record([key for key in _KEYS if key.name in _REGIONAL])
-_REGION_LIST = list_of(_REGION, MAX_REGIONS, commas=True)
+REGIONAL_KEYS = ("image", "image_owner", "subnets", "security_groups", "key_name", "launch_overrides")
+_REGION_SETTINGS = record([key for key in _KEYS if key.name in REGIONAL_KEYS])
+REGION_LIST = list_of(_REGION, MAX_REGIONS, commas=True)
 _REGION_MAPPING = mapping_of(
     _REGION,
     ValueType(
@@ -235,7 +235,7 @@ def _read_regions(value: object) -> dict[str, dict[str, Any]]:
     regions: dict[str, dict[str, Any]] = (
         _REGION_MAPPING.read(value)
         if isinstance(value, Mapping)
-        else {region: {} for region in _REGION_LIST.read(value)}
+        else {region: {} for region in REGION_LIST.read(value)}
     )
     if not regions:
         raise BadValue("it is empty. Name a region, or leave it out.")
@@ -246,7 +246,7 @@ KEYS = (
     Setting("region", _REGION, "The AWS region."),
     Setting(
         "regions",
-        either(_read_regions, _REGION_LIST, _REGION_MAPPING),
+        either(_read_regions, REGION_LIST, _REGION_MAPPING),
         "Several regions, as a list or each with its own settings. The best offer of any is taken.",
     ),
     *_KEYS,

@@ -15,7 +15,7 @@ from tidemill.providers.ec2 import tags
 from tidemill.providers.ec2.aws.account_pin import AccountPin
 from tidemill.providers.ec2.aws.cache import MemoryCache
 from tidemill.providers.ec2.aws.errors import GONE_CODES, AwsError
-from tidemill.providers.ec2.aws.session import ANY_REGION, Aws, enabled_regions
+from tidemill.providers.ec2.aws.session import ANY_REGION, Aws, enabled_regions, require_enabled
 from tidemill.providers.ec2.catalog.live_offers import OfferFinder
 from tidemill.providers.ec2.catalog.live_prices import PriceLists
 from tidemill.providers.ec2.doctor.checks import Ec2Checks
@@ -63,7 +63,11 @@ class Ec2Provider(Provider):
         self._first_used_at: dict[str, float] = {}
 
     def offers(self, config: Config, pool: Ec2Pool) -> list[Offer]:
-        return self._offer_finder.offers(config, pool, self.aws.region)
+        try:
+            return self._offer_finder.offers(config, pool, self.aws.region)
+        except AwsError:
+            require_enabled(self.aws.site)
+            raise
 
     def prepare(self, pool: Ec2Pool, order: LaunchOrder) -> dict[str, Any]:
         self._account.require()
@@ -86,6 +90,8 @@ class Ec2Provider(Provider):
         try:
             machines = self._inventory.launched(run_instances(self.aws, parameters), parameters)
         except AwsError as error:
+            if error.was_never_sent:  # so the launch may still go to another region instead
+                raise ProviderError(Fault.THROTTLED, str(error)) from error
             if error.code in GONE_CODES or error.code.startswith("InvalidAMIID"):
                 self._forget()
                 if self._names_something_new(error):
@@ -144,7 +150,8 @@ class Ec2Provider(Provider):
     @classmethod
     def sites_to_search(cls, configured: Sequence[Ec2Site], regions: Sequence[str]) -> list[Ec2Site]:
         """In each of the config's accounts."""
-        regions = regions or enabled_regions(configured[0] if configured else site_in(ANY_REGION))
+        of_one_account = [site for site in configured if site.profile == configured[0].profile]
+        regions = regions or enabled_regions(*of_one_account or [site_in(ANY_REGION)])
         profiles = {site.profile for site in configured} or {None}
         return [site_in(region, profile) for region in regions for profile in profiles]
 

@@ -26,7 +26,7 @@ def place_in_regions(start: Ec2Pool, values: Mapping[str, Any]) -> Ec2Pool:
     named = list(own) or ([values["region"]] if "region" in values else [])
     regions = tuple(named or start.regions or [str(start.region)])
     settings = {region: _inherited(start, region, values) | own.get(region, {}) for region in regions}
-    pool = replace(start, **values, regions=regions, region_settings=settings)
+    pool = replace(start, **values, regions=settings)
     _check_zones(pool)
     used = list(pool.by_region)
     if len(used) < 2:
@@ -38,7 +38,7 @@ def place_in_regions(start: Ec2Pool, values: Mapping[str, Any]) -> Ec2Pool:
 
 def _inherited(base: Ec2Pool, region: str, values: Mapping[str, Any]) -> dict[str, Any]:
     """What the base sets for this region, unless the derived pool sets it."""
-    settings = base.region_settings.get(region, {})
+    settings = base.regions.get(region, {})
     return {key: value for key, value in settings.items() if key == "launch_overrides" or key not in values}
 
 
@@ -48,7 +48,7 @@ def _check_zones(pool: Ec2Pool) -> None:
         if not is_known and not (len(pool.regions) == 1 and _ZONE_ID.fullmatch(zone)):
             where = " or ".join(pool.regions)
             raise BadValue(
-                f"{shown(zone)} is not in {where}. Give zones such as {pool.regions[0]}a.", "zones"
+                f"{shown(zone)} is not in {where}. Give zones such as {next(iter(pool.regions))}a.", "zones"
             )
 
 

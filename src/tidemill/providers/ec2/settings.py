@@ -15,6 +15,12 @@ from tidemill.model.resources import GIB
 
 EC2 = "ec2"
 REGION_PATTERN = r"[A-Za-z]+(-[A-Za-z]+)+-[0-9]+"
+# Every account has these, and cannot disable them. The others must be enabled first.
+DEFAULT_REGIONS = frozenset(
+    {"us-east-1", "us-east-2", "us-west-1", "us-west-2", "ca-central-1", "sa-east-1"}
+    | {"eu-central-1", "eu-north-1", "eu-west-1", "eu-west-2", "eu-west-3", "ap-south-1"}
+    | {"ap-northeast-1", "ap-northeast-2", "ap-northeast-3", "ap-southeast-1", "ap-southeast-2"}
+)
 # What AWS asks between most regions. It is a little less within the eastern US, and more out of some others.
 TRANSFER_USD_PER_GIB = 0.02
 _PACING = Pacing(
@@ -62,6 +68,11 @@ def region_of(zone: str) -> str:
     return found.group() if found else ""
 
 
+def needs_enabling(region: str | None) -> bool:
+    """Also if there is no such region. China and GovCloud have accounts of their own."""
+    return bool(region and region not in DEFAULT_REGIONS and not region.startswith(("cn-", "us-gov-")))
+
+
 def is_in_region(zone: str, region: str) -> bool:
     """By its name or id. An id begins with the region's initials, as apne1 for ap-northeast-1."""
     area, *words, number = region.split("-")
@@ -104,8 +115,8 @@ class Ec2Pool(PoolConfig):
     transfer_usd_per_gib = TRANSFER_USD_PER_GIB
 
     region: str | None = None  # of several, the first; None only where a profile or environment names one
-    regions: tuple[str, ...] = ()  # empty for a pool of one region
-    region_settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # laid over the pool's
+    # Each with the settings that are laid over the pool's there. Empty for a pool of one region.
+    regions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     profile: str | None = None
     credentials: Credentials | None = field(default=None, repr=False)
     instance_types: tuple[str, ...] = ()  # names and shell-style patterns
@@ -153,10 +164,10 @@ class Ec2Pool(PoolConfig):
 
     def in_region(self, region: str) -> Ec2Pool:
         """It equals the pool that names only this region, so adding a region retires no machine."""
-        own = dict(self.region_settings.get(region, {}))
+        own = dict(self.regions.get(region, {}))
         own["launch_overrides"] = {**self.launch_overrides, **own.get("launch_overrides", {})}
         zones = tuple(zone for zone in self.zones if is_in_region(zone, region))
-        return replace(self, region=region, regions=(), region_settings={}, zones=zones, **own)
+        return replace(self, region=region, regions={}, zones=zones, **own)
 
     @property
     def archs(self) -> tuple[str, ...]:

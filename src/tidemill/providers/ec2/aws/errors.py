@@ -11,6 +11,7 @@ from tidemill.model.machines import Fault
 from tidemill.model.offers import ON_DEMAND, SPOT
 from tidemill.providers.base import ProviderError
 from tidemill.providers.ec2.catalog.quotas import increase_command, quota_code, quota_group
+from tidemill.providers.ec2.settings import needs_enabling
 
 NO_ANSWER = "NoAnswer"
 NO_CREDENTIALS = "NoCredentials"
@@ -23,6 +24,8 @@ CREDENTIAL_CODES = frozenset(
     | {"InvalidClientTokenId", "UnrecognizedClientException", "SignatureDoesNotMatch"}
     | {"InvalidSignatureException", "MissingAuthenticationToken", _MFA_CODE_NEEDED, _ROLE_REFUSED}
 )
+# A region that the account has not enabled does not know its keys, and says no more than that.
+_UNKNOWN_KEY_CODES = ("AuthFailure", "InvalidClientTokenId", "UnrecognizedClientException")
 PERMISSION_CODES = frozenset({"UnauthorizedOperation", "AccessDenied", "AccessDeniedException"})
 VCPU_QUOTA_CODES = frozenset({"VcpuLimitExceeded", "MaxSpotInstanceCountExceeded"})
 GONE_CODES = ("InvalidGroup.NotFound", "InvalidKeyPair.NotFound", "InvalidPlacementGroup.Unknown")
@@ -103,6 +106,10 @@ class AwsError(ProviderError):
         self.detail = detail
 
     @property
+    def was_never_sent(self) -> bool:
+        return isinstance(self.__cause__, exceptions.EndpointConnectionError | exceptions.ConnectTimeoutError)
+
+    @property
     def lacks_group_or_profile(self) -> bool:
         """For a launch. A missing instance profile has no code of its own."""
         return self.code == "InvalidGroup.NotFound" or "iaminstanceprofile" in self.detail.lower()
@@ -112,6 +119,8 @@ def translate(error: Exception, action: str, region: str | None) -> AwsError:
     code, detail, status = _read_error(error)
     fault, cure = _classify(code, detail, status)
     cure = next((words for kind, words in _BY_EXCEPTION if isinstance(error, kind)), cure)
+    if code in _UNKNOWN_KEY_CODES and needs_enabling(region):
+        cure = f"Check that the account has enabled {region}. {cure}"
     # The encoded part is a page of noise.
     words = " ".join(detail.split(" Encoded authorization failure message")[0].split())
     words = "the answer was a web page" if words.startswith("<") else words[:MAX_QUOTED_CHARS].rstrip(".")

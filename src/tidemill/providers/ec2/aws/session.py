@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
+import shlex
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -22,7 +24,7 @@ from tidemill.model.machines import Fault
 from tidemill.providers import call_counts
 from tidemill.providers.base import ProviderError
 from tidemill.providers.ec2.aws.errors import CREDENTIAL_CODES, AwsError, translate
-from tidemill.providers.ec2.settings import Ec2Site
+from tidemill.providers.ec2.settings import Ec2Site, needs_enabling
 from tidemill.version import __version__
 
 CONNECT_TIMEOUT_S = 5
@@ -166,14 +168,36 @@ class Aws:
         return client
 
 
-def enabled_regions(site: Ec2Site) -> list[str]:
-    """Every region that the site's account can use."""
-    aws = Aws(site, ATTEMPTS_WITH_RETRIES)
+def enabled_regions(*sites: Ec2Site) -> list[str]:
+    """Every region that the account can use, from the first of its sites that answers."""
+    if all(needs_enabling(site.region) or not site.region for site in sites):
+        sites = (*sites, replace(sites[0], region=ANY_REGION))
+    for site in sites[:-1]:
+        with contextlib.suppress(ProviderError):
+            return _describe_regions(site)
+    return _describe_regions(sites[-1])
+
+
+def require_enabled(site: Ec2Site) -> None:
+    """After a call has failed: raises if that is why. The region itself cannot say so."""
+    if not needs_enabling(site.region):
+        return
     try:
-        aws.region  # noqa: B018 (any region can answer, if the site names none)
+        regions = _describe_regions(replace(site, region=ANY_REGION))
     except ProviderError:
-        aws = Aws(replace(site, region=ANY_REGION), ATTEMPTS_WITH_RETRIES)
-    regions = aws.call("DescribeRegions")["Regions"]
+        return
+    if site.region not in regions:
+        profile = f" --profile {shlex.quote(site.profile)}" if site.profile else ""
+        raise ProviderError(
+            Fault.INVALID,
+            f"{site.region} is not enabled for this account. Check its spelling, or enable it with "
+            f"`aws account enable-region --region-name {site.region}{profile}`, or use one of "
+            f"{', '.join(regions)}.",
+        )
+
+
+def _describe_regions(site: Ec2Site) -> list[str]:
+    regions = Aws(site, ATTEMPTS_WITH_RETRIES).call("DescribeRegions")["Regions"]
     return sorted(region["RegionName"] for region in regions if region.get("OptInStatus") != "not-opted-in")
 
 

@@ -19,7 +19,7 @@ from tidemill.model.resources import MILLI
 from tidemill.providers.checks import ERROR, OK, WARNING, Finding, PoolChecks, Results
 from tidemill.providers.ec2 import tags
 from tidemill.providers.ec2.aws.errors import NO_ANSWER, SPOT_ROLE_COMMAND, SUGGESTED_VCPUS, AwsError
-from tidemill.providers.ec2.aws.session import Aws, Json, enabled_regions, where
+from tidemill.providers.ec2.aws.session import ATTEMPTS_WITH_RETRIES, Aws, Json, require_enabled, where
 from tidemill.providers.ec2.catalog.live_offers import OfferFinder
 from tidemill.providers.ec2.catalog.price_files import BUILT_IN_SOURCE
 from tidemill.providers.ec2.catalog.quotas import STANDARD, increase_command, quota_code
@@ -29,9 +29,10 @@ from tidemill.providers.ec2.iam import SPOT_ROLE
 from tidemill.providers.ec2.instances.images import lacks_driver_for
 from tidemill.providers.ec2.instances.inventory import NOT_ENDING, describe_instances
 from tidemill.providers.ec2.instances.launch import LaunchResources, build_request, run_instances
+from tidemill.providers.ec2.keys import REGIONAL_KEYS
 from tidemill.providers.ec2.resources import ssh_keys
 from tidemill.providers.ec2.resources.network import Subnet
-from tidemill.providers.ec2.settings import Ec2Pool
+from tidemill.providers.ec2.settings import Ec2Pool, needs_enabling
 
 _USER_BY_IMAGE_NAME = {"al2023-": "ec2-user", "amzn2-": "ec2-user", "debian-": "admin", "ubuntu/": "ubuntu"}
 _TRIAL_NAME = "tidemill-doctor"
@@ -53,7 +54,9 @@ class Ec2Checks(PoolChecks):
         self._vcpu_quotas: dict[tuple[str, str], int] = {}
 
     def run(self) -> Iterator[Finding]:
-        for check, function in (("credentials", self._credentials), ("region", self._region)):
+        # A region that is not enabled refuses the credentials, which would then take the blame.
+        first = [("credentials", self._credentials), ("region", self._region)]
+        for check, function in first[::-1] if needs_enabling(self._pool.region) else first:
             if not (yield from self._findings(check, function)):
                 return
         has_network = yield from self._findings("network", self._network)
@@ -79,8 +82,8 @@ class Ec2Checks(PoolChecks):
         pool, most_usd = self._pool, MAX_TRIAL_PRICE_RATIO * offers[0].hourly_usd
         cheap = dict.fromkeys(one.instance_type for one in offers if one.hourly_usd <= most_usd)
         return {
-            "region": pool.region,
-            "launch_overrides": pool.launch_overrides,
+            "regions": None,
+            **{key: getattr(pool, key) or None for key in ("region", "zones", *REGIONAL_KEYS)},
             "instance_types": list(cheap)[:MAX_TRIAL_TYPES],
             "keep_stopped": "0s",
             "hold_results": "10m",
@@ -105,10 +108,8 @@ class Ec2Checks(PoolChecks):
             )
 
     def _region(self) -> Results:
-        if self._aws.region not in (regions := enabled_regions(self._pool.site)):
-            raise TidemillError(
-                f"{self._aws.region} is not enabled for this account. Use one of {', '.join(regions)}."
-            )
+        require_enabled(self._pool.site)
+        self._aws.call("DescribeRegions", attempts=ATTEMPTS_WITH_RETRIES)
         yield OK, self._aws.region
 
     def _subnets(self) -> list[Subnet]:
