@@ -128,15 +128,16 @@ def launch_unanswered(state: State, node: LiveNode, sent_at: float, *, did_launc
     if until - sent_at <= _NEGLIGIBLE_S or not node.offer.total_hourly_usd:
         return
     usd = _usd(node, until - sent_at)
+    most_usd = _usd(node, state.now - sent_at)  # a machine that never booted has no lease
     is_abandoned = node.is_retiring and state.site(node.site).problem
     is_unlisted = is_abandoned or state.now - sent_at > _TERMINATED_LISTED_S
     if did_launch:
         billing.charge_unseen_run(state, node, sent_at, until)
-        _keep(state, node, Estimate(sent_at, until, state.now, usd, 0.0))
+        _keep(state, node, Estimate(sent_at, until, state.now, usd, most_usd - usd))
     elif state.is_going_down or state.is_down or is_unlisted:
         # A listing would have shown it, unless `down` ended it first, it left the listing long ago, or its
         # region cannot be listed.
-        _keep(state, node, Estimate(sent_at, sent_at, until, 0.0, usd))
+        _keep(state, node, Estimate(sent_at, sent_at, state.now, 0.0, most_usd))
 
 
 def disk_ended(state: State, node: LiveNode, machine: Machine | None) -> None:
