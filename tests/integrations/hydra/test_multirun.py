@@ -187,8 +187,8 @@ def test_options_follow_each_runs_config_and_are_all_checked_first(shared_home):
     home, overrides = shared_home, ["+how=ends", "hydra.launcher.cpus=${oc.select:n,1}"]
     home.write("app.py", SHORT_APP)
     before = len(home.client.jobs())
-    printed = multirun(home, *overrides, "+n=1,many", code=1)
-    assert "hydra/launcher=tidemill: --cpus" in printed and "Traceback" not in printed
+    printed = multirun(home, *overrides, "+n=1,2", "+hydra.launcher.nodes=${oc.select:n,1}", code=1)
+    assert "hydra/launcher=tidemill: A run has one node" in printed and "Traceback" not in printed
     assert len(home.client.jobs()) == before
 
     multirun(home, *overrides, "+n=1,2")

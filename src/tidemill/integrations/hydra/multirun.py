@@ -86,7 +86,10 @@ class Multirun:
             arrays = []
             for members in alike.values():
                 options = {"name": members[0].default_name, **members[0].options}
-                workdir = job_template(options).workdir or Path.cwd()
+                job = job_template(options)
+                if job.spec.nodes > 1 or job.spec.engine:  # their ranks would overwrite each other's files
+                    raise InputError("A run has one node. Leave out `nodes` and `engine`.")
+                workdir = job.workdir or Path.cwd()
                 arrays.append((stack.enter_context(Executor(client=client, **options)), members, workdir))
             try:
                 for executor, members, workdir in arrays:
