@@ -25,6 +25,7 @@ MAX_EVALUATIONS = 3000
 SPARE_ROOM_COST = 0.15
 # Of the time that a job adds to a node's life, later jobs share this part, and more in a steady flow.
 SHARED_EXTENSION, SHARED_PER_REFILL = 0.1, 0.5
+STAYED_EXTENSION = 0.5  # a resumable job stays for this part of the rest, before it is moved
 BOOT_S = 45.0
 LONGEST_IDLE_S = 300.0  # counted against an idle node, whose idle timeout would start again
 WELL_USED_PRICE_RATIO = 1.15  # an empty node is always reused at this ratio to its new jobs' unit prices
@@ -69,8 +70,11 @@ def fill(
     hosts: Sequence[Host],
     now: float,
     forecast: Forecast | None = None,
+    *,
+    can_move: bool = False,
 ) -> list[Fill]:
-    filler = _Filler(offer_index, demands, now, forecast or Forecast.blank(now))
+    """`can_move` says that all the jobs are resumable."""
+    filler = _Filler(offer_index, demands, now, forecast or Forecast.blank(now), can_move)
     candidates = [_Candidate(index, host) for index, host in enumerate(hosts)]
     if len(candidates) > HOSTS_PER_ROUND:
         candidates.sort(key=lambda candidate: (_free_part(candidate.room), candidate.price))
@@ -86,7 +90,12 @@ def fill(
 
 class _Filler:
     def __init__(
-        self, offer_index: OfferIndex, demands: Sequence[Demand], now: float, forecast: Forecast
+        self,
+        offer_index: OfferIndex,
+        demands: Sequence[Demand],
+        now: float,
+        forecast: Forecast,
+        can_move: bool,
     ) -> None:
         self.fills: list[Fill] = []
         self._offer_index, self._now = offer_index, now
@@ -94,6 +103,7 @@ class _Filler:
         self._needs = [demand.need for demand in demands]
         self._left = {index: demand.jobs for index, demand in enumerate(demands) if demand.jobs > 0}
         self._evaluations = 0
+        self._stayed_for = STAYED_EXTENSION if can_move else 1.0
         self._oversized: dict[Resources, Offer] = {}  # what would be bought for one job
 
     def place(self, index: int, candidates: list[_Candidate]) -> None:
@@ -166,7 +176,7 @@ class _Filler:
             extension_s += stragglers_s * (1 - durations.refill(need, size_of(need) * left))
         alone_s = min(extension_s, mean_s)
         refill = durations.refill(need, size_of(candidate.room.capacity))
-        shared = SHARED_EXTENSION + SHARED_PER_REFILL * refill
+        shared = 1 - self._stayed_for * (1 - SHARED_EXTENSION - SHARED_PER_REFILL * refill)
         cost = (1 - shared) * candidate.price * extension_s / jobs + shared * unit_price * alone_s
         cost += SPARE_ROOM_COST * unit_price * (mean_s - alone_s)
         if candidate.host.is_booting:

@@ -145,7 +145,10 @@ def _use_present_nodes(
         _use_nodes_with_inputs(state, pool, offer_index, job_classes, nodes)
         if nodes and (waiting := _waiting(job_classes)):
             forecast = pool.schedule.history.forecast(state.now)
-            for fill in planner.fill(offer_index, _demands(waiting), nodes, state.now, forecast):
+            can_move = all(each.entries[at].job.spec.resumable for each in waiting for at in (0, -1))
+            for fill in planner.fill(
+                offer_index, _demands(waiting), nodes, state.now, forecast, can_move=can_move
+            ):
                 _reserve(state, pool, nodes[fill.host_index], [(waiting[fill.demand_index], fill.jobs)])
 
 
