@@ -17,10 +17,24 @@ REPEAT_EVERY_S = 30.0
 
 
 @contextlib.contextmanager
-def showing_progress(describe: Callable[[], str]) -> Iterator[None]:
-    console, over, began = Console(), threading.Event(), time.monotonic()
+def drawing(console: Console, show: Callable[[threading.Event], None]) -> Iterator[None]:
+    """Runs `show` in a thread. It must return once its event is set."""
+    over = threading.Event()
+    thread = threading.Thread(target=show, args=(over,), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+        console.clear()
 
-    def show() -> None:
+
+@contextlib.contextmanager
+def showing_progress(describe: Callable[[], str]) -> Iterator[None]:
+    console, began = Console(), time.monotonic()
+
+    def show(over: threading.Event) -> None:
         said, said_at = "", began
         over.wait(QUIET_FOR_S)
         while not over.is_set():
@@ -33,11 +47,5 @@ def showing_progress(describe: Callable[[], str]) -> Iterator[None]:
                 said, said_at = text, now
             over.wait(LOOK_EVERY_S)
 
-    thread = threading.Thread(target=show, daemon=True)
-    thread.start()
-    try:
+    with drawing(console, show):
         yield
-    finally:
-        over.set()
-        thread.join()
-        console.clear()

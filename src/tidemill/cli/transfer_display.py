@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 
 from tidemill.cli.console import BAR_POLL_S, Console, bar
+from tidemill.cli.slow_steps import drawing
 from tidemill.common.progress import UPLOAD, Meters, Progress
 from tidemill.common.records import from_peer
 from tidemill.schema.views import JobView
@@ -51,9 +52,9 @@ class TransferDisplay:
 @contextlib.contextmanager
 def showing_transfers(console: Console, meters: Meters) -> Iterator[None]:
     """Those of this process."""
-    display, over = TransferDisplay(console), threading.Event()
+    display = TransferDisplay(console)
 
-    def show() -> None:
+    def show(over: threading.Event) -> None:
         while not over.wait(BAR_POLL_S):
             meter = next(iter(meters.active[-1:]), None)
             if meter and (progress := meter.read()).total_bytes:
@@ -61,11 +62,5 @@ def showing_transfers(console: Console, meters: Meters) -> Iterator[None]:
             else:
                 display.end()
 
-    thread = threading.Thread(target=show, daemon=True)
-    thread.start()
-    try:
+    with drawing(console, show):
         yield
-    finally:
-        over.set()
-        thread.join()
-        console.clear()
