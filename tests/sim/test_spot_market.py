@@ -4,6 +4,7 @@ import json
 from random import Random
 
 import pytest
+from click.testing import CliRunner
 
 from benchmarks.cost.audit import AuditError
 from benchmarks.spot import generated, product
@@ -181,6 +182,13 @@ def test_a_malformed_market_is_refused_with_its_cause(tmp_path, text, words):
     (tmp_path / "market.csv").write_text(text)
     with pytest.raises(InputError, match=words):
         read_spot_market(tmp_path / "market.csv")
+
+
+@pytest.mark.parametrize("begins_s", [0, 1_676_419_200])
+def test_a_market_on_another_clock_is_pointed_out(run, rig, begins_s):
+    product.write_files(rig.folder, [Job(0, H, None)], [(begins_s, EAST, 1.0)])
+    result = CliRunner().invoke(simulate, ["trace.csv", "--spot-market", "market.csv"])
+    assert (result.exit_code, "from the same moment" in result.stderr) == (0, bool(begins_s))
 
 
 def test_a_market_may_be_in_any_order_and_as_a_spreadsheet_saves_it(tmp_path):

@@ -78,6 +78,10 @@ class SpotMarket:
             series.hourly_usd.append(usd)
         return cls(source, prices)
 
+    @property
+    def begins_s(self) -> float:
+        return min(series.times_s[0] for series in self.prices.values())
+
     def prices_of(self, offer: Offer) -> Prices:
         return self.prices.get((offer.zone, offer.instance_type)) or Prices()
 

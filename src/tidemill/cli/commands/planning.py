@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -178,6 +179,11 @@ def simulate(
     if plot and os.path.splitext(plot)[1].lower() not in ("", ".svg"):
         raise InputError("--plot draws an SVG. Give a name that ends in .svg.")
     jobs = _read_jobs(trace, format_name, timed=True)
+    if market and market.begins_s > (first_s := min((job.submit_s for job in jobs), default=math.inf)):
+        note(
+            f"The first job comes at {first_s:.0f}s, and {market.source} begins at {market.begins_s:.0f}s, "
+            "so there is no spot in between. Check that both files count from the same moment."
+        )
     results = []
     for scenario in scenarios:
         with _progress(scenario.label, len(jobs)) as report:
