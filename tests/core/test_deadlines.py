@@ -1,5 +1,6 @@
 """Deadlines and what is learnt of spot, in the real controller on a virtual clock."""
 
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -45,6 +46,19 @@ def test_a_waiting_job_says_until_when_and_keeps_to_it_across_a_restart():
 def test_waiting_costs_no_other_member_its_deadline_and_no_job_its_queue_timeout(options):
     sim = without_spot()
     sim.submit(timed(0.5, 4, **options))
+    sim.finish()
+    assert late(sim) == []
+
+
+@pytest.mark.parametrize(("vcpus", "waits"), [(2, False), (8, True)])
+def test_jobs_that_must_take_turns_under_the_on_demand_quota_stop_waiting_sooner(vcpus, waits):
+    sim = without_spot()
+    sim.cloud.quota_vcpus = vcpus
+    offers = sim.controller.offers["pool"]
+    offers[:] = [replace(x, quota_vcpus=vcpus) if x.market == ON_DEMAND else x for x in offers]
+    sim.submit(*[timed(0.5, 2.5, resumable=True)] * 4)
+    sim.run(600)
+    assert bool(sim.cloud.instances) != waits
     sim.finish()
     assert late(sim) == []
 
@@ -111,6 +125,23 @@ def test_a_deadline_that_cannot_be_met_is_known_at_the_submit(spec, settings, wo
     warning = sim.controller.core.queries.deadline_warning(job_id)
     assert words in warning
     assert bool(warning) == bool(words)
+
+
+@pytest.mark.parametrize(
+    ("options", "max_nodes", "is_warned"),
+    [
+        ({"duration_s": 5 * HOUR_S}, 1, True),
+        ({"duration_s": 5 * HOUR_S}, 2, False),
+        ({"duration_s": 5 * HOUR_S, "resumable": True, "preemptible": True}, 1, False),
+        ({}, 1, False),
+    ],
+)
+def test_the_warning_counts_the_stated_durations_of_jobs_that_fill_the_pool(options, max_nodes, is_warned):
+    sim = without_spot(max_nodes=max_nodes)
+    sim.submit(job(5 * HOUR_S, cpus=2, **options))
+    sim.until_running()
+    (job_id,) = sim.submit(timed(1, 3))
+    assert ("cannot meet" in sim.controller.core.queries.deadline_warning(job_id)) == is_warned
 
 
 @pytest.mark.parametrize("seed", range(8))

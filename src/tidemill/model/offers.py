@@ -35,6 +35,7 @@ class Offer:
     problem: str = ""  # why it cannot be used just now; its capacity is then the last known, or none
     is_awaited: bool = False  # that problem is only that its first answer is still to come
     region: str = ""  # empty where the provider has none
+    quota_vcpus: int | None = None  # as the provider states it; read only where a deadline may rely on it
 
     @property
     def total_hourly_usd(self) -> float:

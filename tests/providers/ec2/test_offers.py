@@ -53,6 +53,18 @@ def test_old_prices_beat_the_built_in_table_which_beats_nothing(cloud, rig):
     assert 0 < fresh.offer("spot").hourly_usd < 0.0765
 
 
+def test_a_spot_first_pool_knows_its_on_demand_quotas_if_it_may_read_them(cloud, rig):
+    def quotas(**settings):
+        offers = rig(instance_types=["c6a.large", "g5.xlarge"], market="spot-first", **settings).offers()
+        return {x.instance_type: x.quota_vcpus for x in offers if x.market == "on-demand"}
+
+    cloud.set_quota(16)
+    cloud.set_quota(4, "g")
+    assert quotas() == {"c6a.large": 16, "g5.xlarge": 4}
+    cloud.fail("GetServiceQuota", "AccessDeniedException", times=None)
+    assert quotas(home_id="other") == {"c6a.large": None, "g5.xlarge": None}
+
+
 def test_an_on_demand_pool_asks_for_no_spot_prices(cloud, rig):
     assert {offer.market for offer in rig(market="on-demand").offers()} == {"on-demand"}
     assert not cloud.calls_to("DescribeSpotPriceHistory")

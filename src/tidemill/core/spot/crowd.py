@@ -12,6 +12,7 @@ from tidemill.core.scheduling.records import JobClass
 from tidemill.core.spot import history
 from tidemill.core.state import Pool, State
 from tidemill.model.offers import Offer
+from tidemill.model.resources import MILLI
 
 _MAX_JOBS_CHECKED = 100  # of a class, for others that come after them
 
@@ -22,13 +23,16 @@ class Crowd:
     def __init__(self, state: State, pool: Pool, job_classes: Sequence[JobClass]) -> None:
         self._state, self._pool, self._job_classes = state, pool, job_classes
 
-    def delay_s(self, job_class: JobClass, on_demand: Offer) -> float:
-        """How much earlier the class must stop waiting, for the sake of itself and of the jobs behind it."""
+    def delay_s(self, job_class: JobClass, on_demand: Sequence[Offer]) -> float:
+        """How much earlier the class must stop waiting, for the sake of itself and of the jobs behind it.
+
+        `on_demand` has its offer in each region, the best first.
+        """
         state, job = self._state, job_class.head.job
         for entry in itertools.islice(job_class.entries, _MAX_JOBS_CHECKED if state.jobs.dependents else 0):
             if entry.job.id in state.jobs.dependents or entry.job.submission.id in state.jobs.dependents:
                 return math.inf
-        start_s = history.longest_boot_s(state, self._pool, on_demand)
+        start_s = history.longest_boot_s(state, self._pool, on_demand[0])
         later_turns = math.ceil(
             len(state.jobs.submission_of(job).backlog or ()) / (job.spec.max_parallel or math.inf)
         )
@@ -36,20 +40,29 @@ class Crowd:
             job_class, on_demand, start_s
         )
 
-    def _queueing_s(self, job_class: JobClass, on_demand: Offer, start_s: float) -> float:
+    def _queueing_s(self, job_class: JobClass, on_demand: Sequence[Offer], start_s: float) -> float:
         """Graham's bound, as if each rank took a node: all the work, over the nodes that are certain."""
         left = limits.headroom(self._state, self._pool, job_class.requirements.user)
         timed_ranks, other_ranks, waiting_s = self._waiting
-        free = min(left.nodes, left.hourly_usd / on_demand.total_hourly_usd) - other_ranks
+        within_quotas = sum(self._within_quota(offer, job_class.requirements.nodes) for offer in on_demand)
+        allowed = min(left.hourly_usd / on_demand[0].total_hourly_usd, within_quotas)
+        free = min(left.nodes, allowed) - other_ranks
         if timed_ranks <= free:
             return 0.0
         busy, running_s = self._running
-        # Nodes are replaced one for one only where max_nodes is the limit. The budget may pay for fewer.
-        is_cap_alone = left.hourly_usd >= (left.nodes + busy) * on_demand.total_hourly_usd
+        # Nodes are replaced one for one only where max_nodes is the limit. Other limits may allow fewer.
+        is_cap_alone = allowed >= left.nodes + busy
         sets = math.floor(free + busy * is_cap_alone) // job_class.requirements.nodes
         if sets < 1:
             return math.inf
         return (waiting_s + running_s + timed_ranks * start_s) / (sets * job_class.requirements.nodes)
+
+    def _within_quota(self, offer: Offer, gang_size: int) -> float:
+        """How many more machines its region's quota allows, in whole gangs."""
+        if offer.quota_vcpus is None:
+            return math.inf
+        used = self._state.site_of(self._pool, offer).used_millicpus[offer.quota_key]
+        return max(0, offer.quota_vcpus * MILLI - used) // (gang_size * offer.capacity.millicpus) * gang_size
 
     @cached_property
     def _waiting(self) -> tuple[int, int, float]:

@@ -33,7 +33,13 @@ def warning(state: State, submission_id: str) -> str:
         spec.max_parallel or math.inf, sum(_most_at_once(state, x, live.requirements) for x in pools)
     )
     turns = math.ceil(len(live.jobs) / max(1, at_once))
-    needed_s = _Estimate(state, state.now).left_s(job) + max(0, turns - 1) * (spec.duration_s or 0.0)
+    own_s = _Estimate(state, state.now).left_s(job)
+    if not (job.slots or live.awaited or spec.hold):
+        room_s = min(
+            (_until_room_s(state, pool, live.requirements, submission_id) for pool in pools), default=0.0
+        )
+        own_s = max(own_s, room_s + progress.left_s(state, job))
+    needed_s = own_s + max(0, turns - 1) * (spec.duration_s or 0.0)
     left_s = live.submission.deadline_at - state.now
     if needed_s > left_s:
         return (
@@ -85,6 +91,22 @@ def _boot_s(state: State, pool: Pool, wants: JobRequirements) -> float:
     ):
         return 0.0
     return min((history.boot_s(state, pool, offer) for offer in _suitable(pool, wants)), default=0.0)
+
+
+def _until_room_s(state: State, pool: Pool, wants: JobRequirements, submission_id: str) -> float:
+    """In a full pool, until the first of its jobs ends or gives way."""
+    is_unused = pool.capabilities.has_hosts and len(pool.nodes) < len(pool.offers or ())
+    can_grow = not pool.capabilities.has_hosts and limits.headroom(state, pool, wants.user).nodes
+    if is_unused or can_grow or any(not x.slots or x.room.fits(wants.need) for x in pool.nodes.values()):
+        return 0.0
+    others = (each.job for node in pool.nodes.values() for each in node.slots.values())
+    return min(
+        (
+            0.0 if job.spec.preemptible or job.submission.id == submission_id else progress.left_s(state, job)
+            for job in others
+        ),
+        default=0.0,
+    )
 
 
 def _most_at_once(state: State, pool: Pool, wants: JobRequirements) -> float:

@@ -74,7 +74,8 @@ class _Choice:
             restart_s = history.boot_s(state, pool, spot) + slack.pause_s(state, work)
             spare_s -= KEPT_RESTARTS * restart_s * (1 + work.left_s / history.life_s(state, pool, spot))
         may_wait = work.may_wait and safe and self._cost_usd(spot) < self._cost_usd(on_demand)
-        if not may_wait or (spare_s := spare_s - crowd.delay_s(self._job_class, on_demand)) < _LEAST_WAIT_S:
+        fallbacks = [offer for offer in self._listed if offer.market == ON_DEMAND]
+        if not may_wait or (spare_s := spare_s - crowd.delay_s(self._job_class, fallbacks)) < _LEAST_WAIT_S:
             return self._at_once(self._on_sale)
         return self._patient(spot, on_demand, spare_s)
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tidemill.config.settings import Config
 from tidemill.inputs.names import listing
 from tidemill.model.machines import Fault
-from tidemill.model.offers import ON_DEMAND, SPOT, Offer
+from tidemill.model.offers import ON_DEMAND, SPOT, SPOT_FIRST, Offer
 from tidemill.providers.base import ProviderError
 from tidemill.providers.ec2.catalog.instance_types import InstanceType, is_burstable, select_types
 from tidemill.providers.ec2.catalog.live_prices import PriceLists
@@ -48,7 +48,15 @@ class OfferFinder:
                 f"pool {pool.name}: none of its instance types is sold in {zones}"
                 f"{' for a placement group' if pool.placement_group else ''}. Add instance_types or zones.",
             )
-        return within_max_price(pool, list(self._priced(pool, places, live=not config.prices)))
+        offers = within_max_price(pool, list(self._priced(pool, places, live=not config.prices)))
+        return self._with_quotas(offers) if pool.market == SPOT_FIRST else offers
+
+    def _with_quotas(self, offers: list[Offer]) -> list[Offer]:
+        """Jobs that wait for spot rely on on-demand, and a refusal would tell them its quota too late."""
+        vcpus = self.price_lists.on_demand_quotas({x.quota_group for x in offers if x.market == ON_DEMAND})
+        return [
+            replace(x, quota_vcpus=vcpus.get(x.quota_group)) if x.market == ON_DEMAND else x for x in offers
+        ]
 
     def _bootable(self, pool: Ec2Pool, kinds: list[InstanceType], region: str) -> list[InstanceType]:
         with_driver = [kind for kind in kinds if not lacks_driver_for(pool, kind.name)]

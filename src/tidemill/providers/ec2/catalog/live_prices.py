@@ -1,11 +1,11 @@
-"""What a region sells, where, and at what price."""
+"""What a region sells, where, at what price, and how much of it."""
 
 from __future__ import annotations
 
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import astuple, fields
 from datetime import datetime, timezone
 from functools import partial
@@ -13,12 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from tidemill.model.machines import Fault
+from tidemill.model.offers import ON_DEMAND
 from tidemill.model.resources import MIB, gpu_memory_as_sold
 from tidemill.providers.base import ProviderError
 from tidemill.providers.ec2.aws.cache import DiskCache, MemoryCache
 from tidemill.providers.ec2.aws.session import ATTEMPTS_WITH_RETRIES, Aws, Json
 from tidemill.providers.ec2.catalog.instance_types import ARM64, X86_64, InstanceType, gpu_model_name
 from tidemill.providers.ec2.catalog.price_files import BUILT_IN_SOURCE, GB, built_in_prices
+from tidemill.providers.ec2.catalog.quotas import quota_code
 
 LIST_MAX_AGE_S = 24 * 3600
 SPOT_MAX_AGE_S = 15 * 60
@@ -70,6 +72,34 @@ class PriceLists:
         except ProviderError as error:
             log.warning("Estimating spot prices from %s: %s", BUILT_IN_SOURCE, error)
             return None
+
+    def quota_vcpus(self, group: str, market: str) -> int:
+        code = quota_code(group, market)
+        if code is None:
+            return 0
+        reply = self._aws.call(
+            "service-quotas:GetServiceQuota",
+            attempts=ATTEMPTS_WITH_RETRIES,
+            ServiceCode="ec2",
+            QuotaCode=code,
+        )
+        return int(reply["Quota"]["Value"])
+
+    def on_demand_quotas(self, groups: Collection[str]) -> dict[str, int]:
+        """In vCPUs, by group. Empty where AWS does not say."""
+        detail = " ".join([self._aws.region, *sorted(groups)])
+
+        def fetch() -> dict[str, int]:
+            return {group: self.quota_vcpus(group, ON_DEMAND) for group in sorted(groups)}
+
+        def fetch_or_none() -> dict[str, int]:
+            try:
+                return self._disk.get("quotas", LIST_MAX_AGE_S, fetch, detail)
+            except ProviderError as error:
+                log.warning("Deadlines cannot allow for the vCPU quotas: %s", error)
+                return {}
+
+        return self._cache.get(("quotas", detail), FALLBACK_MAX_AGE_S, fetch_or_none)
 
     def _on_demand_or_built_in(self) -> dict[str, float]:
         try:

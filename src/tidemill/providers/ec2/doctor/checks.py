@@ -204,7 +204,7 @@ class Ec2Checks(PoolChecks):
                 key, vcpus = (offer.quota_group, offer.market), offer.capacity.millicpus // MILLI
                 smallest[key] = min(smallest.get(key, vcpus), vcpus)
         try:
-            limits = {key: self._quota(*key) for key in smallest}
+            limits = {key: self._finder.price_lists.quota_vcpus(*key) for key in smallest}
         except AwsError as error:
             yield WARNING, f"could not read the vCPU quotas ({error.code}). See the Service Quotas console."
             return
@@ -221,13 +221,6 @@ class Ec2Checks(PoolChecks):
             else:
                 verdict = "too few for any" if limit < smallest[group, market] else "few"
                 yield ERROR if allows_none else WARNING, f"{found}: {verdict}. Ask for more with `{command}`."
-
-    def _quota(self, group: str, market: str) -> int:
-        code = quota_code(group, market)
-        if code is None:
-            return 0
-        reply = self._aws.call("service-quotas:GetServiceQuota", ServiceCode="ec2", QuotaCode=code)
-        return int(reply["Quota"]["Value"])
 
     def _spot_role(self) -> Results:
         try:
