@@ -169,6 +169,7 @@ class Why(Enum):
 
     # Why a job waits
     MAX_PARALLEL = "waiting for its turn: at most {max_parallel} members run at once"
+    MAX_WORKERS = "waiting for its turn: its executor runs at most {max_parallel} jobs at once"
     AWAITS_JOBS = "waiting for job {jobs:, }[ and {more} more] to end"
     AWAITS_RESTORE = (
         "this home was restored, and whatever was started in {site} after the backup must end first"

@@ -106,6 +106,7 @@ class JobSpec(AgentOptions, _Command):
     nodes: int = 1
     max_nodes: int = 0  # the MAX of an elastic engine job; else 0
     after_any: tuple[str, ...] = ()
+    parallel_group: str = ""  # a user's jobs with the same one, and the same max_parallel, share that limit
     columns: tuple[str, ...] = ()  # the header of an --each table
     workdir: str = ""  # the submitter's folder, where an in-place job runs
     local_path: str = ""  # the submitter's PATH, for local pools

@@ -25,6 +25,7 @@ _DIGEST = name("a digest", r"[\w:\-]*")
 _FILLED_IN = {
     "snapshot": _DIGEST,
     "setup_key": _DIGEST,
+    "parallel_group": name("a token of up to 64 hexadecimal digits", "[0-9a-f]{0,64}"),
     "archs": list_of(name("a processor such as x86_64", r"\w+")),
     "workdir": PATH,
     "local_path": ARGUMENT,
@@ -40,7 +41,7 @@ def check_job(spec: JobSpec, rows: Sequence[Sequence[str]]) -> None:
         raise BadValue("only a job with an engine can grow. Give one number, or add `engine`.", "nodes")
     if spec.need.gpu_memory_bytes and not spec.need.milligpus:
         raise BadValue("the job asks for no GPU. Ask for one with `gpus`, or leave this out.", "gpu_memory")
-    if spec.max_parallel and not spec.array:
+    if spec.max_parallel and not (spec.array or spec.parallel_group):
         raise BadValue("it limits the members of an array. Add `array` or `each`.", "max_parallel")
     if spec.array and "/" in spec.name:
         raise BadValue("an array's name also names its output folders. Leave out the '/'.", "name")

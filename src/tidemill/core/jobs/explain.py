@@ -168,6 +168,8 @@ def warnings(state: State) -> list[str]:
 
 
 def _held_back(job: JobRecord, awaited: list[str]) -> Reason:
+    if not awaited and job.spec.parallel_group:
+        return Why.MAX_WORKERS(max_parallel=job.spec.max_parallel)
     if not awaited:
         return Why.MAX_PARALLEL(max_parallel=job.spec.max_parallel)
     return Why.AWAITS_JOBS(jobs=awaited[:_MAX_IDS_SHOWN], more=len(awaited[_MAX_IDS_SHOWN:]))

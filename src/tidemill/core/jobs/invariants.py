@@ -26,6 +26,12 @@ def check(state: State) -> None:
     assert state.queue.waited_s.keys() <= waiting.keys(), "a job overflows outside the queue"
     if any(job_class.overflow_wait for job_class in state.queue.classes.values()):
         assert state.timers.is_set(Timer.OVERFLOW, "") or state.reschedule, "an overflow has no timer"
+    grouped = [(live.group, live) for live in jobs.submissions.values() if live.group]
+    assert jobs.groups == {group.key: group for group, _ in grouped}, "the groups"
+    for group in jobs.groups.values():
+        admitted = [live.admitted for its, live in grouped if its is group]
+        assert (group.submissions, group.admitted) == (len(admitted), sum(admitted)), "the counts of a group"
+        assert group.waiting.keys() <= jobs.submissions.keys(), "a submission waits after its end"
     for live in jobs.submissions.values():
         _check_submission(state, live)
     for job in jobs.values():
@@ -47,11 +53,12 @@ def _waiting_ranks(state: State) -> dict[str, list[int]]:
 
 
 def _check_submission(state: State, live: LiveSubmission) -> None:
-    jobs, name, limit = state.jobs, live.submission.id, live.submission.spec.max_parallel
+    jobs, name = state.jobs, live.submission.id
     held_back = {job.id for job in live.backlog or () if job.state is JobState.QUEUED}
     assert live.jobs and held_back == jobs.held_back & live.jobs.keys(), f"the backlog of {name}"
     assert live.admitted == len(live.jobs) - len(held_back), f"the admitted count of {name}"
-    is_limited = live.awaited or 0 < limit <= live.admitted or name in jobs.admitting
+    waits_for_room = live.is_at_limit and (not live.group or name in live.group.waiting)
+    is_limited = live.awaited or waits_for_room or name in jobs.admitting
     assert is_limited or not held_back, f"{name} is held back for no reason"
     for target in live.awaited:
         assert jobs.is_live(target) and name in jobs.dependents[target], f"{name} awaits {target} in vain"

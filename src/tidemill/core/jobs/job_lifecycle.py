@@ -178,7 +178,7 @@ def _new_submission(state: State, submission: Submission, unsuccessful: Mapping[
     if job_class := state.queue.classes.get(requirements):
         requirements = job_class.requirements  # one copy for the many
     live = LiveSubmission(submission, requirements, unsuccessful.get(submission.id, 0))
-    state.jobs.submissions[submission.id] = live
+    state.jobs.add_submission(live)
     return live
 
 
@@ -195,17 +195,32 @@ def _await_dependencies(state: State, live: LiveSubmission, ended: Mapping[str, 
 
 
 def _admit(state: State, live: LiveSubmission, *, waited: bool = False) -> None:
+    """Room that it leaves in its group goes to the submissions that have waited longest."""
+    _admit_backlog(state, live, waited)
+    while group := live.group:
+        name = live.submission.id
+        if live.jobs and live.backlog and not live.awaited and name not in state.jobs.admitting:
+            group.waiting[name] = live
+        else:
+            group.waiting.pop(name, None)
+        if live.is_at_limit or not group.waiting:
+            return
+        live = next(iter(group.waiting.values()))
+        _admit_backlog(state, live, waited=True)
+
+
+def _admit_backlog(state: State, live: LiveSubmission, waited: bool) -> None:
     if live.submission.id in state.jobs.admitting:
         return
-    limit, last = live.submission.spec.max_parallel, live.admitted + MAX_ADMITTED_PER_STEP
-    while live.backlog and not live.awaited and (not limit or live.admitted < limit):
+    last = live.admitted + MAX_ADMITTED_PER_STEP
+    while live.backlog and not live.awaited and not live.is_at_limit:
         if live.admitted == last:
             state.jobs.admitting[live.submission.id] = waited
             return
         job = live.backlog.popleft()
         if job.state is JobState.QUEUED:
             state.jobs.held_back.remove(job.id)
-            live.admitted += 1
+            live.count_admitted(1)
             if waited and _times_its_wait(state, job):
                 job.queued_at = state.now  # waiting for other jobs is not waiting for a machine
                 state.save_job(job)

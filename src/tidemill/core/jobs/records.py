@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass, field
 
 from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.model.jobs import AttemptKey, JobRecord, JobState, Slot, Submission
 from tidemill.model.spec import JobSpec
+
+
+@dataclass(slots=True, eq=False)
+class ParallelGroup:
+    """Submissions that share one max_parallel, as the calls of an Executor do."""
+
+    key: tuple[str, str, int]  # the user, the token and the limit
+    submissions: int = 0
+    admitted: int = 0
+    waiting: OrderedDict[str, LiveSubmission] = field(default_factory=OrderedDict)  # only for the limit
 
 
 @dataclass(slots=True, eq=False)
@@ -21,6 +31,16 @@ class LiveSubmission:
     awaited: set[str] = field(default_factory=set)  # its live dependencies
     backlog: deque[JobRecord] | None = None  # held back by `awaited` or by max_parallel; some may have ended
     admitted: int = 0  # the jobs that are past the backlog
+    group: ParallelGroup | None = None
+
+    @property
+    def is_at_limit(self) -> bool:
+        return 0 < self.submission.spec.max_parallel <= (self.group or self).admitted
+
+    def count_admitted(self, change: int) -> None:
+        self.admitted += change
+        if self.group:
+            self.group.admitted += change
 
 
 class LiveJobs(dict[str, JobRecord]):
@@ -29,6 +49,7 @@ class LiveJobs(dict[str, JobRecord]):
     def __init__(self) -> None:
         self.submissions: dict[str, LiveSubmission] = {}
         self.dependents: dict[str, dict[str, LiveSubmission]] = {}  # by the id that they wait for
+        self.groups: dict[tuple[str, str, int], ParallelGroup] = {}
         self.holds: dict[str, JobRecord] = {}  # by name
         self.held_back: set[str] = set()  # the jobs in backlogs
         self.admitting: dict[str, bool] = {}  # arrays with more to admit, and whether they awaited a job
@@ -50,13 +71,20 @@ class LiveJobs(dict[str, JobRecord]):
     def is_admitted_and_queued(self, job: JobRecord) -> bool:
         return job.state is JobState.QUEUED and job.id not in self.held_back
 
+    def add_submission(self, live: LiveSubmission) -> None:
+        self.submissions[live.submission.id] = live
+        if (spec := live.submission.spec).parallel_group:
+            key = live.submission.user, spec.parallel_group, spec.max_parallel
+            live.group = self.groups.setdefault(key, ParallelGroup(key))
+            live.group.submissions += 1
+
     def add(self, live: LiveSubmission, jobs: dict[str, JobRecord], *, have_slots: bool = False) -> None:
         self.update(jobs)
         live.jobs.update(jobs)
         if name := live.submission.spec.hold:
             self.holds[name] = jobs[live.submission.id]
         if have_slots:
-            live.admitted += len(jobs)
+            live.count_admitted(len(jobs))
             self.count_running(live.submission.spec, sum(x.state is JobState.RUNNING for x in jobs.values()))
         else:
             live.backlog = live.backlog or deque()
@@ -71,10 +99,14 @@ class LiveJobs(dict[str, JobRecord]):
     def remove(self, job: JobRecord) -> None:
         """For one that has ended."""
         live = self.submission_of(job)
-        live.admitted -= job.id not in self.held_back
+        live.count_admitted(0 if job.id in self.held_back else -1)
         live.unsuccessful += job.state is not JobState.SUCCEEDED
         self.held_back.discard(job.id)
         self.holds.pop(job.spec.hold, None)
         del self[job.id], live.jobs[job.id]
         if not live.jobs:
             del self.submissions[job.submission.id]
+            if group := live.group:
+                group.submissions -= 1
+                if not group.submissions:
+                    del self.groups[group.key]
