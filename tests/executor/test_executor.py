@@ -12,6 +12,7 @@ import sys
 import textwrap
 import threading
 import time
+import weakref
 
 import pytest
 
@@ -295,6 +296,50 @@ def test_ctrl_c_leaves_no_job(shared_home, ending):
     process.send_signal(signal.SIGINT)
     assert "KeyboardInterrupt" in process.communicate(timeout=30)[1]
     eventually(lambda: not live(shared_home), "the jobs to end")
+
+
+@pytest.mark.parametrize(("number", "ignored"), [(signal.SIGTERM, "SIGHUP"), (signal.SIGHUP, "SIGTERM")])
+def test_a_signal_that_ends_the_program_cancels_its_jobs_even_during_a_submit(shared_home, number, ignored):
+    text = f"""
+        import os, signal
+        from tidemill.client.submitting import PendingSubmission
+        signal.signal({number}, signal.SIG_DFL)
+        signal.signal(signal.{ignored}, signal.SIG_IGN)
+        pool = tidemill.Executor()
+        pool.map(time.sleep, [60] * 3)
+        signal.raise_signal(signal.{ignored})
+        def interrupted(submission, send=PendingSubmission.send):
+            receipt = send(submission)
+            print(*receipt.ids, flush=True)
+            os.kill(os.getpid(), {number})
+            time.sleep(0.1)
+            return receipt
+        PendingSubmission.send = interrupted
+        pool.submit(time.sleep, 60)
+    """
+    process = script(shared_home, text)
+    job_id, stderr = process.communicate(timeout=30)
+    assert (process.returncode, stderr) == (-number, "")
+    shared_home.until(job_id.strip(), "cancelled")
+    eventually(lambda: not live(shared_home), "the jobs to end")
+
+
+def test_max_workers_limits_all_of_an_executors_calls_together(shared_home):
+    with Executor(max_workers=1) as pool:
+        first, single, [member] = (
+            pool.submit(time.sleep, 60),
+            pool.submit(abs, -1),
+            pool.submit_array(abs, [-2]),
+        )
+        assert all("executor runs at most 1" in each.job.info().reason for each in (single, member))
+        first.cancel()
+    assert (single.result(), member.result()) == (1, 2)
+
+
+def test_a_map_keeps_no_value_that_it_has_yielded(pool):
+    values = pool.map(lambda n: {n}, range(2))
+    first = weakref.ref(next(values))
+    eventually(lambda: first() is None, "the value to be freed")
 
 
 def test_a_later_program_takes_up_a_result(pool, shared_home):

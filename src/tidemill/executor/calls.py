@@ -43,7 +43,10 @@ def job_template(options: Mapping[str, object]) -> CheckedJob:
     if outputs := job.spec.outputs:
         everything = (".",) if all(each.startswith("!") for each in outputs) else ()
         outputs = (*everything, *outputs, f"./{RESULT_FILE}")
-    spec = replace(job.spec, outputs=outputs, local_path=os.path.dirname(sys.executable))
+    group = os.urandom(16).hex() if job.spec.max_parallel else ""
+    spec = replace(
+        job.spec, outputs=outputs, local_path=os.path.dirname(sys.executable), parallel_group=group
+    )
     return replace(job, spec=spec, inputs_folder=job.inputs_folder.absolute())
 
 
@@ -68,7 +71,7 @@ def write_calls(
     spec = replace(template.spec, env={**template.spec.env, CALL_VARIABLE: token})
     inputs = (*spec.inputs, f"{CALL_FOLDER}={shared}", f"{ARGUMENTS_FILE}={folder}/")
     if not as_array:
-        spec = replace(spec, inputs=(*inputs[:-1], inputs[-1] + "0"), array=0, max_parallel=0)
+        spec = replace(spec, inputs=(*inputs[:-1], inputs[-1] + "0"), array=0)
         return [replace(template, spec=spec)]
     spec = replace(
         spec,

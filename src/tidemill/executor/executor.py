@@ -28,6 +28,7 @@ from tidemill.executor.future import JobFuture, cancel_all
 from tidemill.executor.own_modules import remember_modules
 from tidemill.executor.pickling import Call
 from tidemill.executor.results import Outcome
+from tidemill.executor.termination import TerminationHandler
 from tidemill.executor.watcher import Watcher
 from tidemill.model.errors import ForbiddenError, InputError
 
@@ -37,6 +38,7 @@ _T = TypeVar("_T")
 _log = logging.getLogger("tidemill")
 # One with a live job is kept alive by its watcher's thread.
 _executors: weakref.WeakSet[Executor] = weakref.WeakSet()
+_termination = TerminationHandler(lambda: [executor._own_futures() for executor in list(_executors)])
 
 
 class Executor(concurrent.futures.Executor):
@@ -70,13 +72,11 @@ class Executor(concurrent.futures.Executor):
         self._noted: set[str] = set()
         remember_modules()
         _executors.add(self)
+        _termination.install()
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> JobFuture[_T]:
         """Returns once the job is safely stored."""
         [future] = self._submit(fn, [[(args, kwargs)]], as_array=False)
-        limit = self._template.spec.max_parallel
-        if limit and "limit" not in self._noted and len(self._watcher.futures()) > limit:
-            self._note("max_workers and max_parallel limit each map, but not the jobs of submit.", "limit")
         return future
 
     def submit_array(self, fn: Callable[..., _T], /, *iterables: Iterable[Any]) -> list[JobFuture[_T]]:
@@ -125,6 +125,7 @@ class Executor(concurrent.futures.Executor):
         with self._submitting:
             self._is_shut_down = True
         self._let_go(self._watcher.futures())
+        _release_signals()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """`cancel_futures` cancels the jobs that have not started. Ctrl-C during the wait cancels all."""
@@ -133,12 +134,13 @@ class Executor(concurrent.futures.Executor):
                 self._is_shut_down = True
             if cancel_futures:
                 self._watcher.note_starts()
-                cancel_all(each for each in self._watcher.futures() if each._is_own and not each._has_started)
+                cancel_all(each for each in self._own_futures() if not each._has_started)
             if wait:
                 self._watcher.join()
         except KeyboardInterrupt:
             self._abort()
             raise
+        _release_signals()
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: object
@@ -147,6 +149,9 @@ class Executor(concurrent.futures.Executor):
             self._abort()
         self.shutdown()
         return False
+
+    def _own_futures(self) -> list[JobFuture[Any]]:
+        return [each for each in self._watcher.futures() if each._is_own]
 
     def _abort(self) -> None:
         with self._submitting:
@@ -190,14 +195,18 @@ class Executor(concurrent.futures.Executor):
         submission.upload()
 
         def send() -> None:
-            receipt = submission.send()
-            [number] = receipt.ids
-            ids = [f"{number}.{index}" for index in range(job.spec.array)] or [number]
-            made: list[JobFuture[Any]] = [JobFuture(self._connection, each, token) for each in ids]
-            futures.extend(made)
-            self._watcher.add(made)
+            with _termination.sending:
+                receipt = submission.send()
+                [number] = receipt.ids
+                ids = [f"{number}.{index}" for index in range(job.spec.array)] or [number]
+                made: list[JobFuture[Any]] = [JobFuture(self._connection, each, token) for each in ids]
+                futures.extend(made)
+                self._watcher.add(made)
             for text in (*submission.environment_notes, *receipt.notes):
-                _log.info("%s", text)
+                if text in (receipt.warnings or ()):
+                    self._note(text, text)
+                else:
+                    _log.info("%s", text)
             if "first" not in self._noted:  # they are slow to work out, and would be the same again
                 self._noted.add("first")
                 for text in (*submission.file_notes(), *submission.variable_notes(receipt)):
@@ -222,6 +231,12 @@ class Executor(concurrent.futures.Executor):
                 f"them with future.job.fetch(), or `tidemill fetch {job_id.partition('.')[0]}`.",
                 "files",
             )
+
+
+def _release_signals() -> None:
+    """A handler in Python cannot run during a long call into C, and so would delay the signal."""
+    if all(each._is_shut_down and not each._own_futures() for each in list(_executors)):
+        _termination.remove()
 
 
 def _uninterrupted(action: Callable[[], None]) -> None:
@@ -254,7 +269,7 @@ def _in_order(futures: deque[JobFuture[Any]], deadline: float | None, is_chunk: 
     try:
         while futures:
             futures[0].result(None if deadline is None else deadline - time.monotonic())
-            values = deque(futures.popleft().result() if is_chunk else [futures.popleft().result()])
+            values = deque(futures.popleft()._take_value() if is_chunk else [futures.popleft()._take_value()])
             while values:  # so that one that was yielded can be freed
                 yield values.popleft()
     finally:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeVar
 
@@ -41,6 +41,11 @@ class JobFuture(Future[_T]):
         cancel_all([self])
         return self.cancelled()
 
+    def _take_value(self) -> _T:
+        """Of one that is done, and that nobody will ask again. The watcher may still refer to the future."""
+        value, self._result = self.result(), None
+        return value
+
     def _mark_cancelled(self) -> None:
         if super().cancel():
             with _cancelling:
@@ -59,10 +64,18 @@ class JobFuture(Future[_T]):
 def cancel_all(futures: Iterable[JobFuture[Any]], *, whole_arrays: bool = False) -> None:
     """With few requests. They are of one executor."""
     live = [future for future in futures if not future.done()]
-    ids = list(dict.fromkeys(each.job.id.partition(".")[0] if whole_arrays else each.job.id for each in live))
     try:
         for future in live:
             future._mark_cancelled()
     finally:
-        for start in range(0, len(ids), CANCELS_PER_REQUEST):
-            live[0]._connection.post("/cancellations", {"jobs": ids[start : start + CANCELS_PER_REQUEST]})
+        cancel_jobs(live, whole_arrays=whole_arrays)
+
+
+def cancel_jobs(futures: Sequence[JobFuture[Any]], *, whole_arrays: bool) -> None:
+    ids = job_ids(futures, whole_arrays=whole_arrays)[::-1]  # so that none gets the turn of another
+    for start in range(0, len(ids), CANCELS_PER_REQUEST):
+        futures[0]._connection.post("/cancellations", {"jobs": ids[start : start + CANCELS_PER_REQUEST]})
+
+
+def job_ids(futures: Iterable[JobFuture[Any]], *, whole_arrays: bool) -> list[str]:
+    return list(dict.fromkeys(x.job.id.partition(".")[0] if whole_arrays else x.job.id for x in futures))
