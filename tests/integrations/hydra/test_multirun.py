@@ -90,6 +90,8 @@ def main(cfg):
         sys.exit(0)
     if cfg.how == "raises":
         raise ZeroDivisionError("no data")
+    if cfg.how == "falters" and os.environ["TIDEMILL_ATTEMPT"] == "1":
+        raise OSError
     if cfg.how == "dies":
         os.kill(os.getpid(), 9)
     if cfg.how == "waits":
@@ -193,6 +195,22 @@ def test_options_follow_each_runs_config_and_are_all_checked_first(shared_home):
 
     multirun(home, *overrides, "+n=1,2")
     assert [job.cpus for job in home.client.jobs()[before:]] == [1, 2]
+
+
+def test_a_retry_and_large_earlier_runs_are_each_mentioned_once(shared_home):
+    home = shared_home
+    home.write(
+        "app.py",
+        "from tidemill.integrations.hydra import multirun\nmultirun.LARGE_RUNS_BYTES = 0" + SHORT_APP,
+    )
+    home.write("old/0/.hydra/config.yaml", "x: 1")
+    home.write(".gitignore", "data.csv")
+    home.write("data.csv", "1")
+    printed = multirun(
+        home, "+how=falters,ends", "hydra.sweeper.max_batch_size=1", "hydra.launcher.retries=1"
+    )
+    for words in ("had 2 attempts", "folders of earlier runs", "add `/old/`", "git ignores"):
+        assert printed.count(words) == 1, printed
 
 
 def test_optuna_gets_the_values_of_the_example_over_several_batches(shared_home):

@@ -28,16 +28,23 @@ from tidemill.client.client import Client
 from tidemill.client.following import STREAMS
 from tidemill.client.job import Job
 from tidemill.client.outputs import fetch_warnings
-from tidemill.common.formatting import counted
+from tidemill.client.snapshots.ignore_rules import OWN_FILE
+from tidemill.client.snapshots.walk import MAX_SNAPSHOT_BYTES, list_workdir
+from tidemill.common.formatting import counted, describe_bytes
+from tidemill.config.jobs.input_sources import inputs_of
+from tidemill.config.jobs.parsing import CheckedJob
 from tidemill.executor.calls import job_template
 from tidemill.executor.executor import Executor
 from tidemill.executor.future import JobFuture, cancel_all
+from tidemill.executor.termination import SIGNALS
+from tidemill.files.layers import is_within
 from tidemill.integrations.hydra import node
 from tidemill.integrations.hydra.runs import Run
 from tidemill.model.errors import InputError, TidemillError
 
 # After this long with no run ending, the reason for which a job waits is shown.
 QUIET_S = 5.0
+LARGE_RUNS_BYTES = 100 << 20
 
 _log = logging.getLogger("tidemill")
 cloudpickle.register_pickle_by_value(node)
@@ -52,6 +59,7 @@ class Multirun:
         self._task_function = task_function
         self._config = config
         self._is_first_batch = True
+        self._noted: set[str] = set()  # shared with the executors, so that no batch repeats a note
 
     def launch(self, batch: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
         setup_globals()
@@ -89,11 +97,12 @@ class Multirun:
                 job = job_template(options)
                 if job.spec.nodes > 1 or job.spec.engine:  # their ranks would overwrite each other's files
                     raise InputError("A run has one node. Leave out `nodes` and `engine`.")
+                self._warn_of_earlier_runs(client, job)
                 workdir = job.workdir or Path.cwd()
                 arrays.append((stack.enter_context(Executor(client=client, **options)), members, workdir))
             try:
                 for executor, members, workdir in arrays:
-                    executor.notes_files = False
+                    executor.notes_files, executor._noted = False, self._noted
                     task = functools.partial(node.do_run, self._app(workdir))
                     futures = executor.submit_array(task, [run.for_node(workdir) for run in members])
                     pending.update({each: (run, workdir) for each, run in zip(futures, members, strict=True)})
@@ -112,6 +121,26 @@ class Multirun:
             state["instances"][ConfigStore].repo["hydra"].pop(group, None)
         cwd = Path.cwd().relative_to(workdir) if Path.cwd().is_relative_to(workdir) else "."
         return node.App(self._task_function, self._context.callbacks, state, str(workdir), str(cwd))
+
+    def _warn_of_earlier_runs(self, client: Client, job: CheckedJob) -> None:
+        """They are not left out unasked, since a run may go on from another's checkpoint."""
+        marker = self._config.hydra.output_subdir
+        if "runs" in self._noted or not (marker and job.workdir):
+            return
+        inputs = [each.path for each in inputs_of(job.spec)]
+        found = list_workdir(job.workdir.resolve(), client.connection.home, replaced=inputs).found
+        folders = {path.removesuffix(f"/{marker}") for path in found if path.endswith(f"/{marker}")}
+        sizes = {path: status.st_size for path, status in found.items() if is_within(path, folders)}
+        if (total := sum(sizes.values())) > LARGE_RUNS_BYTES:
+            self._noted.add("runs")
+            _log.warning(
+                "Every job is sent the %s in the folders of earlier runs, and the multirun fails if its "
+                "snapshot passes %s. Unless runs read them, add `/%s/` to %s. The next batch will follow it.",
+                describe_bytes(total),
+                describe_bytes(MAX_SNAPSHOT_BYTES),
+                max(sizes, key=sizes.__getitem__).partition("/")[0],
+                job.workdir / OWN_FILE,
+            )
 
     def _warn_of_callbacks(self) -> None:
         for kind in map(type, self._context.callbacks.callbacks):
@@ -156,6 +185,8 @@ def _bring_back(client: Client, job: Job, run: Run, workdir: Path) -> None:
     view = job.info()
     if not view.attempts:
         return
+    if view.attempts > 1:
+        _log.warning("#%d had %d attempts. `tidemill show %s` says why.", run.number, view.attempts, job.id)
     for fetched in run.fetch(client.connection, view, workdir):
         for warning in fetch_warnings(fetched):
             _log.warning("#%d, job %s: %s", run.number, job.id, warning)
@@ -178,7 +209,7 @@ def _cancel(client: Client, pending: Pending) -> None:
 def _signals_as_exit() -> Iterator[None]:
     """These would end Hydra's own runs with the program, and so must end the jobs."""
     is_main = threading.current_thread() is threading.main_thread()
-    taken = [n for n in (signal.SIGTERM, signal.SIGHUP) if is_main and signal.getsignal(n) == signal.SIG_DFL]
+    taken = [number for number in SIGNALS if is_main and signal.getsignal(number) == signal.SIG_DFL]
     for number in taken:
         signal.signal(number, lambda received, _: sys.exit(128 + received))
     try:
