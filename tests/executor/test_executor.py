@@ -338,6 +338,7 @@ def test_max_workers_limits_all_of_an_executors_calls_together(shared_home):
 
 def test_a_map_keeps_no_value_that_it_has_yielded(pool):
     values = pool.map(lambda n: {n}, range(2))
+    _watched = pool._watcher.futures()  # as its thread has them while it reads the other results
     first = weakref.ref(next(values))
     eventually(lambda: first() is None, "the value to be freed")
 
