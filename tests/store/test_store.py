@@ -67,6 +67,28 @@ def test_an_earlier_version_opens_whole_and_its_work_goes_on(tmp_path, version):
     assert sim.finish() == {"succeeded": 6, "failed": 1}
 
 
+@pytest.mark.parametrize(
+    ("first_site", "other_site", "region"),
+    [
+        ("ec2:eu-west-1", "ec2:eu-west-1:work", "eu-west-1"),
+        ("ec2:eu-west-1", "ec2:us-east-1", "(unknown)"),
+        ("local", "local", "(unknown)"),
+    ],
+)
+def test_earlier_spend_gets_its_pools_region_if_there_was_only_one(tmp_path, first_site, other_site, region):
+    script = (FIXTURES / "version-3.sql").read_text()
+    with closing(sqlite3.connect(tmp_path / "state.db")) as db:
+        db.executescript(script.replace('"site":"cloud"', f'"site":"{other_site}"'))
+        db.execute(
+            "UPDATE nodes SET record = json_set(record, '$.site', ?) WHERE record LIKE '%\"node-1\"%'",
+            [first_site],
+        )
+        db.commit()
+        (usd,) = db.execute("SELECT total(usd) FROM spend WHERE job_id != ''").fetchone()
+    with closing(Store(tmp_path / "state.db")) as store:
+        assert ledger.job_costs(store.database, "region") == {region: pytest.approx(usd)}
+
+
 def test_checkpoint_paths_of_version_2_are_kept(tmp_path):
     store = restored(tmp_path / "state.db", 2)
     spec = store.history.submission(1).spec

@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 
 from tidemill.providers import call_counts
@@ -66,6 +68,17 @@ def test_a_lost_reply_is_settled_by_the_same_parameters_after_a_restart(cloud, r
     one.restart()
     assert {m.instance_id for m in one.provider.launch(parameters)} == {i.id for i in cloud.launched()}
     assert len(cloud.launched()) == 3
+
+
+def test_a_launch_whose_connection_is_refused_is_known_not_to_have_happened(rig, monkeypatch):
+    one = rig()
+    one.launch()  # so that the account is known
+    parameters = one.prepare()
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("AWS_ENDPOINT_URL_EC2", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        one.provider.aws.read_credentials_again()
+        assert failure_of(one.provider.launch, parameters).fault == "throttled"
 
 
 @pytest.mark.parametrize("as_error", [True, False])
