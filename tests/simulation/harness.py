@@ -126,9 +126,7 @@ class Simulation:
         self.cancelled_by_down = set()  # the submissions from before such a `down`
         self.money_checks = None  # a seeded run has them
         self.orphan_launches = set()  # launches that the controller cannot know of
-        self.in_silent_regions = (
-            set()
-        )  # machines of pools with regions, which could not be listed at some time
+        self.off_in_silent_regions = set()  # by id and boot
         self.drained = set()  # by a user who was told that it is done
         self.ever_out_of_service = set()  # hosts that may have been drained or removed
         self.trace = hashlib.sha256()

@@ -95,16 +95,14 @@ def _is_hidden_from_a_restore(sim, instance):
 
 
 def _note_silent_regions(sim):
+    """A machine there may give its place to another region's once it is off, or would be if it had booted."""
     for name, cloud in sim.clouds.items():
-        if (site := sim.state.sites.get(name)) and site.problem:
-            pools = [pool.name for pool in sim.policy.pools.values() if pool.region_sites]
-            sim.in_silent_regions.update(each.id for each in cloud.alive.values() if each.pool in pools)
-
-
-def _may_have_given_up_its_place(sim, instance):
-    """To another region's, once it is off. Nobody can know that one which never booted is still on."""
-    is_overdue = instance.boot_fault == "dead" and sim.clock.now - instance.started_at > sim.cloud.lease_s
-    return instance.id in sim.in_silent_regions and (instance.state not in UP or is_overdue)
+        site = sim.state.sites.get(name)
+        for each in cloud.alive.values() if site and site.problem else ():
+            if (pool := sim.policy.pools.get(each.pool)) and pool.region_sites:
+                is_overdue = sim.clock.now - each.started_at > pool.boot_timeout_s + cloud.lease_s
+                if each.state not in UP or (each.boot_fault == "dead" and is_overdue):
+                    sim.off_in_silent_regions.add((each.id, each.boots))
 
 
 def check_caps(sim, instance):
@@ -115,7 +113,7 @@ def check_caps(sim, instance):
     if instance not in ours:
         return
     sim.require(not sim.is_down, Rule.DOWN_LASTS, f"{instance.id} starts")
-    ours = [each for each in ours if each is instance or not _may_have_given_up_its_place(sim, each)]
+    ours = [each for each in ours if (each.id, each.boots) not in sim.off_in_silent_regions]
     count = sum(each.pool == instance.pool for each in ours)
     is_within = instance.boots > 1 or count <= sim.policy.pools[instance.pool].max_nodes
     sim.require(is_within, Rule.MAX_NODES, f"{instance.id} makes {count} in {instance.pool}")
