@@ -24,6 +24,25 @@ def test_earlier_outputs_are_put_back_but_no_part_of_a_checkpoint(node):
     assert (node.log(ended.key), node.files(ended.outputs)) == (b"part-0\n", {"part-0": b"0"})
 
 
+def test_earlier_outputs_that_it_deletes_are_replaced_by_none(node):
+    ended = node.run("rm part-0", resumable=True, earlier_outputs=node.tree({"part-0": b"0"}))
+    assert ended.outputs and node.files(ended.outputs) == {}
+
+
+def test_its_log_names_a_file_that_will_not_come_along(node):
+    key = node.start("touch part result; echo; sleep 60", resumable=True, outputs=("result",))
+    node.first_line(key)
+    node.send(Stop(key, to_resume=True))
+    assert 0 < node.ending(key).command_s < 60
+    assert b"--output leaves out files such as 'part'" in node.log(key, "stderr")
+
+
+def test_it_has_only_the_rest_of_its_timeout(node):
+    ended = node.run("sleep 60", resumable=True, timeout_s=600, timeout_used_s=599.9)
+    assert ended.outcome == "timed-out"
+    assert ended.detail == "it ran for longer than the timeout of 600s, of which earlier attempts used 599.9s"
+
+
 def test_a_request_that_comes_just_after_its_own_exit_changes_nothing(node, tmp_path):
     key = node.start(f"echo $$; until [ -e {tmp_path}/go ]; do sleep 0.01; done", resumable=True)
     pid = int(node.first_line(key))

@@ -57,6 +57,14 @@ def test_a_job_moves_to_a_smaller_node_and_the_large_one_ends_at_once():
     assert (move["from_hourly_usd"], move["to_hourly_usd"]) == pytest.approx((0.642, 0.082))
 
 
+def test_its_timeout_runs_on_across_a_move_and_starts_again_with_a_retry():
+    sim, long = left_alone(resumable=True, timeout_s=HOUR_S, retries=1)
+    sim.finish()
+    ended = sim.job(long)
+    assert (ended.exit_code, ended.attempts, len(moves_of(sim, long))) == (124, 3, 1)
+    assert ended.ended_at - ended.started_at == pytest.approx(2 * HOUR_S + SAVE_S, abs=5)
+
+
 @pytest.mark.parametrize(
     ("options", "policy"),
     [

@@ -62,7 +62,7 @@ def test_status_nodes_cost_and_trace(shared_home):
         "pool,jobs_usd,idle_usd,total_usd\n"
     )
     trace = csv.DictReader(io.StringIO(shared_home.cli("jobs", "--trace").stdout))
-    assert trace.fieldnames == ["submit_s", "duration_s", "cpus", "memory_gib", "gpus", "nodes"]
+    assert trace.fieldnames == ["submit_s", "duration_s", "cpus", "memory_gib", "gpus", "nodes", "resumable"]
     (row,) = (row for row in trace if row["cpus"] == "2")
     assert (row["memory_gib"], float(row["duration_s"]) >= 0.2) == ("0.5", True)
 

@@ -6,6 +6,8 @@ from tests.jobs.test_files import contents
 from tests.support import eventually
 from tests.support.homes import LOCAL_CONFIG
 
+CONFIG = LOCAL_CONFIG + "limits: {output_size: 1KiB}\n"
+
 # It writes a part for each step. At SIGTERM, or once the gate is open, it saves and exits with 0.
 TRAIN = """
 import os, pathlib, signal, sys, time
@@ -48,6 +50,7 @@ def test_a_job_that_gave_way_twice_has_all_its_outputs(shared_home, tmp_path):
     assert [(x.reason_code, x.checkpoint_bytes, x.checkpoint_problem) for x in view.moves] == [
         ("preempted", 1, None)
     ] * 2
+    assert shared_home.client.trace()[-3].resumable == 1
     shown = shared_home.cli("show", job.id).stdout
     assert f"job {urgent.id} has a higher priority" in shown and "after attempt 2, from node-" in shown
 
@@ -61,6 +64,10 @@ def test_a_job_that_gave_way_twice_has_all_its_outputs(shared_home, tmp_path):
             "had not exited 0.2s after SIGTERM",
         ),
         ("exec 3> $TIDEMILL_CHECKPOINT/x; echo from; sleep 60", "'x' may be half written"),
+        (
+            "touch $TIDEMILL_CHECKPOINT/x; echo from; sleep 60",
+            "ended with code 143 at SIGTERM without saving",
+        ),
     ],
 )
 def test_show_says_why_a_checkpoint_was_not_saved(shared_home, script, problem):
@@ -81,6 +88,17 @@ def test_a_job_that_finishes_its_work_as_it_is_stopped_does_not_add_its_result_t
     assert job.wait(60).state == "succeeded"
     job.fetch()
     assert contents(shared_home.work) == {"results": "result\n"}
+
+
+def test_a_job_does_not_go_on_without_outputs_that_were_left_out(shared_home):
+    first = "trap 'touch $TIDEMILL_CHECKPOINT/done' TERM; head -c 2000 /dev/zero > part; echo from; sleep 60"
+    job = shared_home.client.submit(
+        f"[ $TIDEMILL_ATTEMPT = 2 ] && exit; {first}", preemptible=True, retries=1
+    )
+    give_way(shared_home, job)
+    view = job.wait(60).info()
+    assert (view.state, view.exit_code, view.attempts) == ("failed", 125, 1)
+    assert "(the largest: 'part'" in view.reason
 
 
 def test_a_job_gives_way_across_a_crash_of_the_controller(home, tmp_path):

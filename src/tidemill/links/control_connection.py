@@ -314,9 +314,8 @@ class ControlConnection:
         try:
             collected = await self._download(ended.key, ended.outputs, ended)
         except (UndeliverableError, NoRoomError) as error:
-            return _with_note(
-                ended, f"its outputs were lost on the node: {error}", outputs="", outcome=failure
-            )
+            problem = f"its outputs were lost on the node: {error}"
+            return _with_note(ended, problem, outputs="", outcome=failure, result_problem=problem)
         if collected.problem:
             ended = _with_note(
                 ended, f"{collected.problem}; `tidemill fetch` brings them all", outcome=failure

@@ -43,6 +43,8 @@ class Ending:
     outputs: str = ""  # digest of a manifest that is safely in the home; empty for none
     cause: Reason | None = None  # where the controller, and not an agent, found that it had ended
     checkpoint_problem: str = ""  # why a resumable job's last state was not saved, in its agent's words
+    result_problem: str = ""  # why what it left cannot be relied on, whatever its outcome
+    command_s: float = 0.0  # how long a resumable job's command ran before it was told to end
 
     @property
     def succeeded(self) -> bool:
@@ -167,6 +169,7 @@ class JobRecord:
     checkpoint_region: str = ""  # that of its last attempt on rented machines
     progress_s: float = 0.0  # the part of its stated duration that its last checkpoint holds
     earlier_run_s: float = 0.0  # of the attempts that moves and pre-emptions ended
+    timeout_used_s: float = 0.0  # by a resumable job's attempts that saved their work, since its last retry
     slots: list[Slot] = field(default_factory=list)  # reserved for, or part of, the present attempt
 
     @property

@@ -54,6 +54,7 @@ class Start(AgentOptions, _Command):
     registry_problem: str = ""  # why there is none
     inputs: dict[str, PinnedInput] = field(default_factory=dict)  # by their paths in the working copy
     earlier_outputs: str = ""  # a resumable job's own, to put back and to count as outputs again
+    timeout_used_s: float = 0.0  # by the commands of the attempts that this one goes on from
     master_port: int = 0  # that it will listen on, where others on the host might have it
 
     def manifests(self) -> list[str]:
@@ -147,6 +148,8 @@ class Ended:
     outputs: str = ""  # a manifest's digest
     checkpoint: str = ""  # the manifest of a last copy, taken at a failure or an interruption
     checkpoint_problem: str = ""  # why the state in which it ended was not saved
+    result_problem: str = ""  # why what it left cannot be relied on, whatever its outcome
+    command_s: float = 0.0  # how long a resumable job's command ran before it was told to end
 
 
 @dataclass(frozen=True)

@@ -260,6 +260,7 @@ class TraceRow:
     memory_gib: float
     gpus: float
     nodes: int
+    resumable: int = 0  # or 1, as in a trace's file
 
 
 @dataclass(slots=True)

@@ -26,6 +26,7 @@ _PROGRESS = (
         "move",
         "failed_to_save",
         "earlier_run_s",
+        "timeout_used_s",
         "checkpoint_region",
     ),
 )

@@ -38,6 +38,7 @@ class Attempt:
     progress_s: float = 0.0
     checkpoint: str = ""
     checkpoint_problem: str = ""
+    command_s: float = 0.0
 
 
 class SimulatedAgent:
@@ -137,7 +138,8 @@ class SimulatedAgent:
             self.clock.after(STOP_DELAY_S, self.end, key, outcome, 143)
         elif not (attempt.is_saving or attempt.outcome):
             attempt.is_saving = True
-            attempt.progress_s = progress_of(attempt.start.checkpoint) + self.clock.now - attempt.started_at
+            attempt.command_s = self.clock.now - attempt.started_at
+            attempt.progress_s = progress_of(attempt.start.checkpoint) + attempt.command_s
             self.clock.after(SAVE_S, self._save_and_end, key, attempt, outcome)
 
     def _save_and_end(self, key, attempt, outcome):
@@ -166,7 +168,8 @@ class SimulatedAgent:
         if start.argv:
             left_s = max(0.0, float(start.argv[1]) - progress_of(start.checkpoint))
             self.clock.after(left_s, self._exit, start.key, int(start.argv[2]))
-        for limit_s, outcome in ((start.timeout_s, "timed-out"), (start.idle_expiry_s, "expired")):
+        timeout_s = start.timeout_s and max(0.0, start.timeout_s - start.timeout_used_s)
+        for limit_s, outcome in ((timeout_s, "timed-out"), (start.idle_expiry_s, "expired")):
             if limit_s is not None:
                 self.clock.after(limit_s, self.end, start.key, outcome, 143)
 
@@ -194,4 +197,6 @@ class SimulatedAgent:
         if self.tell:
             saved = {"checkpoint": attempt.checkpoint, "checkpoint_problem": attempt.checkpoint_problem}
             age_s = self.clock.now - attempt.ended_at
-            self.tell(Ended(key, attempt.outcome, attempt.exit_code, age_s, **saved))
+            self.tell(
+                Ended(key, attempt.outcome, attempt.exit_code, age_s, **saved, command_s=attempt.command_s)
+            )

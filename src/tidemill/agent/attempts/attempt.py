@@ -32,6 +32,7 @@ SHUTDOWN_SIGNAL_WAIT_S = 0.25
 STDERR_SEARCHED_BYTES = 4096
 # What git and GitPython print outside a repository. It only earns a failure a hint.
 _NO_REPOSITORY = (b"not a git repository", b"InvalidGitRepositoryError")
+_CUT_SHORT = (Outcome.STOPPED, Outcome.INTERRUPTED)
 
 _log = logging.getLogger(__name__)
 
@@ -129,6 +130,7 @@ class Attempt:
 
     def _mark_failed(self, outcome: str, detail: str) -> None:
         """It is no success, but an earlier cause of failure stands."""
+        self.execution.record.result_problem = detail
         if self._has_succeeded:
             self.outcome = ""
         if self.outcome:
@@ -163,9 +165,14 @@ class Attempt:
         self.is_ready = True
         self.monitor.note_start()
         self.settled.set()
-        self._exit_code = await self._within_timeout(
-            execution.run_command if start.argv else self._hold, "it"
-        )
+        began_at = time.monotonic()
+        try:
+            self._exit_code = await self._within_timeout(
+                execution.run_command if start.argv else self._hold, "it", start.timeout_used_s
+            )
+        finally:
+            if start.resumable:
+                execution.record.command_s = time.monotonic() - began_at
         if execution.container and (
             cause := await execution.container.why_cut_short(self._exit_code, execution.stderr)
         ):
@@ -181,12 +188,17 @@ class Attempt:
         await self.ending.wait()
         return 0
 
-    async def _within_timeout(self, work: Callable[[], Awaitable[int]], subject: str) -> int:
+    async def _within_timeout(
+        self, work: Callable[[], Awaitable[int]], subject: str, used_s: float = 0.0
+    ) -> int:
         timeout_s = self.start.timeout_s
         if timeout_s is None:
             return await work()
         detail = f"{subject} ran for longer than the timeout of {timeout_s:g}s"
-        timer = asyncio.get_running_loop().call_later(timeout_s, self.stop, Outcome.TIMED_OUT, detail)
+        detail += f", of which earlier attempts used {used_s:.1f}s" if used_s else ""
+        timer = asyncio.get_running_loop().call_later(
+            timeout_s - used_s, self.stop, Outcome.TIMED_OUT, detail
+        )
         try:
             return await work()
         finally:
@@ -195,7 +207,7 @@ class Attempt:
     async def _end_processes(self) -> None:
         execution = self.execution
         has_exited = self.outcome == Outcome.EXITED
-        self.monitor.is_ending = True
+        await self.monitor.note_ending()
         execution.tree.before_kill = self.monitor.note_kill
         if has_exited:
             execution.tree.before_terminate = self.monitor.note_open_files  # of what it left running
@@ -272,6 +284,11 @@ class Attempt:
         self.execution.record.outputs = collected.manifest
         if collected.cut:
             self._mark_failed(Outcome.ERROR, collected.cut)
+        if collected.unselected and self.start.resumable and self.outcome in _CUT_SHORT:
+            self.execution.stderr.say(
+                f"--output leaves out files such as {collected.unselected!r:.200}, so no later attempt will "
+                "find them; name with --checkpoint any that the job needs in order to go on"
+            )
         if self.execution.stdout.size + self.execution.stderr.size > INLINE_LOG_BYTES:
             self.execution.announce_logs()
             for log in (self.execution.stdout, self.execution.stderr):
@@ -289,6 +306,6 @@ class Attempt:
         record.ended_at = record.ended_at or time.time()
         record.detail = "; ".join(filter(None, [*self._notes, self.monitor.checkpoint_problem]))
         if self.start.resumable and self.is_ready and self.outcome == Outcome.STOPPED:
-            record.checkpoint_problem = self.monitor.why_not_saved()
+            record.checkpoint_problem = self.monitor.why_not_saved(self._exit_code)
         if self._is_node_full:
             record.outcome, record.detail = Outcome.NODE_FULL, ""

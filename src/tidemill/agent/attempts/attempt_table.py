@@ -210,7 +210,7 @@ class AttemptTable:
         age_s = round(max(time.time() - record.ended_at, 0.0), 3)
         ended = Ended(
             *(key, record.outcome, record.exit_code, age_s, record.detail, record.outputs),
-            *(record.checkpoint, record.checkpoint_problem),
+            *(record.checkpoint, record.checkpoint_problem, record.result_problem, record.command_s),
         )
         finished = Finished(ended, record.stdout_bytes, record.stderr_bytes)
         self.context.tell(finished, record.small_logs.encode("latin-1"))

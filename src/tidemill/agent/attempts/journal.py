@@ -27,6 +27,8 @@ class AttemptRecord:
     container: list[str] = field(default_factory=list)  # the engine's command, then the container's name
     checkpoint: str = ""
     checkpoint_problem: str = ""
+    result_problem: str = ""
+    command_s: float = 0.0
     outcome: str = ""  # empty until it has ended
     exit_code: int | None = None
     ended_at: float = 0.0

@@ -38,7 +38,8 @@ class AttemptMonitor:
             start, execution.workspace, context.storage, context.settings.max_output_bytes
         )
         self.checkpoint_problem = ""
-        self.is_ending = False  # set before any signal
+        self._is_ending = False
+        self._when_ending: Listing = {}  # a resumable job's checkpoint
         self._busy_users: set[object] = set()
         self._touched_at = time.monotonic()
         self._checkpoint_at = self._touched_at + start.checkpoint_every_s
@@ -123,6 +124,13 @@ class AttemptMonitor:
                 self._execution.tree.adopt(pid)
         self._finding = None
 
+    async def note_ending(self) -> None:
+        """Before any signal."""
+        self._is_ending = True
+        if self._start.resumable:
+            with contextlib.suppress(OSError, ValueError):
+                self._when_ending = await asyncio.to_thread(self.checkpoints.list_files)
+
     async def note_open_files(self) -> None:
         """Just before a signal, which would leave them half written."""
         if self._execution.tree.has_spawned and self.checkpoints.may_hold_files():
@@ -145,7 +153,7 @@ class AttemptMonitor:
         def open_inodes() -> set[int]:
             current = asyncio.run_coroutine_threadsafe(pids(), loop).result()
             inodes = self._context.system.files_being_written(current)
-            if self.is_ending:
+            if self._is_ending:
                 raise _EndingError
             return inodes
 
@@ -183,15 +191,19 @@ class AttemptMonitor:
                 f"its checkpoint {path!r:.200} links out of its folder, so was not saved"
             )
 
-    def why_not_saved(self) -> str:
+    def why_not_saved(self, exit_code: int | None) -> str:
         """For a resumable job that was told to stop. In data-parallel training only rank 0 saves."""
         start, execution = self._start, self._execution
         if self.checkpoint_problem:
             return self.checkpoint_problem
         if self._was_killed:
             return f"it had not exited {start.grace_s:g}s after SIGTERM, and was killed; see --grace"
-        if not (execution.record.checkpoint or start.key.rank or start.in_place):
+        if start.key.rank or start.in_place:
+            return ""
+        if not execution.record.checkpoint:
             return "it saved nothing new in $TIDEMILL_CHECKPOINT or at a --checkpoint path"
+        if exit_code and self.checkpoints.is_last_copy(self._when_ending):
+            return f"it ended with code {exit_code} at SIGTERM without saving, so its last work is done again"
         return ""
 
     async def _copy(self, copy: Callable[[], str]) -> None:

@@ -82,7 +82,7 @@ class Checkpoints:
         except OSError:
             return False
 
-    def _list(self, *, unlock: bool = False) -> Listing:
+    def list_files(self, *, unlock: bool = False) -> Listing:
         listing = list_tree(self._workspace.checkpoint, unlock=unlock)
         reached = {path: _follow_links(self._folder, path) for path in self._paths}
         self.unsaved_paths = [path for path, roots in reached.items() if not roots]
@@ -97,14 +97,14 @@ class Checkpoints:
     def note_given(self) -> None:
         """What the attempt starts with need not be read again, nor sent back."""
         restored = self._workspace.restored
-        self._listing = self._list()
+        self._listing = self.list_files()
         given = (entry for path, entry in self._workspace.given.items() if is_within(path, self._roots))
         self._entries = {e.path: e for e in (*restored.folder.entries, *prefixed(given, self._prefix[:-1]))}
         self._is_saved = restored.prefix == self._prefix
 
     def _changed_within(self, age_s: float) -> Listing:
         since_ns = time.time_ns() - int(age_s * 1e9)
-        return {path: stamp for path, stamp in self._list().items() if stamp.changed_ns > since_ns}
+        return {path: stamp for path, stamp in self.list_files().items() if stamp.changed_ns > since_ns}
 
     def being_written(self, open_inodes: Callable[[], set[int]]) -> Listing:
         fresh = self._changed_within(KEPT_OPEN_AFTER_S)
@@ -131,7 +131,7 @@ class Checkpoints:
         # A later try reads only what changed meanwhile, so a busy log cannot hold up a large model for ever.
         known, entries, busy = self._listing, self._entries, ""
         for quiet_s in QUIET_STEPS_S:
-            listing = self._list()
+            listing = self.list_files()
             if not self._is_worth_saving(listing):
                 return ""
             age_s = (time.time_ns() - max(stamp.changed_ns for stamp in listing.values())) / 1e9
@@ -147,12 +147,12 @@ class Checkpoints:
         raise BeingWrittenError(busy.removeprefix(self._prefix))
 
     def _first_change(self, before: Listing) -> str:
-        now = self._list()
+        now = self.list_files()
         return next((path for path in (*now, *before) if now.get(path) != before.get(path)), "")
 
     def copy_last(self, open_when_signalled: Listing, *, died_of_signal: bool, ran_short: bool) -> str:
         """Once the attempt's processes are dead. `ran_short` is of memory or disk."""
-        listing = self._list(unlock=True)
+        listing = self.list_files(unlock=True)
         self._note_hidden_writes()
         self._maybe_half_written = {
             path
@@ -174,6 +174,9 @@ class Checkpoints:
             )
         self._is_final = listing == self._listing
         return digest
+
+    def is_last_copy(self, listing: Listing) -> bool:
+        return listing == self._listing
 
     def _is_worth_saving(self, listing: Listing) -> bool:
         """With no file in it, the job is between two saves or has tidied up; the last copy is of more use."""

@@ -27,6 +27,7 @@ _FOR_FNMATCH = re.compile(r"\\(.)|\[\^")
 class Collected(NamedTuple):
     manifest: str = ""
     cut: str = ""  # says what was left out
+    unselected: str = ""  # one new or changed file that the globs left out
 
 
 class CheckpointOutputs(NamedTuple):
@@ -84,10 +85,11 @@ def collect(
 
     environments = _tools_environments(listing, globs)
 
+    def may_be_output(path: str) -> bool:
+        return not (NEVER_OUTPUT in path.split("/") or is_within(path, environments))
+
     def is_wanted(path: str, is_folder: bool) -> bool:
-        if NEVER_OUTPUT in path.split("/") or is_within(path, environments):
-            return False
-        return is_selected(path, globs, is_folder=is_folder)
+        return may_be_output(path) and is_selected(path, globs, is_folder=is_folder)
 
     changed = {
         path: stamp
@@ -107,13 +109,21 @@ def collect(
         and (path in workspace.baseline or path not in workspace.given)  # or else the setup removed it
         and (is_within(path, checkpoint.roots) or is_wanted(path, entry.kind == FOLDER))
     }
+    left_out = (
+        path
+        for path, stamp in listing.items()
+        if not (path in changed or stamp.is_folder or is_within(path, checkpoint.roots))
+        and may_be_output(path)
+        and _has_changed(path, stamp, workspace)
+    )
+    unselected = next(left_out, "") if globs else ""
     entries, cut = _store(changed, workspace, storage, limit_bytes)
     entries += checkpoint.stored.values()
-    if not (entries or deleted):
-        return Collected(cut=cut)
-    return Collected(
-        storage.store_manifest(Manifest(entries, deleted=deleted, as_of_ns=workspace.as_of_ns)), cut
-    )
+    # Even an empty manifest replaces the earlier outputs, which the job may have deleted.
+    if not (entries or deleted or workspace.earlier_outputs):
+        return Collected("", cut, unselected)
+    manifest = Manifest(entries, deleted=deleted, as_of_ns=workspace.as_of_ns)
+    return Collected(storage.store_manifest(manifest), cut, unselected)
 
 
 def _tools_environments(listing: Listing, globs: Sequence[str]) -> set[str]:

@@ -268,6 +268,8 @@ class _Listener:
         ending = Ending(
             *(Outcome(message.outcome), message.exit_code, ended_at, message.detail, message.outputs),
             checkpoint_problem=message.checkpoint_problem,
+            result_problem=message.result_problem,
+            command_s=message.command_s,
         )
         self._context.post(events.AttemptEnded(self._node.id, key, ending))
 

@@ -49,6 +49,7 @@ def start_message(context: Context, effect: StartAttempt, node: NodeRecord) -> S
         in_place=spec.workdir if spec.in_place else "",
         checkpoint=checkpoint,
         earlier_outputs=own,
+        timeout_used_s=job.timeout_used_s,
         home_blobs=str(context.blobs.directory) if reads_home else "",
         user=job.submission.user,
         inputs=pins_of(context.blobs, spec).of_member(job.index),

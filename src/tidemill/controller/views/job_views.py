@@ -125,7 +125,8 @@ class JobViews:
             first_at = submission.submitted_at if first_at is None else first_at
             submit_s = max(rows[-1].submit_s if rows else 0.0, round(submission.submitted_at - first_at, 3))
             size = (need.millicpus / MILLI, need.memory_bytes / GIB, need.milligpus / MILLI)
-            rows.append(views.TraceRow(submit_s, max(round(duration_s, 3), 0.001), *size, nodes))
+            times = submit_s, max(round(duration_s, 3), 0.001)
+            rows.append(views.TraceRow(*times, *size, nodes, int(submission.spec.resumable)))
         return rows
 
     def timeline(self, since_s: float, limit: int) -> list[views.SpanView]:

@@ -210,6 +210,10 @@ def _conclude(state: State, job: JobRecord) -> None:
     cause = reason_for(ending) if len(job.slots) == 1 else Why.IN_RANK(rank=rank, cause=reason_for(ending))
     if job.cancelling:
         job_lifecycle.finish(state, job, JobState.CANCELLED, job.reason, ending.exit_code, at)
+    elif problem := _why_it_cannot_go_on(job):
+        exit_code = EXIT_TIDEMILL_FAILED if ending.outcome is Outcome.STOPPED else _exit_code(ending)
+        reason = Why.ERROR(detail=problem)
+        job_lifecycle.finish(state, job, JobState.FAILED, reason, exit_code, at)
     elif moves.has_stopped(job):
         moves.conclude(state, job)
     elif ending.outcome is Outcome.UNFUNDED and funding.ended_too_soon(state, job, at):
@@ -223,12 +227,19 @@ def _conclude(state: State, job: JobRecord) -> None:
     elif ending.outcome in _NOT_ITS_FAULT and kind.reruns:
         _rerun(state, job, cause, at)
     elif job.failures < job.spec.retries:
-        job.failures += 1
+        job.failures, job.timeout_used_s = job.failures + 1, 0.0
         job_lifecycle.requeue(
             state, job, Why.RETRY(retry=job.failures, retries=job.spec.retries, cause=cause)
         )
     else:
         job_lifecycle.finish(state, job, JobState.FAILED, cause, _exit_code(ending), at)
+
+
+def _why_it_cannot_go_on(job: JobRecord) -> str:
+    """From this attempt's checkpoint it would skip the work whose files are missing, and then succeed."""
+    if not (job.spec.resumable and any(slot.checkpoint for slot in job.slots)):
+        return ""
+    return next(filter(None, (slot.ending.result_problem for slot in job.slots if slot.ending)), "")
 
 
 def _rerun(state: State, job: JobRecord, cause: Reason, at: float) -> None:

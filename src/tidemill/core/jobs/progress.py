@@ -1,4 +1,4 @@
-"""How much of its stated duration a job has left. Only work that a checkpoint holds outlasts an attempt."""
+"""How much of its duration and its timeout a job has left. Only work that a checkpoint holds is counted."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import math
 
 from tidemill.core.scheduling.requirements import Work
 from tidemill.core.state import State
-from tidemill.model.jobs import JobRecord, JobState
+from tidemill.model.jobs import JobRecord, JobState, Outcome
 from tidemill.model.resources import GIB
 
 OVERRUN = 0.02  # a deadline holds for a job that takes this much longer than it said
+_SAVES_FIRST = (Outcome.STOPPED, Outcome.INTERRUPTED)
 
 
 def keep_saved(state: State, job: JobRecord) -> None:
@@ -17,6 +18,9 @@ def keep_saved(state: State, job: JobRecord) -> None:
     saved_at = [slot.checkpoint.at for slot in job.slots if slot.checkpoint]
     if saved_at and job.spec.resumable and job.spec.duration_s:
         job.progress_s += _worked_s(state, job, min(saved_at))
+    endings = [slot.ending for slot in job.slots if slot.ending]
+    if saved_at and all(x.outcome in _SAVES_FIRST and not x.checkpoint_problem for x in endings):
+        job.timeout_used_s += min(x.command_s for x in endings)
 
 
 def left_s(state: State, job: JobRecord, now: float | None = None) -> float:
