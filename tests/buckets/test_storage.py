@@ -244,3 +244,23 @@ def test_nodes_trust_the_authority_that_the_controller_trusts(s3, storage_home, 
     assert s3.get("out/out.txt") == b"text" and "storage failed" not in home.log()
     (kept,) = home.path.rglob("authorities-*.pem")
     assert "PRIVATE KEY" not in kept.read_text()
+
+
+def test_a_job_that_gave_way_publishes_once_and_with_its_earlier_outputs(s3, storage_home):
+    home = storage_home()
+    home.configure(
+        {**home.settings, "pools": {"rented": {**home.settings["pools"]["rented"], "hosts": ["ada"]}}}
+    )
+    first = (
+        "trap 'echo 7 >$TIDEMILL_CHECKPOINT/step; exit' TERM; echo 1 >rows; echo 0 >part; echo up; sleep 60"
+    )
+    script = f"cat $TIDEMILL_CHECKPOINT/step >>rows && exit; {first}"
+    job = home.submit("--preemptible", "--output-to", s3.url("runs"), script)
+    eventually(lambda: "up" in home.client.job(job).logs(), "the job's first line")
+    gate = home.path.parent / "gate"
+    urgent = home.submit("--priority", 1, "--cpus", 2, f"until [ -e {gate} ]; do sleep 0.05; done")
+    home.until(urgent, "running")
+    assert not s3.keys("runs/") and stored(s3, home) >= {digest(b"7\n"), digest(b"0\n")}
+    gate.touch()
+    home.until(job, "succeeded")
+    assert {key: s3.get(key) for key in s3.keys("runs/")} == {"runs/part": b"0\n", "runs/rows": b"1\n7\n"}
