@@ -131,7 +131,9 @@ def test_a_machine_that_is_lost_while_it_uploads_costs_only_the_time_since_its_c
         echo 7 >$TIDEMILL_CHECKPOINT/step
         until [ -e {gate} ]; do sleep 0.02; done; {noise_command("model.pt", 20 * MIB, 1)}
     """
-    job = home.client.job(home.submit("--checkpoint-every", "0.2s", "--output-to", s3.url("out"), command))
+    job = home.client.job(
+        home.submit("--resumable", "--checkpoint-every", "0.2s", "--output-to", s3.url("out"), command)
+    )
     eventually(lambda: home.cli("fetch", job.id, "--checkpoint", "--to", "live", code=None).returncode == 0)
     assert (home.work / "live/step").read_text() == "7\n"
     assert stored(s3, home) == {digest(b"7\n")} and not is_in_home(home, b"7\n")
@@ -142,7 +144,8 @@ def test_a_machine_that_is_lost_while_it_uploads_costs_only_the_time_since_its_c
     lose_a_machine(home)
     proxy.is_down = False
 
-    assert (job.wait(60).state, job.attempts, job.logs()) == ("succeeded", 2, "7\n")
+    assert (job.wait(60).state, job.attempts) == ("succeeded", 2)
+    assert job.logs().startswith("7\ntidemill: the attempt that saved this checkpoint was lost")
     assert (s3.keys("out/"), s3.get("out/model.pt") == noise(20 * MIB, 2)) == (["out/model.pt"], True)
     assert s3.uploads() == ["out/model.pt"]
 

@@ -98,7 +98,7 @@ def test_a_job_does_not_go_on_without_outputs_that_were_left_out(shared_home):
     give_way(shared_home, job)
     view = job.wait(60).info()
     assert (view.state, view.exit_code, view.attempts) == ("failed", 125, 1)
-    assert "(the largest: 'part'" in view.reason
+    assert "cannot go on from its checkpoint, since 1 of its outputs (the largest: 'part'" in view.reason
 
 
 def test_a_job_gives_way_across_a_crash_of_the_controller(home, tmp_path):

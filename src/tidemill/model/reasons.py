@@ -142,6 +142,10 @@ class Why(Enum):
     )
 
     # Why a resumable job is stopped
+    CANNOT_RESUME = (
+        "it cannot go on from its checkpoint, since {detail}; "
+        "submit it again, as `tidemill retry` would go on regardless"
+    )
     RESUMES = "it was stopped to go on from its checkpoint, since {cause}"
     AWAITS_DESTINATION = "it moves to {nodes:, } once that is ready, since {cause}"
     SAVING = "it was told to save its checkpoint and stop, since {cause}"

@@ -54,6 +54,7 @@ class Start(AgentOptions, _Command):
     registry_problem: str = ""  # why there is none
     inputs: dict[str, PinnedInput] = field(default_factory=dict)  # by their paths in the working copy
     earlier_outputs: str = ""  # a resumable job's own, to put back and to count as outputs again
+    lacks_outputs: bool = False  # the attempt that saved its checkpoint was lost, with its other files
     timeout_used_s: float = 0.0  # by the commands of the attempts that this one goes on from
     master_port: int = 0  # that it will listen on, where others on the host might have it
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tidemill.common.records import from_stored
 from tidemill.model.changes import Note
-from tidemill.model.jobs import AttemptKey, JobState, Submission, split_id
+from tidemill.model.jobs import AttemptKey, JobState, Outcome, Submission, split_id
 from tidemill.model.spec import JobSpec
 from tidemill.store.database import Database, storable
 
@@ -183,6 +183,16 @@ class JobHistory:
             "AND outputs != '' ORDER BY attempt DESC"
         )
         return str(self._database.value(sql, [number, member or 0, key.attempt, key.rank]) or "")
+
+    def lost_outputs(self, key: AttemptKey) -> bool:
+        number, member = split_id(key.job_id)
+        sql = (
+            "SELECT outputs = '' AND outcome = ? FROM attempts "
+            "WHERE number = ? AND member = ? AND attempt = ? AND rank = ?"
+        )
+        return bool(
+            self._database.value(sql, [Outcome.LOST.value, number, member or 0, key.attempt, key.rank])
+        )
 
     def last_checkpoints(self, number: int, member: int | None) -> list[tuple[int, int, str]]:
         """The member, rank and manifest of each."""

@@ -65,6 +65,10 @@ class AttemptMonitor:
             self._execution.stderr.say(
                 f"no earlier attempt saved anything at {paths:.200}, so none is put back"
             )
+        if start.lacks_outputs:
+            self._execution.stderr.say(
+                "the attempt that saved this checkpoint was lost, and so are the other files that it wrote"
+            )
 
     def keep_files_outside(self) -> None:
         """What the command wrote to a path such as ../results would be thrown away with the workspace."""

@@ -49,6 +49,7 @@ def start_message(context: Context, effect: StartAttempt, node: NodeRecord) -> S
         in_place=spec.workdir if spec.in_place else "",
         checkpoint=checkpoint,
         earlier_outputs=own,
+        lacks_outputs=spec.resumable and not spec.in_place and store.history.lost_outputs(saved_by),
         timeout_used_s=job.timeout_used_s,
         home_blobs=str(context.blobs.directory) if reads_home else "",
         user=job.submission.user,

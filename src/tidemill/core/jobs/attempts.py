@@ -212,7 +212,7 @@ def _conclude(state: State, job: JobRecord) -> None:
         job_lifecycle.finish(state, job, JobState.CANCELLED, job.reason, ending.exit_code, at)
     elif problem := _why_it_cannot_go_on(job):
         exit_code = EXIT_TIDEMILL_FAILED if ending.outcome is Outcome.STOPPED else _exit_code(ending)
-        reason = Why.ERROR(detail=problem)
+        reason = Why.CANNOT_RESUME(detail=problem)
         job_lifecycle.finish(state, job, JobState.FAILED, reason, exit_code, at)
     elif moves.has_stopped(job):
         moves.conclude(state, job)

@@ -47,7 +47,7 @@ def on_retried(state: State, event: Retried) -> None:
             job.submission = live.submission
         move(state, job, JobState.QUEUED)
         job.failures = job.interruptions = job.boot_failures = job.least_scratch_bytes = 0
-        job.failed_to_save, job.earlier_run_s = False, 0.0
+        job.failed_to_save, job.earlier_run_s, job.timeout_used_s = False, 0.0, 0.0
         job.cancelling, job.cancelled_by, job.exit_code, job.ended_at = False, "", None, None
         job.slots, job.queued_at = [], state.now
     add_stored(state, event.jobs, event.ended, event.unsuccessful)
