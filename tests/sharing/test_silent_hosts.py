@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from tests.simulation.harness import HOUR_S, Simulation, job, lab_policy, policy_of
+from tests.simulation.machines.lab import SIZES
 from tests.simulation.seeded.backups import Backup
 from tests.simulation.seeded.workload import Workload
 from tidemill.core import events
@@ -172,3 +173,14 @@ def test_a_restored_home_waits_for_a_silent_host_whatever_its_lost_after_until_i
     assert not sim.spawns and sim.job(job_id).state == "running"
     sim.tell(events.HostForgotten(node_id, "ada"))
     assert sim.run(2 * HOUR_S, lambda: not sim.state.jobs) and sim.job(job_id).state == "succeeded"
+
+
+def test_a_restored_home_reruns_a_job_whose_node_was_removed_long_ago():
+    sim, job_id, host = lab_with(job(100))
+    backup = Backup(sim, Workload(sim))
+    sim.run(200)
+    sim.set_hosts([name for name in SIZES if name != host])
+    sim.run(3 * HOUR_S)
+    sim.set_hosts(SIZES)
+    backup.restore(by_command=True)
+    assert (sim.finish(), sim.job(job_id).attempts) == ({"succeeded": 1}, 2)

@@ -140,6 +140,15 @@ class SimulatedLab(FaultyCloud):
     def access(self, pool, instance_id):
         return MachineAccess(host=HostTarget(SshLogin(instance_id), instance_id))
 
+    def put_back(self, instances):
+        """The list of nodes is part of a backup. A link to one that was removed since starts a new agent."""
+        for instance in instances:
+            if instance.id not in self.alive:
+                self.alive[instance.id] = instance
+                instance.agent.attempts.clear()
+                instance.cut_off = self.hosts[instance.offer.host].is_cut_off
+                self._set_state(instance, MachineState.RUNNING)
+
     # What happens to a host
 
     def instances_on(self, name):

@@ -13,6 +13,7 @@ class Backup:
         self._sim, self._workload, controller = sim, workload, sim.controller
         self._accepted, self._restores = list(workload.accepted), sim.restores
         self._files = {path: path.read_bytes() for path in _files_of(controller.home)}
+        self._on_hosts = list(sim.lab.alive.values())
         self._store = sqlite3.connect(":memory:")
         controller.store.database._connection.backup(self._store)
 
@@ -28,6 +29,8 @@ class Backup:
             path.write_bytes(content)
         self._store.backup(controller.store.database._connection)
         self._store.close()
+        sim.lab.put_back(self._on_hosts)
+        sim.alive.update(sim.lab.alive)
         for instance in list(sim.host.alive.values()) if by_command else ():
             instance.agent.lose_power()
             sim.host.shut_down(instance, MachineState.SHUTTING_DOWN, BY_FAULT)
