@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,7 +24,7 @@ from tidemill.client.snapshots.snapshot import (
     lists_dependencies,
     take_snapshot,
 )
-from tidemill.client.variable_notes import variables_note
+from tidemill.client.variable_notes import PASSING_FLAGS, variables_note
 from tidemill.config.jobs.input_sources import inputs_of
 from tidemill.config.jobs.parsing import CheckedJob
 from tidemill.model.errors import InputError
@@ -121,13 +121,14 @@ class PendingSubmission:
         reply = self._connection.call("POST", "/submissions", body, timeout_s=SUBMIT_TIMEOUT_S)
         return wire.view_from_json(views.Receipt, reply)
 
-    def variable_notes(self, receipt: views.Receipt) -> list[str]:
+    def variable_notes(self, receipt: views.Receipt, flags: Iterable[str] = PASSING_FLAGS) -> list[str]:
         """Of a file's many jobs, the first for each folder stands for the rest."""
         firsts = {job.workdir: job for job in reversed(self._jobs)}
         notes = []
         for folder, job in () if receipt.inherits else firsts.items():
             entries = self._snapshots[folder].manifest.entries if folder else ()
-            notes.append(variables_note(job.spec, folder, (entry.path for entry in entries if entry.digest)))
+            paths = (entry.path for entry in entries if entry.digest)
+            notes.append(variables_note(job.spec, folder, paths, flags))
         return [note for note in dict.fromkeys(notes) if note]
 
     def dry_run(self) -> list[DryRun]:

@@ -11,12 +11,12 @@ from tests.support import eventually
 
 pytest.importorskip("snakemake")
 
-SNAKEMAKE = [sys.executable, "-m", "snakemake", "--executor", "tidemill", "--jobs", "4"]
+SNAKEMAKE = [sys.executable, "-m", "snakemake", "--executor", "tidemill", "--jobs=4", "--scheduler=greedy"]
 
 FEATURES = """
 configfile: "config.yaml"
 envvars: "TOKEN"
-SAMPLES = sorted(glob_wildcards("data/{s}.txt").s)
+SAMPLES = sorted(glob_wildcards("raw/{s}.txt").s)
 
 def parts(wildcards):
     folder = checkpoints.split.get().output[0]
@@ -26,7 +26,7 @@ rule total:
     input: parts, "../outside.txt"
     output: protected("results/total.txt")
     benchmark: "results/total.tsv"
-    params: samples=len(SAMPLES)
+    params: samples=len(SAMPLES), base=workflow.basedir, job=os.getenv("TIDEMILL_JOB_ID")
     script: "total.py"
 
 checkpoint split:
@@ -52,7 +52,9 @@ rule sign:
     shell: "(cat {input}; echo $TOKEN) >{output}; touch {output}.index"
 """
 TOTAL = """
+import glob
 words = [word for path in snakemake.input for word in open(path).read().split()]
+words += [open(path).read() for path in glob.glob("data/*.tsv")]
 print(*words, snakemake.params.samples, *snakemake.config.values(), file=open(snakemake.output[0], "w"))
 """
 
@@ -70,24 +72,26 @@ def test_a_workflow_runs_unchanged_and_then_has_nothing_to_do(shared_home, monke
     for name, text in {
         "Snakefile": FEATURES,
         "total.py": TOTAL,
-        ".gitignore": "data/\n*.yaml\n",
+        ".gitignore": "data/\nraw/\n*.yaml\n",
         "config.yaml": "a: first",
         "../more.yaml": "b: second",
         "../outside.txt": "out",
         "data/a.txt": "x",
-        "data/b.txt": "no job reads this",
+        "raw/a.txt": "no job reads this",
+        "raw/b.txt": "nor this",
+        "data/extra.tsv": "undeclared",
         "parts/stale.part": "stale",
         "../elsewhere/.keep": "",
     }.items():
         home.write(name, text)
     os.utime("parts", (1, 1))
     os.symlink("../elsewhere", "results")
-    words = ("--configfile", "../more.yaml", "--config", "cc=it's$HOME")
+    words = ("--configfile", "../more.yaml", "--config", "cc=it's$HOME", "--tidemill-may-differ=params.job")
 
     snakemake(*words)
 
     total = home.work.parent / "elsewhere/total.txt"
-    assert sorted(total.read_text().split()) == ["2", "X", "first", "hush", "it's$HOME", "out", "second"]
+    assert " ".join(sorted(total.read_text().split())) == "2 X first hush it's$HOME out second undeclared"
     assert total.stat().st_mode & 0o222 == 0 and total.with_suffix(".tsv").exists()
     assert sorted(os.listdir("loud")) == ["x", "x.index"] and not os.path.exists("half/x")
     assert (home.work / "logs/split.log").read_text() == "2\n"
@@ -98,16 +102,18 @@ def test_a_workflow_runs_unchanged_and_then_has_nothing_to_do(shared_home, monke
 
 
 FAULTS = """
-import os
+FLAGGED = config["flagged"] = os.path.exists("ignored.flag")
+
 rule broken:
     output: "old.txt", update("kept.txt")
     log: "broken.log"
     shell: "echo half | tee {output}; echo the cause is $((6 * 7)) >{log}; exit 3"
 
 rule blind:
-    input: ["extra.dat"] if os.path.exists("ignored.flag") else []
+    input: ["extra.dat"] if FLAGGED else []
     output: "blind.txt"
-    shell: "cat /dev/null {input} >{output}"
+    params: flagged=FLAGGED, same=1
+    shell: "cat /dev/null {input} >{output} # {FLAGGED} {config[flagged]}"
 
 rule overtaken:
     input: "edited.txt"
@@ -140,6 +146,7 @@ def test_each_failure_says_why_and_leaves_no_output(shared_home, monkeypatch):
 
     assert "--- the end of broken.log ---\nthe cause is 42" in said
     assert "rule blind has other files than where it was submitted: extra.dat" in said
+    assert "other values than where it was submitted: FLAGGED, config.flagged, params.flagged. " in said
     assert "edited.txt changed while the job ran" in said
     assert f"--tidemill-shared {far.parent}" in said
     assert "huge was not submitted" in said
@@ -152,7 +159,10 @@ def test_an_interrupted_workflow_leaves_no_job_behind(shared_home, ending):
     client = shared_home.client
     shared_home.write("Snakefile", 'rule:\n  output: "{n}.txt"\n  threads: 4\n  shell: "sleep 600"')
     before = len(client.jobs())
-    with subprocess.Popen([*SNAKEMAKE, "1.txt", "2.txt"], stderr=subprocess.DEVNULL) as process:
+    # The jobs wait before they start Snakemake, which takes seconds.
+    with subprocess.Popen(
+        [*SNAKEMAKE, "1.txt", "2.txt", "--precommand=sleep 600"], stderr=subprocess.DEVNULL
+    ) as process:
         try:
             eventually(lambda: len(client.jobs()) == before + 2, "both jobs", timeout_s=60)
         finally:

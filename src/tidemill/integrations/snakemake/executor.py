@@ -17,6 +17,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from snakemake.common.tbdstring import TBDString
 from snakemake.resources import Resources
 from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
@@ -27,8 +28,9 @@ from tidemill.client.client import Client
 from tidemill.client.following import LIVE_STATES, STREAMS
 from tidemill.client.job import Job
 from tidemill.common.formatting import some_of
-from tidemill.integrations.snakemake import needs, node_main, results, watchdog
+from tidemill.integrations.snakemake import needs, node_main, node_values, results, watchdog
 from tidemill.integrations.snakemake.submitting import RuleSubmission
+from tidemill.integrations.snakemake.undeclared_files import undeclared_paths
 from tidemill.integrations.snakemake.workflow_files import WorkflowFiles, members_of, paths_of
 from tidemill.integrations.snakemake.working_copy import STATE_FOLDER, WorkingCopy
 from tidemill.model.errors import TidemillError
@@ -81,7 +83,9 @@ class TidemillExecutor(RemoteExecutor):  # type: ignore[misc]
                 results.remove(Path(file), whole_folder=file.is_directory)
         program, order = f"{self.tmpdir}/run.py", f"{self.tmpdir}/{node_main.JOB_FILE}"
         shutil.copyfile(node_main.__file__, program)
-        copy = WorkingCopy(files, connection.home, inputs, outputs, [program, order])
+        extras = [program, order, shutil.copy(node_values.__file__, self.tmpdir)]
+        undeclared = undeclared_paths(members_of(job), inputs)
+        copy = WorkingCopy(files, connection.home, inputs, outputs, extras, undeclared)
         Path(order).write_text(json.dumps(self._order(job, copy)))
         command = ["python", copy.relative(program)]
         if before := self.workflow.remote_execution_settings.precommand:
@@ -91,12 +95,18 @@ class TidemillExecutor(RemoteExecutor):  # type: ignore[misc]
         )
         submission.upload()
         receipt = submission.send()
-        self._say_once([*submission.environment_notes, *submission.variable_notes(receipt)])
+        self._say_once([*submission.environment_notes, *submission.variable_notes(receipt, ["--envvars"])])
         if copy.ignored and not self._has_named_ignored:
             self._has_named_ignored = True
             self.logger.info(
-                f"tidemill: git ignores {some_of(sorted(copy.ignored))}. Of that, a job gets only its inputs."
+                f"tidemill: git ignores {some_of(sorted(copy.ignored))}. Of that, a job gets only "
+                "its inputs, their indexes and the files that its rule names."
             )
+        self._say_once(
+            f"rule {job.name} names {os.path.relpath(folder)}/, which is too large to send whole. "
+            "If it reads files there, list them under `input:`."
+            for folder in copy.partial_folders
+        )
         self.logger.info(f"tidemill: {job.name} is job {receipt.ids[0]}")
         self._say_once(receipt.notes)
         folders = set(paths_of(f for each in members_of(job) for f in each.output if f.is_directory))
@@ -130,8 +140,28 @@ class TidemillExecutor(RemoteExecutor):  # type: ignore[misc]
                 node_main.key_of(each): node_main.files_of(each, self._files.shared)
                 for each in members_of(job)
             },
+            "folders": {each: copy.relative(each) for each in self._files.folders},
+            "values": {node_main.key_of(each): self._digests(each) for each in members_of(job)},
+            "listings": copy.listing_orders(),
             "arguments": self._arguments(job),
         }
+
+    def _digests(self, member: Any) -> dict[str, str]:
+        """Of the values that are settled here. One made from an input that is not here yet is not."""
+        exempt = (getattr(self.executor_settings, "may_differ", None) or "").replace(",", " ").split()
+        has_inputs = all(node_main.is_plain(file) and os.path.exists(file) for file in member.input)
+        values = {
+            name: value
+            for name, value in node_values.values_of(member).items()
+            if name not in exempt
+            and not any(TBDString() in text for _, text in node_values.texts_in(value))
+            and (
+                has_inputs
+                or not name.startswith("params.")
+                or any(value is v for v in member.non_derived_params)
+            )
+        }
+        return node_values.digests_of(values, self._files.folders, self._files.shared)
 
     def _arguments(self, job: Any) -> list[str]:
         """Of an option that is given twice, Snakemake takes the last."""

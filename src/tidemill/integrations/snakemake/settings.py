@@ -33,3 +33,7 @@ class ExecutorSettings(ExecutorSettingsBase):  # type: ignore[misc]
         default=None,
         metadata={"help": "Folders that every node has at the same path as here, separated by ':'."},
     )
+    may_differ: Optional[str] = field(
+        default=None,
+        metadata={"help": "Values that may be different on a node, such as params.date, separated by ','."},
+    )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import glob
 import os
+import re
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from pathlib import Path
@@ -10,12 +12,15 @@ from typing import Any
 from unittest import mock
 
 from snakemake.checkpoints import Checkpoint
+from snakemake.io import WILDCARD_REGEX
 
 from tidemill.integrations.snakemake.node_main import is_plain, is_within
 from tidemill.model.errors import InputError
 
 # Another rule's input up to this size is sent too, as a Snakefile often reads a table that is also one.
 MAX_TABLE_BYTES = 4 << 20
+BLOCK_BYTES = 4096  # the least that a file counts for
+_GLOB_CALL = re.compile(r"""glob(?:_wildcards)?\(\s*["']([^"']+)""")
 
 
 def members_of(job: Any) -> list[Any]:
@@ -27,9 +32,17 @@ def paths_of(files: Iterable[Any]) -> list[str]:
     return [os.path.abspath(file) for file in files if is_plain(file)]
 
 
-def _is_bulky(path: str) -> bool:
+def script_of(rule: Any) -> str:
+    """The path of its script or notebook, if it has one."""
+    script = rule.script or rule.notebook
+    if not isinstance(script, str | Path):
+        return ""
+    return os.path.join(rule.basedir.get_path_or_uri(secret_free=True), script)
+
+
+def is_bulky(path: str) -> bool:
     files = Path(path).rglob("*") if os.path.isdir(path) else [Path(path)]
-    sizes = (file.stat().st_size for file in files if file.is_file())
+    sizes = (max(file.stat().st_size, BLOCK_BYTES) for file in files if file.is_file())
     return any(total > MAX_TABLE_BYTES for total in accumulate(sizes))
 
 
@@ -43,12 +56,13 @@ class WorkflowFiles:
         folders = {self.start, self.workdir}
         if os.path.exists(self.snakefile):
             folders.add(os.path.dirname(os.path.abspath(self.snakefile)))
-        self._folders = sorted(folders)
+        self.folders = sorted(folders)
         whole = folders - {"/", str(Path.home())}
         self.trees = sorted(folder for folder in whole if not is_within(folder, whole - {folder}))
         self.products: set[str] = set()
+        self.unfinished_products: set[str] = set()  # out of date, or being written
         self.bulky_inputs: set[str] = set()
-        self.first_inputs: set[str] = set()  # those that no rule makes, and files like them
+        self.first_inputs = self._matches_of_patterns()  # and those that no rule makes, and files like them
         self._jobs: set[Any] = set()
         self._inputs: set[str] = set()
         self._kinds: set[tuple[str, str]] = set()
@@ -58,14 +72,26 @@ class WorkflowFiles:
         new = [job for job in self._workflow.dag.jobs if job not in self._jobs]
         self._jobs.update(new)
         self.products.update(path for job in new for path in paths_of(job.products()))
+        unfinished = self._workflow.dag.needrun_jobs()
+        self.unfinished_products = {path for job in unfinished for path in paths_of(job.products())}
         inputs = {path for job in new for path in paths_of(self._own(job.input))} - self._inputs
         self._inputs |= inputs
         for path in filter(os.path.exists, inputs - self.products):
-            if _is_bulky(path):
+            if is_bulky(path):
                 self.bulky_inputs.add(path)
             self.first_inputs.add(path)
             self._add_files_like(path)
         self.first_inputs -= self.products
+
+    def _matches_of_patterns(self) -> set[str]:
+        """What the Snakefile may have found by a pattern, even if this run has no job that reads it."""
+        patterns = [f for rule in self._workflow.rules for f in rule.input if isinstance(f, str) and "{" in f]
+        for path in self.sources():
+            patterns += _GLOB_CALL.findall(Path(path).read_text(errors="replace"))
+        globs = {WILDCARD_REGEX.sub("*", str(pattern)) for pattern in patterns}
+        near = (each for each in globs if not os.path.isabs(each) or is_within(each, self.folders))
+        found = (os.path.abspath(path) for each in near for path in glob.glob(each))
+        return {path for path in found if os.path.isfile(path) and not is_within(path, self.shared)}
 
     def _add_files_like(self, path: str) -> None:
         """The pattern that found it would also find these, though no job of this run needs them."""
@@ -79,9 +105,7 @@ class WorkflowFiles:
         workflow = self._workflow
         named = [each.get_path_or_uri(secret_free=True) for each in workflow.included]
         named += map(str, workflow.configfiles)
-        for rule in workflow.rules:
-            if isinstance(script := rule.script or rule.notebook, str | Path):
-                named.append(os.path.join(rule.basedir.get_path_or_uri(secret_free=True), script))
+        named += filter(None, map(script_of, workflow.rules))
         paths = (
             os.path.normpath(os.path.join(base, n)) for n in named for base in {self.start, self.workdir}
         )
@@ -119,7 +143,7 @@ class WorkflowFiles:
     def _own(self, files: Iterable[Any]) -> Iterator[Any]:
         """Those that have a place in a working copy."""
         for file in files:
-            is_near = not os.path.isabs(file) or is_within(os.path.normpath(file), self._folders)
+            is_near = not os.path.isabs(file) or is_within(os.path.normpath(file), self.folders)
             if is_near and not is_within(file, self.shared):
                 yield file
 

@@ -1,7 +1,8 @@
-"""Chooses what one job's working copy holds: the workflow's code, its own inputs, and no earlier result."""
+"""Chooses what one job's working copy holds: the workflow's code, and the files that the job reads."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import stat
 from collections.abc import Iterable
@@ -16,13 +17,14 @@ from tidemill.config.home import Home
 from tidemill.files.blobs import digest_of
 from tidemill.files.manifest import SYMLINK, Entry, Manifest
 from tidemill.integrations.snakemake.node_main import is_within
-from tidemill.integrations.snakemake.workflow_files import WorkflowFiles
+from tidemill.integrations.snakemake.workflow_files import WorkflowFiles, is_bulky
+from tidemill.model.errors import InputError
 
 STATE_FOLDER = ".snakemake"
 # From this size an input is given as by --input: a node keeps one read-only copy for all its jobs.
 LARGE_INPUT_BYTES = 256 << 20
 MAX_LARGE_INPUTS = 80
-# Another job's input is a broken symlink: a pattern in the Snakefile finds it, and reading it fails.
+# Another job's input or output is a broken symlink: a pattern finds it, and reading it fails.
 NOT_SENT = "not-sent/list-it-under-input"
 
 
@@ -31,11 +33,18 @@ def lies_in(path: str, paths: set[str]) -> bool:
 
 
 class WorkingCopy:
-    """`extras` are further files to send."""
+    """`extras` are further files to send, and `undeclared` are paths that the job may read too."""
 
     def __init__(
-        self, files: WorkflowFiles, home: Home, inputs: list[str], outputs: list[str], extras: list[str]
+        self,
+        files: WorkflowFiles,
+        home: Home,
+        inputs: list[str],
+        outputs: list[str],
+        extras: list[str],
+        undeclared: Iterable[str],
     ) -> None:
+        self._undeclared = sorted(undeclared)
         self._files = files
         self._home = home
         self._outputs = outputs
@@ -52,6 +61,8 @@ class WorkingCopy:
         }
         self.large_inputs = self._choose_large_inputs()
         self.ignored: list[str] = []  # after `snapshot`: what git's rules kept out
+        self.partial_folders: list[str] = []  # and the undeclared folders that were too large to complete
+        self._withheld = {*self._kept_out, str(home.path)}  # never sent unless declared
         self.stamps = {
             path: (status.st_size, status.st_mtime_ns)
             for found in self._inputs.values()
@@ -82,18 +93,22 @@ class WorkingCopy:
 
     def snapshot(self, secret_files: Iterable[Path]) -> Snapshot:
         files, large = self._files, set(self.large_inputs)
-        found = self._list_trees(list(secret_files))
+        secret_files = list(secret_files)
+        self._withheld.update(map(str, secret_files))
+        found = self._list_trees(secret_files)
+        undeclared = self._read_undeclared(found)
+        found |= undeclared
         found |= {path: os.stat(path) for path in self._named}
         for path in self._inputs.keys() - large:
             found |= self._inputs[path]
         taken = {*self._inputs, *self._outputs}
         unsent = [
             path
-            for path in files.first_inputs - found.keys()
+            for path in {*files.first_inputs, *filter(os.path.exists, files.products)} - found.keys()
             if path.startswith(f"{self.root.rstrip('/')}/") and not lies_in(path, taken)
         ]
         # A symlink on the way to a file, as in `data -> /mnt/data`, becomes a folder.
-        leaves = [*self._named, *taken, *unsent, f"{files.start}/-", f"{files.workdir}/-"]
+        leaves = [*self._named, *undeclared, *taken, *unsent, f"{files.start}/-", f"{files.workdir}/-"]
         folders = {str(up) for each in set(map(os.path.dirname, leaves)) for up in Path(each, "-").parents}
         folders = {each for each in folders if is_within(each, [self.root]) and os.path.isdir(each)}
         found |= {each: os.stat(each) for each in folders}
@@ -108,6 +123,37 @@ class WorkingCopy:
         data = manifest.to_bytes()
         return replace(snapshot, manifest=manifest, manifest_bytes=data, digest=digest_of([data]))
 
+    def listing_orders(self) -> dict[str, list[str]]:
+        """The order in which this computer lists the folders that hold inputs, and those above them."""
+        inner = (path for found in self._inputs.values() for path in found)
+        holders = set(map(os.path.dirname, [*self._files.first_inputs, *inner]))
+        folders = {str(up) for each in holders for up in Path(each, "-").parents}
+        readable = (each for each in folders if is_within(each, [self.root]) and os.access(each, os.R_OK))
+        return {self.relative(each): os.listdir(each) for each in sorted(readable)}
+
+    def _read_undeclared(self, sent: dict[str, os.stat_result]) -> dict[str, os.stat_result]:
+        """Whether or not git ignores them. A hidden file, such as `.env`, is not sent unasked."""
+        files, found = self._files, {}
+        barred = {*self._withheld, *self._inputs, *self._outputs, *files.unfinished_products, *files.shared}
+
+        def may_send(path: str) -> bool:
+            is_hidden = "/." in "/" + os.path.relpath(path, files.workdir).replace("../", "")
+            return not (is_hidden or lies_in(path, barred))
+
+        for path in self._undeclared:
+            is_inside = is_within(path, [self.root]) and not any(is_within(f, [path]) for f in files.folders)
+            if not (is_inside and may_send(path)):
+                continue
+            if os.path.isdir(path) and is_bulky(path):
+                if any(str(each) not in sent for each in Path(path).rglob("*")):
+                    self.partial_folders.append(path)
+                continue
+            with contextlib.suppress(InputError):  # one that cannot be read here is of no use to the job
+                for name, status in walk_following_links(path, str(self._home.path)):
+                    if may_send(path + name) and os.path.realpath(path + name) not in sent:
+                        found[path + name] = status
+        return found
+
     def _list_trees(self, secret_files: list[Path]) -> dict[str, os.stat_result]:
         """What any job would get of the workflow's folders, less the results and the data."""
         files = self._files
@@ -116,5 +162,9 @@ class WorkingCopy:
         for tree in files.trees:
             listing = list_workdir(Path(tree), self._home, secret_files, passed_over)
             found |= {f"{tree}/{path}": status for path, status in listing.found.items()}
-            self.ignored += [path for path, why in listing.left_out.items() if why is Omitted.IGNORED]
+            for path, why in listing.left_out.items():
+                if why is Omitted.IGNORED:
+                    self.ignored.append(path)
+                else:
+                    self._withheld.add(f"{tree}/{path}".rstrip("/"))
         return found
