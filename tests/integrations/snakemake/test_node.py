@@ -6,13 +6,14 @@ import os
 import sys
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tidemill.client.variable_notes import names_read
 from tidemill.config.jobs.parsing import parse_options
 from tidemill.integrations.snakemake import node_main
-from tidemill.integrations.snakemake.node_values import digests_of
+from tidemill.integrations.snakemake.node_values import digests_of, values_of
 
 
 @pytest.mark.parametrize(
@@ -35,6 +36,26 @@ from tidemill.integrations.snakemake.node_values import digests_of
 def test_values_are_compared_apart_from_where_a_machine_keeps_things(submitted, on_node, is_same):
     here = digests_of({"x": submitted}, ["/my work"], ["/mnt/ref"])
     assert (here == digests_of({"x": on_node}, ["/my work", "/node/work"], ["/mnt/ref"])) == is_same
+
+
+RUN = """
+SEED, SIZE, CACHE, sample, unused = 1, 2, [], "the last of a loop", 3
+config = {"rate": 4, "other": 5}
+def helper():
+    return SIZE, CACHE
+def run():
+    for sample in "ab":
+        shell("awk '{{unused}}' {sample} {SEED}", helper(), config["rate"])
+"""
+
+
+def test_the_values_of_a_run_block_are_those_that_it_reads():
+    exec(RUN, scope := {})
+    rule = SimpleNamespace(
+        shellcmd=None, is_run=True, run_func=scope["run"], run_func_src=RUN[RUN.index("def run") :]
+    )
+    job = SimpleNamespace(rule=rule, params=pytest.importorskip("snakemake.iocontainers").Params(["-v"]))
+    assert values_of(job).keys() == {"params.0", "SEED", "SIZE", "helper", "config.rate"}
 
 
 def test_a_folder_is_listed_in_the_submitters_order(tmp_path, monkeypatch):

@@ -6,12 +6,14 @@ This file is sent with each job, and imports nothing of Tidemill. Values can be 
 from __future__ import annotations
 
 import datetime
+import dis
 import hashlib
 import numbers
 import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from types import CodeType
 from typing import Any
 
 MAX_DEPTH = 20
@@ -24,18 +26,29 @@ def values_of(job: Any) -> dict[str, object]:
     """Its params, and the variables and entries of `config` that its command or code can name."""
     rule = job.rule
     names = {start: name for name, (start, _) in job.params._get_names()}
-    values = {f"params.{names.get(index, index)}": value for index, value in enumerate(job.params)}
-    if rule.shellcmd:
-        code, scope = " ".join(re.findall(r"\{([^{}]*)\}", rule.shellcmd)), rule.workflow.globals
-    else:
-        code, scope = rule.run_func_src or "", rule.run_func.__globals__ if rule.run_func else {}
-    words = set(re.findall(r"\w+", code))
-    values |= {name: scope[name] for name in words - _JOBS_OWN - {"config"} if name in scope}
+    values: dict[str, Any] = {
+        f"params.{names.get(index, index)}": value for index, value in enumerate(job.params)
+    }
     is_script = not (rule.shellcmd or rule.is_run)
-    for key, value in scope.get("config", {}).items():
-        if is_script or ("config" in words and str(key) in code):
-            values[f"config.{key}"] = value
+    code = rule.shellcmd or rule.run_func_src or ""
+    scope = rule.workflow.globals if rule.shellcmd else rule.run_func.__globals__
+    used = set(re.findall(r"\{(\w+)", code.replace("{{", "")))
+    if rule.is_run:
+        used = used - set(rule.run_func.__code__.co_varnames) | _globals_read(rule.run_func.__code__)
+    values |= {name: scope[name] for name in (used - _JOBS_OWN - {"config"}) & scope.keys()}
+    # A helper's lists and dicts are left out, as they are often caches.
+    for helper in [each for each in values.values() if getattr(each, "__globals__", None) is scope]:
+        read = _globals_read(helper.__code__) & scope.keys()
+        values |= {name: scope[name] for name in read if isinstance(scope[name], _SCALARS)}
+    if isinstance(config := scope.get("config"), Mapping):
+        keys = [key for key in config if is_script or ("config" in used and str(key) in code)]
+        values |= {f"config.{key}": config[key] for key in keys}
     return values
+
+
+def _globals_read(code: CodeType) -> set[str]:
+    own = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
+    return own.union(*(_globals_read(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 
 def digests_of(values: Mapping[str, object], folders: Iterable[str], shared: Iterable[str]) -> dict[str, str]:
