@@ -30,10 +30,12 @@ def test_a_workflow_runs_with_no_shared_disk_and_no_bucket(booting_cloud, rent, 
 
     packages = os.path.dirname(snakemake.__path__[0])
     command = [tmp_path / "own/bin/python", "-c", LAUNCHER, packages, "--executor", "tidemill", "--jobs", "4"]
+    # Each job starts Snakemake, which takes seconds, so the two counts are one.
+    command += ["--scheduler=greedy", "--groups", "count=both", "--group-components", "both=2"]
     done = subprocess.run(command, capture_output=True, text=True)
 
     assert done.returncode == 0, done.stderr
     assert (home.work / "commonest.txt").read_text() == "the 6\ntide 3\n"
-    assert (len(home.client.jobs()), len(cloud.launched())) == (3, 1)
+    assert (len(home.client.jobs()), len(cloud.launched())) == (2, 1)
     home.client.down()
     assert cloud.leftovers() == []

@@ -42,8 +42,7 @@ rule shout:
     input: "parts/{p}.part"
     output: temp("half/{p}")
     group: "both"
-    run:
-        open(output[0], "w").write(open(input[0]).read().upper())
+    shell: "tr a-z A-Z <{input} >{output}"
 
 rule sign:
     input: "half/{p}"
@@ -118,7 +117,8 @@ rule blind:
 rule overtaken:
     input: "edited.txt"
     output: "overtaken.txt"
-    shell: "cp {input} {output}; echo edit >>$EDITED"
+    run:
+        shell("cp {input} {output}; echo edit >>$EDITED")
 
 rule far:
     input: os.environ["FAR"]
