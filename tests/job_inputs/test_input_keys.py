@@ -25,7 +25,7 @@ class Listing:
     def list(self, prefix):
         return self._objects
 
-    def head(self, address):
+    def look_up(self, address):
         return None
 
     def sign(self, method, address, query, headers):
