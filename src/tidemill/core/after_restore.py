@@ -43,7 +43,9 @@ def blocking_site(state: State, sites: Sequence[str], pools: Iterable[str] = ())
     if all(live.submission.number >= progress.restore.first_job for live in state.jobs.submissions.values()):
         return ""
     others = (site for name in pools if name in state.pools for site in state.pools[name].policy.sites)
-    return next((name for name in others if name in progress.sites), "")
+    # A site that no pool has now may have been one of theirs.
+    former = sorted(progress.sites.keys() - {x for pool in state.policy.pools.values() for x in pool.sites})
+    return next((name for name in (*others, *former) if name in progress.sites), "")
 
 
 def blocks_start(state: State, job: JobRecord, site_name: str) -> bool:
