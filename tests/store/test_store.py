@@ -182,3 +182,18 @@ def test_a_copy_has_what_is_only_in_the_log_so_far(tmp_path):
     submit(store, job(array=3))
     copy_store(tmp_path / "state.db", tmp_path / "copy.db")
     assert Store(tmp_path / "copy.db").history.counts() == {"queued": 3}
+
+
+def test_each_table_without_rowids_begins_with_its_key():
+    """Otherwise SQLite 3.40 can take a sound store for a damaged one, and `backup` fails."""
+    with closing(sqlite3.connect(":memory:", isolation_level=None)) as connection:
+        migrations.migrate(connection, "state.db")
+        tables = connection.execute(
+            "SELECT name FROM sqlite_master WHERE sql LIKE '%WITHOUT ROWID'"
+        ).fetchall()
+        assert ("spend",) in tables
+        for table in tables:
+            is_key = connection.execute(
+                "SELECT pk > 0 FROM pragma_table_info(?) ORDER BY cid", table
+            ).fetchall()
+            assert is_key == sorted(is_key, reverse=True), table

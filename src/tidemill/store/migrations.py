@@ -151,9 +151,9 @@ CREATE TABLE spend (
     pool TEXT NOT NULL,
     user TEXT NOT NULL,
     job_id TEXT NOT NULL,
-    usd REAL NOT NULL,
     region TEXT NOT NULL,
     is_transfer INTEGER NOT NULL,
+    usd REAL NOT NULL,
     PRIMARY KEY (hour, pool, user, job_id, region, is_transfer)
 ) WITHOUT ROWID;
 WITH pool_regions AS (
@@ -163,7 +163,7 @@ WITH pool_regions AS (
         WHERE json_extract(record, '$.site') LIKE 'ec2:%'
     ) GROUP BY pool HAVING count(DISTINCT region) = 1
 )
-INSERT INTO spend SELECT hour, pool, user, job_id, usd, coalesce(region, ''), 0
+INSERT INTO spend SELECT hour, pool, user, job_id, coalesce(region, ''), 0, usd
 FROM former_spend LEFT JOIN pool_regions USING (pool);
 DROP TABLE former_spend;
 """

@@ -228,7 +228,7 @@ def _write_fleet(db: sqlite3.Connection, changes: Changes) -> None:
             "ON CONFLICT (hour, pool, user, job_id, region, is_transfer) "
             "DO UPDATE SET usd = usd + excluded.usd",
             (
-                (a.hour, a.pool, storable(a.user), a.job_id, usd, a.region, a.is_transfer)
+                (a.hour, a.pool, storable(a.user), a.job_id, a.region, a.is_transfer, usd)
                 for a, usd in changes.charges.items()
             ),
         )
