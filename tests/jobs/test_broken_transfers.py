@@ -18,13 +18,14 @@ class Team:
     def __init__(self, server, proxy, laptop):
         self.server, self.proxy, self.laptop = server, proxy, laptop
 
-    def stalled(self, direction, *arguments):
+    def stalled(self, direction, *arguments, resent_bytes=0):
         """Starts a command, and returns it once half of the file has passed and no more does."""
         reached, self.go_on = threading.Event(), threading.Event()
         self.proxy.after(SIZE_BYTES // 2, direction, lambda _: (reached.set(), self.go_on.wait(60), b"")[2])
         command = self.laptop.start(*arguments)
         assert reached.wait(60)
-        eventually(lambda: any(path.stat().st_size > SIZE_BYTES // 2 - 2 * MIB for path in self.partials()))
+        least_bytes = SIZE_BYTES // 2 - 2 * MIB - resent_bytes
+        eventually(lambda: any(path.stat().st_size > least_bytes for path in self.partials()))
         return command
 
     def cut(self):
@@ -54,7 +55,8 @@ def test_a_run_goes_on_after_each_cut_and_shows_its_rate(team):
     for direction in (UP, DOWN):
         for part in (4, 16, 20):
             team.proxy.cut_after(part * MIB, direction)
-    run = team.stalled(UP, "run", "cat in in | tail -c +2 | head -c 24M > out")
+    # What is still in the sockets' buffers at a cut is sent again.
+    run = team.stalled(UP, "run", "cat in in | tail -c +2 | head -c 24M > out", resent_bytes=4 * MIB)
     line = run.stderr.readline()
     assert (
         line.startswith("tidemill: uploading the snapshot: ") and "of 24 MiB at " in line and "iB/s" in line
@@ -65,7 +67,7 @@ def test_a_run_goes_on_after_each_cut_and_shows_its_rate(team):
     team.server.start(team.server.port)
     assert run.wait(60) == 0, run.stderr.read()
     assert (team.laptop.work / "out").read_bytes() == data[1:] + data[:1]
-    assert team.times_sent(UP) < 1.4 and team.times_sent(DOWN) < 1.4
+    assert team.times_sent(UP) < 1.6 and team.times_sent(DOWN) < 1.6  # starting again would make it 1.8
     assert team.partials() == []
 
 

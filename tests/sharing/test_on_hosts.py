@@ -38,7 +38,8 @@ def test_two_people_and_a_stranger_share_one_hosts_gpus(lab, make_home):
     bo.until(second, "running", timeout_s=70)
     assert first_line(bo, second) == "1 0"
 
-    assert ada.json("down", "--yes") == {"cancelled_jobs": 1, "terminated": [], "unconfirmed": []}
+    report = ada.json("down", "--yes")
+    assert report == {"cancelled_jobs": 1, "terminated": [], "unconfirmed": [], "warnings": []}
     eventually(lambda: not host.processes("ada"), lambda: host.processes("ada"))
     assert host.run("stat -c '%U %a' /scratch/*") == "bo 700\n"
     host.run("touch /tmp/go")
