@@ -107,8 +107,19 @@ class Channel:
     async def send_encoded(self, data: bytes) -> None:
         self.flush()
         self._writer.write(data)
-        await asyncio.wait_for(self._writer.drain(), self._stall_s)
+        await (self._writer.drain() if self._stall_s is None else self._drain_unless_stalled())
         self._on_progress()
+
+    async def _drain_unless_stalled(self) -> None:
+        """Not by `wait_for`, which before Python 3.12 loses a cancel that comes just as its work ends."""
+        draining = asyncio.ensure_future(self._writer.drain())
+        try:
+            done, _ = await asyncio.wait([draining], timeout=self._stall_s)
+        finally:
+            draining.cancel()
+        if not done:
+            raise asyncio.TimeoutError
+        draining.result()
 
     async def receive(self) -> Frame:
         while not self._received:
