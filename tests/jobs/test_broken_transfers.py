@@ -3,6 +3,8 @@
 import contextlib
 import os
 import threading
+from itertools import chain
+from pathlib import Path
 
 import pytest
 
@@ -34,7 +36,8 @@ class Team:
 
     def partials(self):
         homes = self.server.home.path, self.server.home.path.parent / "laptop", self.laptop.work
-        return [path for home in homes for name in ("partial-*", ".tidemill-*") for path in home.rglob(name)]
+        paths = [Path(at, name) for home in homes for at, *names in os.walk(home) for name in chain(*names)]
+        return [path for path in paths if path.name.startswith(("partial-", ".tidemill-"))]
 
     def times_sent(self, direction):
         return self.proxy.bytes[direction] / SIZE_BYTES

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -58,7 +59,9 @@ def node(tmp_path, traffic):
 
 
 def partials(node):
-    return list(node.directory.parent.parent.rglob("partial-*"))
+    """By `os.walk`, which passes over a folder that the agent has just deleted."""
+    walk = os.walk(node.directory.parent.parent)
+    return [Path(folder, name) for folder, _, names in walk for name in names if name.startswith("partial-")]
 
 
 def held_part_way(node, traffic, direction, tmp_path):

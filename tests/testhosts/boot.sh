@@ -20,4 +20,7 @@ for shared in "$@"; do
 done
 mkdir "$root/run/sshd" 2>/dev/null || true
 hostname "$name"
-exec chroot "$root" /bin/sh -ec '. /etc/at-boot; /usr/sbin/sshd -E /var/log/sshd.log; echo up; cat >/dev/null; :'
+# sshd goes into the background before it listens.
+exec chroot "$root" /bin/sh -ec '. /etc/at-boot; /usr/sbin/sshd -E /var/log/sshd.log
+for _ in $(seq 1000); do grep -q listening /var/log/sshd.log && break; sleep 0.01; done
+echo up; cat >/dev/null; :'
