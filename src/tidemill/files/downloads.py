@@ -232,8 +232,8 @@ class _Downloader:
         skip_bytes = piece.accept(response)
         while skip_bytes:
             skip_bytes -= len(self._read(response, buffer[:skip_bytes]))
-        for space in piece.spaces(buffer):
-            data = self._read(response, space)
+        while left_bytes := piece.end - piece.position:
+            data = self._read(response, buffer[:left_bytes])
             piece.write(data)
             self._on_progress(len(data))
         if response.length == 0:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
 import os
 import re
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass
 from http.client import HTTPResponse
 
@@ -21,14 +19,10 @@ from tidemill.files.checksums import (
     new_hasher,
     read_etag,
 )
-from tidemill.files.file_systems import file_system_of
+from tidemill.files.file_systems import PLAIN_FILE_SYSTEMS, file_system_of
 from tidemill.protocol.signing import ObjectRequest
 
 RANGE_BYTES = 16 << 20
-# Only one thread at a time can write to a file, but all can receive into mapped parts of it, this much each.
-MAPPED_BYTES = 1 << 20
-# These keep the room that was allocated. Elsewhere, a full disk would kill a process that writes to a map.
-_MAPPABLE_FILE_SYSTEMS = ("ext4", "xfs")
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 
 
@@ -126,24 +120,9 @@ class Range:
             self.has_begun, self.hasher = True, file.begin(self, response)
         return self.position - start
 
-    def spaces(self, buffer: memoryview) -> Iterator[memoryview]:
-        """Where to receive the next bytes, which then go to `write`, until the range is whole."""
-        while self.position < self.end:
-            if not self.file.is_mapped:
-                yield buffer[: self.end - self.position]
-                continue
-            start = self.position - self.position % MAPPED_BYTES
-            size_bytes = min(MAPPED_BYTES, self.end - start)
-            mapped = memoryview(mmap.mmap(self.file.descriptor, size_bytes, offset=start))
-            while (offset := self.position - start) < size_bytes:
-                yield mapped[offset : offset + len(buffer)]
-
     def write(self, data: memoryview) -> None:
         if self.hasher:
             self.hasher.update(data)
-        if self.file.is_mapped:
-            self.position += len(data)
-            return
         while data:
             with self.file.writing:
                 written = os.pwrite(self.file.descriptor, data, self.position)
@@ -172,7 +151,8 @@ class PartialDownload:
         self.digest = b""  # what the bytes added up to, if they were checked
         self.lacks_parts = False
         folder = os.path.dirname(item.path)
-        self.is_mapped = len(self.ranges) > 1 and file_system_of(folder) in _MAPPABLE_FILE_SYSTEMS
+        # Finding room for a range at once is far quicker than at each write. Others would write zeros.
+        self._allocates = len(self.ranges) > 1 and file_system_of(folder) in PLAIN_FILE_SYSTEMS
         self._partial = f"{folder}/.tidemill-{os.urandom(8).hex()}"
         self._lock = threading.Lock()
         self.writing = threading.Lock()  # or else threads spin on the kernel's own lock of the file
@@ -198,7 +178,7 @@ class PartialDownload:
                 self.descriptor = os.open(self._partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, self.item.mode)
             if self.checksum and not self.item.sha256 and hides_md5(response):
                 self.checksum = None
-        if self.is_mapped and piece.end > piece.start:
+        if self._allocates and piece.end > piece.start:
             with self.writing:
                 os.posix_fallocate(self.descriptor, piece.start, piece.end - piece.start)
         checksum = piece.checksum or (self.checksum if self._is_of_parts or len(self.ranges) == 1 else None)
