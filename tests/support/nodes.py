@@ -39,6 +39,15 @@ def is_running(pid):
     return bool(state.strip()) and not state.strip().startswith("Z")
 
 
+async def _end_other_tasks():
+    """Or else the garbage collector runs their clean-up, at any moment of a later test."""
+    await asyncio.sleep(0.01)
+    if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=1)
+
+
 class NodeRig:
     """Use it as a context manager. Its loop runs in a thread, so that tests can be plain functions."""
 
@@ -66,7 +75,7 @@ class NodeRig:
         self.disconnect()
         if (self.directory / "agent.lock").exists():
             self._run_from_source("stop")
-        self.wait_for(asyncio.sleep(0.01))
+        self.wait_for(_end_other_tasks())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
