@@ -70,7 +70,7 @@ def test_a_run_goes_on_after_each_cut_and_shows_its_rate(team):
     team.server.start(team.server.port)
     assert run.wait(60) == 0, run.stderr.read()
     assert (team.laptop.work / "out").read_bytes() == data[1:] + data[:1]
-    assert team.times_sent(UP) < 1.6 and team.times_sent(DOWN) < 1.6  # starting again would make it 1.8
+    assert team.times_sent(UP) < 1.4 and team.times_sent(DOWN) < 1.4
     assert team.partials() == []
 
 
