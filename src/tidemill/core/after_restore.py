@@ -7,16 +7,18 @@ The same signs can mean that a second home has this one's id, and then one of th
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterable, Sequence
 
 from tidemill.core.cloud.records import SiteState
 from tidemill.core.effects import TERMINATE, StandDown
 from tidemill.core.events import AgentReady, AttemptEnded, SiteCleared, Submitted, Superseded
+from tidemill.core.jobs.kinds import kind_of
 from tidemill.core.nodes.records import LiveNode
 from tidemill.core.state import AfterRestore, State
 from tidemill.model.changes import Stored
-from tidemill.model.jobs import AttemptKey, JobRecord, Slot
+from tidemill.model.jobs import AttemptKey, JobRecord, Outcome, Slot
 from tidemill.model.machines import UP, Machine, MachineState
 from tidemill.model.reasons import Reason, Why
 from tidemill.model.restores import SKIPPED_NUMBERS, epoch_of
@@ -62,6 +64,21 @@ def reason_to_wait(state: State, site_name: str) -> Reason:
 def predates_restore(state: State, slot: Slot) -> bool:
     """If its agent no longer knows such an attempt, it may have run and been collected since."""
     return (slot.started_at or 0.0) <= state.after_restore.restore.at or bool(state.after_restore.sites)
+
+
+def was_stopped_by_lost_home(state: State, job: JobRecord) -> bool:
+    """Of an attempt that has ended, and that this store has neither cancelled nor moved.
+
+    This store stops a rank only for another's failure, so never before the first failure.
+    """
+    ended = [(slot, slot.ending) for slot in kind_of(job.spec).deciding_slots(job.slots) if slot.ending]
+    failures = (x.ended_at for _, x in ended if not x.succeeded and x.outcome is not Outcome.STOPPED)
+    failed_at = min(failures, default=math.inf)
+    return any(
+        not slot.stop_asked or (x.ended_at < failed_at and predates_restore(state, slot))
+        for slot, x in ended
+        if x.outcome is Outcome.STOPPED
+    )
 
 
 def on_submitted(state: State, event: Submitted) -> None:

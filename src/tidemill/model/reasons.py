@@ -118,6 +118,7 @@ class Why(Enum):
     LOST = "its node was lost[: {detail}][: {cause}]"
     AGENT_REPLACED = "its node's agent is being replaced"
     RESULT_NOT_IN_BACKUP = "it ended after the backup was made, and its result was not in it"
+    STOPPED_AFTER_BACKUP = "it was stopped after the backup was made"
     UNFUNDED_BY_MISTAKE = "its node took the budget for spent, and it was not"
     IN_RANK = "rank {rank}: {cause}"
 

@@ -27,7 +27,7 @@ class Workload:
     def __init__(self, sim):
         self._sim, self._random = sim, sim.clock.random
         self.accepted = []  # what the store must hold; a restore sets it back
-        self._given_ids, self._holds, self._cancelled = set(), set(), set()
+        self._given_ids, self._holds = set(), set()
         self.is_over = False
 
     def act(self, make_specs=None):
@@ -68,11 +68,6 @@ class Workload:
             is_explained = each.state is JobState.SUCCEEDED or each.reason.has(*OUTSIDE_CAUSES)
             if each.spec.interactive:  # it needs its user, and is not run again
                 is_explained = is_explained or each.reason.has(*ENDS_OF_INTERACTIVE_JOBS)
-            was_moved = any(key.job_id == each.id for key in sim.told_to_save)
-            if sim.restores and (
-                was_moved or each.submission.id in self._cancelled
-            ):  # the backup may lack that
-                is_explained = is_explained or each.reason.has(Why.STOPPED)
             sim.require(
                 is_explained or not should_succeed, Rule.FAILS_FOR_A_REASON, f"{each.id}: {each.reason}"
             )
@@ -80,8 +75,7 @@ class Workload:
     def _act(self):
         random, sim = self._random, self._sim
         if self.accepted and random.random() < 0.15:
-            self._cancelled.add(job_id := random.choice(self.accepted))
-            sim.tell(events.CancelAsked([job_id], Why.CANCELLED(user="ada")))
+            sim.tell(events.CancelAsked([random.choice(self.accepted)], Why.CANCELLED(user="ada")))
         elif self._holds and random.random() < 0.2:
             kind = random.choice([events.HoldRevived, events.HoldReleased])
             sim.tell(kind(random.choice(sorted(self._holds))))

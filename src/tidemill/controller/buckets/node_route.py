@@ -254,15 +254,21 @@ def _publishes(job: JobRecord, ended: Ended | None) -> bool:
     if ended is None or not job.spec.output_to:
         return False
     is_last = ended.outcome in _OWN_ENDINGS and job.failures >= job.spec.retries and not _lost_a_rank(job)
+    if ended.outcome == Outcome.STOPPED:  # or else by a move, or by the home that a backup has replaced
+        is_last &= any(slot.stop_asked for slot in job.slots if slot.key == ended.key)
     if job.move and job.move.is_stopping:  # it goes on later, unless it had already ended by itself
-        is_last &= job.spec.nodes == 1 and ended.outcome != Outcome.STOPPED
+        is_last &= job.spec.nodes == 1
     return _has_succeeded(ended) or is_last or job.cancelling or ended.outcome == Outcome.UNFUNDED
 
 
 def _lost_a_rank(job: JobRecord) -> bool:
     """Its other ranks are then stopped, and all run again. An elastic job only replaces a worker."""
-    endings = (slot.ending for slot in job.slots[: 1 if job.spec.max_nodes else None] if slot.ending)
-    return any(each.outcome not in (*_OWN_ENDINGS, Outcome.UNFUNDED) for each in endings)
+    return any(
+        slot.ending.outcome not in (*_OWN_ENDINGS, Outcome.UNFUNDED)
+        or (slot.ending.outcome is Outcome.STOPPED and not slot.stop_asked)
+        for slot in job.slots[: 1 if job.spec.max_nodes else None]
+        if slot.ending
+    )
 
 
 def _not_confirmed(folder: S3Address, problem: str) -> str:

@@ -238,6 +238,8 @@ def _conclude(state: State, job: JobRecord) -> None:
         job_lifecycle.requeue(state, job, Why.RERUN(cause=cause), at_destination=True)  # it makes progress
     elif ending.outcome in _NOT_ITS_FAULT and kind.reruns:
         _rerun(state, job, cause, at)
+    elif after_restore.was_stopped_by_lost_home(state, job):
+        _undo_stop(state, job, ending, at)
     elif job.failures < job.spec.retries:
         job.failures, job.timeout_used_s = job.failures + 1, 0.0
         job_lifecycle.requeue(
@@ -261,6 +263,15 @@ def _rerun(state: State, job: JobRecord, cause: Reason, at: float) -> None:
     else:
         reason = Why.TOO_MANY_INTERRUPTIONS(count=job.interruptions, cause=cause)
         job_lifecycle.finish(state, job, JobState.FAILED, reason, EXIT_TIDEMILL_FAILED, at)
+
+
+def _undo_stop(state: State, job: JobRecord, ending: Ending, at: float) -> None:
+    """A cancel cannot be told from a pre-emption, except in a job that never runs again."""
+    cause = Why.STOPPED_AFTER_BACKUP()
+    if kind_of(job.spec).reruns:
+        job_lifecycle.requeue(state, job, Why.RERUN(cause=cause))
+    else:
+        job_lifecycle.finish(state, job, JobState.CANCELLED, cause, ending.exit_code, at)
 
 
 def _exit_code(ending: Ending) -> int:
