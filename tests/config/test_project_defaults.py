@@ -82,3 +82,11 @@ def test_a_variable_is_as_it_was_typed_and_an_unset_one_is_named(project):
     (project / "tidemill.toml").write_text('env = ["NEVER_SET_HERE"]')
     with pytest.raises(InputError, match="NEVER_SET_HERE"):
         parse_options("true", {})
+
+
+def test_a_default_dotenv_file_that_the_job_replaces_is_still_not_sent(project):
+    (project / "tidemill.toml").write_text('env-file = "usual"\n')
+    for name in ("usual", "own"):
+        (project / name).write_text(f"{name}=1\n")
+    job = parse_options(["true"], {"env_file": "own"})
+    assert (job.secret_values, {path.name for path in job.secret_files}) == ({"own": "1"}, {"usual", "own"})

@@ -8,6 +8,7 @@ from tests.support import eventually
 from tests.support.servers import TEAM_CONFIG, TeamServer
 from tidemill.client.reruns.pipelines import part_from
 from tidemill.common.call_names import CALL_VARIABLE
+from tidemill.config import limits
 from tidemill.config.home import Home
 from tidemill.config.jobs.jobs_file import read_jobs_file
 from tidemill.files.blobs import BlobStore, digest_of
@@ -82,6 +83,28 @@ def test_current_code_keeps_the_jobs_secrets_and_inputs_and_sends_no_dotenv_file
     shared_home.write("main.sh", 'test "$KEY" = first && test ! -e conf/keys.env && cat data/table')
     job.retry(current_code=True)
     assert (job.wait(30).state, job.logs()) == ("succeeded", "pinned")
+
+
+def test_no_part_of_a_pipeline_sends_a_dotenv_file_that_another_entry_named(shared_home, monkeypatch):
+    shared_home.write("keys", "KEY=secret\n")
+    shared_home.write("conf/keys", "only named alike\n")
+    shared_home.write(
+        "jobs.yaml",
+        "jobs:\n- {name: upload, command: 'true', env_file: keys}\n"
+        "- {name: list, command: 'ls keys conf/keys'}\n",
+    )
+    client = shared_home.client
+    job = finish(client.submit_file("jobs.yaml"))["list"]
+    job.retry(current_code=True)
+    assert job.wait(30).info().attempts == 2
+    later = finish(client.submit_file("jobs.yaml", start="list"))["list"]
+    snapshots = {each.snapshot for one in (job, later) for each in one.info().history}
+    assert (len(snapshots), later.logs("stdout")) == (1, "conf/keys\n")
+
+    monkeypatch.setattr(limits, "MAX_SECRET_FILES", 1)
+    job = finish(client.submit_file("jobs.yaml"))["list"]
+    with pytest.raises(InputError, match="too many dotenv files"):
+        job.retry(current_code=True)
 
 
 @pytest.mark.parametrize(("keeps", "log"), [(True, "old\n"), (False, "none\n")])

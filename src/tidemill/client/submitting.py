@@ -26,6 +26,7 @@ from tidemill.client.snapshots.snapshot import (
     take_snapshot,
 )
 from tidemill.client.variable_notes import PASSING_FLAGS, variables_note
+from tidemill.config import limits
 from tidemill.config.jobs.input_sources import inputs_of
 from tidemill.config.jobs.parsing import CheckedJob
 from tidemill.model.errors import InputError
@@ -58,6 +59,7 @@ class PendingSubmission:
         self._commit_of = functools.cache(commit_of)
         self._measured_inputs: set[str] = set()
         self._umask = own_umask()
+        self._secret_files = {path for job in jobs for path in job.secret_files}
         self._secrets = {
             name: _secret(name) for job in jobs for name in job.spec.secrets if name not in job.secret_values
         }
@@ -96,9 +98,9 @@ class PendingSubmission:
             self._send_files(uploads, "inputs")
 
     def _take_snapshot(self, folder: Path) -> Snapshot:
-        secret_files = {path for job in self._jobs for path in job.secret_files}
         paths = [{each.path for each in inputs_of(job.spec)} for job in self._jobs if job.workdir == folder]
-        return take_snapshot(folder, self._connection.home, secret_files, set.intersection(*paths or [set()]))
+        inputs = set.intersection(*paths or [set()])
+        return take_snapshot(folder, self._connection.home, self._secret_files, inputs)
 
     def _upload(self, folder: Path) -> Snapshot:
         snapshot = self._take_snapshot(folder)
@@ -199,8 +201,10 @@ class PendingSubmission:
     def _request(self, job: CheckedJob) -> JobRequest:
         snapshot = self._snapshots.get(job.workdir) if job.workdir else None
         commit = self._commit_of(Path(job.spec.workdir)) if job.spec.workdir else Commit()
+        is_recorded = len(self._secret_files) * len(self._jobs) <= limits.MAX_SECRET_FILES
         spec = replace(
             job.spec,
+            secret_files=tuple(sorted(map(str, self._secret_files))) if is_recorded else None,
             git_commit=commit.hash,
             git_dirty=commit.is_dirty,
             umask=self._umask,

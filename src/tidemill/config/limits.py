@@ -11,6 +11,7 @@ MAX_JOB_NODES = 1000
 MAX_ARRAY_RANKS = 1_000_000  # members times nodes
 MAX_FILE_JOBS = 20_000
 MAX_DEPENDENCIES = 10_000
+MAX_SECRET_FILES = 100_000  # on record for one submit: its dotenv files times its entries
 # Linux passes a program no single argument or variable of 128 KiB, and about 2 MiB in all.
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1
 MAX_COMMAND_BYTES = MIB  # the arguments and variables together

@@ -110,6 +110,8 @@ class JobSpec(AgentOptions, _Command):
     columns: tuple[str, ...] = ()  # the header of an --each table
     workdir: str = ""  # the submitter's folder, where an in-place job runs
     local_path: str = ""  # the submitter's PATH, for local pools
+    # The dotenv files of all the entries that it came with, for a later snapshot. None if there are too many.
+    secret_files: tuple[str, ...] | None = ()
     environment_plan: str = ""  # JSON: how to build it, as the client read that from the project
     archs: tuple[str, ...] = ()  # of the machines that it can be built on; empty for any
     git_commit: str = ""

@@ -11,12 +11,11 @@ from tidemill.client import blobs
 from tidemill.client.connection import Connection
 from tidemill.client.reruns.edits import edits_since, fetched_from
 from tidemill.client.shell_context import own_variables
-from tidemill.client.snapshots.snapshot import Snapshot, lists_dependencies, take_snapshot
+from tidemill.client.snapshots.snapshot import Snapshot, lists_dependencies
 from tidemill.client.submitting import SUBMIT_TIMEOUT_S, PendingSubmission
 from tidemill.common import notices
 from tidemill.config.jobs.changes import read_change
 from tidemill.config.jobs.given_options import options_of
-from tidemill.config.jobs.input_sources import inputs_of
 from tidemill.config.jobs.parsing import CheckedJob
 from tidemill.config.jobs.variables import find_file
 from tidemill.files.layers import is_within
@@ -123,19 +122,6 @@ class _PendingCode(PendingSubmission):
     def _place(self, job: CheckedJob) -> dict[str, object]:
         return {}  # the preview has refused whatever this would
 
-    def _take_snapshot(self, folder: Path) -> Snapshot:
-        """Only the names of its dotenv files were kept, so every file of such a name is left out."""
-        specs = [job.spec for job in self._jobs if job.workdir == folder]
-        typed = [name for spec in specs for name in options_of(spec).get("env_file", ())]
-        secret_files = {(folder / os.path.expanduser(name)).resolve() for name in typed}
-        inputs = set.intersection(*[{each.path for each in inputs_of(spec)} for spec in specs] or [set()])
-        snapshot = take_snapshot(folder, self._connection.home, secret_files, inputs)
-        names = set(map(os.path.basename, typed))
-        paths = (entry.path for entry in snapshot.manifest.entries if entry.digest or entry.target)
-        if alike := {(folder / path).resolve() for path in paths if os.path.basename(path) in names}:
-            return take_snapshot(folder, self._connection.home, secret_files | alike, inputs)
-        return snapshot
-
     def _require_same_dependencies(self, wanted: CodeWanted, snapshot: Snapshot) -> None:
         """Or else its old code would run in the environment of the new."""
         spec = wanted.spec
@@ -161,9 +147,19 @@ def _as_job(wanted: CodeWanted) -> CheckedJob:
             f"Job {wanted.job_id} was submitted from {workdir}, and there is no such folder here. "
             "Run this where that folder is, or submit a new job."
         )
+    if spec.secret_files is None:
+        raise InputError(
+            f"Job {wanted.job_id} came with too many dotenv files to keep on record, so a new snapshot "
+            "could take them along. Submit its file again, with --from."
+        )
     typed = options_of(spec).get("setup_key", ()) if wanted.takes_snapshot and workdir else ()
     key_files = tuple(find_file(x, (Path(spec.workdir), Path()), "setup_key").absolute() for x in typed)
-    return CheckedJob(spec, workdir=None if spec.in_place else workdir, setup_key_files=key_files)
+    return CheckedJob(
+        spec,
+        workdir=None if spec.in_place else workdir,
+        setup_key_files=key_files,
+        secret_files=tuple(Path(path).resolve() for path in spec.secret_files),
+    )
 
 
 def retry_switches(

@@ -61,6 +61,8 @@ def part_from(
     chosen = _entries_from(jobs, starts)
     skipped = {job.spec.name: job for index, job in enumerate(jobs) if job.spec.name and index not in chosen}
     part = [jobs[index] for index in sorted(chosen)]
+    # The dotenv files of the entries that are left out must stay out of the snapshot too.
+    part[0] = replace(part[0], secret_files=tuple(path for job in jobs for path in job.secret_files))
     needed = {name: skipped[name] for job in part for name in job.spec.dependencies if name in skipped}
     used = _named_runs(connection, use, needed)
     must_succeed = {name for job in part for name in job.spec.after}

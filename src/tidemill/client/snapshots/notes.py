@@ -104,7 +104,7 @@ def _left_out(snapshot: Snapshot, spec: JobSpec, named: Collection[str]) -> Iter
         )
     for why, text in (
         (Omitted.LISTED, f"it is listed in {OWN_FILE}"),
-        (Omitted.SECRET, "the job has its values as variables"),
+        (Omitted.SECRET, "it is an `env_file`, whose values go as variables to the jobs that name it"),
         (Omitted.ENVIRONMENT, "a virtual environment works only where it was made; write plain `python`"),
     ):
         if paths := sorted(path for path in needed if listing.left_out[path] is why):

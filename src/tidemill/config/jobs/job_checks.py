@@ -29,6 +29,7 @@ _FILLED_IN = {
     "archs": list_of(name("a processor such as x86_64", r"\w+")),
     "workdir": PATH,
     "local_path": ARGUMENT,
+    "secret_files": list_of(PATH, limits.MAX_SECRET_FILES),
     "git_commit": name("a commit's hash", "[0-9a-f]*"),
     "umask": whole(0, 0o777),
 }

@@ -36,7 +36,7 @@ class CheckedJob:
     setup_key_files: tuple[Path, ...] = ()  # empty for the snapshot's requirements and lock files
     dry_run: bool = False
     secret_values: Mapping[str, str] = field(default_factory=dict, repr=False)  # those from dotenv files
-    secret_files: tuple[Path, ...] = ()  # those files
+    secret_files: tuple[Path, ...] = ()  # those files, and other dotenv files that must not be sent
     inputs_folder: Path = Path()  # where local sources start
 
 
@@ -167,6 +167,9 @@ def _add_defaults(values: dict[str, Any], project: ProjectDefaults, variables: V
         "gpu_memory": "gpus" in values and not values["gpus"][0],
         "env_file": "env_files" in values,
     }
+    if lapsed["env_file"]:  # it is a file of secrets all the same
+        unused = (project.path.parent / os.path.expanduser(each) for each in defaults.get("env_files", ()))
+        variables.files += [Path(os.path.realpath(path)) for path in unused]
     for name in (name for name, has_lapsed in lapsed.items() if has_lapsed):
         defaults.pop(KEYS[name].attribute, None)
         described.pop(name, None)
