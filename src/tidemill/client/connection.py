@@ -51,6 +51,10 @@ class NoLinkError(LinkError):
     """ssh cannot reach the machine that the controller has moved to. The message is whole."""
 
 
+class MovedError(TidemillError):
+    """The controller has left this computer, and the request was only for one here."""
+
+
 def escape(text: object) -> str:
     """For one part of a path, or a query's value."""
     return quote(str(text), safe="", errors="surrogateescape")
@@ -198,15 +202,21 @@ class Connection:
         timeout_s: float = REPLY_TIMEOUT_S,
         resend: bool = True,
         idempotency_key: str = "",
+        only_here: bool = False,
     ) -> Any:
-        """One JSON call below /api/v1. Each resending carries the same idempotency key."""
+        """One JSON call below /api/v1. Each resending carries the same idempotency key.
+
+        With `only_here` it never follows a controller that moves, and raises MovedError.
+        """
         data = None if body is None else wire.dumps(body)
         if data and len(data) > wire.MAX_JSON_BYTES:
             raise InputError(f"The request is over {wire.MAX_JSON_BYTES >> 20} MiB. Submit it in parts.")
         headers = {"Content-Type": _JSON, "Idempotency-Key": idempotency_key or os.urandom(16).hex()}
 
         def exchange() -> Any:
-            with self.open(method, path, data, query=query, headers=headers, timeout_s=timeout_s) as reply:
+            with self.open(
+                method, path, data, query=query, headers=headers, timeout_s=timeout_s, only_here=only_here
+            ) as reply:
                 text = reply.read()
             try:
                 return json.loads(text) if text else None
@@ -253,10 +263,13 @@ class Connection:
         query: Mapping[str, object] | None = None,
         headers: Mapping[str, str] | None = None,
         timeout_s: float = REPLY_TIMEOUT_S,
+        only_here: bool = False,
     ) -> Iterator[Reply]:
         """One try at a request whose body or reply is streamed."""
         channel = self._take_channel()
         try:
+            if only_here and (place := self.place):  # only now, since the dial may have waited for a move
+                raise MovedError(f"The controller has just moved to {place.name}. Try again.")
             with _link_faults():
                 channel.sock.settimeout(timeout_s)
                 with suppress(BrokenPipeError, ConnectionResetError):  # a refusal may precede the body's end

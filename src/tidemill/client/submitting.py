@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 from collections import ChainMap
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from tidemill.client import blobs
 from tidemill.client.buckets.uploading import upload_to_storage
-from tidemill.client.connection import Connection
+from tidemill.client.connection import Connection, MovedError
 from tidemill.client.environments.planner import EnvironmentPlan, EnvironmentPlanner
 from tidemill.client.local_inputs import LocalInputs
 from tidemill.client.shell_context import own_umask, own_variables
@@ -34,6 +33,7 @@ from tidemill.model.spec import JobRequest
 from tidemill.schema import views, wire
 
 MAX_SNAPSHOT_TRIES = 3
+MAX_SEND_TRIES = 3
 SUBMIT_TIMEOUT_S = 300.0
 
 
@@ -117,20 +117,31 @@ class PendingSubmission:
 
     def send(self) -> views.Receipt:
         """After `upload`. Returns once the jobs are durable."""
-        with contextlib.suppress(wire.NotUploadedError):
-            return self._send()
-        # `rm` has deleted files that the home had when it was asked.
-        self._snapshots.clear()
-        self.upload()
-        return self._send()
+        key = os.urandom(16).hex()  # the jobs may have been accepted just before a move
+        for _ in range(MAX_SEND_TRIES - 1):
+            try:
+                return self._send(key)
+            except wire.NotUploadedError:  # `rm` has deleted files that the home had when it was asked
+                self._snapshots.clear()
+            except MovedError:  # this computer's variables, PATH and Python must not follow it
+                self._is_local = False
+            self.upload()
+        return self._send(key)
 
-    def _send(self) -> views.Receipt:
+    def _send(self, key: str) -> views.Receipt:
         body: dict[str, object] = {
             "requests": [wire.request_to_json(self._request(job)) for job in self._jobs]
         }
         if self._is_local:
             body["inherited"] = own_variables()
-        reply = self._connection.call("POST", "/submissions", body, timeout_s=SUBMIT_TIMEOUT_S)
+        reply = self._connection.call(
+            "POST",
+            "/submissions",
+            body,
+            timeout_s=SUBMIT_TIMEOUT_S,
+            idempotency_key=key,
+            only_here=self._is_local,
+        )
         return wire.view_from_json(views.Receipt, reply)
 
     def variable_notes(self, receipt: views.Receipt, flags: Iterable[str] = PASSING_FLAGS) -> list[str]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from tidemill.client import blobs
-from tidemill.client.connection import Connection
+from tidemill.client.connection import Connection, MovedError
 from tidemill.client.reruns.edits import edits_since, fetched_from
 from tidemill.client.shell_context import own_variables
 from tidemill.client.snapshots.snapshot import Snapshot, lists_dependencies
@@ -64,10 +65,17 @@ def change_jobs(
             if body.get("keep_checkpoint") is False:
                 pending.refuse_fetched_checkpoints()
             body["code"], notes = pending.code(), pending.snapshot_notes()
-            body |= {"inherited": own_variables()} if connection.is_local else {}
-    reply = connection.call("POST", route, body, timeout_s=SUBMIT_TIMEOUT_S)
-    receipt = wire.view_from_json(ChangeReceipt, reply)
+    receipt = wire.view_from_json(ChangeReceipt, _send(connection, route, body))
     return replace(receipt, notes=notes + receipt.notes)
+
+
+def _send(connection: Connection, route: str, body: dict[str, object]) -> object:
+    """New code comes with this computer's variables, for as long as the controller is here."""
+    if "code" in body and connection.is_local:
+        with contextlib.suppress(MovedError):
+            local = {**body, "inherited": own_variables()}
+            return connection.call("POST", route, local, timeout_s=SUBMIT_TIMEOUT_S, only_here=True)
+    return connection.call("POST", route, body, timeout_s=SUBMIT_TIMEOUT_S)
 
 
 class _PendingCode(PendingSubmission):
