@@ -1,6 +1,8 @@
 """What a change makes of a spec: the same as a submit with those options."""
 
+import dataclasses
 import json
+from datetime import timedelta
 
 import pytest
 
@@ -37,6 +39,28 @@ def test_it_gives_what_a_submit_would(first, change, unset, as_if):
     changed, expected = read_change(change, unset).applied_to(spec_with(first)), spec_with(as_if)
     assert changed == expected
     assert json.loads(changed.options) == json.loads(expected.options)
+
+
+@pytest.mark.parametrize("has_record", [True, False], ids=["typed", "from a client that kept no record"])
+@pytest.mark.parametrize(
+    ("name", "given", "shown"),
+    [
+        *((name, 12.0, "12s") for name in ("timeout", "queue_timeout", "grace", "keep_on_failure")),
+        ("max_gpu_idle", 600, "10m"),
+        ("timeout", timedelta(days=1, hours=1), "25h"),
+        *((name, 3 << 30, "3 GiB") for name in ("memory", "scratch", "gpu_memory")),
+        ("gpus", 2, 2),
+        ("gpus", "L4:2", "L4:2"),
+        ("cpus", 2.0, 2),
+        ("nodes", 2, 2),
+        ("retries", 2, 2),
+    ],
+)
+def test_a_former_value_is_shown_with_its_unit_and_no_needless_fraction(name, given, shown, has_record):
+    before = spec_with({"gpus": 1, name: given})
+    before = before if has_record else dataclasses.replace(before, options="")
+    former = differences(before, read_change({}, [name]).applied_to(before))[0][name]
+    assert (former, type(former)) == (shown, type(shown))
 
 
 def test_the_differences_are_as_they_were_typed():

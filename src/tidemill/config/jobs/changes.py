@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tidemill.common.agent_options import RESUMABLE_GRACE_S
+from tidemill.common.formatting import describe_bytes
 from tidemill.config.jobs.client_options import ClientOptions
 from tidemill.config.jobs.given_options import describe_options, options_of
 from tidemill.config.jobs.option_table import ALL_KEYS, JOB_OPTIONS
 from tidemill.config.jobs.parsing import flag_error, need_of
+from tidemill.config.units import describe_duration
 from tidemill.config.value_types import BadValue
 from tidemill.inputs.names import shown
 from tidemill.model.errors import InputError
@@ -24,6 +26,7 @@ CHANGEABLE = {
     each.name: each for each in JOB_OPTIONS if each.topic == "needs" or each.name in (*_PLACING, *_LIMITS)
 }
 _NEED_FIELDS = {each.attribute for each in CHANGEABLE.values() if each.topic == "needs"}
+_DESCRIBERS: dict[str, Callable[[float], str]] = {"duration": describe_duration, "size": describe_bytes}
 
 
 @dataclass(frozen=True)
@@ -103,4 +106,10 @@ def differences(before: JobSpec, after: JobSpec) -> tuple[dict[str, Any], dict[s
     """The options that differ, as each was given them. None stands for the default."""
     old, new = options_of(before), options_of(after)
     names = [name for name in CHANGEABLE if old.get(name) != new.get(name)]
-    return {name: old.get(name) for name in names}, {name: new.get(name) for name in names}
+    return {x: _with_unit(x, old.get(x)) for x in names}, {x: _with_unit(x, new.get(x)) for x in names}
+
+
+def _with_unit(name: str, value: object) -> object:
+    """A bare number is of seconds or bytes."""
+    describe = _DESCRIBERS.get(CHANGEABLE[name].syntax)
+    return describe(value) if describe and isinstance(value, int | float) else value
