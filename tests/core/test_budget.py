@@ -1,9 +1,12 @@
 """What is spent, and the limits on it."""
 
+import re
+
 import pytest
 
 from tests.simulation.clock import START_S
 from tests.simulation.harness import HOUR_S, Simulation, job, policy_of
+from tidemill.core.queries import JobRequirements
 from tidemill.model.changes import DAY_S
 from tidemill.model.policy import Budget, Limits
 from tidemill.model.reasons import Why
@@ -108,3 +111,20 @@ def test_one_users_budget_holds_back_only_that_user():
     sim.submit(job(), user="bo")
     sim.run(600)
     assert sim.states() == {"succeeded": 3, "queued": 2}
+
+
+@pytest.mark.parametrize(
+    ("fleet_usd", "own_usd", "keys"),
+    [
+        (None, 0.09, []),
+        (None, 0.08, ["budget.per_user.hourly_usd"]),
+        (0.08, 0.09, ["budget.hourly_usd"]),
+        (0.08, 0.08, ["budget.hourly_usd", "budget.per_user.hourly_usd"]),
+    ],
+)
+def test_a_submit_names_each_hourly_cap_that_the_job_alone_is_over(fleet_usd, own_usd, keys):
+    sim = with_budget(per_user=Limits(hourly_usd=own_usd), hourly_usd=fleet_usd)
+    sim.submit(spec := job(600))
+    sim.run(300)
+    note = sim.controller.core.queries.beyond_budget(JobRequirements.of(spec, "ada", False))
+    assert (re.findall(r"budget\.[a-z_.]+usd", note), bool(sim.spawns)) == (keys, not keys)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tidemill.core.cloud import limits, market
+from tidemill.core.money.records import ROUNDING_USD
 from tidemill.core.scheduling.requirements import JobRequirements
 from tidemill.core.state import Pool, State
 from tidemill.model.offers import Offer
@@ -114,21 +115,27 @@ def refusal(policy: Policy, requirements: JobRequirements, mismatches: Mapping[s
 
 
 def beyond_budget(state: State, requirements: JobRequirements) -> str:
-    """Says so if the job alone costs more than the hourly budget, wherever it may run."""
-    cap_usd = state.policy.budget.fleet.hourly_usd
+    """Says so if the job alone costs more than an hourly budget, wherever it may run."""
+    fleet_usd, user_usd = state.policy.budget.fleet.hourly_usd, state.policy.budget.per_user.hourly_usd
     pools = [state.pools[name] for name in requirements.pools(state.policy)]
-    if cap_usd is None or any(pool.offers is None or not pool.capabilities.costs_money for pool in pools):
+    is_capped = fleet_usd is not None or user_usd is not None
+    if not is_capped or any(pool.offers is None or not pool.capabilities.costs_money for pool in pools):
         return ""
     offers = [offer for pool in pools if (offer := market.cheapest(state, pool, requirements))]
     least_usd = requirements.nodes * min((offer.total_hourly_usd for offer in offers), default=0.0)
-    own_usd = state.spend.controller_hourly_usd
-    if least_usd + own_usd <= cap_usd:
+    own_usd, passed, unless = state.spend.controller_hourly_usd, {}, ""
+    if user_usd is not None and least_usd > user_usd + ROUNDING_USD:
+        passed["budget.per_user.hourly_usd"] = f"the budget of each user is ${user_usd:g}"
+        unless = ", or it can share a machine with others' jobs" if requirements.is_packable else ""
+    if fleet_usd is not None and least_usd + own_usd > fleet_usd + ROUNDING_USD:
+        share = f", of which the controller's machine takes ${own_usd:.3f}" if own_usd else ""
+        passed, unless = {"budget.hourly_usd": f"the budget is ${fleet_usd:g}{share}", **passed}, ""
+    if not passed:
         return ""
-    share = f", of which the controller's machine takes ${own_usd:.3f}" if own_usd else ""
     return (
         f"{requirements.describe_need()} costs ${least_usd:.2f} an hour at present, "
-        f"and the budget is ${cap_usd:g}{share}. "
-        "The job waits until you raise budget.hourly_usd in the config."
+        f"and {', and '.join(passed.values())}. "
+        f"The job waits until you raise {' and '.join(passed)} in the config{unless}."
     )
 
 
