@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import require
+from tidemill.client.folder_cache import FolderCache
 from tidemill.client.snapshots import snapshot as snapshot_module
 from tidemill.client.snapshots import walk
 from tidemill.client.snapshots.snapshot import take_snapshot
@@ -134,13 +135,14 @@ def test_settled_files_are_read_once_and_an_edit_that_restores_the_time_is_seen(
     assert snapshot(home).manifest.by_path["a"].digest == file_digest(path)
 
 
-def test_an_edit_through_mmap_on_tmpfs_is_seen(home, monkeypatch):
+def test_nothing_on_tmpfs_is_cached_so_an_edit_through_mmap_is_seen(home, monkeypatch):
     require(os.path.isdir("/dev/shm"), "needs the tmpfs at /dev/shm")
     monkeypatch.setattr(snapshot_module, "STABLE_AFTER_NS", -(10**9))
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         home.work = Path(folder)
         path = home.write("a", "one")
         snapshot(home)
+        assert not FolderCache(Home(home.path), "digests", home.work.resolve()).load()
         with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as view:
             view[0] ^= 1
         assert snapshot(home).manifest.by_path["a"].digest == file_digest(path)

@@ -109,12 +109,12 @@ def snapshot_of(folder: Path, listing: WorkdirListing, cache: FolderCache) -> Sn
             entries.append(Entry(path, SYMLINK, target=links[path].target, modified_ns=status.st_mtime_ns))
         else:
             stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
-            row = known.get(path, [])
-            if row[:-1] == stamp and status.st_dev not in in_memory:
+            row, is_trusted = known.get(path, []), status.st_dev not in in_memory
+            if is_trusted and row[:-1] == stamp:
                 stable[path] = row
             else:
                 row = [*stamp, digest_of(_first_bytes(f"{folder}/{path}", status.st_size))]
-                if status.st_ctime_ns < stable_before_ns:
+                if is_trusted and status.st_ctime_ns < stable_before_ns:
                     stable[path] = row
                     uncached_bytes += status.st_size + _FILE_COST_BYTES
             entries.append(Entry(path, FILE, mode, status.st_size, row[-1], "", status.st_mtime_ns))
