@@ -175,22 +175,11 @@ class Client:
 
         return change_from_python(self.connection, UPDATE, jobs, options, unset)
 
-    def retry(
-        self,
-        *jobs: str | Job,
-        current_code: bool = False,
-        keep_checkpoint: bool | None = None,
-        cancelled: bool = False,
-        unset: Sequence[str] = (),
-        **options: object,
-    ) -> list[str]:
-        """Takes the options of `tidemill retry`. Returns the ids that were queued again."""
-        from tidemill.client.reruns.changing import RETRY, change_from_python, retry_switches
+    def retry(self, *jobs: str | Job, **options: Any) -> list[str]:
+        """Takes the options of `tidemill retry`, such as `current_code`. Returns the ids that were queued."""
+        from tidemill.client.reruns.changing import retry_from_python
 
-        switches = retry_switches(
-            current_code=current_code, keep_checkpoint=keep_checkpoint, cancelled=cancelled
-        )
-        return change_from_python(self.connection, RETRY, jobs, options, unset, switches)
+        return retry_from_python(self.connection, jobs, **options)
 
     def status(self) -> views.StatusView:
         return wire.view_from_json(views.StatusView, self.connection.get("/status", disk=True))

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from tidemill.client import blobs
 from tidemill.client.connection import Connection, MovedError
@@ -32,6 +33,17 @@ UPDATE, RETRY = "/updates", "/retries"
 Upload = Callable[[PendingSubmission], None]
 
 
+class Switches(NamedTuple):
+    """The keys that only a retry has."""
+
+    current_code: bool = False
+    keep_checkpoint: bool | None = None
+    cancelled: bool = False
+
+
+NO_SWITCHES = Switches()
+
+
 def change_jobs(
     connection: Connection,
     route: str,
@@ -41,9 +53,9 @@ def change_jobs(
     upload: Upload,
     *,
     dry_run: bool = False,
-    switches: Mapping[str, bool | None] | None = None,
+    switches: Switches = NO_SWITCHES,
 ) -> ChangeReceipt:
-    """`upload` calls the method of that name. `switches` are the request's other keys; None is unsaid."""
+    """`upload` calls the method of that name."""
     change = read_change(options, [unset] if isinstance(unset, str) else unset)
     given = {
         "options": {name: value for name, value in change.described.items() if value is not None},
@@ -52,7 +64,7 @@ def change_jobs(
     # A plain retry names only its jobs, which is all that an earlier server takes.
     body: dict[str, object] = {"jobs": list(map(str, jobs))}
     body |= {key: value for key, value in given.items() if value}
-    body |= {key: value for key, value in (switches or {}).items() if value is not None}
+    body |= {key: x for key, x in switches._asdict().items() if x not in (None, getattr(NO_SWITCHES, key))}
     notes = []
     if dry_run or change or body.get("current_code"):
         reply = connection.call("POST", f"{route}/preview", body, timeout_s=SUBMIT_TIMEOUT_S)
@@ -170,23 +182,13 @@ def _as_job(wanted: CodeWanted) -> CheckedJob:
     )
 
 
-def retry_switches(
-    *, current_code: bool, keep_checkpoint: bool | None, cancelled: bool
-) -> dict[str, bool | None]:
-    return {
-        "current_code": current_code or None,
-        "keep_checkpoint": keep_checkpoint,
-        "cancelled": cancelled or None,
-    }
-
-
 def change_from_python(
     connection: Connection,
     route: str,
     jobs: Sequence[object],
     options: Mapping[str, object],
     unset: Sequence[str] | str,
-    switches: Mapping[str, bool | None] | None = None,
+    switches: Switches = NO_SWITCHES,
 ) -> list[str]:
     def upload(pending: PendingSubmission) -> None:
         pending.upload()
@@ -197,3 +199,18 @@ def change_from_python(
     for text in receipt.notes:
         notices.announce(text)
     return receipt.ids
+
+
+def retry_from_python(
+    connection: Connection,
+    jobs: Sequence[object],
+    /,
+    *,
+    current_code: bool = False,
+    keep_checkpoint: bool | None = None,
+    cancelled: bool = False,
+    unset: Sequence[str] = (),
+    **options: object,
+) -> list[str]:
+    switches = Switches(current_code, keep_checkpoint, cancelled)
+    return change_from_python(connection, RETRY, jobs, options, unset, switches)

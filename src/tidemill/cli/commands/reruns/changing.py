@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import click
@@ -13,7 +12,7 @@ from tidemill.cli.console import Console
 from tidemill.cli.job_options import flag_of, given
 from tidemill.cli.output import json_option, note, print_json, say
 from tidemill.client.connection import Connection
-from tidemill.client.reruns.changing import RETRY, UPDATE, change_jobs, retry_switches
+from tidemill.client.reruns.changing import NO_SWITCHES, RETRY, UPDATE, Switches, change_jobs
 from tidemill.common.formatting import some_of
 from tidemill.config.jobs.changes import CHANGEABLE
 
@@ -73,7 +72,7 @@ def retry(current_code: bool, keep_checkpoint: bool | None, cancelled: bool, **o
 
     It stays the same job. Options apply to the jobs that you name, and those that you leave out stay.
     """
-    switches = retry_switches(current_code=current_code, keep_checkpoint=keep_checkpoint, cancelled=cancelled)
+    switches = Switches(current_code, keep_checkpoint, cancelled)
     _change(RETRY, options, "Queued again", "Would queue again", switches)
 
 
@@ -82,7 +81,7 @@ def _change(
     options: dict[str, Any],
     did: str,
     would: str,
-    switches: Mapping[str, bool | None] | None = None,
+    switches: Switches = NO_SWITCHES,
 ) -> None:
     refs, unset, dry_run, as_json = (options.pop(name) for name in ("refs", "unset", "dry_run", "as_json"))
     connection = Connection()
