@@ -144,7 +144,7 @@ def test_a_power_cut_cannot_erase_a_start_whose_output_was_heard(node):
     node.start_altered_agent(
         "import shutil; from tidemill.agent.attempts import attempt_table, journal\n"
         "attempt_table.TICK_S = daemon.HOUSEKEEPING_S = 60\n"
-        f"journal._sync_data = lambda _: shutil.copy({journal_path!r}, {str(after_cut)!r})"
+        f"journal.sync_data = lambda _: shutil.copy({journal_path!r}, {str(after_cut)!r})"
     )
     node.connect()
     running = node.start("echo begun; exec sleep 60")

@@ -108,7 +108,10 @@ class Fleet:
         self.sim.run(1)
         self.sim.controller.runtime.service.disk_use.read = lambda: at_once(lambda: None)  # it takes time
         access = Authenticator(TokenFile(self.sim.controller.home.path))
-        self.token, middleware = access.tokens.create("ada", "admin"), Middleware(access, 1e9)
+        self.token, middleware = (
+            access.tokens.create("ada", "admin"),
+            Middleware(access, 1e9, lambda: None, ""),
+        )
         app = create_app(AppState(self.sim.controller.runtime, access, middleware, None))
         self._transport = httpx.ASGITransport(middleware.wrap(app, trusted=False))
 

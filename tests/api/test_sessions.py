@@ -41,7 +41,7 @@ class Echo:
 @contextlib.asynccontextmanager
 async def serving(folder):
     echo, listeners, access = Echo(), Listeners(), Authenticator(TokenFile(folder))
-    middleware, path = Middleware(access, 1), Home(folder).socket_path
+    middleware, path = Middleware(access, 1, lambda: None, ""), Home(folder).socket_path
     app = create_app(AppState(SimpleNamespace(service=echo), access, middleware, None))
     await listeners.add(middleware.wrap(app, trusted=True), bind_private(path))
     try:

@@ -16,8 +16,8 @@ class RecordingDriver(Driver):
         super().__init__(Core(policy_of(), 0.0, seed=0))
         self.calls = []
 
-    def commit(self, changes):
-        self.calls.append(list(changes.jobs))
+    def commit(self, step):
+        self.calls.append(list(step.changes.jobs))
 
     def on_committed(self, step):
         self.calls.append("committed")
@@ -38,7 +38,7 @@ def test_effects_are_performed_after_the_commit():
 
 
 def test_a_failed_commit_is_recovered_from_and_nothing_is_performed():
-    def commit(changes):
+    def commit(step):
         raise OSError("the disk is full")
 
     driver = RecordingDriver()

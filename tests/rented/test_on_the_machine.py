@@ -90,7 +90,8 @@ def test_a_page_that_only_polls_keeps_it_on_for_an_hour_at_most(
     (tmp_path / "memory").mkdir()
     now_s, context = 0, Mock(machine=MACHINE, problems={}, config=Mock(pools={}))
     context.queries.needs_controller.return_value = False
-    watch, requests = machine_watch.MachineWatch(Mock(context=context)), middleware.Middleware(Mock(), 1)
+    watch = machine_watch.MachineWatch(Mock(context=context))
+    requests = middleware.Middleware(Mock(), 1, Mock(), "")
     watch.bill, watch.last_request_at = Mock(), requests.last_request_at
     requests._admit = lambda *_: Identity("ada", "user", browser=is_page)
     app = requests.wrap(AsyncMock(), trusted=False)

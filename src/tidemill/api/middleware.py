@@ -6,6 +6,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -48,7 +49,9 @@ def cookie_name(connection: HTTPConnection) -> str:
 class _OpenRequest:
     """One request, while it is open."""
 
-    def __init__(self, scope: Scope, send: Send, build_header: tuple[bytes, bytes]) -> None:
+    def __init__(
+        self, scope: Scope, send: Send, build_header: tuple[bytes, bytes], sync_state: Callable[[], None]
+    ) -> None:
         self.only_reads = scope.get("method", "GET") in SAFE_METHODS
         self.is_download = scope["path"].startswith(f"{API}/blobs/") and (
             self.only_reads or scope["path"].endswith("/download")
@@ -59,8 +62,19 @@ class _OpenRequest:
         self.task: asyncio.Task[Any] | None = asyncio.current_task()
         self._send = send
         self._build_header = build_header
+        self._sync_state = sync_state
 
     async def send(self, message: Message) -> None:
+        """For the routes. Nobody is told what a power cut could still undo."""
+        try:
+            self._sync_state()
+        except StoreError as error:
+            self.abort(error)  # a stream sends from a task of its own
+            self.aborted_by = error
+            raise asyncio.CancelledError from error  # no route can answer an error in its own reply
+        await self.send_unsynced(message)
+
+    async def send_unsynced(self, message: Message) -> None:
         if not self.status:
             self.status = message.get("status", 101)
             headers = [*message.get("headers", ()), *_HEADERS]
@@ -83,9 +97,11 @@ class _OpenRequest:
 
 
 class Middleware:
-    def __init__(self, access: Authenticator, requests_per_s: float, owner_name: str = "") -> None:
+    def __init__(
+        self, access: Authenticator, requests_per_s: float, sync_state: Callable[[], None], owner_name: str
+    ) -> None:
         self.replies: Counter[int] = Counter()  # by status
-        self._access = access
+        self._access, self._sync_state = access, sync_state
         self._owner = Identity(owner_name, ADMIN) if owner_name else owner_identity()
         self._rate = limits.RateLimit(requests_per_s)
         self._refusal_rate = limits.RateLimit(limits.REFUSALS_PER_S)
@@ -113,14 +129,14 @@ class Middleware:
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             # Routing on the quoted path lets a name hold a slash.
             scope["path"] = scope["raw_path"].decode("ascii")
-            request = _OpenRequest(scope, send, self._build_header)
+            request = _OpenRequest(scope, send, self._build_header, self._sync_state)
             try:
                 self.abort_revoked()
                 scope["identity"] = request.identity = self._admit(HTTPConnection(scope), trusted)
                 await self._pass_on(app, scope, receive, request)
             except TidemillError as error:
                 if not request.status:
-                    await _refusal_for(scope, error)(scope, receive, request.send)
+                    await _refusal_for(scope, error)(scope, receive, request.send_unsynced)
             finally:
                 self.replies[request.status] += 1
                 self._ended_at[request.is_poll] = time.monotonic()

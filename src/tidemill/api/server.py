@@ -40,7 +40,7 @@ class ApiServer:
         self._opening = asyncio.Lock()
         access = Authenticator(TokenFile(home.path), endpoint.names if endpoint else ())
         self._cookies, self._dashboard = access.cookies, DashboardFile(home.path, access)
-        self._middleware = Middleware(access, requests_per_s, arrival.owner_name(home))
+        self._middleware = Middleware(access, requests_per_s, controller.sync, arrival.owner_name(home))
         controller.machine_watch.last_request_at = self._middleware.last_request_at
         self.app = create_app(AppState(controller, access, self._middleware, self._dashboard_url))
 

@@ -47,11 +47,16 @@ def replace_durably(source: str | os.PathLike[str], target: str | os.PathLike[st
     sync_path(os.path.dirname(target) or ".")
 
 
-def sync_path(path: str | os.PathLike[str]) -> None:
+def sync_data(descriptor: int) -> None:
+    """Unlike fsync, it does not wait for the file system's journal, behind whatever others write."""
+    getattr(os, "fdatasync", os.fsync)(descriptor)  # macOS lacks it
+
+
+def sync_path(path: str | os.PathLike[str], *, data_only: bool = False) -> None:
     """Makes a file's content, or a folder's names, outlast a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        (sync_data if data_only else os.fsync)(descriptor)
     finally:
         os.close(descriptor)
 

@@ -75,6 +75,7 @@ class Context:
     @contextlib.contextmanager
     def pruning(self) -> Iterator[None]:
         """Goes around any deleting of blobs, so that transfers which overlap it are checked afterwards."""
+        self.store.database.sync()  # or a power cut could bring back a job that needs them
         self.prunings += 1
         self.blobs_pruned_at = float("inf")
         try:

@@ -49,7 +49,7 @@ class Controller:
         self._reopens = False
         self._store_inode = self._find_store()
         stepper.on_fatal = self._fail
-        self.metrics = stepper.metrics
+        self.metrics, self.sync = stepper.metrics, stepper.sync
         self.machine_watch = MachineWatch(stepper)
         self.down_progress = DownProgress()
         self.service = Service(stepper, watch, self.down, self.machine_watch)

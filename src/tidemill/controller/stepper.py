@@ -23,6 +23,7 @@ from tidemill.config.providers import capabilities_of
 from tidemill.config.settings import Config
 from tidemill.controller.agents.node_links import NodeLinks
 from tidemill.controller.context import Context
+from tidemill.controller.group_commit import GroupCommit
 from tidemill.controller.home import home_disk, sites
 from tidemill.controller.home.identity import HomeIdentity, mark_superseded
 from tidemill.controller.metrics import Metrics
@@ -77,6 +78,7 @@ class Stepper(Driver):
         self.metrics = Metrics()
         self.ended_counts = Counter(store.history.counts())  # only those of ended states are kept true
         self.on_fatal: Callable[[Exception], None] = lambda error: None
+        self._group = GroupCommit(self.context, self._on_sync_due)
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at: float | None = None
         self._drain_due = False
@@ -93,19 +95,42 @@ class Stepper(Driver):
     def apply(
         self, happened: Sequence[events.Event], attachments: SubmissionAttachments | None = None
     ) -> None:
-        """Returns once the events' consequences are durable. Raises if they are not, with nothing changed."""
+        """Returns once the consequences of `happened` are durable. Otherwise raises, with nothing changed."""
         self.ensure_running()
         if any(isinstance(event, (events.Submitted, events.Retried)) for event in happened):
             self.reopen()
         started_s = time.perf_counter()
         if self._read_clock():
             self.inbox.insert(0, events.Woke())
-        step = self.step(
-            self._clock, happened, lambda changes: self.context.store.commit(changes, attachments)
-        )
+        step = self.step(self._clock, happened, lambda step: self._commit(step, bool(happened), attachments))
         self._set_timer(step.wake_at)
         self.metrics.step_s.observe(time.perf_counter() - started_s)
         self._clock = max(self._clock, time.time())  # a long step is no sleep
+
+    def _commit(self, step: Step, is_awaited: bool, attachments: SubmissionAttachments | None) -> None:
+        if not is_awaited and self._group.may_join(step):
+            self.context.store.commit(step.changes, sync=False)
+            self._group.join()
+        else:
+            self._end_group()
+            self.context.store.commit(step.changes, attachments)
+
+    def _end_group(self) -> None:
+        for effect in self._group.sync():
+            self.perform(effect)
+
+    def sync(self) -> None:
+        """Call before anything of the state leaves this process."""
+        try:
+            self._end_group()
+        except StoreError as error:
+            if not self._halted_until:
+                self.recover(error)
+            raise
+
+    def _on_sync_due(self) -> None:
+        with suppress(StoreError):  # as in `_drain`
+            self.sync()
 
     def reopen(self) -> None:
         """Ends the time after `down`, in which nothing is rented."""
@@ -175,6 +200,7 @@ class Stepper(Driver):
     def _drop_work(self) -> None:
         self.inbox.clear()
         self._set_timer(None)
+        self._group.drop()
         self.links.close()
         for task in self.context.tasks:
             task.cancel()
@@ -222,7 +248,8 @@ class Stepper(Driver):
     def perform(self, effect: effects.Effect) -> None:
         """An effect that fails does not keep the step's others from being performed."""
         try:
-            self._perform(effect)
+            if not self._group.holds_back(effect):
+                self._perform(effect)
         except Exception:
             log.exception("Could not perform %s.", type(effect).__name__)
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from tidemill.core.effects import Effect
 from tidemill.core.events import Event
 from tidemill.core.step import Core, Step
-from tidemill.model.changes import Changes
 
 
 class Driver(ABC):
@@ -17,12 +16,12 @@ class Driver(ABC):
         self.inbox: list[Event] = []  # for the next step
 
     def step(
-        self, now: float, happened: Sequence[Event] = (), commit: Callable[[Changes], None] = lambda _: None
+        self, now: float, happened: Sequence[Event] = (), commit: Callable[[Step], None] = lambda _: None
     ) -> Step:
         inbox, self.inbox = self.inbox, []
         try:
             step = self.core.step([*inbox, *happened], now)
-            commit(step.changes)
+            commit(step)
         except Exception as error:
             self.recover(error)
             raise

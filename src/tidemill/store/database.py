@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tidemill.common.filesystem import sync_path
 from tidemill.common.formatting import caseless
 from tidemill.model.errors import StoreError
 from tidemill.store.migrations import migrate
@@ -28,7 +29,7 @@ class Database:
             self._connection = sqlite3.connect(self._name, timeout=BUSY_TIMEOUT_S, isolation_level=None)
         try:
             with self._translated():
-                self._connection.execute("PRAGMA journal_mode = WAL")
+                [mode] = self._connection.execute("PRAGMA journal_mode = WAL").fetchone()
                 self._connection.execute("PRAGMA synchronous = FULL")
                 self._connection.execute(f"PRAGMA journal_size_limit = {_MAX_WAL_BYTES}")
                 self._connection.create_function("caseless", 1, _caseless, deterministic=True)
@@ -36,6 +37,9 @@ class Database:
         except StoreError:
             self.close()
             raise
+        self._log_path = f"{os.path.realpath(self._name)}-wal" if mode == "wal" else ""
+        self._syncs_commits = True
+        self._owes_sync = bool(self._log_path)  # the last process may have died before its own
 
     def rows(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
         try:
@@ -57,9 +61,14 @@ class Database:
             return db.execute(sql, parameters).rowcount
 
     @contextmanager
-    def transaction(self) -> Iterator[sqlite3.Connection]:
-        """Durable once it has ended."""
+    def transaction(self, *, sync: bool = True) -> Iterator[sqlite3.Connection]:
+        """Once it has ended, it outlasts a crash. Without `sync`, a power cut may yet erase it."""
+        sync = sync or not self._log_path  # only a write-ahead log stays whole without it
         with self._translated():
+            if sync != self._syncs_commits:
+                self._connection.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
+                self._syncs_commits = sync
+            self._owes_sync |= not sync
             self._connection.execute("BEGIN IMMEDIATE")
             try:
                 yield self._connection
@@ -67,6 +76,13 @@ class Database:
             finally:
                 if self._connection.in_transaction:
                     self._connection.execute("ROLLBACK")
+
+    def sync(self) -> None:
+        """Makes every transaction so far outlast a power cut."""
+        if self._owes_sync:
+            with self._translated():
+                sync_path(self._log_path, data_only=True)  # SQLite has no lock there for a close to drop
+            self._owes_sync = False
 
     def shrink_log(self) -> None:
         """Gives back the room that a transaction took, even one that failed."""

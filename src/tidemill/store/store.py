@@ -46,10 +46,12 @@ class Store:
     def close(self) -> None:
         self.database.close()
 
-    def commit(self, changes: Changes, attachments: SubmissionAttachments | None = None) -> None:
+    def commit(
+        self, changes: Changes, attachments: SubmissionAttachments | None = None, *, sync: bool = True
+    ) -> None:
         if not changes:
             return
-        with self.database.transaction() as db:
+        with self.database.transaction(sync=sync) as db:
             if changes.submissions:
                 _insert_submissions(db, changes.submissions, attachments or SubmissionAttachments())
             elif attachments:

@@ -285,14 +285,14 @@ class SimulatedController:
         commit, transaction = store.commit, store.database.transaction
 
         @contextmanager
-        def failing_transaction():
-            with transaction() as connection:
+        def failing_transaction(**options):
+            with transaction(**options) as connection:
                 yield connection
                 if self.environment.process:
                     self._may_fail()
 
-        def watched_commit(changes, *arguments):
-            commit(changes, *arguments)
+        def watched_commit(changes, *arguments, **options):
+            commit(changes, *arguments, **options)
             if self._step and changes is self._step.changes:
                 self.notices += [each for each in self._step.effects if isinstance(each, Notify)]
                 self.on_step(self._step)

@@ -12,12 +12,11 @@ import zlib
 from dataclasses import dataclass, field
 
 from tidemill.common.attempt_key import AttemptKey
-from tidemill.common.filesystem import write_atomically
+from tidemill.common.filesystem import sync_data, write_atomically
 from tidemill.common.records import from_peer, to_json
 from tidemill.protocol.usage import UsageReport
 
 JOURNAL_BYTES = 1 << 20
-_sync_data = getattr(os, "fdatasync", os.fsync)
 
 
 @dataclass
@@ -97,7 +96,7 @@ class Journal:
     def sync(self) -> None:
         if self._needs_sync:
             self.flush()
-            _sync_data(self._descriptor)
+            sync_data(self._descriptor)
             self._needs_sync = False
 
     def _append(self, line: bytes) -> None:
