@@ -75,7 +75,7 @@ def test_a_job_whose_start_trips_a_bug_fails_instead_of_running_for_ever(home, m
             await controller.down()
             await running
 
-    monkeypatch.setattr(node_links, "start_message", raising(ValueError("a bug")))
+    monkeypatch.setattr(node_links.StartMessages, "make", raising(ValueError("a bug")))
     controller = Controller.open(Home(home.path))
     try:
         view = dataclasses.asdict(asyncio.run(run()))

@@ -108,6 +108,8 @@ class Stepper(Driver):
         self._clock = max(self._clock, time.time())  # a long step is no sleep
 
     def _commit(self, step: Step, is_awaited: bool, attachments: SubmissionAttachments | None) -> None:
+        if is_awaited:
+            self.links.starts.forget()
         if not is_awaited and self._group.may_join(step):
             self.context.store.commit(step.changes, sync=False)
             self._group.join()

@@ -40,6 +40,7 @@ from tidemill.protocol.messages import (
 )
 from tidemill.protocol.signing import Sign, Signed, SigningError
 from tidemill.protocol.silence import PING_EVERY_S, ping_every_s
+from tidemill.protocol.start_sequence import StartSequence
 from tidemill.protocol.usage import UsageReport
 
 # Counted in pings, so that time in which the controller was asleep or busy is not held against the node.
@@ -79,6 +80,7 @@ class ControlConnection:
         self._failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
         self._pings_unanswered = 0
         self._starting: dict[AttemptKey, asyncio.Task[None]] = {}  # whose files are on their way
+        self._starts = StartSequence()
         self._sending_files: dict[SendFiles, asyncio.Task[None]] = {}  # of inputs, which the agent asks for
         self._newest_checkpoints: dict[AttemptKey, Checkpointed] = {}
         self._fetching_checkpoints: dict[AttemptKey, asyncio.Task[None]] = {}
@@ -242,7 +244,8 @@ class ControlConnection:
 
     def _post_start(self, start: Start) -> None:
         try:
-            self._post(start)
+            self._post(self._starts.shorten(start))
+            self._starts.last = start
         except ValueError as error:
             self._post(wire.Abort(start.key, Outcome.ERROR, f"it could not be sent to its node: {error}"))
 

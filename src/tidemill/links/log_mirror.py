@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -25,8 +26,19 @@ def log_path(logs_dir: Path, key: AttemptKey, stream: str) -> Path:
     """All files of one job, or of one array, share a folder. An empty stream has no file."""
     if stream not in wire.STREAMS:
         raise ValueError(f"{stream!r} is neither stdout nor stderr")
+    return Path(f"{_stem(logs_dir, key)}.{stream}")
+
+
+def _stem(logs_dir: Path, key: AttemptKey) -> str:
     key.check()
-    return logs_dir / key.job_id.partition(".")[0] / f"{key.job_id}-{key.attempt}-{key.rank}.{stream}"
+    return f"{logs_dir}/{key.job_id.partition('.')[0]}/{key.job_id}-{key.attempt}-{key.rank}"
+
+
+def remove_logs(logs_dir: Path, key: AttemptKey) -> None:
+    stem = _stem(logs_dir, key)
+    for stream in wire.STREAMS:
+        with contextlib.suppress(OSError):
+            os.unlink(f"{stem}.{stream}")
 
 
 def log_size(path: Path) -> int:

@@ -11,7 +11,17 @@ import struct
 from typing import NamedTuple
 
 from tidemill.common.records import from_peer
-from tidemill.protocol import forecasts, inputs, messages, objects, sessions, signing, usage, wire
+from tidemill.protocol import (
+    forecasts,
+    inputs,
+    messages,
+    objects,
+    sessions,
+    signing,
+    start_sequence,
+    usage,
+    wire,
+)
 
 FRAMING_VERSION = 1
 MAX_MESSAGE_BYTES = 32 << 20
@@ -32,7 +42,7 @@ _to_json = json.JSONEncoder(separators=(",", ":"), default=vars, check_circular=
 _from_json = json.JSONDecoder().decode
 _TYPES: dict[str, type] = {
     name: value
-    for module in (forecasts, inputs, messages, objects, sessions, signing, usage, wire)
+    for module in (forecasts, inputs, messages, objects, sessions, signing, start_sequence, usage, wire)
     for name, value in vars(module).items()
     if isinstance(value, type) and dataclasses.is_dataclass(value)
 }

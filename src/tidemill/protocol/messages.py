@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
-from typing import Union
+from typing import Any, Union
 
 from tidemill.common.agent_options import AgentOptions
 from tidemill.common.attempt_key import AttemptKey
@@ -58,6 +58,12 @@ class Start(AgentOptions, _Command):
     lacks_outputs: bool = False  # the attempt that saved its checkpoint was lost, with its other files
     timeout_used_s: float = 0.0  # by the commands of the attempts that this one goes on from
     master_port: int = 0  # that it will listen on, where others on the host might have it
+
+    def but(self, **changes: Any) -> Start:
+        """As `dataclasses.replace`, which is slow with so many fields."""
+        changed = object.__new__(Start)
+        vars(changed).update(vars(self), **changes)
+        return changed
 
     def manifests(self) -> list[str]:
         """All that must be on the node before it starts."""

@@ -37,6 +37,7 @@ from tidemill.protocol.messages import (
     Stop,
 )
 from tidemill.protocol.signing import Signed
+from tidemill.protocol.start_sequence import NextStart, StartSequence
 
 OPEN_TIMEOUT_S = 60.0
 # Longer than any pause of a live controller's, so that one that has vanished is let go.
@@ -94,11 +95,14 @@ class AgentServer:
         self._context.cutoff.limit(settings.lost_after_s)
         self._note_contact()
         hello_task = None if self._retire_if_outdated() else asyncio.create_task(self._send_hello(channel))
+        starts = StartSequence()
         try:
             while True:
                 message = (await channel.receive()).message
                 if self._control is not channel:
                     return
+                if isinstance(message, (Start, NextStart)):
+                    message = starts.expand(message)
                 self._handle_message(message, channel)
         finally:
             if hello_task:

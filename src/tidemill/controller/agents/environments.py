@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
-from tidemill.common.records import to_json
 from tidemill.config.settings import ARCHS
 from tidemill.controller.context import Context
 from tidemill.controller.home.arrival import came_with_home
@@ -17,7 +16,6 @@ from tidemill.model.jobs import JobRecord
 from tidemill.model.nodes import NodeRecord
 from tidemill.model.spec import Caller, JobSpec
 from tidemill.protocol import recipes
-from tidemill.protocol.messages import Overlay, Start
 from tidemill.schema.views import PoolEnvironment, PoolEnvironments
 
 _uv_digests: list[str] = []  # of the program and of its manifest, once they have been stored
@@ -61,10 +59,10 @@ async def check_plan(context: Context, spec: JobSpec) -> list[str]:
     return manifests
 
 
-def with_environment(context: Context, start: Start, job: JobRecord, node: NodeRecord) -> Start:
+def recipe_for(context: Context, job: JobRecord, node: NodeRecord) -> recipes.Recipe:
     if not job.spec.environment_plan:
-        return start
-    plan = recipes.load_plan(job.spec.environment_plan)
+        return recipes.Recipe()
+    plan, image = recipes.load_plan(job.spec.environment_plan), job.spec.image
     pool = context.config.pools.get(node.pool)
     # A plan that serves no pool's default any more was still announced at the submit.
     is_wanted = (
@@ -79,30 +77,18 @@ def with_environment(context: Context, start: Start, job: JobRecord, node: NodeR
             raise StoreError(
                 "its environment is for the machine that the controller has left; submit it again"
             )
-    if is_here and is_from_here and not start.image:
+    if is_here and is_from_here and not image:
         recipe = plan.get(recipes.LOCAL, recipes.Recipe())
         if not is_wanted:
             recipe = recipe.without_build()
     elif is_wanted and plan.keys() - {recipes.LOCAL}:
         platform = recipes.this_platform() if is_here else recipes.platform_name("linux", node.offer.arch)
-        recipe = _for_platform(plan, recipes.container_platform(platform) if start.image else platform)
+        recipe = _for_platform(plan, recipes.container_platform(platform) if image else platform)
     else:
         recipe = recipes.Recipe()
-    if not recipe.key:
-        secrets = {name: value for name, value in start.secrets.items() if name != recipes.CREDENTIALS}
-        start = replace(start, secrets=secrets)
-    elif not recipe.uv:
-        recipe = replace(recipe, uv=_uv_path() if is_here and not start.image else store_uv(context.blobs))
-    if not (recipe.key or recipe.workdir):
-        return start
-    ignored = [Overlay(recipe.ignored_files)] if recipe.ignored_files and not recipe.key else []
-    return replace(
-        start,
-        argv=[*recipe.launcher, *start.argv[recipe.launcher_words :]],
-        environment=to_json(recipe),
-        tools=[*start.tools, *recipe.manifests()],
-        overlays=[*ignored, *start.overlays],
-    )
+    if recipe.key and not recipe.uv:
+        return replace(recipe, uv=_uv_path() if is_here and not image else store_uv(context.blobs))
+    return recipe
 
 
 def _none_builds(context: Context, job: JobRecord) -> bool:

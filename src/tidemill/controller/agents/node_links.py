@@ -13,7 +13,7 @@ from tidemill.config.providers import pool_as_launched
 from tidemill.config.settings import PoolConfig
 from tidemill.controller.agents.funding_messages import funding_message
 from tidemill.controller.agents.signing import sign_for_node
-from tidemill.controller.agents.starts import start_message
+from tidemill.controller.agents.starts import StartMessages
 from tidemill.controller.buckets.holdings import holds_all_files
 from tidemill.controller.buckets.node_route import NodeRoute
 from tidemill.controller.context import Context, RecordedCheckpoint
@@ -21,8 +21,9 @@ from tidemill.controller.provider_calls import ProviderCalls, as_failure
 from tidemill.core import effects, events
 from tidemill.files.blobs import BlobError
 from tidemill.files.manifest import read_manifest
-from tidemill.links import NodeLink, log_path
+from tidemill.links import NodeLink
 from tidemill.links.interface import LocalTarget, SshTarget, Stream
+from tidemill.links.log_mirror import remove_logs
 from tidemill.links.room_waits import RoomWait
 from tidemill.model.errors import StoreError, TidemillError, UnavailableError
 from tidemill.model.jobs import AttemptKey, Ending, Outcome, SavedCheckpoint, Slot
@@ -36,7 +37,7 @@ from tidemill.protocol.gpus import describe_missing_gpus
 from tidemill.protocol.inputs import InputsCached
 from tidemill.protocol.signing import Sign
 from tidemill.protocol.usage import MAX_TOTALS_CHARS, UsageReport
-from tidemill.protocol.wire import STREAMS, Configure
+from tidemill.protocol.wire import Configure
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ SAVE_USAGE_AFTER_S = 15.0
 class NodeLinks:
     def __init__(self, context: Context, calls: ProviderCalls) -> None:
         self._context, self.calls = context, calls
+        self.starts = StartMessages(context)
         self._links: dict[str, NodeLink] = {}
         self._opening: dict[str, asyncio.Task[None]] = {}
         self._handshakes = asyncio.Semaphore(MAX_HANDSHAKES_AT_ONCE)
@@ -78,15 +80,14 @@ class NodeLinks:
         node = self._context.queries.nodes.get(effect.slot.node_id)
         if node is None or node.id not in self._links or node.id in self.outdated:
             return
-        for stream in STREAMS:  # a restored home may hold a log of this name, which would be continued
-            with contextlib.suppress(OSError):
-                log_path(self._context.home.logs_dir, effect.slot.key, stream).unlink()
+        # A restored home may hold a log of this name, which would be continued.
+        remove_logs(self._context.home.logs_dir, effect.slot.key)
         capabilities = self._context.queries.capabilities_of(node.site)
         if effect.job.spec.hold and capabilities.owns_machines:
             name = f"{effect.slot.rank}.{effect.job.spec.name or effect.job.spec.hold}"
             self._context.spawn(self.calls.set_name(node.site, node.instance_id, name))
         try:
-            start = start_message(self._context, effect, node)
+            start = self.starts.make(effect, node)
             if start.image and not capabilities.is_controller_host:
                 self._context.spawn(self._log_in_and_start(node.site, effect.slot, start))
             else:
