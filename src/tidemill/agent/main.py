@@ -9,6 +9,7 @@ logout-check  prints why a logout would end a daemon, and the cure, if it would
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import resource
 import signal
@@ -72,6 +73,7 @@ def start(layout: Layout, code: str) -> None:
             os.pwrite(lock, b"%d\n" % pid, 0)
         return
     _detach(log)
+    gc.freeze()  # the modules stay, so no collection needs to look at them
     logging.basicConfig(format="%(asctime)s %(message)s")
 
     async def serve() -> None:

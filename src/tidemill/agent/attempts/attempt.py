@@ -68,6 +68,7 @@ class Attempt:
         self._exit_code: int | None = None
         self._notes: list[str] = []
         self._is_node_full = False  # it ran out of disk, and others are to blame
+        self._give_back: Callable[[], None] | None = None
         self._cancellable: asyncio.Task[object] | None = None
         self._oom_kills_before = self._context.oom_kills()
         self._death_signals = DeathSignals()
@@ -138,6 +139,11 @@ class Attempt:
         if not self.execution.workspace.is_kept:
             self.execution.release_builds()
         self._fill_record()
+
+    def tidy_up(self) -> None:
+        """After `run`. Its ending need not wait for this."""
+        if self._give_back:
+            self._give_back()
 
     def _fail(self, what: str, error: Exception) -> None:
         if not isinstance(error, (OSError, ValueError, CannotStartError)):
@@ -306,7 +312,9 @@ class Attempt:
             if self.outcome == Outcome.OUT_OF_DISK:
                 await asyncio.to_thread(workspace.remove)  # before the next job needs the room
             elif not workspace.is_kept:
-                self._context.workspaces.give_back(workspace, is_plainly_untouched=is_untouched)
+                self._give_back = partial(
+                    self._context.workspaces.give_back, workspace, is_plainly_untouched=is_untouched
+                )
         self.execution.record.outputs = collected.manifest
         if collected.cut:
             self._mark_failed(Outcome.ERROR, collected.cut)

@@ -133,6 +133,9 @@ class AttemptTable:
         if attempt.execution.workspace.is_kept:
             self.kept.add(attempt.execution, at_all=not self._ending_for_new)
         self._finish(key, attempt.execution.record)
+        if self.context.controller:
+            self.context.controller.flush()  # so that the controller works meanwhile
+        attempt.tidy_up()
 
     def _finish(self, key: AttemptKey, record: AttemptRecord) -> None:
         self.context.record(key, record)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
+import functools
 import json
 import os
 import signal
@@ -42,6 +43,11 @@ ANNOUNCE_LOGS_EVERY_S = 0.02
 LINGER_S = 0.3
 
 
+@functools.lru_cache(maxsize=1)  # for the next member of an array
+def _recipe_from(text: str) -> Recipe:
+    return from_peer(Recipe, json.loads(text or "{}"))
+
+
 def _with_variables(env: dict[str, str], variables: dict[str, str]) -> dict[str, str]:
     """The bin of a $TIDEMILL_ENV among them leads PATH."""
     if "TIDEMILL_ENV" in variables:
@@ -51,12 +57,14 @@ def _with_variables(env: dict[str, str], variables: dict[str, str]) -> dict[str,
 
 class Execution:
     def __init__(self, start: Start, record: AttemptRecord, context: NodeContext) -> None:
-        self._recipe = from_peer(Recipe, json.loads(start.environment or "{}"))
+        self._recipe = _recipe_from(start.environment)
         # The logins to indexes are for the build alone.
-        secrets = dict(start.secrets)
-        logins = secrets.pop(CREDENTIALS, "{}") if start.environment else "{}"
-        self._logins: dict[str, str] = json.loads(logins)
-        self.start = start = replace(start, secrets=secrets) if self._logins else start
+        self._logins: dict[str, str] = {}
+        if start.environment and CREDENTIALS in start.secrets:
+            secrets = dict(start.secrets)
+            self._logins = json.loads(secrets.pop(CREDENTIALS))
+            start = replace(start, secrets=secrets)
+        self.start = start
         self.record = record
         self.context = context
         self._loop = asyncio.get_running_loop()
