@@ -9,7 +9,8 @@ from tests.simulation.controller.links import SimulatedLink
 from tests.simulation.harness import SITE, Simulation, job, policy_of, pool_policy
 from tidemill.controller.group_commit import SYNC_WITHIN_S
 from tidemill.model.errors import StoreError
-from tidemill.model.jobs import split_id
+from tidemill.model.jobs import AttemptKey, split_id
+from tidemill.model.restores import SKIPPED_NUMBERS
 from tidemill.protocol.messages import Release, Start
 from tidemill.providers.local.definition import LOCAL
 
@@ -54,11 +55,14 @@ class Disk:
         self.unsynced_since = None
         self._sim.controller.store.database._connection.backup(self._left)
 
+    def _row(self, key):
+        sql = "SELECT outcome FROM attempts WHERE number = ? AND member = ? AND attempt = ?"
+        number, member = split_id(key.job_id)
+        return self._left.execute(sql, [number, member or 0, key.attempt]).fetchone()
+
     def _note(self, link, message):
         if isinstance(message, (Start, Release)):
-            sql = "SELECT outcome FROM attempts WHERE number = ? AND member = ? AND attempt = ?"
-            number, member = split_id(message.key.job_id)
-            row = self._left.execute(sql, [number, member or 0, message.key.attempt]).fetchone()
+            row = self._row(message.key)
             if isinstance(message, Release) and row:
                 self.released.add(message.key)
             if isinstance(message, Start) and not row:
@@ -66,21 +70,27 @@ class Disk:
             elif isinstance(message, Release) and row and not row[0]:
                 self.ahead_of_disk["release"] += 1
 
-    def cut_power(self):
+    def erasable_spawns(self):
+        return [key for key in self._sim.spawns if not self._row(key)]
+
+    def roll_back(self, restart_after_s):
         controller = self._sim.controller
         controller.end_process()
         self._left.backup(controller.store.database._connection)
         self.unsynced_since = None
+        self._sim.forget_history()
+        self._sim.clock.after(restart_after_s, controller.start)
+
+    def cut_power(self):
+        self.roll_back(restart_after_s=30)
         for instance in self._sim.host.alive.values():
             instance.agent.lose_power()
-        self._sim.forget_history()
-        self._sim.clock.after(30, controller.start)
 
 
-def start_array(monkeypatch, *pools, seed=0):
+def start_array(monkeypatch, *pools, seed=0, seconds=0.01):
     sim = Simulation(policy_of(*pools), types=["c.medium"], seed=seed)
     disk = Disk(sim, monkeypatch)
-    sim.submit(job(0.01, array=MEMBERS, cpus=2))
+    sim.submit(job(seconds, array=MEMBERS, cpus=2))
     return sim, disk
 
 
@@ -115,6 +125,35 @@ def test_a_power_cut_loses_no_job_and_repeats_none_that_was_released(monkeypatch
     assert sim.finish() == {"succeeded": MEMBERS + 1}
     assert released.isdisjoint(key.job_id for key in sim.spawns)
     assert sim.started_at(last) == max(at for _, at in sim.spawns.values())
+
+
+def test_a_power_cut_is_no_restore_so_no_job_waits_for_a_cloud_that_is_out_of_reach(monkeypatch):
+    sim, disk = start_array(monkeypatch, HERE, pool_policy("pool", SITE, max_nodes=0))
+    assert sim.run(60, disk.erasable_spawns)
+    disk.cut_power()
+    sim.controller.online = False
+    assert sim.run(120, lambda: sim.controller.is_up and not sim.state.jobs)
+    assert sim.submit(job()) == ["2"]
+
+
+def test_a_node_does_not_speak_for_an_attempt_of_the_same_name_on_another(monkeypatch):
+    sim, _ = start_array(monkeypatch, pool_policy("here", LOCAL, LOCAL, max_nodes=2))
+    assert sim.run(60, lambda: len(sim.endings) > MEMBERS // 2)
+    assert any(job.id != "1.0" and job.attempts for job in sim.state.jobs.values())
+    assert "1.0" not in sim.state.jobs  # so both the core and the store are asked
+    assert len(sim.controller.links) == 2
+    for link in sim.controller.links:
+        for key, (instance, _) in sim.spawns.items():
+            assert link._listener.ran_elsewhere(key) == (instance is not link.instance)
+        assert not link._listener.ran_elsewhere(AttemptKey("1.0", 2, 0))
+
+
+def test_a_later_attempt_that_still_runs_is_not_put_down_to_a_power_cut(monkeypatch):
+    sim, disk = start_array(monkeypatch, HERE, seconds=5)
+    assert sim.run(60, disk.erasable_spawns)
+    disk.roll_back(restart_after_s=0.1)
+    assert sim.finish() == {"succeeded": MEMBERS}
+    assert int(sim.submit(job())[0]) > SKIPPED_NUMBERS
 
 
 def test_after_a_failed_sync_the_endings_are_released_only_once_one_has_worked(monkeypatch):

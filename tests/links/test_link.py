@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support import eventually
-from tests.support.nodes import NodeRig, is_running
+from tests.support.nodes import NodeRig, RecordingListener, is_running
 from tidemill.common.attempt_key import AttemptKey
 from tidemill.files.manifest import read_manifest
 from tidemill.links import SessionRefusedError, control_connection, log_path
@@ -45,6 +45,13 @@ def test_a_new_link_picks_up_every_log_byte_and_output(node, tmp_path):
     ended = node.ending(key)
     assert node.log(key) == subprocess.check_output(["seq", "2000000"])
     assert node.files(ended.outputs) == {"out": subprocess.check_output(["seq", "500000"])}
+
+
+def test_the_log_of_an_attempt_that_the_home_has_on_another_node_is_left_alone(node, monkeypatch):
+    monkeypatch.setattr(RecordingListener, "ran_elsewhere", lambda _, key: key.job_id == "1", raising=False)
+    node.connect()
+    forgotten, own = (node.run("echo early; sleep 0.1; echo late") for _ in range(2))
+    assert (node.log(forgotten.key), node.log(own.key)) == (b"", b"early\nlate\n")
 
 
 def test_only_what_the_node_lacks_is_uploaded(node, monkeypatch):

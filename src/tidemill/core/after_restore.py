@@ -92,7 +92,8 @@ def on_agent_ready(state: State, event: AgentReady) -> None:
         return
     unrecorded = set(event.known) - {slot.key for slot in node.slots}
     progress.unrecorded_attempts[node.id] = unrecorded
-    if node.site not in progress.sites and any(_is_newer_than_the_store(state, key) for key in unrecorded):
+    signs = (key for key in unrecorded if not _fits_power_cut(state, node, key, event))
+    if node.site not in progress.sites and any(_is_newer_than_the_store(state, key) for key in signs):
         _notice_rollback(state, f"{node.id} has run a job that this home has no record of starting")
     for key in sorted(unrecorded):
         if (job := state.jobs.get(key.job_id)) and key.attempt > job.attempts:
@@ -147,6 +148,11 @@ def _is_on_record(state: State, node: LiveNode) -> bool:
     if not node.is_connected:
         return node.id in state.after_restore.forgotten_hosts
     return not state.after_restore.unrecorded_attempts.get(node.id)
+
+
+def _fits_power_cut(state: State, node: LiveNode, key: AttemptKey, event: AgentReady) -> bool:
+    """One can erase the last starts on the controller's own machine, but nothing else, and it ends them."""
+    return node.capabilities.is_controller_host and key in event.ended_at and bool(state.jobs.get(key.job_id))
 
 
 def _is_newer_than_the_store(state: State, key: AttemptKey) -> bool:

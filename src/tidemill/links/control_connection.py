@@ -141,7 +141,8 @@ class ControlConnection:
         if isinstance(message, wire.Finished):
             self._on_finished(message, body)
         elif isinstance(message, wire.LogsGrew):
-            self._mirror.want(message.key, message.stdout_bytes, message.stderr_bytes)
+            if not self._listener.ran_elsewhere(message.key):
+                self._mirror.want(message.key, message.stdout_bytes, message.stderr_bytes)
         elif isinstance(message, UsageReport):
             self._listener.usage_reported(message)
         elif isinstance(message, Checkpointed):
@@ -292,7 +293,8 @@ class ControlConnection:
         ended = finished.ended
         self._waits.note_ended(ended.key)
         has_files = finished.stdout_bytes or finished.stderr_bytes or ended.outputs or ended.checkpoint
-        if has_files or ended.key in self._fetching_checkpoints:
+        is_awaited = has_files or ended.key in self._fetching_checkpoints
+        if is_awaited and not self._listener.ran_elsewhere(ended.key):
             self._spawn(self._collect(finished, inline_logs))
         else:
             self._listener.ended(ended)

@@ -72,6 +72,9 @@ class LinkListener(Protocol):
 
     def lost(self, detail: str) -> None: ...
 
+    def ran_elsewhere(self, key: AttemptKey) -> bool:
+        """Whether the home has this attempt on another node, having forgotten its start on this one."""
+
     def log_grew(self, key: AttemptKey) -> None: ...
 
     def ended(self, message: Ended, *, log_sizes: tuple[int, int] = (0, 0)) -> None:

@@ -189,6 +189,11 @@ class JobHistory:
     def attempts(self, number: int, member: int) -> list[AttemptRow]:
         return self._attempts("number = ? AND member = ? ORDER BY attempt, rank", [number, member])
 
+    def node_id_of(self, key: AttemptKey) -> str | None:
+        number, member = split_id(key.job_id)
+        sql = "SELECT node FROM attempts WHERE number = ? AND member = ? AND attempt = ? AND rank = ?"
+        return self._database.value(sql, [number, member or 0, key.attempt, key.rank]) or None
+
     def first_attempts(self, number: int, member: int | None, limit: int) -> list[AttemptRow]:
         members = (0, _LAST_MEMBER) if member is None else (member, member)
         condition = "number = ? AND member BETWEEN ? AND ? ORDER BY member, attempt, rank LIMIT ?"

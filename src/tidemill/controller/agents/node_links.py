@@ -279,6 +279,11 @@ class _Listener:
         if self._node.offer.host:
             self._context.spawn(self._links.follow_host(self._node))
 
+    def ran_elsewhere(self, key: AttemptKey) -> bool:
+        slot = self._context.queries.running_slot(key)
+        node_id = slot.node_id if slot else self._context.store.history.node_id_of(key)
+        return node_id not in (None, self._node.id)
+
     def log_grew(self, key: AttemptKey) -> None:
         self._context.log_changes.fire(key.job_id)
 
