@@ -1,4 +1,6 @@
 import os
+import shutil
+import sqlite3
 
 import pytest
 
@@ -43,11 +45,19 @@ def test_the_log_is_synced_once_for_an_earlier_process_and_once_for_each_group(t
     assert synced == [log, log]
 
 
-def test_a_sync_that_fails_is_still_owed(tmp_path, synced):
+def test_after_a_failed_sync_the_log_is_not_trusted_but_written_to_the_database(tmp_path):
     database, log = Database(tmp_path / "state.db"), tmp_path / "state.db-wal"
+    database.rows("PRAGMA busy_timeout = 0")
+    reader = sqlite3.connect(tmp_path / "state.db")
+    reader.executescript("BEGIN; SELECT * FROM drains")
+    level_in_a_transaction(database, sync=False)
     log.rename(tmp_path / "away")
     with pytest.raises(StoreError, match="Cannot use the state"):
         database.sync()
     (tmp_path / "away").rename(log)
+    with pytest.raises(StoreError, match="locked"):
+        database.sync()
+    reader.close()
     database.sync()
-    assert synced == [log.stat().st_ino]
+    shutil.copy(tmp_path / "state.db", tmp_path / "without-log.db")
+    assert Database(tmp_path / "without-log.db").column("SELECT user FROM drains") == ["ada"]

@@ -40,6 +40,7 @@ class Database:
         self._log_path = f"{os.path.realpath(self._name)}-wal" if mode == "wal" else ""
         self._syncs_commits = True
         self._owes_sync = bool(self._log_path)  # the last process may have died before its own
+        self._has_failed_sync = False
 
     def rows(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
         try:
@@ -79,14 +80,20 @@ class Database:
 
     def sync(self) -> None:
         """Makes every transaction so far outlast a power cut."""
-        if self._owes_sync:
-            with self._translated():
+        if not self._owes_sync:
+            return
+        is_retry, self._has_failed_sync = self._has_failed_sync, True
+        with self._translated():
+            if not is_retry:
                 sync_path(self._log_path, data_only=True)  # SQLite has no lock there for a close to drop
-            self._owes_sync = False
+            # Linux does not write again what it failed to, so another sync would succeed and prove nothing.
+            elif not self.shrink_log():
+                raise sqlite3.OperationalError("database is locked")
+        self._owes_sync = self._has_failed_sync = False
 
-    def shrink_log(self) -> None:
-        """Gives back the room that a transaction took, even one that failed."""
-        self.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+    def shrink_log(self) -> bool:
+        """Gives back the room that a transaction took, even one that failed. False if a reader has it."""
+        return not self.value("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def close(self) -> None:
         self._connection.close()
