@@ -9,7 +9,7 @@ import functools
 import json
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -218,22 +218,14 @@ class Execution:
         self.child = None
         options = await console.open()
         self.context.journal.sync()
-        self.context.cutoff.check()
         own = {"TERM": console.terminal} if console.terminal else {}
-        try:
+
+        def spawn() -> Child:
             if self.container:
-                variables = {**self.variables, **own}
-                self.child = self.container.spawn_attached(argv, variables, bool(own), **options)
-            else:
-                self.child = self.spawn_in(
-                    self.tree, argv, env={**self.env, **own}, cwd=self.folder, **options
-                )
-        except OSError as error:
-            return self._explain_spawn_failure(argv[0], error)
-        console.begin()
-        exit_code = await self.child.wait()
-        self.context.cutoff.check()
-        return exit_code
+                return self.container.spawn_attached(argv, {**self.variables, **own}, bool(own), **options)
+            return self.spawn_in(self.tree, argv, env={**self.env, **own}, cwd=self.folder, **options)
+
+        return await self._spawn_and_wait(argv[0], spawn, console.begin)
 
     def spawn_in(self, tree: ProcessTree, argv: Sequence[str], **options: Any) -> Child:
         """With the submitter's umask. Takes Popen's options."""
@@ -245,24 +237,31 @@ class Execution:
         if self.container:  # which outlives a power cut, and must then be found
             self.context.journal.sync()
         self.context.journal.flush()
-        self.context.cutoff.check()
         streams = {"stdout": stdout.write_end(), "stderr": self.stderr.write_end()}
         self.child = None
-        try:
+
+        def spawn() -> Child:
             if self.container:
-                self.child = self.container.spawn(argv, variables, secrets, (), **streams)
-            else:
-                env = _with_variables(self.env, {**variables, **secrets})
-                self.child = self.tree.spawn_command(
-                    argv, env=env, cwd=self.folder, **streams, umask=self.start.umask
-                )
-        except OSError as error:
-            return self._explain_spawn_failure(argv[0], error)
+                return self.container.spawn(argv, variables, secrets, (), **streams)
+            env = _with_variables(self.env, {**variables, **secrets})
+            return self.tree.spawn_command(argv, env=env, cwd=self.folder, **streams, umask=self.start.umask)
+
         watching = self._loop.call_later(BRIEF_COMMAND_S, self._on_command_lasting)
         try:
-            exit_code = await self.child.wait()
+            return await self._spawn_and_wait(argv[0], spawn)
         finally:
             watching.cancel()
+
+    async def _spawn_and_wait(
+        self, program: str, spawn: Callable[[], Child], on_spawned: Callable[[], None] = lambda: None
+    ) -> int:
+        self.context.cutoff.check()
+        try:
+            self.child = spawn()
+        except OSError as error:
+            return self._explain_spawn_failure(program, error)
+        on_spawned()
+        exit_code = await self.child.wait()
         self.context.cutoff.check()  # a shell whose children the watchdog killed may well exit with 0
         return exit_code
 
