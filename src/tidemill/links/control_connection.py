@@ -255,8 +255,7 @@ class ControlConnection:
             what = "snapshot" if manifests == [start.snapshot] else "files"
             on_wait = functools.partial(self._on_start_wait, start.key)
             await self._transfers.upload(start.key, what, manifests, on_wait)
-            if start.key in self._starting:  # or else it was stopped, and some wait has lost the cancel
-                self._post_start(start)
+            self._post_start(start)
         except UndeliverableError as error:
             self._post(wire.Abort(start.key, error.outcome, str(error)))
         self._starting.pop(start.key, None)
