@@ -14,10 +14,21 @@ PACKAGES = ("common", "protocol", "files", "agent", "engines")
 PYTHON_OPTIONS = ("-I", "-S", "-X", "utf8")
 EXIT_NO_PYTHON = 127  # the shell's own code where there is none at all
 _MAIN = """import sys
+import zipimport
 
 if sys.version_info < (3, 9):
     sys.stderr.write("Tidemill needs python3 3.9 or later on a node, and this is " + sys.version.split()[0])
     sys.exit(%d)
+
+
+class Importer(zipimport.zipimporter):
+    def get_filename(self, name):
+        # zipimport would compile the module only to learn this, and then again to run it.
+        ending = "/__init__.py" if self.is_package(name) else ".py"
+        return self.archive + "/" + self.prefix + name.rpartition(".")[2] + ending
+
+
+sys.path_hooks.insert(0, Importer)
 if sys.argv[1:2] == ["multiplex"]:
     from tidemill.agent.server.multiplexer import serve
 
