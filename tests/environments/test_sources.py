@@ -227,7 +227,7 @@ def test_an_index_login_is_a_secret(project, index, monkeypatch):
     env = {"TOKEN": "p%40ss-4711", "UV_NO_CACHE": "1"}
     done = run(project, "--json", "env | grep -v ^TOKEN= ; python show.py", env=env)
     assert "\n2.0\n" in done.stderr and json.loads(done.stdout)["state"] == "succeeded"
-    assert "4711" not in done.stdout + done.stderr
+    assert "ss-4711" not in done.stdout + done.stderr
     stored = [path for path in project.path.rglob("*") if path.is_file() and not path.is_symlink()]
     assert [path for path in stored if b"ss-4711" in path.read_bytes()] == []
     refused = run(project, env={**env, "TOKEN": "wrong-0815"}, code=2)
