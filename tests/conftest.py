@@ -6,11 +6,12 @@ import uuid
 
 import pytest
 
-from tests.support import environment, network_guard
+from tests.support import environment, leftovers, network_guard
 from tidemill.common import notices
 
 pytest_plugins = [
     "tests.support.quick",
+    "tests.support.pace",
     "tests.support.disks",
     "tests.support.homes",
     "tests.support.minio",
@@ -30,13 +31,23 @@ for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def _no_process_is_left():
+    yield
+    if lines := leftovers.end_leftovers(leftovers.TESTS_BY_HOME):
+        pytest.fail("\n".join(["Processes outlived their tests, and are now ended:", *lines]), pytrace=False)
+
+
+@pytest.fixture(scope="session", autouse=True)
 def _session_home(tmp_path_factory):
-    os.environ["TIDEMILL_HOME"] = str(tmp_path_factory.getbasetemp() / "home")
+    os.environ["TIDEMILL_HOME"] = str(home := tmp_path_factory.getbasetemp() / "home")
+    leftovers.watch(home, "a fixture that is shared between tests")
 
 
 @pytest.fixture(autouse=True)
 def _own_home(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("TIDEMILL_HOME", str(tmp_path_factory.getbasetemp() / f"home-{uuid.uuid4().hex[:8]}"))
+    home = tmp_path_factory.getbasetemp() / f"home-{uuid.uuid4().hex[:8]}"
+    monkeypatch.setenv("TIDEMILL_HOME", str(home))
+    leftovers.watch(home)
 
 
 @pytest.fixture(autouse=True)

@@ -8,9 +8,10 @@ import sys
 import textwrap
 from pathlib import Path
 
-import psutil
 import pytest
 
+from tests.support import leftovers
+from tests.support.leftovers import is_alive
 from tests.support.quick import skip_if_quick
 from tests.support.waiting import eventually
 
@@ -18,7 +19,6 @@ COMMAND = [sys.executable, "-m", "tidemill"]
 COMMAND_TIMEOUT_S = 90
 # Sized by the config and not by this machine, so that tests place jobs alike everywhere.
 LOCAL_CONFIG = "pools:\n  here: {provider: local, cpus: 4, memory: 8GiB, max_nodes: 1}\n"
-_KILL_ROUNDS = 10
 
 
 class TempHome:
@@ -32,6 +32,7 @@ class TempHome:
         self.prefix = list(prefix)
         self._processes = []
         self._client = None
+        leftovers.watch(self.path)
         self.work.mkdir(parents=True, exist_ok=True)
         if config is not None:
             self.configure(config)
@@ -110,14 +111,7 @@ class TempHome:
         return pid
 
     def processes(self):
-        """The controller, agents and jobs of this home: what runs in it or names it, and children."""
-        found, inside = set(), f"{self.path}/"
-        for process in psutil.process_iter(["cwd", "cmdline"]):
-            places = [process.info["cwd"] or "", *(process.info["cmdline"] or [])]
-            if process.pid != os.getpid() and any(f"{place}/".startswith(inside) for place in places):
-                with contextlib.suppress(psutil.Error):
-                    found.update([process, *process.children(recursive=True)])
-        return [process for process in found if is_alive(process.pid)]
+        return leftovers.processes_in(self.path)
 
     def close(self):
         if self._client:
@@ -127,21 +121,7 @@ class TempHome:
             process.kill()
             with contextlib.suppress(OSError), process:
                 pass
-        for _ in range(_KILL_ROUNDS):
-            for process in running:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-            eventually(lambda running=running: not any(is_alive(p.pid) for p in running), "processes to end")
-            if not (running := self.processes()):
-                return
-        raise AssertionError(f"processes of {self.path} keep coming: {running}")
-
-
-def is_alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+        leftovers.end_processes_of(self.path, running)
 
 
 @pytest.fixture
