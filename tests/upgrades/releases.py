@@ -1,7 +1,7 @@
 """Released versions, as their users still have them."""
 
 import os
-import shutil
+import subprocess
 from pathlib import Path
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -9,7 +9,8 @@ FIRST = "0.1.0"
 
 
 def unpack(archive, folder):
-    shutil.unpack_archive(archive, folder, filter="data")
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    subprocess.run(["tar", "--no-same-owner", "-xf", archive, "-C", folder], check=True)
 
 
 def unpack_release(version, folder):
