@@ -48,9 +48,10 @@ def test_the_pytorch_example_runs_follows_an_edit_and_resumes(served, home):
     home.cli("init", "ec2", "--region", "us-east-1")
     config = home.path / "config.yaml"
     home.configure(config.read_text().replace("market: on-demand", "market: spot"))
-    command = ["python", "train.py"]
+    # Threads that spin while they wait would burn the cores that other tests share.
+    job_words = ["--memory", "4GiB", "--env", "OMP_WAIT_POLICY=passive", "--", "python", "train.py"]
 
-    first = home.cli("run", "--memory", "4GiB", "--", *command, timeout_s=BUILD_TIMEOUT_S)
+    first = home.cli("run", *job_words, timeout_s=BUILD_TIMEOUT_S)
     assert "environment: pyproject.toml, with Python 3.11" in first.stderr
     assert "Downloading torch" in first.stderr
     assert json.loads((home.work / "metrics.json").read_text())["accuracy"] > 0.95
@@ -60,7 +61,7 @@ def test_the_pytorch_example_runs_follows_an_edit_and_resumes(served, home):
     with (home.work / "src/spirals/data.py").open("a") as file:
         file.write(EDIT)
     cloud.packages.requests.clear()
-    job = home.client.job(home.submit("--memory", "4GiB", "--env", "STALL=1", "--", *command))
+    job = home.client.job(home.submit("--env", "STALL=1", *job_words))
     wait_for(home, lambda: "epoch 3:" in job.logs(), "the edited job's third epoch")
     assert job.logs("stdout").startswith("edited\nepoch 1:")
     assert (cloud.packages.requests, job.logs("stderr")) == ([], "")
