@@ -357,7 +357,9 @@ def a_move_counts_as_a_rerun(patch):
 
 
 @breaks(Rule.FAILS_FOR_A_REASON, resumable_work, Faults.crash)
-def a_restart_forgets_why_a_job_was_stopped(patch):
+def a_stop_that_the_store_has_forgotten_counts_as_a_failure(patch):
+    patch.set(after_restore, "was_stopped_by_lost_home", lambda state, job: False)
+
     @patch.wrap(codec, "load_progress")
     def load_progress(real, loaded, *rest):
         real(loaded, *rest)
