@@ -7,6 +7,7 @@ import os
 import shutil
 import statistics
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -102,6 +103,8 @@ def main():
     parser.add_argument("--without-aws", action="store_true", help="leave out the slower peer")
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the bucket between runs")
     options, report = parser.parse_args(), Report()
+    if not all(map(find_tool, ("minio", "s5cmd", *(() if options.without_aws else ("aws",))))):
+        sys.exit("This needs MinIO and the peers. Run `scripts/install-s3-tools --peers`.")
     with contextlib.ExitStack() as stack:
         folder = options.keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         server = Minio(folder)
