@@ -98,6 +98,15 @@ def test_a_spent_budget_ends_it(who):
     assert 0.9 < hours_paid(sim, job_id) < 1.01
 
 
+def test_the_money_that_a_cancelled_keep_leaves_is_given_out_at_once():
+    budget = Budget(Limits(daily_usd=HOURLY_USD), on_exceed="stop")
+    sim, job_id = failed(policy_of(budget=budget, idle_timeout_s=600))
+    sim.run(30)
+    assert sim.state.spend.funding.fleet_until is not None
+    sim.tell(events.KeepsCancelled([job_id]))
+    assert sim.state.spend.funding.fleet_until is None
+
+
 def test_only_a_few_members_of_an_array_are_kept():
     sim, _ = failed(array=8)
     sim.run(HOUR_S)

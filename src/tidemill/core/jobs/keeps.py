@@ -114,4 +114,3 @@ def _end(state: State, node: LiveNode, is_meant: Callable[[Keep], bool]) -> None
 def _note_released(state: State, node: LiveNode, is_meant: Callable[[Keep], bool]) -> None:
     if any(map(is_meant, node.unreleased)):
         fleet.set_unreleased(state, node, [keep for keep in node.unreleased if not is_meant(keep)])
-    state.spend.needs_review = True

@@ -121,6 +121,7 @@ def set_kept(state: State, node: LiveNode, kept: list[Keep]) -> None:
     node.kept = kept
     state.save_node(node)
     billing.split_rate(state, node)
+    state.spend.needs_review = True
     state.touched_nodes[node.id] = node
 
 
