@@ -31,8 +31,6 @@ MAX_SHARED_AGE_S = 1.0  # uv's blobs, for one, may be pruned
 class _Shared(NamedTuple):
     """What the jobs of one submission have in common, on nodes of one kind."""
 
-    of: tuple[object, ...]
-    made_at: float
     start: Start
     recipe: Recipe
     users_variables: frozenset[str]  # their names
@@ -44,6 +42,8 @@ class StartMessages:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._shared: _Shared | None = None
+        self._made_for: tuple[object, ...] = ()
+        self._made_at = 0.0
 
     def forget(self) -> None:
         """After anything that a user did, which may have changed the config, or a job's secrets."""
@@ -52,14 +52,13 @@ class StartMessages:
     def make(self, effect: StartAttempt, node: NodeRecord) -> Start:
         job, shared, now = effect.job, self._shared, time.monotonic()
         of = job.submission, job.revision, node.pool, node.site, node.offer.arch
-        if shared is None or shared.of != of or now - shared.made_at > MAX_SHARED_AGE_S:
-            shared = self._shared = _Shared(of, now, *_shared_parts(self._context, effect, node))
+        if shared is None or self._made_for != of or now - self._made_at > MAX_SHARED_AGE_S:
+            shared = self._shared = _shared_parts(self._context, effect, node)
+            self._made_for, self._made_at = of, now
         return _for_rank(self._context, shared, effect, node)
 
 
-def _shared_parts(
-    context: Context, effect: StartAttempt, node: NodeRecord
-) -> tuple[Start, Recipe, frozenset[str]]:
+def _shared_parts(context: Context, effect: StartAttempt, node: NodeRecord) -> _Shared:
     job, spec = effect.job, effect.job.spec
     is_here = context.queries.capabilities_of(node.site).is_controller_host
     is_submitters = not (job.submission.remote or came_with_home(context.home, job.submission))
@@ -70,8 +69,8 @@ def _shared_parts(
     recipe = recipe_for(context, job, node)
     if spec.environment_plan and not recipe.key:
         secrets.pop(CREDENTIALS, None)
-    if not (recipe.key or recipe.workdir):
-        recipe = Recipe()
+    has_recipe = bool(recipe.key or recipe.workdir)
+    recipe = recipe if has_recipe else Recipe()
     start = Start(
         **spec.agent_options(),
         key=effect.slot.key,
@@ -84,10 +83,10 @@ def _shared_parts(
         in_place=spec.workdir if spec.in_place else "",
         home_blobs=str(context.blobs.directory) if reads_home else "",
         user=job.submission.user,
-        environment=to_json(recipe) if recipe.key or recipe.workdir else "",
+        environment=to_json(recipe) if has_recipe else "",
         tools=recipe.manifests(),
     )
-    return start, recipe, users_variables
+    return _Shared(start, recipe, users_variables)
 
 
 def _for_rank(context: Context, shared: _Shared, effect: StartAttempt, node: NodeRecord) -> Start:
@@ -104,7 +103,7 @@ def _for_rank(context: Context, shared: _Shared, effect: StartAttempt, node: Nod
         memory_bytes=granted.memory_bytes,
         gpu_devices=list(slot.devices),
         timeout_used_s=job.timeout_used_s,
-        inputs=pins_of(context.blobs, spec).of_member(job.index) if spec.inputs else {},
+        inputs=pins_of(context.blobs, spec).of_member(job.index),
         master_port=_port_to_keep(effect),
     )
     if spec.dependencies or spec.resumable or slot.attempt > 1:
@@ -126,15 +125,14 @@ def _with_earlier_files(context: Context, start: Start, job: JobRecord) -> Start
     goes_on = spec.resumable and saved_by.attempt
     own = store.history.outputs_up_to(saved_by, job.first_kept_attempt) if goes_on else ""
     layers = [checkpoint, own, *(output.manifest for output in earlier)]
+    reads_home = start.home_blobs and not objects.in_bucket(store.database, layers)
     return replace(
         start,
         overlays=[*start.overlays, *(Overlay(output.manifest, output.prefix) for output in earlier)],
         checkpoint=checkpoint,
         earlier_outputs=own,
         lacks_outputs=spec.resumable and not spec.in_place and store.history.lost_outputs(saved_by),
-        home_blobs=start.home_blobs
-        if start.home_blobs and not objects.in_bucket(store.database, layers)
-        else "",
+        home_blobs=start.home_blobs if reads_home else "",
     )
 
 
